@@ -1,0 +1,136 @@
+"""`@rd.kernel`: from a call to a plan, and on to the GPU or the simulator."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
+from typing import Any
+
+from raddle import machines
+from raddle.errors import CompileError, Position
+from raddle.ir.core import Program
+from raddle.language.trace import Example, trace
+from raddle.passes.schedule import Schedule
+from raddle.plan import Plan
+from raddle.runtime.arguments import device_of, fingerprint
+from raddle.signature import Arguments
+from raddle.simulate.sequential import run_in_sequence
+
+OPTIONS = ("machine", "schedule", "watchdog")
+MAX_REMEMBERED = 1024  # prepared calls, each for one set of shapes and strides
+Launch = Callable[[Sequence[int], Sequence[Any]], None]
+
+
+def frozen(x: Any) -> Any:
+    """A key for a constant, which tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    if type(x) in (int, bool, str):
+        return type(x), x
+    if isinstance(x, Mapping):
+        return type(x), *((key, frozen(item)) for key, item in x.items())
+    if isinstance(x, tuple | list):
+        return type(x), *map(frozen, x)
+    try:
+        hash(x)
+    except TypeError:
+        raise TypeError(f"a compile-time constant must be hashable; pass a {type(x).__name__} positionally") from None
+    return type(x), x.hex() if isinstance(x, float) else x
+
+
+class Kernel:
+    """Positional parameters are arrays, run-time scalars or None. Keyword-only ones are compile-time constants."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not isinstance(function, FunctionType):
+            raise TypeError(f"@rd.kernel decorates a Python function, not {type(function).__name__}")
+        position = Position(function.__code__.co_filename, function.__code__.co_firstlineno)
+        self._function, self._signature = function, inspect.signature(function, follow_wrapped=False)
+        parameters = self._signature.parameters.values()
+        for parameter in parameters:
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise CompileError(f"a kernel names each of its parameters, so it cannot take {parameter}", position)
+            if parameter.name in OPTIONS:
+                raise CompileError(f"`{parameter.name}` is an option of every kernel; rename this parameter", position)
+        self._names = [parameter.name for parameter in parameters if parameter.kind != parameter.KEYWORD_ONLY]
+        self._plans: dict[Any, list[Plan]] = {}
+        self._launches: dict[Any, Launch] = {}
+        self._lock = threading.RLock()
+        functools.update_wrapper(self, function)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> None:
+        """Runs on the arrays' GPU, on their library's current stream, or in the simulator if they are on the CPU."""
+        if len(arguments) != len(self._names):
+            arguments, keywords = self._bind(arguments, keywords)
+        key, pointers = fingerprint(arguments)
+        known = (*key, *map(pointers.index, pointers), *keywords, *map(frozen, keywords.values()))
+        if (launch := self._launches.get(known)) is None:
+            call = Arguments(self._function.__name__, self._names, arguments)
+            gpu = device_of(self._names, call.described)
+            if gpu is None:
+                return self.compile(*arguments, **keywords).simulate(*arguments)
+            if len(self._launches) >= MAX_REMEMBERED:
+                self._launches.clear()
+            launch = self._launches[known] = self._checked_launch(call, gpu, keywords)
+        return launch(pointers, arguments)
+
+    def compile(
+        self,
+        *arguments: Any,
+        machine: Any = "h100",
+        schedule: Mapping[str, Any] | None = None,
+        watchdog: bool = False,
+        **constants: Any,
+    ) -> Plan:
+        """The plan for such arguments, which may be `rd.spec`s. It needs no GPU."""
+        arguments, constants = self._bind(arguments, constants)
+        call, target = Arguments(self._function.__name__, self._names, arguments), machines.machine(machine)
+        wanted = Schedule.from_data({} if schedule is None else schedule)
+
+        def plan_for(examples: list[Example]) -> Plan:
+            key = (*(example.kind for example in examples), frozen(constants), frozen(wanted.to_data()), target, watchdog)
+            plans = self._plans.setdefault(key, [])
+            if not (found := [plan for plan in plans if plan._mismatch(examples) is None]):
+                found = [Plan(trace(self._function, examples, constants), self._names, examples, wanted, target, watchdog)]
+                plans += found
+            return found[0]
+
+        with self._lock:
+            return plan_for(call.examples(plan_for(call.examples())._traced))
+
+    def reference(self, *arguments: Any, **constants: Any) -> None:
+        """Runs the loop exactly as written, in numpy. This is what the kernel means."""
+        arguments, constants = self._bind(arguments, constants)
+        call = Arguments(self._function.__name__, self._names, arguments)
+        program: Program = trace(self._function, call.examples(), constants)
+        if call.examples(program) != call.examples():
+            program = trace(self._function, call.examples(program), constants)
+        run_in_sequence(program, call.on_cpu(program))
+
+    def _bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        options = {name: keywords[name] for name in OPTIONS if name in keywords}
+        try:
+            bound = self._signature.bind(*arguments, **{k: v for k, v in keywords.items() if k not in options})
+        except TypeError as error:
+            raise TypeError(f"{self._function.__name__}({', '.join(self._names)}): {error}") from None
+        bound.apply_defaults()
+        return bound.args, bound.kwargs | options
+
+    def _checked_launch(self, call: Arguments, gpu: int, keywords: Mapping[str, Any]) -> Launch:
+        plan = self.compile(*call.values, **keywords)
+        reach = {index: view.reach for index, view in call.views.items()}
+        # Two arrays can overlap only while the distance between their pointers is inside these bounds.
+        bounds = [(a, b, reach[a][0] - reach[b][1], reach[a][1] - reach[b][0]) for a, b in call.pairs(plan._traced)]
+        launcher, call.values = plan._launcher(call.described, gpu), ()
+
+        def launch(pointers: Sequence[int], arguments: Sequence[Any]) -> None:
+            for a, b, least, most in bounds:
+                if least < pointers[b] - pointers[a] < most:
+                    call.check_apart(a, b, pointers)
+            launcher(pointers, arguments)
+
+        return launch
+
+
+def kernel(function: Callable[..., Any]) -> Kernel:
+    """Makes a tile kernel of a function."""
+    return Kernel(function)

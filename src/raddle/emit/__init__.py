@@ -1,0 +1,1 @@
+"""Scheduled programs as CUDA C++ with inline PTX. Nothing else in Raddle knows PTX."""

@@ -1,0 +1,72 @@
+"""Loads and stores by the copy engine (TMA)."""
+
+from raddle.emit.parameters import Box, Parameter
+from raddle.emit.sync import barrier
+from raddle.emit.writer import Writer
+from raddle.ir.core import Op
+from raddle.ir.layouts import STAGED_COLUMNS, STAGED_ROWS
+
+_INSTRUCTIONS = {
+    "load": "shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {AT}], [%2];",
+    "multicast": "shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {AT}], [%2], 0x3;",
+    "store": "global.shared::cta.bulk_group [%1, {AT}], [%0]; cp.async.bulk.commit_group;",
+}
+
+
+class _Mover:
+    """Moves boxes of `rows` x `columns` between the op's window and the scratchpad."""
+
+    def __init__(self, w: Writer, op: Op, kind: str, flipped: bool, rows: int, columns: int) -> None:
+        window = op.attrs["window"]
+        array, rank = window.array, len(window.extents)
+        self.outer, self.inner = window.axes[:: -1 if flipped else 1]
+        self.axes = (self.inner, *(axis for axis in reversed(range(rank)) if axis != self.inner))
+        extents = tuple({self.inner: columns, self.outer: rows}.get(axis, 1) for axis in self.axes)
+        box = Box(self.axes, extents, columns * array.dtype.itemsize, written=kind == "store")
+        declared = "const __grid_constant__ TensorMap"
+        self.map = w.parameter(Parameter("map", array.index, box=box), declared, f"{array.name}_map")
+        self.starts, self.function = [w.name(start) for start in window.starts(op)], f"tma_{kind}_{rank}d"
+        text = _INSTRUCTIONS[kind].replace("AT", ", ".join(f"%{3 + i}" for i in range(rank)))
+        indices = [f"x{i}" for i in range(rank)]
+        w.helpers[self.function] = (
+            f"INLINE void {self.function}(u32 tile, const TensorMap& map, u32 bar, int {', int '.join(indices)}) {{\n"
+            f'  asm volatile("cp.async.bulk.tensor.{rank}d.{text}"\n'
+            f"""               ::"r"(tile), "l"(&map), "r"(bar), {", ".join(f'"r"({x})' for x in indices)} : "memory");\n}}"""
+        )
+
+    def call(self, address: str, bar: str, row: str | int, column: str | int) -> str:
+        offsets = {self.outer: row, self.inner: column}
+        at = (f"add({self.starts[axis]}, {offsets[axis]})" if offsets.get(axis) else self.starts[axis] for axis in self.axes)
+        return f"{self.function}({address}, {self.map}, {bar}, {', '.join(at)});"
+
+
+def load(w: Writer, op: Op) -> None:
+    """The blocks of a cluster each fetch their share of a multicast tile's pieces."""
+    slot, tile = op.args[:2]
+    layout, blocks = tile.scratch, w.program.cluster if op.attrs.get("multicast") else 1
+    pieces = layout.pieces(blocks)
+    mover = _Mover(w, op, "multicast" if blocks > 1 else "load", layout.flipped, len(pieces[0][1]), layout.width)
+    bar = barrier(w, op.attrs["channel"], "full", w.name(slot))
+    for index, (panel, rows) in enumerate(pieces):
+        address = f"{w.name(tile)} + {panel * layout.panel_bytes + rows.start * layout.row_bytes}"
+        guard = f"if (blockIdx.x % {blocks} == {index * blocks // len(pieces)}) " if blocks > 1 else ""
+        w.line(guard + mover.call(address, bar, rows.start, panel * layout.width))
+
+
+def store(w: Writer, op: Op) -> None:
+    """Each warp sends its own rows through its own staging bytes, so it waits for no other."""
+    tile, staging = op.args[0], op.attrs["staging"]
+    layout, piece_bytes = tile.registers, STAGED_ROWS * STAGED_COLUMNS * 2
+    (rows, columns), name = layout.extents(tile.shape), w.name(tile)
+    mover = _Mover(w, op, "store", layout.flipped, STAGED_ROWS, STAGED_COLUMNS)
+    with w.block(f"EACH(r, {layout.counts(tile.shape)[0] // 2}) EACH(j, {columns // STAGED_COLUMNS})"):
+        w.line(f"const u32 row = r * {layout.down.period} + warp * {STAGED_ROWS};")
+        if layout.down.is_padded(rows):
+            w.line(f"if (row >= {rows}) continue;")
+        slot = f"j % {staging.slots} * {staging.slot_bytes}"
+        w.line(f"const u32 piece = {w.label(staging)}_buffer + {slot} + warp * {piece_bytes};")
+        w.line(f"if (lane == 0) tma_store_wait<{staging.slots - 1}>();")
+        w.line("__syncwarp();")
+        w.line(f"stage_rows(piece, lane, {name}[2 * r] + 8 * j, {name}[2 * r + 1] + 8 * j);")
+        w.line("async_fence(); __syncwarp();")
+        w.line(f"if (lane == 0) {mover.call('piece', '0', 'row', f'j * {STAGED_COLUMNS}')}")

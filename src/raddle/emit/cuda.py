@@ -1,0 +1,144 @@
+"""The kernel as a whole: its parameters, a branch for each role, and control flow."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from raddle.emit import bulk, matrix, memory, sync, vector
+from raddle.emit.parameters import Parameter, Source
+from raddle.emit.writer import Writer, c_name
+from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.layouts import Registers
+from raddle.ir.ops import KINDS, REDUCTIONS
+
+
+def emit(program: Program, launch_registers: int, watchdog: bool) -> Source:
+    w = Writer(program, watchdog)
+    w.line("const u32 block_warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;")
+    sync.set_up(w)
+    *helpers, math = roles = program.find("role")
+    _block(w, Block(ops=program.body.ops[: -len(roles)]))
+    if helpers:  # each warp group changes its register count as one, in a branch of its own
+        with w.block(f"if (block_warp < {math.attrs['role'].first_warp})"):
+            if helpers[0].attrs["role"].registers < launch_registers:
+                w.line(f"registers_shrink<{helpers[0].attrs['role'].registers}>();")
+            for op in helpers:
+                role = op.attrs["role"]
+                mine = f"block_warp - {role.first_warp} < {role.warps}{' && elect_one()' * role.solo}"
+                with w.block(f"if ({mine})"):
+                    _role(w, op)
+    with w.block("else" if helpers else ""):
+        if math.attrs["role"].registers > launch_registers:
+            w.line(f"registers_grow<{math.attrs['role'].registers}>();")
+        _role(w, math)
+    if program.cluster > 1:
+        w.line("cluster_sync();  // a block must outlive its neighbour's signals")
+    entry = f"{c_name(program.name)}_kernel"
+    bounds = f"__launch_bounds__({32 * program.warps}, 1)" + f" __cluster_dims__({program.cluster}, 1, 1)" * (program.cluster > 1)
+    parameters = ",\n    ".join(" ".join(pair) for pair in w.parameters.values())
+    prelude = Path(__file__).with_name("prelude.cuh").read_text(encoding="utf-8")
+    head = f'\nextern "C" __global__ {bounds} void {entry}(\n    {parameters}) {{'
+    return Source("\n".join([prelude, *w.helpers.values(), head, *w.lines, "}\n"]), entry, list(w.parameters), w.watched or [])
+
+
+def _role(w: Writer, op: Op) -> None:
+    w.role = op.attrs["role"]
+    w.line(f"const u32 warp = block_warp - {w.role.first_warp};  // the {w.role.name} role")
+    sync.begin_role(w, op)
+    _block(w, op.body)
+    if any("staging" in inner.attrs for inner in op.walk()):
+        w.line("if (lane == 0) tma_store_wait<0>();")
+
+
+def _block(w: Writer, block: Block) -> None:
+    for op in block.ops:
+        w.position = op.position
+        (vector.elementwise if KINDS[op.kind].elementwise else _EMITTERS[op.kind])(w, op)
+
+
+def _assign(w: Writer, targets: list[Value], sources: list[Value]) -> None:
+    """All at once: a source that is another of the targets is read before it changes."""
+    pairs = [(target, w.name(source)) for target, source in zip(targets, sources) if w.name(target) != w.name(source)]
+    changing = {w.name(target) for target, _ in pairs}
+    statements = []
+    for target, source in pairs:
+        if source in changing:
+            saved = w.fresh(target.name)
+            w.line(f"{w.declaration(target, saved)}; assign({saved}, {source});")
+            source = saved
+        statements.append(f"assign({w.name(target)}, {source});" if isinstance(target.place, Registers) else f"{w.name(target)} = {source};")
+    if statements:
+        w.line(" ".join(statements))
+
+
+def _declare(w: Writer, values: list[Value]) -> None:
+    if values:
+        w.line(" ".join(f"{w.declaration(value)};" for value in values))
+
+
+def _loop(w: Writer, op: Op) -> None:
+    params = op.body.params[op.kind == "for" :]
+    _declare(w, params)
+    _assign(w, params, op.args[len(op.args) - len(params) :])
+    if op.kind == "for":
+        index, step, (start, stop) = w.name(op.body.params[0]), op.attrs["step"], map(w.name, op.args[:2])
+        head = f"for (int {index} = {start}; {index} {'<' if step > 0 else '>'} {stop}; {index} += {step})"
+    else:
+        head = f"while ({w.name(params[0])})"
+    with w.block(f'_Pragma("unroll 1") {head}'):
+        _block(w, op.body)
+        _assign(w, params, op.body.yields)
+    w.names.update(zip(op.results, map(w.name, params)))
+
+
+def _branch(w: Writer, op: Op) -> None:
+    _declare(w, op.results)
+    for head, side in zip((f"if ({w.name(op.args[0])})", "else"), op.blocks):
+        if side.ops or side.yields or side is op.body:
+            with w.block(head):
+                _block(w, side)
+                _assign(w, op.results, side.yields)
+
+
+def _position_in_grid(w: Writer, op: Op) -> None:
+    text = {"cluster_id": "blockIdx.x /", "clusters": "gridDim.x /", "rank": "blockIdx.x %"}[op.kind]
+    w.define(op.result, lambda r, c: f"{text} {w.program.cluster}")
+
+
+def _draw(w: Writer, op: Op) -> None:
+    """A launch draws once per item, so the counter wraps back to 0 by itself."""
+    counter = w.parameter(Parameter("counter"), "u32*", "counter")
+    w.define(op.result, lambda r, c: f"atomicInc({counter}, {w.name(op.args[0])} - 1)")
+
+
+_EMITTERS: dict[str, Callable[[Writer, Op], None]] = {
+    "for": _loop,
+    "while": _loop,
+    "if": _branch,
+    "convert": vector.convert,
+    "arange": vector.arange,
+    "broadcast": vector.broadcast,
+    "reshape": vector.view,
+    "transpose": vector.view,
+    "pad": vector.pad,
+    **dict.fromkeys(REDUCTIONS, vector.reduce),
+    "load": memory.load,
+    "store": lambda w, op: (bulk.store if "staging" in op.attrs else memory.store)(w, op),
+    "copy": lambda w, op: (bulk.load if w.role.solo else memory.copy)(w, op),
+    "read": memory.read,
+    "write": memory.write,
+    "put": memory.put,
+    "get": memory.get,
+    "issue": matrix.issue,
+    "await": matrix.wait,
+    "collect": matrix.collect,
+    "hold": matrix.hold,
+    "acquire": sync.take_slot,
+    "wait": sync.take_slot,
+    "publish": sync.publish,
+    "release": sync.release,
+    "barrier": sync.role_barrier,
+    "take_turn": sync.take_turn,
+    "pass_turn": sync.pass_turn,
+    **dict.fromkeys(("cluster_id", "clusters", "rank"), _position_in_grid),
+    "draw": _draw,
+}

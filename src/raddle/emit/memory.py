@@ -1,0 +1,200 @@
+"""Ordinary loads and stores, of arrays and of the scratchpad."""
+
+import math
+
+from raddle.emit.parameters import Parameter
+from raddle.emit.writer import Writer, all_of, c_literal, c_type
+from raddle.ir.core import Op, Value
+from raddle.ir.types import HALVES, DType, cdiv
+
+_STORED_AS = {"float32": "float", "bfloat16": "u16", "float16": "u16", "int32": "int", "int8": "i8", "uint8": "u8", "bool": "bool"}
+_IN_FLIGHT = 8  # loads of one of the copier's threads
+
+
+def _decoded(text: str, dtype: DType) -> str:
+    return f"{dtype}::unpack({text}, 0)" if dtype in HALVES else text
+
+
+def _encoded(w: Writer, tile: Value) -> str:
+    """Element [r][c] as it is stored."""
+    if tile.dtype not in HALVES:
+        return w.element(tile, "r", "c")
+    return f"{w.name(tile)}[r][c / 2] >> c % 2 * 16" if tile.shape else f"{tile.dtype}::pack({w.name(tile)}, 0.f)"
+
+
+class _Runs:
+    """A thread's neighbouring elements, moved `width` at a time."""
+
+    def __init__(self, tile: Value, contiguous_axis: int | None) -> None:
+        self.width = 1
+        if contiguous_axis is not None and tile.registers.goes_across(tile.shape, contiguous_axis):
+            self.width = math.gcd(tile.registers.across.run, 16 // tile.dtype.itemsize, tile.shape[contiguous_axis])
+        halves = tile.dtype in HALVES
+        self.words = self.width // 2 if halves else self.width
+        self.declared = f"Vector<{'u32' if halves else _STORED_AS[tile.dtype.name]}, {self.words}>"
+        down, across = tile.registers.counts(tile.shape)
+        self.loops, self.column = f"EACH(r, {down}) EACH(j, {across // self.width})", f"j * {self.width}"
+        self.singly = f"EACH(r, {down}) EACH(c, {across})"
+
+    def load(self, w: Writer, tile: Value, reference: str, conditions: list[str]) -> None:
+        spread = f"EACH(i, {self.words}) {w.name(tile)}[r][j * {self.words} + i] = v.at[i];"
+        w.line(f"{self.loops} {{ {self.declared} v = {{}}; if ({all_of(conditions)}) v = {reference}; {spread} }}")
+
+    def store(self, w: Writer, tile: Value, reference: str, conditions: list[str]) -> None:
+        gather = f"EACH(i, {self.words}) v.at[i] = {w.name(tile)}[r][j * {self.words} + i];"
+        w.line(f"{self.loops} {{ {self.declared} v; {gather} if ({all_of(conditions)}) {reference} = v; }}")
+
+
+class _Access:
+    """The addresses and the bounds of a load, store or copy. Making one declares `origin`, the window's first element."""
+
+    def __init__(self, w: Writer, op: Op, contiguous_axis: int | None = None) -> None:
+        window = op.attrs["window"]
+        array, stops = window.array, window.stops(op)
+        self.axes, self.stored = window.axes, _STORED_AS[array.dtype.name]
+        self.starts = [w.name(start) for start in window.starts(op)]
+        self.ends = [w.name(size) for size in array.sizes]
+        for axis, stop in stops.items():
+            self.ends[axis] = f"max(0, min({self.ends[axis]}, {w.name(stop)}))"
+        self.strides = [
+            "1ll"
+            if contiguous_axis is not None and axis == self.axes[contiguous_axis]
+            else w.parameter(Parameter("stride", array.index, axis), "i64", f"{array.name}_stride{axis}")
+            for axis in range(len(array.sizes))
+        ]
+        pointer = w.parameter(Parameter("pointer", array.index), f"{self.stored}*", array.name)
+        offsets = "".join(f" + {start} * {stride}" for start, stride in zip(self.starts, self.strides))
+        w.line(f"{self.stored}* const origin = {pointer}{offsets};")
+
+    def at(self, coordinates: list[str]) -> str:
+        return " + ".join(["origin", *(f"{at} * {self.strides[axis]}" for axis, at in zip(self.axes, coordinates))])
+
+    def within(self, coordinates: list[str], skipping: int | None = None) -> list[str]:
+        offsets = dict(zip(self.axes, coordinates))
+        return [
+            f"(u32){start} + {offsets.get(axis, 0)} < (u32){end}"
+            for axis, (start, end) in enumerate(zip(self.starts, self.ends))
+            if skipping is None or axis != self.axes[skipping]
+        ]
+
+    def whole(self, axis: int, extent: int, width: int) -> str:
+        """Whether the window lies inside the array along this axis of the tile, on a boundary of `width` elements."""
+        start, end = self.starts[self.axes[axis]], self.ends[self.axes[axis]]
+        return f"{start} >= 0 && {start} % {width} == 0 && {start} <= {end} - {extent}"
+
+
+def _contiguous_axis(op: Op, tile: Value) -> int | None:
+    """The axis of the tile along which a thread can move several elements at once."""
+    window = op.attrs["window"]
+    for axis in range(len(tile.shape)):
+        if _Runs(tile, axis).width > 1:
+            storage = window.array.storage()
+            return axis if storage.aligned and storage.inner == window.axes[axis] else None
+    return None
+
+
+def load(w: Writer, op: Op) -> None:
+    tile = op.result
+    w.line(f"{w.declaration(tile)};")
+    with w.block(""):
+        axis = _contiguous_axis(op, tile)
+        access = _Access(w, op, axis)
+
+        def element(r: str, c: str) -> str:
+            at = w.coordinates(tile, r, c) if tile.shape else []
+            valid = access.within(at) + (w.inside(tile, r, c) if tile.shape else [])
+            return _decoded(f"({all_of(valid)} ? *({access.at(at)}) : 0)", tile.dtype)
+
+        if not tile.shape:
+            text = element("0", "0")
+            w.line(f"{w.name(tile)} = {text if w.role.solo else f'uniform<{c_type(tile.dtype)}>({text})'};")
+        elif axis is None:
+            w.line(w.filling(tile, element))
+        else:
+            runs = _Runs(tile, axis)
+            at = w.coordinates(tile, "r", runs.column)
+            with w.block(f"if ({access.whole(axis, tile.shape[axis], runs.width)})"):
+                valid = access.within(at, axis) + w.inside(tile, "r", runs.column)
+                runs.load(w, tile, f"*({runs.declared}*)({access.at(at)})", valid)
+            w.line(f"else {{ {w.filling(tile, element)} }}")
+
+
+def store(w: Writer, op: Op) -> None:
+    tile = op.args[0]
+    with w.block(""):
+        axis = _contiguous_axis(op, tile)
+        access = _Access(w, op, axis)
+        if not tile.shape:
+            w.line(f"if ({all_of(['warp == 0 && lane == 0', *access.within([])])}) *origin = {_encoded(w, tile)};")
+            return
+        layout, runs = tile.registers, _Runs(tile, axis)
+        # Along an axis of extent 1 many threads hold the element, and the first stores it.
+        spreads = zip((layout.down, layout.across), layout.extents(tile.shape))
+        owns = [f"{w.coordinate(spread, 2, '0')} == 0" for spread, extent in spreads if extent == 1]
+        if axis is not None:
+            at = w.coordinates(tile, "r", runs.column)
+            with w.block(f"if ({access.whole(axis, tile.shape[axis], runs.width)})"):
+                valid = owns + access.within(at, axis) + w.inside(tile, "r", runs.column)
+                runs.store(w, tile, f"*({runs.declared}*)({access.at(at)})", valid)
+        at = w.coordinates(tile, "r", "c")
+        valid = owns + access.within(at) + w.inside(tile, "r", "c")
+        with w.block("" if axis is None else "else"):
+            w.line(f"{runs.singly} if ({all_of(valid)}) *({access.at(at)}) = {_encoded(w, tile)};")
+
+
+def copy(w: Writer, op: Op) -> None:
+    """The role's threads share out the elements in the order in which they lie in the array."""
+    tile, threads = op.args[1], 32 * w.role.warps
+    columns = tile.shape[not tile.scratch.flipped]
+    at = [f"(int)(i / {columns})", f"(int)(i % {columns})"][:: -1 if tile.scratch.flipped else 1]
+    index = f"const u32 i = (batch * {_IN_FLIGHT} + j) * {threads} + warp * 32 + lane;"
+    with w.block(""):
+        access = _Access(w, op)
+        with w.block(f'_Pragma("unroll 1") for (u32 batch = 0; batch < {cdiv(tile.size, threads * _IN_FLIGHT)}; ++batch)'):
+            valid = all_of([f"i < {tile.size}", *access.within(at)])
+            w.line(f"{access.stored} v[{_IN_FLIGHT}];")
+            w.line(f"EACH(j, {_IN_FLIGHT}) {{ {index} v[j] = {valid} ? *({access.at(at)}) : 0; }}")
+            w.line(f"EACH(j, {_IN_FLIGHT}) {{ {index} if (i < {tile.size}) {w.in_panels(tile, access.stored, at)} = v[j]; }}")
+
+
+def _runs_in(source: Value, tile: Value) -> _Runs:
+    return _Runs(tile, 0 if source.scratch.flipped else len(tile.shape) - 1)
+
+
+def read(w: Writer, op: Op) -> None:
+    (source,), tile = op.args, op.result
+    runs = _runs_in(source, tile)
+    if runs.width > 1:
+        w.line(f"{w.declaration(tile)};")
+        reference = w.in_panels(source, runs.declared, w.coordinates(tile, "r", runs.column))
+        runs.load(w, tile, reference, w.inside(tile, "r", runs.column))
+    else:
+
+        def element(r: str, c: str) -> str:
+            reference = w.in_panels(source, _STORED_AS[tile.dtype.name], w.coordinates(tile, r, c))
+            return f"({all_of(w.inside(tile, r, c))} ? {_decoded(reference, tile.dtype)} : {c_literal(0, tile.dtype)})"
+
+        w.define(tile, element)
+    if source.scratch.swizzled:  # the copy engine may be the next to write here
+        w.line("async_fence();")
+
+
+def write(w: Writer, op: Op) -> None:
+    target, tile = op.args
+    runs = _runs_in(target, tile)
+    if runs.width > 1:
+        reference = w.in_panels(target, runs.declared, w.coordinates(tile, "r", runs.column))
+        runs.store(w, tile, reference, w.inside(tile, "r", runs.column))
+    else:
+        reference = w.in_panels(target, _STORED_AS[tile.dtype.name], w.coordinates(tile, "r", "c"))
+        w.line(f"{runs.singly} if ({all_of(w.inside(tile, 'r', 'c'))}) {reference} = {_encoded(w, tile)};")
+
+
+def put(w: Writer, op: Op) -> None:
+    for index, scalar in enumerate(op.args[1:]):
+        w.line(f"{w.in_panels(op.args[0], 'int', [str(index)])} = {w.name(scalar)};")
+
+
+def get(w: Writer, op: Op) -> None:
+    for index, scalar in enumerate(op.results):
+        w.line(f"const {w.declaration(scalar)} = uniform({w.in_panels(op.args[0], 'int', [str(index)])});")

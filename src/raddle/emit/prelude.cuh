@@ -1,0 +1,142 @@
+// What generated kernels call, with no CUDA header needed. Scratchpad addresses have 32 bits.
+typedef unsigned char u8;
+typedef signed char i8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+struct __align__(64) TensorMap { u64 opaque[16]; };
+template <typename T, int N> struct __align__(sizeof(T) * N) Vector { T at[N]; };
+#define INLINE __device__ __forceinline__
+#define EACH(i, n) _Pragma("unroll") for (int i = 0; i < (n); ++i)
+#define INF __int_as_float(0x7f800000)
+#define NOT_A_NUMBER __int_as_float(0x7fffffff)
+
+// Arithmetic. Integers wrap, division floors, and maximum and minimum pass NaN on.
+INLINE int add(int a, int b) { return (u32)a + (u32)b; }
+INLINE int sub(int a, int b) { return (u32)a - (u32)b; }
+INLINE int mul(int a, int b) { return (u32)a * (u32)b; }
+INLINE int floor_div(int a, int b) {
+  if (b == 0) return 0;
+  const u32 size = b < 0 ? 0u - b : b, flip = b < 0 ? -(a > 0) : a >> 31;
+  return (((b < 0 ? 0u - a : (u32)a) ^ flip) / size) ^ flip;
+}
+INLINE int floor_mod(int a, int b) { return b == 0 ? 0 : sub(a, mul(floor_div(a, b), b)); }
+INLINE int shift_left(int a, int b) { return (u32)b < 32 ? (u32)a << b : 0; }
+INLINE int shift_right(int a, int b) { return a >> min((u32)b, 31u); }
+INLINE int maximum(int a, int b) { return max(a, b); }
+INLINE int minimum(int a, int b) { return min(a, b); }
+INLINE float maximum(float a, float b) { float r; asm("max.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
+INLINE float minimum(float a, float b) { float r; asm("min.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
+INLINE float divide(float a, float b) { float r; asm("div.full.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
+INLINE float fast_exp2(float x) { float r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
+INLINE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
+template <typename T> INLINE T select(bool first, T a, T b) { return first ? a : b; }
+
+// A tile of 16-bit floats is held in pairs. One element alone is a float that has been rounded.
+struct bfloat16 {
+  static INLINE u32 pack(float lo, float hi) { u32 r; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(hi), "f"(lo)); return r; }
+  static INLINE float unpack(u32 pair, int hi) { return __uint_as_float(hi ? pair & 0xffff0000 : pair << 16); }
+};
+struct float16 {
+  static INLINE u32 pack(float lo, float hi) { u32 r; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(hi), "f"(lo)); return r; }
+  static INLINE float unpack(u32 pair, int hi) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"((u16)(pair >> 16 * hi))); return r; }
+};
+template <typename Half> INLINE float rounded(float x) { return Half::unpack(Half::pack(x, 0.f), 0); }
+
+// The coordinate, along one axis of a tile, of a thread's element i.
+template <int RUN, int LANES, int LANE_STRIDE, int REPEAT, int WARPS, int WARP_STRIDE> struct Spread {
+  static INLINE int at(u32 warp, u32 lane, int i) {
+    const int mine = warp / WARP_STRIDE % WARPS * (RUN * LANES * REPEAT) + lane / LANE_STRIDE % LANES * RUN;
+    return mine + (i % RUN + i / RUN % REPEAT * (RUN * LANES) + i / (RUN * REPEAT) * (RUN * LANES * REPEAT * WARPS));
+  }
+};
+// An element of a tile in the scratchpad: panels of ROWS x WIDTH elements of SIZE bytes, swizzled by MASK.
+template <int ROWS, int WIDTH, int SIZE, int MASK> struct Panels {
+  template <typename T> static INLINE T& at(u32 tile, u32 row, u32 column) {
+    const u32 start = row * (WIDTH * SIZE), inside = column % WIDTH * SIZE ^ (start >> 3 & MASK);
+    return *(T*)__cvta_shared_to_generic(tile + column / WIDTH * (ROWS * WIDTH * SIZE) + start + inside);
+  }
+};
+
+INLINE u32 scratchpad_base() {
+  extern __shared__ __align__(1024) u8 scratchpad[];  // the widest swizzle repeats every 1024 bytes
+  return (u32)__cvta_generic_to_shared(scratchpad);
+}
+// The shuffle tells ptxas that a value is the same in every lane, so descriptors stay in uniform registers.
+template <typename T> INLINE T uniform(T x) { return __shfl_sync(~0u, x, 0); }
+INLINE bool elect_one() {
+  u32 chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}
+template <int N> INLINE void registers_grow() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N)); }
+template <int N> INLINE void registers_shrink() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N)); }
+
+// A position in a ring. A producer waits on `phase ^ 1`, so its first lap never blocks.
+template <int DEPTH> struct Ring {
+  u32 slot = 0, phase = 0;
+  INLINE u32 advance() {
+    const u32 current = slot;
+    if (++slot == DEPTH) { slot = 0; phase ^= 1; }
+    return current;
+  }
+};
+INLINE void mbar_init(u32 bar, u32 count) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(bar), "r"(count)); }
+INLINE void mbar_publish() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+INLINE void mbar_expect(u32 bar, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(bar), "r"(bytes) : "memory");
+}
+INLINE void mbar_arrive(u32 bar, bool doit = true) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(bar), "r"((u32)doit) : "memory");
+}
+// Signals another block at the default block scope, which is enough because it publishes no data.
+INLINE void mbar_arrive_in(u32 bar, u32 block, bool doit) {
+  asm volatile("{.reg .pred p; .reg .b32 r; setp.ne.u32 p, %2, 0; @p mapa.shared::cluster.u32 r, %0, %1;"
+               "@p mbarrier.arrive.shared::cluster.b64 _, [r];}" ::"r"(bar), "r"(block), "r"((u32)doit) : "memory");
+}
+INLINE void mbar_wait(u32 bar, u32 parity) {
+  asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
+               ::"r"(bar), "r"(parity) : "memory");
+}
+// Sets a flag in the host's memory after 2^31 ns, and traps once the other stuck roles have had time to set theirs.
+INLINE void mbar_watch(u32 bar, u32 parity, u8* stuck) {
+  asm volatile("{.reg .pred p; .reg .u32 t0, t; mov.u32 t0, %%globaltimer_lo;"
+               "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;"
+               "mov.u32 t, %%globaltimer_lo; sub.u32 t, t, t0; setp.lt.u32 p, t, 0x80000000; @p bra AGAIN;"
+               "st.volatile.global.u8 [%2], 1; setp.lt.u32 p, t, 0x90000000; @p bra AGAIN; trap; DONE:}"
+               ::"r"(bar), "r"(parity), "l"(stuck) : "memory");
+}
+INLINE void named_sync(u32 id, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+INLINE void named_arrive(u32 id, u32 threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// A branch that is never taken. ptxas does not move a wait for a product across one.
+INLINE void hold() {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 1; AGAIN: @p nanosleep.u32 0; @p bra.uni AGAIN;}" ::"r"(gridDim.z) : "memory");
+}
+
+// Between a thread's ordinary accesses to the scratchpad and the matrix unit's or the copy engine's.
+INLINE void async_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+INLINE void tma_prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+template <int PENDING> INLINE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+// A warp's 16 rows of 64 packed columns, into 2 KiB under the 128-byte swizzle.
+INLINE void stage_rows(u32 slot, u32 lane, const u32* upper, const u32* lower) {
+  EACH(j, 4) asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                          ::"r"(slot + lane % 16 * 128 + ((2 * j + lane / 16) ^ lane % 8) * 16),
+                          "r"(upper[2 * j]), "r"(lower[2 * j]), "r"(upper[2 * j + 1]), "r"(lower[2 * j + 1]) : "memory");
+}
+
+// An operand whose rows have ROW bytes. PANEL leads to its next panel, where it is contracted along its rows.
+template <u32 ROW, u32 PANEL> INLINE u64 descriptor(u32 address) {
+  return (u64)((address & 0x3ffff) >> 4) | (u64)(PANEL >> 4) << 16 | (u64)(8 * ROW >> 4) << 32 | (u64)(ROW == 128 ? 1 : ROW == 64 ? 2 : 3) << 62;
+}
+INLINE u64 stepped(u64 desc, u32 bytes) { return (desc & 0xffffffff00000000ull) | ((u32)desc + (bytes >> 4)); }
+INLINE void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> INLINE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+// Keeps the C++ compiler from moving the making or the use of a tile across this point.
+INLINE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+INLINE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
+template <typename T, int R, int C> INLINE void pin(T (&x)[R][C]) { EACH(r, R) EACH(c, C) pin(x[r][c]); }
+template <typename T> INLINE void assign(T& to, const T& from) { to = from; }
+template <typename T, int R, int C> INLINE void assign(T (&to)[R][C], const T (&from)[R][C]) { EACH(r, R) EACH(c, C) to[r][c] = from[r][c]; }

@@ -1,0 +1,141 @@
+"""Ops on scalars and on tiles in registers."""
+
+from raddle.emit.writer import Writer, all_of, c_literal, c_type
+from raddle.ir.core import Op
+from raddle.ir.ops import REDUCTIONS, identity_of
+from raddle.ir.types import FLOATS, DType, boolean, int8, uint8
+
+_SPELLINGS = {
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "fma": "fmaf({0}, {1}, {2})",
+    "div": "divide({0}, {1})",
+    "floordiv": "floor_div({0}, {1})",
+    "mod": "floor_mod({0}, {1})",
+    "neg": "-{0}",
+    "abs": "fabsf({0})",
+    "maximum": "maximum({0}, {1})",
+    "minimum": "minimum({0}, {1})",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+    "not": "~{0}",
+    "shl": "shift_left({0}, {1})",
+    "shr": "shift_right({0}, {1})",
+    "lt": "{0} < {1}",
+    "le": "{0} <= {1}",
+    "eq": "{0} == {1}",
+    "ne": "{0} != {1}",
+    "where": "select({0}, {1}, {2})",
+    "exp": "fast_exp({0})",
+    "exp2": "fast_exp2({0})",
+    "log": "__logf({0})",
+    "log2": "__log2f({0})",
+    "log1p": "log1pf({0})",
+    "tanh": "tanhf({0})",
+    "sigmoid": "divide(1.f, 1.f + fast_exp(-{0}))",
+    "rsqrt": "rsqrtf({0})",
+}
+_ON_INTEGERS = {
+    "add": "add({0}, {1})",
+    "sub": "sub({0}, {1})",
+    "mul": "mul({0}, {1})",
+    "neg": "sub(0, {0})",
+    "abs": "max({0}, sub(0, {0}))",
+}
+_CHAINS = 2  # a reduction within a thread runs as this many independent chains
+
+
+def _spelling(kind: str, dtype: DType) -> str:
+    if kind == "not" and dtype == boolean:
+        return "!{0}"
+    return _wrapped(_SPELLINGS[kind] if dtype in FLOATS else _ON_INTEGERS.get(kind, _SPELLINGS[kind]), dtype)
+
+
+def _wrapped(text: str, dtype: DType) -> str:
+    return f"(int)({'i8' if dtype == int8 else 'u8'})({text})" if dtype in (int8, uint8) else text
+
+
+def elementwise(w: Writer, op: Op) -> None:
+    spelling, divisor = _spelling(op.kind, op.result.dtype), op.args[-1].literal
+    if op.kind in ("floordiv", "mod") and divisor is not None and divisor > 0 and int(divisor).bit_count() == 1:
+        spelling = f"{{0}} >> {int(divisor).bit_length() - 1}" if op.kind == "floordiv" else f"{{0}} & {divisor - 1}"
+
+    def element(r: str, c: str) -> str:
+        return spelling.format(*(w.element(arg, r, c) for arg in op.args))
+
+    if not op.attrs.get("skip_ones"):
+        w.define(op.result, element)
+        return
+    tile, factors = op.args
+    rows = factors.registers.counts(factors.shape)[0] if factors.shape else 1
+    differs = " | ".join(f"({w.element(factors, str(r), '0')} != 1.f)" for r in range(rows))
+    w.line(f"{w.declaration(op.result)}; assign({w.name(op.result)}, {w.name(tile)});")
+    w.line(f"if (__any_sync(~0u, {differs})) {{ {w.filling(op.result, element)} }}")
+
+
+def convert(w: Writer, op: Op) -> None:
+    source, target = op.args[0].dtype, op.result.dtype
+    if target == boolean:
+        spelling = "{0} != 0"
+    elif target in FLOATS:
+        spelling = "{0}" if source in FLOATS else "(float){0}"
+    else:
+        spelling = _wrapped("__float2int_rz({0})" if source in FLOATS else "(int){0}", target)
+    w.define(op.result, lambda r, c: spelling.format(w.element(op.args[0], r, c)))
+
+
+def arange(w: Writer, op: Op) -> None:
+    w.define(op.result, lambda r, c: w.coordinates(op.result, r, c)[0])
+
+
+def broadcast(w: Writer, op: Op) -> None:
+    w.define(op.result, lambda r, c: w.element(op.args[0], r, c))
+
+
+def view(w: Writer, op: Op) -> None:
+    """A transpose or a reshape leaves each element in its register, or at its address."""
+    if op.result.shape:
+        w.names[op.result] = w.name(op.args[0])
+    else:
+        w.define(op.result, lambda r, c: f"uniform<{c_type(op.result.dtype)}>({w.element(op.args[0], r, c)})")
+
+
+def pad(w: Writer, op: Op) -> None:
+    (tile,), result = op.args, op.result
+    down, across = tile.registers.counts(tile.shape)
+
+    def element(r: str, c: str) -> str:
+        real = [f"{at} < {n}" for at, n, m in zip(w.coordinates(result, r, c), tile.shape, result.shape) if n < m]
+        return f"select({all_of(real)}, {w.element(tile, f'min({r}, {down - 1})', f'min({c}, {across - 1})')}, 0.f)"
+
+    w.define(result, element)
+
+
+def reduce(w: Writer, op: Op) -> None:
+    """Within each thread, and then over the lanes that do not keep their own parts."""
+    (tile,), result, axis = op.args, op.result, op.attrs["axis"]
+    layout, combine = tile.registers, _spelling(REDUCTIONS[op.kind], tile.dtype)
+    across, spread = layout.goes_across(tile.shape, axis), layout.spread(tile.shape, axis)
+    kept, count = layout.counts(tile.shape)[:: 1 if across else -1]
+
+    def term(index: str) -> str:
+        text = w.element(tile, *(("j", index) if across else (index, "j")))
+        if not spread.is_padded(tile.shape[axis]):
+            return text
+        real = f"{w.coordinate(spread, tile.shape[axis], index)} < {tile.shape[axis]}"
+        return f"select({real}, {text}, {c_literal(identity_of(op.kind, tile.dtype), tile.dtype)})"
+
+    chains = min(count, _CHAINS)
+    keeps_lanes = result.shape[axis] > 1 and result.registers.spread(result.shape, axis).lanes > 1
+    w.line(f"{w.declaration(result)};")
+    with w.block(f"EACH(j, {kept})"):
+        w.line(f"{c_type(tile.dtype)} part[{chains}];")
+        w.line(f"EACH(i, {count}) part[i % {chains}] = i < {chains} ? {term('i')} : {combine.format(f'part[i % {chains}]', term('i'))};")
+        for chain in range(1, chains):
+            w.line(f"part[0] = {combine.format('part[0]', f'part[{chain}]')};")
+        for level in range(0 if keeps_lanes else spread.lanes.bit_length() - 1):
+            other = f"__shfl_xor_sync(~0u, part[0], {spread.lane_stride << level})"
+            w.line(f"part[0] = {combine.format('part[0]', other)};")
+        w.line(f"{w.name(result)}{'[j][0]' if across else '[0][j]'} = part[0];")

@@ -1,0 +1,166 @@
+"""C++ text, and the names of values in it."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from raddle.emit.parameters import Parameter
+from raddle.errors import Position
+from raddle.ir.core import Buffer, Channel, Op, Program, Role, Value
+from raddle.ir.layouts import Scratch, Spread
+from raddle.ir.types import FLOATS, HALVES, DType, boolean, cdiv
+
+Element = Callable[[str, str], str]  # an expression for a thread's element, given those for its two indices
+
+
+def c_type(dtype: DType) -> str:
+    return "float" if dtype in FLOATS else "bool" if dtype == boolean else "int"
+
+
+def c_literal(number: float, dtype: DType) -> str:
+    if dtype == boolean:
+        return "true" if number else "false"
+    if dtype not in FLOATS:
+        text = "-2147483647 - 1" if int(number) == -(2**31) else str(int(number))
+    elif math.isfinite(number):
+        text = f"{float(number):.9g}"
+        text += "f" if "." in text or "e" in text else ".f"
+    else:
+        text = "NOT_A_NUMBER" if math.isnan(number) else "INF" if number > 0 else "-INF"
+    return f"({text})" if text.startswith("-") else text
+
+
+def c_string(text: str) -> str:
+    plain = (chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in text.encode(errors="replace"))
+    return f'"{"".join(plain)}"'
+
+
+def c_name(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "_", name).lstrip("_0123456789").rstrip("_") or "t"
+
+
+class Writer:
+    def __init__(self, program: Program, watchdog: bool) -> None:
+        self.program, self.role = program, program.roles[-1]
+        self.lines: list[str] = []
+        self.depth = 1
+        self.position: Position | None = None
+        self.counted: Position | None = None  # the line that the C++ compiler believes comes next
+        self.helpers: dict[str, str] = {}  # definitions that go before the kernel, by name
+        self.parameters: dict[Parameter, tuple[str, str]] = {}  # their types and names
+        self.names: dict[Value, str] = {}
+        self.labels: dict[Buffer | Channel, str] = {}
+        self.watched: list[tuple[Role, Op]] | None = [] if watchdog else None
+        self.taken: Counter[str] = Counter()
+        self.inputs = {scalar: Parameter("scalar", index) for index, scalar in program.scalars.items()}
+        for array in program.arrays:
+            self.inputs |= {size: Parameter("size", array.index, axis) for axis, size in enumerate(array.sizes)}
+
+    def line(self, text: str) -> None:
+        if self.position and self.position != self.counted:
+            same_file = self.counted and self.counted.file == self.position.file
+            self.lines.append(f"#line {self.position.line}" + ("" if same_file else f" {c_string(self.position.file)}"))
+            self.counted = self.position
+        self.lines.append("  " * self.depth + text)
+
+    @contextmanager
+    def block(self, head: str) -> Iterator[None]:
+        self.line(f"{head} {{".lstrip())
+        self.depth += 1
+        yield
+        self.depth -= 1
+        self.lines.append("  " * self.depth + "}")
+
+    def fresh(self, name: str) -> str:
+        """The number keeps users' names apart from each other, from keywords and from the prelude's."""
+        name = c_name(name)
+        self.taken[name] += 1
+        return f"{name}_{self.taken[name]}"
+
+    def label(self, thing: Buffer | Channel) -> str:
+        if thing not in self.labels:
+            self.labels[thing] = self.fresh(thing.name)
+        return self.labels[thing]
+
+    def parameter(self, parameter: Parameter, declared: str, name: str) -> str:
+        if parameter not in self.parameters:
+            self.parameters[parameter] = declared, self.fresh(name)
+        return self.parameters[parameter][1]
+
+    def alias(self, stem: str, template: str, *arguments: int) -> str:
+        """A short name for an instance of one of the prelude's templates."""
+        instance = f"{template}<{', '.join(map(str, arguments))}>"
+        name = next((n for n, text in self.helpers.items() if text.endswith(f" = {instance};")), None) or self.fresh(stem)
+        self.helpers[name] = f"using {name} = {instance};"
+        return name
+
+    def name(self, value: Value) -> str:
+        if value.literal is not None:
+            return c_literal(value.literal, value.dtype)
+        if value in self.inputs:
+            return self.parameter(self.inputs[value], c_type(value.dtype), value.name)
+        if value not in self.names:
+            self.names[value] = self.fresh(value.name)
+        return self.names[value]
+
+    def declaration(self, value: Value, name: str | None = None) -> str:
+        name = name or self.name(value)
+        if value.in_scratchpad or not value.shape:
+            return f"{'u32' if value.shape else c_type(value.dtype)} {name}"
+        down, across = value.registers.counts(value.shape)
+        if value.dtype in HALVES:
+            return f"u32 {name}[{down}][{cdiv(across, 2)}]"
+        return f"{c_type(value.dtype)} {name}[{down}][{across}]"
+
+    def element(self, value: Value, r: str, c: str) -> str:
+        """Broadcasts: an axis of extent 1 ignores its index."""
+        if not value.shape:
+            return self.name(value)
+        r, c = (index if extent > 1 else "0" for index, extent in zip((r, c), value.registers.extents(value.shape)))
+        if value.dtype in HALVES:
+            return f"{value.dtype}::unpack({self.name(value)}[{r}][({c}) / 2], ({c}) % 2)"
+        return f"{self.name(value)}[{r}][{c}]"
+
+    def define(self, value: Value, element: Element) -> None:
+        if value.shape:
+            self.line(f"{self.declaration(value)}; {self.filling(value, element)}")
+        else:
+            text = element("0", "0")
+            self.line(f"const {self.declaration(value)} = {f'rounded<{value.dtype}>({text})' if value.dtype in HALVES else text};")
+
+    def filling(self, value: Value, element: Element) -> str:
+        down, across = value.registers.counts(value.shape)
+        text = element("r", "c")
+        if value.dtype in HALVES:
+            second = "(2 * c + 1)" if across % 2 == 0 else f"min(2 * c + 1, {across - 1})"
+            text, across = f"{value.dtype}::pack({element('r', '(2 * c)')}, {element('r', second)})", cdiv(across, 2)
+        return f"EACH(c, {across}) EACH(r, {down}) {self.name(value)}[r][c] = {text};"
+
+    def coordinate(self, spread: Spread, extent: int, index: str) -> str:
+        return "0" if extent == 1 else f"{self.alias('Axis', 'Spread', *vars(spread).values())}::at(warp, lane, {index})"
+
+    def coordinates(self, value: Value, r: str, c: str) -> list[str]:
+        """Where a thread's element lies along each axis of the tile."""
+        layout, shape = value.registers, value.shape
+        indices = (c if layout.goes_across(shape, axis) else r for axis in range(len(shape)))
+        return [self.coordinate(layout.spread(shape, axis), shape[axis], index) for axis, index in enumerate(indices)]
+
+    def inside(self, value: Value, r: str, c: str) -> list[str]:
+        """Conditions for an element not to be padding."""
+        shape = value.shape
+        padded = (value.registers.spread(shape, axis).is_padded(extent) for axis, extent in enumerate(shape))
+        return [f"{at} < {extent}" for at, extent, pad in zip(self.coordinates(value, r, c), shape, padded) if pad]
+
+    def in_panels(self, tile: Value, declared: str, coordinates: list[str]) -> str:
+        """A reference to the bytes at these coordinates of a tile in the scratchpad."""
+        layout: Scratch = tile.scratch
+        mask = layout.row_bytes - 16 if layout.swizzled else 0
+        panels = self.alias("Tile", "Panels", layout.rows, layout.width, layout.itemsize, mask)
+        row, column = ["0", *coordinates][-2:][:: -1 if layout.flipped else 1]
+        return f"{panels}::at<{declared}>({self.name(tile)}, {row}, {column})"
+
+
+def all_of(conditions: list[str]) -> str:
+    return " && ".join(conditions) or "true"

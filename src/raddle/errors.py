@@ -1,0 +1,43 @@
+"""What Raddle raises and warns of."""
+
+import linecache
+from typing import NamedTuple
+
+
+class Position(NamedTuple):
+    """A line of the user's source."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+
+class CompileError(Exception):
+    """A kernel that Raddle refuses, with the line at fault and what to do instead."""
+
+    def __init__(self, reason: str, position: Position | None = None) -> None:
+        super().__init__(reason, position)
+        self.reason, self.position = reason, position
+
+    def __str__(self) -> str:
+        if self.position is None:
+            return self.reason
+        return f"{self.position}: {self.reason}\n    {self.position.text}".rstrip()
+
+
+class DeviceError(RuntimeError):
+    """The GPU cannot run the kernel, or the driver reported a fault."""
+
+
+class SimulationError(RuntimeError):
+    """A schedule deadlocked or raced in the simulator."""
+
+
+class PerformanceWarning(UserWarning):
+    """The kernel is right, but takes a slow path."""

@@ -1,0 +1,286 @@
+"""Values, ops, blocks and programs. `ops.py` says what each kind of op means."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+import numpy as np
+
+from raddle.errors import Position
+from raddle.ir.layouts import Registers, Scratch
+from raddle.ir.types import DType, Shape, int32
+
+
+@dataclass(eq=False)
+class Value:
+    """A scalar or a tile. It is defined by `op` (as a result, or a parameter of its block), or is an input or a literal."""
+
+    dtype: DType
+    shape: Shape = ()
+    name: str = ""
+    place: Registers | Scratch | None = None
+    literal: Any = None
+    op: Op | None = field(default=None, repr=False)
+
+    def like(self) -> Value:
+        return Value(self.dtype, self.shape, self.name, self.place)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def kind(self) -> str:
+        return self.op.kind if self.op else "input"
+
+    @property
+    def source(self) -> Op:
+        assert self.op is not None
+        return self.op
+
+    @property
+    def registers(self) -> Registers:
+        assert isinstance(self.place, Registers)
+        return self.place
+
+    @property
+    def scratch(self) -> Scratch:
+        assert isinstance(self.place, Scratch)
+        return self.place
+
+    @property
+    def in_scratchpad(self) -> bool:
+        return isinstance(self.place, Scratch)
+
+    @property
+    def identity(self) -> object:
+        """Equal for two values exactly when they are one value or equal literals."""
+        return self if self.literal is None else (self.dtype, self.literal.tobytes())
+
+
+def literal(number: Any, dtype: DType = int32) -> Value:
+    with np.errstate(over="ignore"):
+        return Value(dtype, literal=dtype.type(number))
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How an array lies in memory: the axis of stride 1, and whether all its rows start on 16-byte boundaries."""
+
+    inner: int | None
+    aligned: bool
+
+
+@dataclass(eq=False)
+class Array:
+    """An array argument. A plan serves every array that agrees with the sizes and storage that the compiler asked for."""
+
+    name: str
+    index: int
+    dtype: DType
+    sizes: list[Value]
+    example: Storage
+    storage_matters: bool = False
+
+    def storage(self) -> Storage:
+        self.storage_matters = True
+        return self.example
+
+    def mismatch(self, shape: Shape, storage: Storage) -> str | None:
+        for axis, (size, given) in enumerate(zip(self.sizes, shape)):
+            if size.literal not in (None, given):
+                return f"axis {axis} of {self.name} had size {size.literal}, not {given}"
+        if self.storage_matters and storage != self.example:
+            return f"{self.name} had another contiguous axis or alignment"
+        return None
+
+
+@dataclass(frozen=True)
+class Window:
+    """The part of an array that a load or store covers. Its op takes a start per axis, then a stop per clipped axis."""
+
+    array: Array
+    extents: tuple[int | None, ...]  # None for an integer index
+    clipped: tuple[int, ...] = ()
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The array's axis behind each of the tile's."""
+        return tuple(axis for axis, extent in enumerate(self.extents) if extent is not None)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(extent for extent in self.extents if extent is not None)
+
+    def starts(self, op: Op) -> list[Value]:
+        return op.args[len(op.args) - len(self.extents) - len(self.clipped) :][: len(self.extents)]
+
+    def stops(self, op: Op) -> dict[int, Value]:
+        return dict(zip(self.clipped, op.args[len(op.args) - len(self.clipped) :]))
+
+
+@dataclass(eq=False)
+class Role:
+    """Warps that run one program. A `solo` role is a single thread."""
+
+    name: str
+    warps: int
+    solo: bool = False
+    first_warp: int = 0
+    registers: int = 0
+
+    def waiting(self, op: Op) -> str:
+        """Says where this role is stuck."""
+        slot = "a full" if op.kind == "wait" else "an empty"
+        return f"{op.position}: the {self.name} role waits for {slot} slot of channel {op.attrs['channel'].name}"
+
+
+@dataclass(eq=False)
+class Buffer:
+    """`slots` equal pieces of the scratchpad."""
+
+    name: str
+    slot_bytes: int
+    alignment: int
+    slots: int = 1
+    offset: int = 0
+
+    @property
+    def bytes(self) -> int:
+        return self.slots * self.slot_bytes
+
+
+@dataclass(eq=False)
+class Channel:
+    """A ring of slots with a full and an empty barrier each. A slot holds one tile in each of the buffers."""
+
+    name: str
+    producer: Role
+    consumers: list[Role]
+    buffers: list[Buffer]
+    position: Position
+    multicast: bool = False  # the blocks of a cluster fill each other's slots, so both must release them
+    least_depth: int = 1
+    step_cycles: int = 0  # modelled time between uses; 0 if it is used once per work item
+    barriers: int = 0  # offset of the full barriers, which the empty ones follow
+
+    @property
+    def depth(self) -> int:
+        return self.buffers[0].slots
+
+    @property
+    def bytes(self) -> int:
+        return sum(buffer.bytes for buffer in self.buffers)
+
+
+class Attributes(TypedDict, total=False):
+    axis: int
+    step: int  # of a loop, or of work items along `axis`
+    window: Window
+    channel: Channel
+    role: Role  # who runs an op that has effects, or fetches a load
+    stage: int  # 1 if the op runs an iteration late
+    pending: int  # products that may still be in flight after a wait
+    multicast: bool
+    ordered: bool  # the work item may touch these elements again
+    bulk: bool  # the copy engine could do this store
+    staging: Buffer  # a store leaves through these bytes, by the copy engine
+    skip_ones: bool  # a multiplication that a warp skips when its factors are all 1
+
+
+@dataclass(eq=False)
+class Block:
+    params: list[Value] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    yields: list[Value] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Op]:
+        """Every op in program order, each before those nested in it."""
+        for op in self.ops:
+            yield from op.walk()
+
+    def blocks(self) -> Iterator[Block]:
+        """This block and all within it, innermost first."""
+        for op in list(self.ops):
+            for block in op.blocks:
+                yield from block.blocks()
+        yield self
+
+
+@dataclass(eq=False)
+class Op:
+    kind: str
+    args: list[Value]
+    results: list[Value]
+    position: Position
+    attrs: Attributes = field(default_factory=Attributes)
+    blocks: list[Block] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for value in self.defined():
+            value.op = self
+
+    def defined(self) -> list[Value]:
+        return [*self.results, *(param for block in self.blocks for param in block.params)]
+
+    @property
+    def result(self) -> Value:
+        return self.results[0]
+
+    @property
+    def body(self) -> Block:
+        return self.blocks[0]
+
+    def walk(self) -> Iterator[Op]:
+        yield self
+        for block in self.blocks:
+            yield from block.walk()
+
+    def reads(self) -> list[Value]:
+        """The values from outside that this op, or anything nested in it, uses."""
+        if not self.blocks:
+            return self.args
+        inner = {value for op in self.walk() for value in op.defined()}
+        used = (v for op in self.walk() for group in (op.args, *(b.yields for b in op.blocks)) for v in group)
+        return [value for value in dict.fromkeys(used) if value not in inner]
+
+
+@dataclass(eq=False)
+class Program:
+    """A kernel. Once it is split, the body is one `role` op per role."""
+
+    name: str
+    position: Position
+    arrays: list[Array]
+    scalars: dict[int, Value]  # by position among the arguments
+    body: Block
+    roles: list[Role] = field(default_factory=list)
+    channels: list[Channel] = field(default_factory=list)
+    buffers: list[Buffer] = field(default_factory=list)
+    cluster: int = 1  # blocks that run side by side and share loads
+    cluster_axis: int = 0  # the parallel axis along which they are neighbours
+    scratchpad_bytes: int = 0
+    notes: list[str] = field(default_factory=list)  # what was given up
+    slow_paths: list[str] = field(default_factory=list)  # what the user is warned of
+
+    def find(self, *kinds: str) -> list[Op]:
+        return [op for op in self.body.walk() if op.kind in kinds]
+
+    def role(self, name: str) -> Role:
+        return next(role for role in self.roles if role.name == name)
+
+    @property
+    def items(self) -> Op:
+        """The one `parallel` op of a simplified program."""
+        return self.body.ops[-1]
+
+    @property
+    def warps(self) -> int:
+        return self.roles[-1].first_warp + self.roles[-1].warps
+
+    @property
+    def written(self) -> set[Array]:
+        return {op.attrs["window"].array for op in self.find("store")}

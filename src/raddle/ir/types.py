@@ -1,0 +1,39 @@
+"""Element types, which are numpy's dtype objects."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+Data: TypeAlias = np.ndarray[Any, Any]
+
+float32: DType = np.dtype(np.float32)
+bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+float16: DType = np.dtype(np.float16)
+int32: DType = np.dtype(np.int32)
+int8: DType = np.dtype(np.int8)
+uint8: DType = np.dtype(np.uint8)
+boolean: DType = np.dtype(np.bool_)
+
+HALVES = (bfloat16, float16)
+FLOATS = (float32, *HALVES)
+INTEGERS = (int32, int8, uint8)
+DTYPES = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS, boolean)}
+
+
+def as_dtype(like: Any) -> DType:
+    """The element type that a dtype of Raddle, numpy or torch, or its name, stands for."""
+    name = np.dtype(like).name if isinstance(like, type) else str(like).removeprefix("torch.")
+    if name not in DTYPES:
+        raise TypeError(f"element type {name} is not supported; use one of {', '.join(DTYPES)}")
+    return DTYPES[name]
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return cdiv(a, b) * b

@@ -1,0 +1,1 @@
+"""The shipped kernels: nothing but tile code, in the public language."""

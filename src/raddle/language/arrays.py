@@ -1,0 +1,85 @@
+"""Array arguments as a kernel sees them: indexing loads a tile, and assigning stores one."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from raddle.ir.core import Array, Value, Window
+from raddle.ir.types import DType
+from raddle.language.context import current, refuse
+from raddle.language.tiles import Tile, as_index, as_value, broadcast
+
+MAX_EXTENT = 1 << 16
+
+
+def as_extent(size: Any) -> int:
+    extent = operator.index(size)
+    if not 1 <= extent <= MAX_EXTENT:
+        refuse(f"a tile's extent must be from 1 to {MAX_EXTENT}, not {extent}")
+    return extent
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    start: Any
+    size: int
+    stop: Any = None
+
+
+class ArrayArgument:
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    @property
+    def dtype(self) -> DType:
+        return self._array.dtype
+
+    @property
+    def shape(self) -> tuple[Tile, ...]:
+        return tuple(map(Tile, self._array.sizes))
+
+    @property
+    def ndim(self) -> int:
+        return len(self._array.sizes)
+
+    def __getitem__(self, index: Any) -> Tile:
+        window, indices = self._window(index)
+        tile = current().build.value("load", indices, self.dtype, window.shape, window=window)
+        return Tile(tile)
+
+    def __setitem__(self, index: Any, tile: Any) -> None:
+        window, indices = self._window(index)
+        current().build.op("store", [broadcast(as_value(tile, self.dtype), window.shape), *indices], window=window)
+
+    def __iter__(self) -> NoReturn:
+        refuse(f"cannot iterate over the array {self._array.name}; loop over a range and index it")
+
+    def __bool__(self) -> NoReturn:
+        self.explain()
+
+    def explain(self) -> NoReturn:
+        refuse(f"{self._array.name} is an array; index it to load a tile")
+
+    def _window(self, index: Any) -> tuple[Window, list[Value]]:
+        items = list(index) if isinstance(index, tuple) else [index]
+        if len(items) > self.ndim:
+            refuse(f"{self._array.name} has {self.ndim} axes, but {len(items)} indices were given")
+        items += [slice(None)] * (self.ndim - len(items))
+        items = [self._span(item, size) if isinstance(item, slice) else item for item, size in zip(items, self.shape)]
+        starts = [as_index(item.start if isinstance(item, Span) else item, "an index") for item in items]
+        spans = {axis: item for axis, item in enumerate(items) if isinstance(item, Span)}
+        stops = {axis: as_index(span.stop, "a stop") for axis, span in spans.items() if span.stop is not None}
+        extents = tuple(spans[axis].size if axis in spans else None for axis in range(self.ndim))
+        return Window(self._array, extents, tuple(stops)), [*starts, *stops.values()]
+
+    @staticmethod
+    def _span(item: slice, size: Tile) -> Span:
+        if item.step is not None:
+            refuse("a slice of an array cannot have a step; pass a strided view of the array")
+        if isinstance(item.start, Tile) and item.start.value.kind in ("for", "parallel", "mul"):
+            refuse("a slice needs constant ends; write rd.span(start, size) for a run-time start")
+        start = 0 if item.start is None else operator.index(item.start)
+        stop = operator.index(size if item.stop is None else item.stop)
+        if start < 0 or stop < 0:
+            refuse("negative indices do not count from the end in a kernel; use rd.span with the array's size")
+        return Span(start, as_extent(stop - start))

@@ -1,0 +1,73 @@
+"""The state of the trace in progress."""
+
+import inspect
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from raddle.errors import CompileError, Position
+from raddle.ir.build import Builder
+from raddle.ir.core import Block, Value
+from raddle.ir.ops import KINDS, evaluate
+
+_INTERNAL = tuple(str(Path(__file__).parents[1] / name / "_")[:-1] for name in ("language", "ir"))
+MAX_OPS = 20_000
+
+
+def is_internal(file: str) -> bool:
+    return file.startswith(_INTERNAL)
+
+
+def user_position() -> Position:
+    frame = inspect.currentframe()
+    while frame is not None and is_internal(frame.f_code.co_filename):
+        frame = frame.f_back
+    assert frame is not None
+    return Position(frame.f_code.co_filename, frame.f_lineno)
+
+
+def refuse(reason: str) -> NoReturn:
+    raise CompileError(reason, user_position())
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.open = [Block()]
+        self.closed: set[Value] = set()  # defined in a loop or branch that has ended
+        self.sizes: dict[Value, int] = {}  # of the example arguments
+        self.steps = 0
+
+    @property
+    def build(self) -> Builder:
+        self.steps += 1
+        if self.steps > MAX_OPS:
+            refuse(f"a kernel is limited to {MAX_OPS} operations; loop over a range instead of unrolling")
+        return Builder(self.open[-1].ops, user_position())
+
+    def close(self) -> Block:
+        block = self.open.pop()
+        self.closed.update(block.params, *(op.results for op in block.ops))
+        return block
+
+    def specialise(self, value: Value) -> Any:
+        """The number that a scalar computed from array sizes has now; the plan then serves only those sizes."""
+        if value in self.sizes:
+            value.literal = np.int32(self.sizes[value])
+        if value.literal is not None:
+            return value.literal
+        if value.op is None or value.shape or KINDS[value.kind].meaning is None:
+            refuse("this needs a number that is known at compile time: a constant, or one computed from array sizes")
+        with np.errstate(all="ignore"):
+            value.literal = evaluate(value.op, [self.specialise(arg) for arg in value.op.args])
+        return value.literal
+
+
+active: ContextVar[Trace] = ContextVar("trace")
+
+
+def current() -> Trace:
+    if (trace := active.get(None)) is None:
+        refuse("tile operations work only inside a function decorated with @rd.kernel")
+    return trace

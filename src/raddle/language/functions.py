@@ -1,0 +1,84 @@
+"""The functions that kernels call as `rd.name`."""
+
+from typing import Any
+
+from raddle.ir.types import as_dtype, float32, int32
+from raddle.language.arrays import Span, as_extent
+from raddle.language.context import current, refuse
+from raddle.language.control import Parallel
+from raddle.language.tiles import Operand, Tile, apply, as_value, broadcast
+
+
+def parallel(*extents: Operand) -> Any:
+    """Independent work items, as tuples of indices (a bare index for one axis), in no particular order."""
+    if not extents:
+        refuse("rd.parallel needs at least one extent")
+    return Parallel(extents)
+
+
+def span(start: Operand, size: Operand, stop: "Operand | None" = None) -> Span:
+    """A slice with a run-time start and a fixed size. From `stop` on, reads give 0 and writes are dropped."""
+    return Span(start, as_extent(size), stop)
+
+
+def cdiv(a: Any, b: Any) -> Any:
+    """Division that rounds up."""
+    return -(-a // b)
+
+
+def full(shape: Any, value: Operand, dtype: Any = float32) -> Tile:
+    extents = tuple(map(as_extent, shape if isinstance(shape, tuple | list) else (shape,)))
+    return Tile(broadcast(as_value(value, as_dtype(dtype)), extents))
+
+
+def zeros(shape: Any, dtype: Any = float32) -> Tile:
+    return full(shape, 0, dtype)
+
+
+def arange(size: Operand) -> Tile:
+    """The int32 tile 0, 1, ... size - 1."""
+    return Tile(current().build.value("arange", [], int32, (as_extent(size),)))
+
+
+def where(condition: Operand, a: Operand, b: Operand) -> Tile:
+    return apply("where", condition, a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Tile:
+    return apply("maximum", a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Tile:
+    return apply("minimum", a, b)
+
+
+def exp(x: Operand) -> Tile:
+    return apply("exp", x)
+
+
+def exp2(x: Operand) -> Tile:
+    return apply("exp2", x)
+
+
+def log(x: Operand) -> Tile:
+    return apply("log", x)
+
+
+def log2(x: Operand) -> Tile:
+    return apply("log2", x)
+
+
+def log1p(x: Operand) -> Tile:
+    return apply("log1p", x)
+
+
+def tanh(x: Operand) -> Tile:
+    return apply("tanh", x)
+
+
+def sigmoid(x: Operand) -> Tile:
+    return apply("sigmoid", x)
+
+
+def rsqrt(x: Operand) -> Tile:
+    return apply("rsqrt", x)

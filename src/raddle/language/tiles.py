@@ -1,0 +1,222 @@
+"""Traced scalars and tiles, with the language's rules for types and broadcasting."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from raddle.ir.core import Value, literal
+from raddle.ir.ops import KINDS
+from raddle.ir.types import FLOATS, INTEGERS, DType, Shape, as_dtype, boolean, float32, int32
+from raddle.language.context import current, refuse
+
+Operand: TypeAlias = "Tile | int | float"
+
+
+def is_operand(x: object) -> bool:
+    return isinstance(x, Tile | numbers.Real | np.bool_)
+
+
+def natural_type(x: Any) -> DType:
+    if isinstance(x, Tile):
+        return x.dtype
+    if not is_operand(x):
+        if hasattr(x, "explain"):
+            x.explain()
+        refuse(f"expected a tile or a number, not {type(x).__name__}")
+    return boolean if isinstance(x, bool | np.bool_) else int32 if isinstance(x, numbers.Integral) else float32
+
+
+def as_value(x: Any, dtype: DType | None = None) -> Value:
+    natural = natural_type(x)
+    dtype = natural if dtype is None else dtype
+    if isinstance(x, Tile):
+        return current().build.convert(x.value, dtype)
+    if natural == int32 and dtype in INTEGERS and not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max:
+        refuse(f"{x} does not fit in {dtype}")
+    return current().build.convert(literal(x, float32), dtype) if natural == float32 else literal(x, dtype)
+
+
+def as_index(x: Any, what: str) -> Value:
+    if natural_type(x) not in INTEGERS or (isinstance(x, Tile) and x.shape):
+        refuse(f"{what} must be an integer scalar, not {x!r}")
+    return as_value(x, int32)
+
+
+def common_type(*operands: Any) -> DType:
+    """A Python number takes the tile's type; mixed floats, or integers with floats, give fp32."""
+    traced = {x.dtype for x in operands if isinstance(x, Tile)}
+    plain = {natural_type(x) for x in operands if not isinstance(x, Tile)}
+    if len(traced) == 1:
+        (dtype,) = traced
+        if dtype in FLOATS or plain <= {boolean} or (dtype in INTEGERS and float32 not in plain):
+            return dtype
+    if any(dtype in FLOATS for dtype in traced | plain):
+        return float32
+    return boolean if traced | plain == {boolean} else int32
+
+
+def with_rank(value: Value, rank: int) -> Value:
+    return current().build.reshape(value, (1,) * (rank - len(value.shape)) + value.shape) if value.shape else value
+
+
+def apply(kind: str, *operands: Any) -> Tile:
+    """An elementwise op on anything that the language lets meet."""
+    condition, rest = operands[: kind == "where"], operands[kind == "where" :]
+    dtype, takes = common_type(*rest), KINDS[kind].takes
+    if dtype not in takes and KINDS[kind].unit == "special":
+        dtype = float32
+    elif dtype not in takes and dtype == boolean:
+        dtype = int32
+    elif dtype not in takes:
+        refuse(f"this operator is defined on integers, not on {dtype}; convert with .astype")
+    args = [as_value(x, boolean) for x in condition] + [as_value(x, dtype) for x in rest]
+    try:
+        rank = len(np.broadcast_shapes(*(arg.shape for arg in args)))
+    except ValueError:
+        refuse(f"shapes {' and '.join(str(arg.shape) for arg in args)} do not broadcast")
+    return Tile(current().build(kind, *(with_rank(arg, rank) for arg in args)))
+
+
+def broadcast(value: Value, shape: Shape) -> Value:
+    if len(value.shape) > len(shape) or any(n not in (1, m) for n, m in zip(value.shape[::-1], shape[::-1])):
+        refuse(f"a tile of shape {value.shape} does not fit shape {shape}")
+    value = with_rank(value, len(shape))
+    return value if value.shape == shape else current().build.value("broadcast", [value], value.dtype, shape)
+
+
+def _operator(kind: str, swapped: bool = False) -> Callable[[Tile, Any], Tile]:
+    return lambda self, other: apply(kind, other, self) if swapped else apply(kind, self, other)
+
+
+class Tile:
+    """An immutable value in a kernel. One with no axes is a run-time scalar."""
+
+    __array_ufunc__ = None  # numpy's scalars then defer to the operators here
+
+    def __init__(self, value: Value) -> None:
+        self.unchecked = value
+
+    @property
+    def value(self) -> Value:
+        if self.unchecked in current().closed:
+            refuse(
+                f"this uses a value from inside a run-time loop or branch ({self.unchecked.source.position}); "
+                "carry it out in a variable that exists before the loop, or is assigned on both sides of the branch"
+            )
+        return self.unchecked
+
+    @property
+    def dtype(self) -> DType:
+        return self.unchecked.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.unchecked.shape
+
+    def __repr__(self) -> str:
+        return f"a {self.dtype} tile of shape {self.shape}" if self.shape else f"a run-time {self.dtype} scalar"
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __and__, __rand__ = _operator("and"), _operator("and", True)
+    __or__, __ror__ = _operator("or"), _operator("or", True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
+    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
+    __le__, __ge__ = _operator("le"), _operator("le", True)
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+
+    def __neg__(self) -> Tile:
+        return apply("neg", self)
+
+    def __pos__(self) -> Tile:
+        return self
+
+    def __abs__(self) -> Tile:
+        return apply("abs", self)
+
+    def __invert__(self) -> Tile:
+        return apply("not", self)
+
+    def __pow__(self, exponent: Any) -> Tile:
+        if is_operand(exponent) and not isinstance(exponent, Tile):
+            if exponent == 2:
+                return self * self
+            if exponent in (0.5, -0.5):
+                return apply("rsqrt", self) if exponent < 0 else 1 / apply("rsqrt", self)
+        refuse("** takes the exponents 2, 0.5 and -0.5; use rd.exp2 and rd.log2 for others")
+
+    def __matmul__(self, other: Tile) -> Tile:
+        if natural_type(other) != self.dtype or self.dtype not in FLOATS:
+            refuse(f"@ needs operands of one float type, not {self!r} and {other!r}; convert with .astype")
+        a, b = self.value, as_value(other)
+        if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
+            refuse(f"@ needs shapes (m, k) and (k, n), not {a.shape} and {b.shape}")
+        return Tile(current().build.value("dot", [a, b], float32, (a.shape[0], b.shape[1])))
+
+    @property
+    def T(self) -> Tile:
+        return Tile(current().build.transpose(self.value)) if len(self.shape) > 1 else self
+
+    def astype(self, dtype: Any) -> Tile:
+        return Tile(as_value(self, as_dtype(dtype)))
+
+    def __getitem__(self, index: Any) -> Tile:
+        remaining, shape = list(self.shape), []
+        for item in index if isinstance(index, tuple) else (index,):
+            if item is None:
+                shape.append(1)
+            elif not remaining:
+                refuse(f"too many indices for {self!r}")
+            elif isinstance(item, slice) and item.start is item.stop is item.step is None:
+                shape.append(remaining.pop(0))
+            elif remaining.pop(0) != 1 or not isinstance(item, int) or item not in (0, -1):
+                refuse("a tile can be indexed by `:`, None, and 0 on an axis of extent 1; load the part that you need")
+        return Tile(current().build.reshape(self.value, (*shape, *remaining)))
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        refuse("tiles are immutable; make a new one with rd.where")
+
+    def sum(self, axis: int | None = None, keepdims: bool = False) -> Tile:
+        return self._reduce("sum", axis, keepdims)
+
+    def max(self, axis: int | None = None, keepdims: bool = False) -> Tile:
+        return self._reduce("max", axis, keepdims)
+
+    def min(self, axis: int | None = None, keepdims: bool = False) -> Tile:
+        return self._reduce("min", axis, keepdims)
+
+    def _reduce(self, kind: str, axis: int | None, keepdims: bool) -> Tile:
+        rank, build = len(self.shape), current().build
+        if axis is not None and not (isinstance(axis, int) and -rank <= axis < rank):
+            refuse(f"{self!r} has no axis {axis}")
+        axes = range(rank) if axis is None else [axis % rank]
+        value = as_value(self, float32 if self.dtype in FLOATS else int32)
+        for each in reversed(axes):
+            if value.shape[each] > 1:
+                shape = (*value.shape[:each], 1, *value.shape[each + 1 :])
+                value = build.value(kind, [value], value.dtype, shape, axis=each)
+        return Tile(build.reshape(value, tuple(n for i, n in enumerate(value.shape) if keepdims or i not in axes)))
+
+    def __bool__(self) -> bool:
+        if self.value.literal is None:
+            refuse(f"Python cannot decide on {self!r} here; use `if` in a function whose source is in a file, or rd.where")
+        return bool(self.value.literal)
+
+    def __index__(self) -> int:
+        return int(current().specialise(as_index(self, "a size or a position")))
+
+    def __float__(self) -> float:
+        return float(current().specialise(self.value))
+
+    def __iter__(self) -> NoReturn:
+        refuse(f"cannot iterate over {self!r}")

@@ -1,0 +1,73 @@
+"""Runs a kernel on traced values to get its program."""
+
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+from raddle.errors import CompileError, Position
+from raddle.ir.core import Array, Program, Storage, Value
+from raddle.ir.types import DType, Shape, int32
+from raddle.ir.verify import verify
+from raddle.language.arrays import ArrayArgument
+from raddle.language.context import Trace, active, is_internal
+from raddle.language.rewrite import rewritten_kernel
+from raddle.language.tiles import Tile
+
+
+@dataclass(frozen=True)
+class Example:
+    """What the tracer knows of one argument. A scalar has no shape, and None has no type either."""
+
+    dtype: DType | None
+    shape: Shape | None = None
+    storage: Storage = Storage(None, False)  # noqa: RUF009
+    same_as: int | None = None  # an earlier argument that is this very array
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """What no plan can do without knowing. Sizes and storage count only if the compiler asks for them."""
+        return str(self.dtype), None if self.shape is None else len(self.shape), self.same_as
+
+    def __str__(self) -> str:
+        if self.shape is None:
+            return "None" if self.dtype is None else f"a {self.dtype} scalar"
+        return f"a {self.dtype} array of {len(self.shape)} axes" + ", passed twice" * (self.same_as is not None)
+
+
+def trace(function: FunctionType, examples: Sequence[Example], constants: Mapping[str, Any]) -> Program:
+    code, state = function.__code__, Trace()
+    program = Program(function.__name__, Position(code.co_filename, code.co_firstlineno), [], {}, state.open[0])
+    arguments: list[ArrayArgument | Tile | None] = []
+    for index, (name, example) in enumerate(zip(code.co_varnames, examples)):
+        if example.dtype is None:
+            arguments.append(None)
+        elif example.shape is None:
+            program.scalars[index] = Value(example.dtype, name=name)
+            arguments.append(Tile(program.scalars[index]))
+        elif example.same_as is not None:
+            arguments.append(arguments[example.same_as])
+        else:
+            sizes = [Value(int32, name=f"{name}_size{axis}") for axis in range(len(example.shape))]
+            state.sizes.update(zip(sizes, example.shape))
+            program.arrays.append(Array(name, index, example.dtype, sizes, example.storage))
+            arguments.append(ArrayArgument(program.arrays[-1]))
+    traced = rewritten_kernel(function)
+    token = active.set(state)
+    try:
+        returned = traced(*arguments, **constants)
+    except CompileError:
+        raise
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_internal(frame.filename)]
+        position = Position(frames[-1].filename, frames[-1].lineno or 0) if frames else program.position
+        raise CompileError(f"{type(error).__name__}: {error}", position) from error
+    finally:
+        active.reset(token)
+    if returned is not None:
+        raise CompileError("a kernel returns nothing; store its results into an array argument", program.position)
+    if len(state.open) > 1:
+        raise CompileError("a run-time loop or branch was left unfinished, by a generator perhaps", program.position)
+    verify(program)
+    return program

@@ -1,0 +1,6 @@
+"""Ready-made ops. They take numpy, torch or CuPy arrays and return the same kind."""
+
+from raddle.ops._attention import attention
+from raddle.ops._matmul import matmul
+
+__all__ = ["attention", "matmul"]

@@ -1,0 +1,133 @@
+"""What every op shares: it works out once per geometry which arrays to allocate and which kernels to launch."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from raddle.ir.types import HALVES, DType, Shape
+from raddle.compiled import MAX_REMEMBERED, Kernel, frozen
+from raddle.plan import Plan
+from raddle.runtime.arguments import View, describe, device_of, fingerprint, spec
+
+
+class Recipe:
+    """An op's launches, on views of its inputs and of the arrays that it allocates. The last is the main one."""
+
+    def __init__(self, inputs: Sequence[View]) -> None:
+        self.views = list(inputs)
+        self.launches: list[tuple[Kernel, tuple[Any, ...], dict[str, Any]]] = []
+
+    def empty(self, shape: Shape, dtype: DType, strides: Shape | None = None) -> View:
+        view = spec(shape, dtype)
+        self.views.append(view if strides is None else replace(view, strides=strides))
+        return self.views[-1]
+
+    def launch(self, kernel: Kernel, *arguments: Any, **constants: Any) -> None:
+        self.launches.append((kernel, arguments, constants))
+
+
+def check_halves(**views: View) -> None:
+    if {view.dtype for view in views.values()} not in ({dtype} for dtype in HALVES):
+        found = ", ".join(f"{name} is {view.dtype}" for name, view in views.items())
+        raise TypeError(f"the inputs must all be bfloat16 or all float16, but {found}")
+
+
+def _allocator(view: View, like: View) -> Callable[[], Any]:
+    if like.library == "torch":
+        torch = sys.modules["torch"]
+        device = torch.device("cpu") if like.gpu is None else torch.device("cuda", like.gpu)
+        return functools.partial(torch.empty_strided, view.shape, view.strides, dtype=getattr(torch, view.dtype.name), device=device)
+    strides = tuple(step * view.dtype.itemsize for step in view.strides)
+    if like.library == "numpy":
+        return lambda: np.ndarray(view.shape, view.dtype, np.empty(view.reach[1], np.uint8), 0, strides)
+    cupy = sys.modules["cupy"]
+
+    def allocate() -> Any:
+        with cupy.cuda.Device(like.gpu):
+            return cupy.ndarray(view.shape, view.dtype, cupy.cuda.alloc(view.reach[1]), strides)
+
+    return allocate
+
+
+class Operation:
+    """Wraps a function of a recipe, views of the input arrays, and options, which returns views of the results."""
+
+    def __init__(self, function: Callable[..., Any], arrays: int) -> None:
+        functools.update_wrapper(self, function)
+        self._function, self._arrays = function, arrays
+        parameters = list(inspect.signature(function).parameters.values())[1:]
+        self.__signature__ = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+        self._names = [parameter.name for parameter in parameters[:arrays]]
+        self._prepared: dict[Any, Callable[[Sequence[Any], list[int]], Any]] = {}
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if len(arguments) < self._arrays:
+            bound = self.__signature__.bind(*arguments, **options)
+            arguments, options = bound.args, bound.kwargs
+        inputs = arguments[: self._arrays]
+        for x in inputs:
+            if getattr(x, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
+                raise NotImplementedError("this op has no backward pass; call it under torch.no_grad()")
+        key, pointers = fingerprint(inputs)
+        known = (*key, *map(frozen, arguments[self._arrays :]), *options, *map(frozen, options.values()))
+        if (run := self._prepared.get(known)) is None:
+            recipe, results = self._recipe(arguments, options)
+            gpu = device_of(self._names, recipe.views)
+            run = self._runner(recipe, results, gpu)
+            if len(self._prepared) >= MAX_REMEMBERED:
+                self._prepared.clear()
+            if gpu is not None:
+                self._prepared[known] = run
+        return run(inputs, pointers)
+
+    def plan(self, *arguments: Any, machine: Any = "h100", schedule: Any = None, **options: Any) -> Plan:
+        """The plan of the op's main kernel for these arguments, which may be `rd.spec`s."""
+        kernel, given, constants = self._recipe(arguments, options)[0].launches[-1]
+        return kernel.compile(*given, **constants | {"machine": machine} | ({"schedule": schedule} if schedule else {}))
+
+    def _recipe(self, arguments: Sequence[Any], options: dict[str, Any]) -> tuple[Recipe, Any]:
+        bound = self.__signature__.bind(*arguments, **options)
+        views = []
+        for name, x in zip(self._names, bound.args):
+            if not isinstance(view := describe(name, x), View):
+                raise TypeError(f"{name} must be an array, not {type(x).__name__}")
+            views.append(replace(view))
+        recipe = Recipe(views)
+        return recipe, self._function(recipe, *views, *bound.args[self._arrays :], **bound.kwargs)
+
+    def _runner(self, recipe: Recipe, results: Any, gpu: int | None) -> Callable[[Sequence[Any], list[int]], Any]:
+        views, like = recipe.views, recipe.views[0]
+        allocators = [_allocator(view, like) for view in views[self._arrays :]]
+        returned = [views.index(view) for view in (results if isinstance(results, tuple) else (results,))]
+        steps = []
+        for kernel, given, constants in recipe.launches:
+            places = [views.index(x) if isinstance(x, View) else -1 for x in given]
+            launcher = None
+            if gpu is not None:
+                described = [replace(x, library=like.library, gpu=gpu) if isinstance(x, View) else describe("", x) for x in given]
+                launcher = kernel.compile(*given, **constants)._launcher(described, gpu)
+            steps.append((launcher, places, kernel, given, constants))
+
+        def run(inputs: Sequence[Any], pointers: list[int]) -> Any:
+            arrays = list(inputs)
+            for allocate in allocators:
+                arrays.append(array := allocate())
+                pointers.append(0 if gpu is None else array.data_ptr() if like.library == "torch" else array.data.ptr)
+            pointers.append(0)  # of what is not an array
+            for launcher, places, kernel, given, constants in steps:
+                if launcher:
+                    launcher([pointers[place] for place in places], given)
+                else:
+                    kernel(*(x if place < 0 else arrays[place] for x, place in zip(given, places)), **constants)
+            return tuple(arrays[index] for index in returned) if len(returned) > 1 else arrays[returned[0]]
+
+        return run
+
+
+def operation(arrays: int) -> Callable[[Callable[..., Any]], Operation]:
+    return lambda function: Operation(function, arrays)

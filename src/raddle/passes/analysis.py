@@ -1,0 +1,154 @@
+"""Facts about values that several passes ask for."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator
+
+from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.edit import carried
+from raddle.ir.ops import KINDS, VIEWS
+
+
+def nesting(block: Block, around: tuple[Op, ...] = ()) -> Iterator[tuple[Op, tuple[Op, ...]]]:
+    """Every op, with the loops and branches around it inside `block`."""
+    for op in block.ops:
+        yield op, around
+        for inner in op.blocks:
+            yield from nesting(inner, (*around, op))
+
+
+def controls(op: Op) -> list[Value]:
+    """The values that decide how often a loop or branch runs."""
+    return {"for": op.args[:2], "if": op.args}.get(op.kind, [])
+
+
+def dependents(block: Block, seeds: Iterable[Value]) -> set[Value]:
+    """The seeds, and every value that may differ when one of them does."""
+    found, count = set(seeds), -1
+    while count != len(found):
+        count = len(found)
+        for op in block.walk():
+            if not op.blocks and not found.isdisjoint(op.args):
+                found.update(op.results)
+            if op.kind == "for" and op.args[0] in found:
+                found.add(op.body.params[0])
+            for same, sources in carried(op):
+                if not found.isdisjoint(sources):
+                    found.update(same)
+                elif not found.isdisjoint(controls(op)):
+                    found.add(same[0])
+    return found
+
+
+def computed_by_math(program: Program) -> set[Value]:
+    """Tiles, and the scalars that another role could not recompute: those that come from a tile or a written array."""
+    written = program.written
+    tiles = [value for op in program.body.walk() for value in op.defined() if value.shape]
+    fresh = [op.result for op in program.find("load") if op.attrs["window"].array in written]
+    return dependents(program.body, tiles + fresh)
+
+
+def index_tiles(block: Block) -> set[Value]:
+    """Tiles that are cheap functions of coordinates and scalars, which each user can recompute."""
+    found: set[Value] = set()
+    for op in block.walk():
+        row = KINDS[op.kind]
+        cheap = op.kind in ("arange", "convert", *VIEWS) or (row.elementwise and row.unit == "vector")
+        if cheap and op.result.shape and all(arg in found or not arg.shape for arg in op.args):
+            found.add(op.result)
+    return found
+
+
+def is_zero(value: Value) -> bool:
+    while value.kind in VIEWS:
+        value = value.source.args[0]
+    return value.literal is not None and bool(value.literal == 0)
+
+
+def untransposed(value: Value) -> Value:
+    while value.kind == "transpose":
+        value = value.source.args[0]
+    return value
+
+
+def _is_index(value: Value, kind: str) -> bool:
+    return value.kind == kind and value in (value.source.body.params[:1] if kind == "for" else value.source.body.params)
+
+
+def factor(value: Value) -> int:
+    """A number that divides this integer scalar; 0 if the scalar is 0."""
+
+    @functools.cache
+    def of(value: Value) -> int:
+        if value.literal is not None:
+            return abs(int(value.literal))
+        if _is_index(value, "for"):
+            return math.gcd(of(value.source.args[0]), value.source.attrs["step"])
+        if value.kind == "mul":
+            return math.gcd(math.prod(map(of, value.source.args)), 1 << 32)
+        if value.kind in ("add", "sub", "neg", "maximum", "minimum", "mod", "where"):
+            return math.gcd(*map(of, value.source.args[-2:]))
+        return 1
+
+    return of(value)
+
+
+def never_negative(value: Value, program: Program) -> bool:
+    """Whether this integer scalar is at least 0, unless its arithmetic overflows."""
+    sizes = {size for array in program.arrays for size in array.sizes}
+
+    @functools.cache
+    def holds(value: Value) -> bool:
+        if value.literal is not None:
+            return bool(value.literal >= 0)
+        if _is_index(value, "for"):
+            (start, stop), rising = value.source.args[:2], value.source.attrs["step"] > 0
+            return holds(start) if rising else holds(stop) or bool(stop.literal == -1)
+        if value.kind in ("add", "mul", "floordiv", "minimum", "where"):
+            return all(map(holds, value.source.args[-2:]))
+        if value.kind in ("maximum", "mod"):
+            return any(map(holds, value.source.args[value.kind == "mod" :]))
+        return value in sizes or _is_index(value, "parallel")
+
+    return holds(value)
+
+
+def advance(value: Value, loop: Op) -> int | None:
+    """How much this integer scalar grows with each step of the loop, if by a constant."""
+    inside = {defined for op in loop.walk() for defined in op.defined()}
+
+    @functools.cache
+    def of(value: Value) -> int | None:
+        if value not in inside:
+            return 0
+        if value is loop.body.params[0]:
+            return loop.attrs["step"]
+        if value.kind not in ("add", "sub", "mul"):
+            return None
+        a, b = value.source.args
+        if (da := of(a)) is None or (db := of(b)) is None:
+            return None
+        if value.kind != "mul":
+            return da + db if value.kind == "add" else da - db
+        if a.literal is not None or b.literal is not None:
+            return da * int(b.literal) if a.literal is None else db * int(a.literal)
+        return 0 if da == db == 0 else None
+
+    return of(value)
+
+
+def copy_engine_obstacle(op: Op) -> str | None:
+    """Why the copy engine (TMA) cannot do this load or store of a two-dimensional tile, if it cannot."""
+    window = op.attrs["window"]
+    array, storage = window.array, window.array.storage()
+    if window.clipped:
+        return "the copy engine cannot clip at a `stop`"
+    if len(array.sizes) > 5:
+        return f"{array.name} has more than 5 axes"
+    if storage.inner is None or storage.inner not in window.axes:
+        return f"neither axis of the tile is contiguous in {array.name}"
+    if not storage.aligned:
+        return f"the rows of {array.name} do not all start on 16-byte boundaries, in rising order"
+    if factor(window.starts(op)[storage.inner]) * array.dtype.itemsize % 16:
+        return f"the tile may start off a 16-byte boundary along axis {storage.inner} of {array.name}"
+    return None

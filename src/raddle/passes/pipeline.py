@@ -1,0 +1,200 @@
+"""Software-pipelines the innermost loops.
+
+A cut splits a loop's body into an early stage and a late one, which then runs with the next step's early stage. Each
+product suggests a cut; each cut is list-scheduled and timed, and the fastest that fits the registers wins.
+
+    for i in range(a, b):               if a < b:
+        early(i)                            early(a)
+        late(i)             =>              for i in range(a + 1, b):
+                                                reordered(late(i - 1), early(i))
+                                            late(b - 1)
+
+Consecutive loops whose late stages match share one prologue and one drain. Loads are transfers here, so the loader
+inherits the order in which their tiles are needed.
+"""
+
+from dataclasses import dataclass
+
+from raddle.ir.build import Builder
+from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.edit import clone, remove_dead, select_carried, users
+from raddle.ir.ops import has_effect
+from raddle.machines import Machine
+from raddle.passes.analysis import untransposed
+from raddle.passes.cost import register_limit, register_need, step_cycles
+from raddle.passes.order import dependences, descendants, reorder
+from raddle.passes.schedule import Schedule
+
+_WORTHWHILE = 0.97  # a later candidate must take at most this share of the best time so far
+
+
+@dataclass
+class _Cut:
+    loop: Op
+    late: set[Op]
+
+    def stage(self, late: bool) -> list[Op]:
+        return [op for op in self.loop.body.ops if (op in self.late) == late]
+
+    @property
+    def state(self) -> list[Value]:
+        """What the early stage hands to the late one, and through it to the next step."""
+        inside = {*self.loop.body.params, *(value for op in self.stage(False) for value in op.results)}
+        needed = [*(value for op in self.stage(True) for value in op.reads()), *self.loop.body.yields]
+        return [value for value in dict.fromkeys(needed) if value in inside]
+
+    def start(self, ops: list[Op], index: Value, carried: list[Value]) -> list[Value]:
+        renamed = dict(zip(self.loop.body.params, [index, *carried]))
+        ops += clone(self.stage(False), renamed)
+        return [renamed[value] for value in self.state]
+
+    def finish(self, ops: list[Op], state: list[Value]) -> list[Value]:
+        renamed = dict(zip(self.state, state))
+        late = clone(self.stage(True), renamed)
+        for op in late:
+            op.attrs["stage"] = 1
+        ops += late
+        return [renamed.get(value, value) for value in self.loop.body.yields]
+
+    def steady_body(self, machine: Machine) -> Block:
+        body = Block([self.loop.body.params[0].like(), *(value.like() for value in self.state)])
+        body.yields = self.start(body.ops, body.params[0], self.finish(body.ops, body.params[1:]))
+        reorder(body, machine)
+        return body
+
+    def signature(self) -> list[object]:
+        """Equal for two cuts whose late stages do the same to their state."""
+        numbers = {value: i for i, value in enumerate(self.state)}
+        found: list[object] = [(value.dtype, value.shape, value.place) for value in numbers]
+        for op in (inner for outer in self.stage(True) for inner in outer.walk()):
+            for value in op.defined():
+                numbers[value] = len(numbers)
+                found.append((value.dtype, value.shape, value.place))
+            found += [op.kind, op.attrs, [len(block.ops) for block in op.blocks]]
+        uses = [v for op in self.stage(True) for x in op.walk() for vs in (x.args, *(b.yields for b in x.blocks)) for v in vs]
+        return found + [numbers.get(value, value.identity) for value in (*uses, *self.loop.body.yields)]
+
+
+def pipeline(program: Program, schedule: Schedule, machine: Machine) -> None:
+    if not schedule.overlap:
+        return
+    spare = register_limit(program, machine) - register_need(program.body)
+    for block in list(program.items.body.blocks()):
+        chains: list[list[_Cut]] = []
+        for loop in [op for op in block.ops if op.kind == "for" and _is_innermost(op)]:
+            if cut := _best_cut(loop, machine, spare):
+                if chains and _join(program, block, chains[-1], cut):
+                    chains[-1].append(cut)
+                else:
+                    chains.append([cut])
+        for chain in chains:
+            _rotate(block, chain, machine)
+        _release_early(block)
+    remove_dead(program.body)
+
+
+def _is_innermost(loop: Op) -> bool:
+    return any(op.kind == "issue" for op in loop.body.ops) and not any(op.kind == "for" for op in loop.body.walk())
+
+
+def _best_cut(loop: Op, machine: Machine, spare: int) -> _Cut | None:
+    """Where no cut pays, the loop is only reordered, if that does."""
+    body, before = loop.body, dependences(loop.body)
+    issues = [op for op in body.ops if op.kind == "issue"]
+    collected = {op.args[1] for op in body.ops if op.kind == "collect"}
+    in_flight = [op for op in body.ops if op.kind == "await" and op.args[0] not in collected]
+    reordered = Block(body.params, list(body.ops), body.yields)
+    reorder(reordered, machine)
+    candidates: list[tuple[_Cut | None, Block]] = [(None, reordered)]
+    for seeds in filter(None, [in_flight, *([op] for op in reversed(issues[1:]))]):
+        late = descendants(before, seeds)
+        for op in reversed(body.ops):  # a tile that only the late stage needs is waited for there
+            fetches = op.kind == "transfer" or (op.kind == "transpose" and op.result.in_scratchpad)
+            if fetches and all(user in late for user in body.ops if op in before[user]):
+                late.add(op)
+        cut = _Cut(loop, late)
+        candidates.append((cut, cut.steady_body(machine)))
+    best, best_body, allowed = None, body, register_need(body) + max(spare, 0)
+    for choice, candidate in candidates:
+        faster = step_cycles(candidate, machine) <= _WORTHWHILE * step_cycles(best_body, machine)
+        if faster and register_need(candidate) <= allowed:
+            best, best_body = choice, candidate
+    if best is None:
+        body.ops = best_body.ops
+    return best
+
+
+def _join(program: Program, block: Block, chain: list[_Cut], cut: _Cut) -> bool:
+    """Makes `cut`'s loop the next op after the chain, if it continues where that leaves off."""
+    first, second = chain[-1].loop, cut.loop
+    between = block.ops[block.ops.index(first) + 1 : block.ops.index(second)]
+    # An accumulator that is collected only to go into the next loop may stay in flight.
+    collects = {op.result: op for op in between if op.kind == "collect" and op.args[0] in first.results}
+    handed = [collects[value].args[0] if value in collects else value for value in second.args[2:]]
+    between = [op for op in between if op not in collects.values()]
+    uses = users(program.body)
+    if len(handed) != len(first.results) or set(handed) != set(first.results):
+        return False
+    if any(len(uses[value]) != 1 for value in (*handed, *collects)) or any(value not in second.args[2:] for value in collects):
+        return False
+    if any(has_effect(op) or any("ordered" in inner.attrs for inner in op.walk()) for op in between):
+        return False
+    select_carried(second, [handed.index(result) for result in first.results])
+    if chain[-1].signature() != cut.signature():
+        return False
+    block.ops = [op for op in block.ops if op not in between and op not in collects.values()]
+    at = block.ops.index(chain[0].loop)
+    block.ops[at:at] = between
+    return True
+
+
+def _rotate(block: Block, chain: list[_Cut], machine: Machine) -> None:
+    loops = [cut.loop for cut in chain]
+    build, initial = Builder([], loops[0].position), loops[0].args[2:]
+    runs = [build("lt", *loop.args[:2][:: 1 if loop.attrs["step"] > 0 else -1]) for loop in loops]
+    started = [runs[0]]
+    for this in runs[1:]:
+        started.append(build("or", started[-1], this))
+
+    def prologue(index: int) -> list[Value]:
+        """Starts the first step of the first loop, from this one on, that has any."""
+        cut = chain[index]
+        if cut is chain[-1]:
+            return cut.start(build.ops, cut.loop.args[0], initial)
+        with build.inside(Block()) as here:
+            here.yields = cut.start(build.ops, cut.loop.args[0], initial)
+        with build.inside(Block()) as later:
+            later.yields = prologue(index + 1)
+        return build.op("if", [runs[index]], [value.like() for value in cut.state], [here, later]).results
+
+    with build.inside(Block()) as some:
+        state = prologue(0)
+        for index, cut in enumerate(chain):
+            (start, stop), step = cut.loop.args[:2], cut.loop.attrs["step"]
+            build.position, second = cut.loop.position, build("add", start, step)
+            start = build("where", started[index - 1], start, second) if index else second
+            results = [value.like() for value in state]
+            state = build.op("for", [start, stop, *state], results, [cut.steady_body(machine)], step=step).results
+        some.yields = chain[-1].finish(build.ops, state)
+    build.op("if", [started[-1]], loops[-1].results, [some, Block(yields=list(initial))])
+    at = block.ops.index(loops[0])
+    block.ops[at : at + len(loops)] = build.ops
+
+
+def _release_early(block: Block) -> None:
+    """A release that follows a branch moves into both its sides, to just after the last use there."""
+    for release in [op for op in block.ops if op.kind == "release"]:
+        at = block.ops.index(release)
+        tiles = set(release.args[1:])
+
+        def last_use(ops: list[Op], tiles: set[Value] = tiles) -> int:
+            return max((i for i, op in enumerate(ops) if not tiles.isdisjoint(map(untransposed, op.reads()))), default=-1)
+
+        branch = block.ops[last_use(block.ops[:at])]
+        if branch.kind == "if" and not tiles.isdisjoint(map(untransposed, branch.reads())):
+            del block.ops[at]
+            for side in branch.blocks:
+                if not any(value.in_scratchpad for op in side.ops if op.blocks and op.kind != "transfer" for value in op.results):
+                    side.ops[last_use(side.ops) + 1 : 0] = clone([release], {})
+                else:
+                    side.ops += clone([release], {})

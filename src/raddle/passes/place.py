@@ -1,0 +1,272 @@
+"""Gives every tile a place: a layout in the math role's registers, or one in the scratchpad.
+
+Tiles that meet in an op must agree on which of their axes goes across. Those connected to a product take the
+accumulator's layout, and any other connected set a plain one that suits its loads and stores. A tile that cannot
+agree, or that the matrix unit must read from the scratchpad, is stashed there.
+
+    w = convert x               w = convert x           (registers)
+    y = dot a, w        =>      t = stash w             (scratchpad)
+                                y = dot a, t            (accumulator)
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from raddle.ir.build import Builder
+from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.edit import clone, rebuild, remove_dead, users
+from raddle.ir.layouts import STAGED_COLUMNS, STAGED_ROWS, Registers, Scratch, Spread
+from raddle.ir.ops import KINDS, REDUCTIONS
+from raddle.ir.types import HALVES, cdiv, float32, round_up
+from raddle.machines import Machine
+from raddle.passes.analysis import copy_engine_obstacle, index_tiles, never_negative, untransposed
+from raddle.passes.schedule import Schedule
+
+DEPTH_STEP = 16  # the matrix unit contracts this many elements at a time
+
+
+def place(program: Program, schedule: Schedule, machine: Machine) -> None:
+    body, warps = program.items.body, program.role("math").warps
+    _recompute_at_each_use(body)
+    _cross_memories(body)
+    axes = _Axes()
+    axes.connect(body)
+    axes.assign(body, warps)
+    _reduce_across_warps(body)
+    _hoist_stashes(body)
+    _lay_out_scratchpad(body)
+    for op in program.find("store"):
+        op.attrs["bulk"] = _can_stage(op, program)
+
+
+def _in_scratchpad(value: Value) -> bool:
+    origin = untransposed(value)
+    return origin.kind == "stash" or (origin.kind == "load" and "role" in origin.source.attrs)
+
+
+def _stash(build: Builder, value: Value) -> Value:
+    stashed = build.value("stash", [value], value.dtype, value.shape)
+    stashed.name = value.name
+    return stashed
+
+
+def _read(build: Builder, value: Value) -> Value:
+    return build.value("read", [value], value.dtype, value.shape)
+
+
+def _recompute_at_each_use(body: Block) -> None:
+    """Index tiles and views of the scratchpad cost nothing, so no two ops need share one."""
+    cheap = index_tiles(body) | {op.result for op in body.walk() if op.kind == "transpose" and _in_scratchpad(op.result)}
+
+    def recompute(value: Value, ops: list[Op], renamed: dict[Value, Value]) -> Value:
+        if value in cheap and value not in renamed:
+            # Broadcasting may use one vector along both axes, so each side gets its own copy.
+            fresh = {x: recompute(x, ops, renamed if x.shape == value.shape else {}) for x in value.source.args}
+            ops += clone([value.source], fresh)
+            renamed[value] = fresh[value]
+        return renamed.get(value, value)
+
+    for block in body.blocks():
+        old, block.ops = block.ops, []
+        for op in old:
+            if cheap.isdisjoint(op.results):
+                op.args = [recompute(arg, block.ops, {}) for arg in op.args]
+                block.ops.append(op)
+        block.yields = [recompute(value, block.ops, {}) for value in block.yields]
+    remove_dead(body)
+
+
+def _cross_memories(body: Block) -> None:
+    """Only a product's operands are used in the scratchpad, and its right one must be there."""
+
+    def in_registers(build: Builder, values: list[Value]) -> list[Value]:
+        fetched = {value: _read(build, value) for value in dict.fromkeys(values) if _in_scratchpad(value)}
+        return [fetched.get(value, value) for value in values]
+
+    for op, build in rebuild(body):
+        if op.kind == "dot":
+            (rows, depth), columns = op.args[0].shape, op.result.shape[1]
+            if depth % DEPTH_STEP:
+                depth = round_up(depth, DEPTH_STEP)
+                for i, shape in enumerate([(rows, depth), (depth, columns)]):
+                    op.args[i] = build.value("pad", in_registers(build, [op.args[i]]), op.args[i].dtype, shape)
+            if not _in_scratchpad(op.args[1]):
+                op.args[1] = _stash(build, op.args[1])
+            op.args[2:] = in_registers(build, op.args[2:])
+        elif op.kind != "transpose":
+            op.args = in_registers(build, op.args)
+        for block in op.blocks:
+            block.yields = in_registers(Builder(block.ops, op.position), block.yields)
+        build.ops.append(op)
+
+
+class _Axes:
+    """Sets of connected tiles, each tile flipped or not relative to its set's first."""
+
+    def __init__(self) -> None:
+        self.accumulator = Value(float32, (2, 2))
+        self.links: dict[Value, tuple[Value, bool]] = {}
+
+    def find(self, value: Value) -> tuple[Value, bool]:
+        root, flipped = value, False
+        while root in self.links:
+            root, step = self.links[root]
+            flipped ^= step
+        if root is not value:
+            self.links[value] = root, flipped
+        return root, flipped
+
+    def tie(self, a: Value, b: Value, flipped: bool = False) -> bool:
+        """Connects two tiles, unless they are connected already, the other way round."""
+        if a.size == 1 or b.size == 1:
+            return True
+        (first, first_flipped), (second, second_flipped) = self.find(a), self.find(b)
+        flipped ^= first_flipped ^ second_flipped
+        if first is second:
+            return not flipped
+        if second is self.accumulator:
+            first, second = second, first
+        self.links[second] = first, flipped
+        return True
+
+    def fit(self, build: Builder, value: Value, to: Value, flipped: bool = False) -> Value:
+        if not self.tie(value, to, flipped):
+            value = _read(build, _stash(build, value))
+            self.tie(value, to, flipped)
+        return value
+
+    def connect(self, block: Block) -> None:
+        old, block.ops = block.ops, []
+        for op in old:
+            build = Builder(block.ops, op.position)
+            if op.blocks:
+                for initial, param, result in zip(op.args[2:], op.body.params[1:], op.results):
+                    self.tie(initial, param)
+                    self.tie(param, result)
+                for inner in op.blocks:
+                    self.connect(inner)
+                    end = Builder(inner.ops, op.position)
+                    inner.yields = [self.fit(end, value, result) for value, result in zip(inner.yields, op.results)]
+            elif op.kind == "dot":
+                self.tie(self.accumulator, op.result)
+                op.args[2:] = [self.fit(build, onto, op.result) for onto in op.args[2:]]
+                if not _in_scratchpad(op.args[0]) and not self.tie(op.args[0], op.result):
+                    op.args[0] = _stash(build, op.args[0])
+            elif KINDS[op.kind].meaning and not _in_scratchpad(op.result):
+                op.args = [self.fit(build, arg, op.result, _turns(op)) for arg in op.args]
+            block.ops.append(op)
+
+    def assign(self, body: Block, warps: int) -> None:
+        members, accesses = defaultdict(list), defaultdict(list)
+        for op in body.walk():
+            for value in op.defined():
+                if value.shape and not _in_scratchpad(value):
+                    members[self.find(value)[0]].append(value)
+            if op.kind in ("load", "store"):
+                tile = op.result if op.kind == "load" else op.args[0]
+                accesses[self.find(tile)[0]].append((tile, op))
+        for root, tiles in members.items():
+            layout = Registers.accumulator(warps) if root is self.accumulator else self._plain(tiles, accesses[root], warps)
+            for tile in tiles:
+                tile.place = replace(layout, flipped=layout.flipped ^ self.find(tile)[1])
+
+    def _plain(self, tiles: list[Value], accesses: list[tuple[Value, Op]], warps: int) -> Registers:
+        """Neighbouring lanes take neighbouring 16-byte runs of the largest load or store."""
+        main, op = max(accesses, key=lambda pair: pair[0].size, default=(max(tiles, key=lambda x: x.size), None))
+        axis = max(range(len(main.shape)), key=lambda axis: (main.shape[axis] > 1, axis))
+        if op and min((1, *main.shape)[-2:]) > 1 and op.attrs["window"].array.storage().inner == op.attrs["window"].axes[0]:
+            axis = 0
+        flipped = (axis != len(main.shape) - 1) ^ self.find(main)[1]
+        sizes = [Registers(Spread(), Spread(), flipped ^ self.find(tile)[1]).extents(tile.shape) for tile in tiles]
+        down, across = map(max, zip(*sizes))
+        run = min(8, 16 // min((tile.dtype.itemsize for tile, _ in accesses), default=4))
+        while run > 1 and (across % run or down * across < run * 32 * warps):
+            run //= 2
+        lanes = min(32, 1 << (cdiv(across, run) - 1).bit_length())
+        stacked = max(n for n in range(1, warps + 1) if warps % n == 0 and n <= cdiv(down, 32 // lanes))
+        return Registers(
+            Spread(lanes=32 // lanes, lane_stride=lanes, warps=stacked, warp_stride=warps // stacked),
+            Spread(run=run, lanes=lanes, warps=warps // stacked),
+            flipped,
+        )
+
+
+def _turns(op: Op) -> bool:
+    """Whether the op moves the last axis of its operand to another position."""
+    if op.kind == "reshape":
+        return op.result.size > 1 and (op.args[0].shape[-1] > 1) != (op.result.shape[-1] > 1)
+    return op.kind == "transpose"
+
+
+def with_spread(like: Value, axis: int, extent: int, spread: Spread) -> Value:
+    """A tile like this one but for the extent and the layout of one axis."""
+    layout = like.registers
+    layout = replace(layout, across=spread) if layout.goes_across(like.shape, axis) else replace(layout, down=spread)
+    return Value(like.dtype, (*like.shape[:axis], extent, *like.shape[axis + 1 :]), like.name, layout)
+
+
+def _reduce_across_warps(body: Block) -> None:
+    """Each warp reduces its part; the parts meet in the scratchpad, and every thread reads them all."""
+    for op, build in rebuild(body):
+        if op.kind in REDUCTIONS:
+            (tile,), axis = op.args, op.attrs["axis"]
+            spread = tile.registers.spread(tile.shape, axis)
+            if spread.warps > 1:
+                parts = with_spread(tile, axis, spread.warps, Spread(warps=spread.warps, warp_stride=spread.warp_stride))
+                build.op(op.kind, [tile], [parts], axis=axis)
+                op.args = build.op("read", [_stash(build, parts)], [with_spread(tile, axis, spread.warps, Spread())]).results[:]
+        build.ops.append(op)
+
+
+def _hoist_stashes(body: Block) -> None:
+    """A tile from outside a loop is stashed once."""
+    for op, build in rebuild(body):
+        if op.kind == "for":
+            inside = {value for inner in op.walk() for value in inner.defined()}
+            for inner in list(op.body.ops):
+                free = inner.kind in ("transpose", "pad", "stash") and inside.isdisjoint(inner.args)
+                if free and not _in_scratchpad(inner.args[0]):
+                    op.body.ops.remove(inner)
+                    build.ops.append(inner)
+                    inside.remove(inner.result)
+        build.ops.append(op)
+
+
+def _lay_out_scratchpad(body: Block) -> None:
+    uses = users(body)
+
+    def padded(tile: Value) -> list[int]:
+        """The matrix unit reads whole strips of a left operand. What it makes of the padding is never used."""
+        shape = list(tile.shape)
+        for user in uses[tile]:
+            if user.kind == "transpose":
+                shape = list(map(max, shape, padded(user.result)[::-1]))
+            elif user.kind == "dot" and user.args[0] is tile:
+                shape[0] = round_up(shape[0], user.result.registers.down.period)
+        return shape
+
+    for op in body.walk():
+        if op.kind == "transpose" and op.args[0].in_scratchpad:
+            op.result.place = replace(op.args[0].scratch, flipped=not op.args[0].scratch.flipped)
+        elif op.kind in ("load", "stash") and _in_scratchpad(op.result):
+            if op.kind == "load":
+                window = op.attrs["window"]
+                flipped, swizzled = window.array.storage().inner == window.axes[0], True
+            else:
+                swizzled = any(user.kind == "dot" for user in uses[op.result])
+                flipped = op.args[0].registers.flipped and len(op.result.shape) == 2
+            shape = tuple(padded(op.result))
+            op.result.place = Scratch.holding(shape, op.result.dtype.itemsize, flipped=flipped, swizzled=swizzled)
+
+
+def _can_stage(op: Op, program: Program) -> bool:
+    tile, window = op.args[0], op.attrs["window"]
+    if len(tile.shape) != 2 or tile.dtype not in HALVES or "ordered" in op.attrs or not tile.registers.is_accumulator:
+        return False
+    rows, columns = tile.registers.extents(tile.shape)
+    return (
+        rows % STAGED_ROWS == columns % STAGED_COLUMNS == 0
+        and all(never_negative(start, program) for start in window.starts(op))
+        and copy_engine_obstacle(op) is None
+        and window.array.storage().inner == window.axes[not tile.registers.flipped]
+    )

@@ -1,0 +1,82 @@
+"""Makes products asynchronous.
+
+An accumulator that only the next product needs stays in flight, around a loop too.
+
+    y = dot a, b, x     =>      flight, ticket = issue a, b, x
+                                await ticket, a, b
+                                y = collect flight, ticket
+
+Once the ops have their final order, `count_pending` turns each ticket into what the hardware takes: how many later
+products may still be in flight.
+"""
+
+from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.edit import carried, rebuild, remove_dead, users
+from raddle.ir.types import int32
+from raddle.machines import Machine
+from raddle.passes.analysis import is_zero
+from raddle.passes.schedule import Schedule
+
+
+def split_products(program: Program, schedule: Schedule, machine: Machine) -> None:
+    body = program.items.body
+    uses = users(body)
+
+    def only_accumulated(value: Value, block: Block) -> bool:
+        return [user in block.ops and user.kind == "dot" and user.args[2:] == [value] for user in uses[value]] == [True]
+
+    chained = {op.result for block in body.blocks() for op in block.ops if op.kind == "dot" and only_accumulated(op.result, block)}
+    for loop in program.find("for"):
+        for (result, param), (_, passed) in carried(loop):
+            if passed.op in loop.body.ops and passed.kind == "dot" and len(uses[passed]) == 1 and only_accumulated(param, loop.body):
+                chained |= {passed, result}
+    for op, build in rebuild(body):
+        if op.kind == "dot":
+            ticket, flight = Value(int32, name="ticket"), op.result if op.result in chained else op.result.like()
+            build.op("issue", op.args, [flight, ticket])
+            build.op("await", [ticket, *op.args[:2]])
+            if flight is not op.result:
+                build.op("collect", [flight, ticket], op.results)
+            continue
+        build.ops.append(op)
+        for i, result in enumerate(op.results):
+            if result in chained:
+                op.results[i] = result.like()
+                op.results[i].op = op
+                build.op("collect", [op.results[i]], [result])
+
+
+def count_pending(program: Program, schedule: Schedule, machine: Machine) -> None:
+    def run(block: Block, ages: dict[Value, int]) -> dict[Value, int]:
+        """`ages` has, for each ticket, the fewest products that can have been issued since."""
+        for op in block.ops:
+            if op.kind == "issue":
+                ages = {ticket: age + 1 for ticket, age in ages.items()} | {op.results[1]: 0}
+            elif op.kind == "await":
+                op.attrs["pending"] = min(7, ages[op.args[0]])
+            elif op.blocks:
+                ages = ages | through(op, ages)
+        return ages
+
+    def through(op: Op, ages: dict[Value, int]) -> dict[Value, int]:
+        flows, known = carried(op), None
+        found = {v: ages[sources[0]] for same, sources in flows if sources[0] in ages for v in same}
+        while found != known:
+            known, ends = found, [run(block, ages | found) for block in op.blocks]
+            ends = ends if op.kind == "if" else [ages, *ends]
+            found = {
+                v: min(end[source] for end, source in zip(ends, sources))
+                for same, sources in flows
+                if sources[0] in ends[0]
+                for v in same
+            }
+        return found
+
+    run(program.body, {})
+    for op in program.find("issue", "await", "collect"):
+        if op.kind == "issue":
+            del op.results[1:]
+            op.args[2:] = [onto for onto in op.args[2:] if not is_zero(onto)]
+        else:  # an operand in registers must outlast the product
+            op.args = op.args[:1] if op.kind == "collect" else [x for x in op.args[1:] if not x.in_scratchpad]
+    remove_dead(program.body)

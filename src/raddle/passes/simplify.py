@@ -1,0 +1,120 @@
+"""Puts a traced program into the form that the other passes expect, and refuses what they cannot compile.
+
+Afterwards the body is some scalar ops and one `parallel` op. Nothing is dead or computed twice, tiles have at most two
+axes, and a sum of a product and a tile is one op:
+
+    t = dot a, b            =>      y = dot a, b, x
+    y = add x, t
+"""
+
+from collections import ChainMap
+
+from raddle.errors import CompileError
+from raddle.ir.build import Builder, folded
+from raddle.ir.core import Block, Op, Program, Value, literal
+from raddle.ir.edit import carried, clone, rebuild, remove_dead, substitute, users
+from raddle.ir.ops import KINDS, has_effect
+from raddle.ir.types import HALVES, float32, int32
+from raddle.passes.analysis import computed_by_math
+
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1}
+
+
+def simplify(program: Program) -> None:
+    remove_dead(program.body)
+    _one_work_loop(program)
+    _expand_thin_products(program.body)
+    _share_common(program)
+    _accumulate(program.body)
+    for op in program.body.walk():
+        if any(len(value.shape) > 2 for value in op.results):
+            raise CompileError("a tile has at most two axes; index the others with integers", op.position)
+        if op.kind == "dot" and op.args[0].dtype not in HALVES:
+            raise CompileError("@ compiles for bfloat16 and float16; convert the operands with .astype", op.position)
+
+
+def _one_work_loop(program: Program) -> None:
+    if not program.body.ops:
+        raise CompileError("this kernel stores nothing", program.position)
+    loops = program.find("parallel")
+    if not loops:
+        body = Block([Value(int32)], program.body.ops)
+        program.body.ops = [Op("parallel", [literal(1)], [], program.position, blocks=[body])]
+        return
+    items, written = loops[0], program.written
+    outside = [op for op in program.body.ops if op is not items]
+    for op in outside:
+        if op.kind == "parallel":
+            raise CompileError("a kernel has one rd.parallel loop; move this one to a kernel of its own", op.position)
+        if has_effect(op) or any(x.kind == "load" and x.attrs["window"].array in written for x in op.walk()):
+            raise CompileError("an array that the kernel writes can be used only inside rd.parallel", op.position)
+    renamed: dict[Value, Value] = {}
+    setup = clone(outside, renamed)
+    substitute(items.body, renamed)
+    items.body.ops[:0] = setup
+    remove_dead(program.body)
+    needed = [op for outer in program.body.ops[:-1] for op in outer.walk()]
+    if any(op.kind == "load" for op in needed) or not computed_by_math(program).isdisjoint(items.args):
+        raise CompileError("the extents of rd.parallel must come from sizes and scalar arguments", items.position)
+
+
+def _expand_thin_products(body: Block) -> None:
+    """A product with an extent of 1 is a broadcast multiplication and a sum."""
+    replaced = {}
+    for op, build in rebuild(body):
+        if op.kind != "dot" or 1 not in (*op.args[0].shape, *op.args[1].shape):
+            build.ops.append(op)
+            continue
+        a, b = (build.convert(arg, float32) for arg in op.args)
+        if a.shape[1] == 1:
+            replaced[op.result] = build("mul", a, b)
+        else:
+            axis = int(b.shape[1] == 1)
+            terms = build("mul", a, build.transpose(b)) if axis else build("mul", build.transpose(a), b)
+            replaced[op.result] = build.value("sum", [terms], float32, op.result.shape, axis=axis)
+    substitute(body, replaced)
+
+
+def _share_common(program: Program) -> None:
+    written = program.written
+    replaced: dict[Value, Value] = {}
+
+    def visit(block: Block, seen: ChainMap[object, Value]) -> None:
+        for op in block.ops:
+            op.args = [replaced.get(arg, arg) for arg in op.args]
+            for inner in op.blocks:
+                visit(inner, seen.new_child())
+            for same, (first, second) in carried(op):
+                if second in (first, same[-1]):  # nothing changes it
+                    replaced.update(dict.fromkeys(same, first))
+            if KINDS[op.kind].meaning or (op.kind == "load" and op.attrs["window"].array not in written):
+                key = (op.kind, op.result.dtype, op.result.shape, *op.attrs.values(), *(x.identity for x in op.args))
+                if (equal := _reduced(op) or seen.setdefault(key, op.result)) is not op.result:
+                    replaced[op.result] = equal
+        block.yields = [replaced.get(value, value) for value in block.yields]
+
+    visit(program.body, ChainMap())
+    substitute(program.body, replaced)
+    remove_dead(program.body)
+
+
+def _reduced(op: Op) -> Value | None:
+    if op.kind in _NEUTRAL and op.result.dtype == int32 and op.args[1].literal == _NEUTRAL[op.kind]:
+        return op.args[0]
+    if op.kind in ("transpose", "reshape") and op.args[0].kind == op.kind:
+        original = op.args[0].source.args[0]
+        return original if original.shape == op.result.shape else None
+    return folded(op)
+
+
+def _accumulate(body: Block) -> None:
+    uses = users(body)
+    for block in body.blocks():
+        for index, op in enumerate(block.ops):
+            for product, other in (op.args[::-1], op.args) if op.kind == "add" else ():
+                alone = product.kind == "dot" and len(uses[product]) == 1 and len(product.source.args) == 2
+                if alone and product.source in block.ops and product.shape == other.shape:
+                    fused = Builder([], product.source.position).op("dot", [*product.source.args, other], op.results)
+                    block.ops[index] = fused
+                    break
+    remove_dead(body)

@@ -1,0 +1,64 @@
+"""Adds the synchronisation that only steers timing: no result depends on it.
+
+Warp groups take turns at issuing a step's products, so that one's vector work falls under another's products. And
+vector work that was scheduled under a product is held there, since ptxas would move the wait above it.
+
+    issue; issue; await; vector; await   =>   take_turn; issue; issue; pass_turn; await; vector; hold; await
+"""
+
+import itertools
+
+from raddle.ir.build import Builder
+from raddle.ir.core import Block, Op, Program
+from raddle.ir.layouts import Registers
+from raddle.machines import Machine
+from raddle.passes.cost import cycles, matrix_cycles
+from raddle.passes.schedule import Schedule
+
+_SUBSTANTIAL = 0.25  # vector time, as a share of matrix time, that is worth steering
+
+
+def steer(program: Program, schedule: Schedule, machine: Machine) -> None:
+    def vector_cycles(ops: list[Op]) -> float:
+        return sum(cycles(op, machine) for op in ops if op.kind not in ("issue", "transfer"))
+
+    loops = [op.body for op in program.find("for") if any(inner.kind == "issue" for inner in op.body.ops)]
+    mixed = any(vector_cycles(body.ops) > _SUBSTANTIAL * matrix_cycles(body, machine) for body in loops)
+    schedule.turns = (mixed if schedule.turns is None else schedule.turns) and schedule.groups != 1
+    schedule.hold = mixed if schedule.hold is None else schedule.hold
+    for body in loops:
+        if schedule.hold:
+            _hold(body)
+        if schedule.turns:
+            _take_turns(body)
+
+
+def _hold(body: Block) -> None:
+    work: list[Op] = []
+    for op in list(body.ops):
+        if op.kind == "await" and work:
+            at = body.ops.index(op)
+            needed = {*body.yields, *(value for later in body.ops[at:] for value in later.reads())}
+            tiles = [value for done in work for value in done.results if value in needed]
+            body.ops.insert(at, Builder([], op.position).op("hold", tiles))
+        if op.kind in ("issue", "await"):
+            work = []
+        elif op.kind != "collect" and any(isinstance(value.place, Registers) for value in op.results):
+            work.append(op)
+
+
+def _take_turns(body: Block) -> None:
+    """A turn holds nothing that another group could be waiting for, so it cannot deadlock."""
+
+    def may_be_in_turn(op: Op) -> bool:
+        if op.kind == "transfer":
+            return op.attrs["channel"].producer not in op.attrs["channel"].consumers
+        plain = not op.blocks and op.results and not any(isinstance(value.place, Registers) for value in op.results)
+        return op.kind == "issue" or bool(plain)
+
+    runs = [list(run) for _, run in itertools.groupby(body.ops, may_be_in_turn)]
+    for issues in ([op for op in run if op.kind == "issue"] for run in runs):
+        if issues:
+            build = Builder([], issues[0].position)
+            body.ops.insert(body.ops.index(issues[0]), build.op("take_turn"))
+            body.ops.insert(body.ops.index(issues[-1]) + 1, build.op("pass_turn"))

@@ -1,0 +1,172 @@
+"""What a kernel is called with: arrays of numpy, torch or CuPy, scalars, and None."""
+
+import math
+import numbers
+import operator
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, Literal
+
+import numpy as np
+
+from raddle.ir.core import Storage
+from raddle.ir.types import Data, DType, Shape, as_dtype, bfloat16, boolean, float32, int32
+
+MAX_SIZE = 2**31 - 2**20  # along one axis, so that a 32-bit index can step past the end
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """An array, without its contents. Strides count elements."""
+
+    shape: Shape
+    dtype: DType
+    strides: Shape
+    pointer: int = 0
+    library: Literal["numpy", "torch", "cupy"] | None = None
+    gpu: int | None = None
+
+    @property
+    def storage(self) -> Storage:
+        """The stride of an axis of size 1 means nothing, and neither does any of an empty array."""
+        steps, last = self.steps(), len(self.shape) - 1
+        inner = max((axis for axis, step in steps.items() if step == 1), default=None if last in steps else last)
+        offsets = [step * self.dtype.itemsize for axis, step in steps.items() if axis != inner]
+        aligned = (0 in self.shape or self.pointer % 16 == 0) and all(x >= 0 and x % 16 == 0 for x in offsets)
+        return Storage(inner, inner is not None and aligned)
+
+    def steps(self) -> dict[int, int]:
+        return {} if 0 in self.shape else {axis: step for axis, step in enumerate(self.strides) if self.shape[axis] > 1}
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """The bytes that it spans, from its pointer."""
+        if 0 in self.shape:
+            return 0, 0
+        moves = [step * (self.shape[axis] - 1) * self.dtype.itemsize for axis, step in self.steps().items()]
+        return sum(min(move, 0) for move in moves), sum(max(move, 0) for move in moves) + self.dtype.itemsize
+
+    @property
+    def overlaps_itself(self) -> bool:
+        covered = 1
+        for step, size in sorted((abs(step), self.shape[axis]) for axis, step in self.steps().items()):
+            if step < covered:
+                return True
+            covered += step * (size - 1)
+        return False
+
+    @property
+    def where(self) -> str:
+        return "the CPU" if self.gpu is None else f"GPU {self.gpu} ({self.library})"
+
+    def is_same(self, other: "View") -> bool:
+        return self.library is not None and vars(self) == vars(other)
+
+    def overlaps(self, other: "View") -> bool:
+        try:
+            return bool(np.shares_memory(self._outline(), other._outline(), max_work=100_000))  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            return True
+
+    def _outline(self) -> Data:
+        """A numpy array at the same addresses, which must never be read."""
+        size = self.dtype.itemsize
+        strides = tuple(step * size for step in self.strides)
+        layout = {"shape": self.shape, "strides": strides, "typestr": f"|V{size}", "data": (self.pointer or 1, True)}
+        return np.asarray(SimpleNamespace(__array_interface__={"version": 3, **layout}))
+
+
+def spec(shape: Sequence[int], dtype: Any) -> View:
+    """A contiguous array's shape and type, to compile for in place of the array."""
+    sizes = tuple(map(operator.index, shape))
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"a shape has no negative sizes: {sizes}")
+    return View(sizes, as_dtype(dtype), tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))))
+
+
+Described = View | DType | None
+
+
+def _is_from(library: str, kind: str, x: Any) -> bool:
+    return library in sys.modules and isinstance(x, getattr(sys.modules[library], kind))
+
+
+def describe(name: str, x: Any) -> Described:
+    """An array's view, a scalar's type, or None."""
+    if x is None:
+        return None
+    if isinstance(x, bool | np.bool_):
+        return boolean
+    if isinstance(x, numbers.Real):
+        if isinstance(x, numbers.Integral) and not -(2**31) <= int(x) < 2**31:
+            raise ValueError(f"{name} = {x} does not fit in 32 bits")
+        return int32 if isinstance(x, numbers.Integral) else float32
+    try:
+        view = x if isinstance(x, View) else _view(x)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name}: {error}") from None
+    if max(view.shape, default=0) > MAX_SIZE:
+        raise ValueError(f"{name} has shape {view.shape}; an axis is limited to {MAX_SIZE:,} elements")
+    if view.gpu is not None and view.pointer % view.dtype.itemsize:
+        raise ValueError(f"{name} does not start on a multiple of its element size")
+    return view
+
+
+def _view(x: Any) -> View:
+    if _is_from("torch", "Tensor", x):
+        if x.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"Raddle runs on CUDA and CPU tensors, not on {x.device}")
+        if x.layout != sys.modules["torch"].strided or x.is_nested or x.is_neg():
+            raise TypeError("only plain dense tensors are supported")
+        gpu = x.device.index if x.is_cuda else None
+        return View(tuple(x.shape), as_dtype(x.dtype), x.stride(), x.data_ptr(), "torch", gpu)
+    on_gpu = _is_from("cupy", "ndarray", x)
+    if not on_gpu and not isinstance(x, np.ndarray):
+        raise TypeError(f"expected a numpy, torch or CuPy array, or a number, not {type(x).__name__}")
+    dtype = as_dtype(x.dtype)
+    if any(stride % dtype.itemsize for stride in x.strides):
+        raise ValueError("its strides are not multiples of its element size")
+    strides = tuple(stride // dtype.itemsize for stride in x.strides)
+    if on_gpu:
+        return View(x.shape, dtype, strides, x.data.ptr, "cupy", x.device.id)
+    return View(x.shape, dtype, strides, x.ctypes.data, "numpy")
+
+
+def device_of(names: Sequence[str], described: Sequence[Described]) -> int | None:
+    """The GPU that all the arrays are on, or None for the CPU."""
+    views = {name: view for name, view in zip(names, described) if isinstance(view, View)}
+    for name, view in views.items():
+        if view.library is None:
+            raise TypeError(f"{name} is an rd.spec, which can be compiled for but not run")
+    if len({view.where for view in views.values()}) > 1:
+        raise ValueError(f"the arrays must be together, but {', '.join(f'{n} is on {v.where}' for n, v in views.items())}")
+    return next((view.gpu for view in views.values()), None)
+
+
+def fingerprint(arguments: Sequence[Any]) -> tuple[list[Any], list[int]]:
+    """What tells apart calls that need different preparation, and each argument's address. It is on the hot path."""
+    torch = sys.modules.get("torch")
+    key: list[Any] = []
+    pointers = []
+    for x in arguments:
+        if torch and isinstance(x, torch.Tensor) and x.is_cuda:
+            pointer = x.data_ptr()
+            key += x.shape, x.stride(), x.dtype, x.get_device(), pointer & 15
+        elif _is_from("cupy", "ndarray", x):
+            pointer = x.data.ptr
+            key += x.shape, x.strides, x.dtype, x.device.id, pointer & 15
+        else:
+            pointer = 0
+            key.append(type(x))
+        pointers.append(pointer)
+    return key, pointers
+
+
+def as_numpy(x: Any) -> Any:
+    """The same memory, for an array on the CPU."""
+    if not _is_from("torch", "Tensor", x):
+        return x
+    torch, x = sys.modules["torch"], x.detach()
+    return x.view(torch.int16).numpy().view(bfloat16) if x.dtype == torch.bfloat16 else x.numpy()

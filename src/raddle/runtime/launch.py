@@ -1,0 +1,129 @@
+"""A kernel bound to the shapes and strides of its arguments, so that a call only fills in addresses and scalars."""
+
+import ctypes
+import struct
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cuda.bindings import driver
+
+from raddle.emit.parameters import Box, Source
+from raddle.errors import DeviceError
+from raddle.ir.core import Program
+from raddle.ir.types import DType, boolean, float32, int32, round_up
+from raddle.runtime.arguments import View
+from raddle.runtime.device import Device, checked
+
+_FORMATS: dict[DType, str] = {float32: "f", int32: "i", boolean: "?"}
+
+
+class Launcher:
+    def __init__(
+        self,
+        program: Program,
+        source: Source,
+        cubin: bytes,
+        device: Device,
+        described: Sequence[Any],
+        blocks: Callable[[Sequence[Any]], int],
+    ) -> None:
+        self.program, self.source, self.device, self.blocks = program, source, device, blocks
+        self.function = device.function(cubin, source.entry, program.scratchpad_bytes)
+        self.context, self.threads = int(device.context), 32 * program.warps
+        view = next(view for view in described if isinstance(view, View))
+        if view.library == "torch":
+            self.stream, self.gpu = sys.modules["torch"]._C._cuda_getCurrentRawStream, view.gpu
+        else:
+            self.stream, self.gpu = (lambda gpu: sys.modules["cupy"].cuda.get_current_stream(gpu).ptr), view.gpu
+        self.lock = threading.Lock()  # the driver reads the parameters while other threads may run
+        self.memory = ctypes.create_string_buffer(128 * (len(source.parameters) + 1))
+        start = round_up(ctypes.addressof(self.memory), 128)
+        addresses = [start + 128 * i for i in range(len(source.parameters))]
+        self.table = (ctypes.c_void_p * len(addresses))(*addresses)
+        self.table_address = ctypes.addressof(self.table)
+        self.moves: list[tuple[int, Callable[[int], object]]] = []  # how to point a parameter at an argument
+        self.scalars: list[tuple[int, str, int]] = []
+        self.counter = self.stuck = None
+        with device.current():
+            for parameter, address in zip(source.parameters, addresses):
+                argument, word = described[parameter.argument], ctypes.c_int64.from_address(address)
+                if parameter.box:
+                    if move := _encode(address, parameter.box, argument, device):
+                        self.moves.append((parameter.argument, move))
+                elif parameter.kind == "pointer":
+                    self.moves.append((parameter.argument, lambda pointer, word=word: setattr(word, "value", pointer)))  # type: ignore[misc]
+                elif parameter.kind == "scalar":
+                    self.scalars.append((parameter.argument, _FORMATS[argument], address - ctypes.addressof(self.memory)))
+                elif parameter.kind == "counter":
+                    self.counter = word
+                elif parameter.kind == "stuck":
+                    word.value = _host_flags(device, source)
+                    self.stuck = (ctypes.c_uint8 * len(source.watched)).from_address(word.value)
+                else:
+                    word.value = (argument.shape if parameter.kind == "size" else argument.strides)[parameter.axis]
+        self.pointers: Sequence[int] = [-1] * len(described)
+
+    def __call__(self, pointers: Sequence[int], arguments: Sequence[Any]) -> None:
+        if int(driver.cuCtxGetCurrent()[1]) != self.context:
+            with self.device.current():
+                return self(pointers, arguments)
+        if not (blocks := self.blocks(arguments)):
+            return None
+        stream = self.stream(self.gpu)
+        with self.lock:
+            if pointers != self.pointers:
+                for index, move in self.moves:
+                    if pointers[index] != self.pointers[index]:
+                        move(pointers[index])
+                self.pointers = pointers
+            for index, form, offset in self.scalars:
+                struct.pack_into(form, self.memory, offset, arguments[index])
+            if self.counter is not None:
+                self.counter.value = self.device.counter(stream)
+            shared = self.program.scratchpad_bytes
+            checked(driver.cuLaunchKernel(self.function, blocks, 1, 1, self.threads, 1, 1, shared, stream, self.table_address, 0))
+        return None if self.stuck is None else self._watch(stream)
+
+    def _watch(self, stream: int) -> None:
+        if checked(driver.cuStreamIsCapturing(stream)):
+            return
+        outcome = driver.cuStreamSynchronize(stream)
+        stuck = [role.waiting(op) for (role, op), flag in zip(self.source.watched, self.stuck or ()) if flag]
+        if stuck:
+            head = f"{self.program.name} hung, and the watchdog ended it; this process can no longer use the GPU"
+            raise DeviceError("\n  ".join([head, *dict.fromkeys(stuck)]))
+        checked(outcome)
+
+
+def _host_flags(device: Device, source: Source) -> int:
+    """Memory that the host can still read after a kernel has trapped."""
+    with device.lock:
+        if source.text not in device.flags:
+            device.flags[source.text] = checked(driver.cuMemHostAlloc(len(source.watched), driver.CU_MEMHOSTALLOC_DEVICEMAP))
+            ctypes.memset(device.flags[source.text], 0, len(source.watched))
+        return device.flags[source.text]
+
+
+def _encode(address: int, box: Box, view: View, device: Device) -> Callable[[int], object] | None:
+    """Writes a tensor map. Unless the array is empty, returns the function that points the map at it."""
+    size, steps, empty = view.dtype.itemsize, view.steps(), 0 in view.shape
+    encoded = checked(
+        driver.cuTensorMapEncodeTiled(
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
+            len(box.axes),
+            device.stand_ins[box.written],
+            [driver.cuuint64_t(1 if empty else view.shape[axis]) for axis in box.axes],
+            [driver.cuuint64_t(steps[axis] * size if axis in steps else 16) for axis in box.axes[1:]],
+            [driver.cuuint32_t(extent) for extent in box.extents],
+            [driver.cuuint32_t(1)] * len(box.axes),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box.swizzle}B"),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    ctypes.memmove(address, encoded.getPtr(), 128)
+    placed = driver.CUtensorMap(address)
+    return None if empty else lambda pointer: checked(driver.cuTensorMapReplaceAddress(placed, pointer))

@@ -1,0 +1,116 @@
+"""CUDA text to a cubin, through a cache on disk. It needs no GPU."""
+
+import functools
+import hashlib
+import json
+import os
+import re
+import tempfile
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raddle.errors import CompileError, PerformanceWarning
+
+_OPTIONS = [
+    "-arch=sm_90a",
+    "-std=c++17",
+    "-default-device",
+    "-diag-suppress=177,549,550",  # unused variables, and accumulators that a product overwrites
+    "--ptxas-options=-v",
+]
+_MAGIC = b"raddle cubin 1\n"
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes
+    log: str
+
+    @property
+    def spilled_bytes(self) -> int:
+        return sum(map(int, re.findall(r"(\d+) bytes stack frame", self.log)))
+
+    @property
+    def registers(self) -> int:
+        """Per thread, at launch."""
+        return max(map(int, re.findall(r"Used (\d+) registers", self.log)))
+
+    @property
+    def complaints(self) -> list[str]:
+        """ptxas calls these information, but they mean that it serialised products or ignored a register count."""
+        return list(dict.fromkeys(re.findall(r"\(C75\d\d\).*?(?= in (?:the )?function|$)", self.log, re.MULTILINE)))
+
+
+def cache_directory() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "raddle"
+    return Path(os.environ.get("RADDLE_CACHE") or default)
+
+
+def build(source: str) -> Binary:
+    key = hashlib.sha256(json.dumps([source, _OPTIONS, _version()]).encode()).hexdigest()
+    path = cache_directory() / f"{key}.bin"
+    if (binary := _read(path)) is None:
+        binary = _compile(source)
+        _write(path, binary)
+    return binary
+
+
+def _read(path: Path) -> Binary | None:
+    """An entry is the magic line, the SHA-256 of the rest, the log, a zero byte and the cubin."""
+    try:
+        data = path.read_bytes().removeprefix(_MAGIC)
+    except OSError:
+        return None
+    log, _, cubin = data[32:].partition(b"\0")
+    return Binary(cubin, log.decode()) if hashlib.sha256(data[32:]).digest() == data[:32] else None
+
+
+def _write(path: Path, binary: Binary) -> None:
+    """Publishes by renaming, so that other processes see all of an entry or none."""
+    payload = binary.log.encode() + b"\0" + binary.cubin
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder) / path.name
+            draft.write_bytes(_MAGIC + hashlib.sha256(payload).digest() + payload)
+            draft.replace(path)
+    except OSError as error:
+        reason = f"compiled kernels cannot be kept in {path.parent} ({error.strerror}); set RADDLE_CACHE"
+        warnings.warn(reason, PerformanceWarning, stacklevel=1)
+
+
+@functools.cache
+def _library() -> Any:
+    from cuda.bindings import nvrtc
+
+    return nvrtc
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if int(result[0]):
+        raise CompileError(f"NVRTC failed: {result[0].name}")
+    return result[-1]
+
+
+@functools.cache
+def _version() -> list[int]:
+    return list(_library().nvrtcVersion()[1:])
+
+
+def _compile(source: str) -> Binary:
+    nvrtc = _library()
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), [option.encode() for option in _OPTIONS])
+        raw = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        _checked(nvrtc.nvrtcGetProgramLog(program, raw))
+        log = raw.decode(errors="replace").replace("\0", "")
+        if int(status):
+            raise CompileError(f"NVRTC refused the code that Raddle generated, which is a fault in Raddle:\n{log}")
+        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return Binary(bytes(cubin), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

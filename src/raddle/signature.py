@@ -1,0 +1,56 @@
+"""The arguments of one call, checked against what the kernel does with them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from raddle.ir.core import Program
+from raddle.language.trace import Example
+from raddle.runtime.arguments import View, as_numpy, describe, device_of
+
+
+class Arguments:
+    def __init__(self, kernel: str, names: Sequence[str], values: Sequence[Any]) -> None:
+        if len(values) != len(names):
+            raise TypeError(f"{kernel} takes {len(names)} positional arguments ({', '.join(names)}), not {len(values)}")
+        self.names, self.values = names, values
+        self.described = [describe(name, value) for name, value in zip(names, values)]
+        self.views = {index: view for index, view in enumerate(self.described) if isinstance(view, View)}
+
+    def examples(self, program: Program | None = None) -> list[Example]:
+        """Given the program, an array that it writes is one array however often it is passed."""
+        written = [self.views[array.index] for array in program.written if array.index in self.views] if program else []
+        found = []
+        for index, x in enumerate(self.described):
+            if not isinstance(x, View):
+                found.append(Example(x))
+                continue
+            first = next((i for i, other in self.views.items() if x.is_same(other)), index)
+            merged = first < index and 0 not in x.shape and any(map(x.is_same, written))
+            found.append(Example(x.dtype, x.shape, x.storage, first if merged else None))
+        return found
+
+    def pairs(self, program: Program) -> list[tuple[int, int]]:
+        """The arrays that must not overlap."""
+        written = sorted(array.index for array in program.written)
+        for index in written:
+            if self.views[index].overlaps_itself:
+                raise ValueError(f"{self.names[index]} is written, so its elements must not share memory")
+        return [(index, other.index) for index in written for other in program.arrays if other.index != index]
+
+    def check_apart(self, first: int, second: int, pointers: Sequence[int]) -> None:
+        if replace(self.views[first], pointer=pointers[first]).overlaps(replace(self.views[second], pointer=pointers[second])):
+            raise ValueError(f"{self.names[first]} is written, so it must not overlap {self.names[second]}")
+
+    def on_cpu(self, program: Program) -> list[Any]:
+        """The arguments for numpy."""
+        if device_of(self.names, self.described) is not None:
+            raise ValueError("the simulator and the reference take arrays on the CPU")
+        pointers = [x.pointer if isinstance(x, View) else 0 for x in self.described]
+        for pair in self.pairs(program):
+            self.check_apart(*pair, pointers)
+        values = list(map(as_numpy, self.values))
+        for array in program.written:
+            if not values[array.index].flags.writeable:
+                raise ValueError(f"{array.name} is written, but it is read-only")
+        return values

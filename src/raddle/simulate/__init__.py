@@ -1,0 +1,1 @@
+"""Runs programs on numpy: in sequence as written, or as concurrent roles."""
