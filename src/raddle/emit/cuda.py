@@ -44,6 +44,7 @@ def _role(w: Writer, op: Op) -> None:
     w.role = op.attrs["role"]
     w.line(f"const u32 warp = block_warp - {w.role.first_warp};  // the {w.role.name} role")
     sync.begin_role(w, op)
+    matrix.declare(w, op)
     _block(w, op.body)
     if any("staging" in inner.attrs for inner in op.walk()):
         w.line("if (lane == 0) tma_store_wait<0>();")
@@ -57,9 +58,10 @@ def _block(w: Writer, block: Block) -> None:
 
 def _assign(w: Writer, targets: list[Value], sources: list[Value]) -> None:
     """All at once: a source that is another of the targets is read before it changes."""
-    pairs = [(target, w.name(source)) for target, source in zip(targets, sources) if w.name(target) != w.name(source)]
+    moves = [(target, source) for target, source in zip(targets, sources) if w.name(target) != w.name(source)]
+    statements = [matrix.move(w, target, source, inwards=True) for target, source in moves if target in w.flights]
+    pairs = [(target, w.name(source)) for target, source in moves if target not in w.flights]
     changing = {w.name(target) for target, _ in pairs}
-    statements = []
     for target, source in pairs:
         if source in changing:
             saved = w.fresh(target.name)
@@ -71,8 +73,8 @@ def _assign(w: Writer, targets: list[Value], sources: list[Value]) -> None:
 
 
 def _declare(w: Writer, values: list[Value]) -> None:
-    if values:
-        w.line(" ".join(f"{w.declaration(value)};" for value in values))
+    if declarations := [f"{w.declaration(value)};" for value in values if value not in w.flights]:
+        w.line(" ".join(declarations))
 
 
 def _loop(w: Writer, op: Op) -> None:

@@ -1,28 +1,63 @@
-"""Products, by wgmma."""
+"""Products, by wgmma.
+
+An accumulator in flight lives in PTX registers that are named here, out of the C++ compiler's sight. That compiler
+copies values at the edges of loops and branches, and ptxas would have to wait for the product before each copy.
+"""
+
+from collections.abc import Iterator
 
 from raddle.emit.writer import Writer
 from raddle.ir.core import Op, Value
-from raddle.ir.types import HALVES, DType, bfloat16, float32, round_up
+from raddle.ir.edit import flights
+from raddle.ir.types import DType, bfloat16, round_up
 
 _WIDEST = 256
 
 
+def _pieces(w: Writer, flight: Value) -> Iterator[tuple[str, int, int, int]]:
+    """What one instruction covers: its registers' name, a thread's first row, the first column, and the columns."""
+    columns = round_up(flight.shape[1], 8)
+    for row in range(0, flight.registers.counts(flight.shape)[0], 2):
+        for column in range(0, columns, _WIDEST):
+            yield f'"{w.name(flight)}_{row}_{column}_"', row, column, min(_WIDEST, columns - column)
+
+
+def declare(w: Writer, role: Op) -> None:
+    """Values that pass one accumulator on share its registers."""
+    for web in flights(role.body):
+        w.flights.update(web)
+        w.names.update(dict.fromkeys(web, w.name(web[0])))
+        w.line(" ".join(f"SUMS({name}, {columns // 2});" for name, _, _, columns in _pieces(w, web[0])))
+
+
+def move(w: Writer, flight: Value, tile: Value, inwards: bool) -> str:
+    """Statements that copy a tile into an accumulator's registers, or out of them."""
+    statements = []
+    for name, row, column, columns in _pieces(w, flight):
+        macro, indices = f"{'SET' if inwards else 'GET'}_SUMS_{columns // 2}", range(columns // 2)
+        text = " ".join(f'mov.f32 " D "{i}, %{i};' if inwards else f'mov.f32 %{i}, " D "{i};' for i in indices)
+        constraint = '"f"' if inwards else '"=f"'
+        operands = ", ".join(f"{constraint}(x[r + {i % 4 // 2}][c + {i // 4 * 2 + i % 2}])" for i in indices)
+        w.helpers[macro] = f'#define {macro}(D, x, r, c) asm volatile("{text}" {":" * (1 + inwards)} {operands})'
+        statements.append(f"{macro}({name}, {w.name(tile)}, {row}, {column // 4});")
+    return " ".join(statements)
+
+
 def _instruction(w: Writer, dtype: DType, columns: int, in_registers: bool) -> str:
-    """m64 x columns x k16. It takes a thread's two rows of the accumulator, and of the left operand if in registers."""
-    kind, count = "bf16" if dtype == bfloat16 else "f16", columns // 2
-    name = f"mma_{kind}_n{columns}{'_registers' * in_registers}"
-    sums = ", ".join(f'"+f"({"upper" if i % 4 < 2 else "lower"}[{i // 4 * 2 + i % 2}])' for i in range(count))
-    left = "const u32* a0, const u32* a1" if in_registers else "u64 a"
-    inputs = '"r"(a0[0]), "r"(a1[0]), "r"(a0[1]), "r"(a1[1])' if in_registers else '"l"(a), "n"(A_BY_ROWS)'
-    b, add, b_by_rows, *a = (f"%{count + i}" for i in range(7))
-    operands = f"{{{', '.join(a)}}}, {b}, p, 1, 1" if in_registers else f"{a[0]}, {b}, p, 1, 1, {a[1]}"
-    w.helpers[name] = f"""template <int A_BY_ROWS, int B_BY_ROWS> INLINE void {name}(float* upper, float* lower, {left}, u64 b, bool add) {{
-  asm volatile("{{.reg .pred p; setp.ne.u32 p, {add}, 0; wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind} "
-               "{{{", ".join(f"%{i}" for i in range(count))}}}, {operands}, {b_by_rows};}}"
-               : {sums}
-               : "l"(b), "r"((u32)add), "n"(B_BY_ROWS), {inputs});
-}}"""
-    return name
+    """m64 x columns x k16. A left operand in registers is a thread's two rows."""
+    kind = "bf16" if dtype == bfloat16 else "f16"
+    macro = f"MMA_{kind.upper()}_N{columns}{'_REGISTERS' * in_registers}"
+    sums = ", ".join(f'" D "{i}' for i in range(columns // 2))
+    if in_registers:
+        left, operands = "a0, a1", "{%3, %4, %5, %6}, %0, p, 1, 1"
+        inputs = '"r"((a0)[0]), "r"((a1)[0]), "r"((a0)[1]), "r"((a1)[1])'
+    else:
+        left, operands, inputs = "a, A_BY_ROWS", "%3, %0, p, 1, 1, %4", '"l"(a), "n"(A_BY_ROWS)'
+    w.helpers[macro] = f"""#define {macro}(D, {left}, b, B_BY_ROWS, add) \\
+  asm volatile("{{.reg .pred p; setp.ne.u32 p, %1, 0; wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind}" \\
+               "{{{sums}}}, {operands}, %2;}}" \\
+               :: "l"(b), "r"((u32)(add)), "n"(B_BY_ROWS), {inputs})"""
+    return macro
 
 
 class _Operand:
@@ -38,19 +73,19 @@ class _Operand:
         """Bytes to a multiple of 64 along the axis that is not contracted."""
         return int(elements * self.per_element)
 
-    def step(self) -> str:
-        """Bytes to slice k of the contracted axis."""
-        if self.by_rows:
-            return f"k * {16 * self.layout.row_bytes}"
+    def at(self, name: str, elements: int) -> str:
+        """The descriptor that far along, at slice k of the contracted axis."""
         per_panel = self.layout.width // 16
-        return f"k / {per_panel} * {self.layout.panel_bytes} + k % {per_panel} * 32"
+        across = f"k / {per_panel} * {self.layout.panel_bytes} + k % {per_panel} * 32"
+        step = f"k * {16 * self.layout.row_bytes}" if self.by_rows else across
+        return f"stepped({name}, {self.offset(elements)} + {step}), {int(self.by_rows)}"
 
 
 def issue(w: Writer, op: Op) -> None:
     a, b, *onto = op.args
-    result, layout, right = w.name(op.result), op.result.registers, _Operand(b, left=False)
-    left = _Operand(a, left=True) if a.in_scratchpad else None
-    w.line(f"{w.declaration(op.result)};" + "".join(f" assign({result}, {w.name(x)}); pin({result});" for x in onto))
+    left, right = _Operand(a, left=True) if a.in_scratchpad else None, _Operand(b, left=False)
+    if onto and onto[0] not in w.flights:
+        w.line(move(w, op.result, onto[0], inwards=True))
     with w.block(""):
         if left:
             w.line(f"const u64 a = {left.descriptor}({w.name(a)} + warp / 4 * {left.offset(64)});")
@@ -59,22 +94,18 @@ def issue(w: Writer, op: Op) -> None:
         w.line(f"const u64 b = {right.descriptor}({w.name(b)});")
         w.line("mma_fence();")
         with w.block(f"EACH(k, {a.shape[1] // 16})"):
-            for row in range(0, layout.counts(op.result.shape)[0], 2):
+            for name, row, column, columns in _pieces(w, op.result):
                 if left:
-                    first = f"stepped(a, {left.offset(row // 2 * layout.down.period)} + {left.step()})"
+                    first = left.at("a", row // 2 * op.result.registers.down.period)
                 else:
                     first = f"{w.name(a)}[{row}] + 2 * k, {w.name(a)}[{row + 1}] + 2 * k"
-                for column in range(0, b.shape[1], _WIDEST):
-                    name = _instruction(w, a.dtype, min(_WIDEST, round_up(b.shape[1], 8) - column), left is None)
-                    sums = f"{result}[{row}] + {column // 4}, {result}[{row + 1}] + {column // 4}"
-                    second = f"stepped(b, {right.offset(column)} + {right.step()})"
-                    majors = f"{int(bool(left and left.by_rows))}, {int(right.by_rows)}"
-                    w.line(f"{name}<{majors}>({sums}, {first}, {second}, {'true' if onto else 'k > 0'});")
+                macro = _instruction(w, a.dtype, columns, left is None)
+                w.line(f"{macro}({name}, {first}, {right.at('b', column)}, {'true' if onto else 'k > 0'});")
         w.line("mma_commit();")
 
 
 def _pins(w: Writer, op: Op) -> str:
-    return "".join(f"pin({w.name(x)}); " for x in op.args if x.shape and x.dtype in (float32, *HALVES) and not x.in_scratchpad)
+    return "".join(f"pin({w.name(tile)}); " for tile in op.args)
 
 
 def wait(w: Writer, op: Op) -> None:
@@ -82,8 +113,10 @@ def wait(w: Writer, op: Op) -> None:
 
 
 def collect(w: Writer, op: Op) -> None:
-    w.line(_pins(w, op).rstrip())
-    w.names[op.result] = w.name(op.args[0])
+    if op.args[0] in w.flights:
+        w.line(f"{w.declaration(op.result)}; {move(w, op.args[0], op.result, inwards=False)}")
+    else:
+        w.names[op.result] = w.name(op.args[0])
 
 
 def hold(w: Writer, op: Op) -> None:

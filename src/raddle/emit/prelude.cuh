@@ -46,9 +46,9 @@ template <typename Half> INLINE float rounded(float x) { return Half::unpack(Hal
 
 // The coordinate, along one axis of a tile, of a thread's element i.
 template <int RUN, int LANES, int LANE_STRIDE, int REPEAT, int WARPS, int WARP_STRIDE> struct Spread {
+  static INLINE int step(int i) { return i % RUN + i / RUN % REPEAT * (RUN * LANES) + i / (RUN * REPEAT) * (RUN * LANES * REPEAT * WARPS); }
   static INLINE int at(u32 warp, u32 lane, int i) {
-    const int mine = warp / WARP_STRIDE % WARPS * (RUN * LANES * REPEAT) + lane / LANE_STRIDE % LANES * RUN;
-    return mine + (i % RUN + i / RUN % REPEAT * (RUN * LANES) + i / (RUN * REPEAT) * (RUN * LANES * REPEAT * WARPS));
+    return (int)(warp / WARP_STRIDE % WARPS * (RUN * LANES * REPEAT) + lane / LANE_STRIDE % LANES * RUN) + step(i);
   }
 };
 // An element of a tile in the scratchpad: panels of ROWS x WIDTH elements of SIZE bytes, swizzled by MASK.
@@ -131,11 +131,14 @@ template <u32 ROW, u32 PANEL> INLINE u64 descriptor(u32 address) {
   return (u64)((address & 0x3ffff) >> 4) | (u64)(PANEL >> 4) << 16 | (u64)(8 * ROW >> 4) << 32 | (u64)(ROW == 128 ? 1 : ROW == 64 ? 2 : 3) << 62;
 }
 INLINE u64 stepped(u64 desc, u32 bytes) { return (desc & 0xffffffff00000000ull) | ((u32)desc + (bytes >> 4)); }
+#define SUMS(D, count) asm volatile(".reg .f32 " D "<" #count ">;")
 INLINE void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> INLINE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 // Keeps the C++ compiler from moving the making or the use of a tile across this point.
 INLINE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+INLINE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
+INLINE void pin(bool&) {}
 INLINE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 template <typename T, int R, int C> INLINE void pin(T (&x)[R][C]) { EACH(r, R) EACH(c, C) pin(x[r][c]); }
 template <typename T> INLINE void assign(T& to, const T& from) { to = from; }

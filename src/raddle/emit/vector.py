@@ -63,7 +63,7 @@ def elementwise(w: Writer, op: Op) -> None:
         spelling = f"{{0}} >> {int(divisor).bit_length() - 1}" if op.kind == "floordiv" else f"{{0}} & {divisor - 1}"
 
     def element(r: str, c: str) -> str:
-        return spelling.format(*(w.element(arg, r, c) for arg in op.args))
+        return spelling.format(*(_against_coordinates(w, op, r, c) or (w.element(arg, r, c) for arg in op.args)))
 
     if not op.attrs.get("skip_ones"):
         w.define(op.result, element)
@@ -73,6 +73,17 @@ def elementwise(w: Writer, op: Op) -> None:
     differs = " | ".join(f"({w.element(factors, str(r), '0')} != 1.f)" for r in range(rows))
     w.line(f"{w.declaration(op.result)}; assign({w.name(op.result)}, {w.name(tile)});")
     w.line(f"if (__any_sync(~0u, {differs})) {{ {w.filling(op.result, element)} }}")
+
+
+def _against_coordinates(w: Writer, op: Op, r: str, c: str) -> list[str] | None:
+    """Comparing coordinates with a bound takes no registers for them if both count from the thread's first."""
+    for side, tile in enumerate(op.args if op.kind in ("lt", "le") else ()):
+        if (tile.source.args[0] if tile.kind == "reshape" else tile).kind == "arange":
+            first, bound = w.element(tile, "0", "0"), f"max({w.element(op.args[1 - side], r, c)}, -1)"
+            spread = tile.registers.spread(tile.shape, tile.shape.index(tile.size))
+            step = w.coordinate(spread, tile.size, c if spread is tile.registers.across else r, "step(")
+            return [step, f"{bound} - {first}"][:: -1 if side else 1]
+    return None
 
 
 def convert(w: Writer, op: Op) -> None:

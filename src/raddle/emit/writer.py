@@ -51,6 +51,7 @@ class Writer:
         self.helpers: dict[str, str] = {}  # definitions that go before the kernel, by name
         self.parameters: dict[Parameter, tuple[str, str]] = {}  # their types and names
         self.names: dict[Value, str] = {}
+        self.flights: set[Value] = set()  # accumulators in named registers
         self.labels: dict[Buffer | Channel, str] = {}
         self.watched: list[tuple[Role, Op]] | None = [] if watchdog else None
         self.taken: Counter[str] = Counter()
@@ -138,8 +139,8 @@ class Writer:
             text, across = f"{value.dtype}::pack({element('r', '(2 * c)')}, {element('r', second)})", cdiv(across, 2)
         return f"EACH(c, {across}) EACH(r, {down}) {self.name(value)}[r][c] = {text};"
 
-    def coordinate(self, spread: Spread, extent: int, index: str) -> str:
-        return "0" if extent == 1 else f"{self.alias('Axis', 'Spread', *vars(spread).values())}::at(warp, lane, {index})"
+    def coordinate(self, spread: Spread, extent: int, index: str, call: str = "at(warp, lane, ") -> str:
+        return "0" if extent == 1 else f"{self.alias('Axis', 'Spread', *vars(spread).values())}::{call}{index})"
 
     def coordinates(self, value: Value, r: str, c: str) -> list[str]:
         """Where a thread's element lies along each axis of the tile."""

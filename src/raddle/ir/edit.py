@@ -66,6 +66,22 @@ def carried(op: Op) -> list[tuple[list[Value], list[Value]]]:
     return []
 
 
+def flights(block: Block) -> list[list[Value]]:
+    """The accumulators in flight: for each, the values that pass it on from product to product."""
+    issues = [op for op in block.walk() if op.kind == "issue"]
+    links = [(op.args[2], op.result) for op in issues if op.args[2:]]
+    links += [(x, y) for op in block.walk() for same, sources in carried(op) for x in sources for y in same]
+    webs = {op.result: {op.result} for op in issues}
+    while joins := [(x, y) for x, y in links if x in webs and y not in webs[x]]:
+        for x, y in joins:
+            merged = webs[x] | webs.get(y, {y})
+            webs.update(dict.fromkeys(merged, merged))
+    found = defaultdict(list)
+    for value in (value for op in block.walk() for value in op.defined() if value in webs):
+        found[id(webs[value])].append(value)
+    return list(found.values())
+
+
 def remove_dead(block: Block) -> None:
     """Drops the ops and the carried values that no effect depends on."""
     owner = {inner: op for op in block.walk() for body in op.blocks for inner in body.ops}

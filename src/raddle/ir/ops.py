@@ -126,7 +126,7 @@ KINDS: dict[str, Kind] = {
     "release": Kind("sync", effect=True),  # slot, tiles
     "barrier": Kind("sync", effect=True),  # orders the array accesses of a role's threads
     # Asynchronous products. An accumulator in flight may only be yielded, accumulated onto or collected.
-    "issue": Kind("matrix"),  # a, b, [accumulator] -> accumulator in flight, ticket
+    "issue": Kind("matrix", effect=True),  # a, b, [accumulator] -> accumulator in flight, ticket
     "await": Kind("sync", effect=True),  # ticket, a, b
     "collect": Kind("none"),  # accumulator whose product has been awaited, [ticket] -> tile
     # Synchronisation that only steers timing.

@@ -21,7 +21,10 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 class Device:
     def __init__(self, index: int) -> None:
-        checked(driver.cuInit(0))
+        try:
+            checked(driver.cuInit(0))
+        except RuntimeError as error:  # cuda-bindings raises this if there is no driver to load
+            raise DeviceError("no NVIDIA driver with a GPU was found") from error
         handle = checked(driver.cuDeviceGet(index))
         self.name = checked(driver.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
         major, minor, self.multiprocessors = (

@@ -5,16 +5,18 @@ import struct
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver
 
 from raddle.emit.parameters import Box, Source
 from raddle.errors import DeviceError
 from raddle.ir.core import Program
 from raddle.ir.types import DType, boolean, float32, int32, round_up
-from raddle.runtime.arguments import View
-from raddle.runtime.device import Device, checked
+from raddle.runtime.arguments import Described, View, describe
+from raddle.runtime.device import Device, checked, device
 
 _FORMATS: dict[DType, str] = {float32: "f", int32: "i", boolean: "?"}
 
@@ -33,10 +35,12 @@ class Launcher:
         self.function = device.function(cubin, source.entry, program.scratchpad_bytes)
         self.context, self.threads = int(device.context), 32 * program.warps
         view = next(view for view in described if isinstance(view, View))
+        self.gpu = view.gpu
+        self.stream: Callable[[Any], int] = lambda gpu: 0
         if view.library == "torch":
-            self.stream, self.gpu = sys.modules["torch"]._C._cuda_getCurrentRawStream, view.gpu
-        else:
-            self.stream, self.gpu = (lambda gpu: sys.modules["cupy"].cuda.get_current_stream(gpu).ptr), view.gpu
+            self.stream = sys.modules["torch"]._C._cuda_getCurrentRawStream
+        elif view.library == "cupy":
+            self.stream = lambda gpu: sys.modules["cupy"].cuda.get_current_stream(gpu).ptr
         self.lock = threading.Lock()  # the driver reads the parameters while other threads may run
         self.memory = ctypes.create_string_buffer(128 * (len(source.parameters) + 1))
         start = round_up(ctypes.addressof(self.memory), 128)
@@ -95,6 +99,20 @@ class Launcher:
             head = f"{self.program.name} hung, and the watchdog ended it; this process can no longer use the GPU"
             raise DeviceError("\n  ".join([head, *dict.fromkeys(stuck)]))
         checked(outcome)
+
+
+def run_on_copies(prepare: Callable[[Sequence[Described], int], Launcher], arguments: Sequence[Any], gpu: int) -> None:
+    """Takes contiguous numpy arrays to the GPU and back, so it needs neither torch nor CuPy."""
+    arrays = {index: x for index, x in enumerate(arguments) if isinstance(x, np.ndarray)}
+    pointers = [0] * len(arguments)
+    with device(gpu).current(), ExitStack() as allocations:
+        for index, array in arrays.items():
+            pointers[index] = int(checked(driver.cuMemAlloc(array.nbytes)))
+            allocations.callback(driver.cuMemFree, pointers[index])
+            checked(driver.cuMemcpyHtoD(pointers[index], array.ctypes.data, array.nbytes))
+        prepare([describe("an argument", x) for x in arguments], gpu)(pointers, arguments)
+        for index, array in arrays.items():
+            checked(driver.cuMemcpyDtoH(array.ctypes.data, pointers[index], array.nbytes))
 
 
 def _host_flags(device: Device, source: Source) -> int:

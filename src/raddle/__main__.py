@@ -1,0 +1,3 @@
+from raddle.cli import app
+
+app(prog_name="raddle")

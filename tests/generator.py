@@ -1,0 +1,122 @@
+"""Random kernels. Their values are small integers, so any order of summation gives the same bits."""
+
+import numpy as np
+from hypothesis import strategies as st
+from support import blank, small
+
+import raddle as rd
+
+TILES = ["x", "y", "acc"]
+HEAD = """
+def clip(x):
+    return rd.minimum(rd.maximum(x, -4.0), 4.0)
+
+def f(a, b, table, memory, out, edges, n, *, R={0}, C={1}, K={2}):
+    for item in rd.parallel(out.shape[0]):
+        def tile(array, row, column, rows, columns):
+            return array[rd.span(row, rows), rd.span(column, columns)]
+        x, y, acc = rd.zeros((R, C)), rd.full((R, C), 1.0), rd.zeros((R, C))
+        row, column, s = rd.zeros((R, 1)), rd.full((1, C), 2.0), item
+        fixed = tile(a, item * 8, 0, R, K)
+"""
+
+
+class Writer:
+    def __init__(self, chance):
+        self.chance, self.pick = chance, chance.choice
+        self.sizes = self.pick([64, 64, 128, 16, 40]), self.pick([64, 64, 16, 24]), self.pick([16, 32, 64, 24])
+        self.indices, self.budget = [], chance.randint(2, 10)
+
+    def scalar(self):
+        return self.pick([*self.indices, *self.indices, "item", "s", "1", f"table[{self.pick(['item', *self.indices])}]"])
+
+    def load(self, rows, columns):
+        array, step = self.pick(["a", "b"]), self.pick([8, 8, 8, 16, 1])
+        at = f"{self.scalar()} * 5 - 3, {self.scalar()} * {step}"
+        if self.chance.random() < 0.3:
+            return f"tile({array}, {at}, {columns}, {rows}).T"
+        return f"tile({array}, {at}, {rows}, {columns})"
+
+    def stored(self):
+        return f"memory[item, rd.span({self.scalar()} % 2 * 8, R), :]"
+
+    def product(self):
+        half = f"clip({self.pick(TILES)}).astype(rd.bfloat16)"
+        return self.pick(
+            [
+                f"{self.load('R', 'K')} @ {self.load('K', 'C')}",
+                f"{self.load('R', 'K')} @ {self.load('K', 'C')}",
+                f"fixed @ {self.load('K', 'C')}",
+                f"{half} @ {self.load('C', 'C')}",
+                f"{self.load('R', 'R')} @ {half}",
+                f"({self.load('R', 'K')} * 2) @ {self.load('K', 'C')}",
+                f"({self.load('R', 'K')} * clip(row).astype(rd.bfloat16)) @ -{self.load('K', 'C')}",
+                f"{self.load('R', 'R')} @ {self.stored()}",
+            ]
+        )
+
+    def simple(self):
+        t, u, v = (self.pick(TILES) for _ in range(3))
+        other = self.pick([v, v, "row", "column", self.scalar(), self.load("R", "C")])
+        return self.pick(
+            [
+                f"acc += {self.product()}",
+                f"acc += {self.product()}",
+                f"acc = clip(acc) * clip(row) + {self.product()}",
+                f"{t} = {self.product()}",
+                f"{t} = clip({u} + {self.product()})",
+                f"{t} = clip({u}) {self.pick('+-*')} clip({other} * 1.0)",
+                f"{t} = rd.where(rd.arange(C) < {self.scalar()} * 9, {u}, {other})",
+                f"{t} = {self.load('R', 'C')}.astype(rd.float32)",
+                f"{t} = {u}.T" if self.sizes[0] == self.sizes[1] else f"{t} = -{u}",
+                "x, y = y, x",
+                f"x, y = {self.product()}, x",
+                f"row = row + clip({u}).sum(axis=1, keepdims=True)",
+                f"row = {u}.max(axis=1, keepdims=True)",
+                f"column = clip({u}).{self.pick(['sum', 'min'])}(axis=0, keepdims=True)",
+                f"s = int(clip({u}).sum()) % 4",
+                f"s = (s + {self.scalar()}) % 3",
+                f"{self.stored()} = clip({u})",
+                f"{t} = {self.stored()}.astype(rd.float32)",
+            ]
+        )
+
+    def block(self, depth, length):
+        lines = []
+        for _ in range(length):
+            self.budget -= 1
+            kind = self.chance.random() if depth < 3 and self.budget > 0 else 1
+            if kind < (0.6 if depth == 0 else 0.15):
+                index, stop = f"i{depth}", self.pick(["n", "n", f"{self.scalar()} + 1", self.scalar(), "3"])
+                lines += [f"for {index} in range({self.pick([stop, stop, f'{stop}, 0, -1', f'0, {stop}, 2'])}):"]
+                self.indices.append(index)
+                lines += self.indented(depth + 1)
+                self.indices.pop()
+            elif kind < (0.7 if depth == 0 else 0.3):
+                lines += [f"if {self.scalar()} {self.pick(['> 1', '% 2 == 0'])}:", *self.indented(depth + 1)]
+                lines += ["else:", *self.indented(depth + 1)] if self.chance.random() < 0.4 else []
+            else:
+                lines.append(self.simple())
+        return lines
+
+    def indented(self, depth):
+        return [f"    {line}" for line in self.block(depth, self.chance.randint(1, 3))]
+
+    def source(self):
+        ends = ["out[item, 0, :, :] = acc + x", "out[item, 1, :, :] = y * column", "edges[item, :] = (row + s)[:, 0]"]
+        lines = self.block(0, self.chance.randint(1, 3)) + [x for x in ends if x is ends[0] or self.chance.random() < 0.6]
+        return HEAD.format(*self.sizes) + "".join(f"        {line}\n" for line in lines)
+
+
+def draw(chance):
+    """The text of a kernel `f`, and arguments for it."""
+    writer = Writer(chance)
+    (rows, columns, _), items = writer.sizes, chance.choice([1, 3, 5])
+    a, b = small(150, 136, most=1), small(136, chance.choice([152, 152, 149]), seed=1, most=1)
+    table = np.array([chance.randrange(4) for _ in range(8)], np.int32)
+    out = blank(items, 2, rows, columns, dtype=chance.choice([rd.float32, rd.bfloat16]))
+    memory, b = small(items, rows + 8, columns), b.T if chance.random() < 0.3 else b
+    return writer.source(), [a, b, table, memory, out, blank(items, rows), chance.choice([0, 1, 2, 3, 5, 7])]
+
+
+kernels = st.randoms(use_true_random=True).map(draw)

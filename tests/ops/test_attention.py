@@ -1,0 +1,137 @@
+import numpy as np
+import pytest
+from support import error, loops, normal, opcodes, sass
+
+import raddle as rd
+
+
+def exact(q, k, v, causal=False, scale=None):
+    q, k, v = (np.repeat(x, q.shape[2] // x.shape[2], 2).astype(np.float64).swapaxes(1, 2) for x in (q, k, v))
+    scores = q @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if scale is None else scale)
+    if causal:
+        scores = np.where(np.tri(q.shape[2], k.shape[2], k.shape[2] - q.shape[2], bool), scores, -np.inf)
+    lse = np.logaddexp.reduce(scores, axis=3, initial=-np.inf)
+    return (np.exp(scores - np.nan_to_num(lse)[..., None]) @ v).swapaxes(1, 2), lse
+
+
+def check(device, q, k, v, tolerance=4e-3, **options):
+    out, lse = device.call(rd.ops.attention, q, k, v, return_lse=True, **options)
+    want, want_lse = exact(q, k, v, **options)
+    assert (out.shape, out.dtype) == (q.shape, q.dtype)
+    assert error(out, want) < tolerance
+    np.testing.assert_allclose(lse, want_lse, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_any_lengths(device, dim, causal):
+    for queries, keys in (1, 1), (63, 63), (129, 129), (256, 256), (1, 500), (300, 70), (200, 450), (5, 0), (0, 5):
+        check(device, normal(2, queries, 2, dim), *normal(2, 2, keys, 2, dim), causal=causal)
+
+
+@pytest.mark.parametrize("key_heads", [1, 2])
+def test_grouped_heads_in_float16(device, key_heads):
+    q, (k, v) = normal(1, 200, 6, 128, dtype=rd.float16), normal(2, 1, 260, key_heads, 128, dtype=rd.float16)
+    check(device, q, k, v, tolerance=6e-4, causal=True)
+
+
+@pytest.mark.parametrize("length", [1, 63, 129, 1000])
+def test_slices_of_a_packed_tensor(device, length):
+    packed = normal(1, length, 3, 2, 128)
+    check(device, packed[:, :, 0], packed[:, :, 1], packed[:, :, 2], causal=True)
+
+
+def test_heads_before_length_and_a_broadcast_batch(device):
+    q, k, v = normal(3, 2, 3, 140, 128).swapaxes(2, 3)
+    check(device, q, np.broadcast_to(k[:1], k.shape), v)
+
+
+@pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
+@pytest.mark.parametrize("odd", range(3))
+def test_an_array_that_the_copy_engine_cannot_address(device, odd):
+    inputs = list(normal(3, 1, 200, 2, 128))
+    inputs[odd] = normal(1, 200, 2, 131)[..., 1:129]
+    check(device, *inputs, causal=True)
+    assert "ordinary loads" in rd.ops.attention.plan(*inputs, True, return_lse=True).report()["slow_paths"][0]
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.2, 3.0])
+def test_any_scale(device, scale):
+    check(device, *normal(3, 1, 300, 1, 128), scale=scale, causal=True)
+
+
+def test_scores_that_keep_growing(device):
+    q, k, v = normal(3, 1, 600, 1, 128)
+    k = (k * np.linspace(30, 0.1, 600)[:, None, None]).astype(rd.bfloat16)
+    check(device, q, k, v)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options", "saying"),
+    [
+        ([(1, 8, 3, 64), (1, 8, 2, 64), (1, 8, 2, 64)], {}, "3 query heads must be a multiple of the 2"),
+        ([(1, 8, 2, 1024)] * 3, {}, "head size must be one of 64, 128, 256, not 1024"),
+        ([(8, 2, 64)] * 3, {}, r"\[batch, length, heads, dim\]"),
+        ([(1, 8, 2, 64), (1, 8, 2, 64), (1, 9, 2, 64)], {}, "k and v must have one shape"),
+        ([(1, 8, 2, 64)] * 3, {"scale": np.inf}, "finite"),
+    ],
+)
+def test_bad_arguments(shapes, options, saying):
+    with pytest.raises(ValueError, match=saying):
+        rd.ops.attention(*(normal(*shape) for shape in shapes), **options)
+
+
+def plan_for(dim, causal, length=4096):
+    return rd.ops.attention.plan(*[rd.spec((4, length, 16, dim), rd.bfloat16)] * 3, causal)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_machine_code(dim, causal):
+    plan = plan_for(dim, causal)
+    assert {"HGMMA", "UTMALDG", "USETMAXREG"} <= set(opcodes(sass(plan)))
+    assert "C75" not in plan.log
+    assert "0 bytes spill stores" in plan.log
+
+
+def test_the_inner_loop_has_no_spare_arithmetic():
+    step = min((loop for loop in loops(sass(plan_for(128, True))) if loop["HGMMA"]), key=lambda loop: loop.total())
+    most = {"HGMMA": 16, "MUFU": 66, "FFMA": 66, "FMNMX": 68, "FADD": 66, "F2FP": 32, "FMUL": 70}
+    assert {name: step[name] for name in most if not 0 < step[name] <= most[name]} == {}
+
+
+def test_the_next_scores_are_issued_with_this_steps_values():
+    math = [(x["stage"], x["action"].split()[0]) for x in plan_for(128, True).report()["stages"] if x["role"] == "math"]
+    assert [x for x in math if x[1] in ("issue", "await")] == [(0, "issue"), (1, "issue"), (0, "await"), (1, "await")]
+
+
+def test_a_new_length_compiles_nothing():
+    assert plan_for(128, True, 4096) is plan_for(128, True, 777) is plan_for(128, True, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_error_is_within_half_again_of_cudnn(dim, causal, record_property):
+    import torch
+
+    from raddle import bench
+
+    for length in 63, 1000, 4096:
+        inputs = [bench.normal(2, length, 4, dim) * scale for scale in (4, 1, 1)]
+        theirs = [x.transpose(1, 2) for x in inputs]
+        want = torch.nn.functional.scaled_dot_product_attention(*(x.double() for x in theirs), is_causal=causal)
+        results = rd.ops.attention(*inputs, causal).transpose(1, 2), bench.cudnn_attention(*theirs, causal)
+        ours, peers = (float((out - want).norm()) for out in results)
+        record_property("error_ratio", ours / peers)
+        assert ours <= 1.5 * peers
+
+
+@pytest.mark.gpu
+def test_repeats_give_the_same_bits():
+    import torch
+
+    q, k, v = torch.randn(3, 4, 2000, 16, 128, device="cuda").bfloat16()
+    first = rd.ops.attention(q, k, v, True)
+    assert all(torch.equal(rd.ops.attention(q, k, v, True), first) for _ in range(200))

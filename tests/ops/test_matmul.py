@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+from support import error, loops, normal, opcodes, sass, small
+
+import raddle as rd
+
+SHAPES = [(1, 1, 1), (128, 256, 64), (200, 264, 136), (129, 255, 65), (384, 520, 320), (7, 300, 1), (300, 1, 70)]
+
+
+def exact(a, b):
+    return a.astype(np.float64) @ b.astype(np.float64)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), SHAPES)
+@pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])
+def test_any_size_and_either_operand_transposed(device, m, n, k, transposed):
+    a = small(k, m).T if "a" in transposed else small(m, k)
+    b = small(n, k, seed=1).T if "b" in transposed else small(k, n, seed=1)
+    np.testing.assert_array_equal(device.call(rd.ops.matmul, a, b), exact(a, b).astype(rd.bfloat16))
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(0, 8, 8), (8, 0, 8), (8, 8, 0)])
+def test_empty(device, m, n, k):
+    np.testing.assert_array_equal(device.call(rd.ops.matmul, small(m, k), small(k, n)), np.zeros((m, n)))
+
+
+def test_float16(device):
+    a, b = normal(200, 328, dtype=rd.float16), normal(328, 136, dtype=rd.float16)
+    c = device.call(rd.ops.matmul, a, b)
+    assert c.dtype == rd.float16
+    assert error(c, exact(a, b)) < 3e-4
+
+
+def test_views_that_the_copy_engine_cannot_address(device):
+    a, b = small(100, 200)[:, 3:75], small(144, 300)[::2, ::3]
+    np.testing.assert_array_equal(device.call(rd.ops.matmul, a, b), exact(a, b).astype(rd.bfloat16))
+
+
+def test_a_broadcast_operand(device):
+    a, b = np.broadcast_to(small(1, 72), (130, 72)), small(72, 64)
+    np.testing.assert_array_equal(device.call(rd.ops.matmul, a, b), exact(a, b).astype(rd.bfloat16))
+
+
+def test_torch_tensors_come_back_as_torch_tensors():
+    import torch
+
+    a, b = torch.ones(3, 16, dtype=torch.bfloat16), torch.ones(16, 8, dtype=torch.bfloat16)
+    assert torch.equal(rd.ops.matmul(a, b), a @ b)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "kind", "saying"),
+    [
+        (small(4, 8), small(9, 4), ValueError, r"\(4, 8\) and \(9, 4\)"),
+        (small(2, 4, 8), small(8, 4), ValueError, "shapes"),
+        (small(4, 8), small(8, 4, dtype=rd.float16), TypeError, "a is bfloat16, b is float16"),
+        (small(4, 8, dtype=np.float64), small(8, 4), TypeError, "a: element type float64"),
+        ([[1.0]], small(1, 1), TypeError, "not list"),
+        (rd.spec((4, 8), rd.bfloat16), small(8, 4), TypeError, "not run"),
+    ],
+)
+def test_bad_arguments(a, b, kind, saying):
+    with pytest.raises(kind, match=saying):
+        rd.ops.matmul(a, b)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("size", [512, 1536, 4096])
+def test_machine_code(size):
+    plan = rd.ops.matmul.plan(*[rd.spec((size, size), rd.bfloat16)] * 2)
+    text = sass(plan)
+    assert {"HGMMA", "UTMALDG", "UTMASTG"} <= set(opcodes(text))
+    assert "USETMAXREG" in text or size == 512
+    assert "C75" not in plan.log
+    assert "0 bytes spill stores" in plan.log
+    step = min((loop for loop in loops(text) if loop["HGMMA"]), key=lambda loop: loop.total())
+    assert step["HGMMA"] == 4
+    assert step.total() < 80
+
+
+def test_large_products_share_loads_across_a_cluster():
+    report = rd.ops.matmul.plan(*[rd.spec((4096, 4096), rd.bfloat16)] * 2).report()
+    assert [(x["name"], x["depth"], x["multicast"]) for x in report["channels"]][0] == ("a+b", 4, True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(("m", "n", "k"), [(4096, 4096, 4096), (1000, 1528, 712), (4097, 2049, 1027), (33, 8200, 515)])
+def test_error_is_within_half_again_of_cublas(m, n, k, dtype, record_property):
+    import torch
+
+    a, b = (torch.randn(shape, device="cuda").to(getattr(torch, dtype)) for shape in ((m, k), (k, n)))
+    want = a.double() @ b.double()
+    ours, theirs = (float((c - want).norm()) for c in (rd.ops.matmul(a, b), a @ b))
+    record_property("error_ratio", ours / theirs)
+    assert ours <= 1.5 * theirs

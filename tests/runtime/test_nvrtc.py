@@ -1,0 +1,44 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+import raddle as rd
+from raddle.runtime import nvrtc
+
+SOURCE = 'extern "C" __global__ void one(int* x) { *x = 1; }'
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RADDLE_CACHE", str(tmp_path / "caché dir"))
+    return tmp_path / "caché dir"
+
+
+def test_a_second_build_reads_the_cache(cache, monkeypatch):
+    first = nvrtc.build(SOURCE)
+    monkeypatch.delattr(nvrtc, "_compile")
+    assert first.cubin.startswith(b"\x7fELF")
+    assert nvrtc.build(SOURCE) == first
+
+
+@pytest.mark.parametrize("keep", [0, 10, 100, -1])
+def test_a_damaged_entry_is_built_again(cache, keep):
+    first = nvrtc.build(SOURCE)
+    (entry,) = cache.iterdir()
+    entry.write_bytes(entry.read_bytes()[:keep])
+    assert nvrtc.build(SOURCE).cubin == first.cubin
+
+
+def test_concurrent_processes_leave_one_whole_entry(cache):
+    program = f"from raddle.runtime import nvrtc; print(nvrtc.build({SOURCE!r}).cubin.hex())"
+    runs = [subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True) for _ in range(4)]
+    assert {run.communicate()[0].strip() for run in runs} == {nvrtc.build(SOURCE).cubin.hex()}
+    assert len(os.listdir(cache)) == 1
+
+
+def test_a_cache_that_cannot_be_written_warns(cache):
+    cache.write_text("a file, not a folder")
+    with pytest.warns(rd.PerformanceWarning, match="RADDLE_CACHE"):
+        assert nvrtc.build(SOURCE).cubin

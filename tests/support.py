@@ -1,0 +1,167 @@
+"""Runs one test in the simulator and on the GPU."""
+
+import functools
+import importlib.util
+import linecache
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import raddle as rd
+from raddle.runtime.device import device
+
+ROOT = Path(__file__).parents[1]
+
+
+@functools.cache
+def has_hopper():
+    try:
+        device(0)
+    except rd.DeviceError:
+        return False
+    return importlib.import_module("torch").cuda.is_available()
+
+
+def small(*shape, dtype=rd.bfloat16, seed=0, most=2):
+    """Small integers, whose sums and products are exact in any order."""
+    return np.random.default_rng([seed, *shape]).integers(-most, most + 1, shape).astype(dtype)
+
+
+def normal(*shape, dtype=rd.bfloat16, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def blank(*shape, dtype=rd.float32):
+    return np.full(shape, 77, dtype)
+
+
+def error(got, want):
+    got, want = (np.asarray(x, np.float64) for x in (got, want))
+    return np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-30)
+
+
+def _owner(x):
+    while isinstance(x.base, np.ndarray):
+        x = x.base
+    return x
+
+
+def _bytes(x):
+    return _owner(x).ravel("K").view(np.uint8)
+
+
+def _laid_over(arguments, copy, view):
+    """The same views of copies of the same memory."""
+    memories = {id(_owner(x)): copy(_bytes(x)) for x in arguments if isinstance(x, np.ndarray)}
+    return [
+        view(memories[id(_owner(x))], x, x.ctypes.data - _owner(x).ctypes.data if x.size else 0)
+        if isinstance(x, np.ndarray)
+        else x
+        for x in arguments
+    ], memories
+
+
+def copies(arguments):
+    return _laid_over(arguments, np.copy, lambda memory, x, at: np.ndarray(x.shape, x.dtype, memory, at, x.strides))[0]
+
+
+class Device:
+    def check(self, kernel, *arguments, tolerance=0, schedule=None, machine="h100", **constants):
+        """The scheduled kernel leaves in all its arrays' memory, and around the views, what the plain loop leaves."""
+        want, options = copies(arguments), {"schedule": schedule, "machine": machine}
+        kernel.reference(*want, **constants)
+        for seed in self.seeds:
+            got = copies(arguments)
+            self.run(kernel, *got, seed=seed, **options, **constants)
+            for mine, theirs in zip(got, want):
+                if isinstance(mine, np.ndarray):
+                    mine, theirs = (_bytes(x).view(x.dtype).astype(np.float64) for x in (mine, theirs))
+                    np.testing.assert_allclose(mine, theirs, rtol=tolerance, atol=tolerance)
+        return kernel.compile(*got, **options, **constants)
+
+
+class Simulator(Device):
+    seeds = (0, 1)
+
+    def run(self, kernel, *arguments, seed=0, **keywords):
+        kernel.compile(*arguments, **keywords).simulate(*arguments, seed=seed)
+
+    def call(self, op, *arguments, **options):
+        return op(*arguments, **options)
+
+
+class Gpu(Device):
+    seeds = (0,)
+
+    def tensors(self, arguments):
+        import torch
+
+        def view(memory, x, at):
+            strides, dtype = [step // x.itemsize for step in x.strides], getattr(torch, x.dtype.name)
+            typed = memory.view(dtype) if x.size else torch.empty(0, dtype=dtype, device="cuda")
+            return typed.as_strided(x.shape, strides, at // x.itemsize)
+
+        return _laid_over(arguments, lambda data: torch.from_numpy(data.copy()).cuda(), view)
+
+    def run(self, kernel, *arguments, seed=0, **keywords):
+        tensors, memories = self.tensors(arguments)
+        kernel(*tensors, watchdog=True, **keywords)
+        for x in arguments:
+            if isinstance(x, np.ndarray):
+                _bytes(x)[:] = memories[id(_owner(x))].cpu().numpy()
+
+    def call(self, op, *arguments, **options):
+        from raddle.runtime.arguments import as_numpy
+
+        results = op(*self.tensors(arguments)[0], **options)
+        return tuple(as_numpy(x.cpu()) for x in results) if isinstance(results, tuple) else as_numpy(results.cpu())
+
+
+def refused(kernel, *arguments, saying, at, **keywords):
+    """The kernel is refused with these words, at the line that holds the text `at`."""
+    with pytest.raises(rd.CompileError, match=saying) as caught:
+        kernel.compile(*arguments, **keywords)
+    assert at in caught.value.position.text
+    assert str(caught.value.position) in str(caught.value)
+
+
+def kernel_from(source):
+    """The kernel `f` that this text defines."""
+    name, scope = f"<kernel {hash(source)}>", {"rd": rd}
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    exec(compile(source, name, "exec"), scope)
+    return rd.kernel(scope["f"])
+
+
+@functools.cache
+def example(name):
+    spec = importlib.util.spec_from_file_location(f"examples_{name}", ROOT / "examples" / f"{name}.py")
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def sass(plan):
+    """The binary's instructions and labels."""
+    folders = importlib.import_module("nvidia").__path__
+    found = [path for folder in folders for path in Path(folder).glob("*/bin/nvdisasm")]
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "kernel.cubin").write_bytes(plan.binary)
+        return subprocess.check_output([[*found, "nvdisasm"][0], "-c", f"{folder}/kernel.cubin"], text=True)
+
+
+def opcodes(text):
+    return Counter(re.findall(r"\*/\s+(?:@!?U?P\d+ )?([A-Z][A-Z0-9]*)", text))
+
+
+def loops(text):
+    """The opcodes of each stretch of SASS that ends in a branch back to its start."""
+    starts = {match[1]: match.end() for match in re.finditer(r"^(\.L_x_\d+):", text, re.MULTILINE)}
+    branches = re.finditer(r"@!?U?P\d+ BRA `\((\.L_x_\d+)\)", text)
+    return [opcodes(text[starts[match[1]] : match.end()]) for match in branches if starts[match[1]] < match.start()]

@@ -1,0 +1,99 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support import blank, small
+
+import raddle as rd
+from raddle.kernels.matmul import matmul
+
+
+@rd.kernel
+def scaled(x, y, factor, *, N=32):
+    for i in rd.parallel(rd.cdiv(x.shape[0], N)):
+        y[rd.span(i * N, N), :] = x[rd.span(i * N, N), :] * factor
+
+
+def test_a_call_with_numpy_arrays_runs_the_simulator():
+    x, y = small(50, 8), blank(50, 8)
+    scaled(x, factor=3, y=y)
+    np.testing.assert_array_equal(y, x * 3)
+
+
+def test_only_sizes_used_as_extents_are_specialised():
+    def plan(*shape):
+        return scaled.compile(rd.spec(shape, rd.float32), rd.spec(shape, rd.float32), 1.0)
+
+    assert plan(50, 8) is plan(999, 8)
+    assert plan(50, 8) is not plan(50, 16)
+    with pytest.raises(ValueError, match="axis 1 of x had size 8, not 16"):
+        plan(50, 8).simulate(blank(50, 16), blank(50, 16), 1.0)
+
+
+def test_an_array_passed_twice_is_one_array(device):
+    x = small(70, 8, dtype=rd.float32)
+    device.check(scaled, x, x, 2.0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kind", "saying"),
+    [
+        (lambda x: (x[1:], x[:-1], 1), ValueError, "y is written, so it must not overlap x"),
+        (lambda x: (x, np.broadcast_to(blank(8), (9, 8)), 1), ValueError, "must not share memory"),
+        (lambda x: (x, np.frombuffer(bytes(288), np.float32).reshape(9, 8), 1), ValueError, "read-only"),
+        (lambda x: (x, blank(9, 8)), TypeError, "missing a required argument: 'factor'"),
+        (lambda x: (x, blank(9, 8), "2"), TypeError, "factor: expected a numpy, torch or CuPy array, or a number"),
+        (lambda x: (x, blank(9, 8), 2**31), ValueError, "does not fit in 32 bits"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_is_written(arguments, kind, saying):
+    x = blank(9, 8)
+    with pytest.raises(kind, match=saying):
+        scaled(*arguments(x))
+    assert (x == 77).all()
+
+
+SPECS = [rd.spec((512, 512), rd.bfloat16)] * 3
+
+
+def test_a_schedule_survives_json():
+    plan = matmul.compile(*SPECS)
+    again = matmul.compile(*SPECS, schedule=json.loads(json.dumps(plan.report()))["schedule"])
+    assert again.source == plan.source
+
+
+@pytest.mark.parametrize(
+    ("schedule", "saying"),
+    [
+        ({"version": 99}, "version 99"),
+        ({"stages": 3}, "no choice 'stages'"),
+        ({"cluster": 7}, "from 1 to 2, not 7"),
+        ({"turns": "yes"}, "True, False or None"),
+        ({"depths": {"z": 2}}, "the channels are a\\+b, item"),
+        ({"depths": {"a+b": 1}, "overlap": True}, "would deadlock"),
+        ({"depths": {"a+b": 9}}, r"b: 9 x 32,768 = 294,912 bytes"),
+        ({"cluster": 2, "dynamic": True}, "no cluster"),
+    ],
+)
+def test_an_illegal_schedule_is_refused_with_the_reason(schedule, saying):
+    with pytest.raises(rd.CompileError, match=saying):
+        matmul.compile(*SPECS, schedule=schedule)
+
+
+def test_a_machine_is_data(tmp_path):
+    small_machine = rd.machine("h100").replace(scratchpad_bytes=100_000)
+    report = matmul.compile(*SPECS, machine=small_machine).report()
+    assert report["scratchpad_bytes"] <= 100_000
+    assert report["given_up"]
+    lines = ["version = 1", *(f"{key} = {json.dumps(value)}" for key, value in vars(small_machine).items())]
+    (tmp_path / "m.toml").write_text("\r\n".join(lines), encoding="utf-8-sig")
+    assert rd.machine(tmp_path / "m.toml") == small_machine
+    with pytest.raises(ValueError, match="neither a TOML file nor one of the machines h100"):
+        rd.machine("a100")
+
+
+def test_importing_raddle_does_not_import_torch():
+    program = "import sys, raddle; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"

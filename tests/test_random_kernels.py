@@ -1,0 +1,26 @@
+import pytest
+from generator import kernels
+from hypothesis import HealthCheck, Phase, given, note, seed, settings
+from support import Gpu, Simulator, kernel_from
+
+pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
+EACH = 25
+
+
+@pytest.mark.parametrize(
+    ("device", "batch"),
+    [
+        *(pytest.param(Simulator(), batch, id=f"simulator-{batch}") for batch in range(10)),
+        *(pytest.param(Gpu(), batch, id=f"gpu-{batch}", marks=pytest.mark.gpu) for batch in range(21)),
+    ],
+)
+def test_a_random_kernel_means_what_its_plain_loop_means(device, batch):
+    @seed(batch)
+    @settings(max_examples=EACH, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=HealthCheck)
+    @given(kernels)
+    def check(drawn):
+        source, arguments = drawn
+        note(source)
+        device.check(kernel_from(source), *arguments)
+
+    check()
