@@ -9,6 +9,7 @@ import torch
 
 import raddle as rd
 from raddle.bench import normal
+from raddle.kernels.matmul import matmul
 
 
 def seconds(function, *arguments):
@@ -43,3 +44,4 @@ with tempfile.TemporaryDirectory() as os.environ["RADDLE_CACHE"]:
                 rd.ops.attention,
                 lambda n, dim=dim, causal=causal: (*(normal(1, n, 2, dim) for _ in range(3)), causal),
             )
+    report("the matmul kernel itself", matmul, lambda n: (normal(n, 64), normal(64, 64), normal(n, 64)))

@@ -28,7 +28,9 @@ class Writer:
         self.indices, self.budget = [], chance.randint(2, 10)
 
     def scalar(self):
-        return self.pick([*self.indices, *self.indices, "item", "s", "1", f"table[{self.pick(['item', *self.indices])}]"])
+        return self.pick(
+            [*self.indices, *self.indices, "item", "s", "1", f"table[{self.pick(['item', *self.indices])}]"]
+        )
 
     def load(self, rows, columns):
         array, step = self.pick(["a", "b"]), self.pick([8, 8, 8, 16, 1])
@@ -104,7 +106,9 @@ class Writer:
 
     def source(self):
         ends = ["out[item, 0, :, :] = acc + x", "out[item, 1, :, :] = y * column", "edges[item, :] = (row + s)[:, 0]"]
-        lines = self.block(0, self.chance.randint(1, 3)) + [x for x in ends if x is ends[0] or self.chance.random() < 0.6]
+        lines = self.block(0, self.chance.randint(1, 3)) + [
+            x for x in ends if x is ends[0] or self.chance.random() < 0.6
+        ]
         return HEAD.format(*self.sizes) + "".join(f"        {line}\n" for line in lines)
 
 

@@ -16,7 +16,9 @@ EACH = 25
 )
 def test_a_random_kernel_means_what_its_plain_loop_means(device, batch):
     @seed(batch)
-    @settings(max_examples=EACH, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=HealthCheck)
+    @settings(
+        max_examples=EACH, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=HealthCheck
+    )
     @given(kernels)
     def check(drawn):
         source, arguments = drawn

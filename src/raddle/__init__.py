@@ -1,10 +1,26 @@
 """Raddle compiles plain loops over tiles into warp-specialised, software-pipelined kernels."""
 
+from raddle.compiled import kernel
 from raddle.errors import CompileError, DeviceError, PerformanceWarning, SimulationError
 from raddle.ir.types import bfloat16, float16, float32, int8, int32, uint8
-from raddle.compiled import kernel
 from raddle.language.functions import (
-    arange, cdiv, exp, exp2, full, log, log1p, log2, maximum, minimum, parallel, rsqrt, sigmoid, span, tanh, where, zeros,
+    arange,
+    cdiv,
+    exp,
+    exp2,
+    full,
+    log,
+    log1p,
+    log2,
+    maximum,
+    minimum,
+    parallel,
+    rsqrt,
+    sigmoid,
+    span,
+    tanh,
+    where,
+    zeros,
 )
 from raddle.machines import machine
 from raddle.runtime.arguments import spec
@@ -13,5 +29,35 @@ from raddle.runtime.arguments import spec
 from raddle import ops  # its kernels use the names above
 
 __all__ = [
-    "CompileError", "DeviceError", "PerformanceWarning", "SimulationError", "arange", "bfloat16", "cdiv", "exp", "exp2", "float16", "float32", "full", "int8", "int32", "kernel", "log", "log1p", "log2", "machine", "maximum", "minimum", "ops", "parallel", "rsqrt", "sigmoid", "span", "spec", "tanh", "uint8", "where", "zeros",
+    "CompileError",
+    "DeviceError",
+    "PerformanceWarning",
+    "SimulationError",
+    "arange",
+    "bfloat16",
+    "cdiv",
+    "exp",
+    "exp2",
+    "float16",
+    "float32",
+    "full",
+    "int8",
+    "int32",
+    "kernel",
+    "log",
+    "log1p",
+    "log2",
+    "machine",
+    "maximum",
+    "minimum",
+    "ops",
+    "parallel",
+    "rsqrt",
+    "sigmoid",
+    "span",
+    "spec",
+    "tanh",
+    "uint8",
+    "where",
+    "zeros",
 ]

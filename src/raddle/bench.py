@@ -52,7 +52,7 @@ def normal(*shape: int) -> Any:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
-def cudnn_attention(q: Any, k: Any, v: Any, causal: bool) -> Any:
+def cudnn_attention(q: Any, k: Any, v: Any, causal: bool = False) -> Any:
     """Takes and returns [batch, heads, length, dim]."""
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
@@ -73,7 +73,7 @@ def _attention_cases() -> Iterator[Case]:
                 f"dim {dim}, length {length}, {'causal' if causal else 'full'}",
                 4 * TOKENS * CHANNELS * length / (1 + causal),
                 functools.partial(ops.attention, *inputs, causal),
-                functools.partial(cudnn_attention, *(x.transpose(1, 2) for x in inputs), causal=causal),
+                functools.partial(cudnn_attention, *(x.transpose(1, 2) for x in inputs), causal),
             )
 
 
@@ -87,7 +87,7 @@ def environment() -> dict[str, Any]:
 def measure(suite: str) -> dict[str, Any]:
     """`speedup` is the peer's time over ours, and `difference` the relative RMS difference of the two results."""
     peer, cases = SUITES[suite]
-    rows = []
+    rows: list[dict[str, Any]] = []
     for case in cases():
         ours, theirs = case.ours().float(), case.peer().float()
         theirs = theirs.transpose(1, 2) if theirs.ndim == 4 else theirs

@@ -87,10 +87,18 @@ class Kernel:
         wanted = Schedule.from_data({} if schedule is None else schedule)
 
         def plan_for(examples: list[Example]) -> Plan:
-            key = (*(example.kind for example in examples), frozen(constants), frozen(wanted.to_data()), target, watchdog)
+            key = (
+                *(example.kind for example in examples),
+                frozen(constants),
+                frozen(wanted.to_data()),
+                target,
+                watchdog,
+            )
             plans = self._plans.setdefault(key, [])
             if not (found := [plan for plan in plans if plan._mismatch(examples) is None]):
-                found = [Plan(trace(self._function, examples, constants), self._names, examples, wanted, target, watchdog)]
+                found = [
+                    Plan(trace(self._function, examples, constants), self._names, examples, wanted, target, watchdog)
+                ]
                 plans += found
             return found[0]
 

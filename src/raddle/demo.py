@@ -29,7 +29,9 @@ def demo(console: Console) -> bool:
     started = time.perf_counter()
     plan = ops.attention.plan(q, k, v, causal=True)
     report = plan.report()
-    console.print(f"Compiled causal attention to {len(plan.binary):,} bytes in {time.perf_counter() - started:.1f} s.\n")
+    console.print(
+        f"Compiled causal attention to {len(plan.binary):,} bytes in {time.perf_counter() - started:.1f} s.\n"
+    )
     console.print(*plan_tables(report))
     out = np.full_like(q, np.nan)
     arguments = [q, k, v, out, None, _SHAPE[-1] ** -0.5]
@@ -45,5 +47,7 @@ def demo(console: Console) -> bool:
     exact = _exact(q, k, v)
     error_size = float(np.linalg.norm(out.astype(np.float64) - exact) / np.linalg.norm(exact))
     right = error_size < _TOLERANCE
-    console.print(f"Ran {_SHAPE} {where}. Relative error against float64: {error_size:.1e}. {'Right' if right else 'WRONG'}.")
+    console.print(
+        f"Ran {_SHAPE} {where}. Relative error against float64: {error_size:.1e}. {'Right' if right else 'WRONG'}."
+    )
     return right

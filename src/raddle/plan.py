@@ -62,9 +62,13 @@ class Plan:
         binary, helper, source = min(tried.values(), key=lambda attempt: attempt[0].spilled_bytes)
         share_registers(program, self._machine, helper)
         if program.roles[-1].registers > self._launch_registers > binary.registers:
-            raise CompileError("the roles ask for more registers than the launch has, so it would hang", program.position)
+            raise CompileError(
+                "the roles ask for more registers than the launch has, so it would hang", program.position
+            )
         if binary.spilled_bytes:
-            program.slow_paths.append(f"{program.position}: {binary.spilled_bytes} bytes of registers spill; use smaller tiles")
+            program.slow_paths.append(
+                f"{program.position}: {binary.spilled_bytes} bytes of registers spill; use smaller tiles"
+            )
         program.slow_paths += [f"{program.position}: ptxas: {complaint}" for complaint in binary.complaints]
         for message in dict.fromkeys(program.slow_paths):
             warnings.warn(message, PerformanceWarning, stacklevel=1)
@@ -122,10 +126,14 @@ class Plan:
         @functools.lru_cache(maxsize=256)
         def blocks(*scalars: Any) -> int:
             given = dict(zip(deciding, scalars))
-            items = count_items(program, [x if isinstance(x, View) else given.get(i, 0) for i, x in enumerate(described)])
+            items = count_items(
+                program, [x if isinstance(x, View) else given.get(i, 0) for i, x in enumerate(described)]
+            )
             return program.cluster * (min(items, resident) if self._schedule.persistent else items)
 
         source, cubin = self._built[0], self.binary
         if deciding:
-            return Launcher(program, source, cubin, target, described, lambda given: blocks(*(given[i] for i in deciding)))
+            return Launcher(
+                program, source, cubin, target, described, lambda given: blocks(*(given[i] for i in deciding))
+            )
         return Launcher(program, source, cubin, target, described, lambda _: blocks())

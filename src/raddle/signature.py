@@ -39,7 +39,9 @@ class Arguments:
         return [(index, other.index) for index in written for other in program.arrays if other.index != index]
 
     def check_apart(self, first: int, second: int, pointers: Sequence[int]) -> None:
-        if replace(self.views[first], pointer=pointers[first]).overlaps(replace(self.views[second], pointer=pointers[second])):
+        if replace(self.views[first], pointer=pointers[first]).overlaps(
+            replace(self.views[second], pointer=pointers[second])
+        ):
             raise ValueError(f"{self.names[first]} is written, so it must not overlap {self.names[second]}")
 
     def on_cpu(self, program: Program) -> list[Any]:

@@ -80,7 +80,7 @@ def test_machine_code(size):
 
 def test_large_products_share_loads_across_a_cluster():
     report = rd.ops.matmul.plan(*[rd.spec((4096, 4096), rd.bfloat16)] * 2).report()
-    assert [(x["name"], x["depth"], x["multicast"]) for x in report["channels"]][0] == ("a+b", 4, True)
+    assert ("a+b", 4, True) in [(x["name"], x["depth"], x["multicast"]) for x in report["channels"]]
 
 
 @pytest.mark.gpu

@@ -28,15 +28,19 @@ class _Mover:
         self.starts, self.function = [w.name(start) for start in window.starts(op)], f"tma_{kind}_{rank}d"
         text = _INSTRUCTIONS[kind].replace("AT", ", ".join(f"%{3 + i}" for i in range(rank)))
         indices = [f"x{i}" for i in range(rank)]
+        operands = ", ".join(f'"r"({x})' for x in indices)
         w.helpers[self.function] = (
             f"INLINE void {self.function}(u32 tile, const TensorMap& map, u32 bar, int {', int '.join(indices)}) {{\n"
             f'  asm volatile("cp.async.bulk.tensor.{rank}d.{text}"\n'
-            f"""               ::"r"(tile), "l"(&map), "r"(bar), {", ".join(f'"r"({x})' for x in indices)} : "memory");\n}}"""
+            f"""               ::"r"(tile), "l"(&map), "r"(bar), {operands} : "memory");\n}}"""
         )
 
     def call(self, address: str, bar: str, row: str | int, column: str | int) -> str:
         offsets = {self.outer: row, self.inner: column}
-        at = (f"add({self.starts[axis]}, {offsets[axis]})" if offsets.get(axis) else self.starts[axis] for axis in self.axes)
+        at = (
+            f"add({self.starts[axis]}, {offsets[axis]})" if offsets.get(axis) else self.starts[axis]
+            for axis in self.axes
+        )
         return f"{self.function}({address}, {self.map}, {bar}, {', '.join(at)});"
 
 

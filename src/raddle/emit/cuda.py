@@ -33,11 +33,15 @@ def emit(program: Program, launch_registers: int, watchdog: bool) -> Source:
     if program.cluster > 1:
         w.line("cluster_sync();  // a block must outlive its neighbour's signals")
     entry = f"{c_name(program.name)}_kernel"
-    bounds = f"__launch_bounds__({32 * program.warps}, 1)" + f" __cluster_dims__({program.cluster}, 1, 1)" * (program.cluster > 1)
+    bounds = f"__launch_bounds__({32 * program.warps}, 1)" + f" __cluster_dims__({program.cluster}, 1, 1)" * (
+        program.cluster > 1
+    )
     parameters = ",\n    ".join(" ".join(pair) for pair in w.parameters.values())
     prelude = Path(__file__).with_name("prelude.cuh").read_text(encoding="utf-8")
     head = f'\nextern "C" __global__ {bounds} void {entry}(\n    {parameters}) {{'
-    return Source("\n".join([prelude, *w.helpers.values(), head, *w.lines, "}\n"]), entry, list(w.parameters), w.watched or [])
+    return Source(
+        "\n".join([prelude, *w.helpers.values(), head, *w.lines, "}\n"]), entry, list(w.parameters), w.watched or []
+    )
 
 
 def _role(w: Writer, op: Op) -> None:
@@ -67,7 +71,11 @@ def _assign(w: Writer, targets: list[Value], sources: list[Value]) -> None:
             saved = w.fresh(target.name)
             w.line(f"{w.declaration(target, saved)}; assign({saved}, {source});")
             source = saved
-        statements.append(f"assign({w.name(target)}, {source});" if isinstance(target.place, Registers) else f"{w.name(target)} = {source};")
+        statements.append(
+            f"assign({w.name(target)}, {source});"
+            if isinstance(target.place, Registers)
+            else f"{w.name(target)} = {source};"
+        )
     if statements:
         w.line(" ".join(statements))
 

@@ -54,7 +54,8 @@ def _instruction(w: Writer, dtype: DType, columns: int, in_registers: bool) -> s
     else:
         left, operands, inputs = "a, A_BY_ROWS", "%3, %0, p, 1, 1, %4", '"l"(a), "n"(A_BY_ROWS)'
     w.helpers[macro] = f"""#define {macro}(D, {left}, b, B_BY_ROWS, add) \\
-  asm volatile("{{.reg .pred p; setp.ne.u32 p, %1, 0; wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind}" \\
+  asm volatile("{{.reg .pred p; setp.ne.u32 p, %1, 0;" \\
+               "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind}" \\
                "{{{sums}}}, {operands}, %2;}}" \\
                :: "l"(b), "r"((u32)(add)), "n"(B_BY_ROWS), {inputs})"""
     return macro

@@ -7,7 +7,15 @@ from raddle.emit.writer import Writer, all_of, c_literal, c_type
 from raddle.ir.core import Op, Value
 from raddle.ir.types import HALVES, DType, cdiv
 
-_STORED_AS = {"float32": "float", "bfloat16": "u16", "float16": "u16", "int32": "int", "int8": "i8", "uint8": "u8", "bool": "bool"}
+_STORED_AS = {
+    "float32": "float",
+    "bfloat16": "u16",
+    "float16": "u16",
+    "int32": "int",
+    "int8": "i8",
+    "uint8": "u8",
+    "bool": "bool",
+}
 _IN_FLIGHT = 8  # loads of one of the copier's threads
 
 
@@ -46,7 +54,7 @@ class _Runs:
 
 
 class _Access:
-    """The addresses and the bounds of a load, store or copy. Making one declares `origin`, the window's first element."""
+    """The addresses and the bounds of a load, store or copy. Making one declares `origin`, its first element."""
 
     def __init__(self, w: Writer, op: Op, contiguous_axis: int | None = None) -> None:
         window = op.attrs["window"]
@@ -150,11 +158,14 @@ def copy(w: Writer, op: Op) -> None:
     index = f"const u32 i = (batch * {_IN_FLIGHT} + j) * {threads} + warp * 32 + lane;"
     with w.block(""):
         access = _Access(w, op)
-        with w.block(f'_Pragma("unroll 1") for (u32 batch = 0; batch < {cdiv(tile.size, threads * _IN_FLIGHT)}; ++batch)'):
+        batches = cdiv(tile.size, threads * _IN_FLIGHT)
+        with w.block(f'_Pragma("unroll 1") for (u32 batch = 0; batch < {batches}; ++batch)'):
             valid = all_of([f"i < {tile.size}", *access.within(at)])
             w.line(f"{access.stored} v[{_IN_FLIGHT}];")
             w.line(f"EACH(j, {_IN_FLIGHT}) {{ {index} v[j] = {valid} ? *({access.at(at)}) : 0; }}")
-            w.line(f"EACH(j, {_IN_FLIGHT}) {{ {index} if (i < {tile.size}) {w.in_panels(tile, access.stored, at)} = v[j]; }}")
+            w.line(
+                f"EACH(j, {_IN_FLIGHT}) {{ {index} if (i < {tile.size}) {w.in_panels(tile, access.stored, at)} = v[j]; }}"
+            )
 
 
 def _runs_in(source: Value, tile: Value) -> _Runs:

@@ -18,10 +18,11 @@ def _arrivals(role: Role) -> int:
 def set_up(w: Writer) -> None:
     program = w.program
     for buffer in program.buffers:
-        w.line(f"const u32 {w.label(buffer)}_buffer = scratchpad_base() + {buffer.offset};  // {buffer.slots} x {buffer.slot_bytes} bytes")
+        size = f"{buffer.slots} x {buffer.slot_bytes} bytes"
+        w.line(f"const u32 {w.label(buffer)}_buffer = scratchpad_base() + {buffer.offset};  // {size}")
     for channel in program.channels:
-        full = f"{w.label(channel)}_full"
-        w.line(f"const u32 {full} = scratchpad_base() + {channel.barriers}, {w.label(channel)}_empty = {full} + {8 * channel.depth};")
+        full, empty = f"{w.label(channel)}_full", f"{w.label(channel)}_empty"
+        w.line(f"const u32 {full} = scratchpad_base() + {channel.barriers}, {empty} = {full} + {8 * channel.depth};")
     if not program.channels:
         return
     with w.block("if (threadIdx.x == 0)"):

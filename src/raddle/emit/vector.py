@@ -143,7 +143,8 @@ def reduce(w: Writer, op: Op) -> None:
     w.line(f"{w.declaration(result)};")
     with w.block(f"EACH(j, {kept})"):
         w.line(f"{c_type(tile.dtype)} part[{chains}];")
-        w.line(f"EACH(i, {count}) part[i % {chains}] = i < {chains} ? {term('i')} : {combine.format(f'part[i % {chains}]', term('i'))};")
+        part = f"part[i % {chains}]"
+        w.line(f"EACH(i, {count}) {part} = i < {chains} ? {term('i')} : {combine.format(part, term('i'))};")
         for chain in range(1, chains):
             w.line(f"part[0] = {combine.format('part[0]', f'part[{chain}]')};")
         for level in range(0 if keeps_lanes else spread.lanes.bit_length() - 1):

@@ -93,7 +93,9 @@ class Writer:
     def alias(self, stem: str, template: str, *arguments: int) -> str:
         """A short name for an instance of one of the prelude's templates."""
         instance = f"{template}<{', '.join(map(str, arguments))}>"
-        name = next((n for n, text in self.helpers.items() if text.endswith(f" = {instance};")), None) or self.fresh(stem)
+        name = next((n for n, text in self.helpers.items() if text.endswith(f" = {instance};")), None) or self.fresh(
+            stem
+        )
         self.helpers[name] = f"using {name} = {instance};"
         return name
 
@@ -129,7 +131,8 @@ class Writer:
             self.line(f"{self.declaration(value)}; {self.filling(value, element)}")
         else:
             text = element("0", "0")
-            self.line(f"const {self.declaration(value)} = {f'rounded<{value.dtype}>({text})' if value.dtype in HALVES else text};")
+            text = f"rounded<{value.dtype}>({text})" if value.dtype in HALVES else text
+            self.line(f"const {self.declaration(value)} = {text};")
 
     def filling(self, value: Value, element: Element) -> str:
         down, across = value.registers.counts(value.shape)

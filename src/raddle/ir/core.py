@@ -16,7 +16,7 @@ from raddle.ir.types import DType, Shape, int32
 
 @dataclass(eq=False)
 class Value:
-    """A scalar or a tile. It is defined by `op` (as a result, or a parameter of its block), or is an input or a literal."""
+    """A scalar or a tile. `op` defines it, as a result or a block's parameter, unless it is an input or a literal."""
 
     dtype: DType
     shape: Shape = ()
@@ -76,7 +76,7 @@ class Storage:
 
 @dataclass(eq=False)
 class Array:
-    """An array argument. A plan serves every array that agrees with the sizes and storage that the compiler asked for."""
+    """An array argument. A plan serves every array with the sizes and storage that the compiler asked about."""
 
     name: str
     index: int

@@ -27,7 +27,9 @@ def clone(ops: Iterable[Op], renamed: dict[Value, Value]) -> list[Op]:
 
 def copy_program(program: Program) -> Program:
     """A copy of a program that has no roles yet."""
-    return Program(program.name, program.position, program.arrays, program.scalars, Block(ops=clone(program.body.ops, {})))
+    return Program(
+        program.name, program.position, program.arrays, program.scalars, Block(ops=clone(program.body.ops, {}))
+    )
 
 
 def substitute(block: Block, replacements: Mapping[Value, Value]) -> None:
@@ -39,7 +41,7 @@ def substitute(block: Block, replacements: Mapping[Value, Value]) -> None:
 
 
 def rebuild(block: Block) -> Iterator[tuple[Op, Builder]]:
-    """Empties each block, innermost first, and yields its old ops with a builder. The caller puts back those it keeps."""
+    """Empties each block, innermost first, and yields its old ops with a builder to put back those that stay."""
     for inner in block.blocks():
         old, inner.ops = inner.ops, []
         for op in old:

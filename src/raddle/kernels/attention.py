@@ -8,11 +8,12 @@ import raddle as rd
 
 @rd.kernel
 def attention(
-    q: Any, k: Any, v: Any, out: Any, lse: Any, scale: Any, *, causal: bool, positive: bool = True, BM: int = 128, BN: int = 128
-) -> None:
-    """Arrays are [batch, length, heads, dim]; `lse` is [batch, heads, length] or None. `positive` vouches for `scale`."""
+    q: Any, k: Any, v: Any, out: Any, lse: Any, scale: Any,
+    *, causal: bool, positive: bool = True, BM: int = 128, BN: int = 128,
+) -> None:  # fmt: skip
+    """Arrays are [batch, length, heads, dim]; `lse` is [batch, heads, length] or None."""
     (B, Lq, H, _), (_, Lk, HK, DV) = q.shape, v.shape
-    c = log2(e) * scale if positive else log2(e)  # a positive scale can wait until the maximum is known
+    c = log2(e) * scale if positive else log2(e)  # a scale vouched positive can wait until the maximum is known
     for b, h, i in rd.parallel(B, H, rd.cdiv(Lq, BM)):
         rows, hk = rd.span(i * BM, BM), h // (H // HK)
         queries = q[b, rows, h, :]

@@ -65,12 +65,14 @@ class Loop:
         else:
             self.bounds = [as_index(bound, "a loop bound") for bound in (iterable.start, iterable.stop)]
             self.initial = {n: mapped(x, as_value) for n, x in self.before.items() if n not in targets and can_carry(x)}
-        self.params = {name: refilled(x, [_named(v.like(), name) for v in leaves(x)]) for name, x in self.initial.items()}
+        self.params = {
+            name: refilled(x, [_named(v.like(), name) for v in leaves(x)]) for name, x in self.initial.items()
+        }
         self.indices = [Value(int32) for _ in range(len(self.bounds) if isinstance(iterable, Parallel) else 1)]
 
     def __iter__(self) -> Iterator[Any]:
         if not self.dynamic:
-            return iter(self.iterable)
+            return (item for item in self.iterable)
         current().open.append(Block([*self.indices, *leaves(list(self.params.values()))]))
         for index, name in zip(self.indices, self.targets):
             index.name = name

@@ -1,10 +1,10 @@
 """Rewrites a function's control flow into calls of `control`, in place, so that scopes and line numbers stay Python's.
 
-    for k in range(n):          loop = Loop(range(n), ["k"], ["k", "acc"], locals())
-        acc += f(k)             for k in loop:
-                                    k, acc = loop.enter(locals())
-                                    acc = available(acc) + callee(f)(k)
-                                k, acc = loop.leave(locals())
+for k in range(n):          loop = Loop(range(n), ["k"], ["k", "acc"], locals())
+    acc += f(k)             for k in loop:
+                                k, acc = loop.enter(locals())
+                                acc = available(acc) + callee(f)(k)
+                            k, acc = loop.leave(locals())
 """
 
 import ast
@@ -53,7 +53,7 @@ def _assigned(nodes: Iterable[ast.AST]) -> list[str]:
 
 
 def _template(text: str, at: ast.AST, **parts: Any) -> Any:
-    """Statements from `text`, on the line of `at`. A name among `parts` stands for that expression or those statements."""
+    """Statements from `text`, on the line of `at`. A name among `parts` stands for that expression or block."""
     tree = ast.parse(text.replace("HOOKS", HOOKS))
     for node in ast.walk(tree):
         node.lineno = node.end_lineno = at.lineno  # type: ignore[attr-defined]
@@ -168,7 +168,7 @@ if {branch}.runs(False):
         if len(node.ops) == 1:
             return self.generic_visit(node)
         middle = self.region()  # a < b < c evaluates b once
-        name = _expression(middle, node)
+        name = ast.copy_location(ast.Name(middle, ast.Load()), node)
         first = ast.copy_location(ast.Compare(node.left, node.ops[:1], [name]), node)
         rest = ast.copy_location(ast.Compare(name, node.ops[1:], node.comparators[1:]), node)
         parts = {"A": self.visit(first), "B": self.visit(rest), "MIDDLE": self.visit(node.comparators[0])}
@@ -187,7 +187,7 @@ def _definition(code: CodeType) -> ast.FunctionDef | ast.Lambda | None:
     found: list[ast.FunctionDef | ast.Lambda] = []
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            found += [node] * (min(n.lineno for n in (node, *node.decorator_list)) == code.co_firstlineno)
+            found += [node] * (min([node.lineno, *(x.lineno for x in node.decorator_list)]) == code.co_firstlineno)
         elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and node.lineno == code.co_firstlineno:
             first, last = (node.body.lineno, node.body.col_offset), (node.end_lineno, node.end_col_offset)
             found += [node] * all(first <= spot < last for spot in spots)
@@ -219,7 +219,9 @@ def rewritten(function: FunctionType) -> FunctionType | None:
     if (code := _rewritten_code(original, original.co_filename)) is None:
         return None
     cells = dict(zip(original.co_freevars, function.__closure__ or ())) | {HOOKS: CellType(_HOOKS)}
-    result = FunctionType(code, function.__globals__, None, function.__defaults__, tuple(map(cells.__getitem__, code.co_freevars)))
+    result = FunctionType(
+        code, function.__globals__, None, function.__defaults__, tuple(map(cells.__getitem__, code.co_freevars))
+    )
     result.__kwdefaults__ = function.__kwdefaults__
     return result
 

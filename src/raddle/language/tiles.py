@@ -209,7 +209,9 @@ class Tile:
 
     def __bool__(self) -> bool:
         if self.value.literal is None:
-            refuse(f"Python cannot decide on {self!r} here; use `if` in a function whose source is in a file, or rd.where")
+            refuse(
+                f"Python cannot decide on {self!r} here; use `if` in a function whose source is in a file, or rd.where"
+            )
         return bool(self.value.literal)
 
     def __index__(self) -> int:

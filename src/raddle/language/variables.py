@@ -73,7 +73,9 @@ class Snapshot:
         seen.add(id(x))
         parts: Iterable[Any]
         if isinstance(x, FunctionType):
-            parts = [part for name, part in _captured(x) if name not in self.assigned and not name.startswith("__raddle")]
+            parts = [
+                part for name, part in _captured(x) if name not in self.assigned and not name.startswith("__raddle")
+            ]
         elif isinstance(x, dict):
             parts = [*x, *x.values()]
         elif isinstance(x, tuple | list | set):

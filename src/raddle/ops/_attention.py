@@ -6,12 +6,19 @@ from raddle.kernels.attention import attention as kernel
 from raddle.ops.operation import Recipe, check_halves, operation
 from raddle.runtime.arguments import View
 
-_TILES = {64: (192, 128), 128: (128, 128), 256: (128, 80)}  # queries and keys, by head size
+_TILES = {64: (192, 128), 128: (128, 128), 256: (128, 64)}  # queries and keys, by head size
 
 
 @operation(arrays=3)
 def attention(
-    recipe: Recipe, q: View, k: View, v: View, causal: bool = False, scale: float | None = None, *, return_lse: bool = False
+    recipe: Recipe,
+    q: View,
+    k: View,
+    v: View,
+    causal: bool = False,
+    scale: float | None = None,
+    *,
+    return_lse: bool = False,
 ) -> View | tuple[View, View]:
     """softmax(scale * q k') v for arrays of [batch, length, heads, dim], in bfloat16 or float16.
 

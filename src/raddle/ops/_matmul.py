@@ -30,7 +30,7 @@ def matmul(recipe: Recipe, a: View, b: View) -> View:
 
 
 def _addressable(recipe: Recipe, x: View) -> View:
-    """The matrix, or a copy with padded rows if the copy engine cannot address it: that costs less than doing without."""
+    """The matrix, or a padded copy if the copy engine cannot address it: that costs less than doing without."""
     if x.storage.aligned:
         return x
     by_columns = x.storage.inner == 0

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from raddle.compiled import MAX_REMEMBERED, Kernel
 from raddle.ir.types import HALVES, DType, Shape
-from raddle.compiled import MAX_REMEMBERED, Kernel, frozen
 from raddle.plan import Plan
 from raddle.runtime.arguments import View, describe, device_of, fingerprint, spec
+
+Run = Callable[[Sequence[Any], list[int]], Any]  # takes the input arrays and their addresses
 
 
 class Recipe:
@@ -41,7 +44,8 @@ def _allocator(view: View, like: View) -> Callable[[], Any]:
     if like.library == "torch":
         torch = sys.modules["torch"]
         device = torch.device("cpu") if like.gpu is None else torch.device("cuda", like.gpu)
-        return functools.partial(torch.empty_strided, view.shape, view.strides, dtype=getattr(torch, view.dtype.name), device=device)
+        dtype = getattr(torch, view.dtype.name)
+        return functools.partial(torch.empty_strided, view.shape, view.strides, dtype=dtype, device=device)
     strides = tuple(step * view.dtype.itemsize for step in view.strides)
     if like.library == "numpy":
         return lambda: np.ndarray(view.shape, view.dtype, np.empty(view.reach[1], np.uint8), 0, strides)
@@ -63,27 +67,32 @@ class Operation:
         parameters = list(inspect.signature(function).parameters.values())[1:]
         self.__signature__ = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
         self._names = [parameter.name for parameter in parameters[:arrays]]
-        self._prepared: dict[Any, Callable[[Sequence[Any], list[int]], Any]] = {}
+        self._prepared: dict[Any, Run] = {}
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if len(arguments) < self._arrays:
             bound = self.__signature__.bind(*arguments, **options)
             arguments, options = bound.args, bound.kwargs
         inputs = arguments[: self._arrays]
-        for x in inputs:
-            if getattr(x, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
-                raise NotImplementedError("this op has no backward pass; call it under torch.no_grad()")
         key, pointers = fingerprint(inputs)
-        known = (*key, *map(frozen, arguments[self._arrays :]), *options, *map(frozen, options.values()))
-        if (run := self._prepared.get(known)) is None:
-            recipe, results = self._recipe(arguments, options)
-            gpu = device_of(self._names, recipe.views)
-            run = self._runner(recipe, results, gpu)
-            if len(self._prepared) >= MAX_REMEMBERED:
-                self._prepared.clear()
-            if gpu is not None:
-                self._prepared[known] = run
-        return run(inputs, pointers)
+        known = (*key, *arguments[self._arrays :], *options.items())
+        try:
+            run = self._prepared[known]
+        except (KeyError, TypeError):
+            run = None
+        return (run or self._prepare(known, arguments, options))(inputs, pointers)
+
+    def _prepare(self, known: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Run:
+        recipe, results = self._recipe(arguments, options)
+        gpu = device_of(self._names, recipe.views)
+        run = _runner(recipe, self._arrays, results, gpu)
+        if any(getattr(x, "requires_grad", False) for x in arguments[: self._arrays]):
+            run = functools.partial(_without_gradients, run)
+        if len(self._prepared) >= MAX_REMEMBERED:
+            self._prepared.clear()
+        if gpu is not None:
+            self._prepared[known] = run
+        return run
 
     def plan(self, *arguments: Any, machine: Any = "h100", schedule: Any = None, **options: Any) -> Plan:
         """The plan of the op's main kernel for these arguments, which may be `rd.spec`s."""
@@ -100,33 +109,51 @@ class Operation:
         recipe = Recipe(views)
         return recipe, self._function(recipe, *views, *bound.args[self._arrays :], **bound.kwargs)
 
-    def _runner(self, recipe: Recipe, results: Any, gpu: int | None) -> Callable[[Sequence[Any], list[int]], Any]:
-        views, like = recipe.views, recipe.views[0]
-        allocators = [_allocator(view, like) for view in views[self._arrays :]]
-        returned = [views.index(view) for view in (results if isinstance(results, tuple) else (results,))]
-        steps = []
+
+def _without_gradients(run: Run, inputs: Sequence[Any], pointers: list[int]) -> Any:
+    if sys.modules["torch"].is_grad_enabled():
+        raise NotImplementedError("this op has no backward pass; call it under torch.no_grad()")
+    return run(inputs, pointers)
+
+
+def _runner(recipe: Recipe, count: int, results: Any, gpu: int | None) -> Run:
+    """The first `count` of the recipe's views are the inputs."""
+    views, like = recipe.views, recipe.views[0]
+    allocators = [_allocator(view, like) for view in views[count:]]
+    returned = operator.itemgetter(
+        *(views.index(x) - count for x in (results if isinstance(results, tuple) else [results]))
+    )
+
+    def simulate(inputs: Sequence[Any], pointers: list[int]) -> Any:
+        made = [allocate() for allocate in allocators]
+        arrays = dict(zip(views, [*inputs, *made]))
         for kernel, given, constants in recipe.launches:
-            places = [views.index(x) if isinstance(x, View) else -1 for x in given]
-            launcher = None
-            if gpu is not None:
-                described = [replace(x, library=like.library, gpu=gpu) if isinstance(x, View) else describe("", x) for x in given]
-                launcher = kernel.compile(*given, **constants)._launcher(described, gpu)
-            steps.append((launcher, places, kernel, given, constants))
+            kernel(*(arrays[x] if isinstance(x, View) else x for x in given), **constants)
+        return returned(made)
 
-        def run(inputs: Sequence[Any], pointers: list[int]) -> Any:
-            arrays = list(inputs)
-            for allocate in allocators:
-                arrays.append(array := allocate())
-                pointers.append(0 if gpu is None else array.data_ptr() if like.library == "torch" else array.data.ptr)
-            pointers.append(0)  # of what is not an array
-            for launcher, places, kernel, given, constants in steps:
-                if launcher:
-                    launcher([pointers[place] for place in places], given)
-                else:
-                    kernel(*(x if place < 0 else arrays[place] for x, place in zip(given, places)), **constants)
-            return tuple(arrays[index] for index in returned) if len(returned) > 1 else arrays[returned[0]]
+    if gpu is None:
+        return simulate
+    launches = []
+    for kernel, given, constants in recipe.launches:
+        described = [
+            replace(x, library=like.library, gpu=gpu) if isinstance(x, View) else describe("", x) for x in given
+        ]
+        launcher = kernel.compile(*given, **constants)._launcher(described, gpu)
+        launcher.set_scalars(given)
+        launcher.take_pointers_from([views.index(x) if isinstance(x, View) else -1 for x in given])
+        launches.append(launcher.launch)
+    address = sys.modules["torch"].Tensor.data_ptr if like.library == "torch" else operator.attrgetter("data.ptr")
 
-        return run
+    def run(inputs: Sequence[Any], pointers: list[int]) -> Any:
+        made = []
+        for allocate in allocators:
+            made.append(array := allocate())
+            pointers.append(address(array))
+        for launch in launches:
+            launch(pointers)
+        return returned(made)
+
+    return run
 
 
 def operation(arrays: int) -> Callable[[Callable[..., Any]], Operation]:

@@ -31,7 +31,9 @@ def allocate(program: Program, schedule: Schedule, machine: Machine) -> None:
     stores = [op for op in program.find("store") if op.attrs["bulk"]]
     staging = add_buffer(program, "staging", program.role("math").warps * STAGED_ROWS * STAGED_COLUMNS * 2, 1024)
     # A warp uses its slots in turn and starts each store at the first, so two need an even number of pieces.
-    most = 0 if not stores else 1 if any(op.args[0].registers.extents(op.args[0].shape)[1] % 128 for op in stores) else 2
+    most = (
+        0 if not stores else 1 if any(op.args[0].registers.extents(op.args[0].shape)[1] % 128 for op in stores) else 2
+    )
     staging.slots = most if schedule.staging is None else min(most, schedule.staging)
     barriers = add_buffer(program, "barriers", 0, 8)
     sacrifices = _sacrifices(program, schedule, staging)
@@ -51,7 +53,7 @@ def allocate(program: Program, schedule: Schedule, machine: Machine) -> None:
 
 
 def share_registers(program: Program, machine: Machine, helper: int) -> None:
-    """The loading roles, which share one warp group, keep about `helper` registers, and the math role takes the rest."""
+    """The loading roles, which share one warp group, keep about `helper` registers; the math role takes the rest."""
     math = program.role("math")
     groups, launched = math.warps // WARP_GROUP, launch_registers(cdiv(program.warps, WARP_GROUP), machine)
     if helper == HELPER_REGISTERS[0] and groups > 2:  # here the math role is short already

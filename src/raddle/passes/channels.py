@@ -86,7 +86,9 @@ def _new_channel(program: Program, fills: list[Op]) -> Channel:
         layout = op.result.scratch
         buffers.append(add_buffer(program, name, round_up(layout.bytes, layout.alignment), layout.alignment))
     math = program.role("math")
-    channel = Channel("+".join(b.name for b in buffers), fills[0].attrs.get("role", math), [math], buffers, fills[0].position)
+    channel = Channel(
+        "+".join(b.name for b in buffers), fills[0].attrs.get("role", math), [math], buffers, fills[0].position
+    )
     channel.multicast = any(op.attrs.get("multicast") for op in fills)
     program.channels.append(channel)
     return channel

@@ -38,7 +38,9 @@ def _defer_sum(body: Block, reduction: Op) -> None:
     if spread.lanes == 1 or shape[axis] > 1 or reduction.result.size == 1:
         return
     flows = [pair for op in body.walk() for pair in carried(op)]
-    candidates = {v for op in body.walk() for v in op.defined() if (v.shape, v.place) == (shape, reduction.result.place)}
+    candidates = {
+        v for op in body.walk() for v in op.defined() if (v.shape, v.place) == (shape, reduction.result.place)
+    }
 
     def is_linear(value: Value) -> bool:
         """Whether it could be computed lane by lane from the other candidates."""
@@ -73,7 +75,10 @@ def _defer_sum(body: Block, reduction: Op) -> None:
     leaks = any(web.intersection(sources) and same[0] not in web for same, sources in flows)
     if leaks or any(web.intersection(outer.results) for _, around in exits for outer in around):
         return
-    whole, parts = reduction.result.like(), with_spread(reduction.result, axis, spread.lanes, Spread(1, spread.lanes, spread.lane_stride))
+    whole, parts = (
+        reduction.result.like(),
+        with_spread(reduction.result, axis, spread.lanes, Spread(1, spread.lanes, spread.lane_stride)),
+    )
     for value in web:
         value.shape, value.place = parts.shape, parts.place
         if is_zero(value):

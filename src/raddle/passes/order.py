@@ -14,7 +14,7 @@ def dependences(block: Block) -> dict[Op, list[Op]]:
     awaits = {op.args[0]: op for op in block.ops if op.kind == "await"}
     readers: defaultdict[Value, list[Op]] = defaultdict(list)
     accesses: list[Op] = []
-    before = {}
+    before: dict[Op, list[Op]] = {}
     for op in block.ops:
         needs = [value.source for value in op.reads() if value.op in members]
         if op.kind == "collect" and op.args[-1] in awaits:

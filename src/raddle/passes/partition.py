@@ -52,7 +52,8 @@ def partition(program: Program, schedule: Schedule, machine: Machine) -> None:
             if obstacle:
                 program.slow_paths.append(f"{op.position}: an operand is fetched by ordinary loads: {obstacle}")
         elif schedule.stream and operands and obstacle is None and op.result.size >= _WORTH_STREAMING:
-            if any(outer.kind == "for" for outer in around) and copy_engine_obstacle(op) is None:
+            looped = any(outer.kind == "for" for outer in around)
+            if looped and copy_engine_obstacle(op) is None:
                 op.attrs["role"] = loader
     used = {op.attrs.get("role") for op in program.find("load")}
     helpers = [loader, copier] if copier in used else [loader] if loader in used else []

@@ -71,7 +71,13 @@ class _Cut:
                 numbers[value] = len(numbers)
                 found.append((value.dtype, value.shape, value.place))
             found += [op.kind, op.attrs, [len(block.ops) for block in op.blocks]]
-        uses = [v for op in self.stage(True) for x in op.walk() for vs in (x.args, *(b.yields for b in x.blocks)) for v in vs]
+        uses = [
+            v
+            for op in self.stage(True)
+            for x in op.walk()
+            for vs in (x.args, *(b.yields for b in x.blocks))
+            for v in vs
+        ]
         return found + [numbers.get(value, value.identity) for value in (*uses, *self.loop.body.yields)]
 
 
@@ -135,7 +141,9 @@ def _join(program: Program, block: Block, chain: list[_Cut], cut: _Cut) -> bool:
     uses = users(program.body)
     if len(handed) != len(first.results) or set(handed) != set(first.results):
         return False
-    if any(len(uses[value]) != 1 for value in (*handed, *collects)) or any(value not in second.args[2:] for value in collects):
+    if any(len(uses[value]) != 1 for value in (*handed, *collects)) or any(
+        value not in second.args[2:] for value in collects
+    ):
         return False
     if any(has_effect(op) or any("ordered" in inner.attrs for inner in op.walk()) for op in between):
         return False
@@ -188,13 +196,20 @@ def _release_early(block: Block) -> None:
         tiles = set(release.args[1:])
 
         def last_use(ops: list[Op], tiles: set[Value] = tiles) -> int:
-            return max((i for i, op in enumerate(ops) if not tiles.isdisjoint(map(untransposed, op.reads()))), default=-1)
+            return max(
+                (i for i, op in enumerate(ops) if not tiles.isdisjoint(map(untransposed, op.reads()))), default=-1
+            )
 
         branch = block.ops[last_use(block.ops[:at])]
         if branch.kind == "if" and not tiles.isdisjoint(map(untransposed, branch.reads())):
             del block.ops[at]
             for side in branch.blocks:
-                if not any(value.in_scratchpad for op in side.ops if op.blocks and op.kind != "transfer" for value in op.results):
+                if not any(
+                    value.in_scratchpad
+                    for op in side.ops
+                    if op.blocks and op.kind != "transfer"
+                    for value in op.results
+                ):
                     side.ops[last_use(side.ops) + 1 : 0] = clone([release], {})
                 else:
                     side.ops += clone([release], {})

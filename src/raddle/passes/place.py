@@ -56,7 +56,9 @@ def _read(build: Builder, value: Value) -> Value:
 
 def _recompute_at_each_use(body: Block) -> None:
     """Index tiles and views of the scratchpad cost nothing, so no two ops need share one."""
-    cheap = index_tiles(body) | {op.result for op in body.walk() if op.kind == "transpose" and _in_scratchpad(op.result)}
+    cheap = index_tiles(body) | {
+        op.result for op in body.walk() if op.kind == "transpose" and _in_scratchpad(op.result)
+    }
 
     def recompute(value: Value, ops: list[Op], renamed: dict[Value, Value]) -> Value:
         if value in cheap and value not in renamed:
@@ -166,7 +168,9 @@ class _Axes:
                 tile = op.result if op.kind == "load" else op.args[0]
                 accesses[self.find(tile)[0]].append((tile, op))
         for root, tiles in members.items():
-            layout = Registers.accumulator(warps) if root is self.accumulator else self._plain(tiles, accesses[root], warps)
+            layout = (
+                Registers.accumulator(warps) if root is self.accumulator else self._plain(tiles, accesses[root], warps)
+            )
             for tile in tiles:
                 tile.place = replace(layout, flipped=layout.flipped ^ self.find(tile)[1])
 
@@ -174,7 +178,11 @@ class _Axes:
         """Neighbouring lanes take neighbouring 16-byte runs of the largest load or store."""
         main, op = max(accesses, key=lambda pair: pair[0].size, default=(max(tiles, key=lambda x: x.size), None))
         axis = max(range(len(main.shape)), key=lambda axis: (main.shape[axis] > 1, axis))
-        if op and min((1, *main.shape)[-2:]) > 1 and op.attrs["window"].array.storage().inner == op.attrs["window"].axes[0]:
+        if (
+            op
+            and min((1, *main.shape)[-2:]) > 1
+            and op.attrs["window"].array.storage().inner == op.attrs["window"].axes[0]
+        ):
             axis = 0
         flipped = (axis != len(main.shape) - 1) ^ self.find(main)[1]
         sizes = [Registers(Spread(), Spread(), flipped ^ self.find(tile)[1]).extents(tile.shape) for tile in tiles]
@@ -212,9 +220,13 @@ def _reduce_across_warps(body: Block) -> None:
             (tile,), axis = op.args, op.attrs["axis"]
             spread = tile.registers.spread(tile.shape, axis)
             if spread.warps > 1:
-                parts = with_spread(tile, axis, spread.warps, Spread(warps=spread.warps, warp_stride=spread.warp_stride))
+                parts = with_spread(
+                    tile, axis, spread.warps, Spread(warps=spread.warps, warp_stride=spread.warp_stride)
+                )
                 build.op(op.kind, [tile], [parts], axis=axis)
-                op.args = build.op("read", [_stash(build, parts)], [with_spread(tile, axis, spread.warps, Spread())]).results[:]
+                op.args = build.op(
+                    "read", [_stash(build, parts)], [with_spread(tile, axis, spread.warps, Spread())]
+                ).results[:]
         build.ops.append(op)
 
 

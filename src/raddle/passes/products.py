@@ -25,10 +25,20 @@ def split_products(program: Program, schedule: Schedule, machine: Machine) -> No
     def only_accumulated(value: Value, block: Block) -> bool:
         return [user in block.ops and user.kind == "dot" and user.args[2:] == [value] for user in uses[value]] == [True]
 
-    chained = {op.result for block in body.blocks() for op in block.ops if op.kind == "dot" and only_accumulated(op.result, block)}
+    chained = {
+        op.result
+        for block in body.blocks()
+        for op in block.ops
+        if op.kind == "dot" and only_accumulated(op.result, block)
+    }
     for loop in program.find("for"):
         for (result, param), (_, passed) in carried(loop):
-            if passed.op in loop.body.ops and passed.kind == "dot" and len(uses[passed]) == 1 and only_accumulated(param, loop.body):
+            if (
+                passed.op in loop.body.ops
+                and passed.kind == "dot"
+                and len(uses[passed]) == 1
+                and only_accumulated(param, loop.body)
+            ):
                 chained |= {passed, result}
     for op, build in rebuild(body):
         if op.kind == "dot":

@@ -98,7 +98,12 @@ def _trips(items: Op, index: Value, at: int) -> int:
 
 
 def _choose_cluster(
-    program: Program, schedule: Schedule, machine: Machine, looped: list[Op], varying: list[set[Value]], uneven: list[int]
+    program: Program,
+    schedule: Schedule,
+    machine: Machine,
+    looped: list[Op],
+    varying: list[set[Value]],
+    uneven: list[int],
 ) -> None:
     items, late = program.items, computed_by_math(program)
     fetched = [op for op in looped if "role" in op.attrs and op.attrs["role"].solo]

@@ -1,10 +1,11 @@
 """What a kernel is called with: arrays of numpy, torch or CuPy, scalars, and None."""
 
+import functools
 import math
 import numbers
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Literal
@@ -89,8 +90,14 @@ def spec(shape: Sequence[int], dtype: Any) -> View:
 Described = View | DType | None
 
 
-def _is_from(library: str, kind: str, x: Any) -> bool:
-    return library in sys.modules and isinstance(x, getattr(sys.modules[library], kind))
+def _find_library(kind: type) -> str | None:
+    for library, name in ("torch", "Tensor"), ("cupy", "ndarray"), ("numpy", "ndarray"):
+        if library in sys.modules and issubclass(kind, getattr(sys.modules[library], name)):
+            return library
+    return None
+
+
+_library_of: Callable[[type], str | None] = functools.cache(_find_library)
 
 
 def describe(name: str, x: Any) -> Described:
@@ -115,21 +122,20 @@ def describe(name: str, x: Any) -> Described:
 
 
 def _view(x: Any) -> View:
-    if _is_from("torch", "Tensor", x):
+    if (library := _library_of(type(x))) == "torch":
         if x.device.type not in ("cpu", "cuda"):
             raise ValueError(f"Raddle runs on CUDA and CPU tensors, not on {x.device}")
         if x.layout != sys.modules["torch"].strided or x.is_nested or x.is_neg():
             raise TypeError("only plain dense tensors are supported")
         gpu = x.device.index if x.is_cuda else None
         return View(tuple(x.shape), as_dtype(x.dtype), x.stride(), x.data_ptr(), "torch", gpu)
-    on_gpu = _is_from("cupy", "ndarray", x)
-    if not on_gpu and not isinstance(x, np.ndarray):
+    if library is None:
         raise TypeError(f"expected a numpy, torch or CuPy array, or a number, not {type(x).__name__}")
     dtype = as_dtype(x.dtype)
     if any(stride % dtype.itemsize for stride in x.strides):
         raise ValueError("its strides are not multiples of its element size")
     strides = tuple(stride // dtype.itemsize for stride in x.strides)
-    if on_gpu:
+    if library == "cupy":
         return View(x.shape, dtype, strides, x.data.ptr, "cupy", x.device.id)
     return View(x.shape, dtype, strides, x.ctypes.data, "numpy")
 
@@ -141,32 +147,34 @@ def device_of(names: Sequence[str], described: Sequence[Described]) -> int | Non
         if view.library is None:
             raise TypeError(f"{name} is an rd.spec, which can be compiled for but not run")
     if len({view.where for view in views.values()}) > 1:
-        raise ValueError(f"the arrays must be together, but {', '.join(f'{n} is on {v.where}' for n, v in views.items())}")
+        raise ValueError(
+            f"the arrays must be together, but {', '.join(f'{n} is on {v.where}' for n, v in views.items())}"
+        )
     return next((view.gpu for view in views.values()), None)
 
 
 def fingerprint(arguments: Sequence[Any]) -> tuple[list[Any], list[int]]:
     """What tells apart calls that need different preparation, and each argument's address. It is on the hot path."""
-    torch = sys.modules.get("torch")
     key: list[Any] = []
     pointers = []
     for x in arguments:
-        if torch and isinstance(x, torch.Tensor) and x.is_cuda:
+        library = _library_of(kind := type(x))
+        if library == "torch" and x.is_cuda:
             pointer = x.data_ptr()
-            key += x.shape, x.stride(), x.dtype, x.get_device(), pointer & 15
-        elif _is_from("cupy", "ndarray", x):
+            key += x.shape, x.stride(), x.dtype, x.get_device(), pointer & 15, x.requires_grad
+        elif library == "cupy":
             pointer = x.data.ptr
             key += x.shape, x.strides, x.dtype, x.device.id, pointer & 15
         else:
             pointer = 0
-            key.append(type(x))
+            key.append(kind)
         pointers.append(pointer)
     return key, pointers
 
 
 def as_numpy(x: Any) -> Any:
     """The same memory, for an array on the CPU."""
-    if not _is_from("torch", "Tensor", x):
+    if _library_of(type(x)) != "torch":
         return x
     torch, x = sys.modules["torch"], x.detach()
     return x.view(torch.int16).numpy().view(bfloat16) if x.dtype == torch.bfloat16 else x.numpy()

@@ -28,7 +28,9 @@ class Device:
         handle = checked(driver.cuDeviceGet(index))
         self.name = checked(driver.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
         major, minor, self.multiprocessors = (
-            checked(driver.cuDeviceGetAttribute(getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{key}"), handle))
+            checked(
+                driver.cuDeviceGetAttribute(getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{key}"), handle)
+            )
             for key in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
         )
         if (major, minor) != (9, 0):
@@ -81,9 +83,9 @@ class Device:
 
     def counter(self, stream: int) -> int:
         """A work counter that no concurrent launch has: the stream's, or for a captured launch a new one."""
-        if checked(driver.cuStreamIsCapturing(stream)):
+        if driver.cuStreamIsCapturing(stream)[1]:
             return self.zeroed()
-        identity = int(checked(driver.cuStreamGetId(stream)))
+        identity = int(driver.cuStreamGetId(stream)[1] or 0)  # the launch reports a bad stream
         return self.counters.get(identity) or self.counters.setdefault(identity, self.zeroed())
 
     @functools.cached_property

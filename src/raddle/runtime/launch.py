@@ -1,7 +1,7 @@
 """A kernel bound to the shapes and strides of its arguments, so that a call only fills in addresses and scalars."""
 
 import ctypes
-import struct
+import functools
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -18,10 +18,13 @@ from raddle.ir.types import DType, boolean, float32, int32, round_up
 from raddle.runtime.arguments import Described, View, describe
 from raddle.runtime.device import Device, checked, device
 
-_FORMATS: dict[DType, str] = {float32: "f", int32: "i", boolean: "?"}
+_SCALARS: dict[DType, Any] = {float32: ctypes.c_float, int32: ctypes.c_int32, boolean: ctypes.c_bool}
+_current_context, _repoint, _launch = driver.cuCtxGetCurrent, driver.cuTensorMapReplaceAddress, driver.cuLaunchKernel
 
 
 class Launcher:
+    """`blocks` gives the size of the grid for a call's arguments."""
+
     def __init__(
         self,
         program: Program,
@@ -31,35 +34,35 @@ class Launcher:
         described: Sequence[Any],
         blocks: Callable[[Sequence[Any]], int],
     ) -> None:
-        self.program, self.source, self.device, self.blocks = program, source, device, blocks
+        self.program, self.source, self.device, self.count_blocks = program, source, device, blocks
         self.function = device.function(cubin, source.entry, program.scratchpad_bytes)
-        self.context, self.threads = int(device.context), 32 * program.warps
+        self.context, self.threads, self.shared = device.context, 32 * program.warps, program.scratchpad_bytes
         view = next(view for view in described if isinstance(view, View))
-        self.gpu = view.gpu
-        self.stream: Callable[[Any], int] = lambda gpu: 0
+        self.stream: Callable[[], int] = lambda: 0
         if view.library == "torch":
-            self.stream = sys.modules["torch"]._C._cuda_getCurrentRawStream
+            self.stream = functools.partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, view.gpu)
         elif view.library == "cupy":
-            self.stream = lambda gpu: sys.modules["cupy"].cuda.get_current_stream(gpu).ptr
-        self.lock = threading.Lock()  # the driver reads the parameters while other threads may run
+            self.stream = lambda: sys.modules["cupy"].cuda.get_current_stream(view.gpu).ptr
+        self.lock = threading.RLock()  # the driver reads the parameters while other threads may run
         self.memory = ctypes.create_string_buffer(128 * (len(source.parameters) + 1))
         start = round_up(ctypes.addressof(self.memory), 128)
         addresses = [start + 128 * i for i in range(len(source.parameters))]
         self.table = (ctypes.c_void_p * len(addresses))(*addresses)
         self.table_address = ctypes.addressof(self.table)
         self.moves: list[tuple[int, Callable[[int], object]]] = []  # how to point a parameter at an argument
-        self.scalars: list[tuple[int, str, int]] = []
-        self.counter = self.stuck = None
+        self.scalars: list[tuple[int, Any]] = []
+        self.blocks, self.counter, self.stuck = 0, None, None
         with device.current():
             for parameter, address in zip(source.parameters, addresses):
                 argument, word = described[parameter.argument], ctypes.c_int64.from_address(address)
                 if parameter.box:
-                    if move := _encode(address, parameter.box, argument, device):
-                        self.moves.append((parameter.argument, move))
+                    placed = _encode(address, parameter.box, argument, device)
+                    if 0 not in argument.shape:
+                        self.moves.append((parameter.argument, functools.partial(_repoint, placed)))
                 elif parameter.kind == "pointer":
-                    self.moves.append((parameter.argument, lambda pointer, word=word: setattr(word, "value", pointer)))  # type: ignore[misc]
+                    self.moves.append((parameter.argument, functools.partial(setattr, word, "value")))
                 elif parameter.kind == "scalar":
-                    self.scalars.append((parameter.argument, _FORMATS[argument], address - ctypes.addressof(self.memory)))
+                    self.scalars.append((parameter.argument, _SCALARS[argument].from_address(address)))
                 elif parameter.kind == "counter":
                     self.counter = word
                 elif parameter.kind == "stuck":
@@ -67,27 +70,41 @@ class Launcher:
                     self.stuck = (ctypes.c_uint8 * len(source.watched)).from_address(word.value)
                 else:
                     word.value = (argument.shape if parameter.kind == "size" else argument.strides)[parameter.axis]
-        self.pointers: Sequence[int] = [-1] * len(described)
 
     def __call__(self, pointers: Sequence[int], arguments: Sequence[Any]) -> None:
-        if int(driver.cuCtxGetCurrent()[1]) != self.context:
-            with self.device.current():
-                return self(pointers, arguments)
-        if not (blocks := self.blocks(arguments)):
-            return None
-        stream = self.stream(self.gpu)
         with self.lock:
-            if pointers != self.pointers:
-                for index, move in self.moves:
-                    if pointers[index] != self.pointers[index]:
-                        move(pointers[index])
-                self.pointers = pointers
-            for index, form, offset in self.scalars:
-                struct.pack_into(form, self.memory, offset, arguments[index])
+            self.set_scalars(arguments)
+            self.launch(pointers)
+
+    def set_scalars(self, arguments: Sequence[Any]) -> None:
+        self.blocks = self.count_blocks(arguments)
+        for index, word in self.scalars:
+            word.value = number = arguments[index]
+            if type(word) is ctypes.c_int32 and word.value != number:
+                describe(self.program.scalars[index].name, number)  # says why
+
+    def take_pointers_from(self, places: Sequence[int]) -> None:
+        """From now on, argument i's address is `pointers[places[i]]`."""
+        self.moves = [(places[index], move) for index, move in self.moves]
+
+    def launch(self, pointers: Sequence[int]) -> None:
+        """With the scalars that were last set. Every microsecond here counts."""
+        if _current_context()[1] != self.context:
+            with self.device.current():
+                return self.launch(pointers)
+        if not self.blocks:
+            return None
+        stream = self.stream()
+        with self.lock:
+            for index, move in self.moves:
+                move(pointers[index])
             if self.counter is not None:
                 self.counter.value = self.device.counter(stream)
-            shared = self.program.scratchpad_bytes
-            checked(driver.cuLaunchKernel(self.function, blocks, 1, 1, self.threads, 1, 1, shared, stream, self.table_address, 0))
+            outcome = _launch(
+                self.function, self.blocks, 1, 1, self.threads, 1, 1, self.shared, stream, self.table_address, 0
+            )
+        if outcome[0]:
+            checked(outcome)
         return None if self.stuck is None else self._watch(stream)
 
     def _watch(self, stream: int) -> None:
@@ -119,13 +136,15 @@ def _host_flags(device: Device, source: Source) -> int:
     """Memory that the host can still read after a kernel has trapped."""
     with device.lock:
         if source.text not in device.flags:
-            device.flags[source.text] = checked(driver.cuMemHostAlloc(len(source.watched), driver.CU_MEMHOSTALLOC_DEVICEMAP))
+            device.flags[source.text] = checked(
+                driver.cuMemHostAlloc(len(source.watched), driver.CU_MEMHOSTALLOC_DEVICEMAP)
+            )
             ctypes.memset(device.flags[source.text], 0, len(source.watched))
         return device.flags[source.text]
 
 
-def _encode(address: int, box: Box, view: View, device: Device) -> Callable[[int], object] | None:
-    """Writes a tensor map. Unless the array is empty, returns the function that points the map at it."""
+def _encode(address: int, box: Box, view: View, device: Device) -> Any:
+    """Writes a tensor map, which points at a stand-in until a launch points it at the array."""
     size, steps, empty = view.dtype.itemsize, view.steps(), 0 in view.shape
     encoded = checked(
         driver.cuTensorMapEncodeTiled(
@@ -143,5 +162,4 @@ def _encode(address: int, box: Box, view: View, device: Device) -> Callable[[int
         )
     )
     ctypes.memmove(address, encoded.getPtr(), 128)
-    placed = driver.CUtensorMap(address)
-    return None if empty else lambda pointer: checked(driver.cuTensorMapReplaceAddress(placed, pointer))
+    return driver.CUtensorMap(address)

@@ -19,6 +19,7 @@ _OPTIONS = [
     "-default-device",
     "-diag-suppress=177,549,550",  # unused variables, and accumulators that a product overwrites
     "--ptxas-options=-v",
+    "--no-cache",  # a hit in the driver's own cache comes without ptxas's log
 ]
 _MAGIC = b"raddle cubin 1\n"
 

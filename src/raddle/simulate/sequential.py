@@ -79,7 +79,7 @@ class Interpreter:
                 return [evaluate(op, args)]
         return []
 
-    def _overlap(self, op: Op) -> tuple[Data, tuple[slice, ...], tuple[slice, ...]]:
+    def _overlap(self, op: Op) -> tuple[Data, Any, Any]:
         """The array, and the part of it and of the window that they have in common."""
         window = op.attrs["window"]
         array, stops = self.arguments[window.array.index], window.stops(op)
@@ -90,7 +90,7 @@ class Interpreter:
             last = max(first, min(start + (extent or 1), end))
             in_array.append(slice(first, last))
             in_window.append(slice(first - start, last - start))
-        return array, (*in_array, ...), (*in_window, ...)  # type: ignore[return-value]
+        return array, (*in_array, ...), (*in_window, ...)
 
     def load(self, op: Op) -> Any:
         window, (array, in_array, in_window) = op.attrs["window"], self._overlap(op)

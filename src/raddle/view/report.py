@@ -26,7 +26,9 @@ def report(program: Program, machine: Machine) -> dict[str, Any]:
             }
             for channel in program.channels
         ],
-        "buffers": [{"name": buffer.name, "offset": buffer.offset, "bytes": buffer.bytes} for buffer in program.buffers],
+        "buffers": [
+            {"name": buffer.name, "offset": buffer.offset, "bytes": buffer.bytes} for buffer in program.buffers
+        ],
         "scratchpad_bytes": program.scratchpad_bytes,
         "given_up": list(program.notes),
         "slow_paths": list(dict.fromkeys(program.slow_paths)),

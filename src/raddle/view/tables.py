@@ -18,12 +18,11 @@ def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) 
 
 def plan_tables(report: Mapping[str, Any]) -> Iterator[Table]:
     yield table("Roles", ["role", "warps", "first warp", "registers"], (role.values() for role in report["roles"]))
-    stages = [
-        (x["role"], x["stage"], x["action"], f"{Path(x['file']).name}:{x['line']}")
-        for x in report["stages"]
-    ]
+    stages = [(x["role"], x["stage"], x["action"], f"{Path(x['file']).name}:{x['line']}") for x in report["stages"]]
     yield table("Stages (stage 1 runs a step late)", ["role", "stage", "action", "line"], stages)
-    channels = [(x["name"], x["producer"], ", ".join(x["consumers"]), x["depth"], x["bytes"]) for x in report["channels"]]
+    channels = [
+        (x["name"], x["producer"], ", ".join(x["consumers"]), x["depth"], x["bytes"]) for x in report["channels"]
+    ]
     yield table("Channels", ["channel", "from", "to", "slots", "bytes"], channels)
     title = f"Scratchpad ({report['scratchpad_bytes']:,} bytes)"
     yield table(title, ["buffer", "offset", "bytes"], (buffer.values() for buffer in report["buffers"]))
@@ -33,7 +32,13 @@ def plan_tables(report: Mapping[str, Any]) -> Iterator[Table]:
 
 def speed_table(suite: str, result: Mapping[str, Any]) -> Table:
     rows = [
-        (x["case"], f"{x['raddle_tflops']:.0f}", f"{x['peer_tflops']:.0f}", f"{x['speedup']:.3f}", f"{x['difference']:.1e}")
+        (
+            x["case"],
+            f"{x['raddle_tflops']:.0f}",
+            f"{x['peer_tflops']:.0f}",
+            f"{x['speedup']:.3f}",
+            f"{x['difference']:.1e}",
+        )
         for x in result["cases"]
     ]
     rows.append(("geometric mean", "", "", f"{result['speedup']:.3f}", ""))

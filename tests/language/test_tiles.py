@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+from support import blank, kernel_from, normal, small
+
+import raddle as rd
+
+
+def computed(device, expression, a, b, shape, dtype=rd.float32):
+    index = ", ".join(":" * len(shape))
+    kernel = kernel_from(f"def f(x, y, out):\n    a, b = x[:, :], y[:, :]\n    out[{index}] = {expression}\n")
+    out = blank(*shape, dtype=dtype)
+    device.run(kernel, a, b, out)
+    return out
+
+
+def numpy_meaning(expression, a, b):
+    return eval(expression.replace("rd.", "np."), {"np": np, "a": a, "b": b})
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "a // 3 + a % 3 * 10 + a // (b | 1) + a % (b | 1)",
+        "(a & b) + (a | 3) + (a ^ b) + ~a + (a << 2) + (a >> 1) + abs(a) - -b",
+        "rd.where((a < b) | (a == 3) & ~(b >= 2), rd.maximum(a, b), rd.minimum(a, 1))",
+        "a.sum(axis=0) + b.max(axis=1, keepdims=True) - a.min() + b.sum(axis=1)[:, None]",
+        "rd.where(rd.arange(21) <= a[:, :].max(axis=1)[:, None], 1, 0) + rd.where(b < rd.arange(37)[:, None], 2, 0)",
+    ],
+)
+def test_integer_tiles_follow_numpy(device, expression):
+    a, b = (small(37, 21, dtype=rd.int32, seed=seed, most=20) for seed in (0, 1))
+    np.testing.assert_array_equal(
+        computed(device, expression, a, b, a.shape, rd.int32), numpy_meaning(expression, a, b)
+    )
+
+
+@pytest.mark.parametrize("name", ["exp", "exp2", "log", "log2", "log1p", "tanh", "sigmoid", "rsqrt"])
+def test_functions_have_fp32_accuracy(device, name):
+    a = np.abs(normal(16, 40, dtype=rd.float32)) + np.float32(0.01)
+    function = {"sigmoid": lambda x: 1 / (1 + np.exp(-x)), "rsqrt": lambda x: x**-0.5}.get(name) or getattr(np, name)
+    got = computed(device, f"rd.{name}(a)", a, a, a.shape)
+    np.testing.assert_allclose(got, function(a.astype(np.float64)), rtol=2e-6, atol=1e-6)
+
+
+def test_maximum_passes_nan_on(device):
+    a = small(4, 40, dtype=rd.float32)
+    a[1, 7] = np.nan
+    np.testing.assert_array_equal(computed(device, "a.max(axis=1)", a, a, (4,)), a.max(axis=1))
+
+
+@pytest.mark.parametrize("target", [rd.float32, rd.bfloat16, rd.float16, rd.int32, rd.int8, rd.uint8])
+@pytest.mark.parametrize("source", [rd.float32, rd.bfloat16, rd.int8])
+def test_a_store_converts(device, source, target):
+    a = np.abs(normal(9, 32, dtype=rd.float32) * 20).astype(source)
+    np.testing.assert_array_equal(computed(device, "a", a, a, a.shape, target), a.astype(np.float32).astype(target))
+
+
+@pytest.mark.parametrize(
+    ("expression", "dtype"),
+    [
+        ("half * 2.5", rd.bfloat16),
+        ("half + half.astype(rd.float16)", rd.float32),
+        ("half * rd.arange(4)", rd.float32),
+        ("half.sum()", rd.float32),
+        ("rd.exp(half)", rd.float32),
+        ("rd.arange(4) / 2", rd.float32),
+        ("rd.arange(4).astype(rd.int8) + 1", rd.int8),
+        ("half[:, None] @ half[None, :]", rd.float32),
+        ("half > 0", np.dtype(bool)),
+    ],
+)
+def test_result_types(expression, dtype):
+    seen = []
+    kernel = kernel_from(f"def f(x, *, tell):\n    half = x[:]\n    tell(({expression}).dtype)\n")
+    kernel.reference(small(4), tell=lambda found: seen.append(found))
+    assert seen == [dtype]
+
+
+@rd.kernel
+def window(x, out, row, column, stop):
+    out[rd.span(row, 4), rd.span(0, 16, stop=stop)] = x[rd.span(row, 4), rd.span(column, 16, stop=stop + 1)]
+
+
+@pytest.mark.parametrize(("row", "column", "stop"), [(0, 0, 16), (-2, -3, 9), (4, 8, 99), (9, 0, 16), (0, 0, -5)])
+def test_reads_outside_give_zero_and_writes_there_are_dropped(device, row, column, stop):
+    x, out, want = normal(6, 16), blank(6, 16), blank(6, 16)
+    device.run(window, x, out, row, column, stop)
+    for i in range(max(row, 0), min(row + 4, 6)):
+        for j in range(min(16, stop)):
+            want[i, j] = x[i, column + j] if 0 <= column + j < min(16, stop + 1) else 0
+    np.testing.assert_array_equal(out, want)

@@ -1,0 +1,25 @@
+import numpy as np
+from support import blank, copies, normal
+
+import raddle as rd
+from raddle import passes
+from raddle.ir.edit import copy_program
+from raddle.kernels.attention import attention
+from raddle.passes.schedule import Schedule
+from raddle.passes.simplify import simplify
+from raddle.simulate.sequential import run_in_sequence
+
+
+def test_each_pass_before_the_split_keeps_the_meaning():
+    arguments = [*normal(3, 1, 300, 2, 64), blank(1, 300, 2, 64), blank(1, 2, 300), 0.2]
+    want = copies(arguments)
+    attention.reference(*want, causal=True)
+    program = copy_program(attention.compile(*arguments, causal=True)._traced)
+    simplify(program)
+    schedule, every = Schedule(groups=2, overlap=True), passes.PLACING + passes.SCHEDULING
+    for each in every[: every.index(passes.split_roles)]:
+        passes.run([each], program, schedule, rd.machine("h100"))
+        got = copies(arguments)
+        run_in_sequence(program, got)
+        for index in 3, 4:
+            np.testing.assert_allclose(got[index], want[index], atol=5e-3, err_msg=each.__name__)
