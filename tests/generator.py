@@ -64,6 +64,8 @@ class Writer:
             [
                 f"acc += {self.product()}",
                 f"acc += {self.product()}",
+                f"acc += {self.product()} + {self.product()}",
+                f"{t} = {u} + {self.product()} + {self.product()}",
                 f"acc = clip(acc) * clip(row) + {self.product()}",
                 f"{t} = {self.product()}",
                 f"{t} = clip({u} + {self.product()})",

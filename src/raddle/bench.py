@@ -52,7 +52,7 @@ def normal(*shape: int) -> Any:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
-def cudnn_attention(q: Any, k: Any, v: Any, causal: bool = False) -> Any:
+def cudnn_attention(q: Any, k: Any, v: Any, causal: bool) -> Any:
     """Takes and returns [batch, heads, length, dim]."""
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
@@ -68,12 +68,13 @@ def _matmul_cases() -> Iterator[Case]:
 def _attention_cases() -> Iterator[Case]:
     for dim, length in ATTENTION_SHAPES:
         inputs = [normal(TOKENS // length, length, CHANNELS // dim, dim) for _ in range(3)]
+        q, k, v = (x.transpose(1, 2) for x in inputs)
         for causal in False, True:
             yield Case(
                 f"dim {dim}, length {length}, {'causal' if causal else 'full'}",
                 4 * TOKENS * CHANNELS * length / (1 + causal),
                 functools.partial(ops.attention, *inputs, causal),
-                functools.partial(cudnn_attention, *(x.transpose(1, 2) for x in inputs), causal),
+                functools.partial(cudnn_attention, q, k, v, causal),
             )
 
 

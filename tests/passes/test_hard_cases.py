@@ -86,7 +86,8 @@ def test_a_head_size_of_1024_is_refused_with_a_bill():
     refused(attention, qk, qk, v, v, None, 0.25, causal=False, saying=bill, at="@rd.kernel")
 
 
-def test_a_staged_store_is_clipped_at_a_ragged_edge(device):
-    c = blank(104, 136, dtype=rd.bfloat16)[:100, :131]
-    plan = device.check(matmul, small(100, 64), small(64, 136)[:, :131], c)
-    assert plan.schedule["staging"]
+@pytest.mark.parametrize("columns", [120, 131])
+def test_nothing_past_a_ragged_edge_is_read_or_written(device, columns):
+    c = blank(104, 136, dtype=rd.bfloat16)[:100, :columns]
+    plan = device.check(matmul, small(104, 72)[:100, :67], small(136, 72).T[:67, :columns], c)
+    assert bool(plan.schedule["staging"]) == (columns % 8 == 0)

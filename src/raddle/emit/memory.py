@@ -163,9 +163,8 @@ def copy(w: Writer, op: Op) -> None:
             valid = all_of([f"i < {tile.size}", *access.within(at)])
             w.line(f"{access.stored} v[{_IN_FLIGHT}];")
             w.line(f"EACH(j, {_IN_FLIGHT}) {{ {index} v[j] = {valid} ? *({access.at(at)}) : 0; }}")
-            w.line(
-                f"EACH(j, {_IN_FLIGHT}) {{ {index} if (i < {tile.size}) {w.in_panels(tile, access.stored, at)} = v[j]; }}"
-            )
+            target = w.in_panels(tile, access.stored, at)
+            w.line(f"EACH(j, {_IN_FLIGHT}) {{ {index} if (i < {tile.size}) {target} = v[j]; }}")
 
 
 def _runs_in(source: Value, tile: Value) -> _Runs:

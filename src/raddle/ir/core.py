@@ -72,6 +72,7 @@ class Storage:
 
     inner: int | None
     aligned: bool
+    ends_aligned: bool = False  # they end on such boundaries too
 
 
 @dataclass(eq=False)
@@ -83,17 +84,18 @@ class Array:
     dtype: DType
     sizes: list[Value]
     example: Storage
-    storage_matters: bool = False
+    asked: set[str] = field(default_factory=set)
 
-    def storage(self) -> Storage:
-        self.storage_matters = True
+    def storage(self, *others: str) -> Storage:
+        """The plan now depends on `inner`, `aligned` and these other fields."""
+        self.asked |= {"inner", "aligned", *others}
         return self.example
 
     def mismatch(self, shape: Shape, storage: Storage) -> str | None:
         for axis, (size, given) in enumerate(zip(self.sizes, shape)):
             if size.literal not in (None, given):
                 return f"axis {axis} of {self.name} had size {size.literal}, not {given}"
-        if self.storage_matters and storage != self.example:
+        if any(getattr(storage, key) != getattr(self.example, key) for key in self.asked):
             return f"{self.name} had another contiguous axis or alignment"
         return None
 

@@ -14,6 +14,7 @@ from raddle.compiled import MAX_REMEMBERED, Kernel
 from raddle.ir.types import HALVES, DType, Shape
 from raddle.plan import Plan
 from raddle.runtime.arguments import View, describe, device_of, fingerprint, spec
+from raddle.runtime.device import device
 
 Run = Callable[[Sequence[Any], list[int]], Any]  # takes the input arrays and their addresses
 
@@ -41,21 +42,17 @@ def check_halves(**views: View) -> None:
 
 
 def _allocator(view: View, like: View) -> Callable[[], Any]:
+    """On a GPU, it allocates on the current one."""
     if like.library == "torch":
         torch = sys.modules["torch"]
-        device = torch.device("cpu") if like.gpu is None else torch.device("cuda", like.gpu)
-        dtype = getattr(torch, view.dtype.name)
-        return functools.partial(torch.empty_strided, view.shape, view.strides, dtype=dtype, device=device)
+        # What torch's own compiled code allocates with, in half the time of torch.empty_strided.
+        make = getattr(torch._C._dynamo.guards, f"_empty_strided_{'cpu' if like.gpu is None else 'cuda'}")
+        return functools.partial(make, view.shape, view.strides, getattr(torch, view.dtype.name))
     strides = tuple(step * view.dtype.itemsize for step in view.strides)
     if like.library == "numpy":
         return lambda: np.ndarray(view.shape, view.dtype, np.empty(view.reach[1], np.uint8), 0, strides)
     cupy = sys.modules["cupy"]
-
-    def allocate() -> Any:
-        with cupy.cuda.Device(like.gpu):
-            return cupy.ndarray(view.shape, view.dtype, cupy.cuda.alloc(view.reach[1]), strides)
-
-    return allocate
+    return lambda: cupy.ndarray(view.shape, view.dtype, cupy.cuda.alloc(view.reach[1]), strides)
 
 
 class Operation:
@@ -133,7 +130,7 @@ def _runner(recipe: Recipe, count: int, results: Any, gpu: int | None) -> Run:
 
     if gpu is None:
         return simulate
-    launches = []
+    target, launches = device(gpu), []
     for kernel, given, constants in recipe.launches:
         described = [
             replace(x, library=like.library, gpu=gpu) if isinstance(x, View) else describe("", x) for x in given
@@ -145,6 +142,9 @@ def _runner(recipe: Recipe, count: int, results: Any, gpu: int | None) -> Run:
     address = sys.modules["torch"].Tensor.data_ptr if like.library == "torch" else operator.attrgetter("data.ptr")
 
     def run(inputs: Sequence[Any], pointers: list[int]) -> Any:
+        if not target.is_current():
+            with target.current():
+                return run(inputs, pointers)
         made = []
         for allocate in allocators:
             made.append(array := allocate())

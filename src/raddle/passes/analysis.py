@@ -149,6 +149,8 @@ def copy_engine_obstacle(op: Op) -> str | None:
         return f"neither axis of the tile is contiguous in {array.name}"
     if not storage.aligned:
         return f"the rows of {array.name} do not all start on 16-byte boundaries, in rising order"
+    if op.kind == "store" and not array.storage("ends_aligned").ends_aligned:
+        return f"the copy engine would write past the ends of the rows of {array.name}, up to a 16-byte boundary"
     if factor(window.starts(op)[storage.inner]) * array.dtype.itemsize % 16:
         return f"the tile may start off a 16-byte boundary along axis {storage.inner} of {array.name}"
     return None

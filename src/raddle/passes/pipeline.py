@@ -119,7 +119,9 @@ def _best_cut(loop: Op, machine: Machine, spare: int) -> _Cut | None:
             if fetches and all(user in late for user in body.ops if op in before[user]):
                 late.add(op)
         cut = _Cut(loop, late)
-        candidates.append((cut, cut.steady_body(machine)))
+        # The next step's first product would overwrite an accumulator that was left in flight at the cut.
+        if not any(x.op in issues and x.op not in late for op in issues if op in late for x in op.args[2:]):
+            candidates.append((cut, cut.steady_body(machine)))
     best, best_body, allowed = None, body, register_need(body) + max(spare, 0)
     for choice, candidate in candidates:
         faster = step_cycles(candidate, machine) <= _WORTHWHILE * step_cycles(best_body, machine)

@@ -36,7 +36,9 @@ class View:
         inner = max((axis for axis, step in steps.items() if step == 1), default=None if last in steps else last)
         offsets = [step * self.dtype.itemsize for axis, step in steps.items() if axis != inner]
         aligned = (0 in self.shape or self.pointer % 16 == 0) and all(x >= 0 and x % 16 == 0 for x in offsets)
-        return Storage(inner, inner is not None and aligned)
+        if inner is None or inner < 0:
+            return Storage(None, False)
+        return Storage(inner, aligned, self.shape[inner] * self.dtype.itemsize % 16 == 0)
 
     def steps(self) -> dict[int, int]:
         return {} if 0 in self.shape else {axis: step for axis, step in enumerate(self.strides) if self.shape[axis] > 1}

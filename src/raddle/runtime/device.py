@@ -57,6 +57,9 @@ class Device:
             driver.cuThreadExchangeStreamCaptureMode(mode)
             driver.cuCtxPopCurrent()
 
+    def is_current(self) -> bool:
+        return bool(driver.cuCtxGetCurrent()[1] == self.context)
+
     def function(self, cubin: bytes, entry: str, scratchpad_bytes: int) -> Any:
         """Loaded for good, since a captured graph may outlive the plan."""
         with self.lock, self.current():
@@ -83,9 +86,9 @@ class Device:
 
     def counter(self, stream: int) -> int:
         """A work counter that no concurrent launch has: the stream's, or for a captured launch a new one."""
-        if driver.cuStreamIsCapturing(stream)[1]:
+        if stream and driver.cuStreamIsCapturing(stream)[1]:  # the default stream cannot be captured
             return self.zeroed()
-        identity = int(driver.cuStreamGetId(stream)[1] or 0)  # the launch reports a bad stream
+        identity = int(driver.cuStreamGetId(stream)[1] or 0) if stream else -1  # the launch reports a bad stream
         return self.counters.get(identity) or self.counters.setdefault(identity, self.zeroed())
 
     @functools.cached_property

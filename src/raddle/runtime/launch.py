@@ -19,7 +19,7 @@ from raddle.runtime.arguments import Described, View, describe
 from raddle.runtime.device import Device, checked, device
 
 _SCALARS: dict[DType, Any] = {float32: ctypes.c_float, int32: ctypes.c_int32, boolean: ctypes.c_bool}
-_current_context, _repoint, _launch = driver.cuCtxGetCurrent, driver.cuTensorMapReplaceAddress, driver.cuLaunchKernel
+_repoint, _launch = driver.cuTensorMapReplaceAddress, driver.cuLaunchKernel
 
 
 class Launcher:
@@ -36,7 +36,7 @@ class Launcher:
     ) -> None:
         self.program, self.source, self.device, self.count_blocks = program, source, device, blocks
         self.function = device.function(cubin, source.entry, program.scratchpad_bytes)
-        self.context, self.threads, self.shared = device.context, 32 * program.warps, program.scratchpad_bytes
+        self.threads, self.shared = 32 * program.warps, program.scratchpad_bytes
         view = next(view for view in described if isinstance(view, View))
         self.stream: Callable[[], int] = lambda: 0
         if view.library == "torch":
@@ -51,6 +51,7 @@ class Launcher:
         self.table_address = ctypes.addressof(self.table)
         self.moves: list[tuple[int, Callable[[int], object]]] = []  # how to point a parameter at an argument
         self.scalars: list[tuple[int, Any]] = []
+        self.pointers: Sequence[int] = [-1] * len(described)  # of the last launch
         self.blocks, self.counter, self.stuck = 0, None, None
         with device.current():
             for parameter, address in zip(source.parameters, addresses):
@@ -72,9 +73,12 @@ class Launcher:
                     word.value = (argument.shape if parameter.kind == "size" else argument.strides)[parameter.axis]
 
     def __call__(self, pointers: Sequence[int], arguments: Sequence[Any]) -> None:
+        if not self.device.is_current():
+            with self.device.current():
+                return self(pointers, arguments)
         with self.lock:
             self.set_scalars(arguments)
-            self.launch(pointers)
+            return self.launch(pointers)
 
     def set_scalars(self, arguments: Sequence[Any]) -> None:
         self.blocks = self.count_blocks(arguments)
@@ -86,18 +90,18 @@ class Launcher:
     def take_pointers_from(self, places: Sequence[int]) -> None:
         """From now on, argument i's address is `pointers[places[i]]`."""
         self.moves = [(places[index], move) for index, move in self.moves]
+        self.pointers = [-1] * (max(places) + 1)
 
     def launch(self, pointers: Sequence[int]) -> None:
-        """With the scalars that were last set. Every microsecond here counts."""
-        if _current_context()[1] != self.context:
-            with self.device.current():
-                return self.launch(pointers)
+        """With the scalars that were last set, on the current device. Every microsecond here counts."""
         if not self.blocks:
             return None
         stream = self.stream()
         with self.lock:
+            previous, self.pointers = self.pointers, pointers
             for index, move in self.moves:
-                move(pointers[index])
+                if pointers[index] != previous[index]:
+                    move(pointers[index])
             if self.counter is not None:
                 self.counter.value = self.device.counter(stream)
             outcome = _launch(

@@ -16,6 +16,7 @@ import numpy as np
 
 from raddle.errors import SimulationError
 from raddle.ir.core import Block, Channel, Op, Program, Role
+from raddle.ir.edit import flights
 from raddle.ir.types import Data
 from raddle.simulate.hardware import Reference, ThreadBlock
 from raddle.simulate.sequential import Interpreter, Steps, count_items
@@ -37,10 +38,11 @@ class _Launch:
 class _Thread(Interpreter):
     """One role of one block."""
 
-    def __init__(self, launch: _Launch, block: ThreadBlock, cluster_id: int, role: Role) -> None:
+    def __init__(self, launch: _Launch, block: ThreadBlock, cluster_id: int, role: Role, body: Block) -> None:
         super().__init__(launch.program, launch.arguments)
         self.launch, self.home, self.role = launch, block, role
         self.identity = {"cluster_id": cluster_id, "clusters": launch.clusters, "rank": block.rank}
+        self.aliases = {value: web[0] for web in flights(body) for value in web}  # they share registers
         self.uses: Counter[tuple[str, Channel]] = Counter()
         self.products: deque[_Product] = deque()  # not yet awaited
         self.queue: deque[Callable[[], None]] = deque()  # of the matrix unit, which works in order
@@ -137,7 +139,7 @@ def run_concurrently(program: Program, arguments: Sequence[Any], seed: int) -> N
         cluster: list[ThreadBlock] = [None] * program.cluster  # type: ignore[list-item]
         cluster[:] = [ThreadBlock(program, rank, cluster) for rank in range(program.cluster)]
         for block, role in itertools.product(cluster, program.find("role")):
-            thread = _Thread(launch, block, cluster_id, role.attrs["role"])
+            thread = _Thread(launch, block, cluster_id, role.attrs["role"], role.body)
             threads[thread] = thread.block(Block(ops=setup + role.body.ops))
     pace = {thread: chance.choice((1, 4, 16)) for thread in threads}  # some roles race ahead and some lag
     with np.errstate(all="ignore"):

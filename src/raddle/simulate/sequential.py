@@ -17,18 +17,19 @@ Steps: TypeAlias = Iterator[tuple[Callable[[], bool], Op]]
 class Interpreter:
     def __init__(self, program: Program, arguments: Sequence[Any]) -> None:
         self.arguments = arguments
+        self.aliases: dict[Value, Value] = {}
         self.values: dict[Value, Any] = {x: x.dtype.type(arguments[i]) for i, x in program.scalars.items()}
         for array in program.arrays:
             self.values.update(zip(array.sizes, map(np.int32, arguments[array.index].shape)))
 
     def get(self, value: Value) -> Any:
-        return self.values[value] if value.literal is None else value.literal
+        return self.values[self.aliases.get(value, value)] if value.literal is None else value.literal
 
     def all(self, values: Sequence[Value]) -> list[Any]:
         return [self.get(value) for value in values]
 
     def set(self, values: Sequence[Value], data: Sequence[Any]) -> None:
-        self.values.update(zip(values, data))
+        self.values.update(zip(map(self.aliases.get, values, values), data))
 
     def block(self, block: Block, params: Sequence[Any] = ()) -> Steps:
         self.set(block.params, params)
