@@ -1,5 +1,6 @@
 """`@rd.kernel`: from a call to a plan, and on to the GPU or the simulator."""
 
+import dataclasses
 import functools
 import inspect
 import threading
@@ -10,6 +11,7 @@ from typing import Any
 from raddle import machines
 from raddle.errors import CompileError, Position
 from raddle.ir.core import Program
+from raddle.language.rewrite import remember_source
 from raddle.language.trace import Example, trace
 from raddle.passes.schedule import Schedule
 from raddle.plan import Plan
@@ -30,6 +32,8 @@ def frozen(x: Any) -> Any:
         return type(x), *((key, frozen(item)) for key, item in x.items())
     if isinstance(x, tuple | list):
         return type(x), *map(frozen, x)
+    if dataclasses.is_dataclass(x) and not isinstance(x, type):
+        return type(x), *(frozen(getattr(x, field.name)) for field in dataclasses.fields(x))
     try:
         hash(x)
     except TypeError:
@@ -56,6 +60,7 @@ class Kernel:
         self._launches: dict[Any, Launch] = {}
         self._lock = threading.RLock()
         functools.update_wrapper(self, function)
+        remember_source(function)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
         """Runs on the arrays' GPU, on their library's current stream, or in the simulator if they are on the CPU."""

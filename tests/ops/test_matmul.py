@@ -94,3 +94,13 @@ def test_error_is_within_half_again_of_cublas(m, n, k, dtype, record_property):
     ours, theirs = (float((c - want).norm()) for c in (rd.ops.matmul(a, b), a @ b))
     record_property("error_ratio", ours / theirs)
     assert ours <= 1.5 * theirs
+
+
+@pytest.mark.gpu
+def test_calls_that_differ_only_in_strides_type_or_alignment():
+    import torch
+
+    memory = torch.randint(-2, 3, (64 * 64 + 8,), device="cuda").bfloat16()
+    plain, shifted = memory[:-8].view(64, 64), memory[1:-7].view(64, 64)
+    for a in (plain, plain, plain.T, shifted, plain.half(), plain) * 2:
+        assert torch.equal(rd.ops.matmul(a, a), a @ a)

@@ -78,7 +78,7 @@ def elementwise(w: Writer, op: Op) -> None:
 def _against_coordinates(w: Writer, op: Op, r: str, c: str) -> list[str] | None:
     """Comparing coordinates with a bound takes no registers for them if both count from the thread's first."""
     for side, tile in enumerate(op.args if op.kind in ("lt", "le") else ()):
-        if (tile.source.args[0] if tile.kind == "reshape" else tile).kind == "arange":
+        if tile.shape and (tile.source.args[0] if tile.kind == "reshape" else tile).kind == "arange":
             first, bound = w.element(tile, "0", "0"), f"max({w.element(op.args[1 - side], r, c)}, -1)"
             spread = tile.registers.spread(tile.shape, tile.shape.index(tile.size))
             step = w.coordinate(spread, tile.size, c if spread is tile.registers.across else r, "step(")

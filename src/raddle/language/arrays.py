@@ -4,6 +4,7 @@ import operator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from raddle.errors import CompileError
 from raddle.ir.core import Array, Value, Window
 from raddle.ir.types import DType
 from raddle.language.context import current, refuse
@@ -54,14 +55,15 @@ class ArrayArgument:
     def __iter__(self) -> NoReturn:
         refuse(f"cannot iterate over the array {self._array.name}; loop over a range and index it")
 
-    def __bool__(self) -> NoReturn:
-        self.explain()
+    def explain(self, *_: Any) -> NoReturn:
+        refuse(f"{self._array.name} is an array; index it to load a tile, or use its .shape")
 
-    def explain(self) -> NoReturn:
-        refuse(f"{self._array.name} is an array; index it to load a tile")
+    __bool__ = __len__ = __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __radd__ = __rmul__ = explain
 
     def _window(self, index: Any) -> tuple[Window, list[Value]]:
         items = list(index) if isinstance(index, tuple) else [index]
+        if dots := [i for i, item in enumerate(items) if item is Ellipsis]:
+            items[dots[0] : dots[0] + 1] = [slice(None)] * (self.ndim - len(items) + 1)
         if len(items) > self.ndim:
             refuse(f"{self._array.name} has {self.ndim} axes, but {len(items)} indices were given")
         items += [slice(None)] * (self.ndim - len(items))
@@ -76,10 +78,11 @@ class ArrayArgument:
     def _span(item: slice, size: Tile) -> Span:
         if item.step is not None:
             refuse("a slice of an array cannot have a step; pass a strided view of the array")
-        if isinstance(item.start, Tile) and item.start.value.kind in ("for", "parallel", "mul"):
+        try:
+            start = 0 if item.start is None else operator.index(item.start)
+            stop = operator.index(size if item.stop is None else item.stop)
+        except CompileError:
             refuse("a slice needs constant ends; write rd.span(start, size) for a run-time start")
-        start = 0 if item.start is None else operator.index(item.start)
-        stop = operator.index(size if item.stop is None else item.stop)
         if start < 0 or stop < 0:
             refuse("negative indices do not count from the end in a kernel; use rd.span with the array's size")
         return Span(start, as_extent(stop - start))

@@ -3,6 +3,7 @@
 import inspect
 from contextvars import ContextVar
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,11 +21,16 @@ def is_internal(file: str) -> bool:
     return file.startswith(_INTERNAL)
 
 
-def user_position() -> Position:
+def user_frame() -> FrameType:
     frame = inspect.currentframe()
     while frame is not None and is_internal(frame.f_code.co_filename):
         frame = frame.f_back
     assert frame is not None
+    return frame
+
+
+def user_position() -> Position:
+    frame = user_frame()
     return Position(frame.f_code.co_filename, frame.f_lineno)
 
 

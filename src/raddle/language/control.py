@@ -8,7 +8,7 @@ from raddle.ir.core import Block, Value
 from raddle.ir.types import boolean, int32
 from raddle.language.context import current, refuse
 from raddle.language.tiles import Tile, apply, as_index, as_value, common_type, natural_type
-from raddle.language.variables import Snapshot, Unavailable, can_carry, leaves, mapped, refilled
+from raddle.language.variables import Snapshot, Unavailable, can_carry, captured, leaves, mapped, refilled
 
 Variables = Mapping[str, Any]
 
@@ -29,6 +29,10 @@ class Range:
 
     def __iter__(self) -> Iterator[int]:
         return iter(range(self.start, self.stop, self.step))
+
+    def __reversed__(self) -> "Range":
+        steps = -((self.start - self.stop) // self.step)
+        return Range(self.start + (steps - 1) * self.step, self.start - self.step, -self.step)
 
 
 def make_range(*args: Any) -> range | Range:
@@ -197,11 +201,11 @@ def _alike(a: Any, b: Any) -> bool:
 def choose(condition: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
     """A conditional expression."""
     name = "the result"
-    branch = Branch(condition, [name], {})
+    branch = Branch(condition, [name], captured(first) | captured(second))
     if not branch.dynamic:
         return first() if branch.runs(True) else second()
-    branch.switch({name: first()})
-    (result,) = branch.merge({name: second()})
+    branch.switch({name: first(), **captured(first), **captured(second)})
+    (result,) = branch.merge({name: second(), **captured(first), **captured(second)})
     return result.explain() if isinstance(result, Unavailable) else result
 
 
@@ -246,6 +250,7 @@ def cast(builtin: type) -> Callable[..., Any]:
     return function
 
 
-def returning(enclosing: Sequence[Loop | Branch]) -> None:
+def leaving(enclosing: Sequence[Loop | Branch], statement: str) -> None:
     if any(region.dynamic for region in enclosing):
-        refuse("`return` inside a run-time loop or branch is not supported; assign to a variable and return it after")
+        advice = "assign to a variable and return it after" if statement == "return" else "check before the call"
+        refuse(f"`{statement}` inside a run-time loop or branch is not supported; {advice}")

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from raddle.ir.types import as_dtype, float32, int32
+from raddle.ir.types import as_dtype, float32, int8, int32, uint8
 from raddle.language.arrays import Span, as_extent
 from raddle.language.context import current, refuse
 from raddle.language.control import Parallel
-from raddle.language.tiles import Operand, Tile, apply, as_value, broadcast
+from raddle.language.tiles import Operand, Tile, apply, as_value, broadcast, common_type
 
 
 def parallel(*extents: Operand) -> Any:
@@ -23,7 +23,8 @@ def span(start: Operand, size: Operand, stop: "Operand | None" = None) -> Span:
 
 def cdiv(a: Any, b: Any) -> Any:
     """Division that rounds up."""
-    return -(-a // b)
+    narrow = any(isinstance(x, Tile) and x.dtype in (int8, uint8) for x in (a, b))  # where negation would wrap
+    return a // b + (a % b != 0).astype(common_type(a, b)) if narrow else -(-a // b)
 
 
 def full(shape: Any, value: Operand, dtype: Any = float32) -> Tile:

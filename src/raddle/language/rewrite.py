@@ -10,18 +10,23 @@ for k in range(n):          loop = Loop(range(n), ["k"], ["k", "acc"], locals())
 import ast
 import functools
 import inspect
-import sys
+import linecache
+import os
+import re
+import time
 from collections.abc import Callable, Iterable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from raddle.errors import CompileError, Position
 from raddle.language import control
-from raddle.language.context import is_internal, refuse
+from raddle.language.context import refuse
 from raddle.language.tiles import Tile
-from raddle.language.variables import available
+from raddle.language.variables import available, is_library
 
 HOOKS = "__raddle__"
+_STARTED = time.time()
+_sources: dict[str, str] = {}  # of the files that define kernels
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _ADVICE = {
@@ -74,7 +79,8 @@ def _expression(text: str, at: ast.AST, **parts: Any) -> Any:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self) -> None:
+    def __init__(self, qualified_name: str) -> None:
+        *_, self.owner = "", *re.findall(r"_*(\w+)\.(?!<locals>)", qualified_name)  # the class around the function
         self.regions: list[str] = []  # the loops and branches around this point, in this function
         self.count = 0
 
@@ -126,9 +132,17 @@ if {branch}.runs(False):
         first, second = self.statements(node.body, branch), self.statements(node.orelse, branch)
         return _template(text, node, TEST=self.visit(node.test), FIRST=first, SECOND=second)
 
-    def visit_Return(self, node: ast.Return) -> Any:
+    def visit_Return(self, node: ast.Return | ast.Raise) -> Any:
         regions = ", ".join(region for region in self.regions if region != "None")
-        return [*_template(f"HOOKS.returning([{regions}])", node), self.generic_visit(node)]
+        check = _template(f"HOOKS.leaving([{regions}], {type(node).__name__.lower()!r})", node)
+        return [*check, self.generic_visit(node)]
+
+    visit_Raise = visit_Return
+
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        if self.owner and node.attr.startswith("__") and not node.attr.endswith("__"):
+            node.attr = f"_{self.owner}{node.attr}"  # as Python does inside a class
+        return self.generic_visit(node)
 
     def visit_Assign(self, node: ast.Assign) -> Any:
         names = _assigned(node.targets)
@@ -178,11 +192,27 @@ if {branch}.runs(False):
         return _expression("HOOKS.refuse('`:=` is not supported in a kernel; assign in a statement')", node)
 
 
+def remember_source(function: FunctionType) -> None:
+    """Reads the function's file now, since it may be edited before the first call."""
+    file = function.__code__.co_filename
+    linecache.checkcache(file)
+    _sources[file] = "".join(linecache.getlines(file, function.__globals__))
+
+
+def _holds(outer: CodeType, code: CodeType) -> bool:
+    return outer == code or any(_holds(const, code) for const in outer.co_consts if isinstance(const, CodeType))
+
+
 def _definition(code: CodeType) -> ast.FunctionDef | ast.Lambda | None:
+    file = code.co_filename
     try:
-        tree = ast.parse("".join(inspect.findsource(code)[0]))
+        tree = ast.parse(_sources.get(file) or "".join(inspect.findsource(code)[0]))
     except (OSError, SyntaxError):
         return None
+    edited = os.path.isfile(file) and os.path.getmtime(file) > _STARTED
+    if edited and not _holds(compile(tree, file, "exec", dont_inherit=True), code):
+        reason = f"this file has changed since {code.co_name} was imported; import it again"
+        raise CompileError(reason, Position(file, code.co_firstlineno))
     spots = [(line, column) for line, _, column, end in code.co_positions() if line and column is not None and end]
     found: list[ast.FunctionDef | ast.Lambda] = []
     for node in ast.walk(tree):
@@ -202,7 +232,7 @@ def _rewritten_code(code: CodeType, file: str) -> CodeType | None:
     if isinstance(node, ast.FunctionDef):
         node.decorator_list, node.returns = [], None
     node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
-    definition = _Rewriter().visit(node)
+    definition = _Rewriter(code.co_qualname).visit(node)
     if isinstance(node, ast.Lambda):
         definition = ast.copy_location(ast.Expr(definition), node)
     # The outer function never runs. It makes the names that the original closes over free variables here too.
@@ -253,10 +283,10 @@ def _callee(function: Any) -> Any:
     if not isinstance(function, FunctionType):
         method = inspect.getattr_static(type(function), "__call__", None)
         return MethodType(_callee(method), function) if isinstance(method, FunctionType) else function
-    package, code = function.__globals__.get("__name__", "").partition(".")[0], function.__code__
-    if package in (*sys.stdlib_module_names, "numpy", "torch") or is_internal(code.co_filename):
-        return function
-    return function if HOOKS in code.co_freevars else rewritten(function) or function
+    module = function.__globals__.get("__name__", "")
+    if module in ("raddle.compiled", "raddle.ops.operation") and function.__name__ == "__call__":
+        refuse("a kernel cannot launch a kernel or an op; share tile code through a plain Python function")
+    return function if is_library(module) or HOOKS in function.__code__.co_freevars else rewritten(function) or function
 
 
 def _label(names: list[str], items: list[Any]) -> None:
@@ -266,7 +296,7 @@ def _label(names: list[str], items: list[Any]) -> None:
 
 
 _HOOKS = SimpleNamespace(
-    **{name: getattr(control, name) for name in ("Loop", "Branch", "choose", "both", "either", "negate", "returning")},
+    **{name: getattr(control, name) for name in ("Loop", "Branch", "choose", "both", "either", "negate", "leaving")},
     available=available,
     callee=_callee,
     label=_label,

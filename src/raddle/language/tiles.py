@@ -17,7 +17,7 @@ Operand: TypeAlias = "Tile | int | float"
 
 
 def is_operand(x: object) -> bool:
-    return isinstance(x, Tile | numbers.Real | np.bool_)
+    return isinstance(x, Tile | numbers.Real | np.generic) and not isinstance(x, np.flexible | np.complexfloating)
 
 
 def natural_type(x: Any) -> DType:
@@ -197,9 +197,9 @@ class Tile:
 
     def _reduce(self, kind: str, axis: int | None, keepdims: bool) -> Tile:
         rank, build = len(self.shape), current().build
-        if axis is not None and not (isinstance(axis, int) and -rank <= axis < rank):
+        if axis is not None and not (isinstance(axis, int | np.integer) and -rank <= axis < rank):
             refuse(f"{self!r} has no axis {axis}")
-        axes = range(rank) if axis is None else [axis % rank]
+        axes = range(rank) if axis is None else [int(axis) % rank]
         value = as_value(self, float32 if self.dtype in FLOATS else int32)
         for each in reversed(axes):
             if value.shape[each] > 1:
@@ -210,7 +210,8 @@ class Tile:
     def __bool__(self) -> bool:
         if self.value.literal is None:
             refuse(
-                f"Python cannot decide on {self!r} here; use `if` in a function whose source is in a file, or rd.where"
+                f"Python cannot decide on {self!r} here, in an `assert`, an `in`, a comparison of tuples or a function "
+                "with no source file; check sizes before the call, and branch by `if` on a scalar or by rd.where"
             )
         return bool(self.value.literal)
 

@@ -55,6 +55,8 @@ def machine(which: "str | os.PathLike[str] | Machine") -> Machine:
     """The machine with this name, or the one that this TOML file describes."""
     if isinstance(which, Machine):
         return which
+    if not isinstance(which, str | os.PathLike):
+        raise TypeError(f"a machine is a name, a TOML file's path or an rd.machine, not {type(which).__name__}")
     if which in _shipped():
         return _shipped()[str(which)]
     if Path(which).is_file():

@@ -1,5 +1,6 @@
-import math
 import numbers
+
+import numpy as np
 
 from raddle.ir.types import float32
 from raddle.kernels.attention import attention as kernel
@@ -7,6 +8,7 @@ from raddle.ops.operation import Recipe, check_halves, operation
 from raddle.runtime.arguments import View
 
 _TILES = {64: (192, 128), 128: (128, 128), 256: (128, 64)}  # queries and keys, by head size
+_LARGEST_SCALE = 1e30
 
 
 @operation(arrays=3)
@@ -40,8 +42,10 @@ def attention(
     if not isinstance(scale, numbers.Real | None):
         raise TypeError(f"scale must be a number or None, not {type(scale).__name__}")
     scale = dim**-0.5 if scale is None else float(scale)
-    if not math.isfinite(scale):
-        raise ValueError(f"scale must be finite, not {scale}")
+    if not abs(scale) <= _LARGEST_SCALE:
+        raise ValueError(f"scale must be finite, and at most {_LARGEST_SCALE:g} in size, not {scale}")
+    if not isinstance(causal, numbers.Integral | np.bool_) or causal not in (0, 1):
+        raise TypeError(f"causal must be True or False, not this {type(causal).__name__}")
     out = recipe.empty(q.shape, q.dtype)
     lse = recipe.empty((batch, heads, length), float32) if return_lse else None
     rows, keys = _TILES[dim]

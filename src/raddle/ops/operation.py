@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -17,6 +18,10 @@ from raddle.runtime.arguments import View, describe, device_of, fingerprint, spe
 from raddle.runtime.device import device
 
 Run = Callable[[Sequence[Any], list[int]], Any]  # takes the input arrays and their addresses
+Prepared = tuple[
+    Run, Callable[..., bool] | None
+]  # and whether tensors have the shapes, strides and types that it is for
+_COUNT, _ADDRESS = operator.methodcaller("numel"), operator.methodcaller("data_ptr")
 
 
 class Recipe:
@@ -64,22 +69,39 @@ class Operation:
         parameters = list(inspect.signature(function).parameters.values())[1:]
         self.__signature__ = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
         self._names = [parameter.name for parameter in parameters[:arrays]]
-        self._prepared: dict[Any, Run] = {}
+        self._prepared: dict[Any, Prepared] = {}
+        self._likely: dict[Any, Prepared] = {}  # the last for aligned tensors with these numbers of elements
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
+        """Torch checks its tensors against a guess in half the time that their fingerprint takes."""
+        inputs, glance = arguments[: self._arrays], None
+        try:
+            glance = (*map(_COUNT, inputs), *arguments[self._arrays :], *options.items())
+            run, fits = self._likely[glance]
+        except (AttributeError, KeyError, TypeError):
+            return self._look_up(glance, arguments, options)
+        if fits and fits(*inputs) and math.gcd(16, *(pointers := list(map(_ADDRESS, inputs)))) == 16:
+            return run(inputs, pointers)
+        return self._look_up(glance, arguments, options)
+
+    def _look_up(self, glance: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         if len(arguments) < self._arrays:
+            glance = None
             bound = self.__signature__.bind(*arguments, **options)
             arguments, options = bound.args, bound.kwargs
         inputs = arguments[: self._arrays]
         key, pointers = fingerprint(inputs)
         known = (*key, *arguments[self._arrays :], *options.items())
         try:
-            run = self._prepared[known]
+            prepared = self._prepared[known]
         except (KeyError, TypeError):
-            run = None
-        return (run or self._prepare(known, arguments, options))(inputs, pointers)
+            prepared = None
+        run, fits = prepared = prepared or self._prepare(known, arguments, options)
+        if fits and glance:
+            self._likely[glance] = prepared
+        return run(inputs, pointers)
 
-    def _prepare(self, known: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Run:
+    def _prepare(self, known: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Prepared:
         recipe, results = self._recipe(arguments, options)
         gpu = device_of(self._names, recipe.views)
         run = _runner(recipe, self._arrays, results, gpu)
@@ -87,9 +109,15 @@ class Operation:
             run = functools.partial(_without_gradients, run)
         if len(self._prepared) >= MAX_REMEMBERED:
             self._prepared.clear()
-        if gpu is not None:
-            self._prepared[known] = run
-        return run
+            self._likely.clear()
+        if gpu is None:
+            return run, None
+        fits, views = None, recipe.views[: self._arrays]
+        if all(view.library == "torch" and view.pointer % 16 == 0 for view in views):
+            guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards
+            fits = guards(*arguments[: self._arrays], dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        self._prepared[known] = run, fits
+        return run, fits
 
     def plan(self, *arguments: Any, machine: Any = "h100", schedule: Any = None, **options: Any) -> Plan:
         """The plan of the op's main kernel for these arguments, which may be `rd.spec`s."""

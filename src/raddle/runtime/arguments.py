@@ -83,7 +83,7 @@ class View:
 
 def spec(shape: Sequence[int], dtype: Any) -> View:
     """A contiguous array's shape and type, to compile for in place of the array."""
-    sizes = tuple(map(operator.index, shape))
+    sizes = tuple(map(operator.index, np.ravel(shape)))
     if any(size < 0 for size in sizes):
         raise ValueError(f"a shape has no negative sizes: {sizes}")
     return View(sizes, as_dtype(dtype), tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))))
