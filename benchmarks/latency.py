@@ -44,4 +44,5 @@ with tempfile.TemporaryDirectory() as os.environ["RADDLE_CACHE"]:
                 rd.ops.attention,
                 lambda n, dim=dim, causal=causal: (*(normal(1, n, 2, dim) for _ in range(3)), causal),
             )
+    print(f"torch.add: warm {warm_microseconds(torch.add, [(normal(128, 64), normal(128, 64))] * 2):.1f} us")
     report("the matmul kernel itself", matmul, lambda n: (normal(n, 64), normal(64, 64), normal(n, 64)))

@@ -18,10 +18,10 @@ from raddle.runtime.arguments import View, describe, device_of, fingerprint, spe
 from raddle.runtime.device import device
 
 Run = Callable[[Sequence[Any], list[int]], Any]  # takes the input arrays and their addresses
-Prepared = tuple[
-    Run, Callable[..., bool] | None
-]  # and whether tensors have the shapes, strides and types that it is for
-_COUNT, _ADDRESS = operator.methodcaller("numel"), operator.methodcaller("data_ptr")
+# Whether tensors have a call's shapes, strides and types; how to get their addresses; its other arguments; its launches.
+Guess = tuple[Callable[..., bool], Callable[[Any], int], Any, Run]
+Prepared = tuple[Run, list[Guess]]
+_GUESSES = 4
 
 
 class Recipe:
@@ -70,54 +70,42 @@ class Operation:
         self.__signature__ = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
         self._names = [parameter.name for parameter in parameters[:arrays]]
         self._prepared: dict[Any, Prepared] = {}
-        self._likely: dict[Any, Prepared] = {}  # the last for aligned tensors with these numbers of elements
+        self._recent: list[Guess] = []
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        """Torch checks its tensors against a guess in half the time that their fingerprint takes."""
-        inputs, glance = arguments[: self._arrays], None
-        try:
-            glance = (*map(_COUNT, inputs), *arguments[self._arrays :], *options.items())
-            run, fits = self._likely[glance]
-        except (AttributeError, KeyError, TypeError):
-            return self._look_up(glance, arguments, options)
-        if fits and fits(*inputs) and math.gcd(16, *(pointers := list(map(_ADDRESS, inputs)))) == 16:
-            return run(inputs, pointers)
-        return self._look_up(glance, arguments, options)
-
-    def _look_up(self, glance: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
-        if len(arguments) < self._arrays:
-            glance = None
+        """Torch checks its tensors against a guess in a fraction of the time that their fingerprint takes."""
+        inputs, rest = arguments[: self._arrays], (*arguments[self._arrays :], *options.items())
+        for fits, address, expected, run in self._recent if len(inputs) == self._arrays else ():
+            if fits(*inputs) and math.gcd(16, *(pointers := [*map(address, inputs)])) == 16 and rest == expected:
+                return run(inputs, pointers)
+        if len(inputs) < self._arrays:
             bound = self.__signature__.bind(*arguments, **options)
-            arguments, options = bound.args, bound.kwargs
-        inputs = arguments[: self._arrays]
+            return self(*bound.args, **bound.kwargs)
         key, pointers = fingerprint(inputs)
-        known = (*key, *arguments[self._arrays :], *options.items())
         try:
-            prepared = self._prepared[known]
+            prepared = self._prepared[*key, rest]
         except (KeyError, TypeError):
             prepared = None
-        run, fits = prepared = prepared or self._prepare(known, arguments, options)
-        if fits and glance:
-            self._likely[glance] = prepared
+        run, guess = prepared or self._prepare(key, rest, arguments, options)
+        self._recent = [*guess, *self._recent][:_GUESSES]
         return run(inputs, pointers)
 
-    def _prepare(self, known: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Prepared:
+    def _prepare(self, key: list[Any], rest: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Prepared:
         recipe, results = self._recipe(arguments, options)
-        gpu = device_of(self._names, recipe.views)
+        gpu, inputs = device_of(self._names, recipe.views), arguments[: self._arrays]
         run = _runner(recipe, self._arrays, results, gpu)
-        if any(getattr(x, "requires_grad", False) for x in arguments[: self._arrays]):
+        if any(getattr(x, "requires_grad", False) for x in inputs):
             run = functools.partial(_without_gradients, run)
+        if gpu is None:
+            return run, []
+        guess: list[Guess] = []
+        if all(view.library == "torch" and view.pointer % 16 == 0 for view in recipe.views[: self._arrays]):
+            torch = sys.modules["torch"]
+            guards = torch._C._dynamo.guards.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            guess.append((guards.check, torch.Tensor.data_ptr, rest, run))
         if len(self._prepared) >= MAX_REMEMBERED:
             self._prepared.clear()
-            self._likely.clear()
-        if gpu is None:
-            return run, None
-        fits, views = None, recipe.views[: self._arrays]
-        if all(view.library == "torch" and view.pointer % 16 == 0 for view in views):
-            guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards
-            fits = guards(*arguments[: self._arrays], dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        self._prepared[known] = run, fits
-        return run, fits
+        return self._prepared.setdefault((*key, rest), (run, guess))
 
     def plan(self, *arguments: Any, machine: Any = "h100", schedule: Any = None, **options: Any) -> Plan:
         """The plan of the op's main kernel for these arguments, which may be `rd.spec`s."""

@@ -19,7 +19,7 @@ from raddle.runtime.arguments import Described, View, describe
 from raddle.runtime.device import Device, checked, device
 
 _SCALARS: dict[DType, Any] = {float32: ctypes.c_float, int32: ctypes.c_int32, boolean: ctypes.c_bool}
-_repoint, _launch = driver.cuTensorMapReplaceAddress, driver.cuLaunchKernel
+_launch = driver.cuLaunchKernel
 
 
 class Launcher:
@@ -49,19 +49,18 @@ class Launcher:
         addresses = [start + 128 * i for i in range(len(source.parameters))]
         self.table = (ctypes.c_void_p * len(addresses))(*addresses)
         self.table_address = ctypes.addressof(self.table)
-        self.moves: list[tuple[int, Callable[[int], object]]] = []  # how to point a parameter at an argument
+        self.moves: list[tuple[int, ctypes.c_int64]] = []  # each argument, and a word that holds its address
         self.scalars: list[tuple[int, Any]] = []
-        self.pointers: Sequence[int] = [-1] * len(described)  # of the last launch
         self.blocks, self.counter, self.stuck = 0, None, None
         with device.current():
             for parameter, address in zip(source.parameters, addresses):
                 argument, word = described[parameter.argument], ctypes.c_int64.from_address(address)
                 if parameter.box:
-                    placed = _encode(address, parameter.box, argument, device)
+                    _encode(address, parameter.box, argument, device)
                     if 0 not in argument.shape:
-                        self.moves.append((parameter.argument, functools.partial(_repoint, placed)))
+                        self.moves.append((parameter.argument, word))
                 elif parameter.kind == "pointer":
-                    self.moves.append((parameter.argument, functools.partial(setattr, word, "value")))
+                    self.moves.append((parameter.argument, word))
                 elif parameter.kind == "scalar":
                     self.scalars.append((parameter.argument, _SCALARS[argument].from_address(address)))
                 elif parameter.kind == "counter":
@@ -89,8 +88,7 @@ class Launcher:
 
     def take_pointers_from(self, places: Sequence[int]) -> None:
         """From now on, argument i's address is `pointers[places[i]]`."""
-        self.moves = [(places[index], move) for index, move in self.moves]
-        self.pointers = [-1] * (max(places) + 1)
+        self.moves = [(places[index], word) for index, word in self.moves]
 
     def launch(self, pointers: Sequence[int]) -> None:
         """With the scalars that were last set, on the current device. Every microsecond here counts."""
@@ -98,14 +96,12 @@ class Launcher:
             return None
         stream = self.stream()
         with self.lock:
-            previous, self.pointers = self.pointers, pointers
-            for index, move in self.moves:
-                if pointers[index] != previous[index]:
-                    move(pointers[index])
+            for index, word in self.moves:
+                word.value = pointers[index]
             if self.counter is not None:
                 self.counter.value = self.device.counter(stream)
             outcome = _launch(
-                self.function, self.blocks, 1, 1, self.threads, 1, 1, self.shared, stream, self.table_address, 0
+                self.function, self.blocks, 1, 1, self.threads, 1, 1, self.shared, stream or None, self.table_address, 0
             )
         if outcome[0]:
             checked(outcome)
@@ -147,8 +143,8 @@ def _host_flags(device: Device, source: Source) -> int:
         return device.flags[source.text]
 
 
-def _encode(address: int, box: Box, view: View, device: Device) -> Any:
-    """Writes a tensor map, which points at a stand-in until a launch points it at the array."""
+def _encode(address: int, box: Box, view: View, device: Device) -> None:
+    """Writes a tensor map of a stand-in. A launch sets its first word, the address: a call of the driver costs more."""
     size, steps, empty = view.dtype.itemsize, view.steps(), 0 in view.shape
     encoded = checked(
         driver.cuTensorMapEncodeTiled(
@@ -166,4 +162,5 @@ def _encode(address: int, box: Box, view: View, device: Device) -> Any:
         )
     )
     ctypes.memmove(address, encoded.getPtr(), 128)
-    return driver.CUtensorMap(address)
+    if ctypes.c_int64.from_address(address).value != device.stand_ins[box.written]:
+        raise DeviceError("this driver's tensor maps do not start with the array's address, as Raddle needs")
