@@ -11,7 +11,7 @@ HEAD = """
 def clip(x):
     return rd.minimum(rd.maximum(x, -4.0), 4.0)
 
-def f(a, b, table, memory, out, edges, n, *, R={0}, C={1}, K={2}):
+def f(a, b, narrow, table, memory, out, edges, n, *, R={0}, C={1}, K={2}):
     for item in rd.parallel(out.shape[0]):
         def tile(array, row, column, rows, columns):
             return array[rd.span(row, rows), rd.span(column, columns)]
@@ -25,6 +25,7 @@ class Writer:
     def __init__(self, chance):
         self.chance, self.pick = chance, chance.choice
         self.sizes = self.pick([64, 64, 128, 16, 40]), self.pick([64, 64, 16, 24]), self.pick([16, 32, 64, 24])
+        self.roles = self.pick([[], [], ["p"], ["p", "q"], ["p", "q", "math"]])
         self.indices, self.budget = [], chance.randint(2, 10)
 
     def scalar(self):
@@ -38,6 +39,10 @@ class Writer:
         if self.chance.random() < 0.3:
             return f"tile({array}, {at}, {columns}, {rows}).T"
         return f"tile({array}, {at}, {rows}, {columns})"
+
+    def widened(self, rows, columns):
+        scale = self.pick(["1", f"b[{self.scalar()}, rd.span(8, {columns})]", f"tile(a, 3, 0, {rows}, 1)"])
+        return f"(tile(narrow, {self.scalar()}, {self.scalar()} * 16, {rows}, {columns}) * {scale}).astype(rd.bfloat16)"
 
     def stored(self):
         return f"memory[item, rd.span({self.scalar()} % 2 * 8, R), :]"
@@ -54,6 +59,8 @@ class Writer:
                 f"({self.load('R', 'K')} * 2) @ {self.load('K', 'C')}",
                 f"({self.load('R', 'K')} * clip(row).astype(rd.bfloat16)) @ -{self.load('K', 'C')}",
                 f"{self.load('R', 'R')} @ {self.stored()}",
+                f"{self.load('R', 'K')} @ {self.widened('K', 'C')}",
+                f"{self.widened('R', 'K')} @ {self.load('K', 'C')}",
             ]
         )
 
@@ -91,7 +98,7 @@ class Writer:
             self.budget -= 1
             kind = self.chance.random() if depth < 3 and self.budget > 0 else 1
             if kind < (0.6 if depth == 0 else 0.15):
-                index, stop = f"i{depth}", self.pick(["n", "n", f"{self.scalar()} + 1", self.scalar(), "3"])
+                index, stop = f"i{len(self.indices)}", self.pick(["n", "n", f"{self.scalar()} + 1", self.scalar(), "3"])
                 lines += [f"for {index} in range({self.pick([stop, stop, f'{stop}, 0, -1', f'0, {stop}, 2'])}):"]
                 self.indices.append(index)
                 lines += self.indented(depth + 1)
@@ -99,6 +106,10 @@ class Writer:
             elif kind < (0.7 if depth == 0 else 0.3):
                 lines += [f"if {self.scalar()} {self.pick(['> 1', '% 2 == 0'])}:", *self.indented(depth + 1)]
                 lines += ["else:", *self.indented(depth + 1)] if self.chance.random() < 0.4 else []
+            elif kind < 0.9 and self.roles:
+                lines += [f"with rd.role({self.pick(self.roles)!r}):", *self.indented(depth)]
+            elif self.roles and self.chance.random() < 0.5:
+                lines.append(f"with rd.role({self.pick(self.roles)!r}): {self.simple()}")
             else:
                 lines.append(self.simple())
         return lines
@@ -122,7 +133,8 @@ def draw(chance):
     table = np.array([chance.randrange(4) for _ in range(8)], np.int32)
     out = blank(items, 2, rows, columns, dtype=chance.choice([rd.float32, rd.bfloat16]))
     memory, b = small(items, rows + 8, columns), b.T if chance.random() < 0.3 else b
-    return writer.source(), [a, b, table, memory, out, blank(items, rows), chance.choice([0, 1, 2, 3, 5, 7])]
+    narrow = small(140, 192, most=1, dtype=chance.choice([rd.int8, rd.float8_e4m3]))
+    return writer.source(), [a, b, narrow, table, memory, out, blank(items, rows), chance.choice([0, 1, 2, 3, 5, 7])]
 
 
 kernels = st.randoms(use_true_random=True).map(draw)

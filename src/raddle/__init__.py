@@ -2,7 +2,7 @@
 
 from raddle.compiled import kernel
 from raddle.errors import CompileError, DeviceError, PerformanceWarning, SimulationError
-from raddle.ir.types import bfloat16, float16, float32, int8, int32, uint8
+from raddle.ir.types import bfloat16, float8_e4m3, float8_e5m2, float16, float32, int8, int32, uint8
 from raddle.language.functions import (
     arange,
     cdiv,
@@ -15,6 +15,7 @@ from raddle.language.functions import (
     maximum,
     minimum,
     parallel,
+    role,
     rsqrt,
     sigmoid,
     span,
@@ -38,6 +39,8 @@ __all__ = [
     "cdiv",
     "exp",
     "exp2",
+    "float8_e4m3",
+    "float8_e5m2",
     "float16",
     "float32",
     "full",
@@ -52,6 +55,7 @@ __all__ = [
     "minimum",
     "ops",
     "parallel",
+    "role",
     "rsqrt",
     "sigmoid",
     "span",

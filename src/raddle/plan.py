@@ -2,21 +2,19 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raddle.emit.cuda import emit
 from raddle.emit.parameters import Source
 from raddle.errors import CompileError, PerformanceWarning
-from raddle.ir.core import Program
+from raddle.ir.core import Program, Role
 from raddle.ir.printer import show
-from raddle.ir.types import cdiv
 from raddle.language.trace import Example
 from raddle.machines import Machine
 from raddle.passes import lower
-from raddle.passes.allocate import share_registers
-from raddle.passes.cost import HELPER_REGISTERS, WARP_GROUP, launch_registers
 from raddle.passes.schedule import Schedule
+from raddle.passes.warps import register_splits
 from raddle.runtime import nvrtc
 from raddle.runtime.arguments import Described, View
 from raddle.runtime.device import device
@@ -24,6 +22,7 @@ from raddle.runtime.launch import Launcher
 from raddle.signature import Arguments
 from raddle.simulate.concurrent import run_concurrently
 from raddle.simulate.sequential import count_items
+from raddle.verifier import check
 from raddle.view.report import report
 
 
@@ -42,29 +41,28 @@ class Plan:
         self._traced, self._names, self._examples = traced, names, examples
         self._machine, self._watchdog = machine, watchdog
         self._program, self._schedule = lower(traced, wanted, machine)
-        self._launch_registers = launch_registers(cdiv(self._program.warps, WARP_GROUP), machine)
-        self._emit()  # the emitter asks about the arrays' storage too
+        check(self._program)
+        self._emit(next(register_splits(self._program, wanted.registers)))  # it asks about the arrays' storage too
 
-    def _emit(self) -> Source:
-        return emit(self._program, self._launch_registers, self._watchdog)
+    def _emit(self, registers: Mapping[Role, int]) -> Source:
+        for role, count in registers.items():
+            role.registers = count
+        return emit(self._program, self._watchdog, limited=self._schedule.register_limit is not None)
 
     @functools.cached_property
     def _built(self) -> tuple[Source, nvrtc.Binary]:
         """If ptxas spills, the other ways to split the registers are tried."""
         program, tried = self._program, {}
-        for helper in HELPER_REGISTERS:
-            share_registers(program, self._machine, helper)
-            source = self._emit()
-            if source.text not in tried:
-                tried[source.text] = nvrtc.build(source.text), helper, source
-            if not tried[source.text][0].spilled_bytes:
+        for registers in register_splits(program, self._schedule.registers):
+            if (text := self._emit(registers).text) not in tried:
+                tried[text] = nvrtc.build(text), registers
+            if not tried[text][0].spilled_bytes:
                 break
-        binary, helper, source = min(tried.values(), key=lambda attempt: attempt[0].spilled_bytes)
-        share_registers(program, self._machine, helper)
-        if program.roles[-1].registers > self._launch_registers > binary.registers:
-            raise CompileError(
-                "the roles ask for more registers than the launch has, so it would hang", program.position
-            )
+        binary, registers = min(tried.values(), key=lambda attempt: attempt[0].spilled_bytes)
+        source = self._emit(registers)
+        if max(registers.values()) > program.registers > binary.registers:
+            reason = "the roles ask for more registers than the launch has, so it would hang"
+            raise CompileError(reason, program.position)
         if binary.spilled_bytes:
             program.slow_paths.append(
                 f"{program.position}: {binary.spilled_bytes} bytes of registers spill; use smaller tiles"

@@ -16,8 +16,8 @@ def test_each_pass_before_the_split_keeps_the_meaning():
     attention.reference(*want, causal=True)
     program = copy_program(attention.compile(*arguments, causal=True)._traced)
     simplify(program)
-    schedule, every = Schedule(groups=2, overlap=True), passes.PLACING + passes.SCHEDULING
-    for each in every[: every.index(passes.split_roles)]:
+    schedule, every = Schedule(roles={"math": 2}, overlap=True), passes.PLACING + passes.SCHEDULING
+    for each in every:
         passes.run([each], program, schedule, rd.machine("h100"))
         got = copies(arguments)
         run_in_sequence(program, got)

@@ -1,8 +1,9 @@
 """Loads and stores by the copy engine (TMA)."""
 
+from raddle.emit import memory
 from raddle.emit.parameters import Box, Parameter
 from raddle.emit.sync import barrier
-from raddle.emit.writer import Writer
+from raddle.emit.writer import Writer, all_of
 from raddle.ir.core import Op
 from raddle.ir.layouts import STAGED_COLUMNS, STAGED_ROWS
 
@@ -19,10 +20,10 @@ class _Mover:
     def __init__(self, w: Writer, op: Op, kind: str, flipped: bool, rows: int, columns: int) -> None:
         window = op.attrs["window"]
         array, rank = window.array, len(window.extents)
-        self.outer, self.inner = window.axes[:: -1 if flipped else 1]
+        self.outer, self.inner = (-1, *window.axes)[-2:][:: -1 if flipped else 1]
         self.axes = (self.inner, *(axis for axis in reversed(range(rank)) if axis != self.inner))
         extents = tuple({self.inner: columns, self.outer: rows}.get(axis, 1) for axis in self.axes)
-        box = Box(self.axes, extents, columns * array.dtype.itemsize, written=kind == "store")
+        box = Box(self.axes, extents, columns * array.dtype.itemsize * (self.outer >= 0), written=kind == "store")
         declared = "const __grid_constant__ TensorMap"
         self.map = w.parameter(Parameter("map", array.index, box=box), declared, f"{array.name}_map")
         self.starts, self.function = [w.name(start) for start in window.starts(op)], f"tma_{kind}_{rank}d"
@@ -51,6 +52,7 @@ def load(w: Writer, op: Op) -> None:
     pieces = layout.pieces(blocks)
     mover = _Mover(w, op, "multicast" if blocks > 1 else "load", layout.flipped, len(pieces[0][1]), layout.width)
     bar = barrier(w, op.attrs["channel"], "full", w.name(slot))
+    w.copied[slot] += layout.bytes
     for index, (panel, rows) in enumerate(pieces):
         address = f"{w.name(tile)} + {panel * layout.panel_bytes + rows.start * layout.row_bytes}"
         guard = f"if (blockIdx.x % {blocks} == {index * blocks // len(pieces)}) " if blocks > 1 else ""
@@ -58,11 +60,25 @@ def load(w: Writer, op: Op) -> None:
 
 
 def store(w: Writer, op: Op) -> None:
+    if not op.attrs["guarded"]:
+        return _staged(w, op)
+    window = op.attrs["window"]
+    starts = [w.name(start) for start in window.starts(op)]
+    uncut = [f"(i64){starts[axis]} + {window.extents[axis]} <= {w.name(x)}" for axis, x in window.stops(op).items()]
+    with w.block(f"if ({all_of([*(f'{start} >= 0' for start in starts), *uncut])})"):
+        _staged(w, op)
+    w.line("else")
+    return memory.store(w, op)
+
+
+def _staged(w: Writer, op: Op) -> None:
     """Each warp sends its own rows through its own staging bytes, so it waits for no other."""
-    tile, staging = op.args[0], op.attrs["staging"]
+    tile, staging, window = op.args[0], op.attrs["staging"], op.attrs["window"]
     layout, piece_bytes = tile.registers, STAGED_ROWS * STAGED_COLUMNS * 2
     (rows, columns), name = layout.extents(tile.shape), w.name(tile)
-    mover = _Mover(w, op, "store", layout.flipped, STAGED_ROWS, STAGED_COLUMNS)
+    flipped = window.array.storage().inner == window.axes[0]
+    order = 1 if flipped == layout.flipped else -1  # -1 if the array's rows run down the threads' matrices
+    mover = _Mover(w, op, "store", flipped, *(STAGED_ROWS, STAGED_COLUMNS)[::order])
     with w.block(f"EACH(r, {layout.counts(tile.shape)[0] // 2}) EACH(j, {columns // STAGED_COLUMNS})"):
         w.line(f"const u32 row = r * {layout.down.period} + warp * {STAGED_ROWS};")
         if layout.down.is_padded(rows):
@@ -71,6 +87,7 @@ def store(w: Writer, op: Op) -> None:
         w.line(f"const u32 piece = {w.label(staging)}_buffer + {slot} + warp * {piece_bytes};")
         w.line(f"if (lane == 0) tma_store_wait<{staging.slots - 1}>();")
         w.line("__syncwarp();")
-        w.line(f"stage_rows(piece, lane, {name}[2 * r] + 8 * j, {name}[2 * r + 1] + 8 * j);")
+        stage = "stage_rows" if order > 0 else "stage_columns"
+        w.line(f"{stage}(piece, lane, {name}[2 * r] + 8 * j, {name}[2 * r + 1] + 8 * j);")
         w.line("async_fence(); __syncwarp();")
-        w.line(f"if (lane == 0) {mover.call('piece', '0', 'row', f'j * {STAGED_COLUMNS}')}")
+        w.line(f"if (lane == 0) {mover.call('piece', '0', *('row', f'j * {STAGED_COLUMNS}')[::order])}")

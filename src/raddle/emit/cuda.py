@@ -1,41 +1,40 @@
 """The kernel as a whole: its parameters, a branch for each role, and control flow."""
 
+import contextlib
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 
 from raddle.emit import bulk, matrix, memory, sync, vector
 from raddle.emit.parameters import Parameter, Source
 from raddle.emit.writer import Writer, c_name
-from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.core import Block, Op, Program, Role, Value
 from raddle.ir.layouts import Registers
 from raddle.ir.ops import KINDS, REDUCTIONS
 
 
-def emit(program: Program, launch_registers: int, watchdog: bool) -> Source:
+def emit(program: Program, watchdog: bool, limited: bool) -> Source:
+    """The launch's registers follow from its threads unless they are `limited`."""
     w = Writer(program, watchdog)
     w.line("const u32 block_warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;")
     sync.set_up(w)
-    *helpers, math = roles = program.find("role")
-    _block(w, Block(ops=program.body.ops[: -len(roles)]))
-    if helpers:  # each warp group changes its register count as one, in a branch of its own
-        with w.block(f"if (block_warp < {math.attrs['role'].first_warp})"):
-            if helpers[0].attrs["role"].registers < launch_registers:
-                w.line(f"registers_shrink<{helpers[0].attrs['role'].registers}>();")
-            for op in helpers:
-                role = op.attrs["role"]
-                mine = f"block_warp - {role.first_warp} < {role.warps}{' && elect_one()' * role.solo}"
-                with w.block(f"if ({mine})"):
-                    _role(w, op)
-    with w.block("else" if helpers else ""):
-        if math.attrs["role"].registers > launch_registers:
-            w.line(f"registers_grow<{math.attrs['role'].registers}>();")
-        _role(w, math)
+    _block(w, Block(ops=program.body.ops[: -len(program.roles)]))
+    ordered = sorted(program.roles, key=lambda role: role.first_warp)
+    groups = [list(roles) for _, roles in itertools.groupby(ordered, lambda role: role.first_warp // 4)]
+    for roles in groups:  # a warp group changes its register count as one, in a branch of its own
+        test = "" if roles is groups[-1] else f"if (block_warp < {roles[0].first_warp + roles[0].warps})"
+        with w.block(f"{'else ' * (roles is not groups[0])}{test}".strip()):
+            if (count := roles[0].registers) != program.registers:
+                w.line(f"registers_{'grow' if count > program.registers else 'shrink'}<{count}>();")
+            for role in roles:
+                mine = f"if (block_warp - {role.first_warp} < {role.warps}{' && elect_one()' * role.solo})"
+                with w.block(mine) if role.fetches else contextlib.nullcontext():
+                    _role(w, role, program.bodies[role])
     if program.cluster > 1:
         w.line("cluster_sync();  // a block must outlive its neighbour's signals")
     entry = f"{c_name(program.name)}_kernel"
-    bounds = f"__launch_bounds__({32 * program.warps}, 1)" + f" __cluster_dims__({program.cluster}, 1, 1)" * (
-        program.cluster > 1
-    )
+    bounds = f"__maxnreg__({program.registers})" if limited else f"__launch_bounds__({32 * program.warps}, 1)"
+    bounds += f" __cluster_dims__({program.cluster}, 1, 1)" * (program.cluster > 1)
     parameters = ",\n    ".join(" ".join(pair) for pair in w.parameters.values())
     prelude = Path(__file__).with_name("prelude.cuh").read_text(encoding="utf-8")
     head = f'\nextern "C" __global__ {bounds} void {entry}(\n    {parameters}) {{'
@@ -44,14 +43,12 @@ def emit(program: Program, launch_registers: int, watchdog: bool) -> Source:
     )
 
 
-def _role(w: Writer, op: Op) -> None:
-    w.role = op.attrs["role"]
-    w.line(f"const u32 warp = block_warp - {w.role.first_warp};  // the {w.role.name} role")
-    sync.begin_role(w, op)
-    matrix.declare(w, op)
-    _block(w, op.body)
-    if any("staging" in inner.attrs for inner in op.walk()):
-        w.line("if (lane == 0) tma_store_wait<0>();")
+def _role(w: Writer, role: Role, body: Block) -> None:
+    w.role = role
+    w.line(f"const u32 warp = block_warp - {role.first_warp};  // the {role.name} role")
+    sync.begin_role(w, body)
+    matrix.declare(w, body)
+    _block(w, body)
 
 
 def _block(w: Writer, block: Block) -> None:
@@ -129,6 +126,7 @@ _EMITTERS: dict[str, Callable[[Writer, Op], None]] = {
     "broadcast": vector.broadcast,
     "reshape": vector.view,
     "transpose": vector.view,
+    "slice": vector.part,
     "pad": vector.pad,
     **dict.fromkeys(REDUCTIONS, vector.reduce),
     "load": memory.load,
@@ -142,8 +140,12 @@ _EMITTERS: dict[str, Callable[[Writer, Op], None]] = {
     "await": matrix.wait,
     "collect": matrix.collect,
     "hold": matrix.hold,
-    "acquire": sync.take_slot,
-    "wait": sync.take_slot,
+    "reserve": sync.next_slot,
+    "receive": sync.next_slot,
+    "acquire": sync.wait,
+    "wait": sync.wait,
+    "fence": lambda w, op: w.line("async_fence();"),
+    "drain": lambda w, op: w.line("if (lane == 0) tma_store_wait<0>();"),
     "publish": sync.publish,
     "release": sync.release,
     "barrier": sync.role_barrier,

@@ -7,7 +7,7 @@ copies values at the edges of loops and branches, and ptxas would have to wait f
 from collections.abc import Iterator
 
 from raddle.emit.writer import Writer
-from raddle.ir.core import Op, Value
+from raddle.ir.core import Block, Op, Value
 from raddle.ir.edit import flights
 from raddle.ir.types import DType, bfloat16, round_up
 
@@ -16,15 +16,15 @@ _WIDEST = 256
 
 def _pieces(w: Writer, flight: Value) -> Iterator[tuple[str, int, int, int]]:
     """What one instruction covers: its registers' name, a thread's first row, the first column, and the columns."""
-    columns = round_up(flight.shape[1], 8)
+    columns = round_up(flight.registers.extents(flight.shape)[1], 8)
     for row in range(0, flight.registers.counts(flight.shape)[0], 2):
         for column in range(0, columns, _WIDEST):
             yield f'"{w.name(flight)}_{row}_{column}_"', row, column, min(_WIDEST, columns - column)
 
 
-def declare(w: Writer, role: Op) -> None:
+def declare(w: Writer, body: Block) -> None:
     """Values that pass one accumulator on share its registers."""
-    for web in flights(role.body):
+    for web in flights(body):
         w.flights.update(web)
         w.names.update(dict.fromkeys(web, w.name(web[0])))
         w.line(" ".join(f"SUMS({name}, {columns // 2});" for name, _, _, columns in _pieces(w, web[0])))
@@ -64,9 +64,9 @@ def _instruction(w: Writer, dtype: DType, columns: int, in_registers: bool) -> s
 class _Operand:
     """An operand in the scratchpad, which is contracted along its panels' rows or across them."""
 
-    def __init__(self, tile: Value, left: bool) -> None:
-        self.layout = tile.scratch
-        self.by_rows = self.layout.flipped == left
+    def __init__(self, product: Op, index: int) -> None:
+        self.layout = product.args[index].scratch
+        self.by_rows = self.layout.flipped == (index == 0)
         self.descriptor = f"descriptor<{self.layout.row_bytes}, {self.layout.panel_bytes if self.by_rows else 16}>"
         self.per_element = self.layout.panel_bytes / self.layout.width if self.by_rows else self.layout.row_bytes
 
@@ -77,14 +77,15 @@ class _Operand:
     def at(self, name: str, elements: int) -> str:
         """The descriptor that far along, at slice k of the contracted axis."""
         per_panel = self.layout.width // 16
-        across = f"k / {per_panel} * {self.layout.panel_bytes} + k % {per_panel} * 32"
-        step = f"k * {16 * self.layout.row_bytes}" if self.by_rows else across
+        k = f"(k + {skipped // 16})" if (skipped := sum(self.layout.origin)) else "k"
+        across = f"{k} / {per_panel} * {self.layout.panel_bytes} + {k} % {per_panel} * 32"
+        step = f"{k} * {16 * self.layout.row_bytes}" if self.by_rows else across
         return f"stepped({name}, {self.offset(elements)} + {step}), {int(self.by_rows)}"
 
 
 def issue(w: Writer, op: Op) -> None:
-    a, b, *onto = op.args
-    left, right = _Operand(a, left=True) if a.in_scratchpad else None, _Operand(b, left=False)
+    a, b, onto = op.args[op.left], op.args[1 - op.left], op.args[2:]
+    left, right = _Operand(op, op.left) if a.in_scratchpad else None, _Operand(op, 1 - op.left)
     if onto and onto[0] not in w.flights:
         w.line(move(w, op.result, onto[0], inwards=True))
     with w.block(""):
@@ -94,7 +95,7 @@ def issue(w: Writer, op: Op) -> None:
             w.line(f"pin({w.name(a)});")
         w.line(f"const u64 b = {right.descriptor}({w.name(b)});")
         w.line("mma_fence();")
-        with w.block(f"EACH(k, {a.shape[1] // 16})"):
+        with w.block(f"EACH(k, {op.args[0].shape[1] // 16})"):
             for name, row, column, columns in _pieces(w, op.result):
                 if left:
                     first = left.at("a", row // 2 * op.result.registers.down.period)

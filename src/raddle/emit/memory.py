@@ -5,12 +5,13 @@ import math
 from raddle.emit.parameters import Parameter
 from raddle.emit.writer import Writer, all_of, c_literal, c_type
 from raddle.ir.core import Op, Value
-from raddle.ir.types import HALVES, DType, cdiv
+from raddle.ir.types import HALVES, QUARTERS, DType, cdiv
 
 _STORED_AS = {
     "float32": "float",
     "bfloat16": "u16",
     "float16": "u16",
+    **{dtype.name: dtype.name for dtype in QUARTERS},
     "int32": "int",
     "int8": "i8",
     "uint8": "u8",
@@ -20,7 +21,7 @@ _IN_FLIGHT = 8  # loads of one of the copier's threads
 
 
 def _decoded(text: str, dtype: DType) -> str:
-    return f"{dtype}::unpack({text}, 0)" if dtype in HALVES else text
+    return f"{dtype}::unpack({text}, 0)" if dtype in HALVES else f"(float){text}" if dtype in QUARTERS else text
 
 
 def _encoded(w: Writer, tile: Value) -> str:
@@ -28,6 +29,10 @@ def _encoded(w: Writer, tile: Value) -> str:
     if tile.dtype not in HALVES:
         return w.element(tile, "r", "c")
     return f"{w.name(tile)}[r][c / 2] >> c % 2 * 16" if tile.shape else f"{tile.dtype}::pack({w.name(tile)}, 0.f)"
+
+
+def _in_every_lane(w: Writer, text: str, scalar: Value) -> str:
+    return text if w.role.solo else f"uniform<{c_type(scalar.dtype)}>({text})"
 
 
 class _Runs:
@@ -111,11 +116,11 @@ def load(w: Writer, op: Op) -> None:
         def element(r: str, c: str) -> str:
             at = w.coordinates(tile, r, c) if tile.shape else []
             valid = access.within(at) + (w.inside(tile, r, c) if tile.shape else [])
-            return _decoded(f"({all_of(valid)} ? *({access.at(at)}) : 0)", tile.dtype)
+            return _decoded(f"({all_of(valid)} ? *({access.at(at)}) : {access.stored}())", tile.dtype)
 
         if not tile.shape:
             text = element("0", "0")
-            w.line(f"{w.name(tile)} = {text if w.role.solo else f'uniform<{c_type(tile.dtype)}>({text})'};")
+            w.line(f"{w.name(tile)} = {_in_every_lane(w, text, tile)};")
         elif axis is None:
             w.line(w.filling(tile, element))
         else:
@@ -185,8 +190,6 @@ def read(w: Writer, op: Op) -> None:
             return f"({all_of(w.inside(tile, r, c))} ? {_decoded(reference, tile.dtype)} : {c_literal(0, tile.dtype)})"
 
         w.define(tile, element)
-    if source.scratch.swizzled:  # the copy engine may be the next to write here
-        w.line("async_fence();")
 
 
 def write(w: Writer, op: Op) -> None:
@@ -202,9 +205,10 @@ def write(w: Writer, op: Op) -> None:
 
 def put(w: Writer, op: Op) -> None:
     for index, scalar in enumerate(op.args[1:]):
-        w.line(f"{w.in_panels(op.args[0], 'int', [str(index)])} = {w.name(scalar)};")
+        w.line(f"{w.in_panels(op.args[0], c_type(scalar.dtype), [str(index)])} = {w.name(scalar)};")
 
 
 def get(w: Writer, op: Op) -> None:
     for index, scalar in enumerate(op.results):
-        w.line(f"const {w.declaration(scalar)} = uniform({w.in_panels(op.args[0], 'int', [str(index)])});")
+        text = w.in_panels(op.args[0], c_type(scalar.dtype), [str(index)])
+        w.line(f"const {w.declaration(scalar)} = {_in_every_lane(w, text, scalar)};")

@@ -42,6 +42,15 @@ struct float16 {
   static INLINE u32 pack(float lo, float hi) { u32 r; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(hi), "f"(lo)); return r; }
   static INLINE float unpack(u32 pair, int hi) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"((u16)(pair >> 16 * hi))); return r; }
 };
+// An 8-bit float as it is stored. In registers it is a float that has been rounded.
+#define QUARTER(NAME, FORMAT) struct NAME { \
+  u8 bits; \
+  NAME() = default; \
+  INLINE NAME(float x) { u16 r; asm("cvt.rn.satfinite." FORMAT ".f32 %0, %1, %1;" : "=h"(r) : "f"(x)); bits = r; } \
+  INLINE operator float() const { u32 r; asm("cvt.rn.f16x2." FORMAT " %0, %1;" : "=r"(r) : "h"((u16)bits)); return float16::unpack(r, 0); } \
+}
+QUARTER(float8_e4m3fn, "e4m3x2");
+QUARTER(float8_e5m2, "e5m2x2");
 template <typename Half> INLINE float rounded(float x) { return Half::unpack(Half::pack(x, 0.f), 0); }
 
 // The coordinate, along one axis of a tile, of a thread's element i.
@@ -117,12 +126,17 @@ INLINE void hold() {
 
 // Between a thread's ordinary accesses to the scratchpad and the matrix unit's or the copy engine's.
 INLINE void async_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-INLINE void tma_prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 template <int PENDING> INLINE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
 // A warp's 16 rows of 64 packed columns, into 2 KiB under the 128-byte swizzle.
 INLINE void stage_rows(u32 slot, u32 lane, const u32* upper, const u32* lower) {
   EACH(j, 4) asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                           ::"r"(slot + lane % 16 * 128 + ((2 * j + lane / 16) ^ lane % 8) * 16),
+                          "r"(upper[2 * j]), "r"(lower[2 * j]), "r"(upper[2 * j + 1]), "r"(lower[2 * j + 1]) : "memory");
+}
+// The same turned over: 64 rows of 16, under the 32-byte swizzle.
+INLINE void stage_columns(u32 slot, u32 lane, const u32* upper, const u32* lower) {
+  EACH(j, 4) asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                          ::"r"(slot + (16 * j + lane / 16 * 8 + lane % 8) * 32 + (lane / 8 ^ lane / 4) % 2 * 16),
                           "r"(upper[2 * j]), "r"(lower[2 * j]), "r"(upper[2 * j + 1]), "r"(lower[2 * j + 1]) : "memory");
 }
 

@@ -2,9 +2,10 @@
 
 from raddle.emit.parameters import Parameter
 from raddle.emit.writer import Writer
-from raddle.ir.core import Channel, Op, Role
+from raddle.errors import CompileError
+from raddle.ir.core import Block, Channel, Op, Role
 
-_TURNS, _ROLE_BARRIER = 1, 8  # numbers of named barriers; 0 is the whole block's
+_NAMED_BARRIERS = 16
 
 
 def barrier(w: Writer, channel: Channel, side: str, slot: str) -> str:
@@ -34,36 +35,44 @@ def set_up(w: Writer) -> None:
     w.line("cluster_sync();" if program.cluster > 1 else "__syncthreads();")
 
 
-def begin_role(w: Writer, op: Op) -> None:
-    takers = [inner for inner in op.walk() if inner.kind in ("acquire", "wait")]
+def begin_role(w: Writer, body: Block) -> None:
+    takers = [inner for inner in body.walk() if inner.kind in ("reserve", "receive")]
     for kind, channel in dict.fromkeys((inner.kind, inner.attrs["channel"]) for inner in takers):
         w.line(f"Ring<{channel.depth}> {w.label(channel)}_{kind};")
-    if any(inner.kind == "take_turn" for inner in op.walk()):
-        w.line(f"if (warp / 4 == {w.role.warps // 4 - 1}) named_arrive({_TURNS}, 256);  // the first turn is group 0's")
+    if any(inner.kind == "take_turn" for inner in body.walk()):
+        first = f"named_arrive({_turns(w)}, 256);  // the first turn is group 0's"
+        w.line(f"if (warp / 4 == {w.role.warps // 4 - 1}) {first}")
 
 
-def take_slot(w: Writer, op: Op) -> None:
+def next_slot(w: Writer, op: Op) -> None:
     channel, (slot, *tiles) = op.attrs["channel"], op.results
-    ring, filling = f"{w.label(channel)}_{op.kind}", op.kind == "acquire"
-    awaited = f"{barrier(w, channel, 'empty' if filling else 'full', f'{ring}.slot')}, {ring}.phase{' ^ 1' * filling}"
-    if w.watched is None:
-        w.line(f"mbar_wait({awaited});")
-    else:
-        w.line(f"mbar_watch({awaited}, {w.parameter(Parameter('stuck'), 'u8*', 'stuck')} + {len(w.watched)});")
-        w.watched.append((w.role, op))
-    w.line(f"const {w.declaration(slot)} = {ring}.advance();")
+    ring = f"{w.label(channel)}_{op.kind}"
+    w.line(f"const u32 {w.name(slot)}_phase = {ring}.phase; const {w.declaration(slot)} = {ring}.advance();")
     for tile, buffer in zip(tiles, channel.buffers):
         tile_name = w.names[tile] = w.fresh(buffer.name)
         w.line(f"const u32 {tile_name} = {w.label(buffer)}_buffer + {w.name(slot)} * {buffer.slot_bytes};")
 
 
+def wait(w: Writer, op: Op) -> None:
+    slot, filling = w.name(op.args[0]), op.kind == "acquire"
+    awaited = f"{barrier(w, op.attrs['channel'], 'empty' if filling else 'full', slot)}, {slot}_phase{' ^ 1' * filling}"
+    if w.watched is None:
+        w.line(f"mbar_wait({awaited});")
+    else:
+        w.line(f"mbar_watch({awaited}, {w.parameter(Parameter('stuck'), 'u8*', 'stuck')} + {len(w.watched)});")
+        w.watched.append((w.role, op))
+
+
+def _arrive(w: Writer, bar: str) -> None:
+    w.line(f"mbar_arrive({bar});" if w.role.solo else f"__syncwarp(); mbar_arrive({bar}, lane == 0);")
+
+
 def publish(w: Writer, op: Op) -> None:
     full = barrier(w, op.attrs["channel"], "full", w.name(op.args[0]))
-    swizzled = [tile.scratch.bytes for tile in op.args[0].source.results[1:] if tile.scratch.swizzled]
-    if w.role.solo:  # its swizzled tiles are the copy engine's
-        w.line(f"mbar_expect({full}, {sum(swizzled)});" if swizzled else f"mbar_arrive({full});")
+    if expected := w.copied.pop(op.args[0], 0):
+        w.line(f"mbar_expect({full}, {expected});")
     else:
-        w.line(f"{'async_fence(); ' * bool(swizzled)}__syncwarp(); mbar_arrive({full}, lane == 0);")
+        _arrive(w, full)
 
 
 def release(w: Writer, op: Op) -> None:
@@ -72,16 +81,32 @@ def release(w: Writer, op: Op) -> None:
     if channel.multicast:
         w.line(f"__syncwarp(); mbar_arrive_in({empty}, lane, lane < {w.program.cluster});")
     else:
-        w.line(f"__syncwarp(); mbar_arrive({empty}, lane == 0);")
+        _arrive(w, empty)
+
+
+def _named(w: Writer, purpose: object, count: int) -> int:
+    """The first of this many named barriers. Number 0 is the whole block's."""
+    if purpose not in w.named:
+        first = max((numbers.stop for numbers in w.named.values()), default=1)
+        if first + count > _NAMED_BARRIERS:
+            reason = f"these roles need more than a block's {_NAMED_BARRIERS} named barriers; pin fewer"
+            raise CompileError(reason, w.position)
+        w.named[purpose] = range(first, first + count)
+    return w.named[purpose].start
+
+
+def _turns(w: Writer) -> int:
+    return _named(w, w.role, w.role.warps // 4)
 
 
 def role_barrier(w: Writer, op: Op) -> None:
-    w.line(f"named_sync({_ROLE_BARRIER}, {32 * w.role.warps});")
+    roles = op.attrs["roles"]
+    w.line(f"named_sync({_named(w, roles, 1)}, {32 * sum(role.warps for role in roles)});")
 
 
 def take_turn(w: Writer, op: Op) -> None:
-    w.line(f"named_sync({_TURNS} + warp / 4, 256);")
+    w.line(f"named_sync({_turns(w)} + warp / 4, 256);")
 
 
 def pass_turn(w: Writer, op: Op) -> None:
-    w.line(f"named_arrive({_TURNS} + (warp / 4 + 1) % {w.role.warps // 4}, 256);")
+    w.line(f"named_arrive({_turns(w)} + (warp / 4 + 1) % {w.role.warps // 4}, 256);")

@@ -3,7 +3,7 @@
 from raddle.emit.writer import Writer, all_of, c_literal, c_type
 from raddle.ir.core import Op
 from raddle.ir.ops import REDUCTIONS, identity_of
-from raddle.ir.types import FLOATS, DType, boolean, int8, uint8
+from raddle.ir.types import FLOATS, QUARTERS, DType, boolean, int8, uint8
 
 _SPELLINGS = {
     "add": "{0} + {1}",
@@ -92,6 +92,7 @@ def convert(w: Writer, op: Op) -> None:
         spelling = "{0} != 0"
     elif target in FLOATS:
         spelling = "{0}" if source in FLOATS else "(float){0}"
+        spelling = f"(float){target}({spelling})" if target in QUARTERS else spelling
     else:
         spelling = _wrapped("__float2int_rz({0})" if source in FLOATS else "(int){0}", target)
     w.define(op.result, lambda r, c: spelling.format(w.element(op.args[0], r, c)))
@@ -111,6 +112,17 @@ def view(w: Writer, op: Op) -> None:
         w.names[op.result] = w.name(op.args[0])
     else:
         w.define(op.result, lambda r, c: f"uniform<{c_type(op.result.dtype)}>({w.element(op.args[0], r, c)})")
+
+
+def part(w: Writer, op: Op) -> None:
+    """A slice of the scratchpad differs only in its layout. One of registers starts at a whole period of theirs."""
+    (tile,), axis = op.args, op.attrs["axis"]
+    if tile.in_scratchpad:
+        return view(w, op)
+    spread = tile.registers.spread(tile.shape, axis)
+    skipped = op.attrs["start"] // spread.period * spread.run * spread.repeat
+    down, across = (0, skipped) if tile.registers.goes_across(tile.shape, axis) else (skipped, 0)
+    return w.define(op.result, lambda r, c: w.element(tile, f"{r} + {down}", f"{c} + {across}"))
 
 
 def pad(w: Writer, op: Op) -> None:

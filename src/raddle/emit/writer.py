@@ -52,6 +52,8 @@ class Writer:
         self.parameters: dict[Parameter, tuple[str, str]] = {}  # their types and names
         self.names: dict[Value, str] = {}
         self.flights: set[Value] = set()  # accumulators in named registers
+        self.copied: Counter[Value] = Counter()  # bytes on their way to each slot
+        self.named: dict[object, range] = {}  # the numbers of named barriers, by purpose
         self.labels: dict[Buffer | Channel, str] = {}
         self.watched: list[tuple[Role, Op]] | None = [] if watchdog else None
         self.taken: Counter[str] = Counter()
@@ -163,6 +165,7 @@ class Writer:
         mask = layout.row_bytes - 16 if layout.swizzled else 0
         panels = self.alias("Tile", "Panels", layout.rows, layout.width, layout.itemsize, mask)
         row, column = ["0", *coordinates][-2:][:: -1 if layout.flipped else 1]
+        row, column = (f"{at} + {start}" if start else at for at, start in zip((row, column), layout.origin))
         return f"{panels}::at<{declared}>({self.name(tile)}, {row}, {column})"
 
 

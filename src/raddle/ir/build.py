@@ -7,7 +7,7 @@ from typing import Unpack
 import numpy as np
 
 from raddle.errors import Position
-from raddle.ir.core import Attributes, Block, Op, Value, literal
+from raddle.ir.core import Attributes, Block, Op, Role, Value, literal
 from raddle.ir.ops import KINDS, elementwise_type, evaluate
 from raddle.ir.types import DType, Shape
 
@@ -21,10 +21,10 @@ def folded(op: Op) -> Value | None:
 
 
 class Builder:
-    """Appends ops, which it attributes to `position`, to a list."""
+    """Appends ops, which it attributes to `position` and `role`, to a list."""
 
-    def __init__(self, ops: list[Op], position: Position) -> None:
-        self.ops, self.position = ops, position
+    def __init__(self, ops: list[Op], position: Position, role: Role | None = None) -> None:
+        self.ops, self.position, self.role = ops, position, role
 
     def op(
         self,
@@ -34,7 +34,7 @@ class Builder:
         blocks: Sequence[Block] = (),
         **attrs: Unpack[Attributes],
     ) -> Op:
-        self.ops.append(Op(kind, list(args), list(results), self.position, attrs, list(blocks)))
+        self.ops.append(Op(kind, list(args), list(results), self.position, attrs, list(blocks), self.role))
         return self.ops[-1]
 
     def value(

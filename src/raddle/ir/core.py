@@ -24,9 +24,15 @@ class Value:
     place: Registers | Scratch | None = None
     literal: Any = None
     op: Op | None = field(default=None, repr=False)
+    keeper: Role | None = None  # of a tile that a loop or branch carries
 
     def like(self) -> Value:
-        return Value(self.dtype, self.shape, self.name, self.place)
+        return Value(self.dtype, self.shape, self.name, self.place, keeper=self.role)
+
+    @property
+    def role(self) -> Role | None:
+        """Who has it; None if every role can compute it."""
+        return (self.op.role if self.op else None) or (self.keeper if not self.op or self.op.blocks else None)
 
     @property
     def size(self) -> int:
@@ -126,16 +132,20 @@ class Window:
 
 @dataclass(eq=False)
 class Role:
-    """Warps that run one program. A `solo` role is a single thread."""
+    """Warps with one program. A role that `fetches` only loads into the scratchpad; a `solo` one is one thread."""
 
     name: str
-    warps: int
+    warps: int = 0
+    fetches: bool = False
     solo: bool = False
     first_warp: int = 0
+    need: int = 0  # modelled registers
     registers: int = 0
 
     def waiting(self, op: Op) -> str:
         """Says where this role is stuck."""
+        if "channel" not in op.attrs:
+            return f"{op.position}: the {self.name} role waits at a barrier"
         slot = "a full" if op.kind == "wait" else "an empty"
         return f"{op.position}: the {self.name} role waits for {slot} slot of channel {op.attrs['channel'].name}"
 
@@ -154,10 +164,13 @@ class Buffer:
     def bytes(self) -> int:
         return self.slots * self.slot_bytes
 
+    def overlaps(self, other: Buffer) -> bool:
+        return max(self.offset, other.offset) < min(self.offset + self.bytes, other.offset + other.bytes)
+
 
 @dataclass(eq=False)
 class Channel:
-    """A ring of slots with a full and an empty barrier each. A slot holds one tile in each of the buffers."""
+    """A ring of slots with a full and an empty barrier each. A slot holds one tile in each of the buffers, if any."""
 
     name: str
     producer: Role
@@ -168,10 +181,12 @@ class Channel:
     least_depth: int = 1
     step_cycles: int = 0  # modelled time between uses; 0 if it is used once per work item
     barriers: int = 0  # offset of the full barriers, which the empty ones follow
+    depth: int = 1
 
-    @property
-    def depth(self) -> int:
-        return self.buffers[0].slots
+    def resize(self, depth: int) -> None:
+        self.depth = depth
+        for buffer in self.buffers:
+            buffer.slots = depth
 
     @property
     def bytes(self) -> int:
@@ -183,12 +198,18 @@ class Attributes(TypedDict, total=False):
     step: int  # of a loop, or of work items along `axis`
     window: Window
     channel: Channel
-    role: Role  # who runs an op that has effects, or fetches a load
+    roles: tuple[Role, ...]  # who meet at a barrier
+    site: int  # the same for every role's copy of one loop, branch or barrier
+    start: int  # of a slice, along `axis`
+    swapped: bool  # the matrix unit computes the transpose of this product, so `b` is its left operand
+    ahead: bool  # it prepares a slice of an operand
+    fenced: bool  # a release that needs a proxy fence
     stage: int  # 1 if the op runs an iteration late
     pending: int  # products that may still be in flight after a wait
     multicast: bool
     ordered: bool  # the work item may touch these elements again
     bulk: bool  # the copy engine could do this store
+    guarded: bool  # but only if its starts are not negative and no `stop` cuts it
     staging: Buffer  # a store leaves through these bytes, by the copy engine
     skip_ones: bool  # a multiplication that a warp skips when its factors are all 1
 
@@ -220,6 +241,7 @@ class Op:
     position: Position
     attrs: Attributes = field(default_factory=Attributes)
     blocks: list[Block] = field(default_factory=list)
+    role: Role | None = None  # who runs it; None for whoever needs it
 
     def __post_init__(self) -> None:
         for value in self.defined():
@@ -235,6 +257,11 @@ class Op:
     @property
     def body(self) -> Block:
         return self.blocks[0]
+
+    @property
+    def left(self) -> int:
+        """Which of a product's operands the matrix unit takes as its left one."""
+        return int(self.attrs.get("swapped", False))
 
     def walk(self) -> Iterator[Op]:
         yield self
@@ -264,6 +291,8 @@ class Program:
     buffers: list[Buffer] = field(default_factory=list)
     cluster: int = 1  # blocks that run side by side and share loads
     cluster_axis: int = 0  # the parallel axis along which they are neighbours
+    warps: int = 0
+    registers: int = 0  # of each thread, at launch
     scratchpad_bytes: int = 0
     notes: list[str] = field(default_factory=list)  # what was given up
     slow_paths: list[str] = field(default_factory=list)  # what the user is warned of
@@ -271,17 +300,19 @@ class Program:
     def find(self, *kinds: str) -> list[Op]:
         return [op for op in self.body.walk() if op.kind in kinds]
 
-    def role(self, name: str) -> Role:
-        return next(role for role in self.roles if role.name == name)
+    @property
+    def bodies(self) -> dict[Role, Block]:
+        """Each role's own program, once they are split."""
+        return {op.role: op.body for op in self.body.ops if op.kind == "role" and op.role}
+
+    @property
+    def math_roles(self) -> list[Role]:
+        return [role for role in self.roles if not role.fetches]
 
     @property
     def items(self) -> Op:
         """The one `parallel` op of a simplified program."""
         return self.body.ops[-1]
-
-    @property
-    def warps(self) -> int:
-        return self.roles[-1].first_warp + self.roles[-1].warps
 
     @property
     def written(self) -> set[Array]:

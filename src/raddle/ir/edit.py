@@ -21,7 +21,7 @@ def clone(ops: Iterable[Op], renamed: dict[Value, Value]) -> list[Op]:
     copies = []
     for op in ops:
         blocks = [Block(fresh(block.params), clone(block.ops, renamed), current(block.yields)) for block in op.blocks]
-        copies.append(Op(op.kind, current(op.args), fresh(op.results), op.position, op.attrs.copy(), blocks))
+        copies.append(Op(op.kind, current(op.args), fresh(op.results), op.position, op.attrs.copy(), blocks, op.role))
     return copies
 
 
@@ -45,7 +45,7 @@ def rebuild(block: Block) -> Iterator[tuple[Op, Builder]]:
     for inner in block.blocks():
         old, inner.ops = inner.ops, []
         for op in old:
-            yield op, Builder(inner.ops, op.position)
+            yield op, Builder(inner.ops, op.position, op.role)
 
 
 def users(block: Block) -> defaultdict[Value, list[Op]]:
@@ -66,6 +66,23 @@ def carried(op: Op) -> list[tuple[list[Value], list[Value]]]:
         columns = zip(op.results[::-1], op.body.params[::-1], op.args[::-1], op.body.yields[::-1])
         return [([result, param], [initial, passed]) for result, param, initial, passed in columns][::-1]
     return []
+
+
+def add_carried(op: Op, like: Value, sources: list[Value]) -> list[Value]:
+    """Makes a `for` or `if` carry one more value, from these sources, and returns those that stand for it."""
+    same = [like.like() for _ in range(1 + (op.kind == "for"))]
+    for value in same:
+        value.op = op
+    for values, value in zip((op.results, op.body.params), same):
+        values.append(value)
+    for values, value in zip(source_lists(op), sources):
+        values.append(value)
+    return same
+
+
+def source_lists(op: Op) -> list[list[Value]]:
+    """The two lists that end in what flows into the results of a loop or branch."""
+    return [block.yields for block in op.blocks] if op.kind == "if" else [op.args, op.body.yields]
 
 
 def flights(block: Block) -> list[list[Value]]:

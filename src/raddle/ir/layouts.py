@@ -91,12 +91,15 @@ class Scratch:
     itemsize: int
     swizzled: bool
     flipped: bool
+    origin: tuple[int, int] = (0, 0)  # the row and column at which a slice starts
 
     @staticmethod
     def holding(shape: Shape, itemsize: int, *, flipped: bool, swizzled: bool) -> "Scratch":
         rows, columns = (1, *shape)[-2:][:: -1 if flipped else 1]
-        if not swizzled:
-            return Scratch(rows, round_up(columns, 8), 1, itemsize, False, flipped)
+        if not swizzled:  # the padding puts neighbouring rows in different banks
+            return Scratch(
+                rows, round_up(columns, 16) + 8 * (rows > 1 and columns % 32 == 0), 1, itemsize, False, flipped
+            )
         row_bytes = round_up(columns * itemsize, 32)
         swizzle = next(size for size in (128, 64, 32) if row_bytes % size == 0)
         return Scratch(round_up(rows, 8), swizzle // itemsize, row_bytes // swizzle, itemsize, True, flipped)
@@ -115,10 +118,17 @@ class Scratch:
 
     @property
     def alignment(self) -> int:
-        return 8 * self.row_bytes if self.swizzled else 16
+        return 8 * self.row_bytes if self.swizzled else 128
+
+    def from_(self, axis: int, start: int) -> "Scratch":
+        """The layout of a slice that starts there. Axis -1 is the tile's last."""
+        row, column = self.origin
+        return replace(self, origin=(row, column + start) if (axis == -1) != self.flipped else (row + start, column))
 
     def pieces(self, blocks: int = 1) -> list[tuple[int, range]]:
         """The (panel, rows) that the copy engine fills at a time, if they can be shared evenly among `blocks`."""
+        if not self.swizzled:
+            return [(0, range(self.rows))] * (blocks == 1)
         for cuts in range(cdiv(self.rows, 256), self.rows // 8 + 1):
             if self.rows % (8 * cuts) == 0 and cuts * self.panels % blocks == 0:
                 rows = self.rows // cuts

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from raddle.ir.core import Op, Value
-from raddle.ir.types import FLOATS, INTEGERS, Data, DType, Shape, boolean, float32, int32
+from raddle.ir.types import FLOATS, INTEGERS, QUARTERS, Data, DType, Shape, boolean, float32, int32
 
 Unit = Literal["none", "vector", "special", "matrix", "memory", "sync"]
 NUMBERS = (*FLOATS, *INTEGERS)
@@ -54,7 +54,14 @@ def _convert(op: Op, x: Data) -> Data:
     dtype = op.result.dtype
     if x.dtype in FLOATS and dtype in INTEGERS:  # truncates, saturates at 32 bits, and takes NaN to 0
         x = np.nan_to_num(x.astype(np.float64)).clip(-(2**31), 2**31 - 1).astype(int32)
+    if dtype in QUARTERS:  # saturates
+        x = x.astype(float32).clip(-QUARTERS[dtype], QUARTERS[dtype])
     return (x.astype(float32) if dtype in FLOATS else x).astype(dtype)
+
+
+def sliced(op: Op) -> tuple[slice, ...]:
+    axis, start = op.attrs["axis"], op.attrs["start"]
+    return (*[slice(None)] * axis, slice(start, start + op.result.shape[axis]))
 
 
 def _dot(op: Op, a: Data, b: Data, onto: Data | float = 0.0) -> Data:
@@ -99,6 +106,7 @@ KINDS: dict[str, Kind] = {
     "broadcast": Kind("none", lambda op, x: np.broadcast_to(x, op.result.shape)),
     "reshape": Kind("none", lambda op, x: x.reshape(op.result.shape)),
     "transpose": Kind("none", lambda op, x: x.T),
+    "slice": Kind("none", lambda op, x: x[sliced(op)]),
     "pad": Kind("vector", lambda op, x: np.pad(x, [(0, n - m) for n, m in zip(op.result.shape, x.shape)])),
     "sum": Kind("vector", _reduction(np.add)),
     "max": Kind("vector", _reduction(np.maximum)),
@@ -108,7 +116,7 @@ KINDS: dict[str, Kind] = {
     "load": Kind("memory"),  # indices -> tile
     "store": Kind("memory", effect=True),  # tile, indices
     "for": Kind("none"),  # start, stop, initial values -> final values; the body takes the index and the values
-    "while": Kind("none", effect=True),  # as `for`, for as long as the first carried value is true
+    "while": Kind("none"),  # as `for`, for as long as the first carried value is true
     "if": Kind("none"),  # condition -> what the branch taken yields
     "parallel": Kind("none"),  # extents, [band]; the body takes an index for each extent
     "role": Kind("none", effect=True),
@@ -116,15 +124,19 @@ KINDS: dict[str, Kind] = {
     "stash": Kind("memory", lambda op, x: x),  # tile in registers -> the same in the scratchpad
     "read": Kind("memory"),  # the reverse
     "transfer": Kind("sync", effect=True),  # -> slot, tiles; its body, which takes the same, is the producer's part
-    "acquire": Kind("sync", effect=True),  # -> empty slot, tiles
+    "reserve": Kind("sync", effect=True),  # -> the producer's next slot, tiles
+    "acquire": Kind("sync", effect=True),  # slot; waits until it is empty
     "copy": Kind("memory", effect=True),  # slot, tile, indices; asynchronous if a solo role does it
     "write": Kind("memory", effect=True),  # tile in the scratchpad, tile in registers
     "put": Kind("memory", effect=True),  # tile, scalars
     "get": Kind("memory"),  # tile -> scalars
     "publish": Kind("sync", effect=True),  # slot
-    "wait": Kind("sync", effect=True),  # -> full slot, tiles
+    "receive": Kind("sync", effect=True),  # -> a consumer's next slot, tiles
+    "wait": Kind("sync", effect=True),  # slot; waits until it is full
     "release": Kind("sync", effect=True),  # slot, tiles
-    "barrier": Kind("sync", effect=True),  # orders the array accesses of a role's threads
+    "barrier": Kind("sync", effect=True),  # orders the array accesses of some roles' threads
+    "fence": Kind("sync", effect=True),  # between ordinary accesses to the scratchpad and asynchronous ones
+    "drain": Kind("sync", effect=True),  # waits until staged stores have left the scratchpad
     # Asynchronous products. An accumulator in flight may only be yielded, accumulated onto or collected.
     "issue": Kind("matrix", effect=True),  # a, b, [accumulator] -> accumulator in flight, ticket
     "await": Kind("sync", effect=True),  # ticket, a, b

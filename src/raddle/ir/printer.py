@@ -28,10 +28,16 @@ def show(program: Program) -> str:
     def attribute(key: str, item: object) -> str:
         if isinstance(item, Window):
             return f"{item.array.name}[{', '.join(str(extent or '.') for extent in item.extents)}]"
+        if isinstance(item, tuple):
+            return f"{key}={'+'.join(role.name for role in item)}"
         return f"{key}={item.name if isinstance(item, Channel | Role | Buffer) else item}"
 
     def lines(op: Op, indent: str) -> Iterator[str]:
-        words = [op.kind, *(attribute(*pair) for pair in op.attrs.items()), ", ".join(map(name, op.args))]
+        words = [
+            op.kind + (f"@{op.role.name}" if op.role else ""),
+            *(attribute(*pair) for pair in op.attrs.items() if pair[0] != "site"),
+            ", ".join(map(name, op.args)),
+        ]
         yield f"{indent}{declared(op.results) + ' = ' if op.results else ''}{' '.join(words)}".rstrip()
         for index, block in enumerate(op.blocks):
             if index or block.params:

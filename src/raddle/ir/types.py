@@ -12,13 +12,16 @@ Data: TypeAlias = np.ndarray[Any, Any]
 float32: DType = np.dtype(np.float32)
 bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float16: DType = np.dtype(np.float16)
+float8_e4m3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+float8_e5m2: DType = np.dtype(ml_dtypes.float8_e5m2)
 int32: DType = np.dtype(np.int32)
 int8: DType = np.dtype(np.int8)
 uint8: DType = np.dtype(np.uint8)
 boolean: DType = np.dtype(np.bool_)
 
 HALVES = (bfloat16, float16)
-FLOATS = (float32, *HALVES)
+QUARTERS = {float8_e4m3: 448, float8_e5m2: 57344}  # each with its largest value; arithmetic on them is in fp32
+FLOATS = (float32, *HALVES, *QUARTERS)
 INTEGERS = (int32, int8, uint8)
 DTYPES = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS, boolean)}
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from raddle.errors import CompileError, Position
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Value
+from raddle.ir.core import Block, Role, Value
 from raddle.ir.ops import KINDS, evaluate
 
 _INTERNAL = tuple(str(Path(__file__).parents[1] / name / "_")[:-1] for name in ("language", "ir"))
@@ -44,13 +44,14 @@ class Trace:
         self.closed: set[Value] = set()  # defined in a loop or branch that has ended
         self.sizes: dict[Value, int] = {}  # of the example arguments
         self.steps = 0
+        self.role: Role | None = None  # that statements are pinned to
 
     @property
     def build(self) -> Builder:
         self.steps += 1
         if self.steps > MAX_OPS:
             refuse(f"a kernel is limited to {MAX_OPS} operations; loop over a range instead of unrolling")
-        return Builder(self.open[-1].ops, user_position())
+        return Builder(self.open[-1].ops, user_position(), self.role)
 
     def close(self) -> Block:
         block = self.open.pop()

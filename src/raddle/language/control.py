@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from raddle.ir.core import Block, Value
+from raddle.ir.core import Block, Role, Value
 from raddle.ir.types import boolean, int32
 from raddle.language.context import current, refuse
 from raddle.language.tiles import Tile, apply, as_index, as_value, common_type, natural_type
@@ -33,6 +33,23 @@ class Range:
     def __reversed__(self) -> "Range":
         steps = -((self.start - self.stop) // self.step)
         return Range(self.start + (steps - 1) * self.step, self.start - self.step, -self.step)
+
+
+@dataclass
+class Pin:
+    name: str
+
+    def __enter__(self) -> None:
+        self.outer, current().role = current().role, Role(self.name)
+
+    def __exit__(self, *_: object) -> None:
+        current().role = self.outer
+
+
+def pinned(manager: Any) -> Pin:
+    if not isinstance(manager, Pin):
+        refuse("`with` takes only rd.role(...) in a kernel")
+    return Pin(manager.name)
 
 
 def make_range(*args: Any) -> range | Range:

@@ -5,7 +5,7 @@ from typing import Any
 from raddle.ir.types import as_dtype, float32, int8, int32, uint8
 from raddle.language.arrays import Span, as_extent
 from raddle.language.context import current, refuse
-from raddle.language.control import Parallel
+from raddle.language.control import Parallel, Pin
 from raddle.language.tiles import Operand, Tile, apply, as_value, broadcast, common_type
 
 
@@ -14,6 +14,15 @@ def parallel(*extents: Operand) -> Any:
     if not extents:
         refuse("rd.parallel needs at least one extent")
     return Parallel(extents)
+
+
+def role(name: str) -> Pin:
+    """`with rd.role(name):` pins the statements inside to the warps of one role. It changes no result."""
+    if not (isinstance(name, str) and name.isidentifier() and name.isascii()):
+        refuse(f"a role's name is made of letters, digits and underscores, not {name!r}")
+    if name in ("loader", "copier"):
+        refuse(f"the {name} is the compiler's own role; choose another name")
+    return Pin(name)
 
 
 def span(start: Operand, size: Operand, stop: "Operand | None" = None) -> Span:

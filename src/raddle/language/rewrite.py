@@ -34,7 +34,6 @@ _ADVICE = {
     ast.Break: "`break` is not supported; shorten the range, or put the rest of the body under `if`",
     ast.Continue: "`continue` is not supported; put the rest of the body under `if`",
     ast.Try: "`try` is not supported in a kernel; catch errors around the call",
-    ast.With: "`with` is not supported in a kernel",
     ast.Global: "`global` is not supported in a kernel; pass values in and return them",
     ast.Match: "`match` is not supported in a kernel; use `if`",
 }
@@ -138,6 +137,12 @@ if {branch}.runs(False):
         return [*check, self.generic_visit(node)]
 
     visit_Raise = visit_Return
+
+    def visit_With(self, node: ast.With) -> Any:
+        self.generic_visit(node)
+        for item in node.items:
+            item.context_expr = _expression("HOOKS.pinned(MANAGER)", node, MANAGER=item.context_expr)
+        return node
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
         if self.owner and node.attr.startswith("__") and not node.attr.endswith("__"):
@@ -300,6 +305,7 @@ _HOOKS = SimpleNamespace(
     available=available,
     callee=_callee,
     label=_label,
+    pinned=control.pinned,
     locals=locals,
     refuse=refuse,
 )

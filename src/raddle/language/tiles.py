@@ -10,7 +10,7 @@ import numpy as np
 
 from raddle.ir.core import Value, literal
 from raddle.ir.ops import KINDS
-from raddle.ir.types import FLOATS, INTEGERS, DType, Shape, as_dtype, boolean, float32, int32
+from raddle.ir.types import FLOATS, INTEGERS, QUARTERS, DType, Shape, as_dtype, boolean, float32, int32
 from raddle.language.context import current, refuse
 
 Operand: TypeAlias = "Tile | int | float"
@@ -67,7 +67,7 @@ def apply(kind: str, *operands: Any) -> Tile:
     """An elementwise op on anything that the language lets meet."""
     condition, rest = operands[: kind == "where"], operands[kind == "where" :]
     dtype, takes = common_type(*rest), KINDS[kind].takes
-    if dtype not in takes and KINDS[kind].unit == "special":
+    if (dtype not in takes and KINDS[kind].unit == "special") or dtype in QUARTERS:
         dtype = float32
     elif dtype not in takes and dtype == boolean:
         dtype = int32

@@ -24,6 +24,7 @@ class Machine:
     vector_lanes: int
     special_lanes: int
     product_latency: int
+    signal_latency: int
     load_latency: int
     l2_bytes_per_cycle: int
 

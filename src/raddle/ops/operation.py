@@ -18,7 +18,7 @@ from raddle.runtime.arguments import View, describe, device_of, fingerprint, spe
 from raddle.runtime.device import device
 
 Run = Callable[[Sequence[Any], list[int]], Any]  # takes the input arrays and their addresses
-# Whether tensors have a call's shapes, strides and types; how to get their addresses; its other arguments; its launches.
+# Whether tensors have a call's shapes, strides and types; how to get their addresses; its options; its launches.
 Guess = tuple[Callable[..., bool], Callable[[Any], int], Any, Run]
 Prepared = tuple[Run, list[Guess]]
 _GUESSES = 4
@@ -76,7 +76,11 @@ class Operation:
         """Torch checks its tensors against a guess in a fraction of the time that their fingerprint takes."""
         inputs, rest = arguments[: self._arrays], (*arguments[self._arrays :], *options.items())
         for fits, address, expected, run in self._recent if len(inputs) == self._arrays else ():
-            if fits(*inputs) and math.gcd(16, *(pointers := [*map(address, inputs)])) == 16 and rest == expected:
+            try:
+                same = fits(*inputs) and rest == expected
+            except (RuntimeError, ValueError):  # an array in place of an option, which is refused below
+                break
+            if same and math.gcd(16, *(pointers := [*map(address, inputs)])) == 16:
                 return run(inputs, pointers)
         if len(inputs) < self._arrays:
             bound = self.__signature__.bind(*arguments, **options)

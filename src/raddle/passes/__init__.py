@@ -1,90 +1,146 @@
 """From a traced program to scheduled roles. Each pass changes the program in place, and fills in its choices."""
 
+import itertools
 from collections.abc import Callable, Iterator
 
 from raddle.errors import CompileError
-from raddle.ir.core import Program
+from raddle.ir.core import Program, Role
 from raddle.ir.edit import copy_program
 from raddle.ir.verify import verify
 from raddle.machines import Machine
 from raddle.passes.allocate import OverBudget, allocate
 from raddle.passes.channels import add_channels
-from raddle.passes.cost import register_limit, register_need, registers_of
+from raddle.passes.cost import item_cycles, register_need, registers_of
+from raddle.passes.cross import cross_roles
 from raddle.passes.distribute import distribute
 from raddle.passes.economise import economise
-from raddle.passes.partition import group_counts, partition
+from raddle.passes.flatten import flatten
+from raddle.passes.orient import orient
+from raddle.passes.partition import PARTS, assignment, group_counts, partition, parts
 from raddle.passes.pipeline import pipeline
 from raddle.passes.place import place
+from raddle.passes.prefetch import prefetch
 from raddle.passes.products import count_pending, split_products
+from raddle.passes.scalars import send_scalars
 from raddle.passes.schedule import Schedule
 from raddle.passes.simplify import simplify
 from raddle.passes.split import split_roles
 from raddle.passes.steer import steer
+from raddle.passes.warps import MOST_WARPS, WARP_GROUP, assign_warps, check_registers, register_shares
 from raddle.passes.work import order_work
 
 Pass = Callable[[Program, Schedule, Machine], None]
+Candidate = tuple[Program, Schedule]
 
-PLACING: list[Pass] = [partition, place]
+PLACING: list[Pass] = [partition, assign_warps, cross_roles, place]
 SCHEDULING: list[Pass] = [
     economise,
     order_work,
+    flatten,
+    prefetch,
     split_products,
     add_channels,
     pipeline,
-    steer,
-    count_pending,
-    split_roles,
-    distribute,
+    send_scalars,
     allocate,
 ]
+FINISHING: list[Pass] = [split_roles, steer, count_pending, distribute]
 _HOPELESS = 3  # times the registers that a thread can have
+_WORTH_A_ROLE = 0.85  # of the modelled time without it
 
 
-def lower(traced: Program, wanted: Schedule, machine: Machine) -> tuple[Program, Schedule]:
+def lower(traced: Program, wanted: Schedule, machine: Machine) -> Candidate:
     """The best schedule that agrees with `wanted` and fits the machine."""
     simple = copy_program(traced)
     simplify(simple)
+    wanted = wanted.but(transpose=wanted.transpose is not False and orient(simple))
     verify(simple)
-    *attempts, last = _attempts(wanted)
-    for attempt in attempts:
+    for attempt, notes in _attempts(wanted):
         try:
-            return _lower(simple, *attempt, machine)
-        except OverBudget:
+            program, schedule = _best_partition(simple, attempt, machine)
+        except OverBudget as error:
+            bill = error
             continue
-    return _lower(simple, *last, machine)
+        program.notes[:0] = notes
+        run(FINISHING, program, schedule, machine)
+        return program, schedule
+    raise bill
 
 
 def _attempts(wanted: Schedule) -> Iterator[tuple[Schedule, list[str]]]:
     """Schedules that need less and less of the scratchpad, each with what it gives up."""
     schedule, notes = wanted.but(stream=wanted.stream is not False, overlap=wanted.overlap is not False), []
     yield schedule, []
-    for choice, note in ("stream", "loading tiles ahead for vector work"), ("overlap", "overlap between steps"):
+    for choice, less, note in [
+        ("stream", False, "loading tiles ahead for vector work"),
+        ("overlap", False, "overlap between steps"),
+        ("cluster", 1, "loads shared between blocks"),
+    ]:
         if getattr(wanted, choice) is None:
-            schedule = schedule.but(**{choice: False})
+            schedule = schedule.but(**{choice: less})
             notes.append(note)
             yield schedule, list(notes)
 
 
-def _lower(simple: Program, wanted: Schedule, notes: list[str], machine: Machine) -> tuple[Program, Schedule]:
-    candidates = []
-    for groups in [wanted.groups] if wanted.groups else group_counts(simple):
-        program, schedule = copy_program(simple), wanted.but(groups=groups)
+def _best_partition(simple: Program, wanted: Schedule, machine: Machine) -> Candidate:
+    """Tries splitting off each set of parts, unless the schedule names roles. Spills count before time."""
+    names = [] if wanted.roles else list(parts(simple))
+    extra = [list(split) for count in range(len(names) + 1) for split in itertools.combinations(names, count)]
+    errors, best, best_score = [], None, (float("inf"), 0.0)
+    for split in extra if names else [[name for name in PARTS if name in wanted.roles]]:
+        try:
+            excess, (program, schedule) = _sized(simple, split, wanted, machine)
+            if excess <= best_score[0]:
+                run(SCHEDULING, program, schedule, machine)
+                time = item_cycles(program.items.body, machine) / _WORTH_A_ROLE ** len(split) if names else 0
+                if (excess, time) < best_score:
+                    best, best_score = (program, schedule), (excess, time)
+                    _count_needs(program)
+        except CompileError as error:
+            errors.append(error)
+    if best is None:
+        raise errors[0]
+    return best
+
+
+def _sized(simple: Program, split: list[str], wanted: Schedule, machine: Machine) -> tuple[float, Candidate]:
+    """Placed, with warp groups added to a role while it needs more registers than it can have: by what factor."""
+    options = {name: group_counts(ops) for name, ops in assignment(simple, split).items()}
+    if sum(counts[0] for counts in options.values()) > MOST_WARPS // WARP_GROUP // 2:
+        options = {name: counts if name == "math" else sorted({1, *counts}) for name, counts in options.items()}
+    options |= {name: [count] for name, count in wanted.roles.items()}
+    tried: list[tuple[float, Role, int, Program, Schedule]] = []
+    while True:
+        program, schedule = copy_program(simple), wanted.but(roles={name: n[0] for name, n in options.items()})
         run(PLACING, program, schedule, machine)
-        candidates.append((max(1, register_need(program.body) / register_limit(program, machine)), program, schedule))
-        if candidates[-1][0] == 1:
+        _count_needs(program)
+        try:
+            check_registers(program, schedule.registers)
+        except CompileError:
+            if tried:
+                break
+            raise
+        shares = register_shares(program, schedule.registers)
+        role = max(program.math_roles, key=lambda role: role.need / shares[role])
+        tried.append((max(1, role.need / shares[role]), role, shares[role], program, schedule))
+        growing = [name for name in role.name.split("+") if len(options[name]) > 1]
+        if tried[-1][0] == 1 or not growing:
             break
-    excess, program, schedule = min(candidates, key=lambda candidate: candidate[0])
+        options[growing[0]].pop(0)
+    excess, role, share, program, schedule = min(tried, key=lambda attempt: attempt[0])
     if excess > _HOPELESS:
-        largest = max((value for op in program.body.walk() for value in op.results), key=registers_of)
+        largest = max((x for op in program.body.walk() for x in op.results if x.role is role), key=registers_of)
         raise CompileError(
-            f"this kernel needs about {register_need(program.body)} registers a thread and can have "
-            f"{register_limit(program, machine)}; this tile of shape {largest.shape} alone takes "
-            f"{registers_of(largest)}. Use smaller tiles",
+            f"the {role.name} role needs about {role.need} registers a thread and can have {share}; "
+            f"this tile of shape {largest.shape} alone takes {registers_of(largest)}. Use smaller tiles",
             largest.source.position,
         )
-    program.notes += notes
-    run(SCHEDULING, program, schedule, machine)
-    return program, schedule
+    return excess, (program, schedule)
+
+
+def _count_needs(program: Program) -> None:
+    for role in program.math_roles:
+        role.need = register_need(program.body, role)
 
 
 def run(passes: list[Pass], program: Program, schedule: Schedule, machine: Machine) -> None:

@@ -1,23 +1,28 @@
-"""Fixes the depth of each ring, the offset of each buffer, and each role's warps and registers.
+"""Fixes the depth of each ring and the offset of each buffer.
 
-Every ring starts as deep as the latency of a load asks for, and stores leave through staging bytes by the copy engine.
-While that does not fit, the cheapest thing is given up; in the end the kernel is refused with an itemised bill.
+Every ring starts as deep as its latency asks for, and stores leave through staging bytes by the copy engine. While that
+does not fit, the cheapest thing is given up; in the end the kernel is refused with an itemised bill.
 
     channel k, v; store o       =>      k: 2 x 32768 at 0;  v: 2 x 32768 at 65536;  staging: 2 x 16384 at 131072
 """
 
+import itertools
+from collections import Counter
 from collections.abc import Iterator
 
 from raddle.errors import CompileError
-from raddle.ir.core import Buffer, Channel, Program
+from raddle.ir.core import Block, Buffer, Channel, Program, Role, Value
+from raddle.ir.edit import carried
 from raddle.ir.layouts import STAGED_COLUMNS, STAGED_ROWS
 from raddle.ir.types import cdiv, round_up
 from raddle.machines import Machine
 from raddle.passes.channels import add_buffer
-from raddle.passes.cost import HELPER_REGISTERS, WARP_GROUP, launch_registers, register_split
+from raddle.passes.lifetimes import Sharing, Tenant, possible_sharings
 from raddle.passes.schedule import Schedule
 
 _DEEPEST = 6
+_SMALL = 1024  # bytes that are not worth giving anything up for
+_BARRIER_PAIR = 16  # bytes
 
 
 class OverBudget(CompileError):
@@ -25,42 +30,74 @@ class OverBudget(CompileError):
 
 
 def allocate(program: Program, schedule: Schedule, machine: Machine) -> None:
+    _find_least_depths(program.body, Counter(), {}, set())
     _check_depths(program, schedule)
     for channel in program.channels:
-        _set_depth(channel, schedule.depths.get(channel.name, _wanted_depth(channel, machine)))
-    stores = [op for op in program.find("store") if op.attrs["bulk"]]
-    staging = add_buffer(program, "staging", program.role("math").warps * STAGED_ROWS * STAGED_COLUMNS * 2, 1024)
-    # A warp uses its slots in turn and starts each store at the first, so two need an even number of pieces.
-    most = (
-        0 if not stores else 1 if any(op.args[0].registers.extents(op.args[0].shape)[1] % 128 for op in stores) else 2
-    )
-    staging.slots = most if schedule.staging is None else min(most, schedule.staging)
+        channel.resize(schedule.depths.get(channel.name, _wanted_depth(channel, machine)))
+    stagings = [tenant for role in program.math_roles if (tenant := _staging(program, role, schedule))]
     barriers = add_buffer(program, "barriers", 0, 8)
-    sacrifices = _sacrifices(program, schedule, staging)
-    while _lay_out(program, barriers) > machine.scratchpad_bytes:
+    allowed: list[Sharing] = []
+    sacrifices = _sacrifices(program, schedule, stagings, allowed)
+    while _lay_out(program, barriers, allowed) > machine.scratchpad_bytes:
         if (note := next(sacrifices, None)) is None:
             raise OverBudget(_bill(program, machine), program.position)
-        program.notes.append(note)
-    for op in stores if staging.slots else ():
-        op.attrs["staging"] = staging
+        program.notes += [note] * bool(note)
+    schedule.depths = {channel.name: channel.depth for channel in program.channels}
+    schedule.staging = max((tenant.buffers[0].slots for tenant in stagings), default=0)
+    for tenant in stagings:
+        for op in tenant.ops if tenant.bytes else ():
+            op.attrs["staging"] = tenant.buffers[0]
+    for sharing in (sharing for sharing in allowed if sharing.overlaps):
+        sharing.hand_over(program)
+        program.notes.append(f"overlap between {sharing.first.name} and {sharing.second.name}, which share bytes")
+    offset = barriers.offset
+    for channel in program.channels:
+        channel.barriers, offset = offset, offset + _BARRIER_PAIR * channel.depth
     program.buffers = sorted((buffer for buffer in program.buffers if buffer.bytes), key=lambda buffer: buffer.offset)
-    schedule.staging, schedule.depths = staging.slots, {channel.name: channel.depth for channel in program.channels}
-    first = 0
-    for role in program.roles:
-        role.first_warp = round_up(first, WARP_GROUP) if role.warps >= WARP_GROUP else first
-        first = role.first_warp + role.warps
-    share_registers(program, machine, HELPER_REGISTERS[0])
 
 
-def share_registers(program: Program, machine: Machine, helper: int) -> None:
-    """The loading roles, which share one warp group, keep about `helper` registers; the math role takes the rest."""
-    math = program.role("math")
-    groups, launched = math.warps // WARP_GROUP, launch_registers(cdiv(program.warps, WARP_GROUP), machine)
-    if helper == HELPER_REGISTERS[0] and groups > 2:  # here the math role is short already
-        helper = HELPER_REGISTERS[1]
-    math.registers = register_split(program, machine, helper)
-    for role in program.roles[:-1]:
-        role.registers = min(launched, launched * (groups + 1) - groups * math.registers)
+def _staging(program: Program, role: Role, schedule: Schedule) -> Tenant | None:
+    if not (stores := [op for op in program.find("store") if op.attrs["bulk"] and op.role is role]):
+        return None
+    buffer = add_buffer(program, "staging", role.warps * STAGED_ROWS * STAGED_COLUMNS * 2, 1024)
+    # A warp uses its slots in turn and starts each store at the first, so two need an even number of pieces.
+    most = 1 if any(op.args[0].registers.extents(op.args[0].shape)[1] % (2 * STAGED_COLUMNS) for op in stores) else 2
+    buffer.slots = most if schedule.staging is None else min(most, schedule.staging)
+    return Tenant(buffer.name, [buffer], stores, role, [role])
+
+
+def _find_least_depths(
+    block: Block,
+    filled: Counter[Channel],
+    numbers: dict[Value, tuple[Channel, int]],
+    held: set[tuple[Channel, int, Role | None]],
+) -> None:
+    """Walks each loop twice. Slots are filled in turn, so a ring must reach from the oldest one held to the newest."""
+
+    def hand_on(targets: list[Value], sources: list[Value]) -> None:
+        numbers.update({target: numbers[source] for target, source in zip(targets, sources) if source in numbers})
+
+    for op in block.ops:
+        if op.kind == "transfer":
+            channel = op.attrs["channel"]
+            filled[channel] += 1
+            numbers[op.result] = channel, filled[channel]
+            held.update((*numbers[op.result], role) for role in channel.consumers)
+            oldest = min(number for ring, number, _ in held if ring is channel)
+            channel.least_depth = max(channel.least_depth, filled[channel] - oldest + 1)
+        elif op.kind == "release":
+            held.remove((*numbers[op.args[0]], op.role))
+        elif op.kind == "if":
+            _find_least_depths(op.blocks[1], filled.copy(), numbers.copy(), held.copy())
+            _find_least_depths(op.body, filled, numbers, held)
+            hand_on(op.results, op.body.yields)
+        elif op.kind in ("for", "parallel"):
+            params = [same[1] for same, _ in carried(op)]
+            hand_on(params, op.args[2:])
+            for _ in range(2 if any(param in numbers for param in params) else 1):
+                _find_least_depths(op.body, filled, numbers, held)
+                hand_on(params, op.body.yields)
+            hand_on(op.results, params)
 
 
 def _check_depths(program: Program, schedule: Schedule) -> None:
@@ -74,52 +111,60 @@ def _check_depths(program: Program, schedule: Schedule) -> None:
 
 
 def _wanted_depth(channel: Channel, machine: Machine) -> int:
-    if channel.producer in channel.consumers:
+    if channel.consumers == [channel.producer]:
         return channel.least_depth
-    ahead = cdiv(machine.load_latency, channel.step_cycles) if channel.step_cycles else 1
+    ahead = cdiv(machine.load_latency, channel.step_cycles) if channel.producer.fetches and channel.step_cycles else 1
     return max(channel.least_depth + 1, min(channel.least_depth + ahead, _DEEPEST))
 
 
-def _set_depth(channel: Channel, depth: int) -> None:
-    for buffer in channel.buffers:
-        buffer.slots = depth
-
-
-def _sacrifices(program: Program, schedule: Schedule, staging: Buffer) -> Iterator[str]:
-    """Gives things up, cheapest first, and says what."""
-    free = [channel for channel in program.channels if channel.name not in schedule.depths and channel.bytes > 1024]
+def _sacrifices(program: Program, schedule: Schedule, stagings: list[Tenant], allowed: list[Sharing]) -> Iterator[str]:
+    """Gives things up, cheapest first, and says what. Leave to share bytes is noted only if it is used."""
+    free = [channel for channel in program.channels if channel.name not in schedule.depths and channel.bytes > _SMALL]
+    sharings = [x for x in possible_sharings(program, stagings) if min(x.first.bytes, x.second.bytes) > _SMALL]
 
     def shrink(channels: list[Channel], spare: int) -> Iterator[str]:
         while deep := [channel for channel in channels if channel.depth > channel.least_depth + spare]:
             channel = max(deep, key=lambda channel: (channel.depth - channel.least_depth, channel.bytes))
-            _set_depth(channel, channel.depth - 1)
+            channel.resize(channel.depth - 1)
             yield f"slot {channel.depth + 1} of channel {channel.name}"
 
     def shrink_staging(slots: int, note: str) -> Iterator[str]:
-        if schedule.staging is None and staging.slots > slots:
-            staging.slots = slots
-            yield note
+        for (buffer,) in (tenant.buffers for tenant in stagings):
+            if schedule.staging is None and buffer.slots > slots:
+                buffer.slots = slots
+                yield note
+
+    def share(chosen: Iterator[Sharing]) -> Iterator[str]:
+        for sharing in sorted(chosen, key=lambda x: -min(x.first.bytes, x.second.bytes)):
+            allowed.append(sharing)
+            yield ""
 
     looped = [channel for channel in free if channel.step_cycles]
     yield from shrink(looped, 2)
     yield from shrink_staging(1, "the second staging slot for stores")
     yield from shrink([channel for channel in free if channel not in looped], 0)
     yield from shrink(looped, 1)
+    yield from share(x for x in sharings if not x.looped)
     yield from shrink_staging(0, "staging: stores go straight from registers")
     yield from shrink(looped, 0)
+    yield from share(x for x in sharings if x.looped)
 
 
-def _lay_out(program: Program, barriers: Buffer) -> int:
-    barriers.slot_bytes = sum(16 * channel.depth for channel in program.channels)
-    end = 0
-    for buffer in sorted(program.buffers, key=lambda buffer: -buffer.alignment):
-        buffer.offset = round_up(end, buffer.alignment)
-        end = buffer.offset + buffer.bytes
-    offset = barriers.offset
-    for channel in program.channels:
-        channel.barriers, offset = offset, offset + 16 * channel.depth
-    program.scratchpad_bytes = end
-    return end
+def _lay_out(program: Program, barriers: Buffer, allowed: list[Sharing]) -> int:
+    """Each buffer takes the lowest offset at which it overlaps only those that it may."""
+    pairs = {frozenset(pair) for x in allowed for pair in itertools.product(x.first.buffers, x.second.buffers)}
+    placed: list[Buffer] = []
+    for buffer in sorted(program.buffers, key=lambda buffer: (-buffer.alignment, -buffer.bytes * bool(allowed))):
+        if buffer is barriers:
+            handovers = sum(len(x.first.readers) + len(x.second.readers) for x in allowed if x.overlaps)
+            buffer.slot_bytes = _BARRIER_PAIR * (handovers + sum(channel.depth for channel in program.channels))
+        buffer.offset = 0
+        for other in sorted(placed, key=lambda other: other.offset):
+            if buffer.overlaps(other) and frozenset((buffer, other)) not in pairs:
+                buffer.offset = round_up(other.offset + other.bytes, buffer.alignment)
+        placed.append(buffer)
+    program.scratchpad_bytes = max(buffer.offset + buffer.bytes for buffer in placed)
+    return program.scratchpad_bytes
 
 
 def _bill(program: Program, machine: Machine) -> str:

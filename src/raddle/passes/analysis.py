@@ -17,9 +17,14 @@ def nesting(block: Block, around: tuple[Op, ...] = ()) -> Iterator[tuple[Op, tup
             yield from nesting(inner, (*around, op))
 
 
+def in_loops(block: Block) -> dict[Op, None]:
+    """The ops inside a `for`, in order."""
+    return {op: None for op, around in nesting(block) if any(outer.kind == "for" for outer in around)}
+
+
 def controls(op: Op) -> list[Value]:
     """The values that decide how often a loop or branch runs."""
-    return {"for": op.args[:2], "if": op.args}.get(op.kind, [])
+    return {"for": op.args[:2], "if": op.args, "while": op.results[:1]}.get(op.kind, [])
 
 
 def dependents(block: Block, seeds: Iterable[Value]) -> set[Value]:
@@ -48,6 +53,24 @@ def computed_by_math(program: Program) -> set[Value]:
     return dependents(program.body, tiles + fresh)
 
 
+def ancestors(block: Block, seeds: Iterable[Value]) -> set[Value]:
+    """The seeds, and every value that flows into one of them."""
+    flows = {value: sources for op in block.walk() for same, sources in carried(op) for value in same}
+    found, work = set(), list(seeds)
+    while work:
+        if (value := work.pop()) not in found:
+            found.add(value)
+            work += value.source.args if value.op and not value.source.blocks else flows.get(value, ())
+    return found
+
+
+def operand_chains(block: Block) -> set[Value]:
+    """The operands that no other product feeds, and the tiles that they are made from."""
+    fed = dependents(block, (op.result for op in block.walk() if op.kind == "dot"))
+    operands = [value for op in block.walk() if op.kind == "dot" for value in op.args[:2] if value not in fed]
+    return {value for value in ancestors(block, operands) if value.shape}
+
+
 def index_tiles(block: Block) -> set[Value]:
     """Tiles that are cheap functions of coordinates and scalars, which each user can recompute."""
     found: set[Value] = set()
@@ -65,8 +88,9 @@ def is_zero(value: Value) -> bool:
     return value.literal is not None and bool(value.literal == 0)
 
 
-def untransposed(value: Value) -> Value:
-    while value.kind == "transpose":
+def viewed(value: Value) -> Value:
+    """The tile of which this is a transpose or a slice, or itself."""
+    while value.kind in ("transpose", "slice"):
         value = value.source.args[0]
     return value
 
@@ -138,15 +162,17 @@ def advance(value: Value, loop: Op) -> int | None:
 
 
 def copy_engine_obstacle(op: Op) -> str | None:
-    """Why the copy engine (TMA) cannot do this load or store of a two-dimensional tile, if it cannot."""
+    """Why the copy engine (TMA) cannot do this load or store of a tile, if it cannot."""
     window = op.attrs["window"]
     array, storage = window.array, window.array.storage()
-    if window.clipped:
+    if window.clipped and op.kind == "load":
         return "the copy engine cannot clip at a `stop`"
     if len(array.sizes) > 5:
         return f"{array.name} has more than 5 axes"
     if storage.inner is None or storage.inner not in window.axes:
-        return f"neither axis of the tile is contiguous in {array.name}"
+        return f"no axis of the tile is contiguous in {array.name}"
+    if len(window.axes) == 1 and window.shape[0] > 256:
+        return "the tile has one axis, of more than 256 elements"
     if not storage.aligned:
         return f"the rows of {array.name} do not all start on 16-byte boundaries, in rising order"
     if op.kind == "store" and not array.storage("ends_aligned").ends_aligned:

@@ -1,97 +1,136 @@
 """Gives each tile in the scratchpad a channel.
 
-The program is still one sequence: a `transfer` stands for the producer filling a slot and the consumer waiting for it.
-Loads with the same first and last user share a slot, and transfers that are never held at once share a ring.
+The program is still one sequence: a `transfer` stands for the producer filling a slot and the consumers waiting for it.
+Loads that are needed together share a slot, and transfers that are never held at once share a ring.
 
-    x = load a[..] role=loader          slot, x = transfer
-    ..                                      copy a[..]
-    issue x, ..                 =>      issue x, ..
-    await ..                            await ..
-                                        release slot
+    x = load@loader a[..]               slot, x = transfer
+    ..                                      copy@loader a[..]
+    issue@math x, ..            =>      issue@math x, ..
+    await@math ..                       await@math ..
+                                        release@math slot
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
 
+from raddle.errors import Position
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Buffer, Channel, Op, Program, Value
+from raddle.ir.core import Block, Buffer, Channel, Op, Program, Role, Value
 from raddle.ir.types import int32, round_up
 from raddle.machines import Machine
-from raddle.passes.analysis import untransposed
+from raddle.passes.analysis import dependents, viewed
 from raddle.passes.cost import matrix_cycles
 from raddle.passes.schedule import Schedule
+
+_LARGEST_BUNDLE = 48 * 1024  # bytes; a larger slot would leave its ring too few
+
+
+@dataclass
+class _Slot:
+    fills: list[Op]  # loads, or one stash
+    first: int  # the index of the op before which they are transferred
+    users: list[tuple[int, Op]]  # each with the index of the op that it is, or is inside
+
+    def by(self, role: Role) -> list[tuple[int, Op]]:
+        return [(index, user) for index, user in self.users if user.role is role]
 
 
 def add_channels(program: Program, schedule: Schedule, machine: Machine) -> None:
     rings: defaultdict[object, list[Channel]] = defaultdict(list)
 
-    def free_channel(fills: list[Op], held: set[Channel], step_cycles: int) -> Channel:
+    def free_channel(slot: _Slot, held: set[tuple[Channel, Role]], step_cycles: int) -> Channel:
         def source(op: Op) -> object:
             array = op.attrs["window"].array if op.kind == "load" else None
-            return array, op.result.place, op.attrs.get("role"), op.attrs.get("multicast")
+            return array, op.result.place, op.role, op.attrs.get("multicast")
 
-        alike = rings[step_cycles > 0, *map(source, fills)]
-        if held.issuperset(alike):
-            alike.append(_new_channel(program, fills))
+        consumers = [role for role in program.roles if slot.by(role)]
+        alike, busy = rings[step_cycles > 0, *consumers, *map(source, slot.fills)], {channel for channel, _ in held}
+        if busy.issuperset(alike):
+            alike.append(_new_channel(program, slot.fills, consumers))
             alike[-1].step_cycles = step_cycles
-        return next(channel for channel in alike if channel not in held)
+        return next(channel for channel in alike if channel not in busy)
 
-    def visit(block: Block, held: set[Channel], step_cycles: int) -> None:
-        starting, old = _lifetimes(block), block.ops
-        ending: defaultdict[Op, list[Op]] = defaultdict(list)
+    def visit(block: Block, held: set[tuple[Channel, Role]], step_cycles: int) -> None:
+        slots, old = _slots(block), block.ops
+        ending: defaultdict[int, list[tuple[Role, Op]]] = defaultdict(list)
         block.ops = []
-        for op in old:
-            for fills, last in starting[op]:
-                channel = free_channel(fills, held, step_cycles)
-                held = held | {channel}
-                block.ops.append(_transfer(fills, channel))
-                ending[last].append(block.ops[-1])
-            if not _fills(op):
+        for index, op in enumerate(old):
+            for slot in (slot for slot in slots if slot.first == index):
+                channel = free_channel(slot, held, step_cycles)
+                block.ops.append(transfer := _transfer(slot, channel))
+                for role in channel.consumers:
+                    held = held | {(channel, role)}
+                    release = Builder([], transfer.position, role).op("release", transfer.results, channel=channel)
+                    if channel.producer.solo and any(user.kind == "read" for _, user in slot.by(role)):
+                        release.attrs["fenced"] = True  # the copy engine is the next to write here
+                    ending[max(at for at, _ in slot.by(role))].append((role, release))
+            if not any(op in slot.fills for slot in slots):
                 block.ops.append(op)
             for inner in op.blocks:
                 visit(inner, held, max(1, round(matrix_cycles(inner, machine))) if op.kind == "for" else step_cycles)
-            for transfer in ending[op]:
-                channel = transfer.attrs["channel"]
-                Builder(block.ops, transfer.position).op("release", transfer.results, channel=channel)
-                held = held - {channel}
+            for role, release in ending[index]:
+                block.ops.append(release)
+                held = held - {(release.attrs["channel"], role)}
 
     visit(program.items.body, set(), 0)
 
 
-def _fills(op: Op) -> bool:
-    return op.kind in ("load", "stash") and op.result.in_scratchpad
-
-
-def _lifetimes(block: Block) -> defaultdict[Op, list[tuple[list[Op], Op]]]:
-    """For each op: the groups of loads or stashes to transfer just before it, and the last user of each group."""
-    readers: defaultdict[Value, list[Op]] = defaultdict(list)
+def _slots(block: Block) -> list[_Slot]:
+    slots = {
+        op.result: _Slot([op], index if op.kind == "stash" else len(block.ops), [])
+        for index, op in enumerate(block.ops)
+        if op.kind in ("load", "stash") and op.result.in_scratchpad
+    }
+    for index, op in enumerate(block.ops):
+        for user in op.walk():
+            for slot in (slots[viewed(arg)] for arg in user.args if viewed(arg) in slots):
+                slot.first = min(slot.first, index)
+                slot.users += [(index, user)] * (user.kind not in ("transpose", "slice"))
+    # A run of ops lasts until something uses a product's result, or a loop or branch comes.
+    results, runs = dependents(block, (op.result for op in block.ops if op.kind == "collect")), [0]
     for op in block.ops:
-        for value in op.reads():
-            if value.in_scratchpad:
-                readers[untransposed(value)].append(op)
-    groups: defaultdict[object, list[Op]] = defaultdict(list)
-    for op in filter(_fills, block.ops):
-        real = [user for user in readers[op.result] if user.kind != "transpose"]
-        groups[op if op.kind == "stash" else (op.attrs["role"], real[0], real[-1])].append(op)
-    starting = defaultdict(list)
-    for fills in groups.values():
-        first = min((op if op.kind == "stash" else readers[op.result][0] for op in fills), key=block.ops.index)
-        starting[first].append((fills, readers[fills[0].result][-1]))
-    return starting
+        runs.append(runs[-1] + bool(op.blocks or results.intersection(op.results)))
+    together = _merged(slots.values(), list(range(len(block.ops))), limit=None)
+    return _merged(together, runs, limit=_LARGEST_BUNDLE)
 
 
-def _new_channel(program: Program, fills: list[Op]) -> Channel:
-    buffers = []
-    for op in fills:
-        name = op.attrs["window"].array.name if op.kind == "load" else op.result.name or "tile"
-        layout = op.result.scratch
-        buffers.append(add_buffer(program, name, round_up(layout.bytes, layout.alignment), layout.alignment))
-    math = program.role("math")
-    channel = Channel(
-        "+".join(b.name for b in buffers), fills[0].attrs.get("role", math), [math], buffers, fills[0].position
-    )
+def _merged(slots: Iterable[_Slot], times: list[int], limit: int | None) -> list[_Slot]:
+    """Joins the loads that one role does for the same others, if they are first and last used at the same times."""
+    found: list[_Slot] = []
+    latest: dict[object, _Slot] = {}
+    for slot in slots:
+        used = [times[index] for index, _ in slot.users]
+        key = slot.fills[0].role, frozenset(user.role for _, user in slot.users), min(used), max(used)
+        other = latest.get(key) if slot.fills[0].kind == "load" else None
+        if other and (limit is None or sum(op.result.scratch.bytes for op in (*other.fills, *slot.fills)) <= limit):
+            other.fills += slot.fills
+            other.users += slot.users
+            other.first = min(other.first, slot.first)
+        else:
+            found.append(slot)
+            latest |= {key: slot} if slot.fills[0].kind == "load" else {}
+    return found
+
+
+def _new_channel(program: Program, fills: list[Op], consumers: list[Role]) -> Channel:
+    tiles = [(op.attrs["window"].array.name if op.kind == "load" else op.result.name, op.result) for op in fills]
+    assert fills[0].role is not None
+    channel = add_channel(program, fills[0].role, consumers, tiles, fills[0].position)
     channel.multicast = any(op.attrs.get("multicast") for op in fills)
-    program.channels.append(channel)
     return channel
+
+
+def add_channel(
+    program: Program, producer: Role, consumers: list[Role], tiles: list[tuple[str, Value]], position: Position
+) -> Channel:
+    """A ring whose slots hold such tiles, in buffers of these names."""
+    buffers = [
+        add_buffer(program, name or "tile", round_up(x.scratch.bytes, x.scratch.alignment), x.scratch.alignment)
+        for name, x in tiles
+    ]
+    program.channels.append(Channel("+".join(b.name for b in buffers), producer, consumers, buffers, position))
+    return program.channels[-1]
 
 
 def add_buffer(program: Program, name: str, slot_bytes: int, alignment: int) -> Buffer:
@@ -100,14 +139,22 @@ def add_buffer(program: Program, name: str, slot_bytes: int, alignment: int) -> 
     return program.buffers[-1]
 
 
-def _transfer(fills: list[Op], channel: Channel) -> Op:
-    results = [Value(int32, name="slot"), *(op.result for op in fills)]
-    producer = Block([value.like() for value in results])
-    slot, *tiles = producer.params
-    for op, tile in zip(fills, tiles):
-        build = Builder(producer.ops, op.position)
+def open_transfer(channel: Channel, tiles: list[Value], position: Position) -> tuple[Op, Builder]:
+    """A transfer that gives these tiles, and a builder of the producer's part."""
+    results = [Value(int32, name="slot"), *tiles]
+    transfer = Op("transfer", [], results, position, {"channel": channel}, [Block([x.like() for x in results])])
+    return transfer, Builder(transfer.body.ops, position, channel.producer)
+
+
+def _transfer(slot: _Slot, channel: Channel) -> Op:
+    transfer, build = open_transfer(channel, [op.result for op in slot.fills], slot.fills[0].position)
+    number, *tiles = transfer.body.params
+    for op, tile in zip(slot.fills, tiles):
+        build.position = op.position
         if op.kind == "load":
-            build.op("copy", [slot, tile, *op.args], **op.attrs).attrs["channel"] = channel
+            build.op("copy", [number, tile, *op.args], **op.attrs).attrs["channel"] = channel
         else:
             build.op("write", [tile, *op.args])
-    return Op("transfer", [], results, fills[0].position, {"channel": channel}, [producer])
+    if not channel.producer.solo and any(user.kind == "issue" for _, user in slot.users):
+        build.op("fence")
+    return transfer

@@ -1,17 +1,19 @@
 """A rough model of time and registers, good enough to rank schedules."""
 
 import math
+from collections import defaultdict
 
-from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.core import Block, Op, Role, Value
+from raddle.ir.edit import carried
 from raddle.ir.layouts import Registers
 from raddle.ir.ops import KINDS
 from raddle.ir.types import HALVES, boolean, cdiv, round_up
 from raddle.machines import Machine
-from raddle.passes.analysis import index_tiles
+from raddle.passes.analysis import index_tiles, viewed
 
-WARP_GROUP = 4  # warps that issue a product, and change their register count, together
-HELPER_REGISTERS = (40, 32, 24)  # what a group of loading roles can do with, best first
+TYPICAL_TRIPS = 16  # of a loop whose bounds are not known
 _ADDRESS_REGISTERS = 16  # what a math role needs beside its tiles
+_SETTLED = 4  # steps after which a loop is in its steady state
 
 
 def cycles(op: Op, machine: Machine) -> float:
@@ -20,8 +22,8 @@ def cycles(op: Op, machine: Machine) -> float:
     if op.blocks:
         return max(sum(cycles(inner, machine) for inner in block.ops) for block in op.blocks)
     if unit == "matrix":
-        (rows, depth), columns = op.args[0].shape, op.result.shape[1]
-        return round_up(rows, 64) * columns * depth / machine.multiply_adds_per_cycle
+        rows, columns = op.result.shape[op.left], op.result.shape[1 - op.left]
+        return round_up(rows, 64) * columns * op.args[0].shape[1] / machine.multiply_adds_per_cycle
     if unit in ("vector", "special") or op.kind in ("read", "write", "load", "store"):
         elements = max(value.size for value in (*op.args, *op.results))
         return elements / (machine.special_lanes if unit == "special" else machine.vector_lanes)
@@ -32,22 +34,66 @@ def matrix_cycles(block: Block, machine: Machine) -> float:
     return sum(cycles(op, machine) for op in block.walk() if KINDS[op.kind].unit == "matrix")
 
 
+class _Clocks:
+    """When each math role, and its queue of products, is next free; and the total work of each kind of unit."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.at: defaultdict[tuple[Role | None, str], float] = defaultdict(float)
+        self.ready: dict[Value, float] = {}
+
+    def run(self, block: Block) -> None:
+        at, ready = self.at, self.ready
+        for op in block.ops:
+            role, time = op.role, 0 if op.blocks else cycles(op, self.machine)
+            if op.kind == "for":
+                self.loop(op)
+            elif op.blocks:
+                side = max(op.blocks, key=lambda block: sum(cycles(inner, self.machine) for inner in block.ops))
+                self.run(side)
+                self.hand_on(op.results, side.yields)
+                if op.kind == "transfer" and (channel := op.attrs["channel"]).consumers != [channel.producer]:
+                    ready.update(dict.fromkeys(op.results, at[channel.producer, "now"] + self.machine.signal_latency))
+            elif role and not role.fetches:
+                now = max([at[role, "now"], *(ready.get(viewed(x), 0) for x in op.args if op.kind != "collect")])
+                at[None, "matrix" if op.kind == "issue" else "vector"] += time
+                if op.kind == "issue":
+                    at[role, "products"] = max(now, at[role, "products"]) + time
+                    ready[op.results[1]] = at[role, "products"] + self.machine.product_latency
+                else:  # a scheduler with one warp of the role issues every other cycle at best
+                    now += time * max(1, 8 / role.warps)
+                at[role, "now"] = now
+
+    def hand_on(self, targets: list[Value], sources: list[Value]) -> None:
+        self.ready.update({target: self.ready.get(source, 0) for target, source in zip(targets, sources)})
+
+    def steady(self, body: Block) -> dict[tuple[Role | None, str], float]:
+        """How far each clock moves in a step."""
+        for _ in range(_SETTLED):
+            before = self.at.copy()
+            self.run(body)
+            self.hand_on(body.params[::-1], body.yields[::-1])
+        return {clock: time - before[clock] for clock, time in self.at.items()}
+
+    def loop(self, op: Op) -> None:
+        start, stop = (bound.literal for bound in op.args[:2])
+        trips = TYPICAL_TRIPS if start is None or stop is None else len(range(start, stop, op.attrs["step"]))
+        self.hand_on(op.body.params[1:], op.args[2:])
+        for clock, time in self.steady(op.body).items():
+            self.at[clock] += (trips - _SETTLED) * time
+        self.ready.update((value, 0) for same, _ in carried(op) for value in same)
+
+
 def step_cycles(body: Block, machine: Machine) -> float:
-    """The time of one step of a loop in its steady state, when a role runs the ops in this order."""
-    now = before = unit_free = 0.0
-    ready: dict[Value, float] = {}
-    for _ in range(4):
-        before = max(now, unit_free)
-        for op in body.ops:
-            if op.kind == "issue":
-                unit_free = max(now, unit_free) + cycles(op, machine)
-                ready[op.results[1]] = unit_free + machine.product_latency
-            elif op.kind == "await":
-                now = max(now, ready.get(op.args[0], 0))
-            else:
-                now += cycles(op, machine)
-        ready = {param: ready.get(passed, 0) for param, passed in zip(body.params[1:], body.yields)}
-    return max(now, unit_free) - before
+    """The time of one step of a loop in its steady state, in this order, summed over the roles."""
+    moves = _Clocks(machine).steady(body)
+    roles = {role for role, _ in moves if role}
+    return sum(max(moves.get((role, "now"), 0), moves.get((role, "products"), 0)) for role in roles)
+
+
+def item_cycles(body: Block, machine: Machine) -> float:
+    """The time of a typical work item: that of the slowest role, or of the busiest unit."""
+    return max(_Clocks(machine).steady(body).values(), default=0)
 
 
 def registers_of(value: Value) -> int:
@@ -57,7 +103,7 @@ def registers_of(value: Value) -> int:
     return cdiv(math.prod(value.place.counts(value.shape)), per_register)
 
 
-def register_need(block: Block) -> int:
+def register_need(block: Block, role: Role) -> int:
     """The most registers that a thread needs at once. Tiles that are made as they are consumed count for nothing."""
     free = index_tiles(block)
     for op in block.walk():
@@ -67,7 +113,7 @@ def register_need(block: Block) -> int:
     def peak(block: Block, after: set[Value]) -> int:
         live, most = after | set(block.yields), 0
         for op in reversed(block.ops):
-            most = max(most, sum(registers_of(value) for value in live - free))
+            most = max(most, sum(registers_of(value) for value in live - free if value.role is role))
             live -= set(op.results)
             through = live | (set(op.reads()) - set(op.args) if op.kind == "for" else set())
             most = max([most, *(peak(inner, through) for inner in op.blocks)])
@@ -75,20 +121,3 @@ def register_need(block: Block) -> int:
         return most
 
     return peak(block, set()) + _ADDRESS_REGISTERS
-
-
-def launch_registers(groups: int, machine: Machine) -> int:
-    """What each thread starts with when a block of this many warp groups has a multiprocessor to itself."""
-    return min(255, machine.registers // (groups * WARP_GROUP * 32) // 8 * 8)
-
-
-def register_split(program: Program, machine: Machine, helper: int) -> int:
-    """Registers for each math thread if the loading roles' group keeps `helper`."""
-    groups = program.role("math").warps // WARP_GROUP
-    if len(program.roles) == 1 or launch_registers(groups + 1, machine) == 255:
-        return launch_registers(groups + (len(program.roles) > 1), machine)
-    return min(248, (launch_registers(groups + 1, machine) * (groups + 1) - helper) // groups // 8 * 8)
-
-
-def register_limit(program: Program, machine: Machine) -> int:
-    return register_split(program, machine, HELPER_REGISTERS[-1])

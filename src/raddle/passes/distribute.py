@@ -13,13 +13,12 @@ import functools
 from raddle.ir.build import Builder
 from raddle.ir.core import Block, Channel, Op, Program, Value, literal
 from raddle.ir.edit import rebuild, remove_dead, substitute
-from raddle.ir.layouts import Scratch
-from raddle.ir.types import boolean, int32, round_up
+from raddle.ir.types import boolean, int32
 from raddle.machines import Machine
-from raddle.passes.channels import add_buffer
+from raddle.passes.scalars import message
 from raddle.passes.schedule import Schedule
 
-_REAL, _STAND_IN = 1, 2  # a block with no item of its own repeats its neighbour's, and stores nothing
+_YES, _NO = literal(True, boolean), literal(False, boolean)
 
 
 def distribute(program: Program, schedule: Schedule, machine: Machine) -> None:
@@ -32,20 +31,19 @@ def distribute(program: Program, schedule: Schedule, machine: Machine) -> None:
         counts[program.cluster_axis] = build("floordiv", build("add", counts[program.cluster_axis], 1), 2)
     program.body.ops[-len(roles) : -len(roles)] = build.ops
     program.body.yields = counts
-    channel = None
-    if followers:
-        buffer = add_buffer(program, "item", round_up(4 * (rank + 1), 16), 16)
-        channel = Channel(buffer.name, program.roles[0], program.roles[1:], [buffer], items.position)
-        program.channels.append(channel)
-        for role in followers:
-            _follow(program, role.body, channel)
-    _lead(program, leader.body, counts, channel, bool(schedule.dynamic))
+    for role in followers:
+        _follow(program, role.body, items.attrs["channel"])
+    _lead(program, leader.body, counts, items.attrs.get("channel"), bool(schedule.dynamic))
+    for role in roles:
+        if any("staging" in op.attrs for op in role.walk()):  # a block must outlive its stores' reads
+            Builder(role.body.ops, items.position).op("drain")
     remove_dead(program.body)
 
 
-def _message(rank: int) -> list[Value]:
-    layout = Scratch(1, rank + 1, 1, 4, swizzled=False, flipped=False)
-    return [Value(int32, name="slot"), Value(int32, (rank + 1,), "item", layout)]
+def _take(build: Builder, kinds: tuple[str, str], channel: Channel, rank: int) -> list[Value]:
+    slot, tile = build.op(kinds[0], [], [Value(int32, name="slot"), message(rank + 2, "item")], channel=channel).results
+    build.op(kinds[1], [slot], channel=channel)
+    return [slot, tile]
 
 
 def _lead(program: Program, body: Block, counts: list[Value], channel: Channel | None, dynamic: bool) -> None:
@@ -54,7 +52,7 @@ def _lead(program: Program, body: Block, counts: list[Value], channel: Channel |
 
     def send(scalars: list[Value]) -> None:
         if channel:
-            slot, tile = build.op("acquire", [], _message(len(counts)), channel=channel).results
+            slot, tile = _take(build, ("reserve", "acquire"), channel, len(counts))
             build.op("put", [tile, *scalars])
             build.op("publish", [slot], channel=channel)
 
@@ -62,21 +60,22 @@ def _lead(program: Program, body: Block, counts: list[Value], channel: Channel |
     first, clusters = build.value("cluster_id", [], int32), build.value("clusters", [], int32)
     item = Value(int32, name="item")
     with build.inside(Block([Value(boolean, name="more"), item])) as step:
-        indices, state = _indices(build, item, counts, items), literal(_REAL)
+        indices, real = _indices(build, item, counts, items), _YES
         if program.cluster > 1:
             axis = program.cluster_axis
             index = build("add", build("mul", indices[axis], program.cluster), build.value("rank", [], int32))
-            state = build("where", build("lt", index, items.args[axis]), _REAL, _STAND_IN)
+            real = build("lt", index, items.args[axis])  # or else it repeats its neighbour's item, and stores nothing
             indices[axis] = build("minimum", index, build("sub", items.args[axis], 1))
         for index, param in zip(indices, items.body.params):
             index.name = param.name
-        send([state, *indices])
+        send([_YES, real, *indices])
         substitute(items.body, dict(zip(items.body.params, indices)))
         build.ops += items.body.ops
         following = build("add", clusters, build.value("draw", [total], int32) if dynamic else item)
         step.yields = [build("lt", following, total), following]
-    build.op("while", [build("lt", first, total), first], [value.like() for value in step.params], [step])
-    send([literal(0)] * (len(counts) + 1))
+    results = [value.like() for value in step.params]
+    build.op("while", [build("lt", first, total), first], results, [step], site=items.attrs["site"])
+    send([_NO, _NO, *[literal(0)] * len(counts)])
 
 
 def _indices(build: Builder, item: Value, counts: list[Value], items: Op) -> list[Value]:
@@ -105,20 +104,20 @@ def _indices(build: Builder, item: Value, counts: list[Value], items: Op) -> lis
 def _follow(program: Program, body: Block, channel: Channel) -> None:
     items = body.ops.pop()
     build, step = Builder(body.ops, items.position), items.body
-    state = Value(int32, name="state")
-    step.params = [Value(boolean, name="more"), state, *step.params]
+    real = Value(boolean, name="real")
+    step.params = [Value(boolean, name="more"), real, *step.params]
 
     def receive() -> list[Value]:
-        slot, tile = build.op("wait", [], _message(len(step.params) - 2), channel=channel).results
-        scalars = build.op("get", [tile], [param.like() for param in step.params[1:]]).results
+        slot, tile = _take(build, ("receive", "wait"), channel, len(step.params) - 2)
+        scalars = build.op("get", [tile], [param.like() for param in step.params]).results
         build.op("release", [slot], channel=channel)
-        return [build("ne", scalars[0], 0), *scalars]
+        return scalars[:]
 
     for op, inner in rebuild(step):
         if op.kind == "store" and program.cluster > 1:
-            inner.op("if", [inner("eq", state, _REAL)], [], [Block(ops=[op]), Block()])
+            inner.op("if", [real], [], [Block(ops=[op]), Block()])
         else:
             inner.ops.append(op)
     with build.inside(step):
         step.yields = receive()
-    build.op("while", receive(), [param.like() for param in step.params], [step])
+    build.op("while", receive(), [param.like() for param in step.params], [step], site=items.attrs["site"])

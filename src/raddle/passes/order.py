@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from raddle.ir.core import Block, Op, Value
 from raddle.machines import Machine
-from raddle.passes.analysis import index_tiles, untransposed
+from raddle.passes.analysis import index_tiles, viewed
 from raddle.passes.cost import cycles
 
 
@@ -20,19 +20,28 @@ def dependences(block: Block) -> dict[Op, list[Op]]:
         if op.kind == "collect" and op.args[-1] in awaits:
             needs.append(awaits[op.args[-1]])
         if op.kind == "release":
-            needs += [reader for tile in op.args[1:] for reader in readers[tile]]
+            needs += [reader for tile in op.args[1:] for reader in readers[tile] if reader.role in (None, op.role)]
             # A tile carried over from the step before may be read through a view that was carried beside it.
             if op.args[0] in block.params:
-                needs += [x for x in before if any(v.in_scratchpad and v in block.params for v in x.reads())]
+                mine = (x for x in before if x.role in (None, op.role))
+                needs += [x for x in mine if any(v.in_scratchpad and v in block.params for v in x.reads())]
         else:
             for value in op.reads():
                 if value.in_scratchpad:
-                    readers[untransposed(value)].append(op)
+                    readers[viewed(value)].append(op)
         if any(inner.kind in ("barrier", "store") or "ordered" in inner.attrs for inner in op.walk()):
             needs += accesses[-1:]
             accesses.append(op)
         before[op] = needs
     return before
+
+
+def fetches(op: Op) -> bool:
+    """Whether it only makes a tile in the scratchpad available, and no other math role waits for that."""
+    if op.kind == "transfer":
+        channel = op.attrs["channel"]
+        return channel.producer.fetches or channel.consumers == [channel.producer]
+    return op.kind in ("transpose", "slice") and op.result.in_scratchpad
 
 
 def descendants(before: dict[Op, list[Op]], seeds: list[Op]) -> set[Op]:
@@ -59,7 +68,7 @@ def reorder(body: Block, machine: Machine) -> None:
     lazy = {
         op
         for op in body.ops
-        if op.kind in ("transfer", "read", "transpose") or (op.results and not op.blocks and op.result in cheap)
+        if fetches(op) or op.kind in ("read", "transpose") or "ahead" in op.attrs or cheap.intersection(op.results)
     }
     done: dict[Op, None] = {}
 

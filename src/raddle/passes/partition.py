@@ -1,64 +1,139 @@
-"""Chooses the roles, and who does each load.
+"""Gives each op on tiles to a role. Scalars and index tiles are nobody's: each role recomputes those that it needs.
 
 A load that feeds the matrix unit goes to the loader, which drives the copy engine, or to the copier's ordinary loads
-where that cannot address it. Everything else is the math role's, split by rows over its warp groups. A load stays
-there too if it may alias a store, or if its address or whether it runs depends on what that role computes.
+where that cannot address it. A pinned op goes to its role. Of the rest, the schedule may split off the parts below,
+and what remains is the math role's.
 
-    x = load a[..]              x = load a[..] role=loader
-    y = dot x, w        =>      y = dot x, w
-    store c[..], y              store c[..], y
+    x = load a[..]              x = load@loader a[..]
+    w = convert x       =>      w = convert@converter x
+    y = dot w, ..               y = dot@math w, ..
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 
+from raddle.errors import CompileError
 from raddle.ir.core import Array, Op, Program, Role
-from raddle.ir.edit import rebuild
+from raddle.ir.edit import carried, rebuild, users
+from raddle.ir.ops import VIEWS
 from raddle.ir.types import cdiv
 from raddle.machines import Machine
-from raddle.passes.analysis import advance, computed_by_math, controls, copy_engine_obstacle, nesting, untransposed
-from raddle.passes.cost import WARP_GROUP
+from raddle.passes.analysis import (
+    advance,
+    ancestors,
+    copy_engine_obstacle,
+    dependents,
+    in_loops,
+    index_tiles,
+    nesting,
+    operand_chains,
+    viewed,
+)
 from raddle.passes.schedule import Schedule
+from raddle.passes.warps import WARP_GROUP, share_warps
 
+PARTS = ("converter", "ahead", "storer")
 _WORTH_STREAMING = 2048  # elements
 
 
-def group_counts(program: Program) -> list[int]:
-    """The numbers of math warp groups worth trying, best first."""
-    if products := program.find("dot"):
-        strips = max(cdiv(op.result.shape[0], 64) for op in products)
+def _owned(program: Program) -> list[Op]:
+    """The ops that exactly one role runs. Views, and most loads, go with their users and are left out."""
+    cheap, written = index_tiles(program.body), program.written
+
+    def is_owned(op: Op) -> bool:
+        if op.kind == "load":
+            return op.attrs["window"].array in written or bool(op.role and op.result.shape)
+        tile = not op.blocks and op.kind not in VIEWS and any(x.shape and x not in cheap for x in op.results)
+        return tile or op.kind == "store"
+
+    return list(filter(is_owned, program.body.walk()))
+
+
+def parts(program: Program) -> dict[str, list[Op]]:
+    """The unpinned ops that could be a role of their own. Each part works beside the loops' recurrences.
+
+    A converter prepares operands from loads. The part ahead is the rest of what feeds a recurrence and is fed by none.
+    A storer has what is fed by one and feeds none.
+    """
+    body = program.body
+    states = [same[1] for op in program.find("for") for same, _ in carried(op) if same[0].shape]
+    fed, feeding, chains = dependents(body, states), ancestors(body, states), operand_chains(body)
+    looped = in_loops(body)
+    owned, uses = _owned(program), users(body)
+    part_of: dict[Op, str] = {}
+    for op in owned:
+        if op.role or op.kind == "load":
+            continue
+        if fed.isdisjoint(op.args) and op in looped and feeding.intersection(op.results):
+            part_of[op] = "converter" if op.result in chains else "ahead"
+        elif not fed.isdisjoint(op.args) and feeding.isdisjoint(op.results):
+            part_of[op] = "storer"
+    for op in program.find("convert"):  # the narrower tile is the one to send
+        source = viewed(op.args[0]).op
+        narrows = op.result.dtype.itemsize < op.args[0].dtype.itemsize and len(uses[op.args[0]]) == 1
+        if narrows and not op.role and source and source.kind != "load" and op in owned:
+            part_of[op] = part_of.get(source, "math")
+    pinned = {op.role.name for op in owned if op.role}
+    found = {name: [op for op in part_of if part_of[op] == name] for name in PARTS if name not in pinned}
+    return {name: ops for name, ops in found.items() if ops}
+
+
+def assignment(program: Program, split: list[str]) -> dict[str, list[Op]]:
+    """Each math role's ops, if these parts are split off."""
+    available = parts(program) if split else {}
+    names = {op: name for name in split for op in available.get(name, ())}
+    if "converter" not in split and "ahead" in split:
+        names |= dict.fromkeys(available.get("converter", ()), "ahead")
+    found = defaultdict(list)
+    for op in _owned(program):
+        found[op.role.name if op.role else names.get(op, "math")].append(op)
+    return dict(found)
+
+
+def group_counts(ops: list[Op]) -> list[int]:
+    """The numbers of warp groups worth trying for a role with these ops, best first."""
+    if products := [op for op in ops if op.kind == "dot"]:
+        strips = max(cdiv(op.result.shape[op.left], 64) for op in products)
         return [n for n in (2, 3, 4) if strips % n == 0] or [min(strips, 2)]
-    largest = max(value.size for op in program.body.walk() for value in (*op.args, *op.results))
+    largest = max(value.size for op in ops for value in (*op.args, *op.results))
     return [1, 2, 4] if largest <= 4096 else [2, 4]
 
 
 def partition(program: Program, schedule: Schedule, machine: Machine) -> None:
-    assert schedule.groups is not None
-    loader, copier = Role("loader", 1, solo=True), Role("copier", WARP_GROUP - 1)
-    operands = {untransposed(arg) for op in program.find("dot") for arg in op.args[:2]}
-    late, written = computed_by_math(program), program.written
-    for op, around in nesting(program.items.body):
-        if op.kind != "load" or len(op.result.shape) != 2:
-            continue
-        deciders = [*op.args, *(value for outer in around for value in controls(outer))]
-        obstacle = None
-        if op.attrs["window"].array in written:
-            obstacle = "the kernel also writes this array"
-        elif not late.isdisjoint(deciders):
-            obstacle = "it depends on a value computed from tiles or read from a written array"
+    shares = assignment(program, [name for name in PARTS if name in schedule.roles])
+    if unknown := [name for name in schedule.roles if name not in shares]:
+        known = ", ".join(dict.fromkeys([*assignment(program, []), *parts(program)]))
+        raise CompileError(
+            f"the schedule has a role {unknown[0]!r}, but this kernel's can be {known}", program.position
+        )
+    roles = {Role(name, WARP_GROUP * schedule.roles[name]): ops for name, ops in shares.items()}
+    for op in program.body.walk():
+        op.role = None
+    roles = share_warps(program, roles)
+    for role, ops in roles.items():
+        for op in ops:
+            op.role = role
+    program.roles = _assign_fetches(program, bool(schedule.stream))
+    program.roles += [role for role, ops in roles.items() if any(op.role is role for op in ops)]
+    _order_accesses(program)
+
+
+def _assign_fetches(program: Program, stream: bool) -> list[Role]:
+    loader, copier = Role("loader", 1, fetches=True, solo=True), Role("copier", WARP_GROUP - 1, fetches=True)
+    operands = {viewed(arg) for op in program.find("dot") for arg in op.args[:2]}
+    chains, written, looped = operand_chains(program.body), program.written, in_loops(program.body)
+    for op in (op for op in program.find("load") if op.result.size > 1):
+        fresh = op.attrs["window"].array in written
         if op.result in operands:
-            if obstacle is None:
-                obstacle = copy_engine_obstacle(op)
-                op.attrs["role"] = copier if obstacle else loader
+            obstacle = "the kernel also writes this array" if fresh else copy_engine_obstacle(op)
+            op.role = op.role if fresh else copier if obstacle else loader
             if obstacle:
                 program.slow_paths.append(f"{op.position}: an operand is fetched by ordinary loads: {obstacle}")
-        elif schedule.stream and operands and obstacle is None and op.result.size >= _WORTH_STREAMING:
-            looped = any(outer.kind == "for" for outer in around)
-            if looped and copy_engine_obstacle(op) is None:
-                op.attrs["role"] = loader
-    used = {op.attrs.get("role") for op in program.find("load")}
-    helpers = [loader, copier] if copier in used else [loader] if loader in used else []
-    program.roles = [*helpers, Role("math", WARP_GROUP * schedule.groups)]
-    _order_accesses(program)
+        elif stream and operands and not fresh and op in looped:
+            worthwhile = op.result in chains or op.result.size >= _WORTH_STREAMING
+            if worthwhile and copy_engine_obstacle(op) is None:
+                op.role = loader
+    used = {op.role for op in program.find("load")}
+    return [loader, copier] if copier in used else [loader] if loader in used else []
 
 
 def _revisited(program: Program) -> set[Array]:
@@ -79,10 +154,12 @@ def _revisited(program: Program) -> set[Array]:
 
 
 def _order_accesses(program: Program) -> None:
-    """Another thread of the role may have touched the same element, so they all meet first."""
-    arrays = _revisited(program)
-    for op, build in rebuild(program.body):
-        if op.kind in ("load", "store") and op.attrs["window"].array in arrays:
-            build.op("barrier")
-            op.attrs["ordered"] = True
-        build.ops.append(op)
+    """Another thread may have touched the same element, so all those that use the array meet first."""
+    for array in sorted(_revisited(program), key=lambda array: array.index):
+        accesses = [op for op in program.find("load", "store") if op.attrs["window"].array is array]
+        roles = tuple(role for role in program.roles if any(op.role is role for op in accesses))
+        for op, build in rebuild(program.body):
+            if op in accesses:
+                build.op("barrier", roles=roles).role = None
+                op.attrs["ordered"] = True
+            build.ops.append(op)

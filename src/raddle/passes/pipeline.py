@@ -16,14 +16,15 @@ inherits the order in which their tiles are needed.
 from dataclasses import dataclass
 
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.core import Block, Op, Program, Role, Value
 from raddle.ir.edit import clone, remove_dead, select_carried, users
 from raddle.ir.ops import has_effect
 from raddle.machines import Machine
-from raddle.passes.analysis import untransposed
-from raddle.passes.cost import register_limit, register_need, step_cycles
-from raddle.passes.order import dependences, descendants, reorder
+from raddle.passes.analysis import viewed
+from raddle.passes.cost import register_need, step_cycles
+from raddle.passes.order import dependences, descendants, fetches, reorder
 from raddle.passes.schedule import Schedule
+from raddle.passes.warps import register_shares
 
 _WORTHWHILE = 0.97  # a later candidate must take at most this share of the best time so far
 
@@ -65,12 +66,12 @@ class _Cut:
     def signature(self) -> list[object]:
         """Equal for two cuts whose late stages do the same to their state."""
         numbers = {value: i for i, value in enumerate(self.state)}
-        found: list[object] = [(value.dtype, value.shape, value.place) for value in numbers]
+        found: list[object] = [(value.dtype, value.shape, value.place, value.role) for value in numbers]
         for op in (inner for outer in self.stage(True) for inner in outer.walk()):
             for value in op.defined():
                 numbers[value] = len(numbers)
                 found.append((value.dtype, value.shape, value.place))
-            found += [op.kind, op.attrs, [len(block.ops) for block in op.blocks]]
+            found += [op.kind, op.role, op.attrs, [len(block.ops) for block in op.blocks]]
         uses = [
             v
             for op in self.stage(True)
@@ -84,7 +85,8 @@ class _Cut:
 def pipeline(program: Program, schedule: Schedule, machine: Machine) -> None:
     if not schedule.overlap:
         return
-    spare = register_limit(program, machine) - register_need(program.body)
+    shares = register_shares(program, schedule.registers)
+    spare = {role: shares[role] - register_need(program.body, role) for role in program.math_roles}
     for block in list(program.items.body.blocks()):
         chains: list[list[_Cut]] = []
         for loop in [op for op in block.ops if op.kind == "for" and _is_innermost(op)]:
@@ -100,33 +102,40 @@ def pipeline(program: Program, schedule: Schedule, machine: Machine) -> None:
 
 
 def _is_innermost(loop: Op) -> bool:
-    return any(op.kind == "issue" for op in loop.body.ops) and not any(op.kind == "for" for op in loop.body.walk())
+    return any(op.kind == "issue" for op in loop.body.ops) and not any(
+        op.kind == "for" and any(inner.role for inner in op.walk()) for op in loop.body.walk()
+    )
 
 
-def _best_cut(loop: Op, machine: Machine, spare: int) -> _Cut | None:
-    """Where no cut pays, the loop is only reordered, if that does."""
+def _best_cut(loop: Op, machine: Machine, spare: dict[Role, int]) -> _Cut | None:
+    """Each role in turn may add to the late stage. Where no cut pays, the loop is only reordered, if that does."""
     body, before = loop.body, dependences(loop.body)
     issues = [op for op in body.ops if op.kind == "issue"]
     collected = {op.args[1] for op in body.ops if op.kind == "collect"}
-    in_flight = [op for op in body.ops if op.kind == "await" and op.args[0] not in collected]
+    allowed = {role: register_need(body, role) + max(count, 0) for role, count in spare.items()}
+    best: _Cut | None = None
+    best_body, best_time = body, step_cycles(body, machine)
+
+    def consider(cut: _Cut | None, candidate: Block) -> None:
+        nonlocal best, best_body, best_time
+        time = step_cycles(candidate, machine)
+        if time <= _WORTHWHILE * best_time and all(register_need(candidate, role) <= n for role, n in allowed.items()):
+            best, best_body, best_time = cut, candidate, time
+
     reordered = Block(body.params, list(body.ops), body.yields)
     reorder(reordered, machine)
-    candidates: list[tuple[_Cut | None, Block]] = [(None, reordered)]
-    for seeds in filter(None, [in_flight, *([op] for op in reversed(issues[1:]))]):
-        late = descendants(before, seeds)
-        for op in reversed(body.ops):  # a tile that only the late stage needs is waited for there
-            fetches = op.kind == "transfer" or (op.kind == "transpose" and op.result.in_scratchpad)
-            if fetches and all(user in late for user in body.ops if op in before[user]):
-                late.add(op)
-        cut = _Cut(loop, late)
-        # The next step's first product would overwrite an accumulator that was left in flight at the cut.
-        if not any(x.op in issues and x.op not in late for op in issues if op in late for x in op.args[2:]):
-            candidates.append((cut, cut.steady_body(machine)))
-    best, best_body, allowed = None, body, register_need(body) + max(spare, 0)
-    for choice, candidate in candidates:
-        faster = step_cycles(candidate, machine) <= _WORTHWHILE * step_cycles(best_body, machine)
-        if faster and register_need(candidate) <= allowed:
-            best, best_body = choice, candidate
+    consider(None, reordered)
+    for role in spare:
+        settled, own = list(best.late) if best else [], [op for op in body.ops if op.role is role]
+        in_flight = [op for op in own if op.kind == "await" and op.args[0] not in collected]
+        for seeds in filter(None, [in_flight, *[[op] for op in own if op in issues][:0:-1]]):
+            late = descendants(before, settled + seeds)
+            for op in filter(fetches, reversed(body.ops)):  # a tile that only the late stage needs is waited for there
+                if all(user in late for user in body.ops if op in before[user]):
+                    late.add(op)
+            # The next step's first product would overwrite an accumulator that was left in flight at the cut.
+            if not any(x.op in issues and x.op not in late for op in issues if op in late for x in op.args[2:]):
+                consider(cut := _Cut(loop, late), cut.steady_body(machine))
     if best is None:
         body.ops = best_body.ops
     return best
@@ -198,12 +207,10 @@ def _release_early(block: Block) -> None:
         tiles = set(release.args[1:])
 
         def last_use(ops: list[Op], tiles: set[Value] = tiles) -> int:
-            return max(
-                (i for i, op in enumerate(ops) if not tiles.isdisjoint(map(untransposed, op.reads()))), default=-1
-            )
+            return max((i for i, op in enumerate(ops) if not tiles.isdisjoint(map(viewed, op.reads()))), default=-1)
 
         branch = block.ops[last_use(block.ops[:at])]
-        if branch.kind == "if" and not tiles.isdisjoint(map(untransposed, branch.reads())):
+        if branch.kind == "if" and not tiles.isdisjoint(map(viewed, branch.reads())):
             del block.ops[at]
             for side in branch.blocks:
                 if not any(

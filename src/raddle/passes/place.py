@@ -1,4 +1,4 @@
-"""Gives every tile a place: a layout in the math role's registers, or one in the scratchpad.
+"""Gives every tile a place: a layout in its role's registers, or one in the scratchpad.
 
 Tiles that meet in an op must agree on which of their axes goes across. Those connected to a product take the
 accumulator's layout, and any other connected set a plain one that suits its loads and stores. A tile that cannot
@@ -13,35 +13,37 @@ from collections import defaultdict
 from dataclasses import replace
 
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Op, Program, Value
-from raddle.ir.edit import clone, rebuild, remove_dead, users
+from raddle.ir.core import Block, Op, Program, Role, Value
+from raddle.ir.edit import rebuild, users
 from raddle.ir.layouts import STAGED_COLUMNS, STAGED_ROWS, Registers, Scratch, Spread
-from raddle.ir.ops import KINDS, REDUCTIONS
+from raddle.ir.ops import KINDS, REDUCTIONS, VIEWS
 from raddle.ir.types import HALVES, cdiv, float32, round_up
 from raddle.machines import Machine
-from raddle.passes.analysis import copy_engine_obstacle, index_tiles, never_negative, untransposed
+from raddle.passes.analysis import copy_engine_obstacle, never_negative, viewed
+from raddle.passes.cross import uses_by
 from raddle.passes.schedule import Schedule
 
 DEPTH_STEP = 16  # the matrix unit contracts this many elements at a time
 
 
 def place(program: Program, schedule: Schedule, machine: Machine) -> None:
-    body, warps = program.items.body, program.role("math").warps
-    _recompute_at_each_use(body)
+    body = program.items.body
     _cross_memories(body)
     axes = _Axes()
     axes.connect(body)
-    axes.assign(body, warps)
+    axes.assign(body)
     _reduce_across_warps(body)
     _hoist_stashes(body)
     _lay_out_scratchpad(body)
     for op in program.find("store"):
-        op.attrs["bulk"] = _can_stage(op, program)
+        window = op.attrs["window"]
+        op.attrs["bulk"] = _can_stage(op)
+        op.attrs["guarded"] = bool(window.clipped) or not all(never_negative(x, program) for x in window.starts(op))
 
 
 def _in_scratchpad(value: Value) -> bool:
-    origin = untransposed(value)
-    return origin.kind == "stash" or (origin.kind == "load" and "role" in origin.source.attrs)
+    origin = viewed(value)
+    return origin.kind == "stash" or bool(origin.role and origin.role.fetches)
 
 
 def _stash(build: Builder, value: Value) -> Value:
@@ -54,59 +56,41 @@ def _read(build: Builder, value: Value) -> Value:
     return build.value("read", [value], value.dtype, value.shape)
 
 
-def _recompute_at_each_use(body: Block) -> None:
-    """Index tiles and views of the scratchpad cost nothing, so no two ops need share one."""
-    cheap = index_tiles(body) | {
-        op.result for op in body.walk() if op.kind == "transpose" and _in_scratchpad(op.result)
-    }
+def _cross_memories(block: Block) -> None:
+    """Only a product's operands are used in the scratchpad, and the matrix unit's right one must be there."""
 
-    def recompute(value: Value, ops: list[Op], renamed: dict[Value, Value]) -> Value:
-        if value in cheap and value not in renamed:
-            # Broadcasting may use one vector along both axes, so each side gets its own copy.
-            fresh = {x: recompute(x, ops, renamed if x.shape == value.shape else {}) for x in value.source.args}
-            ops += clone([value.source], fresh)
-            renamed[value] = fresh[value]
-        return renamed.get(value, value)
+    def in_registers(build: Builder, value: Value) -> Value:
+        return _read(build, value) if _in_scratchpad(value) else value
 
-    for block in body.blocks():
-        old, block.ops = block.ops, []
-        for op in old:
-            if cheap.isdisjoint(op.results):
-                op.args = [recompute(arg, block.ops, {}) for arg in op.args]
-                block.ops.append(op)
-        block.yields = [recompute(value, block.ops, {}) for value in block.yields]
-    remove_dead(body)
-
-
-def _cross_memories(body: Block) -> None:
-    """Only a product's operands are used in the scratchpad, and its right one must be there."""
-
-    def in_registers(build: Builder, values: list[Value]) -> list[Value]:
-        fetched = {value: _read(build, value) for value in dict.fromkeys(values) if _in_scratchpad(value)}
-        return [fetched.get(value, value) for value in values]
-
-    for op, build in rebuild(body):
+    old, block.ops = block.ops, []
+    for op in old:
+        build = Builder(block.ops, op.position, op.role)
+        for inner in op.blocks:
+            _cross_memories(inner)
         if op.kind == "dot":
             (rows, depth), columns = op.args[0].shape, op.result.shape[1]
             if depth % DEPTH_STEP:
                 depth = round_up(depth, DEPTH_STEP)
                 for i, shape in enumerate([(rows, depth), (depth, columns)]):
-                    op.args[i] = build.value("pad", in_registers(build, [op.args[i]]), op.args[i].dtype, shape)
-            if not _in_scratchpad(op.args[1]):
-                op.args[1] = _stash(build, op.args[1])
-            op.args[2:] = in_registers(build, op.args[2:])
+                    op.args[i] = build.value("pad", [in_registers(build, op.args[i])], op.args[i].dtype, shape)
+            if not _in_scratchpad(op.args[1 - op.left]):
+                op.args[1 - op.left] = _stash(build, op.args[1 - op.left])
+            op.args[2:] = [in_registers(build, onto) for onto in op.args[2:]]
         elif op.kind != "transpose":
-            op.args = in_registers(build, op.args)
-        for block in op.blocks:
-            block.yields = in_registers(Builder(block.ops, op.position), block.yields)
-        build.ops.append(op)
+            fetched: dict[object, Value] = {}
+            for values, i, role in uses_by(op):
+                ops = next((inner.ops for inner in op.blocks if inner.yields is values), block.ops)
+                if (key := (id(values), values[i], role)) not in fetched:
+                    fetched[key] = in_registers(Builder(ops, op.position, role), values[i])
+                values[i] = fetched[key]
+        block.ops.append(op)
 
 
 class _Axes:
     """Sets of connected tiles, each tile flipped or not relative to its set's first."""
 
     def __init__(self) -> None:
-        self.accumulator = Value(float32, (2, 2))
+        self.accumulators: defaultdict[Role | None, Value] = defaultdict(lambda: Value(float32, (2, 2)))
         self.links: dict[Value, tuple[Value, bool]] = {}
 
     def find(self, value: Value) -> tuple[Value, bool]:
@@ -126,7 +110,7 @@ class _Axes:
         flipped ^= first_flipped ^ second_flipped
         if first is second:
             return not flipped
-        if second is self.accumulator:
+        if second in self.accumulators.values():
             first, second = second, first
         self.links[second] = first, flipped
         return True
@@ -140,25 +124,27 @@ class _Axes:
     def connect(self, block: Block) -> None:
         old, block.ops = block.ops, []
         for op in old:
-            build = Builder(block.ops, op.position)
+            build = Builder(block.ops, op.position, op.role)
             if op.blocks:
                 for initial, param, result in zip(op.args[2:], op.body.params[1:], op.results):
                     self.tie(initial, param)
                     self.tie(param, result)
                 for inner in op.blocks:
                     self.connect(inner)
-                    end = Builder(inner.ops, op.position)
-                    inner.yields = [self.fit(end, value, result) for value, result in zip(inner.yields, op.results)]
+                    inner.yields = [
+                        self.fit(Builder(inner.ops, op.position, result.role), value, result)
+                        for value, result in zip(inner.yields, op.results)
+                    ]
             elif op.kind == "dot":
-                self.tie(self.accumulator, op.result)
+                self.tie(self.accumulators[op.role], op.result, bool(op.left))
                 op.args[2:] = [self.fit(build, onto, op.result) for onto in op.args[2:]]
-                if not _in_scratchpad(op.args[0]) and not self.tie(op.args[0], op.result):
-                    op.args[0] = _stash(build, op.args[0])
+                if not _in_scratchpad(op.args[op.left]) and not self.tie(op.args[op.left], op.result):
+                    op.args[op.left] = _stash(build, op.args[op.left])
             elif KINDS[op.kind].meaning and not _in_scratchpad(op.result):
                 op.args = [self.fit(build, arg, op.result, _turns(op)) for arg in op.args]
             block.ops.append(op)
 
-    def assign(self, body: Block, warps: int) -> None:
+    def assign(self, body: Block) -> None:
         members, accesses = defaultdict(list), defaultdict(list)
         for op in body.walk():
             for value in op.defined():
@@ -168,9 +154,10 @@ class _Axes:
                 tile = op.result if op.kind == "load" else op.args[0]
                 accesses[self.find(tile)[0]].append((tile, op))
         for root, tiles in members.items():
-            layout = (
-                Registers.accumulator(warps) if root is self.accumulator else self._plain(tiles, accesses[root], warps)
-            )
+            role = tiles[0].role
+            assert role is not None
+            multiplied = root is self.accumulators[role]
+            layout = Registers.accumulator(role.warps) if multiplied else self._plain(tiles, accesses[root], role.warps)
             for tile in tiles:
                 tile.place = replace(layout, flipped=layout.flipped ^ self.find(tile)[1])
 
@@ -236,8 +223,8 @@ def _hoist_stashes(body: Block) -> None:
         if op.kind == "for":
             inside = {value for inner in op.walk() for value in inner.defined()}
             for inner in list(op.body.ops):
-                free = inner.kind in ("transpose", "pad", "stash") and inside.isdisjoint(inner.args)
-                if free and not _in_scratchpad(inner.args[0]):
+                free = inner.kind in (*VIEWS, "pad", "stash") and inside.isdisjoint(inner.args)
+                if free and inner.result.shape and not _in_scratchpad(inner.args[0]):
                     op.body.ops.remove(inner)
                     build.ops.append(inner)
                     inside.remove(inner.result)
@@ -253,9 +240,11 @@ def _lay_out_scratchpad(body: Block) -> None:
         for user in uses[tile]:
             if user.kind == "transpose":
                 shape = list(map(max, shape, padded(user.result)[::-1]))
-            elif user.kind == "dot" and user.args[0] is tile:
-                shape[0] = round_up(shape[0], user.result.registers.down.period)
+            elif user.kind == "dot" and user.args[user.left] is tile:
+                shape[user.left] = round_up(shape[user.left], user.result.registers.down.period)
         return shape
+
+    operands = {viewed(arg) for op in body.walk() if op.kind == "dot" for arg in op.args[:2]}
 
     for op in body.walk():
         if op.kind == "transpose" and op.args[0].in_scratchpad:
@@ -263,22 +252,18 @@ def _lay_out_scratchpad(body: Block) -> None:
         elif op.kind in ("load", "stash") and _in_scratchpad(op.result):
             if op.kind == "load":
                 window = op.attrs["window"]
-                flipped, swizzled = window.array.storage().inner == window.axes[0], True
+                swizzled = len(window.axes) == 2
+                flipped = swizzled and window.array.storage().inner == window.axes[0]
             else:
-                swizzled = any(user.kind == "dot" for user in uses[op.result])
+                swizzled = op.result in operands
                 flipped = op.args[0].registers.flipped and len(op.result.shape) == 2
             shape = tuple(padded(op.result))
             op.result.place = Scratch.holding(shape, op.result.dtype.itemsize, flipped=flipped, swizzled=swizzled)
 
 
-def _can_stage(op: Op, program: Program) -> bool:
-    tile, window = op.args[0], op.attrs["window"]
+def _can_stage(op: Op) -> bool:
+    tile = op.args[0]
     if len(tile.shape) != 2 or tile.dtype not in HALVES or "ordered" in op.attrs or not tile.registers.is_accumulator:
         return False
     rows, columns = tile.registers.extents(tile.shape)
-    return (
-        rows % STAGED_ROWS == columns % STAGED_COLUMNS == 0
-        and all(never_negative(start, program) for start in window.starts(op))
-        and copy_engine_obstacle(op) is None
-        and window.array.storage().inner == window.axes[not tile.registers.flipped]
-    )
+    return rows % STAGED_ROWS == columns % STAGED_COLUMNS == 0 and copy_engine_obstacle(op) is None

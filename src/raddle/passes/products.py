@@ -43,7 +43,7 @@ def split_products(program: Program, schedule: Schedule, machine: Machine) -> No
     for op, build in rebuild(body):
         if op.kind == "dot":
             ticket, flight = Value(int32, name="ticket"), op.result if op.result in chained else op.result.like()
-            build.op("issue", op.args, [flight, ticket])
+            build.op("issue", op.args, [flight, ticket], **op.attrs)
             build.op("await", [ticket, *op.args[:2]])
             if flight is not op.result:
                 build.op("collect", [flight, ticket], op.results)
@@ -53,7 +53,7 @@ def split_products(program: Program, schedule: Schedule, machine: Machine) -> No
             if result in chained:
                 op.results[i] = result.like()
                 op.results[i].op = op
-                build.op("collect", [op.results[i]], [result])
+                build.op("collect", [op.results[i]], [result]).role = op.results[i].role
 
 
 def count_pending(program: Program, schedule: Schedule, machine: Machine) -> None:
@@ -83,6 +83,8 @@ def count_pending(program: Program, schedule: Schedule, machine: Machine) -> Non
         return found
 
     run(program.body, {})
+    for block in program.body.blocks():
+        _merge_awaits(block)
     for op in program.find("issue", "await", "collect"):
         if op.kind == "issue":
             del op.results[1:]
@@ -90,3 +92,17 @@ def count_pending(program: Program, schedule: Schedule, machine: Machine) -> Non
         else:  # an operand in registers must outlast the product
             op.args = op.args[:1] if op.kind == "collect" else [x for x in op.args[1:] if not x.in_scratchpad]
     remove_dead(program.body)
+
+
+def _merge_awaits(block: Block) -> None:
+    """Of two waits with no product and no other work between them, one does for both."""
+    last: Op | None = None
+    for op in list(block.ops):
+        if op.kind == "await" and last:
+            last.attrs["pending"] = min(last.attrs["pending"], op.attrs["pending"])
+            last.args += op.args[1:]
+            block.ops.remove(op)
+        elif op.kind == "await":
+            last = op
+        elif op.kind != "collect":
+            last = None

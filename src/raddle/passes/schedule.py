@@ -8,16 +8,18 @@ from typing import Any
 from raddle.errors import CompileError
 
 VERSION = 1
-_RANGES = {"groups": range(1, 5), "cluster": range(1, 3), "band": range(1 << 16), "staging": range(3)}
-_DEPTHS = range(1, 17)
+_NUMBERS = {"cluster": range(1, 3), "band": range(1 << 16), "staging": range(3), "register_limit": range(24, 256)}
+_TABLES = {"roles": range(1, 5), "depths": range(1, 17), "registers": range(24, 257, 8)}
 
 
 @dataclass
 class Schedule:
     """None leaves a choice to the compiler, which fills it in. docs/schedules.md explains each."""
 
-    groups: int | None = None
+    roles: dict[str, int] = field(default_factory=dict)
     stream: bool | None = None
+    transpose: bool | None = None
+    prefetch: bool | None = None
     overlap: bool | None = None
     turns: bool | None = None
     hold: bool | None = None
@@ -27,6 +29,8 @@ class Schedule:
     band: int | None = None
     staging: int | None = None
     depths: dict[str, int] = field(default_factory=dict)
+    register_limit: int | None = None
+    registers: dict[str, int] = field(default_factory=dict)
 
     @staticmethod
     def from_data(data: Mapping[str, Any]) -> "Schedule":
@@ -39,13 +43,13 @@ class Schedule:
         for key, choice in choices.items():
             if key not in known:
                 raise CompileError(f"a schedule has no choice {key!r}; its choices are {', '.join(known)}")
-            if key == "depths":
+            if key in _TABLES:
                 if not isinstance(choice, Mapping):
-                    raise CompileError(f"a schedule's depths map channel names to slot counts, not {choice!r}")
-                for name, depth in choice.items():
-                    _check_number(f"depth of {name}", depth, _DEPTHS)
-            elif choice is not None and key in _RANGES:
-                _check_number(key, choice, _RANGES[key])
+                    raise CompileError(f"a schedule's {key} map names to integers, not {choice!r}")
+                for name, number in choice.items():
+                    _check_number(f"{key}[{name!r}]", number, _TABLES[key])
+            elif choice is not None and key in _NUMBERS:
+                _check_number(key, choice, _NUMBERS[key])
             elif not isinstance(choice, bool | None):
                 raise CompileError(f"a schedule's {key} is True, False or None, not {choice!r}")
         return Schedule(**choices).but()
@@ -54,9 +58,11 @@ class Schedule:
         return {"version": VERSION, **dataclasses.asdict(self)}
 
     def but(self, **changes: Any) -> "Schedule":
-        return dataclasses.replace(self, depths=dict(self.depths), **changes)
+        copied: dict[str, Any] = {key: dict(getattr(self, key)) for key in _TABLES}
+        return dataclasses.replace(self, **copied | changes)
 
 
 def _check_number(what: str, number: Any, allowed: range) -> None:
     if type(number) is not int or number not in allowed:
-        raise CompileError(f"a schedule's {what} is an integer from {allowed[0]} to {allowed[-1]}, not {number!r}")
+        kind = "an integer" if allowed.step == 1 else f"a multiple of {allowed.step}"
+        raise CompileError(f"a schedule's {what} is {kind} from {allowed[0]} to {allowed[-1]}, not {number!r}")

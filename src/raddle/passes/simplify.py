@@ -89,6 +89,7 @@ def _share_common(program: Program) -> None:
                     replaced.update(dict.fromkeys(same, first))
             if KINDS[op.kind].meaning or (op.kind == "load" and op.attrs["window"].array not in written):
                 key = (op.kind, op.result.dtype, op.result.shape, *op.attrs.values(), *(x.identity for x in op.args))
+                key += (op.role.name,) if op.role and op.result.shape and op.kind != "load" else ()
                 if (equal := _reduced(op) or seen.setdefault(key, op.result)) is not op.result:
                     replaced[op.result] = equal
         block.yields = [replaced.get(value, value) for value in block.yields]
@@ -107,14 +108,19 @@ def _reduced(op: Op) -> Value | None:
     return folded(op)
 
 
+def _pinned_alike(first: Op, second: Op) -> bool:
+    return (first.role and first.role.name) == (second.role and second.role.name)
+
+
 def _accumulate(body: Block) -> None:
     uses = users(body)
     for block in body.blocks():
         for index, op in enumerate(block.ops):
             for product, other in (op.args[::-1], op.args) if op.kind == "add" else ():
                 alone = product.kind == "dot" and len(uses[product]) == 1 and len(product.source.args) == 2
-                if alone and product.source in block.ops and product.shape == other.shape:
-                    fused = Builder([], product.source.position).op("dot", [*product.source.args, other], op.results)
-                    block.ops[index] = fused
+                fits = alone and product.source in block.ops and product.shape == other.shape
+                if fits and _pinned_alike(product.source, op):
+                    build = Builder([], product.source.position, op.role)
+                    block.ops[index] = build.op("dot", [*product.source.args, other], op.results)
                     break
     remove_dead(body)

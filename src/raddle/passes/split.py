@@ -2,76 +2,62 @@
 
 All roles follow that one order, and each ring is at least as deep as it needs there, so they cannot deadlock.
 
-    slot, x = transfer              loader:  slot, x = acquire          math:  slot, x = wait
-        copy a[..]          =>               copy a[..]                        issue x, ..
-    issue x, ..                              publish slot                      release slot
-    release slot
+    slot, x = transfer              loader:  slot, x = reserve          math:  slot, x = receive
+        copy@loader a[..]   =>               acquire slot                      wait slot
+    issue@math x, ..                         copy a[..]                        issue x, ..
+    release@math slot                        publish slot                      release slot
 """
 
-from collections import Counter
-
-from raddle.ir.core import Block, Channel, Op, Program, Role, Value
-from raddle.ir.edit import carried, clone, rebuild, remove_dead
-from raddle.ir.ops import KINDS
+from raddle.ir.core import Block, Op, Program, Role
+from raddle.ir.edit import clone, rebuild, remove_dead
 from raddle.machines import Machine
+from raddle.passes.analysis import viewed
 from raddle.passes.schedule import Schedule
 
 
 def split_roles(program: Program, schedule: Schedule, machine: Machine) -> None:
-    _find_least_depths(program.body, Counter(), {}, set())
+    for site, op in enumerate(program.find("parallel", "for", "while", "if", "barrier")):
+        op.attrs["site"] = site
     items = program.body.ops.pop()
     for role in program.roles:
         body = Block(ops=clone([items], {}))
-        _keep_share(body, role, program.role("math"))
-        program.body.ops.append(Op("role", [], [], items.position, {"role": role}, [body]))
+        _keep_share(body, role)
+        for block in body.blocks():
+            _wait_late(block)
+        program.body.ops.append(Op("role", [], [], items.position, {}, [body], role))
 
 
-def _keep_share(body: Block, role: Role, math: Role) -> None:
-    producing = {inner for op in body.walk() if op.kind == "transfer" for inner in op.body.ops}
+def _keep_share(body: Block, role: Role) -> None:
     for op, build in rebuild(body):
+        build.role = role
         if op.kind == "transfer":
             channel = op.attrs["channel"]
             if role is channel.producer:
-                build.op("acquire", [], op.body.params, **op.attrs)
+                build.op("reserve", [], op.body.params, **op.attrs)
+                build.op("acquire", op.body.params[:1], **op.attrs)
                 build.ops += op.body.ops
                 build.op("publish", op.body.params[:1], channel=channel)
             if role in channel.consumers:
-                build.op("wait", [], op.results, **op.attrs)
-        elif op in producing or role is math or not KINDS[op.kind].effect:
+                build.op("receive", [], op.results, **op.attrs)
+                build.op("wait", op.results[:1], **op.attrs)
+        elif op.role in (None, role) and role in op.attrs.get("roles", (role,)):
+            if op.attrs.pop("fenced", False) and _unfenced(build.ops):
+                build.op("fence")
             build.ops.append(op)
-        if op.kind == "release":
-            del op.args[1:]
     kept = body.ops[0]
     remove_dead(body)
     body.ops = [kept]
 
 
-def _find_least_depths(
-    block: Block, filled: Counter[Channel], numbers: dict[Value, tuple[Channel, int]], held: set[tuple[Channel, int]]
-) -> None:
-    """Walks each loop twice. Slots are filled in turn, so a ring must reach from the oldest one held to the newest."""
+def _unfenced(ops: list[Op]) -> bool:
+    """Whether the scratchpad may have been read since the last fence."""
+    return next((op.kind != "fence" for op in reversed(ops) if op.blocks or op.kind in ("read", "fence")), True)
 
-    def hand_on(targets: list[Value], sources: list[Value]) -> None:
-        numbers.update({target: numbers[source] for target, source in zip(targets, sources) if source in numbers})
 
-    for op in block.ops:
-        if op.kind == "transfer":
-            channel = op.attrs["channel"]
-            filled[channel] += 1
-            numbers[op.result] = channel, filled[channel]
-            held.add(numbers[op.result])
-            oldest = min(number for ring, number in held if ring is channel)
-            channel.least_depth = max(channel.least_depth, filled[channel] - oldest + 1)
-        elif op.kind == "release":
-            held.remove(numbers[op.args[0]])
-        elif op.kind == "if":
-            _find_least_depths(op.blocks[1], filled.copy(), numbers.copy(), held.copy())
-            _find_least_depths(op.body, filled, numbers, held)
-            hand_on(op.results, op.body.yields)
-        elif op.blocks:
-            params = [same[1] for same, _ in carried(op)]
-            hand_on(params, op.args[2:])
-            for _ in range(2 if any(param in numbers for param in params) else 1):
-                _find_least_depths(op.body, filled, numbers, held)
-                hand_on(params, op.body.yields)
-            hand_on(op.results, params)
+def _wait_late(block: Block) -> None:
+    """A wait for a math role moves down to the slot's first use. Those for loads are in place already."""
+    for wait in [op for op in block.ops if op.kind == "wait" and not op.attrs["channel"].producer.fetches]:
+        at, held = block.ops.index(wait), set(wait.args[0].source.results)
+        del block.ops[at]
+        uses = (i for i, op in enumerate(block.ops[at:], at) if not held.isdisjoint(map(viewed, op.reads())))
+        block.ops.insert(next(uses, len(block.ops)), wait)

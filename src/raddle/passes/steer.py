@@ -14,22 +14,24 @@ from raddle.ir.layouts import Registers
 from raddle.machines import Machine
 from raddle.passes.cost import cycles, matrix_cycles
 from raddle.passes.schedule import Schedule
+from raddle.passes.warps import WARP_GROUP
 
 _SUBSTANTIAL = 0.25  # vector time, as a share of matrix time, that is worth steering
 
 
 def steer(program: Program, schedule: Schedule, machine: Machine) -> None:
     def vector_cycles(ops: list[Op]) -> float:
-        return sum(cycles(op, machine) for op in ops if op.kind not in ("issue", "transfer"))
+        return sum(cycles(op, machine) for op in ops if op.kind not in ("issue", "write") and "ahead" not in op.attrs)
 
-    loops = [op.body for op in program.find("for") if any(inner.kind == "issue" for inner in op.body.ops)]
-    mixed = any(vector_cycles(body.ops) > _SUBSTANTIAL * matrix_cycles(body, machine) for body in loops)
-    schedule.turns = (mixed if schedule.turns is None else schedule.turns) and schedule.groups != 1
-    schedule.hold = mixed if schedule.hold is None else schedule.hold
+    loops = {op.body: x.role for op in program.find("for") for x in op.body.ops if x.kind == "issue"}
+    shared = [body for body, role in loops.items() if role and role.warps > WARP_GROUP]
+    mixed = {body for body in loops if vector_cycles(body.ops) > _SUBSTANTIAL * matrix_cycles(body, machine)}
+    schedule.turns = any(body in mixed or schedule.turns for body in shared) and schedule.turns is not False
+    schedule.hold = bool(mixed) if schedule.hold is None else schedule.hold
     for body in loops:
         if schedule.hold:
             _hold(body)
-        if schedule.turns:
+        if schedule.turns and body in shared:
             _take_turns(body)
 
 
@@ -51,7 +53,7 @@ def _take_turns(body: Block) -> None:
     """A turn holds nothing that another group could be waiting for, so it cannot deadlock."""
 
     def may_be_in_turn(op: Op) -> bool:
-        if op.kind == "transfer":
+        if op.kind == "wait":
             return op.attrs["channel"].producer not in op.attrs["channel"].consumers
         plain = not op.blocks and op.results and not any(isinstance(value.place, Registers) for value in op.results)
         return op.kind == "issue" or bool(plain)

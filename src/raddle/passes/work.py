@@ -20,7 +20,7 @@ from raddle.ir.core import Op, Program, Value, literal
 from raddle.ir.ops import KINDS, evaluate
 from raddle.ir.types import float32, int32
 from raddle.machines import Machine
-from raddle.passes.analysis import computed_by_math, controls, dependents, nesting
+from raddle.passes.analysis import computed_by_math, controls, dependents, in_loops
 from raddle.passes.cost import matrix_cycles
 from raddle.passes.schedule import Schedule
 
@@ -33,11 +33,11 @@ def order_work(program: Program, schedule: Schedule, machine: Machine) -> None:
     deciders = {value for op in items.body.walk() for value in controls(op)}
     uneven = [axis for axis, values in enumerate(varying) if values & deciders]
     minor = uneven[-1] if uneven else len(varying) - 1
-    looped = [op for op, around in nesting(items.body) if op.kind == "load" and any(x.kind == "for" for x in around)]
+    looped = [op for op in in_loops(items.body) if op.kind == "load" and op.result.shape]
     _choose_cluster(program, schedule, machine, looped, varying, uneven)
     if schedule.persistent is None:
-        schedule.persistent = len(program.roles) > 1
-    can_draw = schedule.persistent and program.cluster == 1 and len(program.roles) > 1
+        schedule.persistent = program.roles[0].solo
+    can_draw = schedule.persistent and program.cluster == 1 and program.roles[0].solo
     if schedule.dynamic and not can_draw:
         raise CompileError("a dynamic schedule needs persistent blocks, a loader and no cluster", items.position)
     if schedule.dynamic is None:
@@ -77,7 +77,7 @@ def _reaches(value: Value, index: Value) -> bool:
     while work:
         if (value := work.pop()) not in seen:
             seen.add(value)
-            work += value.source.args if value.op and not value.source.blocks else []
+            work += value.source.reads() if value.op and value in value.source.results else []
     return index in seen
 
 
@@ -106,7 +106,7 @@ def _choose_cluster(
     uneven: list[int],
 ) -> None:
     items, late = program.items, computed_by_math(program)
-    fetched = [op for op in looped if "role" in op.attrs and op.attrs["role"].solo]
+    fetched = [op for op in looped if op.role and op.role.solo]
     in_step = not any("ordered" in op.attrs or late.intersection(controls(op)) for op in items.body.walk())
     shared = {
         axis: [op for op in fetched if values.isdisjoint(op.args) and op.result.scratch.pieces(2)]

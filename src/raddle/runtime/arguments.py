@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from raddle.ir.core import Storage
-from raddle.ir.types import Data, DType, Shape, as_dtype, bfloat16, boolean, float32, int32
+from raddle.ir.types import Data, DType, Shape, as_dtype, boolean, float32, int32
 
 MAX_SIZE = 2**31 - 2**20  # along one axis, so that a 32-bit index can step past the end
 
@@ -179,4 +179,4 @@ def as_numpy(x: Any) -> Any:
     if _library_of(type(x)) != "torch":
         return x
     torch, x = sys.modules["torch"], x.detach()
-    return x.view(torch.int16).numpy().view(bfloat16) if x.dtype == torch.bfloat16 else x.numpy()
+    return x.view(getattr(torch, f"int{8 * x.itemsize}")).numpy().view(as_dtype(x.dtype))

@@ -9,7 +9,7 @@ import itertools
 import random
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -49,13 +49,14 @@ class _Thread(Interpreter):
 
     def op(self, op: Op) -> Steps:
         if op.kind in ("acquire", "wait"):
-            channel = op.attrs["channel"]
-            lap, slot = divmod(self.uses[op.kind, channel], channel.depth)
-            self.uses[op.kind, channel] += 1
-            barrier = (self.home.full if op.kind == "wait" else self.home.empty)[channel][slot]
+            lap, slot = self.get(op.args[0])
+            barrier = (self.home.full if op.kind == "wait" else self.home.empty)[op.attrs["channel"]][slot]
             yield lambda: barrier.phase != (lap + (op.kind == "acquire")) % 2, op
-            offsets = [buffer.offset + slot * buffer.slot_bytes for buffer in channel.buffers]
-            self.set(op.results, [slot, *map(Reference, offsets, op.results[1:])])
+        elif op.kind == "barrier":
+            meeting = self.home.meetings[op.attrs["roles"]]
+            phase = meeting.phase
+            meeting.update(arrivals=1)
+            yield lambda: meeting.phase != phase, op
         elif op.kind == "await":
             while len(self.products) > op.attrs["pending"]:
                 yield lambda: self.products[0].result is not None, op
@@ -72,21 +73,30 @@ class _Thread(Interpreter):
                 return [np.int32(self.identity[op.kind])]
             case "draw":
                 return [np.int32(next(self.launch.draws))]
+            case "reserve" | "receive":
+                channel = op.attrs["channel"]
+                lap, slot = divmod(self.uses[op.kind, channel], channel.depth)
+                self.uses[op.kind, channel] += 1
+                offsets = [buffer.offset + slot * buffer.slot_bytes for buffer in channel.buffers]
+                return [(lap, slot), *map(Reference, offsets, op.results[1:])]
             case "copy":
-                self._copy(op, *args[:2])
-            case "write" | "put":
-                home.tile(args[0])[...] = args[1] if op.kind == "write" else args[1:]
+                self._copy(op, args[0][1], args[1])
+            case "write":
+                home.tile(args[0])[...] = args[1]
+            case "put":
+                for index, scalar in enumerate(op.args[1:]):
+                    home.tile(args[0])[index:].view(scalar.dtype)[0] = args[1 + index]
             case "read":
                 return [home.tile(args[0]).copy()]
             case "get":
-                return list(home.tile(args[0]))
-            case "transpose":
-                return [args[0].T]
+                return [home.tile(args[0])[index:].view(x.dtype)[0] for index, x in enumerate(op.results)]
+            case "transpose" | "slice" if op.result.in_scratchpad:
+                return [replace(args[0], views=(*args[0].views, op))]
             case "publish":
-                home.full[op.attrs["channel"]][args[0]].update(arrivals=1)
+                home.full[op.attrs["channel"]][args[0][1]].update(arrivals=1)
             case "release":
                 for block in home.sharing(op.attrs["channel"]):
-                    block.empty[op.attrs["channel"]][args[0]].update(arrivals=1)
+                    block.empty[op.attrs["channel"]][args[0][1]].update(arrivals=1)
             case "issue":
                 return [self._issue(op, args)]
             case "collect":
@@ -138,9 +148,9 @@ def run_concurrently(program: Program, arguments: Sequence[Any], seed: int) -> N
     for cluster_id in range(launch.clusters):
         cluster: list[ThreadBlock] = [None] * program.cluster  # type: ignore[list-item]
         cluster[:] = [ThreadBlock(program, rank, cluster) for rank in range(program.cluster)]
-        for block, role in itertools.product(cluster, program.find("role")):
-            thread = _Thread(launch, block, cluster_id, role.attrs["role"], role.body)
-            threads[thread] = thread.block(Block(ops=setup + role.body.ops))
+        for block, (role, body) in itertools.product(cluster, program.bodies.items()):
+            thread = _Thread(launch, block, cluster_id, role, body)
+            threads[thread] = thread.block(Block(ops=setup + body.ops))
     pace = {thread: chance.choice((1, 4, 16)) for thread in threads}  # some roles race ahead and some lag
     with np.errstate(all="ignore"):
         waiting = {thread: step for thread, steps in threads.items() if (step := next(steps, None))}

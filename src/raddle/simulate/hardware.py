@@ -1,11 +1,12 @@
 """What the roles of one block share: the scratchpad's bytes and its barriers."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from raddle.errors import SimulationError
-from raddle.ir.core import Channel, Program, Value
+from raddle.ir.core import Channel, Op, Program, Value
+from raddle.ir.ops import sliced
 from raddle.ir.types import Data
 
 
@@ -33,11 +34,7 @@ class Reference:
 
     offset: int
     tile: Value
-    transposed: bool = False
-
-    @property
-    def T(self) -> "Reference":
-        return replace(self, transposed=not self.transposed)
+    views: tuple[Op, ...] = ()  # the transposes and slices taken of it
 
 
 @dataclass
@@ -50,6 +47,7 @@ class ThreadBlock:
         self.memory = np.full(self.program.scratchpad_bytes, 0xFF, np.uint8)  # NaN in every float type
         channels = self.program.channels
         self.full = {channel: [Barrier(1) for _ in range(channel.depth)] for channel in channels}
+        self.meetings = {op.attrs["roles"]: Barrier(len(op.attrs["roles"])) for op in self.program.find("barrier")}
         self.empty = {
             channel: [Barrier(len(channel.consumers) * len(self.sharing(channel))) for _ in range(channel.depth)]
             for channel in channels
@@ -65,4 +63,6 @@ class ThreadBlock:
         """A view of the bytes."""
         tile = reference.tile
         view = self.bytes(reference.offset, tile.size * tile.dtype.itemsize).view(tile.dtype).reshape(tile.shape)
-        return view.T if reference.transposed else view
+        for op in reference.views:
+            view = view.T if op.kind == "transpose" else view[sliced(op)]
+        return view

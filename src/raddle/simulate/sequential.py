@@ -72,6 +72,10 @@ class Interpreter:
                 self.store(op, args[0])()
             case "copy" | "write":
                 self.values[op.args[op.kind == "copy"]] = self.load(op) if op.kind == "copy" else args[1]
+            case "put":
+                self.values[op.args[0]] = args[1:]
+            case "get":
+                return list(args[0])
             case "read" | "collect":
                 return args[:1]
             case "issue":

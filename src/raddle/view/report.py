@@ -38,11 +38,11 @@ def report(program: Program, machine: Machine) -> dict[str, Any]:
 def _stages(program: Program) -> list[dict[str, Any]]:
     """The asynchronous ops of each role's loops, in the order in which it runs them."""
     rows = {}
-    for role in program.find("role"):
-        for loop in (op for op in role.walk() if op.kind == "for"):
+    for role, body in program.bodies.items():
+        for loop in (op for op in body.walk() if op.kind == "for"):
             for op in loop.body.ops:
                 if action := _action(op):
-                    row = (role.attrs["role"].name, op.attrs.get("stage", 0), action, *op.position)
+                    row = (role.name, op.attrs.get("stage", 0), action, *op.position)
                     rows[row] = dict(zip(("role", "stage", "action", "file", "line"), row))
     return list(rows.values())
 

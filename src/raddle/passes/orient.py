@@ -1,0 +1,42 @@
+"""Has the matrix unit compute the transposes of a connected group of products, where that spares the scratchpad.
+
+Only its left operand can come from registers. A group with a reduction stays as written, since a transpose would turn
+a sum within warps into one across them.
+
+    w = convert x                   w = convert x
+    y = dot a, w        =>          y = dot a, w swapped
+"""
+
+from raddle.ir.core import Op, Program, Value
+from raddle.ir.edit import carried
+from raddle.ir.ops import REDUCTIONS
+from raddle.passes.analysis import nesting, viewed
+from raddle.passes.cost import TYPICAL_TRIPS
+
+
+def orient(program: Program) -> bool:
+    """Says whether it swapped any."""
+    groups: dict[Value, set[Value]] = {}
+    for op in program.body.walk():
+        for values in [(*same, *sources) for same, sources in carried(op)] if op.blocks else [(*op.args, *op.results)]:
+            tiles = [value for value in values if value.shape and viewed(value).kind != "load"]
+            merged = {member for value in tiles for member in groups.get(value, (value,))}
+            groups.update(dict.fromkeys(merged, merged))
+    depths = {op: sum(outer.kind == "for" for outer in (*around, op)) for op, around in nesting(program.body)}
+
+    def staged(operand: Value) -> int:
+        """Elements written to the scratchpad if this is the right operand."""
+        tile = viewed(operand)
+        return 0 if tile.kind == "load" else tile.size * TYPICAL_TRIPS ** depths[tile.source]
+
+    def gains(products: list[Op]) -> bool:
+        whole = all(op.result.shape[1] % 64 == 0 for op in products)
+        return whole and sum(staged(op.args[1]) - staged(op.args[0]) for op in products) > 0
+
+    chosen = []
+    for op in program.find("dot"):
+        group = groups[op.result]
+        if gains([x.source for x in group if x.kind == "dot"]) and not any(x.kind in REDUCTIONS for x in group):
+            op.attrs["swapped"] = True
+            chosen.append(op)
+    return bool(chosen)

@@ -1,0 +1,133 @@
+"""Deals out the warps of a block, and its registers.
+
+The main role takes the first warps. The others follow, largest first, and idle warps fill their last group. Each group
+then trades registers with the rest, so that every role has about the same margin over its need.
+
+    math: 8 warps; converter: 4; loader: 1      =>      math 0..7: 184;  converter 8..11: 112;  loader 12: 32
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from raddle.errors import CompileError
+from raddle.ir.core import Op, Program, Role
+from raddle.ir.types import round_up
+from raddle.machines import Machine
+from raddle.passes.schedule import Schedule
+
+WARP_GROUP = 4  # warps that issue a product, and change their register count, together
+MOST_WARPS = 32
+_FEWEST, _MOST, _STEP = 24, 248, 8  # registers that the compiler gives a thread by setmaxnreg
+_UNLIMITED = 255
+_FETCHING = (40, 32, _FEWEST)  # what the group of the loader and the copier can do with, best first
+_BESIDE_PRODUCT = 32  # what ptxas needs beside the widest instruction's accumulator
+_FAVOUR = 32
+
+
+class WarpPlan(NamedTuple):
+    total: int
+    padding: list[list[int]]  # for each region, the sizes of its idle parts
+    starts: list[list[int]]  # for each region, the first warp of each role and then of each idle part
+
+
+def plan_warps(base: int, regions: Sequence[Sequence[int]]) -> WarpPlan:
+    """Regions run one after another, so their roles, which have these numbers of warps, use the same ones."""
+    extra = round_up(max(map(sum, regions), default=0), WARP_GROUP)
+    plan = WarpPlan(base + extra, [], [])
+    for region in regions:
+        short = extra - sum(region)
+        plan.padding.append([1 << bit for bit in reversed(range(short.bit_length())) if short >> bit & 1])
+        sizes = [*region, *plan.padding[-1]]
+        plan.starts.append(
+            [base + sum(n for j, n in enumerate(sizes) if (-n, j) < (-m, i)) for i, m in enumerate(sizes)]
+        )
+    return plan
+
+
+def _main(roles: Sequence[Role]) -> Role:
+    return max(roles, key=lambda role: (not role.fetches, role.name == "math", role.warps))
+
+
+def share_warps(program: Program, roles: Mapping[Role, list[Op]]) -> dict[Role, list[Op]]:
+    """Roles that live inside consecutive loops, and would start at the same warp, become one."""
+    main, loops = _main(list(roles)), (set(op.walk()) for op in program.items.body.ops if op.kind == "for")
+    regions = [[role for role, ops in roles.items() if role is not main and loop.issuperset(ops)] for loop in loops]
+    plan = plan_warps(main.warps, [[role.warps for role in region] for region in regions])
+    starts = {role: start for region, starts in zip(regions, plan.starts) for role, start in zip(region, starts)}
+    together = defaultdict(list)
+    for role in roles:
+        together[starts.get(role, role)].append(role)
+    return {
+        Role("+".join(role.name for role in group), max(role.warps for role in group)): [
+            op for role in group for op in roles[role]
+        ]
+        for group in together.values()
+    }
+
+
+def assign_warps(program: Program, schedule: Schedule, machine: Machine) -> None:
+    main = _main(program.roles)
+    others = [role for role in program.roles if role is not main]
+    program.warps, _, (starts,) = plan_warps(main.warps, [[role.warps for role in others]])
+    for role, start in zip(others, starts):
+        role.first_warp = start
+    launched = min(machine.registers // (32 * program.warps), schedule.register_limit or _UNLIMITED, _UNLIMITED)
+    program.registers = launched if launched == _UNLIMITED else launched // _STEP * _STEP
+
+
+def least_registers(program: Program, role: Role) -> int:
+    """With fewer, ptxas cannot compile the role at all."""
+    widths = [op.result.shape[1 - op.left] for op in program.find("dot", "issue") if op.role is role]
+    return round_up(min(256, max(widths)) // 2 + _BESIDE_PRODUCT, _STEP) if widths else _FEWEST
+
+
+def register_shares(
+    program: Program, pinned: Mapping[str, int], fetching: int = _FEWEST, favoured: Role | None = None
+) -> dict[Role, int]:
+    """For each thread of each role. They may come to more than the pool only if the least that each can have does."""
+    math, fetchers = program.math_roles, [role for role in program.roles if role.fetches]
+    if program.registers == _UNLIMITED and not pinned:
+        return dict.fromkeys(program.roles, _UNLIMITED)
+    shares = {role: pinned.get(role.name, least_registers(program, role)) for role in math}
+    asked = [pinned[role.name] for role in fetchers if role.name in pinned]
+    spare = program.registers // _STEP * _STEP * program.warps - sum(role.warps * n for role, n in shares.items())
+    kept = max(asked, default=max(_FEWEST, min(fetching, spare // WARP_GROUP))) if fetchers else 0
+    spare -= WARP_GROUP * kept
+    free = [role for role in math if role.name not in pinned]
+    while free := [role for role in free if shares[role] < _MOST and _STEP * role.warps <= spare]:
+        role = max(free, key=lambda role: role.need + _FAVOUR * (role is favoured) - shares[role])
+        shares[role] += _STEP
+        spare -= _STEP * role.warps
+    rest = kept if asked else max(kept, min(_MOST, program.registers, kept + spare // WARP_GROUP))
+    return shares | dict.fromkeys(fetchers, rest)
+
+
+def check_registers(program: Program, pinned: Mapping[str, int]) -> None:
+    """A launch whose roles ask for more than its pool would hang."""
+    names = [role.name for role in program.roles]
+    if unknown := [name for name in pinned if name not in names]:
+        raise CompileError(f"the schedule has registers for {unknown[0]!r}, but the roles are {', '.join(names)}")
+    if program.warps > MOST_WARPS:
+        bill = ", ".join(f"{role.name} {role.warps}" for role in program.roles)
+        raise CompileError(f"a block has at most {MOST_WARPS} warps, and the roles need {bill}", program.position)
+    shares = register_shares(program, pinned)
+    for role in program.math_roles:
+        if shares[role] < (least := least_registers(program, role)):
+            raise CompileError(f"the products of the {role.name} role need {least} registers or more", program.position)
+    groups = {role.first_warp // WARP_GROUP: role for role in program.roles}.values()
+    asked = sum(32 * round_up(role.warps, WARP_GROUP) * shares[role] for role in groups)
+    if asked > (pool := 32 * program.warps * program.registers) or program.registers < _FEWEST:
+        bill = ", ".join(f"{role.name} {shares[role]} x {32 * round_up(role.warps, WARP_GROUP)}" for role in groups)
+        reason = f"the roles need at least {asked:,} registers ({bill}) and the launch has {pool:,}, so it would hang"
+        raise CompileError(reason, program.position)
+
+
+def register_splits(program: Program, pinned: Mapping[str, int]) -> Iterator[dict[Role, int]]:
+    """The splits to try, in turn, for as long as ptxas spills."""
+    choices, math = _FETCHING[program.warps > 3 * WARP_GROUP :], program.math_roles
+    yield from (register_shares(program, pinned, fetching) for fetching in choices)
+    for role in math if len(math) > 1 else ():
+        yield register_shares(program, pinned, choices[0], role)
+    if any(role.fetches and not role.solo for role in program.roles):  # the copier holds tiles in flight
+        yield register_shares(program, pinned, _FETCHING[0] + 2 * _STEP)
