@@ -106,7 +106,7 @@ class Writer:
             elif kind < (0.7 if depth == 0 else 0.3):
                 lines += [f"if {self.scalar()} {self.pick(['> 1', '% 2 == 0'])}:", *self.indented(depth + 1)]
                 lines += ["else:", *self.indented(depth + 1)] if self.chance.random() < 0.4 else []
-            elif kind < 0.9 and self.roles:
+            elif kind < 0.8 and self.roles:
                 lines += [f"with rd.role({self.pick(self.roles)!r}):", *self.indented(depth)]
             elif self.roles and self.chance.random() < 0.5:
                 lines.append(f"with rd.role({self.pick(self.roles)!r}): {self.simple()}")
@@ -126,7 +126,7 @@ class Writer:
 
 
 def draw(chance):
-    """The text of a kernel `f`, and arguments for it."""
+    """The text of a kernel `f`, and arguments and options for it."""
     writer = Writer(chance)
     (rows, columns, _), items = writer.sizes, chance.choice([1, 3, 5])
     a, b = small(150, 136, most=1), small(136, chance.choice([152, 152, 149]), seed=1, most=1)
@@ -134,7 +134,8 @@ def draw(chance):
     out = blank(items, 2, rows, columns, dtype=chance.choice([rd.float32, rd.bfloat16]))
     memory, b = small(items, rows + 8, columns), b.T if chance.random() < 0.3 else b
     narrow = small(140, 192, most=1, dtype=chance.choice([rd.int8, rd.float8_e4m3]))
-    return writer.source(), [a, b, narrow, table, memory, out, blank(items, rows), chance.choice([0, 1, 2, 3, 5, 7])]
+    arguments = [a, b, narrow, table, memory, out, blank(items, rows), chance.choice([0, 1, 2, 3, 5, 7])]
+    return writer.source(), arguments, {"machine": rd.machine("h100").replace(multiprocessors=chance.choice([2, 132]))}
 
 
 kernels = st.randoms(use_true_random=True).map(draw)

@@ -21,8 +21,8 @@ def test_a_random_kernel_means_what_its_plain_loop_means(device, batch):
     )
     @given(kernels)
     def check(drawn):
-        source, arguments = drawn
+        source, arguments, options = drawn
         note(source)
-        device.check(kernel_from(source), *arguments)
+        device.check(kernel_from(source), *arguments, **options)
 
     check()

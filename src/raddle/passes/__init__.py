@@ -44,7 +44,7 @@ SCHEDULING: list[Pass] = [
     send_scalars,
     allocate,
 ]
-FINISHING: list[Pass] = [split_roles, steer, count_pending, distribute]
+FINISHING: list[Pass] = [split_roles, distribute, steer, count_pending]
 _HOPELESS = 3  # times the registers that a thread can have
 _WORTH_A_ROLE = 0.85  # of the modelled time without it
 

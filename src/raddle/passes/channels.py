@@ -10,8 +10,9 @@ Loads that are needed together share a slot, and transfers that are never held a
                                         release@math slot
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from raddle.errors import Position
@@ -19,7 +20,7 @@ from raddle.ir.build import Builder
 from raddle.ir.core import Block, Buffer, Channel, Op, Program, Role, Value
 from raddle.ir.types import int32, round_up
 from raddle.machines import Machine
-from raddle.passes.analysis import dependents, viewed
+from raddle.passes.analysis import ancestors, dependents, viewed
 from raddle.passes.cost import matrix_cycles
 from raddle.passes.schedule import Schedule
 
@@ -52,6 +53,7 @@ def add_channels(program: Program, schedule: Schedule, machine: Machine) -> None
         return next(channel for channel in alike if channel not in busy)
 
     def visit(block: Block, held: set[tuple[Channel, Role]], step_cycles: int) -> None:
+        _addresses_first(block)
         slots, old = _slots(block), block.ops
         ending: defaultdict[int, list[tuple[Role, Op]]] = defaultdict(list)
         block.ops = []
@@ -76,6 +78,17 @@ def add_channels(program: Program, schedule: Schedule, machine: Machine) -> None
     visit(program.items.body, set(), 0)
 
 
+def _addresses_first(block: Block) -> None:
+    """So that a later load can share an earlier one's slot."""
+    needed = ancestors(block, (arg for op in block.ops if op.kind == "load" for arg in op.args))
+    first: dict[Op, None] = {}
+    for op in block.ops:
+        plain = not op.role and not op.blocks and needed.intersection(op.results)
+        if plain and all(arg.op in first or arg.op not in block.ops for arg in op.args):
+            first[op] = None
+    block.ops = [*first, *(op for op in block.ops if op not in first)]
+
+
 def _slots(block: Block) -> list[_Slot]:
     slots = {
         op.result: _Slot([op], index if op.kind == "stash" else len(block.ops), [])
@@ -91,19 +104,25 @@ def _slots(block: Block) -> list[_Slot]:
     results, runs = dependents(block, (op.result for op in block.ops if op.kind == "collect")), [0]
     for op in block.ops:
         runs.append(runs[-1] + bool(op.blocks or results.intersection(op.results)))
-    together = _merged(slots.values(), list(range(len(block.ops))), limit=None)
-    return _merged(together, runs, limit=_LARGEST_BUNDLE)
+    together = _merged(block, slots.values(), range(len(block.ops)), limit=math.inf)
+    return _merged(block, together, runs, limit=_LARGEST_BUNDLE)
 
 
-def _merged(slots: Iterable[_Slot], times: list[int], limit: int | None) -> list[_Slot]:
+def _merged(block: Block, slots: Iterable[_Slot], times: Sequence[int], limit: float) -> list[_Slot]:
     """Joins the loads that one role does for the same others, if they are first and last used at the same times."""
+
+    def fit(a: _Slot, b: _Slot) -> bool:
+        fills, later = [*a.fills, *b.fills], block.ops[min(a.first, b.first) :]
+        addressed = not any(arg.op in later for op in fills for arg in op.args)
+        return addressed and sum(op.result.scratch.bytes for op in fills) <= limit
+
     found: list[_Slot] = []
     latest: dict[object, _Slot] = {}
     for slot in slots:
         used = [times[index] for index, _ in slot.users]
         key = slot.fills[0].role, frozenset(user.role for _, user in slot.users), min(used), max(used)
         other = latest.get(key) if slot.fills[0].kind == "load" else None
-        if other and (limit is None or sum(op.result.scratch.bytes for op in (*other.fills, *slot.fills)) <= limit):
+        if other and fit(other, slot):
             other.fills += slot.fills
             other.users += slot.users
             other.first = min(other.first, slot.first)

@@ -108,6 +108,8 @@ def partition(program: Program, schedule: Schedule, machine: Machine) -> None:
     roles = {Role(name, WARP_GROUP * schedule.roles[name]): ops for name, ops in shares.items()}
     for op in program.body.walk():
         op.role = None
+        for value in op.defined():
+            value.keeper = None
     roles = share_warps(program, roles)
     for role, ops in roles.items():
         for op in ops:

@@ -33,12 +33,10 @@ def split_products(program: Program, schedule: Schedule, machine: Machine) -> No
     }
     for loop in program.find("for"):
         for (result, param), (_, passed) in carried(loop):
-            if (
-                passed.op in loop.body.ops
-                and passed.kind == "dot"
-                and len(uses[passed]) == 1
-                and only_accumulated(param, loop.body)
-            ):
+            first = passed
+            while first.kind == "dot" and first.source.args[2:] and only_accumulated(first.source.args[2], loop.body):
+                first = first.source.args[2]
+            if first is param is not passed and len(uses[passed]) == 1:
                 chained |= {passed, result}
     for op, build in rebuild(body):
         if op.kind == "dot":

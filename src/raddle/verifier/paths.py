@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from raddle.ir.core import Block, Buffer, Channel, Op, Program, Role, Value
+from raddle.ir.edit import flights
 from raddle.ir.ops import KINDS
 from raddle.verifier.findings import Fault, Finding, Party
 
@@ -100,6 +101,8 @@ class Path:
         self._reading: dict[_Product, None] = {}  # products whose operand no wait has kept in its registers yet
         self._issued: list[_Product] = []
         self._done = 0
+        self._webs = {value: web[0] for web in flights(body) for value in web}  # they share registers
+        self._latest: dict[Value, _Product] = {}
         self._relevant = {block: [op for op in block.ops if _matters(op)] for block in body.blocks()}
         self._run(body)
         for slot in self._open:
@@ -139,8 +142,10 @@ class Path:
         elif op.kind in ("transpose", "slice"):
             self._meaning[op.result] = args[0]
         elif op.kind == "collect":
-            if isinstance(args[0], _Product) and args[0].number > self._done:
-                self._find("missing wait for a product", args[0].op, op)
+            if isinstance(args[0], _Product):
+                latest = self._latest[self._webs[op.args[0]]]
+                if latest is not args[0] or latest.number > self._done:
+                    self._find("missing wait for a product", latest.op, op)
         else:
             slot = args[0] if args and isinstance(args[0], Slot) else None
             tiles = [arg for arg in args if isinstance(arg, Tile)] if op.kind != "release" else []
@@ -161,7 +166,7 @@ class Path:
     def _count_products(self, op: Op, args: list[Any]) -> None:
         if op.kind == "issue":
             self._issued.append(product := _Product(op, len(self._issued) + 1))
-            self._meaning[op.result] = product
+            self._meaning[op.result] = self._latest[self._webs[op.result]] = product
             if not op.args[op.left].in_scratchpad:
                 earlier = (x for x in args[op.left] or () if x in self._reading and x.op is not op)
                 self._meaning[op.args[op.left]] = [*earlier, product]
