@@ -9,17 +9,18 @@ from collections.abc import Iterator
 from raddle.emit.writer import Writer
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.edit import flights
+from raddle.ir.layouts import BESIDE_PRODUCT
 from raddle.ir.types import DType, bfloat16, round_up
-
-_WIDEST = 256
 
 
 def _pieces(w: Writer, flight: Value) -> Iterator[tuple[str, int, int, int]]:
     """What one instruction covers: its registers' name, a thread's first row, the first column, and the columns."""
     columns = round_up(flight.registers.extents(flight.shape)[1], 8)
+    # ptxas measures an instruction against the launch's registers, whatever the role has by then.
+    widest = next(n for n in (256, 128, 64) if n // 2 + BESIDE_PRODUCT <= w.program.registers)
     for row in range(0, flight.registers.counts(flight.shape)[0], 2):
-        for column in range(0, columns, _WIDEST):
-            yield f'"{w.name(flight)}_{row}_{column}_"', row, column, min(_WIDEST, columns - column)
+        for column in range(0, columns, widest):
+            yield f'"{w.name(flight)}_{row}_{column}_"', row, column, min(widest, columns - column)
 
 
 def declare(w: Writer, body: Block) -> None:

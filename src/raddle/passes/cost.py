@@ -37,8 +37,9 @@ def matrix_cycles(block: Block, machine: Machine) -> float:
 class _Clocks:
     """When each math role, and its queue of products, is next free; and the total work of each kind of unit."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, staggered: bool) -> None:
         self.machine = machine
+        self.staggered = staggered  # a role's warp groups drift apart, so each waits only for its own products
         self.at: defaultdict[tuple[Role | None, str], float] = defaultdict(float)
         self.ready: dict[Value, float] = {}
 
@@ -58,7 +59,7 @@ class _Clocks:
                 now = max([at[role, "now"], *(ready.get(viewed(x), 0) for x in op.args if op.kind != "collect")])
                 at[None, "matrix" if op.kind == "issue" else "vector"] += time
                 if op.kind == "issue":
-                    at[role, "products"] = max(now, at[role, "products"]) + time
+                    at[role, "products"] = max(now, at[role, "products"]) + time * (4 / role.warps) ** self.staggered
                     ready[op.results[1]] = at[role, "products"] + self.machine.product_latency
                 else:  # a scheduler with one warp of the role issues every other cycle at best
                     now += time * max(1, 8 / role.warps)
@@ -86,14 +87,14 @@ class _Clocks:
 
 def step_cycles(body: Block, machine: Machine) -> float:
     """The time of one step of a loop in its steady state, in this order, summed over the roles."""
-    moves = _Clocks(machine).steady(body)
+    moves = _Clocks(machine, staggered=False).steady(body)
     roles = {role for role, _ in moves if role}
     return sum(max(moves.get((role, "now"), 0), moves.get((role, "products"), 0)) for role in roles)
 
 
 def item_cycles(body: Block, machine: Machine) -> float:
     """The time of a typical work item: that of the slowest role, or of the busiest unit."""
-    return max(_Clocks(machine).steady(body).values(), default=0)
+    return max(_Clocks(machine, staggered=True).steady(body).values(), default=0)
 
 
 def registers_of(value: Value) -> int:

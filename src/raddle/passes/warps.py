@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from raddle.errors import CompileError
 from raddle.ir.core import Op, Program, Role
+from raddle.ir.layouts import BESIDE_PRODUCT
 from raddle.ir.types import round_up
 from raddle.machines import Machine
 from raddle.passes.schedule import Schedule
@@ -21,7 +22,6 @@ MOST_WARPS = 32
 _FEWEST, _MOST, _STEP = 24, 248, 8  # registers that the compiler gives a thread by setmaxnreg
 _UNLIMITED = 255
 _FETCHING = (40, 32, _FEWEST)  # what the group of the loader and the copier can do with, best first
-_BESIDE_PRODUCT = 32  # what ptxas needs beside the widest instruction's accumulator
 _FAVOUR = 32
 
 
@@ -79,7 +79,7 @@ def assign_warps(program: Program, schedule: Schedule, machine: Machine) -> None
 def least_registers(program: Program, role: Role) -> int:
     """With fewer, ptxas cannot compile the role at all."""
     widths = [op.result.shape[1 - op.left] for op in program.find("dot", "issue") if op.role is role]
-    return round_up(min(256, max(widths)) // 2 + _BESIDE_PRODUCT, _STEP) if widths else _FEWEST
+    return round_up(min(256, max(widths)) // 2 + BESIDE_PRODUCT, _STEP) if widths else _FEWEST
 
 
 def register_shares(
@@ -115,6 +115,8 @@ def check_registers(program: Program, pinned: Mapping[str, int]) -> None:
     for role in program.math_roles:
         if shares[role] < (least := least_registers(program, role)):
             raise CompileError(f"the products of the {role.name} role need {least} registers or more", program.position)
+    if program.find("dot") and program.registers < (least := 2 * BESIDE_PRODUCT):
+        raise CompileError(f"a kernel with products needs a register limit of {least} or more", program.position)
     groups = {role.first_warp // WARP_GROUP: role for role in program.roles}.values()
     asked = sum(32 * round_up(role.warps, WARP_GROUP) * shares[role] for role in groups)
     if asked > (pool := 32 * program.warps * program.registers) or program.registers < _FEWEST:

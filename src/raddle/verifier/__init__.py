@@ -18,6 +18,6 @@ def findings(program: Program) -> list[Finding]:
 
 
 def check(program: Program) -> None:
-    if found := findings(program):
-        reason = "\n".join(["the verifier rejects this schedule, which is a fault in Raddle:", *map(str, found[:3])])
+    if firsts := {finding.fault: str(finding) for finding in reversed(findings(program))}:
+        reason = "\n".join(["the verifier rejects this schedule, which is a fault in Raddle:", *firsts.values()])
         raise CompileError(reason, program.position)

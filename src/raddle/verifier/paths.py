@@ -18,7 +18,7 @@ _SIDES = [0, 1, 0, 0, 1, 1]
 
 
 def decisions(program: Program) -> Script:
-    """Work items follow until every loop has run long and then 0, 1 and 2 times, and every branch both ways."""
+    """Work items follow until each loop has had its numbers of trips, and each branch has gone both ways."""
     inside: defaultdict[tuple[int, int], dict[int, str]] = defaultdict(dict)
 
     def survey(block: Block, parent: tuple[int, int]) -> None:
@@ -33,8 +33,9 @@ def decisions(program: Program) -> Script:
     def two_laps(looped: bool) -> int:
         return 2 * max((x.depth for x in program.channels if bool(x.step_cycles) == looped), default=1) + 1
 
+    long = two_laps(looped=True)
     kinds = {site: kind for children in inside.values() for site, kind in children.items()}
-    todo = {site: list(_SIDES) if kind == "if" else [two_laps(True), 0, 1, 2] for site, kind in kinds.items()}
+    todo = {site: list(_SIDES) if kind == "if" else [long, 0, 1, 2, long] for site, kind in kinds.items()}
     script: defaultdict[int, list[int]] = defaultdict(list)
 
     def unfinished(parent: tuple[int, int]) -> bool:
@@ -53,7 +54,7 @@ def decisions(program: Program) -> Script:
                 play((site, side))
 
     (items,), count = inside[-1, 0], 0
-    while count < two_laps(False) or unfinished((items, 0)):
+    while count < two_laps(looped=False) or unfinished((items, 0)):
         play((items, 0))
         count += 1
     return {**script, items: [count]}

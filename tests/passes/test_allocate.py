@@ -1,0 +1,64 @@
+import pytest
+from support import blank, refused, small
+
+import raddle as rd
+from raddle.kernels.attention import attention
+from raddle.kernels.matmul import matmul
+
+
+def within(scratchpad_bytes):
+    return rd.machine("h100").replace(scratchpad_bytes=scratchpad_bytes, multiprocessors=2)
+
+
+def offsets(plan):
+    return {buffer["name"]: buffer["offset"] for buffer in plan.report()["buffers"]}
+
+
+@pytest.mark.parametrize(
+    ("budget", "depth", "given_up"),
+    [
+        (220000, 4, "second staging slot"),
+        (170000, 3, "slot 4"),
+        (100000, 2, "straight from"),
+        (70000, 1, "between steps"),
+    ],
+)
+def test_the_cheapest_thing_is_given_up_first(device, budget, depth, given_up):
+    arguments = small(384, 320), small(320, 512), blank(384, 512, dtype=rd.bfloat16)
+    report = device.check(matmul, *arguments, machine=within(budget), schedule={"cluster": 1}).report()
+    assert report["scratchpad_bytes"] <= budget
+    assert report["channels"][0]["depth"] == depth
+    assert given_up in " ".join(report["given_up"])
+
+
+def test_in_the_end_it_refuses_with_a_bill():
+    arguments = [rd.spec((512, 512), rd.bfloat16)] * 3
+    bill = r"(?s)h100 has 40,000.*a: 1 x 16,384.*b: 1 x 32,768.*barriers"
+    refused(matmul, *arguments, machine=within(40000), saying=bill, at="@rd.kernel")
+
+
+def test_the_output_leaves_through_the_bytes_of_the_queries(device):
+    q, k, v = small(3, 1, 500, 2, 128)
+    arguments, machine = (q, k, v, blank(*q.shape, dtype=rd.bfloat16), None, 0.1), within(165000)
+    plan = device.check(attention, *arguments, causal=True, machine=machine, tolerance=2e-2)
+    assert offsets(plan)["staging"] == offsets(plan)["q"]
+    assert plan.schedule["depths"]["k"] == plan.schedule["depths"]["v"] == 2
+
+
+def test_consecutive_loops_in_different_roles_share_bytes(device):
+    @rd.kernel
+    def phases(a, b, w, out, n):
+        for item in rd.parallel(5):
+            acc = rd.zeros((64, 128))
+            for k in range(n):
+                acc += a[item + k, :, :] @ b[k, :, :]
+            for k in range(n):
+                with rd.role("scaler"):
+                    t = w[k, :, rd.span(item, 128)] * 2
+                acc += acc.astype(rd.int32).astype(rd.int8).astype(a.dtype) @ t
+            out[item, :, :] = acc
+
+    arguments = small(9, 64, 128), small(4, 128, 128), small(4, 128, 136), blank(5, 64, 128), 4
+    plan = device.check(phases, *arguments, machine=within(110000), schedule={"cluster": 1})
+    assert sum(buffer["bytes"] for buffer in plan.report()["buffers"]) > 160000
+    assert any("share bytes" in note for note in plan.report()["given_up"])

@@ -1,0 +1,43 @@
+"""One pipeline runs through nests and around branches."""
+
+import numpy as np
+import pytest
+from support import blank, kernel_from, small
+
+HEAD = """
+def f(a, b, table, out, n, m):
+    for item in rd.parallel(3):
+        acc, count = rd.zeros((64, 64)), 0
+{}
+        out[item, :, :] = acc + count
+"""
+# The lines of each nest. One that ends in a colon holds all that follow.
+NESTS = {
+    "rectangle": ["for j in range(m):", "acc += a[i, :, :] @ b[j, :, :]"],
+    "triangle": ["for j in range(i + item, 0, -2):", "acc += a[i, :, :] @ b[j, :, :]"],
+    "loaded bounds": ["for j in range(table[i], table[i + 1]):", "acc += a[table[j], :, :] @ b[i, :, :]"],
+    "branch": ["if table[i + item] % 2:", "acc += a[i, :, :] @ b[m, :, :]", "count += i"],
+    "three deep": ["for j in range(m):", "if table[i + j] > item:", "acc += a[i, :, :] @ b[j, :, :]"],
+    "an inner counter": ["k = i", "for j in range(m):", "acc += a[k, :, :] @ b[j, :, :]", "k = k * 3 % 7"],
+}
+OTHERS = {
+    "two sides": ["acc = acc + a[i, :, :] @ b[i, :, :] if table[i] % 2 else acc - 1"],
+    "the outer step's value": ["at = count", "for j in range(m):", "acc += a[at, :, :] @ b[j, :, :]", "count += 1"],
+    "a carried bound": ["for j in range(count % 3 + 1):", "acc += a[i, :, :] @ b[j, :, :]", "count += 1"],
+}
+
+
+@pytest.mark.parametrize("name", NESTS | OTHERS)
+def test_each_nest(device, name):
+    lines = ["for i in range(n):", *(NESTS | OTHERS)[name]]
+    indents = (8 + sum(line.endswith(":") for line in lines[:at]) for at in range(len(lines)))
+    kernel = kernel_from(HEAD.format("\n".join(" " * indent + line for indent, line in zip(indents, lines))))
+    table = np.array([0, 3, 3, 2, 6, 7, 1, 1, 0, 5], np.int32)
+    for n, m in (0, 2), (2, 0), (1, 1), (6, 3):
+        plan = device.check(kernel, small(8, 64, 32), small(8, 32, 64), table, blank(3, 64, 64), n, m)
+    if name in NESTS:  # the only drain is at the end of an item
+        assert str(plan).count("pending=0") == 1
+        assert str(plan).count("pending=1") == 1
+        assert (
+            sum(op.kind == "for" and any(x.kind == "issue" for x in op.walk()) for op in plan._program.body.walk()) == 1
+        )

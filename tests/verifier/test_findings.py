@@ -1,0 +1,176 @@
+"""The verifier must notice any broken schedule."""
+
+import pytest
+from support import example
+
+import raddle as rd
+from raddle import passes
+from raddle.ir.core import Block, Op
+from raddle.kernels.attention import attention
+from raddle.kernels.matmul import matmul
+from raddle.verifier import findings
+
+SYNCHRONISATION = ("acquire", "wait", "await", "publish", "release", "fence", "drain", "barrier")
+N = 4096
+
+
+def half(*shape):
+    return rd.spec(shape, rd.bfloat16)
+
+
+SQUARE, HEADS = half(N, N), half(2, N, 4, 128)
+EXAMPLES = {
+    "block_sparse_matmul": (SQUARE, SQUARE, rd.spec((32, 64), bool), SQUARE),
+    "capped_attention": (HEADS, HEADS, HEADS, half(4, N, N), HEADS, 0.5, 5.0),
+    "chained_products": (half(N, 128), half(128, N), half(N, 128), half(N, 128)),
+    "dequant_matmul": (SQUARE, rd.spec((N, N), rd.int8), half(32, N), SQUARE),
+    "gated_mlp": (SQUARE,) * 4,
+    "grouped_matmul": (SQUARE, half(16, N, N), rd.spec((16,), rd.int32), SQUARE),
+    "rms_norm": (SQUARE, half(N), SQUARE, 1e-6),
+}
+PLANS = {
+    **{name: lambda name=name: fresh(getattr(example(name), name), *EXAMPLES[name]) for name in EXAMPLES},
+    "converter": lambda: fresh(
+        example("dequant_matmul").dequant_matmul,
+        *EXAMPLES["dequant_matmul"],
+        schedule={"transpose": False, "roles": {"converter": 1}},
+    ),
+    "matmul": lambda: fresh(matmul, SQUARE, SQUARE, SQUARE),
+    **{
+        f"attention {dim} {causal}": lambda dim=dim, causal=causal, rows=rows, keys=keys: fresh(
+            attention, *[half(2, N, 4, dim)] * 4, None, 0.1, causal=causal, BM=rows, BN=keys
+        )
+        for dim, rows, keys in [(64, 192, 128), (128, 128, 128), (256, 128, 64)]
+        for causal in (False, True)
+    },
+}
+
+
+def fresh(kernel, *arguments, **options):
+    """A program that the test may break."""
+    return rd.kernel(kernel.__wrapped__).compile(*arguments, **options)._program
+
+
+def without(program, op):
+    block = next(block for block in program.body.blocks() if op in block.ops)
+    whole, block.ops = block.ops, [other for other in block.ops if other is not op]
+    found, block.ops = findings(program), whole
+    return found
+
+
+def test_every_example_is_covered():
+    from support import ROOT
+
+    assert {path.stem for path in (ROOT / "examples").glob("*.py")} == set(EXAMPLES)
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_removing_any_one_wait_signal_or_fence_is_caught(name):
+    program = PLANS[name]()
+    assert program.find(*SYNCHRONISATION)
+    assert [
+        (op.kind, op.role.name, op.position) for op in program.find(*SYNCHRONISATION) if not without(program, op)
+    ] == []
+
+
+def test_no_result_depends_on_what_only_steers_timing():
+    program = PLANS["attention 128 True"]()
+    assert program.find("take_turn") and program.find("hold")
+    for block in program.body.blocks():
+        block.ops = [op for op in block.ops if op.kind not in ("take_turn", "pass_turn", "hold")]
+    assert findings(program) == []
+
+
+@rd.kernel
+def shared(a, b, left, right, n):
+    first, second = rd.zeros((64, 64)), rd.zeros((64, 64))
+    for k in range(n):
+        tile = b[k, :, :]
+        with rd.role("one"):
+            first += a[k, :, :] @ tile
+        with rd.role("two"):
+            second += tile
+    left[:, :], right[:, :] = first, second
+
+
+def two_readers():
+    return fresh(shared, half(8, 64, 64), half(8, 64, 64), half(64, 64), half(64, 64), 8)
+
+
+def ops(program, kind, role, channel=None):
+    found = [op for body_role, body in program.bodies.items() if body_role.name == role for op in body.walk()]
+    return [op for op in found if op.kind == kind and (channel is None or op.attrs["channel"].name == channel)]
+
+
+def describe(finding):
+    return finding.fault, *((party.role, party.position.text) for party in finding[1:])
+
+
+def test_a_race_names_both_lines_and_roles():
+    program = two_readers()
+    for block in program.body.blocks():
+        block.ops = [op for op in block.ops if op not in ops(program, "release", "two", "b")]
+    assert findings(program)[0].fault == "deadlock"
+    next(channel for channel in program.channels if channel.name == "b").consumers.pop()  # nor is it waited for
+    race = "overwrite before release", ("two", "second += tile"), ("loader", "tile = b[k, :, :]")
+    assert race in map(describe, findings(program))
+
+
+@pytest.mark.parametrize(
+    ("kind", "role", "channel", "fault"),
+    [
+        ("wait", "two", "b", "read before landing"),
+        ("acquire", "loader", "b", "phase overrun"),
+        ("fence", "two", None, "missing proxy fence"),
+        ("await", "one", None, "missing wait for a product"),
+        ("drain", "math", None, "missing wait for a store"),
+    ],
+)
+def test_each_fault_has_its_name(kind, role, channel, fault):
+    program = PLANS["matmul"]() if kind == "drain" else two_readers()
+    assert fault in {finding.fault for finding in without(program, ops(program, kind, role, channel)[-1])}
+
+
+def test_a_ring_that_is_too_shallow_deadlocks():
+    program = PLANS["matmul"]()
+    program.channels[0].resize(1)
+    assert findings(program)[0].fault == "deadlock"
+
+
+def test_two_live_buffers_on_the_same_bytes():
+    program = PLANS["attention 128 False"]()
+    buffers = {buffer.name: buffer for buffer in program.buffers}
+    buffers["v"].offset = buffers["k"].offset + 1024
+    assert {finding.fault for finding in findings(program)} == {"two live buffers on the same bytes"}
+
+
+def test_a_barrier_that_one_block_of_a_cluster_may_skip():
+    program = PLANS["matmul"]()
+    release, real = ops(program, "release", "math", "a+b")[-1], ops(program, "if", "math")[-1].args[0]
+    block = next(block for block in program.body.blocks() if release in block.ops)
+    block.ops[block.ops.index(release)] = Op("if", [real], [], release.position, {}, [Block(ops=[release]), Block()])
+    assert findings(program)[0].fault == "barrier under divergence"
+
+
+def test_each_barrier_between_a_store_and_a_load_is_needed():
+    @rd.kernel
+    def turn(x, n):
+        for _ in range(n):
+            with rd.role("reader"):
+                t = x[:, :].T + 1
+            x[:, :] = t
+
+    program = fresh(turn, half(64, 64), 3)
+    for block in program.body.blocks():
+        block.ops = [op for op in block.ops if op.kind != "barrier"]
+    assert "unordered accesses to an array" in {finding.fault for finding in findings(program)}
+
+
+def test_a_compile_with_a_faulty_pass_is_refused(monkeypatch):
+    def lose_waits(program, schedule, machine):
+        for block in program.body.blocks():
+            block.ops = [op for op in block.ops if op.kind != "wait"]
+
+    monkeypatch.setattr(passes, "FINISHING", [*passes.FINISHING, lose_waits])
+    with pytest.raises(rd.CompileError, match=r"(?s)verifier rejects.*loader role's.*matmul\.py:\d+.*math role's"):
+        PLANS["matmul"]()
