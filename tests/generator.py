@@ -17,7 +17,7 @@ def f(a, b, narrow, table, memory, out, edges, n, *, R={0}, C={1}, K={2}):
             return array[rd.span(row, rows), rd.span(column, columns)]
         x, y, acc = rd.zeros((R, C)), rd.full((R, C), 1.0), rd.zeros((R, C))
         row, column, s = rd.zeros((R, 1)), rd.full((1, C), 2.0), item
-        fixed = tile(a, item * 8, 0, R, K)
+        fixed, held = tile(a, item * 8, 0, R, K), tile(b, 0, item * 8, K, C)
 """
 
 
@@ -54,6 +54,7 @@ class Writer:
                 f"{self.load('R', 'K')} @ {self.load('K', 'C')}",
                 f"{self.load('R', 'K')} @ {self.load('K', 'C')}",
                 f"fixed @ {self.load('K', 'C')}",
+                f"{self.load('R', 'K')} @ held",
                 f"{half} @ {self.load('C', 'C')}",
                 f"{self.load('R', 'R')} @ {half}",
                 f"({self.load('R', 'K')} * 2) @ {self.load('K', 'C')}",
@@ -81,6 +82,7 @@ class Writer:
                 f"{t} = {self.load('R', 'C')}.astype(rd.float32)",
                 f"{t} = {u}.T" if self.sizes[0] == self.sizes[1] else f"{t} = -{u}",
                 "x, y = y, x",
+                f"held = {self.load('K', 'C')}",
                 f"x, y = {self.product()}, x",
                 f"row = row + clip({u}).sum(axis=1, keepdims=True)",
                 f"row = {u}.max(axis=1, keepdims=True)",

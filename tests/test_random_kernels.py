@@ -4,20 +4,19 @@ from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from support import Gpu, Simulator, kernel_from
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
-EACH = 25
 
 
 @pytest.mark.parametrize(
-    ("device", "batch"),
+    ("device", "batch", "count"),
     [
-        *(pytest.param(Simulator(), batch, id=f"simulator-{batch}") for batch in range(10)),
-        *(pytest.param(Gpu(), batch, id=f"gpu-{batch}", marks=pytest.mark.gpu) for batch in range(21)),
+        *(pytest.param(Simulator(), batch, 25, id=f"simulator-{batch}") for batch in range(10)),
+        *(pytest.param(Gpu(), batch, 9, id=f"gpu-{batch}", marks=pytest.mark.gpu) for batch in range(60)),
     ],
 )
-def test_a_random_kernel_means_what_its_plain_loop_means(device, batch):
+def test_a_random_kernel_means_what_its_plain_loop_means(device, batch, count):
     @seed(batch)
     @settings(
-        max_examples=EACH, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=HealthCheck
+        max_examples=count, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=HealthCheck
     )
     @given(kernels)
     def check(drawn):

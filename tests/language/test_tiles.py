@@ -89,3 +89,17 @@ def test_reads_outside_give_zero_and_writes_there_are_dropped(device, row, colum
         for j in range(min(16, stop)):
             want[i, j] = x[i, column + j] if 0 <= column + j < min(16, stop + 1) else 0
     np.testing.assert_array_equal(out, want)
+
+
+@pytest.mark.parametrize("dtype", [rd.float8_e4m3, rd.float8_e5m2])
+def test_fp8_rounds_saturates_and_computes_in_fp32(device, dtype):
+    @rd.kernel
+    def narrow(x, every, narrowed, widened):
+        narrowed[:] = x[:]
+        widened[:] = every[:] * every[3] + x[:].astype(narrowed.dtype)
+
+    x = np.float32(np.resize([0.3, -1.06, 17.0, 1e9, -np.inf, 1e-9, np.nan], 2048))
+    given = x, np.arange(2048).astype(np.uint8).view(dtype), np.zeros(2048, dtype), blank(2048)
+    device.check(narrow, *given)
+    narrow.reference(*given)
+    assert float(given[2][3]) == -float(given[2][4]) == {rd.float8_e4m3: 448, rd.float8_e5m2: 57344}[dtype]

@@ -54,7 +54,7 @@ def test_consecutive_loops_in_different_roles_share_bytes(device):
                 acc += a[item + k, :, :] @ b[k, :, :]
             for k in range(n):
                 with rd.role("scaler"):
-                    t = w[k, :, rd.span(item, 128)] * 2
+                    t = w[k, :, rd.span(item % 2 * 8, 128)] * 2
                 acc += acc.astype(rd.int32).astype(rd.int8).astype(a.dtype) @ t
             out[item, :, :] = acc
 

@@ -74,3 +74,20 @@ def test_the_next_slice_is_widened_while_three_products_are_in_flight():
     assert (step["HGMMA"], step["STS"], step["LDG"]) == (4, 0, 0)
     assert str(plan).count("pending=3") == 4
     assert plan.report()["spilled_bytes"] == 0
+
+
+def test_tiles_that_the_source_carries_are_fetched_like_any_others(device):
+    @rd.kernel
+    def by_hand(narrow, b, out):
+        acc, x, y, later = rd.zeros((64, 64)), narrow[:, 0:32], b[0:32, :], b[32:64, :]
+        for k in range(32, narrow.shape[1] + 32, 32):
+            acc += x.astype(b.dtype) @ y
+            x, y, later = narrow[:, rd.span(k, 32)], later, b[rd.span(k + 32, 32), :]
+        out[:, :] = acc + x.sum()
+
+    for depth in 0, 32, 208:
+        given = small(64, 208, dtype=rd.float8_e5m2)[:, :depth], small(208, 64)[:depth], blank(64, 64)
+        report = device.check(by_hand, *given, schedule={"roles": {"math": 1}}).report()
+    assert ("b+narrow", "loader") in [(channel["name"], channel["producer"]) for channel in report["channels"]]
+    assert report["schedule"]["prefetch"]
+    assert not report["slow_paths"]

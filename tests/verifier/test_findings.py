@@ -172,5 +172,5 @@ def test_a_compile_with_a_faulty_pass_is_refused(monkeypatch):
             block.ops = [op for op in block.ops if op.kind != "wait"]
 
     monkeypatch.setattr(passes, "FINISHING", [*passes.FINISHING, lose_waits])
-    with pytest.raises(rd.CompileError, match=r"(?s)verifier rejects.*loader role's.*matmul\.py:\d+.*math role's"):
+    with pytest.raises(rd.CompileError, match=r"(?s)verifier rejects.*math role's.*matmul\.py:\d+.*loader role's"):
         PLANS["matmul"]()

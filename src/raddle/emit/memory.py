@@ -45,12 +45,13 @@ class _Runs:
         halves = tile.dtype in HALVES
         self.words = self.width // 2 if halves else self.width
         self.declared = f"Vector<{'u32' if halves else _STORED_AS[tile.dtype.name]}, {self.words}>"
+        self.word = f"{tile.dtype}::unpack(v.at, i)" if tile.dtype in QUARTERS else "v.at[i]"
         down, across = tile.registers.counts(tile.shape)
         self.loops, self.column = f"EACH(r, {down}) EACH(j, {across // self.width})", f"j * {self.width}"
         self.singly = f"EACH(r, {down}) EACH(c, {across})"
 
     def load(self, w: Writer, tile: Value, reference: str, conditions: list[str]) -> None:
-        spread = f"EACH(i, {self.words}) {w.name(tile)}[r][j * {self.words} + i] = v.at[i];"
+        spread = f"EACH(i, {self.words}) {w.name(tile)}[r][j * {self.words} + i] = {self.word};"
         w.line(f"{self.loops} {{ {self.declared} v = {{}}; if ({all_of(conditions)}) v = {reference}; {spread} }}")
 
     def store(self, w: Writer, tile: Value, reference: str, conditions: list[str]) -> None:

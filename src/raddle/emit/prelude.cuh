@@ -47,7 +47,9 @@ struct float16 {
   u8 bits; \
   NAME() = default; \
   INLINE NAME(float x) { u16 r; asm("cvt.rn.satfinite." FORMAT ".f32 %0, %1, %1;" : "=h"(r) : "f"(x)); bits = r; } \
-  INLINE operator float() const { u32 r; asm("cvt.rn.f16x2." FORMAT " %0, %1;" : "=r"(r) : "h"((u16)bits)); return float16::unpack(r, 0); } \
+  static INLINE u32 widen(u16 pair) { u32 r; asm("cvt.rn.f16x2." FORMAT " %0, %1;" : "=r"(r) : "h"(pair)); return r; } \
+  static INLINE float unpack(const NAME* run, int i) { return float16::unpack(widen(((const u16*)run)[i / 2]), i % 2); } \
+  INLINE operator float() const { return float16::unpack(widen(bits), 0); } \
 }
 QUARTER(float8_e4m3fn, "e4m3x2");
 QUARTER(float8_e5m2, "e5m2x2");

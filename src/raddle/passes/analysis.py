@@ -101,20 +101,30 @@ def _is_index(value: Value, kind: str) -> bool:
 
 def factor(value: Value) -> int:
     """A number that divides this integer scalar; 0 if the scalar is 0."""
+    assumed: dict[Value, int] = {}  # of carried values, lowered until it holds for all that flows into them
 
     @functools.cache
     def of(value: Value) -> int:
         if value.literal is not None:
             return abs(int(value.literal))
         if _is_index(value, "for"):
-            return math.gcd(of(value.source.args[0]), value.source.attrs["step"])
+            return math.gcd(of(value.source.args[0]), value.source.attrs["step"], 1 << 32)
+        if value.kind in ("for", "if"):
+            return assumed.setdefault(value, 0)
         if value.kind == "mul":
             return math.gcd(math.prod(map(of, value.source.args)), 1 << 32)
         if value.kind in ("add", "sub", "neg", "maximum", "minimum", "mod", "where"):
             return math.gcd(*map(of, value.source.args[-2:]))
         return 1
 
-    return of(value)
+    while True:
+        before, result = dict(assumed), of(value)
+        for each in list(assumed):
+            sources = next(sources for same, sources in carried(each.source) if each in same)
+            assumed[each] = math.gcd(assumed[each], *map(of, sources), 1 << 32)
+        if assumed == before:
+            return result
+        of.cache_clear()
 
 
 def never_negative(value: Value, program: Program) -> bool:

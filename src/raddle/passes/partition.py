@@ -131,9 +131,11 @@ def _assign_fetches(program: Program, stream: bool) -> list[Role]:
             if obstacle:
                 program.slow_paths.append(f"{op.position}: an operand is fetched by ordinary loads: {obstacle}")
         elif stream and operands and not fresh and op in looped:
-            worthwhile = op.result in chains or op.result.size >= _WORTH_STREAMING
-            if worthwhile and copy_engine_obstacle(op) is None:
+            large, prepared = op.result.size >= _WORTH_STREAMING, op.result in chains
+            if (large or prepared) and (obstacle := copy_engine_obstacle(op)) is None:
                 op.role = loader
+            elif large and prepared:
+                program.slow_paths.append(f"{op.position}: an operand is fetched by ordinary loads: {obstacle}")
     used = {op.role for op in program.find("load")}
     return [loader, copier] if copier in used else [loader] if loader in used else []
 

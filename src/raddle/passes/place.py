@@ -145,14 +145,16 @@ class _Axes:
             block.ops.append(op)
 
     def assign(self, body: Block) -> None:
-        members, accesses = defaultdict(list), defaultdict(list)
+        members: defaultdict[Value, list[Value]] = defaultdict(list)
+        accesses: defaultdict[Value, list[tuple[Value, bool]]] = defaultdict(list)
         for op in body.walk():
             for value in op.defined():
                 if value.shape and not _in_scratchpad(value):
                     members[self.find(value)[0]].append(value)
-            if op.kind in ("load", "store"):
-                tile = op.result if op.kind == "load" else op.args[0]
-                accesses[self.find(tile)[0]].append((tile, op))
+            if op.kind in ("load", "store", "read"):
+                tile = op.args[0] if op.kind == "store" else op.result
+                if (by_columns := _lies_by_columns(op)) is not None:
+                    accesses[self.find(tile)[0]].append((tile, by_columns))
         for root, tiles in members.items():
             role = tiles[0].role
             assert role is not None
@@ -161,16 +163,11 @@ class _Axes:
             for tile in tiles:
                 tile.place = replace(layout, flipped=layout.flipped ^ self.find(tile)[1])
 
-    def _plain(self, tiles: list[Value], accesses: list[tuple[Value, Op]], warps: int) -> Registers:
-        """Neighbouring lanes take neighbouring 16-byte runs of the largest load or store."""
-        main, op = max(accesses, key=lambda pair: pair[0].size, default=(max(tiles, key=lambda x: x.size), None))
-        axis = max(range(len(main.shape)), key=lambda axis: (main.shape[axis] > 1, axis))
-        if (
-            op
-            and min((1, *main.shape)[-2:]) > 1
-            and op.attrs["window"].array.storage().inner == op.attrs["window"].axes[0]
-        ):
-            axis = 0
+    def _plain(self, tiles: list[Value], accesses: list[tuple[Value, bool]], warps: int) -> Registers:
+        """Neighbouring lanes take neighbouring 16-byte runs of the largest tile that is loaded or stored."""
+        largest = max(tiles, key=lambda tile: tile.size)
+        main, by_columns = max(accesses, key=lambda pair: pair[0].size, default=(largest, False))
+        axis = 0 if by_columns else max(range(len(main.shape)), key=lambda axis: (main.shape[axis] > 1, axis))
         flipped = (axis != len(main.shape) - 1) ^ self.find(main)[1]
         sizes = [Registers(Spread(), Spread(), flipped ^ self.find(tile)[1]).extents(tile.shape) for tile in tiles]
         down, across = map(max, zip(*sizes))
@@ -184,6 +181,16 @@ class _Axes:
             Spread(run=run, lanes=lanes, warps=warps // stacked),
             flipped,
         )
+
+
+def _lies_by_columns(op: Op) -> bool | None:
+    """Whether the first axis of the tile that this op moves is the contiguous one; None if it came from no array."""
+    if op.kind in ("read", "transpose"):
+        found = _lies_by_columns(op.args[0].source)
+        return found if found is None else found ^ (op.kind == "transpose")
+    if (window := op.attrs.get("window")) is None:
+        return None
+    return min((1, 1, *window.shape)[-2:]) > 1 and window.array.storage().inner == window.axes[0]
 
 
 def _turns(op: Op) -> bool:

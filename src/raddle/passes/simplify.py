@@ -8,11 +8,12 @@ axes, and a sum of a product and a tile is one op:
 """
 
 from collections import ChainMap
+from collections.abc import Iterator
 
 from raddle.errors import CompileError
 from raddle.ir.build import Builder, folded
 from raddle.ir.core import Block, Op, Program, Value, literal
-from raddle.ir.edit import carried, clone, rebuild, remove_dead, substitute, users
+from raddle.ir.edit import add_carried, carried, clone, rebuild, remove_dead, substitute, users
 from raddle.ir.ops import KINDS, has_effect
 from raddle.ir.types import HALVES, float32, int32
 from raddle.passes.analysis import computed_by_math
@@ -24,6 +25,7 @@ def simplify(program: Program) -> None:
     remove_dead(program.body)
     _one_work_loop(program)
     _expand_thin_products(program.body)
+    _carry_addresses(program)
     _share_common(program)
     _accumulate(program.body)
     for op in program.body.walk():
@@ -73,6 +75,29 @@ def _expand_thin_products(body: Block) -> None:
             terms = build("mul", a, build.transpose(b)) if axis else build("mul", build.transpose(a), b)
             replaced[op.result] = build.value("sum", [terms], float32, op.result.shape, axis=axis)
     substitute(body, replaced)
+
+
+def _carry_addresses(program: Program) -> None:
+    """A loop or branch that hands on a loaded tile hands on its indices instead, and the load follows."""
+    written, body = program.written, program.body
+
+    def reloadable() -> Iterator[tuple[Block, Op, list[Value], list[Op]]]:
+        for block in body.blocks():
+            for op in block.ops:
+                for same, sources in carried(op):
+                    windows = {x.source.attrs["window"] if x.kind == "load" else None for x in sources}
+                    if same[0].shape and len(windows) == 1 and (x := windows.pop()) and x.array not in written:
+                        yield block, op, same, [source.source for source in sources]
+
+    while found := next(reloadable(), None):
+        block, op, same, loads = found
+        indices = [add_carried(op, Value(int32), list(pair)) for pair in zip(*(load.args for load in loads))]
+        for value, args in zip(same, zip(*indices)):
+            load = Op("load", list(args), [value.like()], loads[-1].position, loads[-1].attrs.copy())
+            ops, at = (block.ops, block.ops.index(op) + 1) if value in op.results else (op.body.ops, 0)
+            ops.insert(at, load)
+            substitute(body, {value: load.result})
+        remove_dead(body)
 
 
 def _share_common(program: Program) -> None:
