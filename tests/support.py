@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import zlib
 from collections import Counter
 from pathlib import Path
 
@@ -133,7 +134,7 @@ def refused(kernel, *arguments, saying, at, **keywords):
 
 def kernel_from(source):
     """The kernel `f` that this text defines."""
-    name, scope = f"<kernel {hash(source)}>", {"rd": rd}
+    name, scope = f"<kernel {zlib.crc32(source.encode())}>", {"rd": rd}
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
     exec(compile(source, name, "exec"), scope)
     return rd.kernel(scope["f"])

@@ -277,3 +277,21 @@ def test_roles_see_each_others_stores_in_order(device):
 )
 def test_malformed_pins(manager, saying):
     refused(kernel_from(f"def f(x):\n    with {manager}:\n        x[0] = 1\n"), blank(1), saying=saying, at="with")
+
+
+def test_a_role_that_only_carries_tiles_round_a_loop_learns_its_bounds(device):
+    @rd.kernel
+    def swap(x, out):
+        with rd.role("counter"):
+            steps = int(x[0, :].max())
+        a, b = x[1, :] * 2, x[2, :] * 3
+        for i in range(steps):
+            a, b = b, a
+            with rd.role("counter"):
+                out[1, i] = i
+        x[3, :] = a
+
+    for steps in 2, 3:
+        x = small(4, 64, dtype=rd.float32)
+        x[0, 5] = steps
+        device.check(swap, x, blank(2, 64))

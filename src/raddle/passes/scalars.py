@@ -51,6 +51,7 @@ def _sources(around: dict[Op, tuple[Op, ...]], role: Role) -> set[Op]:
     """The ops that some role runs and whose scalar results this one needs."""
     flows = {value: sources for op in around for same, sources in carried(op) for value in same}
     work: list[Op | Value] = [op for op in around if op.role is role or role in op.attrs.get("roles", ())]
+    work += [op for op in around if op.kind == "transfer" and role in op.attrs["channel"].consumers]
     found, seen = set(), set()
     while work:
         if (node := work.pop()) in seen:
@@ -59,7 +60,7 @@ def _sources(around: dict[Op, tuple[Op, ...]], role: Role) -> set[Op]:
         if isinstance(node, Op):
             work += [*(controls(node) if node.blocks else node.args), *around.get(node, ())]
             work += node.results if node.role is role and node.blocks else []
-        elif node.op and node.kind not in ("transfer", "issue") and not node.shape:
+        elif node.op and node.kind not in ("transfer", "issue") and (node.op.blocks or not node.shape):
             if node.op.role and node in node.op.results:
                 found.add(node.op)
             if node.op.role in (None, role):

@@ -22,6 +22,7 @@ MOST_WARPS = 32
 _FEWEST, _MOST, _STEP = 24, 248, 8  # registers that the compiler gives a thread by setmaxnreg
 _UNLIMITED = 255
 _FETCHING = (40, 32, _FEWEST)  # what the group of the loader and the copier can do with, best first
+_COPYING = 56  # what a copier with many arrays may need
 _FAVOUR = 32
 
 
@@ -127,9 +128,7 @@ def check_registers(program: Program, pinned: Mapping[str, int]) -> None:
 
 def register_splits(program: Program, pinned: Mapping[str, int]) -> Iterator[dict[Role, int]]:
     """The splits to try, in turn, for as long as ptxas spills."""
-    choices, math = _FETCHING[program.warps > 3 * WARP_GROUP :], program.math_roles
-    yield from (register_shares(program, pinned, fetching) for fetching in choices)
-    for role in math if len(math) > 1 else ():
-        yield register_shares(program, pinned, choices[0], role)
-    if any(role.fetches and not role.solo for role in program.roles):  # the copier holds tiles in flight
-        yield register_shares(program, pinned, _FETCHING[0] + 2 * _STEP)
+    (first, *leaner), math = _FETCHING[program.warps > 3 * WARP_GROUP :], program.math_roles
+    copying = [_COPYING] if any(role.fetches and not role.solo for role in program.roles) else []
+    yield from (register_shares(program, pinned, fetching) for fetching in (first, *copying, *leaner))
+    yield from (register_shares(program, pinned, first, role) for role in math if len(math) > 1)
