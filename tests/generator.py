@@ -82,6 +82,7 @@ class Writer:
                 f"{t} = {self.load('R', 'C')}.astype(rd.float32)",
                 f"{t} = {u}.T" if self.sizes[0] == self.sizes[1] else f"{t} = -{u}",
                 "x, y = y, x",
+                "fixed = -fixed",
                 f"held = {self.load('K', 'C')}",
                 f"x, y = {self.product()}, x",
                 f"row = row + clip({u}).sum(axis=1, keepdims=True)",
@@ -124,6 +125,7 @@ class Writer:
         lines = self.block(0, self.chance.randint(1, 3)) + [
             x for x in ends if x is ends[0] or self.chance.random() < 0.6
         ]
+        lines = ["fixed = fixed * 2"] * (self.chance.random() < 0.3) + lines
         return HEAD.format(*self.sizes) + "".join(f"        {line}\n" for line in lines)
 
 

@@ -62,3 +62,24 @@ def test_consecutive_loops_in_different_roles_share_bytes(device):
     plan = device.check(phases, *arguments, machine=within(110000), schedule={"cluster": 1})
     assert sum(buffer["bytes"] for buffer in plan.report()["buffers"]) > 160000
     assert any("share bytes" in note for note in plan.report()["given_up"])
+
+
+@pytest.mark.parametrize("budget", range(40000, 200001, 20000))
+def test_a_tight_plan_comes_back_from_its_schedule_or_its_depths(budget):
+    q = rd.spec((1, 512, 2, 64), rd.bfloat16)
+    options = {"causal": True, "BN": 64, "machine": within(budget)}
+    plan = attention.compile(q, q, q, q, None, 0.1, **options)
+    assert str(attention.compile(q, q, q, q, None, 0.1, **options, schedule=plan.schedule)) == str(plan)
+    depths = plan.schedule["depths"]
+    assert attention.compile(q, q, q, q, None, 0.1, **options, schedule={"depths": depths}).schedule["depths"] == depths
+
+
+def test_only_what_was_given_up_is_listed():
+    report = matmul.compile(*[rd.spec((512, 512), rd.bfloat16)] * 3, machine=within(85000)).report()
+    assert "overlap between steps" in report["given_up"]
+    assert not any("vector work" in note for note in report["given_up"])
+
+
+def test_a_bill_blames_a_pinned_depth():
+    arguments = [rd.spec((512, 512), rd.bfloat16)] * 3
+    refused(matmul, *arguments, schedule={"depths": {"a+b": 16}}, saying="leave the depths", at="@rd.kernel")

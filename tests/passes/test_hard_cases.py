@@ -1,7 +1,7 @@
 """Inputs of the kinds that have broken other pipelining compilers."""
 
 import pytest
-from support import blank, refused, small
+from support import blank, opcodes, refused, sass, small
 
 import raddle as rd
 from raddle.kernels.attention import attention
@@ -91,3 +91,26 @@ def test_nothing_past_a_ragged_edge_is_read_or_written(device, columns):
     c = blank(104, 136, dtype=rd.bfloat16)[:100, :columns]
     plan = device.check(matmul, small(104, 72)[:100, :67], small(136, 72).T[:67, :columns], c)
     assert bool(plan.schedule["staging"]) == (columns % 8 == 0)
+
+
+def test_an_operand_in_registers_that_every_step_reads(device):
+    @rd.kernel
+    def scaled(a, b, c, steps):
+        x, acc = a[:, :] * 2, rd.zeros((64, 64))
+        for k in range(steps):
+            acc += x @ b[k, :, :]
+        c[:, :] = acc
+
+    device.check(scaled, small(64, 64), small(4, 64, 64), blank(64, 64), 4)
+
+
+def test_roles_agree_on_a_bound_that_fusing_would_change(device):
+    @rd.kernel
+    def rounded(a, c, x, y):
+        u, acc = x * 10, rd.zeros((64, 64))
+        for k in range(int(u + y)):
+            acc += a[k, :, :] @ a[k, :, :]
+        c[:, :] = acc * u
+
+    plan = device.check(rounded, small(2, 64, 64), blank(64, 64), 0.7, -6.0)
+    assert "FFMA" not in opcodes(sass(plan))

@@ -44,6 +44,8 @@ _ON_INTEGERS = {
     "neg": "sub(0, {0})",
     "abs": "max({0}, sub(0, {0}))",
 }
+# Roles recompute scalars and must agree on them, so the CUDA compiler may not fuse these in one role and not another.
+_ON_FLOAT_SCALARS = {"add": "__fadd_rn({0}, {1})", "sub": "__fsub_rn({0}, {1})", "mul": "__fmul_rn({0}, {1})"}
 _CHAINS = 2  # a reduction within a thread runs as this many independent chains
 
 
@@ -59,6 +61,8 @@ def _wrapped(text: str, dtype: DType) -> str:
 
 def elementwise(w: Writer, op: Op) -> None:
     spelling, divisor = _spelling(op.kind, op.result.dtype), op.args[-1].literal
+    if not op.result.shape and op.result.dtype in FLOATS:
+        spelling = _ON_FLOAT_SCALARS.get(op.kind, spelling)
     if op.kind in ("floordiv", "mod") and divisor is not None and divisor > 0 and int(divisor).bit_count() == 1:
         spelling = f"{{0}} >> {int(divisor).bit_length() - 1}" if op.kind == "floordiv" else f"{{0}} & {divisor - 1}"
 

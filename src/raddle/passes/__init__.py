@@ -8,7 +8,7 @@ from raddle.ir.core import Program, Role
 from raddle.ir.edit import copy_program
 from raddle.ir.verify import verify
 from raddle.machines import Machine
-from raddle.passes.allocate import OverBudget, allocate
+from raddle.passes.allocate import NoSuchChannel, OverBudget, allocate
 from raddle.passes.channels import add_channels
 from raddle.passes.cost import item_cycles, register_need, registers_of
 from raddle.passes.cross import cross_roles
@@ -45,6 +45,11 @@ SCHEDULING: list[Pass] = [
     allocate,
 ]
 FINISHING: list[Pass] = [split_roles, distribute, steer, count_pending]
+_SACRIFICES = {  # cheapest first
+    "stream": (False, "loading tiles ahead for vector work"),
+    "overlap": (False, "overlap between steps"),
+    "cluster": (1, "loads shared between blocks"),
+}
 _HOPELESS = 3  # times the registers that a thread can have
 _WORTH_A_ROLE = 0.85  # of the modelled time without it
 
@@ -55,31 +60,26 @@ def lower(traced: Program, wanted: Schedule, machine: Machine) -> Candidate:
     simplify(simple)
     wanted = wanted.but(transpose=wanted.transpose is not False and orient(simple))
     verify(simple)
+    misfits = []
     for attempt, notes in _attempts(wanted):
         try:
             program, schedule = _best_partition(simple, attempt, machine)
-        except OverBudget as error:
-            bill = error
+        except (OverBudget, NoSuchChannel) as error:
+            misfits.append(error)
             continue
         program.notes[:0] = notes
         run(FINISHING, program, schedule, machine)
         return program, schedule
-    raise bill
+    raise next((error for error in reversed(misfits) if isinstance(error, OverBudget)), misfits[0])
 
 
 def _attempts(wanted: Schedule) -> Iterator[tuple[Schedule, list[str]]]:
-    """Schedules that need less and less of the scratchpad, each with what it gives up."""
-    schedule, notes = wanted.but(stream=wanted.stream is not False, overlap=wanted.overlap is not False), []
-    yield schedule, []
-    for choice, less, note in [
-        ("stream", False, "loading tiles ahead for vector work"),
-        ("overlap", False, "overlap between steps"),
-        ("cluster", 1, "loads shared between blocks"),
-    ]:
-        if getattr(wanted, choice) is None:
-            schedule = schedule.but(**{choice: less})
-            notes.append(note)
-            yield schedule, list(notes)
+    """Schedules that need less of the scratchpad, each with what it gives up. Each comes after those that give less."""
+    best = wanted.but(stream=wanted.stream is not False, overlap=wanted.overlap is not False)
+    open_choices = [choice for choice in _SACRIFICES if getattr(wanted, choice) is None]
+    for bits in range(1 << len(open_choices)):
+        given_up = {choice: _SACRIFICES[choice] for i, choice in enumerate(open_choices) if bits >> i & 1}
+        yield best.but(**{choice: less for choice, (less, _) in given_up.items()}), [x for _, x in given_up.values()]
 
 
 def _best_partition(simple: Program, wanted: Schedule, machine: Machine) -> Candidate:

@@ -29,6 +29,10 @@ class OverBudget(CompileError):
     """The scratchpad cannot hold this schedule."""
 
 
+class NoSuchChannel(CompileError):
+    """The schedule's depths are for other choices."""
+
+
 def allocate(program: Program, schedule: Schedule, machine: Machine) -> None:
     _find_least_depths(program.body, Counter(), {}, set())
     _check_depths(program, schedule)
@@ -36,18 +40,18 @@ def allocate(program: Program, schedule: Schedule, machine: Machine) -> None:
         channel.resize(schedule.depths.get(channel.name, _wanted_depth(channel, machine)))
     stagings = [tenant for role in program.math_roles if (tenant := _staging(program, role, schedule))]
     barriers = add_buffer(program, "barriers", 0, 8)
-    allowed: list[Sharing] = []
-    sacrifices = _sacrifices(program, schedule, stagings, allowed)
-    while _lay_out(program, barriers, allowed) > machine.scratchpad_bytes:
+    permitted: list[list[Sharing]] = [[]]
+    sacrifices = _sacrifices(program, schedule, stagings, permitted)
+    while (allowed := _fit(program, barriers, permitted, machine.scratchpad_bytes)) is None:
         if (note := next(sacrifices, None)) is None:
-            raise OverBudget(_bill(program, machine), program.position)
+            raise OverBudget(_bill(program, schedule, machine), program.position)
         program.notes += [note] * bool(note)
     schedule.depths = {channel.name: channel.depth for channel in program.channels}
     schedule.staging = max((tenant.buffers[0].slots for tenant in stagings), default=0)
     for tenant in stagings:
         for op in tenant.ops if tenant.bytes else ():
             op.attrs["staging"] = tenant.buffers[0]
-    for sharing in (sharing for sharing in allowed if sharing.overlaps):
+    for sharing in allowed:
         sharing.hand_over(program)
         program.notes.append(f"overlap between {sharing.first.name} and {sharing.second.name}, which share bytes")
     offset = barriers.offset
@@ -104,7 +108,7 @@ def _check_depths(program: Program, schedule: Schedule) -> None:
     channels = {channel.name: channel for channel in program.channels}
     for name, depth in schedule.depths.items():
         if name not in channels:
-            raise CompileError(f"the schedule has a depth for {name!r}, but the channels are {', '.join(channels)}")
+            raise NoSuchChannel(f"the schedule has a depth for {name!r}, but the channels are {', '.join(channels)}")
         if depth < channels[name].least_depth:
             reason = f"channel {name} holds {channels[name].least_depth} slots at once, so {depth} would deadlock"
             raise CompileError(reason, channels[name].position)
@@ -117,10 +121,12 @@ def _wanted_depth(channel: Channel, machine: Machine) -> int:
     return max(channel.least_depth + 1, min(channel.least_depth + ahead, _DEEPEST))
 
 
-def _sacrifices(program: Program, schedule: Schedule, stagings: list[Tenant], allowed: list[Sharing]) -> Iterator[str]:
+def _sacrifices(
+    program: Program, schedule: Schedule, stagings: list[Tenant], permitted: list[list[Sharing]]
+) -> Iterator[str]:
     """Gives things up, cheapest first, and says what. Leave to share bytes is noted only if it is used."""
     free = [channel for channel in program.channels if channel.name not in schedule.depths and channel.bytes > _SMALL]
-    sharings = [x for x in possible_sharings(program, stagings) if min(x.first.bytes, x.second.bytes) > _SMALL]
+    sharings = list(possible_sharings(program, stagings))
 
     def shrink(channels: list[Channel], spare: int) -> Iterator[str]:
         while deep := [channel for channel in channels if channel.depth > channel.least_depth + spare]:
@@ -134,20 +140,30 @@ def _sacrifices(program: Program, schedule: Schedule, stagings: list[Tenant], al
                 buffer.slots = slots
                 yield note
 
-    def share(chosen: Iterator[Sharing]) -> Iterator[str]:
-        for sharing in sorted(chosen, key=lambda x: -min(x.first.bytes, x.second.bytes)):
-            allowed.append(sharing)
-            yield ""
-
     looped = [channel for channel in free if channel.step_cycles]
     yield from shrink(looped, 2)
     yield from shrink_staging(1, "the second staging slot for stores")
     yield from shrink([channel for channel in free if channel not in looped], 0)
     yield from shrink(looped, 1)
-    yield from share(x for x in sharings if not x.looped)
+    permitted.append([sharing for sharing in sharings if not sharing.looped])
+    yield ""
     yield from shrink_staging(0, "staging: stores go straight from registers")
     yield from shrink(looped, 0)
-    yield from share(x for x in sharings if x.looped)
+    permitted.append(sharings)
+    yield ""
+
+
+def _fit(program: Program, barriers: Buffer, permitted: list[list[Sharing]], budget: int) -> list[Sharing] | None:
+    """Lays the buffers out under the first set of sharings that is enough, less those that it can do without."""
+    for sharings in permitted:
+        allowed = sorted((x for x in sharings if x.saving > _SMALL), key=lambda x: (-x.cost, x.saving))
+        if _lay_out(program, barriers, allowed) <= budget:
+            for sharing in list(allowed):
+                if _lay_out(program, barriers, fewer := [x for x in allowed if x is not sharing]) <= budget:
+                    allowed = fewer
+            _lay_out(program, barriers, allowed)
+            return [sharing for sharing in allowed if sharing.overlaps]
+    return None
 
 
 def _lay_out(program: Program, barriers: Buffer, allowed: list[Sharing]) -> int:
@@ -167,7 +183,10 @@ def _lay_out(program: Program, barriers: Buffer, allowed: list[Sharing]) -> int:
     return program.scratchpad_bytes
 
 
-def _bill(program: Program, machine: Machine) -> str:
+def _bill(program: Program, schedule: Schedule, machine: Machine) -> str:
     lines = [f"  {b.name}: {b.slots} x {b.slot_bytes:,} = {b.bytes:,} bytes" for b in program.buffers if b.bytes]
     head = f"this kernel needs {program.scratchpad_bytes:,} bytes of scratchpad and {machine.name} has"
-    return "\n".join([f"{head} {machine.scratchpad_bytes:,}; use smaller tiles", *lines])
+    advice = "use smaller tiles" + ", or leave the depths and staging to the compiler" * bool(
+        schedule.depths or schedule.staging
+    )
+    return "\n".join([f"{head} {machine.scratchpad_bytes:,}; {advice}", *lines])

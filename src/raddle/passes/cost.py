@@ -1,5 +1,6 @@
 """A rough model of time and registers, good enough to rank schedules."""
 
+import itertools
 import math
 from collections import defaultdict
 
@@ -110,11 +111,15 @@ def register_need(block: Block, role: Role) -> int:
     for op in block.walk():
         if op.kind == "read" or (op.kind == "convert" and op.args[0].kind == "read"):
             free.add(op.result)
+    values = {x for op in block.walk() for x in (*op.args, *op.defined())}
+    values.update(x for inner in block.blocks() for x in inner.yields)
+    sizes = {value: registers_of(value) for value in values if value.role is role}
+    sizes |= dict.fromkeys(free, 0)
 
     def peak(block: Block, after: set[Value]) -> int:
         live, most = after | set(block.yields), 0
         for op in reversed(block.ops):
-            most = max(most, sum(registers_of(value) for value in live - free if value.role is role))
+            most = max(most, sum(map(sizes.get, live, itertools.repeat(0))))
             live -= set(op.results)
             through = live | (set(op.reads()) - set(op.args) if op.kind == "for" else set())
             most = max([most, *(peak(inner, through) for inner in op.blocks)])

@@ -10,10 +10,11 @@ reader of the one then tells the writer of the other when it is done, through a 
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from raddle.ir.build import Builder
 from raddle.ir.core import Block, Buffer, Channel, Op, Program, Role
+from raddle.passes.analysis import nesting
 from raddle.passes.channels import open_transfer
 
 
@@ -26,6 +27,7 @@ class Tenant:
     ops: list[Op]  # all that start or end a use
     writer: Role
     readers: list[Role]
+    within: set[Op] = field(default_factory=set)  # those ops, and the loops and branches around them
 
     @property
     def bytes(self) -> int:
@@ -33,7 +35,7 @@ class Tenant:
 
     def inside(self, block: Block) -> list[Op]:
         """The block's ops that are, or hold, one of these."""
-        return [op for op in block.ops if any(inner in self.ops for inner in op.walk())]
+        return [op for op in block.ops if op in self.within]
 
 
 @dataclass
@@ -42,6 +44,15 @@ class Sharing:
     looped: bool  # they would change places in every step of a loop
     first: Tenant
     second: Tenant
+
+    @property
+    def saving(self) -> int:
+        return min(self.first.bytes, self.second.bytes)
+
+    @property
+    def cost(self) -> int:
+        """Ranks what is lost: a loop's ring can no longer be filled ahead, and most of all within the loop."""
+        return 3 * self.looped + sum(any(op.kind == "for" for op in x.within) for x in (self.first, self.second))
 
     @property
     def overlaps(self) -> bool:
@@ -70,6 +81,9 @@ def possible_sharings(program: Program, stagings: list[Tenant]) -> Iterator[Shar
     for channel in program.channels:
         if (ops := [op for op in uses if op.attrs["channel"] is channel]) and not channel.multicast:
             tenants.append(Tenant(channel.name, channel.buffers, ops, channel.producer, channel.consumers))
+    around_op = dict(nesting(program.items.body))
+    for tenant in tenants:
+        tenant.within = {outer for op in tenant.ops for outer in (op, *around_op[op])}
     for a, b in itertools.combinations(tenants, 2):
         block, looped = program.items.body, False
         while len(around := {*a.inside(block), *b.inside(block)}) == 1:

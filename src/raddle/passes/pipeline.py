@@ -113,6 +113,7 @@ def _best_cut(loop: Op, machine: Machine, spare: dict[Role, int]) -> _Cut | None
     issues = [op for op in body.ops if op.kind == "issue"]
     collected = {op.args[1] for op in body.ops if op.kind == "collect"}
     allowed = {role: register_need(body, role) + max(count, 0) for role, count in spare.items()}
+    after = {op: [user for user in body.ops if op in before[user]] for op in filter(fetches, reversed(body.ops))}
     best: _Cut | None = None
     best_body, best_time = body, step_cycles(body, machine)
 
@@ -130,8 +131,8 @@ def _best_cut(loop: Op, machine: Machine, spare: dict[Role, int]) -> _Cut | None
         in_flight = [op for op in own if op.kind == "await" and op.args[0] not in collected]
         for seeds in filter(None, [in_flight, *[[op] for op in own if op in issues][:0:-1]]):
             late = descendants(before, settled + seeds)
-            for op in filter(fetches, reversed(body.ops)):  # a tile that only the late stage needs is waited for there
-                if all(user in late for user in body.ops if op in before[user]):
+            for op, needing in after.items():  # a tile that only the late stage needs is waited for there
+                if late.issuperset(needing):
                     late.add(op)
             # The next step's first product would overwrite an accumulator that was left in flight at the cut.
             if not any(x.op in issues and x.op not in late for op in issues if op in late for x in op.args[2:]):

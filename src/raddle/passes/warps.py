@@ -46,15 +46,11 @@ def plan_warps(base: int, regions: Sequence[Sequence[int]]) -> WarpPlan:
     return plan
 
 
-def _main(roles: Sequence[Role]) -> Role:
-    return max(roles, key=lambda role: (not role.fetches, role.name == "math", role.warps))
-
-
 def share_warps(program: Program, roles: Mapping[Role, list[Op]]) -> dict[Role, list[Op]]:
     """Roles that live inside consecutive loops, and would start at the same warp, become one."""
-    main, loops = _main(list(roles)), (set(op.walk()) for op in program.items.body.ops if op.kind == "for")
-    regions = [[role for role, ops in roles.items() if role is not main and loop.issuperset(ops)] for loop in loops]
-    plan = plan_warps(main.warps, [[role.warps for role in region] for region in regions])
+    loops = (set(op.walk()) for op in program.items.body.ops if op.kind == "for")
+    regions = [[role for role, ops in roles.items() if role.name != "math" and loop.issuperset(ops)] for loop in loops]
+    plan = plan_warps(0, [[role.warps for role in region] for region in regions])
     starts = {role: start for region, starts in zip(regions, plan.starts) for role, start in zip(region, starts)}
     together = defaultdict(list)
     for role in roles:
@@ -68,7 +64,7 @@ def share_warps(program: Program, roles: Mapping[Role, list[Op]]) -> dict[Role, 
 
 
 def assign_warps(program: Program, schedule: Schedule, machine: Machine) -> None:
-    main = _main(program.roles)
+    main = max(program.math_roles, key=lambda role: (role.name == "math", role.warps))
     others = [role for role in program.roles if role is not main]
     program.warps, _, (starts,) = plan_warps(main.warps, [[role.warps for role in others]])
     for role, start in zip(others, starts):

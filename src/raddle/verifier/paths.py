@@ -169,7 +169,7 @@ class Path:
             self._issued.append(product := _Product(op, len(self._issued) + 1))
             self._meaning[op.result] = self._latest[self._webs[op.result]] = product
             if not op.args[op.left].in_scratchpad:
-                earlier = (x for x in args[op.left] or () if x in self._reading and x.op is not op)
+                earlier = (x for x in args[op.left] or () if x in self._reading)
                 self._meaning[op.args[op.left]] = [*earlier, product]
                 self._reading[product] = None
         elif op.kind == "await":
