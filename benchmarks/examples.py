@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from raddle.bench import normal, race
+from raddle.bench import normal
+from raddle.runtime.timer import race
 
 
 def example(name):

@@ -1,7 +1,8 @@
 import json
+import re
 
 import pytest
-from support import has_hopper
+from support import ROOT, has_hopper
 from typer.testing import CliRunner
 
 from raddle.cli import app
@@ -34,3 +35,58 @@ def test_bench_writes_a_table_and_json(tmp_path):
     assert "cuBLAS" in result.output
     cases = json.loads((tmp_path / "out.json").read_text())["suites"]["matmul"]["cases"]
     assert [case["difference"] < 5e-3 for case in cases] == [True] * 4
+
+
+def run(*words):
+    return CliRunner().invoke(app, list(map(str, words)), env={"COLUMNS": "200"})
+
+
+def test_explain_an_op(tmp_path):
+    result = run("explain", "attention", "causal=True", "schedule.turns=false", "--timeline", tmp_path / "page.html")
+    assert re.search(r"loader 0, math 0\+1 +acc = acc \* shrink", result.output)
+    for words in "Roles", "Channels", "Scratchpad", "matrix unit", "Speed is limited by":
+        assert words in result.output
+    assert "its turn" not in result.output
+    assert "<canvas>" in (tmp_path / "page.html").read_text()
+
+
+def test_explain_a_kernel_in_a_file():
+    arrays = "bf16[512,512]", "int8[512, 512]", "fp32[4,512]", "bf16[512,512]"
+    result = run("explain", f"{ROOT}/examples/dequant_matmul.py:dequant_matmul", *arrays, "BK=128")
+    assert "Given up to fit" in result.output
+    assert "issue 256 x 128 x 32 product" in result.output
+
+
+@pytest.mark.parametrize(("name", "present", "absent"), [("trace", "dot", "@math"), ("pipeline", "stage=1", "acquire")])
+def test_the_ir_after_a_pass(name, present, absent):
+    output = run("explain", "matmul", "--ir", name).output
+    assert present in output
+    assert absent not in output
+
+
+def test_tune_prints_what_it_tried(tmp_path):
+    arrays, path = ["bf16[128,128]"] * 2, tmp_path / "results.json"
+    result = run("tune", "matmul", *arrays, "BM=64,128", "BN=64", "--results", path, "--keep", 2)
+    assert "BM=128 BN=64 BK=64" in result.output
+    assert re.search(r"Best.*: BM=", result.output)
+    assert json.loads(path.read_text())["version"] == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "saying"),
+    [
+        (["nothing"], "neither an op"),
+        (["missing.py:f"], "there is no file missing.py"),
+        ([f"{ROOT}/examples/rms_norm.py:norm"], "has no kernel norm; it has rms_norm"),
+        ([f"{ROOT}/examples/rms_norm.py:rms_norm", "bf16[4,8]", "-0.5"], "missing a required argument"),
+        (["matmul", "bf16[4,8]", "bf16[9,4]"], "must have shapes"),
+        (["matmul", "bf17[4,8]"], "bf17 is not supported"),
+        (["matmul", "4x8"], "neither an array"),
+        (["matmul", "BX=4"], "BX"),
+        (["matmul", "schedule.cluster=9"], "from 1 to 2"),
+        (["matmul", "--ir", "fold"], "the passes are trace, simplify"),
+    ],
+)
+def test_explain_says_what_is_wrong(words, saying):
+    result = run("explain", *words)
+    assert (result.exit_code, saying in result.output) == (1, True), result.output

@@ -26,8 +26,8 @@ def test_only_sizes_used_as_extents_are_specialised():
     def plan(*shape):
         return scaled.compile(rd.spec(shape, rd.float32), rd.spec(shape, rd.float32), 1.0)
 
-    assert plan(50, 8) is plan(999, 8)
-    assert plan(50, 8) is not plan(50, 16)
+    assert plan(50, 8)._program is plan(999, 8)._program
+    assert plan(50, 8)._program is not plan(50, 16)._program
     with pytest.raises(ValueError, match="axis 1 of x had size 8, not 16"):
         plan(50, 8).simulate(blank(50, 16), blank(50, 16), 1.0)
 

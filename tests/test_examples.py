@@ -1,3 +1,4 @@
+import re
 import runpy
 
 import pytest
@@ -18,3 +19,21 @@ def test_a_changed_attention_kernel_is_right(device, keys):
     arguments = q, k, v, normal(2, 150, 336)[:, :, :keys], blank(*q.shape, dtype=rd.bfloat16), 0.3, 5.0
     plan = device.check(example("capped_attention").capped_attention, *arguments, tolerance=2e-2)
     assert [role["name"] for role in plan.report()["roles"]] == ["loader", "math"]
+
+
+@pytest.mark.parametrize(
+    ("name", "saying"),
+    [
+        ("1_first_kernel", "sums to 1.0"),
+        ("2_reading_a_plan", "(?s)4 slots.*limited by the matrix unit.*2 slots.*a full slot of a.b"),
+        (
+            "3_debugging",
+            r"(?s)reference: None.*\(step=1\): least total = -4.*positive totals, first at element \(17,\)",
+        ),
+        ("4_tuned_attention", "Right, and fastest with {'BM': "),
+    ],
+)
+def test_the_tutorial(name, saying, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(ROOT / "examples" / "tutorial" / f"{name}.py"), run_name="__main__")
+    assert re.search(saying, capsys.readouterr().out)

@@ -1,11 +1,12 @@
 """Raddle compiles plain loops over tiles into warp-specialised, software-pipelined kernels."""
 
 from raddle.compiled import kernel
-from raddle.errors import CompileError, DeviceError, PerformanceWarning, SimulationError
+from raddle.errors import CheckError, CompileError, DeviceError, PerformanceWarning, SimulationError
 from raddle.ir.types import bfloat16, float8_e4m3, float8_e5m2, float16, float32, int8, int32, uint8
 from raddle.language.functions import (
     arange,
     cdiv,
+    check,
     exp,
     exp2,
     full,
@@ -15,6 +16,7 @@ from raddle.language.functions import (
     maximum,
     minimum,
     parallel,
+    print,
     role,
     rsqrt,
     sigmoid,
@@ -25,11 +27,13 @@ from raddle.language.functions import (
 )
 from raddle.machines import machine
 from raddle.runtime.arguments import spec
+from raddle.tuning.search import tune
 
 # isort: split
 from raddle import ops  # its kernels use the names above
 
 __all__ = [
+    "CheckError",
     "CompileError",
     "DeviceError",
     "PerformanceWarning",
@@ -37,6 +41,7 @@ __all__ = [
     "arange",
     "bfloat16",
     "cdiv",
+    "check",
     "exp",
     "exp2",
     "float8_e4m3",
@@ -55,12 +60,14 @@ __all__ = [
     "minimum",
     "ops",
     "parallel",
+    "print",
     "role",
     "rsqrt",
     "sigmoid",
     "span",
     "spec",
     "tanh",
+    "tune",
     "uint8",
     "where",
     "zeros",

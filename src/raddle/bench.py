@@ -2,8 +2,7 @@
 
 import functools
 import statistics
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +10,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from raddle import ops
+from raddle.runtime.timer import race
 
 MATMUL_SHAPES = [(4096, 4096, 4096), (8192, 8192, 8192), (8192, 8192, 1024), (8192, 14336, 4096)]  # M, N, K
 ATTENTION_SHAPES = [(128, 1024), (128, 4096), (128, 16384), (64, 4096), (64, 16384), (256, 4096), (256, 16384)]
 TOKENS, CHANNELS = 16384, 2048  # of attention, over the whole batch and all heads
-_ROUNDS, _BURST_MS, _REST_S = 5, 20, 0.06
 
 
 @dataclass
@@ -24,28 +23,6 @@ class Case:
     flops: float
     ours: Callable[[], Any]
     peer: Callable[[], Any]
-
-
-def race(candidates: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
-    """Median milliseconds a call. The candidates take turns, with rests between, so all meet the same clock rates."""
-    start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-
-    def burst(function: Callable[[], Any], calls: int) -> float:
-        function()
-        start.record()
-        for _ in range(calls):
-            function()
-        stop.record()
-        stop.synchronize()
-        return float(start.elapsed_time(stop)) / calls
-
-    calls = {name: max(3, int(_BURST_MS / burst(function, 3))) for name, function in candidates.items()}
-    samples: dict[str, list[float]] = {name: [] for name in candidates}
-    for _ in range(_ROUNDS):
-        for name, function in candidates.items():
-            time.sleep(_REST_S)
-            samples[name].append(burst(function, calls[name]))
-    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def normal(*shape: int) -> Any:

@@ -3,6 +3,9 @@
 import enum
 import importlib.util
 import json
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -10,13 +13,17 @@ import typer
 from rich.console import Console
 
 from raddle.demo import demo as run_demo
-from raddle.errors import DeviceError
+from raddle.errors import CompileError, DeviceError, PerformanceWarning
 from raddle.runtime.device import device
-from raddle.view.tables import speed_table
+from raddle.target import target
+from raddle.tuning.search import Search, described
+from raddle.view.tables import explanation, speed_table, stall_table, tuning_table
 
 BENCH_VERSION = 1  # of the JSON that `raddle bench` writes
 
-app = typer.Typer(help="A compiler for tile kernels.", no_args_is_help=True, add_completion=False)
+app = typer.Typer(
+    help="A compiler for tile kernels.", no_args_is_help=True, add_completion=False, rich_markup_mode=None
+)
 
 
 class Suite(enum.StrEnum):
@@ -38,6 +45,71 @@ def demo() -> None:
     """Compile attention, show what the compiler chose, run it and check the result."""
     if not run_demo(_console()):
         raise typer.Exit(1)
+
+
+Name = Annotated[str, typer.Argument(metavar="TARGET", help="An op (matmul, attention) or file.py:kernel.")]
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(
+        help="Arrays such as 'bf16[128,64]', scalars, NAME=value and schedule.choice=value.", show_default=False
+    ),
+]
+_NEGATIVE_NUMBERS = {"ignore_unknown_options": True}
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore", category=PerformanceWarning):  # the report lists them
+            yield
+    except (CompileError, DeviceError, OSError, SyntaxError, TypeError, ValueError) as error:
+        _fail(str(error))
+
+
+@app.command(context_settings=_NEGATIVE_NUMBERS)
+def explain(
+    name: Name,
+    words: Words = None,
+    ir: Annotated[str | None, typer.Option(metavar="PASS", help="Print only the IR after this pass.")] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Also measure it on the GPU.")] = False,
+    timeline: Annotated[Path | None, typer.Option(dir_okay=False, help="Write a page, or a .json trace.")] = None,
+) -> None:
+    """Show what the compiler makes of a kernel, and what limits its speed."""
+    console = _console()
+    with _plain_errors():
+        kernel, arguments, constants, space = target(name, words or [])
+        constants.update({key: tuple(values) for key, values in space.items()})
+        plan = kernel.compile(*arguments, **constants)
+        if ir:
+            return typer.echo(plan.ir(ir))
+        console.print(*explanation(plan.report()))
+        if measured := plan.profile() if profile else None:
+            title = (
+                f"Measured: {measured.seconds * 1e6:,.1f} µs; with stamps, which add {measured.overhead:.1%}, it waits"
+            )
+            console.print("", stall_table(title, measured.stalls()))
+        if timeline:
+            plan.timeline(timeline, measured)
+
+
+@app.command(context_settings=_NEGATIVE_NUMBERS)
+def tune(
+    name: Name,
+    words: Words = None,
+    keep: Annotated[int, typer.Option(min=0, help="How many of the model's best constants to run.")] = 8,
+    results: Annotated[Path | None, typer.Option(dir_okay=False, help="The file of results to add to.")] = None,
+) -> None:
+    """Search constants (NAME=value,value,...) and schedules for the fastest."""
+    console = _console()
+    with _plain_errors():
+        kernel, arguments, constants, space = target(name, words or [])
+        search = Search(kernel, arguments, constants, results)
+        best = search.run(space or None, keep)
+    console.print(tuning_table(search.outcomes))
+    console.print(
+        f"Best{'' if search.gpu else ' by the model, for want of a Hopper GPU'}: {described(best)}", soft_wrap=True
+    )
+    console.print(f"Results are in {search.results.path}", soft_wrap=True)
 
 
 @app.command()

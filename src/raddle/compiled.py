@@ -4,18 +4,21 @@ import dataclasses
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
 from raddle import machines
+from raddle.capture import Departure, first_departure
 from raddle.errors import CompileError, Position
 from raddle.ir.core import Program
+from raddle.ir.records import announce
 from raddle.language.rewrite import remember_source
 from raddle.language.trace import Example, trace
 from raddle.passes.schedule import Schedule
 from raddle.plan import Plan
 from raddle.runtime.arguments import device_of, fingerprint
+from raddle.runtime.copies import Copies
 from raddle.signature import Arguments
 from raddle.simulate.sequential import run_in_sequence
 
@@ -108,16 +111,42 @@ class Kernel:
             return found[0]
 
         with self._lock:
-            return plan_for(call.examples(plan_for(call.examples())._traced))
+            return plan_for(call.examples(plan_for(call.examples())._traced))._for(call)
 
     def reference(self, *arguments: Any, **constants: Any) -> None:
         """Runs the loop exactly as written, in numpy. This is what the kernel means."""
+        call, program = self._trace(arguments, constants)
+        announce(run_in_sequence(program, call.on_cpu(program)))
+
+    def compare(
+        self,
+        *arguments: Any,
+        names: Collection[str] | None = None,
+        tolerance: float = 0.02,
+        schedule: Mapping[str, Any] | None = None,
+        **constants: Any,
+    ) -> Departure | None:
+        """The first tile assigned to one of these names, or to any, that is not what the reference has there.
+
+        It runs on copies of the arguments: on the GPU if there is one, and otherwise in the simulator.
+        """
+        wanted = None if names is None else {names} if isinstance(names, str) else set(names)
+        call, program = self._trace(arguments, constants, lambda name, x: name in wanted if wanted else bool(x.shape))
+        if missing := (wanted or set()) - {op.attrs["note"].text for op in program.find("record")}:
+            raise ValueError(f"{program.name} assigns no tile or run-time scalar to {', '.join(sorted(missing))}")
+        choices = Schedule.from_data(schedule or {})
+        plan = Plan(program, self._names, call.examples(program), choices, machines.machine("h100"), watchdog=True)
+        return first_departure(plan, Copies(call.values), tolerance)
+
+    def _trace(
+        self, arguments: Sequence[Any], constants: Mapping[str, Any], *captures: Any
+    ) -> tuple[Arguments, Program]:
         arguments, constants = self._bind(arguments, constants)
         call = Arguments(self._function.__name__, self._names, arguments)
-        program: Program = trace(self._function, call.examples(), constants)
+        program = trace(self._function, call.examples(), constants, *captures)
         if call.examples(program) != call.examples():
-            program = trace(self._function, call.examples(program), constants)
-        run_in_sequence(program, call.on_cpu(program))
+            program = trace(self._function, call.examples(program), constants, *captures)
+        return call, program
 
     def _bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         options = {name: keywords[name] for name in OPTIONS if name in keywords}

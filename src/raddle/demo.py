@@ -1,16 +1,16 @@
 """Compiles attention, shows the plan, runs it and checks the result."""
 
 import time
+from contextlib import nullcontext
 
 import numpy as np
 from rich.console import Console
 
 from raddle import ops
-from raddle.errors import DeviceError
 from raddle.ir.types import Data, bfloat16
-from raddle.runtime.device import device
-from raddle.runtime.launch import run_on_copies
-from raddle.view.tables import plan_tables
+from raddle.runtime.copies import Copies
+from raddle.runtime.device import hopper
+from raddle.view.tables import explanation
 
 _SHAPE = (1, 1000, 2, 128)
 _TOLERANCE = 5e-3  # rounding to bfloat16 alone gives about 2e-3
@@ -32,18 +32,11 @@ def demo(console: Console) -> bool:
     console.print(
         f"Compiled causal attention to {len(plan.binary):,} bytes in {time.perf_counter() - started:.1f} s.\n"
     )
-    console.print(*plan_tables(report))
-    out = np.full_like(q, np.nan)
-    arguments = [q, k, v, out, None, _SHAPE[-1] ** -0.5]
-    try:
-        gpu = device(0)
-    except DeviceError as error:
-        console.print(f"No Hopper GPU: {error}")
-        where = "in the simulator"
-        plan.simulate(*arguments)
-    else:
-        where = f"on {gpu.name}"
-        run_on_copies(plan._launcher, arguments, 0)
+    console.print(*explanation(report))
+    copies, gpu = Copies([q, k, v, np.full_like(q, np.nan), None, _SHAPE[-1] ** -0.5]), hopper()
+    with copies.on(gpu) if gpu else nullcontext():
+        out = plan._run_on_copies(copies, gpu)[0][3]
+    where = f"on {gpu.name}" if gpu else "in the simulator, for want of a Hopper GPU"
     exact = _exact(q, k, v)
     error_size = float(np.linalg.norm(out.astype(np.float64) - exact) / np.linalg.norm(exact))
     right = error_size < _TOLERANCE

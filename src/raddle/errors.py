@@ -39,5 +39,9 @@ class SimulationError(RuntimeError):
     """A schedule deadlocked or raced in the simulator."""
 
 
+class CheckError(AssertionError):
+    """A condition given to `rd.check` was false."""
+
+
 class PerformanceWarning(UserWarning):
     """The kernel is right, but takes a slow path."""

@@ -1,8 +1,11 @@
 """A kernel, scheduled for a machine and for the kind of arguments that it was shown."""
 
+import copy
 import functools
+import os
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from raddle.emit.cuda import emit
@@ -10,6 +13,7 @@ from raddle.emit.parameters import Source
 from raddle.errors import CompileError, PerformanceWarning
 from raddle.ir.core import Program, Role
 from raddle.ir.printer import show
+from raddle.ir.records import Record, announce
 from raddle.language.trace import Example
 from raddle.machines import Machine
 from raddle.passes import lower
@@ -17,13 +21,20 @@ from raddle.passes.schedule import Schedule
 from raddle.passes.warps import register_splits
 from raddle.runtime import nvrtc
 from raddle.runtime.arguments import Described, View
-from raddle.runtime.device import device
+from raddle.runtime.copies import Copies
+from raddle.runtime.device import Device, device
 from raddle.runtime.launch import Launcher
+from raddle.runtime.log import RecordingLauncher
 from raddle.signature import Arguments
 from raddle.simulate.concurrent import run_concurrently
 from raddle.simulate.sequential import count_items
+from raddle.timing.model import Estimate, estimate
+from raddle.timing.profile import STAMPING, measure
+from raddle.timing.timeline import Timeline
 from raddle.verifier import check
 from raddle.view.report import report
+from raddle.view.tables import as_html, explanation
+from raddle.view.timeline import write_timeline
 
 
 class Plan:
@@ -43,14 +54,30 @@ class Plan:
         self._program, self._schedule = lower(traced, wanted, machine)
         check(self._program)
         self._emit(next(register_splits(self._program, wanted.registers)))  # it asks about the arrays' storage too
+        self._builds: dict[bool, tuple[Source, nvrtc.Binary]] = {}
+        self._outline: Sequence[Any] = ()
 
-    def _emit(self, registers: Mapping[Role, int]) -> Source:
+    def _for(self, call: Arguments) -> "Plan":
+        """The same plan and binary, modelled for the sizes of this call."""
+        plan = copy.copy(self)
+        plan._outline = call.outline()
+        return plan
+
+    def _emit(self, registers: Mapping[Role, int], stamped: bool = False) -> Source:
         for role, count in registers.items():
             role.registers = count
-        return emit(self._program, self._watchdog, limited=self._schedule.register_limit is not None)
+        limited = self._schedule.register_limit is not None
+        return emit(self._program, self._watchdog, limited, STAMPING if stamped else {})
 
-    @functools.cached_property
-    def _built(self) -> tuple[Source, nvrtc.Binary]:
+    def _build(self, stamped: bool = False) -> tuple[Source, nvrtc.Binary]:
+        if stamped not in self._builds and stamped:
+            self._build()  # which settles the registers
+            self._builds[stamped] = (source := self._emit({}, stamped)), nvrtc.build(source.text)
+        elif stamped not in self._builds:
+            self._builds[stamped] = self._build_without_spills()
+        return self._builds[stamped]
+
+    def _build_without_spills(self) -> tuple[Source, nvrtc.Binary]:
         """If ptxas spills, the other ways to split the registers are tried."""
         program, tried = self._program, {}
         for registers in register_splits(program, self._schedule.registers):
@@ -75,37 +102,84 @@ class Plan:
     @property
     def binary(self) -> bytes:
         """The cubin."""
-        return self._built[1].cubin
+        return self._build()[1].cubin
 
     @property
     def log(self) -> str:
         """What ptxas said."""
-        return self._built[1].log
+        return self._build()[1].log
 
     @property
     def source(self) -> str:
         """The CUDA text of the binary."""
-        return self._built[0].text
+        return self._build()[0].text
 
     @property
     def schedule(self) -> dict[str, Any]:
         """The compiler's choices, as plain data that `schedule=` takes."""
         return self._schedule.to_data()
 
+    @functools.cached_property
+    def _estimate(self) -> Estimate:
+        persistent, dynamic = bool(self._schedule.persistent), bool(self._schedule.dynamic)
+        return estimate(self._program, self._machine, self._outline, persistent, dynamic)
+
     def report(self) -> dict[str, Any]:
-        """Roles, stages, channels and memory, ready for JSON."""
-        spilled = self._built[1].spilled_bytes
-        return report(self._program, self._machine) | {"spilled_bytes": spilled, "schedule": self.schedule}
+        """Roles, stages, channels, memory, and the modelled time for the compiled sizes, ready for JSON."""
+        built = {"spilled_bytes": self._build()[1].spilled_bytes, "schedule": self.schedule}
+        return report(self._program, self._machine, self._estimate) | built
+
+    def ir(self, after: str | None = None) -> str:
+        """The program as text: in the end, as traced (`"trace"`), or after the pass of this name."""
+        if after is None:
+            return show(self._program)
+        history = {"trace": show(self._traced)}
+        lower(self._traced, self._schedule, self._machine, history)
+        if after not in history:
+            raise ValueError(f"there is no pass {after!r}; the passes are {', '.join(history)}")
+        return history[after]
+
+    def profile(self, *arguments: Any) -> Timeline:
+        """Measures one block on the GPU, on copies of these arguments or on random arrays of the compiled sizes."""
+        arguments = arguments or tuple(self._outline)
+        self._accept(arguments)
+        gpu, copies = device(0), Copies(arguments)
+        plain, stamped = (self._launcher(copies.described, 0, stamped, quiet=True) for stamped in (False, True))
+        return measure(plain, stamped, copies, gpu)
+
+    def timeline(self, path: str | os.PathLike[str], profile: Timeline | None = None) -> None:
+        """Writes the modelled timeline, or this profile, as a page; or as a Chrome trace if the path ends in .json."""
+        self._build()
+        write_timeline(Path(path), profile or self._estimate.timeline)
 
     def simulate(self, *arguments: Any, seed: int = 0) -> None:
         """Runs the roles concurrently on arrays on the CPU, in an interleaving drawn from the seed."""
+        announce(run_concurrently(self._program, self._accept(arguments).on_cpu(self._traced), seed))
+
+    def __str__(self) -> str:
+        return self.ir()
+
+    def _repr_html_(self) -> str:
+        return as_html(explanation(self.report()))
+
+    def _accept(self, arguments: Sequence[Any]) -> Arguments:
         call = Arguments(self._program.name, self._names, arguments)
         if reason := self._mismatch(call.examples(self._traced)):
             raise ValueError(f"this plan was compiled for other arguments: {reason}")
-        run_concurrently(self._program, call.on_cpu(self._traced), seed)
+        return call
 
-    def __str__(self) -> str:
-        return show(self._program)
+    def _run_on_copies(self, copies: Copies, gpu: Device | None) -> tuple[list[Any], list[Record]]:
+        """The arguments after a run, and its records. The copies are on the GPU already, if there is one."""
+        written, records = [array.index for array in self._program.written], list[Record]()
+        if gpu is None:
+            arrays = copies.on_host(written)
+            return arrays, run_concurrently(self._program, self._accept(arrays).on_cpu(self._traced), seed=0)
+        launcher = self._launcher(copies.described, 0)
+        if isinstance(launcher, RecordingLauncher):
+            launcher.receive = records.extend
+        copies.upload(written)
+        launcher(copies.pointers, copies.arguments)
+        return copies.download(gpu, written), records
 
     def _mismatch(self, examples: Sequence[Example]) -> str | None:
         for name, mine, theirs in zip(self._names, self._examples, examples):
@@ -114,7 +188,9 @@ class Plan:
         reasons = (a.mismatch(examples[a.index].shape or (), examples[a.index].storage) for a in self._traced.arrays)
         return next(filter(None, reasons), None)
 
-    def _launcher(self, described: Sequence[Described], gpu: int) -> Launcher:
+    def _launcher(
+        self, described: Sequence[Described], gpu: int, stamped: bool = False, quiet: bool = False
+    ) -> Launcher:
         program, target = self._program, device(gpu)
         resident = max(1, min(target.multiprocessors, self._machine.multiprocessors) // program.cluster)
         setup = [op for op in program.body.ops if op.kind != "role"]
@@ -129,9 +205,13 @@ class Plan:
             )
             return program.cluster * (min(items, resident) if self._schedule.persistent else items)
 
-        source, cubin = self._built[0], self.binary
-        if deciding:
-            return Launcher(
-                program, source, cubin, target, described, lambda given: blocks(*(given[i] for i in deciding))
-            )
-        return Launcher(program, source, cubin, target, described, lambda _: blocks())
+        def count(given: Sequence[Any]) -> int:
+            return blocks(*(given[i] for i in deciding)) if deciding else blocks()
+
+        source, binary = self._build(stamped)
+        launcher = (RecordingLauncher if source.recorded else Launcher)(
+            program, source, binary.cubin, target, described, count
+        )
+        if quiet and isinstance(launcher, RecordingLauncher):
+            launcher.receive = lambda records: None
+        return launcher

@@ -1,12 +1,16 @@
 """The arguments of one call, checked against what the kernel does with them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from raddle.ir.core import Program
+from raddle.ir.types import FLOATS
 from raddle.language.trace import Example
-from raddle.runtime.arguments import View, as_numpy, describe, device_of
+from raddle.runtime.arguments import Described, View, as_numpy, describe, device_of, spec
+
+_TABLE = 1 << 16  # elements
 
 
 class Arguments:
@@ -29,6 +33,18 @@ class Arguments:
             merged = first < index and 0 not in x.shape and any(map(x.is_same, written))
             found.append(Example(x.dtype, x.shape, x.storage, first if merged else None))
         return found
+
+    def outline(self) -> list[Any]:
+        """What the timed model needs, and keeps no large array alive: scalars, shapes, and small tables on the CPU."""
+
+        def outlined(value: Any, view: Described) -> Any:
+            if not isinstance(view, View):
+                return value
+            table = view.library and view.gpu is None and view.dtype not in FLOATS and math.prod(view.shape) <= _TABLE
+            whole = view.strides == spec(view.shape, view.dtype).strides and view.pointer % 16 == 0
+            return as_numpy(value).copy() if table and whole else replace(view, library=None, gpu=None)
+
+        return list(map(outlined, self.values, self.described))
 
     def pairs(self, program: Program) -> list[tuple[int, int]]:
         """The arrays that must not overlap."""

@@ -107,7 +107,7 @@ def test_the_next_scores_are_issued_with_this_steps_values():
 
 
 def test_a_new_length_compiles_nothing():
-    assert plan_for(128, True, 4096) is plan_for(128, True, 777) is plan_for(128, True, 1)
+    assert len({id(plan_for(128, True, length).binary) for length in (4096, 777, 1)}) == 1
 
 
 @pytest.mark.gpu

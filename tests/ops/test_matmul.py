@@ -79,7 +79,7 @@ def test_machine_code(size):
 
 
 def test_large_products_share_loads_across_a_cluster():
-    report = rd.ops.matmul.plan(*[rd.spec((4096, 4096), rd.bfloat16)] * 2).report()
+    report = rd.ops.matmul.plan(*[rd.spec((8192, 8192), rd.bfloat16)] * 2).report()
     assert ("a+b", 4, True) in [(x["name"], x["depth"], x["multicast"]) for x in report["channels"]]
 
 

@@ -6,7 +6,6 @@ from raddle import passes
 from raddle.ir.edit import copy_program
 from raddle.kernels.attention import attention
 from raddle.passes.schedule import Schedule
-from raddle.passes.simplify import simplify
 from raddle.simulate.sequential import run_in_sequence
 
 
@@ -15,8 +14,7 @@ def test_each_pass_before_the_split_keeps_the_meaning():
     want = copies(arguments)
     attention.reference(*want, causal=True)
     program = copy_program(attention.compile(*arguments, causal=True)._traced)
-    simplify(program)
-    schedule, every = Schedule(roles={"math": 2}, overlap=True), passes.PLACING + passes.SCHEDULING
+    schedule, every = Schedule(roles={"math": 2}, overlap=True), passes.PREPARING + passes.PLACING + passes.SCHEDULING
     for each in every:
         passes.run([each], program, schedule, rd.machine("h100"))
         got = copies(arguments)

@@ -2,10 +2,10 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from raddle.emit import bulk, matrix, memory, sync, vector
+from raddle.emit import bulk, matrix, memory, probes, sync, vector
 from raddle.emit.parameters import Parameter, Source
 from raddle.emit.writer import Writer, c_name
 from raddle.ir.core import Block, Op, Program, Role, Value
@@ -13,9 +13,9 @@ from raddle.ir.layouts import Registers
 from raddle.ir.ops import KINDS, REDUCTIONS
 
 
-def emit(program: Program, watchdog: bool, limited: bool) -> Source:
+def emit(program: Program, watchdog: bool, limited: bool, stamping: Mapping[str, bool]) -> Source:
     """The launch's registers follow from its threads unless they are `limited`."""
-    w = Writer(program, watchdog)
+    w = Writer(program, watchdog, stamping)
     w.line("const u32 block_warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;")
     sync.set_up(w)
     _block(w, Block(ops=program.body.ops[: -len(program.roles)]))
@@ -38,9 +38,8 @@ def emit(program: Program, watchdog: bool, limited: bool) -> Source:
     parameters = ",\n    ".join(" ".join(pair) for pair in w.parameters.values())
     prelude = Path(__file__).with_name("prelude.cuh").read_text(encoding="utf-8")
     head = f'\nextern "C" __global__ {bounds} void {entry}(\n    {parameters}) {{'
-    return Source(
-        "\n".join([prelude, *w.helpers.values(), head, *w.lines, "}\n"]), entry, list(w.parameters), w.watched or []
-    )
+    text = "\n".join([prelude, *w.helpers.values(), head, *w.lines, "}\n"])
+    return Source(text, entry, list(w.parameters), w.watched or [], w.recorded, w.stamped)
 
 
 def _role(w: Writer, role: Role, body: Block) -> None:
@@ -48,13 +47,20 @@ def _role(w: Writer, role: Role, body: Block) -> None:
     w.line(f"const u32 warp = block_warp - {role.first_warp};  // the {role.name} role")
     sync.begin_role(w, body)
     matrix.declare(w, body)
+    if w.stamping:
+        probes.begin_stamps(w)
     _block(w, body)
 
 
 def _block(w: Writer, block: Block) -> None:
     for op in block.ops:
         w.position = op.position
+        if w.stamping.get(op.kind):
+            probes.stamp(w, 2 * len(w.stamped) + 1)
         (vector.elementwise if KINDS[op.kind].elementwise else _EMITTERS[op.kind])(w, op)
+        if op.kind in w.stamping:
+            w.stamped.append(op)
+            probes.stamp(w, 2 * len(w.stamped))
 
 
 def _assign(w: Writer, targets: list[Value], sources: list[Value]) -> None:
@@ -132,6 +138,7 @@ _EMITTERS: dict[str, Callable[[Writer, Op], None]] = {
     "load": memory.load,
     "store": lambda w, op: (bulk.store if "staging" in op.attrs else memory.store)(w, op),
     "copy": lambda w, op: (bulk.load if w.role.solo else memory.copy)(w, op),
+    "record": probes.record,
     "read": memory.read,
     "write": memory.write,
     "put": memory.put,

@@ -5,6 +5,9 @@ from typing import Literal
 
 from raddle.ir.core import Op, Role
 
+LOG_WORDS = 1 << 26  # of records, the first two of which count the words asked for
+STAMP_LANES, STAMPS = 16, 8192  # the stamps of each lane; a stamp is a number and a clock reading, of 4 bytes each
+
 
 @dataclass(frozen=True)
 class Box:
@@ -18,7 +21,7 @@ class Box:
 
 @dataclass(frozen=True)
 class Parameter:
-    kind: Literal["map", "pointer", "stride", "size", "scalar", "counter", "stuck"]
+    kind: Literal["map", "pointer", "stride", "size", "scalar", "counter", "stuck", "log", "stamps"]
     argument: int = 0
     axis: int = 0
     box: Box | None = None
@@ -30,3 +33,5 @@ class Source:
     entry: str
     parameters: list[Parameter]
     watched: list[tuple[Role, Op]]  # with the watchdog on, the wait behind each flag of the `stuck` parameter
+    recorded: list[tuple[Op, int]]  # the `record` ops by number, each with the elements that a warp writes
+    stamped: list[Op]  # stamp 2n + 1 comes before op n, if that waits, and stamp 2n + 2 after it

@@ -159,3 +159,14 @@ INLINE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 template <typename T, int R, int C> INLINE void pin(T (&x)[R][C]) { EACH(r, R) EACH(c, C) pin(x[r][c]); }
 template <typename T> INLINE void assign(T& to, const T& from) { to = from; }
 template <typename T, int R, int C> INLINE void assign(T (&to)[R][C], const T (&from)[R][C]) { EACH(r, R) EACH(c, C) to[r][c] = from[r][c]; }
+
+// Room for a warp's record, or null if the log is full.
+INLINE u32* log_reserve(u32* log, u32 words, u32 limit, u32 lane) {
+  const u64 start = 2 + uniform(lane == 0 ? atomicAdd((u64*)log, (u64)words) : 0ull);
+  return start + words <= limit ? log + start : nullptr;
+}
+template <u32 STRIDE, u32 END> INLINE void stamp(u8* stamps, u32& next, u32 number) {
+  asm volatile("{.reg .pred p; .reg .u32 t; .reg .u64 a; mov.u32 t, %%clock; setp.lt.u32 p, %0, %4;"
+               "cvt.u64.u32 a, %0; add.u64 a, a, %1; @p st.global.v2.u32 [a], {%2, t}; @p add.u32 %0, %0, %3;}"
+               : "+r"(next) : "l"(stamps), "r"(number), "n"(STRIDE), "n"(END) : "memory");
+}

@@ -41,7 +41,7 @@ def begin_role(w: Writer, body: Block) -> None:
         w.line(f"Ring<{channel.depth}> {w.label(channel)}_{kind};")
     if any(inner.kind == "take_turn" for inner in body.walk()):
         first = f"named_arrive({_turns(w)}, 256);  // the first turn is group 0's"
-        w.line(f"if (warp / 4 == {w.role.warps // 4 - 1}) {first}")
+        w.line(f"if (warp / 4 == {w.role.groups - 1}) {first}")
 
 
 def next_slot(w: Writer, op: Op) -> None:
@@ -96,7 +96,7 @@ def _named(w: Writer, purpose: object, count: int) -> int:
 
 
 def _turns(w: Writer) -> int:
-    return _named(w, w.role, w.role.warps // 4)
+    return _named(w, w.role, w.role.groups)
 
 
 def role_barrier(w: Writer, op: Op) -> None:
@@ -109,4 +109,4 @@ def take_turn(w: Writer, op: Op) -> None:
 
 
 def pass_turn(w: Writer, op: Op) -> None:
-    w.line(f"named_arrive({_turns(w)} + (warp / 4 + 1) % {w.role.warps // 4}, 256);")
+    w.line(f"named_arrive({_turns(w)} + (warp / 4 + 1) % {w.role.groups}, 256);")

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from raddle.emit.parameters import Parameter
@@ -42,7 +42,7 @@ def c_name(name: str) -> str:
 
 
 class Writer:
-    def __init__(self, program: Program, watchdog: bool) -> None:
+    def __init__(self, program: Program, watchdog: bool, stamping: Mapping[str, bool]) -> None:
         self.program, self.role = program, program.roles[-1]
         self.lines: list[str] = []
         self.depth = 1
@@ -56,6 +56,9 @@ class Writer:
         self.named: dict[object, range] = {}  # the numbers of named barriers, by purpose
         self.labels: dict[Buffer | Channel, str] = {}
         self.watched: list[tuple[Role, Op]] | None = [] if watchdog else None
+        self.stamping = stamping  # the kinds of op to stamp the clock after, and whether before too
+        self.stamped: list[Op] = []
+        self.recorded: list[tuple[Op, int]] = []
         self.taken: Counter[str] = Counter()
         self.inputs = {scalar: Parameter("scalar", index) for index, scalar in program.scalars.items()}
         for array in program.arrays:

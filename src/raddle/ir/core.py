@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
@@ -142,6 +142,11 @@ class Role:
     need: int = 0  # modelled registers
     registers: int = 0
 
+    @property
+    def groups(self) -> int:
+        """Of 4 warps, or a part of one."""
+        return max(1, self.warps // 4)
+
     def waiting(self, op: Op) -> str:
         """Says where this role is stuck."""
         if "channel" not in op.attrs:
@@ -193,9 +198,20 @@ class Channel:
         return sum(buffer.bytes for buffer in self.buffers)
 
 
+@dataclass(frozen=True)
+class Note:
+    """What a `record` op is. It takes a value, and then the index of each loop around it."""
+
+    purpose: Literal["print", "check", "capture"]
+    text: str
+    loops: tuple[tuple[str, int, int], ...]  # for each index: its name, its loop's number, and 1 or -1 as it rises
+    number: int  # these numbers follow the order of the source
+
+
 class Attributes(TypedDict, total=False):
     axis: int
     step: int  # of a loop, or of work items along `axis`
+    note: Note
     window: Window
     channel: Channel
     roles: tuple[Role, ...]  # who meet at a barrier
@@ -291,11 +307,13 @@ class Program:
     buffers: list[Buffer] = field(default_factory=list)
     cluster: int = 1  # blocks that run side by side and share loads
     cluster_axis: int = 0  # the parallel axis along which they are neighbours
+    uneven: bool = False  # work items differ in length
     warps: int = 0
     registers: int = 0  # of each thread, at launch
     scratchpad_bytes: int = 0
     notes: list[str] = field(default_factory=list)  # what was given up
     slow_paths: list[str] = field(default_factory=list)  # what the user is warned of
+    history: dict[str, str] | None = None  # if it is wanted: the program's text after each pass
 
     def find(self, *kinds: str) -> list[Op]:
         return [op for op in self.body.walk() if op.kind in kinds]

@@ -27,9 +27,8 @@ def clone(ops: Iterable[Op], renamed: dict[Value, Value]) -> list[Op]:
 
 def copy_program(program: Program) -> Program:
     """A copy of a program that has no roles yet."""
-    return Program(
-        program.name, program.position, program.arrays, program.scalars, Block(ops=clone(program.body.ops, {}))
-    )
+    body = Block(ops=clone(program.body.ops, {}))
+    return Program(program.name, program.position, program.arrays, program.scalars, body, history=program.history)
 
 
 def substitute(block: Block, replacements: Mapping[Value, Value]) -> None:

@@ -115,6 +115,7 @@ KINDS: dict[str, Kind] = {
     # Arrays and control flow.
     "load": Kind("memory"),  # indices -> tile
     "store": Kind("memory", effect=True),  # tile, indices
+    "record": Kind("memory", effect=True),  # tile or scalar, indices; shows it to the host
     "for": Kind("none"),  # start, stop, initial values -> final values; the body takes the index and the values
     "while": Kind("none"),  # as `for`, for as long as the first carried value is true
     "if": Kind("none"),  # condition -> what the branch taken yields

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from raddle.ir.core import Block, Buffer, Channel, Op, Program, Role, Value, Window
+from raddle.ir.core import Block, Buffer, Channel, Note, Op, Program, Role, Value, Window
 
 
 def show(program: Program) -> str:
@@ -28,6 +28,8 @@ def show(program: Program) -> str:
     def attribute(key: str, item: object) -> str:
         if isinstance(item, Window):
             return f"{item.array.name}[{', '.join(str(extent or '.') for extent in item.extents)}]"
+        if isinstance(item, Note):
+            return f"{item.purpose} {item.text!r}"
         if isinstance(item, tuple):
             return f"{key}={'+'.join(role.name for role in item)}"
         return f"{key}={item.name if isinstance(item, Channel | Role | Buffer) else item}"

@@ -1,16 +1,17 @@
 """The state of the trace in progress."""
 
 import inspect
+from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
 from raddle.errors import CompileError, Position
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Role, Value
+from raddle.ir.core import Block, Note, Role, Value
 from raddle.ir.ops import KINDS, evaluate
 
 _INTERNAL = tuple(str(Path(__file__).parents[1] / name / "_")[:-1] for name in ("language", "ir"))
@@ -39,7 +40,9 @@ def refuse(reason: str) -> NoReturn:
 
 
 class Trace:
-    def __init__(self) -> None:
+    def __init__(self, captures: Callable[[str, Value], bool]) -> None:
+        self.captures = captures  # whether to record an assignment of this value to this name
+        self.loops: list[tuple[Value, int, int]] = []  # the open ones' indices, numbers and directions
         self.open = [Block()]
         self.closed: set[Value] = set()  # defined in a loop or branch that has ended
         self.sizes: dict[Value, int] = {}  # of the example arguments
@@ -53,8 +56,13 @@ class Trace:
             refuse(f"a kernel is limited to {MAX_OPS} operations; loop over a range instead of unrolling")
         return Builder(self.open[-1].ops, user_position(), self.role)
 
+    def record(self, purpose: Literal["print", "check", "capture"], text: str, value: Value) -> None:
+        build, loops = self.build, tuple((index.name or "_", number, sign) for index, number, sign in self.loops)
+        build.op("record", [value, *(index for index, _, _ in self.loops)], note=Note(purpose, text, loops, self.steps))
+
     def close(self) -> Block:
         block = self.open.pop()
+        self.loops = [loop for loop in self.loops if loop[0] not in block.params]
         self.closed.update(block.params, *(op.results for op in block.ops))
         return block
 

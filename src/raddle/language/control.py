@@ -95,6 +95,8 @@ class Loop:
         if not self.dynamic:
             return (item for item in self.iterable)
         current().open.append(Block([*self.indices, *leaves(list(self.params.values()))]))
+        sign = -1 if getattr(self.iterable, "step", 1) < 0 else 1
+        current().loops += [(index, current().steps, sign) for index in self.indices]
         for index, name in zip(self.indices, self.targets):
             index.name = name
         return iter([tuple(map(Tile, self.indices)) if len(self.indices) > 1 else Tile(self.indices[0])])

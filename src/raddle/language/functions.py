@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from raddle.ir.types import as_dtype, float32, int8, int32, uint8
+from raddle.ir.types import as_dtype, boolean, float32, int8, int32, uint8
 from raddle.language.arrays import Span, as_extent
 from raddle.language.context import current, refuse
-from raddle.language.control import Parallel, Pin
+from raddle.language.control import Branch, Parallel, Pin
 from raddle.language.tiles import Operand, Tile, apply, as_value, broadcast, common_type
 
 
@@ -23,6 +23,22 @@ def role(name: str) -> Pin:
     if name in ("loader", "copier"):
         refuse(f"the {name} is the compiler's own role; choose another name")
     return Pin(name)
+
+
+def print(value: Operand, label: str | None = None) -> None:
+    """Shows a scalar or a tile once the kernel has ended, in the order of the plain loop, with its line and indices."""
+    shown = as_value(value)
+    current().record("print", shown.name if label is None else str(label), shown)
+
+
+def check(condition: Operand, message: str = "") -> None:
+    """Makes the call raise `rd.CheckError` unless the scalar, or all of the tile, is true. The kernel runs on."""
+    holds = Tile(as_value(condition, boolean))
+    branch = Branch(holds.min() == 0, [], {})
+    if branch.runs(True):
+        current().record("check", str(message), holds.value)
+    branch.switch({})
+    branch.merge({})
 
 
 def span(start: Operand, size: Operand, stop: "Operand | None" = None) -> Span:

@@ -20,7 +20,7 @@ from typing import Any
 
 from raddle.errors import CompileError, Position
 from raddle.language import control
-from raddle.language.context import refuse
+from raddle.language.context import current, refuse
 from raddle.language.tiles import Tile
 from raddle.language.variables import available, is_library
 
@@ -298,6 +298,12 @@ def _label(names: list[str], items: list[Any]) -> None:
     for name, item in zip(names, items):
         if isinstance(item, Tile) and not item.unchecked.name:
             item.unchecked.name = name
+        if (
+            isinstance(item, Tile)
+            and item.unchecked not in current().closed
+            and current().captures(name, item.unchecked)
+        ):
+            current().record("capture", name, item.unchecked)
 
 
 _HOOKS = SimpleNamespace(

@@ -1,7 +1,7 @@
 """Runs a kernel on traced values to get its program."""
 
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -36,8 +36,13 @@ class Example:
         return f"a {self.dtype} array of {len(self.shape)} axes" + ", passed twice" * (self.same_as is not None)
 
 
-def trace(function: FunctionType, examples: Sequence[Example], constants: Mapping[str, Any]) -> Program:
-    code, state = function.__code__, Trace()
+def trace(
+    function: FunctionType,
+    examples: Sequence[Example],
+    constants: Mapping[str, Any],
+    captures: Callable[[str, Value], bool] = lambda name, value: False,
+) -> Program:
+    code, state = function.__code__, Trace(captures)
     program = Program(function.__name__, Position(code.co_filename, code.co_firstlineno), [], {}, state.open[0])
     arguments: list[ArrayArgument | Tile | None] = []
     for index, (name, example) in enumerate(zip(code.co_varnames, examples)):

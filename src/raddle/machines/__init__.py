@@ -27,6 +27,19 @@ class Machine:
     signal_latency: int
     load_latency: int
     l2_bytes_per_cycle: int
+    copy_latency: int
+    fill_bytes_per_cycle: int
+    scratchpad_bytes_per_cycle: int
+    memory_gigabytes_per_second: int
+    lone_issue_percent: int
+    special_serial_percent: int
+    product_issue_percent: int
+    product_queued_percent: int
+    product_gap: int
+    wait_cycles: int
+    clock_mhz: int
+    busy_clock_mhz: int
+    launch_ns: int
 
     def __post_init__(self) -> None:
         for key, number in vars(self).items():

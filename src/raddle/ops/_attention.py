@@ -49,5 +49,6 @@ def attention(
     out = recipe.empty(q.shape, q.dtype)
     lse = recipe.empty((batch, heads, length), float32) if return_lse else None
     rows, keys = _TILES[dim]
-    recipe.launch(kernel, q, k, v, out, lse, scale, causal=bool(causal), positive=scale > 1e-30, BM=rows, BN=keys)
+    constants = {"causal": bool(causal), "positive": scale > 1e-30, "BM": rows, "BN": keys}
+    recipe.launch(kernel, q, k, v, out, lse, scale, **constants)
     return out if lse is None else (out, lse)

@@ -7,6 +7,7 @@ from raddle.runtime.arguments import View
 
 # Tiles, each with the time that it takes per element of the result, relative to the first.
 _TILES = {(128, 256): 1.0, (128, 128): 1.25, (64, 128): 1.8}
+_ALONE = 64 << 20  # bytes of operands up to which blocks do as well without sharing their loads
 
 
 @operation(arrays=2)
@@ -23,9 +24,10 @@ def matmul(recipe: Recipe, a: View, b: View) -> View:
 
     rows, columns = min(_TILES, key=time)
     paired = cdiv(m, rows) % 2 == 0 or cdiv(m, rows) > 16  # otherwise too many blocks would lack a neighbour
+    shared = paired and (m + n) * a.shape[1] * a.dtype.itemsize > _ALONE
     c = recipe.empty((m, n), a.dtype)
     operands = _addressable(recipe, a), _addressable(recipe, b)
-    recipe.launch(kernel, *operands, c, BM=rows, BN=columns, schedule={} if paired else {"cluster": 1})
+    recipe.launch(kernel, *operands, c, BM=rows, BN=columns, schedule={} if shared else {"cluster": 1})
     return c
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from raddle.errors import CompileError
 from raddle.ir.core import Program, Role
 from raddle.ir.edit import copy_program
+from raddle.ir.printer import show
 from raddle.ir.verify import verify
 from raddle.machines import Machine
 from raddle.passes.allocate import NoSuchChannel, OverBudget, allocate
@@ -32,6 +33,7 @@ from raddle.passes.work import order_work
 Pass = Callable[[Program, Schedule, Machine], None]
 Candidate = tuple[Program, Schedule]
 
+PREPARING: list[Pass] = [simplify, orient]
 PLACING: list[Pass] = [partition, assign_warps, cross_roles, place]
 SCHEDULING: list[Pass] = [
     economise,
@@ -54,12 +56,11 @@ _HOPELESS = 3  # times the registers that a thread can have
 _WORTH_A_ROLE = 0.85  # of the modelled time without it
 
 
-def lower(traced: Program, wanted: Schedule, machine: Machine) -> Candidate:
-    """The best schedule that agrees with `wanted` and fits the machine."""
-    simple = copy_program(traced)
-    simplify(simple)
-    wanted = wanted.but(transpose=wanted.transpose is not False and orient(simple))
-    verify(simple)
+def lower(traced: Program, wanted: Schedule, machine: Machine, history: dict[str, str] | None = None) -> Candidate:
+    """The best schedule that agrees with `wanted` and fits the machine. `history` receives the text after each pass."""
+    simple, wanted = copy_program(traced), wanted.but()
+    simple.history = history
+    run(PREPARING, simple, wanted, machine)
     misfits = []
     for attempt, notes in _attempts(wanted):
         try:
@@ -147,3 +148,5 @@ def run(passes: list[Pass], program: Program, schedule: Schedule, machine: Machi
     for each in passes:
         each(program, schedule, machine)
         verify(program)
+        if program.history is not None:
+            program.history[each.__name__] = show(program)

@@ -10,12 +10,13 @@ a sum within warps into one across them.
 from raddle.ir.core import Op, Program, Value
 from raddle.ir.edit import carried
 from raddle.ir.ops import REDUCTIONS
+from raddle.machines import Machine
 from raddle.passes.analysis import nesting, viewed
 from raddle.passes.cost import TYPICAL_TRIPS
+from raddle.passes.schedule import Schedule
 
 
-def orient(program: Program) -> bool:
-    """Says whether it swapped any."""
+def orient(program: Program, schedule: Schedule, machine: Machine) -> None:
     groups: dict[Value, set[Value]] = {}
     for op in program.body.walk():
         for values in [(*same, *sources) for same, sources in carried(op)] if op.blocks else [(*op.args, *op.results)]:
@@ -33,10 +34,8 @@ def orient(program: Program) -> bool:
         whole = all(op.result.shape[1] % 64 == 0 for op in products)
         return whole and sum(staged(op.args[1]) - staged(op.args[0]) for op in products) > 0
 
-    chosen = []
-    for op in program.find("dot"):
+    for op in program.find("dot") if schedule.transpose is not False else ():
         group = groups[op.result]
         if gains([x.source for x in group if x.kind == "dot"]) and not any(x.kind in REDUCTIONS for x in group):
             op.attrs["swapped"] = True
-            chosen.append(op)
-    return bool(chosen)
+    schedule.transpose = any(op.left for op in program.find("dot"))

@@ -43,7 +43,7 @@ def _owned(program: Program) -> list[Op]:
         if op.kind == "load":
             return op.attrs["window"].array in written or bool(op.role and op.result.shape)
         tile = not op.blocks and op.kind not in VIEWS and any(x.shape and x not in cheap for x in op.results)
-        return tile or op.kind == "store"
+        return tile or op.kind in ("store", "record")
 
     return list(filter(is_owned, program.body.walk()))
 

@@ -14,14 +14,16 @@ from raddle.errors import CompileError
 from raddle.ir.build import Builder, folded
 from raddle.ir.core import Block, Op, Program, Value, literal
 from raddle.ir.edit import add_carried, carried, clone, rebuild, remove_dead, substitute, users
-from raddle.ir.ops import KINDS, has_effect
+from raddle.ir.ops import KINDS
 from raddle.ir.types import HALVES, float32, int32
+from raddle.machines import Machine
 from raddle.passes.analysis import computed_by_math
+from raddle.passes.schedule import Schedule
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1}
 
 
-def simplify(program: Program) -> None:
+def simplify(program: Program, schedule: Schedule, machine: Machine) -> None:
     remove_dead(program.body)
     _one_work_loop(program)
     _expand_thin_products(program.body)
@@ -48,12 +50,15 @@ def _one_work_loop(program: Program) -> None:
     for op in outside:
         if op.kind == "parallel":
             raise CompileError("a kernel has one rd.parallel loop; move this one to a kernel of its own", op.position)
-        if has_effect(op) or any(x.kind == "load" and x.attrs["window"].array in written for x in op.walk()):
+        if any(x.kind in ("load", "store") and x.attrs["window"].array in written for x in op.walk()):
             raise CompileError("an array that the kernel writes can be used only inside rd.parallel", op.position)
     renamed: dict[Value, Value] = {}
     setup = clone(outside, renamed)
     substitute(items.body, renamed)
     items.body.ops[:0] = setup
+    program.body.ops = [*(op for op in outside if program.body.ops.index(op) < program.body.ops.index(items)), items]
+    for block in [program.body, *(block for op in outside for inner in op.blocks for block in inner.blocks())]:
+        block.ops = [op for op in block.ops if op.kind != "record"]
     remove_dead(program.body)
     needed = [op for outer in program.body.ops[:-1] for op in outer.walk()]
     if any(op.kind == "load" for op in needed) or not computed_by_math(program).isdisjoint(items.args):

@@ -32,7 +32,7 @@ def order_work(program: Program, schedule: Schedule, machine: Machine) -> None:
     varying = [dependents(items.body, [index]) for index in items.body.params]
     deciders = {value for op in items.body.walk() for value in controls(op)}
     uneven = [axis for axis, values in enumerate(varying) if values & deciders]
-    minor = uneven[-1] if uneven else len(varying) - 1
+    minor, program.uneven = uneven[-1] if uneven else len(varying) - 1, bool(uneven)
     looped = [op for op in in_loops(items.body) if op.kind == "load" and op.result.shape]
     _choose_cluster(program, schedule, machine, looped, varying, uneven)
     if schedule.persistent is None:

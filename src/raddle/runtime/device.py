@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver
 
 from raddle.errors import DeviceError
+from raddle.ir.types import Data
 
 _COUNTER_BYTES, _COUNTERS_AT_A_TIME = 32, 2048
 
@@ -70,6 +72,24 @@ class Device:
                 self.functions[cubin] = function
             return self.functions[cubin]
 
+    @contextmanager
+    def allocated(self, size: int) -> Iterator[int]:
+        """Memory for the length of a `with`, during which this is the thread's GPU."""
+        with self.current():
+            address = checked(driver.cuMemAlloc(max(size, 1)))
+            try:
+                yield int(address)
+            finally:
+                driver.cuMemFree(address)
+
+    def read(self, address: int, size: int) -> Data:
+        """Bytes, once all the work so far is done."""
+        data = np.empty(size, np.uint8)
+        with self.current():
+            checked(driver.cuCtxSynchronize())
+            checked(driver.cuMemcpyDtoH(data.ctypes.data, address, size))
+        return data
+
     def zeroed(self) -> int:
         """The address of 32 zero bytes that nothing else uses."""
         with self.lock:
@@ -98,3 +118,11 @@ class Device:
 
 
 device = functools.cache(Device)
+
+
+def hopper() -> Device | None:
+    """The first GPU, if it is one that can run kernels."""
+    try:
+        return device(0)
+    except DeviceError:
+        return None

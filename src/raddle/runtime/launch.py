@@ -5,18 +5,16 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 from cuda.bindings import driver
 
 from raddle.emit.parameters import Box, Source
 from raddle.errors import DeviceError
 from raddle.ir.core import Program
 from raddle.ir.types import DType, boolean, float32, int32, round_up
-from raddle.runtime.arguments import Described, View, describe
-from raddle.runtime.device import Device, checked, device
+from raddle.runtime.arguments import View, describe
+from raddle.runtime.device import Device, checked
 
 _SCALARS: dict[DType, Any] = {float32: ctypes.c_float, int32: ctypes.c_int32, boolean: ctypes.c_bool}
 _launch = driver.cuLaunchKernel
@@ -51,6 +49,7 @@ class Launcher:
         self.table_address = ctypes.addressof(self.table)
         self.moves: list[tuple[int, ctypes.c_int64]] = []  # each argument, and a word that holds its address
         self.scalars: list[tuple[int, Any]] = []
+        self.probes: dict[str, ctypes.c_int64] = {}  # the words for buffers that the host reads afterwards
         self.blocks, self.counter, self.stuck = 0, None, None
         with device.current():
             for parameter, address in zip(source.parameters, addresses):
@@ -65,6 +64,8 @@ class Launcher:
                     self.scalars.append((parameter.argument, _SCALARS[argument].from_address(address)))
                 elif parameter.kind == "counter":
                     self.counter = word
+                elif parameter.kind in ("log", "stamps"):
+                    self.probes[parameter.kind] = word
                 elif parameter.kind == "stuck":
                     word.value = _host_flags(device, source)
                     self.stuck = (ctypes.c_uint8 * len(source.watched)).from_address(word.value)
@@ -116,20 +117,6 @@ class Launcher:
             head = f"{self.program.name} hung, and the watchdog ended it; this process can no longer use the GPU"
             raise DeviceError("\n  ".join([head, *dict.fromkeys(stuck)]))
         checked(outcome)
-
-
-def run_on_copies(prepare: Callable[[Sequence[Described], int], Launcher], arguments: Sequence[Any], gpu: int) -> None:
-    """Takes contiguous numpy arrays to the GPU and back, so it needs neither torch nor CuPy."""
-    arrays = {index: x for index, x in enumerate(arguments) if isinstance(x, np.ndarray)}
-    pointers = [0] * len(arguments)
-    with device(gpu).current(), ExitStack() as allocations:
-        for index, array in arrays.items():
-            pointers[index] = int(checked(driver.cuMemAlloc(array.nbytes)))
-            allocations.callback(driver.cuMemFree, pointers[index])
-            checked(driver.cuMemcpyHtoD(pointers[index], array.ctypes.data, array.nbytes))
-        prepare([describe("an argument", x) for x in arguments], gpu)(pointers, arguments)
-        for index, array in arrays.items():
-            checked(driver.cuMemcpyDtoH(array.ctypes.data, pointers[index], array.nbytes))
 
 
 def _host_flags(device: Device, source: Source) -> int:

@@ -17,6 +17,7 @@ import numpy as np
 from raddle.errors import SimulationError
 from raddle.ir.core import Block, Channel, Op, Program, Role
 from raddle.ir.edit import flights
+from raddle.ir.records import Record
 from raddle.ir.types import Data
 from raddle.simulate.hardware import Reference, ThreadBlock
 from raddle.simulate.sequential import Interpreter, Steps, count_items
@@ -139,7 +140,7 @@ class _Thread(Interpreter):
         return product
 
 
-def run_concurrently(program: Program, arguments: Sequence[Any], seed: int) -> None:
+def run_concurrently(program: Program, arguments: Sequence[Any], seed: int) -> list[Record]:
     """Few blocks run, so that each takes several items even of a small problem."""
     chance = random.Random(seed)
     launch = _Launch(program, arguments, min(count_items(program, arguments), chance.randint(1, 3)))
@@ -172,3 +173,4 @@ def run_concurrently(program: Program, arguments: Sequence[Any], seed: int) -> N
     if waiting:
         stuck = dict.fromkeys(f"  {thread.role.waiting(op)}" for thread, (_, op) in waiting.items())
         raise SimulationError("\n".join([f"{program.name} deadlocked with seed {seed}:", *stuck]))
+    return [record for thread in threads for record in thread.records]

@@ -8,6 +8,7 @@ import numpy as np
 
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.ops import KINDS, evaluate
+from raddle.ir.records import Record
 from raddle.ir.types import Data
 
 # A thread yields whenever others may run: a condition that must hold for it to go on, and the op that waits for it.
@@ -17,6 +18,7 @@ Steps: TypeAlias = Iterator[tuple[Callable[[], bool], Op]]
 class Interpreter:
     def __init__(self, program: Program, arguments: Sequence[Any]) -> None:
         self.arguments = arguments
+        self.records: list[Record] = []
         self.aliases: dict[Value, Value] = {}
         self.values: dict[Value, Any] = {x: x.dtype.type(arguments[i]) for i, x in program.scalars.items()}
         for array in program.arrays:
@@ -72,6 +74,8 @@ class Interpreter:
                 self.store(op, args[0])()
             case "copy" | "write":
                 self.values[op.args[op.kind == "copy"]] = self.load(op) if op.kind == "copy" else args[1]
+            case "record":
+                self.records.append(Record(op, tuple(map(int, args[1:])), np.array(args[0], op.args[0].dtype)))
             case "put":
                 self.values[op.args[0]] = args[1:]
             case "get":
@@ -110,9 +114,11 @@ class Interpreter:
         return lambda: array.__setitem__(in_array, tile[in_window])
 
 
-def run_in_sequence(program: Program, arguments: Sequence[Any]) -> None:
+def run_in_sequence(program: Program, arguments: Sequence[Any]) -> list[Record]:
+    interpreter = Interpreter(program, arguments)
     with np.errstate(all="ignore"):
-        list(Interpreter(program, arguments).block(program.body))
+        list(interpreter.block(program.body))
+    return interpreter.records
 
 
 def count_items(program: Program, arguments: Sequence[Any]) -> int:

@@ -1,14 +1,21 @@
 """What the compiler chose, as plain data."""
 
+from collections import defaultdict
 from typing import Any
 
+from raddle.errors import Position
 from raddle.ir.core import Op, Program
+from raddle.ir.ops import KINDS
 from raddle.machines import Machine
+from raddle.passes.analysis import in_loops
+from raddle.timing.model import Estimate
 
 
-def report(program: Program, machine: Machine) -> dict[str, Any]:
+def report(program: Program, machine: Machine, estimate: Estimate) -> dict[str, Any]:
     return {
         "kernel": program.name,
+        "file": program.position.file,
+        "line": program.position.line,
         "machine": machine.name,
         "roles": [
             {"name": role.name, "warps": role.warps, "first_warp": role.first_warp, "registers": role.registers}
@@ -30,9 +37,30 @@ def report(program: Program, machine: Machine) -> dict[str, Any]:
             {"name": buffer.name, "offset": buffer.offset, "bytes": buffer.bytes} for buffer in program.buffers
         ],
         "scratchpad_bytes": program.scratchpad_bytes,
+        "lines": _lines(program),
+        "modelled_cycles": round(estimate.cycles),
+        "modelled_seconds": estimate.timeline.seconds,
+        "matrix_utilization": estimate.utilization["matrix unit"],
+        "utilization": estimate.utilization,
+        "stalls": estimate.timeline.stalls(),
+        "limit": estimate.limit,
         "given_up": list(program.notes),
         "slow_paths": list(dict.fromkeys(program.slow_paths)),
     }
+
+
+def _lines(program: Program) -> list[dict[str, Any]]:
+    """Who runs each line of the source that works on tiles; and in which stages, if it is in a loop."""
+    found: defaultdict[Position, dict[str, set[int]]] = defaultdict(dict)
+    for role, body in program.bodies.items():
+        looped = in_loops(body)
+        for op in body.walk():
+            if op.role is role and not op.blocks and KINDS[op.kind].unit not in ("sync", "none") and op.kind != "put":
+                found[op.position].setdefault(role.name, set()).update([op.attrs.get("stage", 0)] * (op in looped))
+    return [
+        {"file": file, "line": line, "roles": {name: sorted(stages) for name, stages in found[file, line].items()}}  # type: ignore[index]
+        for file, line in sorted(found)
+    ]
 
 
 def _stages(program: Program) -> list[dict[str, Any]]:

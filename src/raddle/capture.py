@@ -1,0 +1,60 @@
+"""Finds the first captured tile at which a compiled kernel departs from its reference."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+
+from raddle.errors import Position
+from raddle.ir.records import in_order
+from raddle.ir.types import FLOATS, Data
+from raddle.plan import Plan
+from raddle.runtime.copies import Copies
+from raddle.runtime.device import hopper
+from raddle.simulate.sequential import run_in_sequence
+
+
+@dataclass
+class Departure:
+    name: str  # of the variable, or of an array that ends up wrong although every captured tile is right
+    position: Position
+    iteration: dict[str, int]  # the indices of the loops around it
+    detail: str
+
+    def __str__(self) -> str:
+        indices = ", ".join(f"{name}={index}" for name, index in self.iteration.items())
+        head = f"{self.position}: {self.name} departs from the reference{f' at {indices}' if indices else ''}"
+        return f"{head}: {self.detail}\n    {self.position.text}"
+
+
+def difference(got: Data, want: Data, tolerance: float) -> str | None:
+    """Floats may be off by this fraction of the largest finite one that is wanted."""
+    allowed, got, want = tolerance * (want.dtype in FLOATS), got.astype(np.float64), want.astype(np.float64)
+    scale = np.abs(want[np.isfinite(want)]).max(initial=0)
+    wrong = ~np.isclose(got, want, rtol=0, atol=allowed * scale, equal_nan=True)
+    if not wrong.any():
+        return None
+    first = tuple(map(int, np.argwhere(wrong)[0])) if wrong.shape else ()
+    values = f"is {got[first]:.6g}, not {want[first]:.6g}"
+    return f"element {first} {values}; {wrong.sum():,} of {wrong.size:,} differ" if first else f"it {values}"
+
+
+def first_departure(plan: Plan, copies: Copies, tolerance: float) -> Departure | None:
+    program, gpu = plan._traced, hopper()
+    expected = copies.on_host([array.index for array in program.written])
+    wanted = {x.key: x for x in in_order(run_in_sequence(program, plan._accept(expected).on_cpu(program)))}
+    with copies.on(gpu) if gpu else nullcontext():
+        arrays, records = plan._run_on_copies(copies, gpu)
+    found = {record.key: record for record in records}
+    for key in sorted(wanted.keys() | found.keys()):
+        record = wanted.get(key) or found[key]
+        if key not in found or key not in wanted:
+            detail: str | None = f"only the {'reference' if key in wanted else 'kernel'} gets here"
+        else:
+            detail = difference(found[key].data, record.data, tolerance)
+        if detail and (note := record.op.attrs["note"]).purpose == "capture":
+            return Departure(note.text, record.op.position, record.iteration, detail)
+    for array, store in {op.attrs["window"].array: op for op in program.find("store")}.items():
+        if detail := difference(arrays[array.index], expected[array.index], tolerance):
+            return Departure(array.name, store.position, {}, detail)
+    return None

@@ -1,0 +1,65 @@
+"""What a command works on: an op or `file.py:kernel`, with arguments and constants given as words."""
+
+import ast
+import re
+import runpy
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from raddle import ops
+from raddle.compiled import Kernel
+from raddle.runtime.arguments import spec
+
+_TYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
+_USUAL = {"matmul": ["bf16[4096,4096]"] * 2, "attention": ["bf16[4,4096,16,128]"] * 3}
+
+
+class Target(NamedTuple):
+    kernel: Kernel
+    arguments: Sequence[Any]
+    constants: dict[str, Any]
+    space: dict[str, list[Any]]  # the constants that were given several values
+
+
+def _value(word: str) -> Any:
+    if array := re.fullmatch(r"(\w+)\[([\d,\s]*)\]", word):
+        return spec([int(size) for size in re.findall(r"\d+", array[2])], _TYPES.get(array[1], array[1]))
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(word, word))
+    except (SyntaxError, ValueError):
+        raise ValueError(f"{word!r} is neither an array such as bf16[128,64] nor a Python literal") from None
+
+
+def _kernel_in(name: str) -> Kernel:
+    file, _, function = name.rpartition(":")
+    if not file:
+        raise ValueError(f"{name!r} is neither an op ({', '.join(ops.__all__)}) nor of the form file.py:kernel")
+    if not Path(file).is_file():
+        raise ValueError(f"there is no file {file}")
+    sys.path.insert(0, str(Path(file).parent))  # as when Python runs it
+    kernels = {key: x for key, x in runpy.run_path(file).items() if isinstance(x, Kernel)}
+    if function not in kernels:
+        raise ValueError(f"{file} has no kernel {function}; it has {', '.join(kernels) or 'none'}")
+    return kernels[function]
+
+
+def target(name: str, words: Sequence[str]) -> Target:
+    """A word is an argument, `NAME=value`, `NAME=value,value` or `schedule.choice=value`."""
+    arrays = [word for word in words if "=" not in word] or _USUAL.get(name, [])
+    arguments: Sequence[Any] = list(map(_value, arrays))
+    given = {key: _value(text) for key, _, text in (word.partition("=") for word in words if "=" in word)}
+    choices = {key.partition(".")[2]: given.pop(key) for key in list(given) if key.startswith("schedule.")}
+    constants: dict[str, Any] = {}
+    if name in ops.__all__:
+        op = getattr(ops, name)
+        options = {key: given.pop(key) for key in list(given) if key in op.__signature__.parameters}
+        kernel, arguments, constants = op._recipe(arguments, options)[0].launches[-1]
+    else:
+        kernel = _kernel_in(name)
+    space = {key: list(given.pop(key)) for key in list(given) if isinstance(given[key], tuple)}
+    constants = constants | given
+    if choices:
+        constants["schedule"] = constants.get("schedule", {}) | choices
+    return Target(kernel, arguments, constants, space)

@@ -1,0 +1,82 @@
+"""The measured timeline: block 0 stamps the clock around its waits and after its asynchronous ops."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from cuda.bindings import driver
+
+from raddle.emit.parameters import STAMP_LANES, STAMPS
+from raddle.ir.core import Op, Program
+from raddle.ir.types import Data
+from raddle.runtime.copies import Copies
+from raddle.runtime.device import Device, checked
+from raddle.runtime.launch import Launcher
+from raddle.runtime.timer import race
+from raddle.timing.timeline import MARKED, WAITS, Lane, Mark, Timeline, lanes
+
+STAMPING = {kind: kind in (*WAITS, "store") for kind in MARKED}
+_BYTES = 8 * STAMP_LANES * STAMPS
+
+
+def measure(plain: Launcher, stamped: Launcher, copies: Copies, gpu: Device) -> Timeline:
+    with copies.on(gpu), gpu.allocated(_BYTES) as stamps:
+        if "stamps" in stamped.probes:
+            stamped.probes["stamps"].value = stamps
+        pointers = copies.pointers
+
+        def call(launcher: Launcher) -> Callable[[], None]:
+            return lambda: launcher(pointers, copies.arguments)
+
+        times = race({"plain": call(plain), "stamped": call(stamped)})
+        copies.upload([array.index for array in plain.program.written])
+        checked(driver.cuMemsetD8(stamps, 0, _BYTES))
+        call(stamped)()
+        table = gpu.read(stamps, _BYTES).view(np.uint32).reshape(STAMPS, STAMP_LANES, 2)
+    marks = read_stamps(plain.program, stamped.source.stamped, table)
+    return Timeline(plain.program, marks, _units(marks), times["plain"] / 1e3, times["stamped"] / times["plain"] - 1)
+
+
+def read_stamps(program: Program, ops: Sequence[Op], table: Data) -> dict[Lane, list[Mark]]:
+    """Times count from the first stamp. If a lane ran out of room, all end where it does."""
+    used = table[..., 0] > 0
+    times = (table[..., 1] - table[0, used[0].argmax(), 1]).view(np.int32).astype(np.int64)  # the clock wraps
+    times -= times[used].min(initial=0)
+    end = times[-1][used[-1]].min(initial=np.iinfo(np.int64).max)
+    found: dict[Lane, list[Mark]] = {lane: [] for lane in lanes(program)}
+    for column, marks in enumerate(found.values()):
+        rows = used[:, column] & (times[:, column] <= end)
+        stamps = zip(table[rows, column, 0].tolist(), times[rows, column].tolist())
+        for (earlier, before), (number, time) in itertools.pairwise([(0, 0), *stamps]):
+            if number % 2 == 0:
+                marks.append(Mark(ops[number // 2 - 1], before if earlier == number - 1 else time, time))
+    return found
+
+
+def _units(marks: dict[Lane, list[Mark]]) -> dict[str, list[Mark]]:
+    """Stamps cannot see inside a unit, so a product or a copy is taken to last until the first wait for it ends."""
+    products, published, landed = [], defaultdict(list), defaultdict(list)
+    for lane, own in marks.items():
+        flying, waits = list[Mark](), defaultdict(list)
+        for mark in own:
+            if mark.op.kind == "issue":
+                flying.append(mark)
+            elif mark.op.kind == "await":
+                while len(flying) > mark.op.attrs["pending"]:
+                    products.append(flying.pop(0)._replace(end=mark.end))
+            elif mark.op.kind == "publish" and lane.role.solo and mark.op.attrs["channel"].name != "item":
+                published[mark.op.attrs["channel"]].append(mark)
+            elif mark.op.kind == "wait":
+                waits[mark.op.attrs["channel"]].append(mark.end)
+        for channel, ends in waits.items():
+            landed[channel].append(ends)
+    copies = [
+        mark._replace(end=min(ends)) for ring, own in published.items() for mark, ends in zip(own, zip(*landed[ring]))
+    ]
+    return {"matrix unit": _in_turn(products), "L2": _in_turn(copies)}
+
+
+def _in_turn(marks: list[Mark]) -> list[Mark]:
+    ordered = sorted(marks, key=lambda mark: mark.end)
+    return [mark._replace(start=max(mark.start, end)) for mark, end in zip(ordered, [0, *(x.end for x in ordered)])]

@@ -1,0 +1,1 @@
+"""Searches a kernel's constants and schedules for the fastest."""
