@@ -203,7 +203,7 @@ class _Lane(_Scalars):
         else:
             self.evaluate(op)
         if op.kind in MARKED:
-            self.marks.append(Mark(op, start, self.now))
+            self.marks.append(Mark(op, began if op.kind == "store" else start, self.now))
 
 
 def _always() -> bool:

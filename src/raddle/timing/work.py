@@ -14,6 +14,7 @@ _PER_ELEMENT = {"div": 6, "exp": 2, "log": 2, "log1p": 20, "tanh": 14, "sigmoid"
 _PER_OP = {"reserve": 4, "receive": 4, "acquire": 3, "wait": 3, "publish": 3, "release": 4, "fence": 12, "hold": 4}
 _SPECIAL_TWICE = ("tanh", "sigmoid")
 _SCHEDULERS = 4
+_SPILL = 32  # instructions' worth, at each product, for each register that the role is short of
 
 
 def _elements(value: Value) -> int:
@@ -34,7 +35,9 @@ def demands(op: Op, role: Role, machine: Machine) -> Counter[str]:
         columns, left = op.result.shape[1 - op.left], 64 * op.args[op.left].in_scratchpad
         needs["matrix unit"] = strips * steps * 64 * columns * 16 / machine.multiply_adds_per_cycle
         needs["scratchpad"] = strips * steps * (columns + left) * 32 / machine.scratchpad_bytes_per_cycle
-        needs["instructions"] = 4 + 3 * strips * steps * cdiv(columns, 256)
+        needs["instructions"] = (
+            4 + 3 * strips * steps * cdiv(columns, 256) + _SPILL * max(0, role.need - role.registers)
+        )
     elif op.kind in ("copy", "load", "store"):
         tile = op.result if op.kind == "load" else op.args[op.kind == "copy"]
         needs["L2"] = _bytes(tile) / groups / machine.fill_bytes_per_cycle
