@@ -25,7 +25,7 @@ def test_stamps_are_read_across_a_wrap_of_the_clock():
     table = np.zeros((STAMPS, STAMP_LANES, 2), np.uint32)
     table[:3, 2] = [(2 * wait + 1, 2**32 - 10), (2 * wait + 2, 30), (2 * issue + 2, 90)]
     marks = {lane.name: marks for lane, marks in read_stamps(plan._program, ops, table).items()}
-    assert marks == {"loader": [], "math 0": [], "math 1": [(ops[wait], 0, 40), (ops[issue], 100, 100)]}
+    assert marks == {"loader": [], "math 0": [], "math 1": [(ops[wait], 0, 40), (ops[issue], 40, 100)]}
 
 
 @pytest.mark.gpu

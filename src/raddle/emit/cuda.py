@@ -53,12 +53,15 @@ def _role(w: Writer, role: Role, body: Block) -> None:
 
 
 def _block(w: Writer, block: Block) -> None:
+    worked = True  # since the last stamp
     for op in block.ops:
         w.position = op.position
-        if w.stamping.get(op.kind):
+        if worked and w.stamping.get(op.kind):
             probes.stamp(w, 2 * len(w.stamped) + 1)
         (vector.elementwise if KINDS[op.kind].elementwise else _EMITTERS[op.kind])(w, op)
+        worked |= bool(op.blocks) or KINDS[op.kind].unit not in ("none", "sync")
         if op.kind in w.stamping:
+            worked = False
             w.stamped.append(op)
             probes.stamp(w, 2 * len(w.stamped))
 

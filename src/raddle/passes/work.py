@@ -25,6 +25,7 @@ from raddle.passes.cost import matrix_cycles
 from raddle.passes.schedule import Schedule
 
 _L2_SHARE = 0.64  # of L2 that a band's tiles may fill
+_SHARERS = 4  # blocks that start on each of a band's rows, so that they do not all wait for memory at once
 
 
 def order_work(program: Program, schedule: Schedule, machine: Machine) -> None:
@@ -65,7 +66,7 @@ def order_work(program: Program, schedule: Schedule, machine: Machine) -> None:
         fitting = build("div", literal(_L2_SHARE * machine.l2_bytes, float32), size)
         for axis in majors:
             fitting = build("mul", fitting, build.convert(items.args[axis], float32))
-        band = build("maximum", build.convert(fitting, int32), 1)
+        band = build("maximum", build("minimum", build.convert(fitting, int32), machine.multiprocessors // _SHARERS), 1)
     program.body.ops[-1:-1] = build.ops
     items.args.append(band)
     index = items.body.params[minor]

@@ -16,7 +16,7 @@ from raddle.runtime.launch import Launcher
 from raddle.runtime.timer import race
 from raddle.timing.timeline import MARKED, WAITS, Lane, Mark, Timeline, lanes
 
-STAMPING = {kind: kind in (*WAITS, "store") for kind in MARKED}
+STAMPING = {kind: kind in (*WAITS, "issue", "store") for kind in MARKED}  # whether each kind takes time
 _BYTES = 8 * STAMP_LANES * STAMPS
 
 
@@ -48,9 +48,10 @@ def read_stamps(program: Program, ops: Sequence[Op], table: Data) -> dict[Lane, 
     for column, marks in enumerate(found.values()):
         rows = used[:, column] & (times[:, column] <= end)
         stamps = zip(table[rows, column, 0].tolist(), times[rows, column].tolist())
-        for (earlier, before), (number, time) in itertools.pairwise([(0, 0), *stamps]):
+        for (_, before), (number, time) in itertools.pairwise([(0, 0), *stamps]):
             if number % 2 == 0:
-                marks.append(Mark(ops[number // 2 - 1], before if earlier == number - 1 else time, time))
+                op = ops[number // 2 - 1]
+                marks.append(Mark(op, before if STAMPING[op.kind] else time, time))
     return found
 
 
