@@ -54,13 +54,11 @@ def first_choice(name, words):
     kernel, arguments, constants, _ = target(name, words)
     with tempfile.TemporaryDirectory() as folder:
         search = Search(kernel, arguments, constants, Path(folder) / "results.json")
-        best = described(search.run(None, keep=6))
-    first, shipped = described(search.ranking[0]), described(search.constants)
+        best = search.run(None, keep=6)
     print(name, *words[:1], *words[3:])
-    for label, options in ("best", best), ("model's first", first), ("shipped", shipped):
-        time = search.outcomes[options]["measured_ms"]
-        print(f"  {label:14}{time:.4f} ms, {time / search.outcomes[best]['measured_ms']:.3f} of the best: {options}")
-    return search
+    for label, x in ("best", best), ("model's first", search.ranking[0]), ("shipped", search.default):
+        time = search.time(x)
+        print(f"  {label:14}{time:.4f} ms, {time / search.time(best):.3f} of the best: {described(x.options)}")
 
 
 if __name__ == "__main__":

@@ -131,3 +131,16 @@ def test_a_wrong_store_is_located(place, monkeypatch):
 def test_an_unknown_name_is_refused():
     with pytest.raises(ValueError, match="assigns no tile or run-time scalar to nothing"):
         matmul.compare(small(64, 64), small(64, 64), blank(64, 64), names=["acc", "nothing"])
+
+
+def test_a_check_outside_the_loop_runs_even_with_no_work_items(device):
+    @rd.kernel
+    def whole(x, out):
+        rd.check(x.shape[0] % 128 == 0, "whole tiles only")
+        for i, j in rd.parallel(x.shape[0] // 128, 2):
+            out[i, j] = x[i, j]
+
+    device.check(whole, small(256, 8), blank(3, 8))
+    device.check(whole, small(256, 8)[:0], blank(3, 8))
+    with pytest.raises(rd.CheckError, match="whole tiles only"):
+        device.run(whole, small(96, 8), blank(3, 8))

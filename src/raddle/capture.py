@@ -29,13 +29,16 @@ class Departure:
 
 def difference(got: Data, want: Data, tolerance: float) -> str | None:
     """Floats may be off by this fraction of the largest finite one that is wanted."""
-    allowed, got, want = tolerance * (want.dtype in FLOATS), got.astype(np.float64), want.astype(np.float64)
-    scale = np.abs(want[np.isfinite(want)]).max(initial=0)
-    wrong = ~np.isclose(got, want, rtol=0, atol=allowed * scale, equal_nan=True)
+    wrong = np.asarray(got != want)
+    if want.dtype in FLOATS and wrong.any():
+        got, want = got.astype(np.float32), want.astype(np.float32)
+        allowed = tolerance * np.abs(want).max(initial=0, where=np.isfinite(want))
+        with np.errstate(all="ignore"):
+            wrong &= ~(np.abs(got - want) <= allowed) & ~(np.isnan(got) & np.isnan(want))
     if not wrong.any():
         return None
     first = tuple(map(int, np.argwhere(wrong)[0])) if wrong.shape else ()
-    values = f"is {got[first]:.6g}, not {want[first]:.6g}"
+    values = f"is {float(got[first]):.9g}, not {float(want[first]):.9g}"
     return f"element {first} {values}; {wrong.sum():,} of {wrong.size:,} differ" if first else f"it {values}"
 
 

@@ -105,9 +105,10 @@ def tune(
         kernel, arguments, constants, space = target(name, words or [])
         search = Search(kernel, arguments, constants, results)
         best = search.run(space or None, keep)
-    console.print(tuning_table(search.outcomes))
+    console.print(tuning_table(search.outcomes.values()))
     console.print(
-        f"Best{'' if search.gpu else ' by the model, for want of a Hopper GPU'}: {described(best)}", soft_wrap=True
+        f"Best{'' if search.gpu else ' by the model, for want of a Hopper GPU'}: {described(best.options)}",
+        soft_wrap=True,
     )
     console.print(f"Results are in {search.results.path}", soft_wrap=True)
 

@@ -123,7 +123,9 @@ class Kernel:
         *arguments: Any,
         names: Collection[str] | None = None,
         tolerance: float = 0.02,
+        machine: Any = "h100",
         schedule: Mapping[str, Any] | None = None,
+        watchdog: bool = True,
         **constants: Any,
     ) -> Departure | None:
         """The first tile assigned to one of these names, or to any, that is not what the reference has there.
@@ -135,7 +137,7 @@ class Kernel:
         if missing := (wanted or set()) - {op.attrs["note"].text for op in program.find("record")}:
             raise ValueError(f"{program.name} assigns no tile or run-time scalar to {', '.join(sorted(missing))}")
         choices = Schedule.from_data(schedule or {})
-        plan = Plan(program, self._names, call.examples(program), choices, machines.machine("h100"), watchdog=True)
+        plan = Plan(program, self._names, call.examples(program), choices, machines.machine(machine), watchdog)
         return first_departure(plan, Copies(call.values), tolerance)
 
     def _trace(

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import hashlib
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -53,7 +54,8 @@ class Plan:
         self._machine, self._watchdog = machine, watchdog
         self._program, self._schedule = lower(traced, wanted, machine)
         check(self._program)
-        self._emit(next(register_splits(self._program, wanted.registers)))  # it asks about the arrays' storage too
+        draft = self._emit(next(register_splits(self._program, wanted.registers)))  # it asks about storage too
+        self._digest = hashlib.sha256(f"{draft.text}{self.schedule}".encode(errors="replace")).hexdigest()[:16]
         self._builds: dict[bool, tuple[Source, nvrtc.Binary]] = {}
         self._outline: Sequence[Any] = ()
 

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from raddle import ops
 from raddle.compiled import Kernel
 from raddle.runtime.arguments import spec
@@ -27,7 +29,8 @@ def _value(word: str) -> Any:
     if array := re.fullmatch(r"(\w+)\[([\d,\s]*)\]", word):
         return spec([int(size) for size in re.findall(r"\d+", array[2])], _TYPES.get(array[1], array[1]))
     try:
-        return ast.literal_eval({"true": "True", "false": "False"}.get(word, word))
+        value = ast.literal_eval({"true": "True", "false": "False", "inf": "1e999", "-inf": "-1e999"}.get(word, word))
+        return np.array(value, np.int32) if isinstance(value, list) else value
     except (SyntaxError, ValueError):
         raise ValueError(f"{word!r} is neither an array such as bf16[128,64] nor a Python literal") from None
 
@@ -49,7 +52,10 @@ def target(name: str, words: Sequence[str]) -> Target:
     """A word is an argument, `NAME=value`, `NAME=value,value` or `schedule.choice=value`."""
     arrays = [word for word in words if "=" not in word] or _USUAL.get(name, [])
     arguments: Sequence[Any] = list(map(_value, arrays))
-    given = {key: _value(text) for key, _, text in (word.partition("=") for word in words if "=" in word)}
+    given = {
+        key: text if key == "machine" else _value(text)
+        for key, _, text in (word.partition("=") for word in words if "=" in word)
+    }
     choices = {key.partition(".")[2]: given.pop(key) for key in list(given) if key.startswith("schedule.")}
     constants: dict[str, Any] = {}
     if name in ops.__all__:

@@ -60,3 +60,17 @@ def test_tables_on_the_cpu_decide_the_loops():
     masks = (np.arange(64 * 128).reshape(64, 128) % every == 0 for every in (1, 4))
     dense, sparse = (kernel.compile(x, x, mask, x).report()["modelled_cycles"] for mask in masks)
     assert 0.25 < sparse / dense < 0.45
+    assert kernel.compile(x, x, rd.spec((64, 128), bool), x).report()["guessed"][0].endswith("matmul.py:13")
+
+
+def test_a_triangle_of_steps_takes_half_as_long_as_its_square():
+    @rd.kernel
+    def nest(x, out, *, square):
+        total = rd.zeros(64)
+        for a in range(1024):
+            for b in range(1024 if square else a):
+                total += x[b, :]
+        out[:] = total
+
+    triangle, square = (nest.compile(half(1024, 64), half(64), square=x).report() for x in (False, True))
+    assert triangle["modelled_cycles"] / square["modelled_cycles"] == pytest.approx(0.5, abs=0.02)

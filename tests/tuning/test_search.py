@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 from support import Simulator, blank, small
 
@@ -37,7 +38,7 @@ def few_schedules(monkeypatch):
 
 def candidates(path):
     (search,) = json.loads(path.read_text(encoding="utf-8-sig"))["searches"].values()
-    return search["candidates"]
+    return {outcome["options"]: outcome for outcome in search["candidates"].values()}
 
 
 def test_the_best_is_right_and_the_arguments_are_untouched(timed, tmp_path):
@@ -87,8 +88,43 @@ def test_a_file_that_it_cannot_read_is_left_alone(tmp_path, text, saying):
 
 @pytest.mark.parametrize(
     ("space", "kind", "saying"),
-    [({"BK": [16]}, TypeError, "no constant BK"), ({"BM": range(50), "BN": range(50)}, ValueError, "limit is 1,000")],
+    [
+        ({"BK": [16]}, TypeError, "no constant BK"),
+        ({"BM": 64}, TypeError, "a list of values"),
+        ({"BM": [0]}, rd.CompileError, "nothing in the space compiles; with BM=0"),
+        ({"BM": range(50), "BN": range(50)}, ValueError, "limit is 1,000"),
+    ],
 )
 def test_a_bad_space(tmp_path, space, kind, saying):
     with pytest.raises(kind, match=saying):
         rd.tune(accumulate, *given(), space=space, results=tmp_path / "results.json")
+
+
+@rd.kernel
+def sparse(x, flags, out, *, B=32, f=abs):
+    for i in rd.parallel(flags.shape[0]):
+        if flags[i]:
+            rd.check(B < 64)
+            out[rd.span(i * B, B), :] = f(x[rd.span(i * B, B), :])
+
+
+@pytest.mark.parametrize(
+    ("space", "saying"),
+    [
+        ({"B": [16]}, "differs from that of the given constants"),
+        ({"B": [64]}, "a check fails"),
+        ({"f": [lambda x: x, lambda x: abs(x) + 0]}, "differs from that of the given constants"),
+    ],
+)
+def test_what_the_sampled_items_miss_is_still_rejected(timed, few_schedules, tmp_path, space, saying):
+    arguments, path = (small(3200, 8), np.arange(100) // 10 == 1, blank(3200, 8)), tmp_path / "results.json"
+    Simulator().run(sparse, *arguments, **rd.tune(sparse, *arguments, space=space, results=path))
+    np.testing.assert_array_equal(arguments[2][320:640], abs(arguments[0][320:640]))
+    (search,) = json.loads(path.read_text())["searches"].values()
+    assert [saying in x["rejected"] for x in search["candidates"].values() if "rejected" in x] == [True]
+
+
+def test_large_arrays_without_a_gpu_are_refused_at_once(monkeypatch):
+    monkeypatch.setattr("raddle.tuning.search.hopper", lambda: None)
+    with pytest.raises(rd.DeviceError, match=r"no Hopper GPU.*4,194,304 elements"):
+        rd.tune(accumulate, *[rd.spec((4096, 4096), rd.bfloat16)] * 3)

@@ -7,6 +7,7 @@ axes, and a sum of a product and a tile is one op:
     y = add x, t
 """
 
+import functools
 from collections import ChainMap
 from collections.abc import Iterator
 
@@ -55,14 +56,26 @@ def _one_work_loop(program: Program) -> None:
     renamed: dict[Value, Value] = {}
     setup = clone(outside, renamed)
     substitute(items.body, renamed)
+    if any(op.kind == "record" for outer in outside for op in outer.walk()):
+        _at_least_one_item(program, items)
     items.body.ops[:0] = setup
-    program.body.ops = [*(op for op in outside if program.body.ops.index(op) < program.body.ops.index(items)), items]
+    del program.body.ops[program.body.ops.index(items) + 1 :]
     for block in [program.body, *(block for op in outside for inner in op.blocks for block in inner.blocks())]:
         block.ops = [op for op in block.ops if op.kind != "record"]
     remove_dead(program.body)
     needed = [op for outer in program.body.ops[:-1] for op in outer.walk()]
     if any(op.kind == "load" for op in needed) or not computed_by_math(program).isdisjoint(items.args):
         raise CompileError("the extents of rd.parallel must come from sizes and scalar arguments", items.position)
+
+
+def _at_least_one_item(program: Program, items: Op) -> None:
+    """The statements outside the loop move into each item, and must run even if it has none."""
+    build = Builder([], items.position)
+    some = build("lt", 0, functools.reduce(functools.partial(build, "minimum"), items.args))
+    items.args = [build("where", some, extent, 1) for extent in items.args]
+    items.body.ops = [Op("if", [some], [], items.position, blocks=[Block(ops=items.body.ops), Block()])]
+    at = program.body.ops.index(items)
+    program.body.ops[at:at] = build.ops
 
 
 def _expand_thin_products(body: Block) -> None:

@@ -78,7 +78,7 @@ def _contents(view: View, seed: int) -> Data:
         numbers = np.random.default_rng(seed).standard_normal(_PATTERN) if view.dtype in FLOATS else np.ones(1 << 10)
         data = np.resize(numbers.astype(view.dtype), size // view.dtype.itemsize).view(np.uint8)
     elif view.gpu is None:
-        data = np.frombuffer(ctypes.string_at(first, size), np.uint8)
+        data = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(first))
     else:
         data = device(view.gpu).read(first, size)
     return np.concatenate([np.zeros(first % 16, np.uint8), data])

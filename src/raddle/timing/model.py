@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from raddle.errors import Position
 from raddle.ir.core import Block, Op, Program, Role, Value
 from raddle.ir.ops import KINDS
 from raddle.ir.types import cdiv
@@ -40,6 +41,7 @@ class Estimate:
     cycles: float
     utilization: dict[str, float]
     limit: str  # the unit or the role that sets the pace
+    guessed: list[Position]  # where a scalar that decides a loop or a branch was taken to be 1
 
 
 class _Block:
@@ -49,6 +51,7 @@ class _Block:
         self.program, self.machine, self.items = program, machine, items
         self.free: defaultdict[str, float] = defaultdict(float)
         self.arrivals: defaultdict[object, list[float]] = defaultdict(list)
+        self.guessed: set[Position] = set()
         self.messages: dict[object, list[Any]] = {}
         self.units: defaultdict[str, list[Mark]] = defaultdict(list)
         sent = [value for op in program.find("put") for value in op.args[1:]]
@@ -132,7 +135,11 @@ class _Lane(_Scalars):
     def loop(self, op: Op) -> Steps:
         start, stop, *carried = self.all(op.args)
         indices, then, before = range(start, stop, op.attrs["step"]), 0.0, Counter[str]()
-        for step, index in enumerate(indices[:STEPS]):
+        rest = indices[STEPS - _STEADY :]  # steps that differ in length are sampled from all of these
+        spread = (
+            [rest[(2 * k + 1) * len(rest) // (2 * _STEADY)] for k in range(_STEADY)] if len(rest) > _STEADY else rest
+        )
+        for step, index in enumerate([*indices[: STEPS - _STEADY], *spread]):
             if step == STEPS - _STEADY:
                 then, before = self.now, self.totals.copy()
             yield from self.block(op.body, [np.int32(index), *carried])
@@ -200,6 +207,8 @@ class _Lane(_Scalars):
                 self.now = max(start, end + machine.copy_latency)
         elif op.kind == "load" and isinstance(self.arguments[op.attrs["window"].array.index], np.ndarray):
             self.set(op.results, [self.load(op)])
+        elif op.kind in ("load", "reshape") and not op.result.shape and op.result in shared.needed:
+            shared.guessed.add(op.position)
         else:
             self.evaluate(op)
         if op.kind in MARKED:
@@ -266,8 +275,10 @@ def estimate(program: Program, machine: Machine, arguments: Sequence[Any], persi
     cycles = max(cycles, *busy.values())
     utilization = {unit: time / max(cycles, 1) for unit, time in busy.items()}
     seconds = cycles / hertz + machine.launch_ns / 1e9
-    timeline = Timeline(program, {lane.lane: lane.marks for lane in every}, dict(shared.units), seconds)
-    return Estimate(timeline, cycles, utilization, _limit(timeline, utilization))
+    timeline = Timeline(program, {lane.lane: lane.marks for lane in every if total}, dict(shared.units), seconds)
+    return Estimate(
+        timeline, cycles, utilization, _limit(timeline, utilization) if total else "the launch", sorted(shared.guessed)
+    )
 
 
 def _scaled(every: list[_Lane], total: int, persistent: bool, dynamic: bool) -> tuple[float, dict[str, float]]:

@@ -10,10 +10,12 @@ VERSION = 1
 
 
 class Results:
-    """One search's part of the file: an outcome for each candidate, by its options as text."""
+    """One search's part of the file: an outcome for each candidate, by the digest of its plan."""
 
     def __init__(self, path: Path, key: str, about: dict[str, str]) -> None:
         self.path, self.key, self.about = path.resolve(), key, about
+        if not self.path.parent.is_dir():
+            raise ValueError(f"there is no folder {path.parent} to keep {path.name} in")
         self.outcomes: dict[str, dict[str, Any]] = self._read().get(key, {}).get("candidates", {})
         self._save()  # so that an unwritable path is known before any work is done
 

@@ -11,7 +11,7 @@ from raddle.ir.core import Array, Op, Program
 from raddle.simulate.sequential import Interpreter, Steps
 
 _ITEMS = 4  # beside the first and the last
-_TOLERANCE = 0.02
+TOLERANCE = 0.02
 
 
 class Sample(Interpreter):
@@ -37,6 +37,6 @@ class Sample(Interpreter):
     def fault(self, arrays: Sequence[Any]) -> str | None:
         """How these arguments, after a run, differ from the reference's."""
         for array, region in self.stored:
-            if detail := difference(arrays[array.index][region], self.arguments[array.index][region], _TOLERANCE):
+            if detail := difference(arrays[array.index][region], self.arguments[array.index][region], TOLERANCE):
                 return f"a tile of {array.name} differs from the reference: {detail}"
         return None

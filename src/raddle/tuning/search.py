@@ -5,29 +5,34 @@ import itertools
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.progress import Progress
 
-from raddle.compiled import Kernel
-from raddle.errors import CompileError, PerformanceWarning
-from raddle.ir.printer import show
+from raddle.capture import difference
+from raddle.compiled import OPTIONS, Kernel
+from raddle.errors import CompileError, DeviceError, PerformanceWarning
+from raddle.ir.records import in_order
+from raddle.ir.types import FLOATS
 from raddle.passes.partition import PARTS
 from raddle.plan import Plan
+from raddle.runtime.arguments import View, describe
 from raddle.runtime.copies import Copies
 from raddle.runtime.device import hopper
 from raddle.runtime.nvrtc import cache_directory
 from raddle.runtime.timer import race
 from raddle.tuning.results import Results
-from raddle.tuning.sample import Sample
+from raddle.tuning.sample import TOLERANCE, Sample
 
 Options = dict[str, Any]
 MAX_CANDIDATES = 1000
+MOST_SIMULATED = 1 << 22  # elements of all the arrays
 _TILE_STEP = 16
 _GAIN = 0.995  # a change must take at most this share of the time to count
 
@@ -57,95 +62,126 @@ def _changes(schedule: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         yield {"roles": roles if part in schedule["roles"] else roles | {part: 1}}
 
 
+class Candidate(NamedTuple):
+    options: Options
+    plan: Plan
+
+
 class Search:
-    """`outcomes` has each candidate that was run: its modelled and measured times, or why it was rejected."""
+    """`outcomes` has each candidate that was run, by its plan's digest: its times, or why it was rejected."""
 
     def __init__(self, kernel: Kernel, arguments: Sequence[Any], constants: Options, results: Path | None) -> None:
         self.kernel, self.gpu = kernel, hopper()
-        self.arguments, self.constants = kernel._bind(arguments, constants)
-        self.default, self.copies = kernel.compile(*self.arguments, **self.constants), Copies(self.arguments)
-        about = {
-            "kernel": self.default._program.name,
-            "arguments": ", ".join(
-                f"{x.dtype}{list(x.shape)} by {list(x.strides)}" if (x := self.copies.views.get(i)) else repr(given)
-                for i, given in enumerate(self.arguments)
-            ),
-            "device": self.gpu.name if self.gpu else "simulator",
-        }
-        key = hashlib.sha256("\n".join([*about.values(), show(self.default._traced)]).encode()).hexdigest()[:16]
-        if results is None:
-            cache_directory().mkdir(parents=True, exist_ok=True)
-        self.results = Results(results or cache_directory() / "tuning.json", key, about)
+        self.arguments, constants = kernel._bind(arguments, constants)
+        self.default = Candidate(constants, kernel.compile(*self.arguments, **constants))
+        self.written = [array.index for array in self.default.plan._traced.written]
+        views = [describe("an argument", x) for x in self.arguments]
+        size = sum(math.prod(view.shape) for view in views if isinstance(view, View))
+        if self.gpu is None and size > MOST_SIMULATED:
+            reason = f"the simulator checks candidates on up to {MOST_SIMULATED:,} elements, and these are {size:,}"
+            raise DeviceError(f"there is no Hopper GPU to time them on; {reason}")
+        self.copies = Copies(self.arguments)
+        self.results = self._open(results)
         self.outcomes: dict[str, dict[str, Any]] = {}
-        self.ranking: list[Options] = []  # the combinations of constants, by modelled time
+        self.ranking: list[Candidate] = []  # the combinations of constants, by modelled time
         self.progress = Progress(console=Console(stderr=True), transient=True)
 
-    def run(self, space: Mapping[str, Sequence[Any]] | None, keep: int) -> Options:
-        space = {
-            name: list(values) for name, values in (_sizes_near(self.constants) if space is None else space).items()
-        }
-        if unknown := [name for name in space if name not in self.constants or name == "schedule"]:
-            raise TypeError(f"{self.default._program.name} has no constant {unknown[0]}")
+    def _open(self, results: Path | None) -> Results:
+        views, memories = self.copies.views, self.copies.memories
+        layouts = (
+            f"{x.dtype}{list(x.shape)} by {list(x.strides)}" if (x := views.get(index)) else repr(given)
+            for index, given in enumerate(self.arguments)
+        )
+        about = {"kernel": self.default.plan._program.name, "arguments": ", ".join(layouts)}
+        about["device"] = self.gpu.name if self.gpu else "simulator"
+        tables = [zlib.crc32(memories[index].data) for index in sorted(memories) if views[index].dtype not in FLOATS]
+        key = hashlib.sha256(repr([about, tables, self.default.plan._digest]).encode()).hexdigest()[:16]
+        if results is None:
+            cache_directory().mkdir(parents=True, exist_ok=True)
+        return Results(results or cache_directory() / "tuning.json", key, about)
+
+    def run(self, space: Mapping[str, Sequence[Any]] | None, keep: int) -> Candidate:
+        every, copied = self._combinations(space), self.copies.on(self.gpu) if self.gpu else nullcontext()
+        with warnings.catch_warnings(action="ignore", category=PerformanceWarning), self.progress, copied:
+            self.sample = Sample(self.default.plan._traced, self.copies.on_host(self.written))
+            self.expected = self.default.plan._run_on_copies(self.copies, self.gpu)[0]
+            compiled = self._compiled("Compiling", every, strict=space is not None)
+            times = {x.plan: _modelled_ms(x.plan) for x in self.progress.track(compiled, description="Modelling")}
+            self.ranking = sorted(compiled, key=lambda candidate: times[candidate.plan])
+            return self._vary(self._fastest("Trying constants", [self.default, *self.ranking[:keep]]))
+
+    def _combinations(self, space: Mapping[str, Sequence[Any]] | None) -> list[Options]:
+        constants = self.default.options
+        space = _sizes_near(constants) if space is None else space
+        for name, values in space.items():
+            if name not in constants or name in OPTIONS:
+                raise TypeError(f"{self.default.plan._program.name} has no constant {name}")
+            if not isinstance(values, Collection) or isinstance(values, str):
+                raise TypeError(f"the space needs a list of values for {name}, not {values!r}")
         if (count := math.prod(map(len, space.values()))) > MAX_CANDIDATES:
             raise ValueError(f"the space has {count:,} combinations and the limit is {MAX_CANDIDATES:,}; narrow it")
-        every = [self.constants | dict(zip(space, values)) for values in itertools.product(*space.values())]
-        copied = self.copies.on(self.gpu) if self.gpu else nullcontext()
-        with warnings.catch_warnings(action="ignore", category=PerformanceWarning), self.progress, copied:
-            traced = self.default._traced
-            self.sample = Sample(traced, self.copies.on_host([array.index for array in traced.written]))
-            ranked = self._compiled("Compiling", every)
-            times = [
-                plan._estimate.timeline.seconds for _, plan in self.progress.track(ranked, description="Modelling")
-            ]
-            ranked = [ranked[index] for index in sorted(range(len(ranked)), key=times.__getitem__)]
-            self.ranking = [options for options, _ in ranked]
-            best, plan = self._fastest("Trying constants", [(self.constants, self.default), *ranked[:keep]])
-            pinned = best.get("schedule") or {}
-            changes = [change for change in _changes(plan.schedule) if pinned.keys().isdisjoint(change)]
-            varied = self._compiled("Varying", [best | {"schedule": {**pinned, **change}} for change in changes])
-            varied = [pair for pair in varied if pair[1].schedule != plan.schedule]
-            winner = self._fastest("Trying schedules", [(best, plan), *varied])
-            gains = [options["schedule"] for options, _ in varied if self._time(options) < _GAIN * self._time(best)]
-            together = best | {"schedule": {name: x for schedule in gains for name, x in schedule.items()}}
-            return self._fastest("Combining", [winner, *self._compiled("Combining", [together] * (len(gains) > 1))])[0]
+        return [constants | dict(zip(space, values)) for values in itertools.product(*space.values())]
 
-    def _compiled(self, doing: str, candidates: list[Options]) -> list[tuple[Options, Plan]]:
-        """Those that the compiler accepts."""
-        found = []
-        for options in self.progress.track(candidates, description=doing):
+    def _vary(self, best: Candidate) -> Candidate:
+        pinned = best.options.get("schedule") or {}
+        changes = [{**pinned, **change} for change in _changes(best.plan.schedule) if pinned.keys().isdisjoint(change)]
+        varied = self._compiled("Varying", [best.options | {"schedule": change} for change in changes])
+        winner = self._fastest("Trying schedules", [best, *varied])
+        gains = [x.options["schedule"] for x in varied if self.time(x) < _GAIN * self.time(best)]
+        together = best.options | {"schedule": {name: x for schedule in gains for name, x in schedule.items()}}
+        return self._fastest("Combining", [winner, *self._compiled("Combining", [together] * (len(gains) > 1))])
+
+    def _compiled(self, doing: str, every: list[Options], strict: bool = False) -> list[Candidate]:
+        """Those that the compiler accepts. If it is `strict`, that must be some."""
+        found, errors = [], []
+        for options in self.progress.track(every, description=doing):
             try:
-                plan = self.kernel.compile(*self.arguments, **options)
-            except CompileError:
-                continue
-            found.append((options, plan))
+                found.append(Candidate(options, self.kernel.compile(*self.arguments, **options)))
+            except CompileError as error:
+                errors.append(CompileError(f"nothing in the space compiles; with {described(options)}, {error}"))
+        if strict and errors and not found:
+            raise errors[0]
         return found
 
-    def _fastest(self, doing: str, candidates: list[tuple[Options, Plan]]) -> tuple[Options, Plan]:
+    def _fastest(self, doing: str, candidates: list[Candidate]) -> Candidate:
         """The first, unless another gains enough."""
-        new = {described(x): plan for x, plan in candidates if described(x) not in self.results.outcomes}
+        unique = {candidate.plan._digest: candidate for candidate in reversed(candidates)}
+        new = [x for x in candidates if x.plan._digest not in self.results.outcomes and unique[x.plan._digest] is x]
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # NVRTC runs outside Python's lock
-            builds = [pool.submit(plan._build) for plan in new.values()]
+            builds = [pool.submit(plan._build) for _, plan in new]
             errors = [build.exception() for build in self.progress.track(builds, description="Building")]
-        for (name, plan), error in self.progress.track(list(zip(new.items(), errors)), description=doing):
+        for (options, plan), error in self.progress.track(list(zip(new, errors)), description=doing):
             outcome = {"rejected": str(error)} if error else self._try(plan)
-            self.results.add(name, {"modelled_ms": 1e3 * plan._estimate.timeline.seconds} | outcome)
-        self.outcomes |= {described(x): self.results.outcomes[described(x)] for x, _ in candidates}
-        best = min(candidates, key=lambda pair: self._time(pair[0]) * (_GAIN if pair is candidates[0] else 1))
-        if reason := self.outcomes[described(best[0])].get("rejected"):
-            raise CompileError(f"no candidate is usable: {reason}", self.default._program.position)
+            self.results.add(plan._digest, {"options": described(options), "modelled_ms": _modelled_ms(plan)} | outcome)
+        self.outcomes |= {digest: self.results.outcomes[digest] for digest in unique}
+        best = min(candidates, key=lambda x: self.time(x) * (_GAIN if x is candidates[0] else 1))
+        if reason := self.outcomes[best.plan._digest].get("rejected"):
+            raise CompileError(f"no candidate is usable: {reason}", best.plan._program.position)
         return best
 
     def _try(self, plan: Plan) -> dict[str, Any]:
-        if fault := self.sample.fault(plan._run_on_copies(self.copies, self.gpu)[0]):
+        arrays, records = plan._run_on_copies(self.copies, self.gpu)
+        failed = (x for x in in_order(records) if x.op.attrs["note"].purpose == "check")
+        changed = (difference(arrays[index], self.expected[index], TOLERANCE) for index in self.written)
+        faults = itertools.chain(
+            (f"{record.where}: a check fails" for record in failed),
+            filter(None, [self.sample.fault(arrays)]),
+            (f"its result differs from that of the given constants: {detail}" for detail in changed if detail),
+        )
+        if fault := next(faults, None):
             return {"rejected": fault}
         if self.gpu is None:
             return {}
         launcher, pointers = plan._launcher(self.copies.described, 0, quiet=True), self.copies.pointers
         return race({"measured_ms": lambda: launcher(pointers, self.copies.arguments)})
 
-    def _time(self, options: Options) -> float:
-        outcome = self.outcomes[described(options)]
+    def time(self, candidate: Candidate) -> float:
+        outcome = self.outcomes[candidate.plan._digest]
         return math.inf if "rejected" in outcome else float(outcome.get("measured_ms", outcome["modelled_ms"]))
+
+
+def _modelled_ms(plan: Plan) -> float:
+    return 1e3 * plan._estimate.timeline.seconds
 
 
 def tune(
@@ -164,4 +200,4 @@ def tune(
     """
     if not isinstance(kernel, Kernel):
         raise TypeError(f"tune takes a function decorated with @rd.kernel, not {type(kernel).__name__}")
-    return Search(kernel, arguments, constants, None if results is None else Path(results)).run(space, keep)
+    return Search(kernel, arguments, constants, None if results is None else Path(results)).run(space, keep).options

@@ -44,6 +44,7 @@ def report(program: Program, machine: Machine, estimate: Estimate) -> dict[str, 
         "utilization": estimate.utilization,
         "stalls": estimate.timeline.stalls(),
         "limit": estimate.limit,
+        "guessed": list(map(str, estimate.guessed)),
         "given_up": list(program.notes),
         "slow_paths": list(dict.fromkeys(program.slow_paths)),
     }

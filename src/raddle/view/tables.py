@@ -42,6 +42,8 @@ def explanation(report: Mapping[str, Any]) -> Iterator[RenderableType]:
     title = f"Modelled: {report['modelled_seconds'] * 1e6:,.1f} µs, {report['modelled_cycles']:,} cycles"
     yield table(title, ["unit", "busy", ""], ((x, f"{y:.0%}", _bar(0, y)) for x, y in report["utilization"].items()))
     yield stall_table("Modelled waits", report["stalls"])
+    if report["guessed"]:
+        yield Text(f"The model guessed 1 for the data that decides loops at {', '.join(report['guessed'])}.\n")
     yield Text(f"Speed is limited by {report['limit']}.", "bold")
 
 
@@ -96,11 +98,10 @@ def speed_table(suite: str, result: Mapping[str, Any]) -> Table:
     return table(f"{suite}, TFLOP/s", ["case", "Raddle", result["peer"], "speedup", "difference"], rows)
 
 
-def tuning_table(outcomes: Mapping[str, Mapping[str, Any]]) -> Table:
-    def row(name: str) -> tuple[str, str, str]:
-        outcome = outcomes[name]
-        measured = f"{outcome['measured_ms']:.4f}" if "measured_ms" in outcome else outcome.get("rejected", "")
-        return name, f"{outcome['modelled_ms']:.4f}", measured
+def tuning_table(outcomes: Iterable[Mapping[str, Any]]) -> Table:
+    def measured(outcome: Mapping[str, Any]) -> str:
+        return f"{outcome['measured_ms']:.4f}" if "measured_ms" in outcome else str(outcome.get("rejected", ""))
 
-    order = sorted(outcomes, key=lambda x: ("rejected" in outcomes[x], outcomes[x].get("measured_ms", 0), row(x)[1]))
-    return table("Candidates", ["options", "modelled ms", "measured ms"], map(row, order))
+    order = sorted(outcomes, key=lambda x: ("rejected" in x, x.get("measured_ms", x["modelled_ms"])))
+    rows = [(x["options"], f"{x['modelled_ms']:.4f}", measured(x)) for x in order]
+    return table("Candidates", ["options", "modelled ms", "measured ms"], rows)
