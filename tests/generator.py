@@ -89,6 +89,7 @@ class Writer:
                 f"row = {u}.max(axis=1, keepdims=True)",
                 f"column = clip({u}).{self.pick(['sum', 'min'])}(axis=0, keepdims=True)",
                 f"s = int(clip({u}).sum()) % 4",
+                f"row, column = {u}[:, 3:4], clip({v})[-1:].cumsum(axis=1)",
                 f"s = (s + {self.scalar()}) % 3",
                 f"{self.stored()} = clip({u})",
                 f"{t} = {self.stored()}.astype(rd.float32)",

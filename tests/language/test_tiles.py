@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import blank, kernel_from, normal, small
+from support import blank, kernel_from, normal, refused, small
 
 import raddle as rd
 
@@ -103,3 +103,64 @@ def test_fp8_rounds_saturates_and_computes_in_fp32(device, dtype):
     device.check(narrow, *given)
     narrow.reference(*given)
     assert float(given[2][3]) == -float(given[2][4]) == {rd.float8_e4m3: 448, rd.float8_e5m2: 57344}[dtype]
+
+
+@pytest.mark.parametrize("index", ["3", "-1, 5", ":, 7", "8:24, 3:35", "1:, None, -2", ":, 32:", "5, 2:3"])
+@pytest.mark.parametrize("tile", ["x[:, :]", "x[:, :].T * 2", "x[:, :] @ x[:, :]"])
+def test_constant_indices_and_slices_follow_numpy(device, tile, index):
+    x = small(64, 64)
+    exact = x.astype(np.float32)
+    want = eval(f"({tile})[{index}]", {"x": exact})
+    kernel = kernel_from(f"def f(x, out):\n    out[0] = ({tile})[{index}]\n")
+    device.run(kernel, x, out := blank(1, *want.shape))
+    np.testing.assert_array_equal(out[0], want)
+
+
+def test_slices_in_a_pipelined_loop(device):
+    @rd.kernel
+    def halves(a, b, out, n):
+        acc = rd.zeros((64, 32))
+        for k in range(n):
+            x, y = a[k, :, :], b[k, :, :]
+            acc += (x @ y)[:, 32:] + x[:, 16:48] @ y[8:40, :32] + y[5, 1:33]
+        out[:, :] = acc
+
+    device.check(halves, small(5, 64, 64), small(5, 64, 64, seed=1), blank(64, 32), 5)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((64,), 0), ((100, 1), 0), ((1, 256), -1), ((5, 1), 1)])
+@pytest.mark.parametrize("dtype", [rd.bfloat16, rd.int8])
+def test_cumsum(device, shape, axis, dtype):
+    x = small(*shape, dtype=dtype, most=100)
+    device.run(kernel_from(f"def f(x, out):\n    out[...] = x[...].cumsum({axis})\n"), x, out := blank(*shape))
+    np.testing.assert_array_equal(out, x.astype(np.float32).cumsum(axis))
+
+
+@pytest.mark.parametrize("size", [1, 2, 16, 40, 64])
+@pytest.mark.parametrize("noise", [100, 1, 0.1, 0])
+def test_inverse_lower_stays_accurate_for_correlated_keys(device, size, noise):
+    keys = 1 + noise * np.random.default_rng(0).standard_normal((size, 128))
+    keys /= np.linalg.norm(keys, axis=1, keepdims=True)
+    lower = np.float32(np.tril(0.99 * keys @ keys.T, -1))
+    exact, given = np.linalg.inv(np.eye(size) + lower), lower + np.triu(np.full_like(lower, np.nan))
+    kernel = kernel_from("def f(x, out):\n    out[:, :] = rd.inverse_lower(x[:, :])\n")
+    device.run(kernel, given, out := blank(size, size))
+    np.testing.assert_allclose(out, exact, atol=2e-3)
+    kernel.reference(given, out)
+    np.testing.assert_allclose(out, exact, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("expression", "saying"),
+    [
+        ("t[n]", "indexed by constants"),
+        ("t[8]", "8 does not index a tile's axis of extent 8"),
+        ("t[::2]", "has no step"),
+        ("t[4:4]", "not empty"),
+        ("t.cumsum()", "one row or column"),
+        ("rd.inverse_lower(t)", "square tile"),
+    ],
+)
+def test_refused_parts_of_tiles(expression, saying):
+    kernel = kernel_from(f"def f(x, n):\n    t = x[:, :]\n    x[0, 0] = {expression}.sum()\n")
+    refused(kernel, blank(8, 16), 1, saying=saying, at=expression)

@@ -38,10 +38,12 @@ def _in_every_lane(w: Writer, text: str, scalar: Value) -> str:
 class _Runs:
     """A thread's neighbouring elements, moved `width` at a time."""
 
-    def __init__(self, tile: Value, contiguous_axis: int | None) -> None:
+    def __init__(self, tile: Value, contiguous_axis: int | None, start: int = 0) -> None:
         self.width = 1
         if contiguous_axis is not None and tile.registers.goes_across(tile.shape, contiguous_axis):
-            self.width = math.gcd(tile.registers.across.run, 16 // tile.dtype.itemsize, tile.shape[contiguous_axis])
+            self.width = math.gcd(
+                tile.registers.across.run, 16 // tile.dtype.itemsize, tile.shape[contiguous_axis], start
+            )
         halves = tile.dtype in HALVES
         self.words = self.width // 2 if halves else self.width
         self.declared = f"Vector<{'u32' if halves else _STORED_AS[tile.dtype.name]}, {self.words}>"
@@ -174,7 +176,7 @@ def copy(w: Writer, op: Op) -> None:
 
 
 def _runs_in(source: Value, tile: Value) -> _Runs:
-    return _Runs(tile, 0 if source.scratch.flipped else len(tile.shape) - 1)
+    return _Runs(tile, 0 if source.scratch.flipped else len(tile.shape) - 1, source.scratch.origin[1])
 
 
 def read(w: Writer, op: Op) -> None:

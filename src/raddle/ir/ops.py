@@ -64,6 +64,13 @@ def sliced(op: Op) -> tuple[slice, ...]:
     return (*[slice(None)] * axis, slice(start, start + op.result.shape[axis]))
 
 
+def _inverse_lower(op: Op, x: Data) -> Data:
+    inverse = np.eye(len(x))
+    for row in range(1, len(x)):
+        inverse[row, :row] = -x[row, :row].astype(np.float64) @ inverse[:row, :row]
+    return inverse
+
+
 def _dot(op: Op, a: Data, b: Data, onto: Data | float = 0.0) -> Data:
     product: Data = a.astype(float32) @ b.astype(float32) + onto
     return product
@@ -111,6 +118,8 @@ KINDS: dict[str, Kind] = {
     "sum": Kind("vector", _reduction(np.add)),
     "max": Kind("vector", _reduction(np.maximum)),
     "min": Kind("vector", _reduction(np.minimum)),
+    "cumsum": Kind("vector", lambda op, x: x.cumsum(op.attrs["axis"], x.dtype)),
+    "inverse_lower": Kind("vector", _inverse_lower),
     "dot": Kind("matrix", _dot),  # a, b, [accumulator]
     # Arrays and control flow.
     "load": Kind("memory"),  # indices -> tile

@@ -66,6 +66,14 @@ def arange(size: Operand) -> Tile:
     return Tile(current().build.value("arange", [], int32, (as_extent(size),)))
 
 
+def inverse_lower(lower: Tile) -> Tile:
+    """The inverse, in fp32, of the identity plus what is below the diagonal of a square tile."""
+    value = as_value(lower, float32)
+    if len(value.shape) != 2 or value.shape[0] != value.shape[1]:
+        refuse(f"rd.inverse_lower takes a square tile, not {lower!r}")
+    return Tile(current().build.value("inverse_lower", [value], float32, value.shape))
+
+
 def where(condition: Operand, a: Operand, b: Operand) -> Tile:
     return apply("where", condition, a, b)
 

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
+from raddle.errors import CompileError
 from raddle.ir.core import Value, literal
 from raddle.ir.ops import KINDS
 from raddle.ir.types import FLOATS, INTEGERS, QUARTERS, DType, Shape, as_dtype, boolean, float32, int32
@@ -92,6 +93,20 @@ def _operator(kind: str, swapped: bool = False) -> Callable[[Tile, Any], Tile]:
     return lambda self, other: apply(kind, other, self) if swapped else apply(kind, self, other)
 
 
+def _positions(item: Any, extent: int) -> range:
+    """Those that a constant index or slice picks from a tile's axis. As in numpy, negative ones count from the end."""
+    try:
+        kept = range(extent)[item]
+    except CompileError:
+        refuse("a tile is indexed by constants; for a run-time index, load the part that you need or use rd.where")
+    except (IndexError, TypeError):
+        refuse(f"{item!r} does not index a tile's axis of extent {extent}")
+    kept = range(kept, kept + 1) if isinstance(kept, int) else kept
+    if not kept or kept.step != 1:
+        refuse("a slice of a tile has no step, and is not empty")
+    return kept
+
+
 class Tile:
     """An immutable value in a kernel. One with no axes is a run-time scalar."""
 
@@ -171,17 +186,20 @@ class Tile:
         return Tile(as_value(self, as_dtype(dtype)))
 
     def __getitem__(self, index: Any) -> Tile:
-        remaining, shape = list(self.shape), []
+        value, build = self.value, current().build
+        axes, shape = iter(range(len(self.shape))), list[int]()
         for item in index if isinstance(index, tuple) else (index,):
             if item is None:
                 shape.append(1)
-            elif not remaining:
+                continue
+            if (axis := next(axes, None)) is None:
                 refuse(f"too many indices for {self!r}")
-            elif isinstance(item, slice) and item.start is item.stop is item.step is None:
-                shape.append(remaining.pop(0))
-            elif remaining.pop(0) != 1 or not isinstance(item, int) or item not in (0, -1):
-                refuse("a tile can be indexed by `:`, None, and 0 on an axis of extent 1; load the part that you need")
-        return Tile(current().build.reshape(self.value, (*shape, *remaining)))
+            kept = _positions(item, self.shape[axis])
+            shape += [len(kept)] * isinstance(item, slice)
+            if len(kept) < self.shape[axis]:
+                sliced = (*value.shape[:axis], len(kept), *value.shape[axis + 1 :])
+                value = build.value("slice", [value], value.dtype, sliced, axis=axis, start=kept.start)
+        return Tile(build.reshape(value, (*shape, *(self.shape[axis] for axis in axes))))
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         refuse("tiles are immutable; make a new one with rd.where")
@@ -195,11 +213,18 @@ class Tile:
     def min(self, axis: int | None = None, keepdims: bool = False) -> Tile:
         return self._reduce("min", axis, keepdims)
 
+    def cumsum(self, axis: int = 0) -> Tile:
+        value = as_value(self, float32 if self.dtype in FLOATS else int32)
+        return Tile(current().build.value("cumsum", [value], value.dtype, value.shape, axis=self._axis(axis)))
+
+    def _axis(self, axis: int) -> int:
+        if not (isinstance(axis, int | np.integer) and -len(self.shape) <= axis < len(self.shape)):
+            refuse(f"{self!r} has no axis {axis}")
+        return int(axis) % len(self.shape)
+
     def _reduce(self, kind: str, axis: int | None, keepdims: bool) -> Tile:
         rank, build = len(self.shape), current().build
-        if axis is not None and not (isinstance(axis, int | np.integer) and -rank <= axis < rank):
-            refuse(f"{self!r} has no axis {axis}")
-        axes = range(rank) if axis is None else [int(axis) % rank]
+        axes = range(rank) if axis is None else [self._axis(axis)]
         value = as_value(self, float32 if self.dtype in FLOATS else int32)
         for each in reversed(axes):
             if value.shape[each] > 1:

@@ -15,6 +15,7 @@ from raddle.passes.cost import item_cycles, register_need, registers_of
 from raddle.passes.cross import cross_roles
 from raddle.passes.distribute import distribute
 from raddle.passes.economise import economise
+from raddle.passes.expand import expand
 from raddle.passes.flatten import flatten
 from raddle.passes.orient import orient
 from raddle.passes.partition import PARTS, assignment, group_counts, partition, parts
@@ -33,7 +34,7 @@ from raddle.passes.work import order_work
 Pass = Callable[[Program, Schedule, Machine], None]
 Candidate = tuple[Program, Schedule]
 
-PREPARING: list[Pass] = [simplify, orient]
+PREPARING: list[Pass] = [expand, simplify, orient]
 PLACING: list[Pass] = [partition, assign_warps, cross_roles, place]
 SCHEDULING: list[Pass] = [
     economise,

@@ -1,6 +1,7 @@
 """Facts about values that several passes ask for."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 
@@ -62,6 +63,13 @@ def ancestors(block: Block, seeds: Iterable[Value]) -> set[Value]:
             found.add(value)
             work += value.source.args if value.op and not value.source.blocks else flows.get(value, ())
     return found
+
+
+def sent_scalars(program: Program) -> Iterator[tuple[Value, Value]]:
+    """Once the roles are split: each scalar that one puts in a channel, with each that another may get for it."""
+    for put, get in itertools.product(program.find("put"), program.find("get")):
+        if put.args[0].source.attrs["channel"] is get.args[0].source.attrs["channel"]:
+            yield from zip(put.args[1:], get.results)
 
 
 def operand_chains(block: Block) -> set[Value]:

@@ -10,9 +10,10 @@ and what remains is the math role's.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 from raddle.errors import CompileError
-from raddle.ir.core import Array, Op, Program, Role
+from raddle.ir.core import Array, Op, Program, Role, Value
 from raddle.ir.edit import carried, rebuild, users
 from raddle.ir.ops import VIEWS
 from raddle.ir.types import cdiv
@@ -51,8 +52,8 @@ def _owned(program: Program) -> list[Op]:
 def parts(program: Program) -> dict[str, list[Op]]:
     """The unpinned ops that could be a role of their own. Each part works beside the loops' recurrences.
 
-    A converter prepares operands from loads. The part ahead is the rest of what feeds a recurrence and is fed by none.
-    A storer has what is fed by one and feeds none.
+    A converter prepares operands from loads. The part ahead is the rest of what is in a loop and is fed by no
+    recurrence. A storer has what is fed by one and feeds none.
     """
     body = program.body
     states = [same[1] for op in program.find("for") for same, _ in carried(op) if same[0].shape]
@@ -63,7 +64,7 @@ def parts(program: Program) -> dict[str, list[Op]]:
     for op in owned:
         if op.role or op.kind == "load":
             continue
-        if fed.isdisjoint(op.args) and op in looped and feeding.intersection(op.results):
+        if fed.isdisjoint(op.args) and op in looped and not (op.kind == "convert" and _widens_a_load(op, uses, fed)):
             part_of[op] = "converter" if op.result in chains else "ahead"
         elif not fed.isdisjoint(op.args) and feeding.isdisjoint(op.results):
             part_of[op] = "storer"
@@ -75,6 +76,12 @@ def parts(program: Program) -> dict[str, list[Op]]:
     pinned = {op.role.name for op in owned if op.role}
     found = {name: [op for op in part_of if part_of[op] == name] for name in PARTS if name not in pinned}
     return {name: ops for name, ops in found.items() if ops}
+
+
+def _widens_a_load(op: Op, uses: Mapping[Value, list[Op]], fed: set[Value]) -> bool:
+    """If that is all there is to do ahead, the recurrence had better read the loaded tile itself."""
+    loaded = viewed(op.args[0]).kind == "load" and op.result.dtype.itemsize > op.args[0].dtype.itemsize
+    return loaded and all(user.kind != "dot" and not fed.isdisjoint(user.args) for user in uses[op.result])
 
 
 def assignment(program: Program, split: list[str]) -> dict[str, list[Op]]:

@@ -76,6 +76,10 @@ def _cross_memories(block: Block) -> None:
             if not _in_scratchpad(op.args[1 - op.left]):
                 op.args[1 - op.left] = _stash(build, op.args[1 - op.left])
             op.args[2:] = [in_registers(build, onto) for onto in op.args[2:]]
+        elif op.kind == "slice":  # its elements change threads
+            whole = op.args[0] if _in_scratchpad(op.args[0]) else _stash(build, op.args[0])
+            part = build.value("slice", [whole], op.result.dtype, op.result.shape, **op.attrs)
+            op.kind, op.args, op.attrs = "read", [part], {}
         elif op.kind != "transpose":
             fetched: dict[object, Value] = {}
             for values, i, role in uses_by(op):
@@ -256,6 +260,8 @@ def _lay_out_scratchpad(body: Block) -> None:
     for op in body.walk():
         if op.kind == "transpose" and op.args[0].in_scratchpad:
             op.result.place = replace(op.args[0].scratch, flipped=not op.args[0].scratch.flipped)
+        elif op.kind == "slice":
+            op.result.place = op.args[0].scratch.from_(op.attrs["axis"] - len(op.result.shape), op.attrs["start"])
         elif op.kind in ("load", "stash") and _in_scratchpad(op.result):
             if op.kind == "load":
                 window = op.attrs["window"]

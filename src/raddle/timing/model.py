@@ -20,7 +20,7 @@ from raddle.ir.core import Block, Op, Program, Role, Value
 from raddle.ir.ops import KINDS
 from raddle.ir.types import cdiv
 from raddle.machines import Machine
-from raddle.passes.analysis import ancestors, controls
+from raddle.passes.analysis import ancestors, controls, sent_scalars
 from raddle.simulate.sequential import Interpreter, Steps, count_items
 from raddle.timing.timeline import MARKED, Lane, Mark, Timeline, lanes
 from raddle.timing.work import demands
@@ -54,8 +54,10 @@ class _Block:
         self.guessed: set[Position] = set()
         self.messages: dict[object, list[Any]] = {}
         self.units: defaultdict[str, list[Mark]] = defaultdict(list)
-        sent = [value for op in program.find("put") for value in op.args[1:]]
-        self.needed = ancestors(program.body, [*sent, *(value for op in program.body.walk() for value in controls(op))])
+        self.needed = ancestors(program.body, (value for op in program.body.walk() for value in controls(op)))
+        pairs = list(sent_scalars(program))
+        while sent := [value for value, received in pairs if received in self.needed and value not in self.needed]:
+            self.needed |= ancestors(program.body, sent)
 
     def serve(self, unit: str, cycles: float, at: float) -> float:
         self.free[unit] = max(self.free[unit], at) + cycles

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from raddle.ir.core import Op, Program, Role, Value
-from raddle.passes.analysis import controls, dependents, nesting
+from raddle.passes.analysis import controls, dependents, nesting, sent_scalars
 from raddle.verifier.findings import Finding, Party
 
 
@@ -25,11 +25,7 @@ def divergent_barriers(program: Program) -> Iterator[Finding]:
 
 def _differing_between_blocks(program: Program) -> set[Value]:
     """What follows from a block's rank, through the scalars that roles send each other too."""
-    found, size = {op.result for op in program.find("rank")}, 0
-    puts, gets = program.find("put"), program.find("get")
-    while size != len(found):
-        size, found = len(found), dependents(program.body, found)
-        for put in puts:
-            for get in (op for op in gets if op.args[0].source.attrs["channel"] is put.args[0].source.attrs["channel"]):
-                found.update(received for sent, received in zip(put.args[1:], get.results) if sent in found)
+    found, pairs = dependents(program.body, (op.result for op in program.find("rank"))), list(sent_scalars(program))
+    while received := [value for sent, value in pairs if sent in found and value not in found]:
+        found = dependents(program.body, [*found, *received])
     return found
