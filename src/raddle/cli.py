@@ -47,7 +47,7 @@ def demo() -> None:
         raise typer.Exit(1)
 
 
-Name = Annotated[str, typer.Argument(metavar="TARGET", help="An op (matmul, attention) or file.py:kernel.")]
+Name = Annotated[str, typer.Argument(metavar="TARGET", help="An op, such as attention, or file.py:kernel.")]
 Words = Annotated[
     list[str] | None,
     typer.Argument(

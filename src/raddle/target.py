@@ -15,7 +15,11 @@ from raddle.compiled import Kernel
 from raddle.runtime.arguments import spec
 
 _TYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
-_USUAL = {"matmul": ["bf16[4096,4096]"] * 2, "attention": ["bf16[4,4096,16,128]"] * 3}
+_USUAL = {
+    "matmul": ["bf16[4096,4096]"] * 2,
+    "attention": ["bf16[4,4096,16,128]"] * 3,
+    "gated_delta_rule": [*["bf16[4,4096,16,128]"] * 2, "bf16[4,4096,32,128]", *["fp32[4,4096,32]"] * 2],
+}
 
 
 class Target(NamedTuple):

@@ -4,11 +4,10 @@ import numpy as np
 
 from raddle.ir.types import float32
 from raddle.kernels.attention import attention as kernel
-from raddle.ops.operation import Recipe, check_halves, operation
+from raddle.ops.operation import Recipe, check_halves, checked_scale, operation
 from raddle.runtime.arguments import View
 
 _TILES = {64: (192, 128), 128: (128, 128), 256: (128, 64)}  # queries and keys, by head size
-_LARGEST_SCALE = 1e30
 
 
 @operation(arrays=3)
@@ -39,11 +38,7 @@ def attention(
         raise ValueError(f"the {heads} query heads must be a multiple of the {k.shape[2]} key heads")
     if dim not in _TILES:
         raise ValueError(f"the head size must be one of {', '.join(map(str, _TILES))}, not {dim}")
-    if not isinstance(scale, numbers.Real | None):
-        raise TypeError(f"scale must be a number or None, not {type(scale).__name__}")
-    scale = dim**-0.5 if scale is None else float(scale)
-    if not abs(scale) <= _LARGEST_SCALE:
-        raise ValueError(f"scale must be finite, and at most {_LARGEST_SCALE:g} in size, not {scale}")
+    scale = checked_scale(scale, dim)
     if not isinstance(causal, numbers.Integral | np.bool_) or causal not in (0, 1):
         raise TypeError(f"causal must be True or False, not this {type(causal).__name__}")
     out = recipe.empty(q.shape, q.dtype)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import numbers
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -22,6 +23,8 @@ Run = Callable[[Sequence[Any], list[int]], Any]  # takes the input arrays and th
 Guess = tuple[Callable[..., bool], Callable[[Any], int], Any, Run]
 Prepared = tuple[Run, list[Guess]]
 _GUESSES = 4
+_LARGEST_SCALE = 1e30
+Check = Callable[[Sequence[Any]], None]  # of the input arrays' contents
 
 
 class Recipe:
@@ -46,6 +49,14 @@ def check_halves(**views: View) -> None:
         raise TypeError(f"the inputs must all be bfloat16 or all float16, but {found}")
 
 
+def checked_scale(scale: Any, dim: int) -> float:
+    if not isinstance(scale, numbers.Real | None):
+        raise TypeError(f"scale must be a number or None, not {type(scale).__name__}")
+    if not abs(number := dim**-0.5 if scale is None else float(scale)) <= _LARGEST_SCALE:
+        raise ValueError(f"scale must be finite, and at most {_LARGEST_SCALE:g} in size, not {scale}")
+    return float(number)
+
+
 def _allocator(view: View, like: View) -> Callable[[], Any]:
     """On a GPU, it allocates on the current one."""
     if like.library == "torch":
@@ -63,9 +74,9 @@ def _allocator(view: View, like: View) -> Callable[[], Any]:
 class Operation:
     """Wraps a function of a recipe, views of the input arrays, and options, which returns views of the results."""
 
-    def __init__(self, function: Callable[..., Any], arrays: int) -> None:
+    def __init__(self, function: Callable[..., Any], arrays: int, check: Check | None) -> None:
         functools.update_wrapper(self, function)
-        self._function, self._arrays = function, arrays
+        self._function, self._arrays, self._check = function, arrays, check
         parameters = list(inspect.signature(function).parameters.values())[1:]
         self.__signature__ = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
         self._names = [parameter.name for parameter in parameters[:arrays]]
@@ -83,7 +94,7 @@ class Operation:
             if same and math.gcd(16, *(pointers := [*map(address, inputs)])) == 16:
                 return run(inputs, pointers)
         if len(inputs) < self._arrays:
-            bound = self.__signature__.bind(*arguments, **options)
+            bound = self._bound(arguments, options)
             return self(*bound.args, **bound.kwargs)
         key, pointers = fingerprint(inputs)
         try:
@@ -98,12 +109,14 @@ class Operation:
         recipe, results = self._recipe(arguments, options)
         gpu, inputs = device_of(self._names, recipe.views), arguments[: self._arrays]
         run = _runner(recipe, self._arrays, results, gpu)
+        if self._check:
+            run = functools.partial(_checking, self._check, run)
         if any(getattr(x, "requires_grad", False) for x in inputs):
             run = functools.partial(_without_gradients, run)
         if gpu is None:
             return run, []
         guess: list[Guess] = []
-        if all(view.library == "torch" and view.pointer % 16 == 0 for view in recipe.views[: self._arrays]):
+        if all(view and view.library == "torch" and view.pointer % 16 == 0 for view in recipe.views[: self._arrays]):
             torch = sys.modules["torch"]
             guards = torch._C._dynamo.guards.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
             guess.append((guards.check, torch.Tensor.data_ptr, rest, run))
@@ -116,15 +129,27 @@ class Operation:
         kernel, given, constants = self._recipe(arguments, options)[0].launches[-1]
         return kernel.compile(*given, **constants | {"machine": machine} | ({"schedule": schedule} if schedule else {}))
 
-    def _recipe(self, arguments: Sequence[Any], options: dict[str, Any]) -> tuple[Recipe, Any]:
+    def _bound(self, arguments: Sequence[Any], options: dict[str, Any]) -> inspect.BoundArguments:
         bound = self.__signature__.bind(*arguments, **options)
-        views = []
+        bound.apply_defaults()
+        return bound
+
+    def _recipe(self, arguments: Sequence[Any], options: dict[str, Any]) -> tuple[Recipe, Any]:
+        bound, views = self._bound(arguments, options), list[Any]()
         for name, x in zip(self._names, bound.args):
-            if not isinstance(view := describe(name, x), View):
+            if isinstance(view := describe(name, x), View):
+                views.append(replace(view))
+            elif x is self.__signature__.parameters[name].default:
+                views.append(None)
+            else:
                 raise TypeError(f"{name} must be an array, not {type(x).__name__}")
-            views.append(replace(view))
         recipe = Recipe(views)
         return recipe, self._function(recipe, *views, *bound.args[self._arrays :], **bound.kwargs)
+
+
+def _checking(check: Check, run: Run, inputs: Sequence[Any], pointers: list[int]) -> Any:
+    check(inputs)
+    return run(inputs, pointers)
 
 
 def _without_gradients(run: Run, inputs: Sequence[Any], pointers: list[int]) -> Any:
@@ -176,5 +201,5 @@ def _runner(recipe: Recipe, count: int, results: Any, gpu: int | None) -> Run:
     return run
 
 
-def operation(arrays: int) -> Callable[[Callable[..., Any]], Operation]:
-    return lambda function: Operation(function, arrays)
+def operation(arrays: int, check: Check | None = None) -> Callable[[Callable[..., Any]], Operation]:
+    return lambda function: Operation(function, arrays, check)

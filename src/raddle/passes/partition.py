@@ -65,7 +65,7 @@ def parts(program: Program) -> dict[str, list[Op]]:
         if op.role or op.kind == "load":
             continue
         if fed.isdisjoint(op.args) and op in looped and not (op.kind == "convert" and _widens_a_load(op, uses, fed)):
-            part_of[op] = "converter" if op.result in chains else "ahead"
+            part_of[op] = "converter" if chains.intersection(op.results) else "ahead"
         elif not fed.isdisjoint(op.args) and feeding.isdisjoint(op.results):
             part_of[op] = "storer"
     for op in program.find("convert"):  # the narrower tile is the one to send

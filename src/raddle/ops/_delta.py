@@ -1,0 +1,97 @@
+import itertools
+import numbers
+import warnings
+from typing import Any
+
+from raddle.errors import PerformanceWarning
+from raddle.ir.types import HALVES, Shape, float32, int32, round_up
+from raddle.kernels.delta import Form, chunked, recurrent
+from raddle.ops.operation import Recipe, checked_scale, operation
+from raddle.runtime.arguments import View
+
+_HEAD_SIZES = range(16, 257)
+_SHORT = 16  # tokens a sequence, up to which chunks do not pay
+
+
+def _check_offsets(inputs: Any) -> None:
+    """Their contents differ from call to call, so each call reads them."""
+    v, offsets = inputs[2], inputs[6]
+    if offsets is not None:
+        ends = offsets.tolist()
+        if ends[0] != 0 or ends[-1] != v.shape[1] or any(a > b for a, b in itertools.pairwise(ends)):
+            shown = ends if len(ends) <= 8 else f"{len(ends)} from {ends[0]} to {ends[-1]}"
+            raise ValueError(
+                f"offsets must rise from 0 to the {v.shape[1]} tokens and never fall, but they are {shown}"
+            )
+
+
+def _expect(name: str, x: View | None, *shapes: Shape) -> None:
+    if x is not None and x.shape not in shapes:
+        raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, not {x.shape}")
+    if x is not None and x.dtype not in (float32, *HALVES):
+        raise TypeError(f"{name} must be float32, bfloat16 or float16, not {x.dtype}")
+
+
+@operation(arrays=9, check=_check_offsets)
+def gated_delta_rule(
+    recipe: Recipe,
+    q: View,
+    k: View,
+    v: View,
+    g: View,
+    beta: View,
+    state: View | None = None,
+    offsets: View | None = None,
+    a_log: View | None = None,
+    dt_bias: View | None = None,
+    *,
+    scale: float | None = None,
+    heads: str = "grouped",
+    state_v_first: bool = False,
+    normalize_qk: bool = False,
+    beta_sigmoid: bool = False,
+    snapshots: int = 0,
+) -> tuple[View, ...]:
+    """Gated DeltaNet, or KDA if g has a gate for each key channel. Returns the output and the final state, in fp32.
+
+    For each token: S = exp(g) S; u = beta (v - S' k); S = S + k u'; out = scale S' q. docs/ops.md explains the options.
+    """
+    if {len(x.shape) for x in (q, k, v)} != {4}:
+        raise ValueError(f"q, k and v must be [batch, length, heads, dim], not {q.shape}, {k.shape} and {v.shape}")
+    (batch, length, value_heads, values), keys = v.shape, k.shape[3]
+    for name, x in ("q", q), ("k", k):
+        _expect(name, x, (batch, length, x.shape[2], keys))
+        if x.shape[2] == 0 or value_heads % x.shape[2]:
+            raise ValueError(f"the {value_heads} value heads must be a multiple of the {x.shape[2]} heads of {name}")
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(f"q, k and v must have one type, not {q.dtype}, {k.dtype} and {v.dtype}")
+    if keys not in _HEAD_SIZES or values not in _HEAD_SIZES:
+        raise ValueError(f"head sizes must be from {_HEAD_SIZES[0]} to {_HEAD_SIZES[-1]}, not {keys} and {values}")
+    if offsets is not None and (len(offsets.shape) != 1 or offsets.dtype != int32 or batch != 1 or 0 in offsets.shape):
+        raise ValueError("offsets must be an int32 array of one more than the sequences, which are packed in one batch")
+    sequences = batch if offsets is None else offsets.shape[0] - 1
+    state_shape = (sequences, value_heads, *(keys, values)[:: -1 if state_v_first else 1])
+    _expect("g", g, v.shape[:3], (*v.shape[:3], keys))
+    _expect("beta", beta, v.shape[:3])
+    _expect("state", state, state_shape)
+    _expect("a_log", a_log, (value_heads,))
+    _expect("dt_bias", dt_bias, g.shape[2:])
+    if dt_bias is not None and a_log is None:
+        raise ValueError("dt_bias is part of the gate's activation, so it needs a_log too")
+    if heads not in ("grouped", "tiled"):
+        raise ValueError(f"heads must be 'grouped' or 'tiled', not {heads!r}")
+    if not isinstance(snapshots, numbers.Integral) or snapshots < 0:
+        raise ValueError(f"snapshots must be a count, not {snapshots!r}")
+
+    form = Form(heads == "tiled", bool(state_v_first), bool(normalize_qk), bool(beta_sigmoid))
+    results = recipe.empty(v.shape, v.dtype), recipe.empty(state_shape, float32)
+    arguments = (q, k, v, g, beta, state, offsets, a_log, dt_bias, *results, checked_scale(scale, keys))
+    long = batch * length > _SHORT * sequences and v.dtype in HALVES and not snapshots
+    if long and len(g.shape) == 3:
+        recipe.launch(chunked, *arguments, form=form, BV=min(round_up(values, 64), 128 if keys <= 128 else 64))
+        return results
+    if long:
+        warnings.warn("with a gate for each key channel, tokens are taken one by one", PerformanceWarning, stacklevel=5)
+    history = [recipe.empty((snapshots, *state_shape), float32)] if snapshots else []
+    recipe.launch(recurrent, *arguments, *history or [None], form=form)
+    return (*results, *history)
