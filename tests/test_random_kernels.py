@@ -1,7 +1,9 @@
 import pytest
 from generator import kernels
-from hypothesis import HealthCheck, Phase, given, note, seed, settings
+from hypothesis import HealthCheck, Phase, given, note, reject, seed, settings
 from support import Gpu, Simulator, kernel_from
+
+from raddle.passes.allocate import OverBudget
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 
@@ -22,6 +24,9 @@ def test_a_random_kernel_means_what_its_plain_loop_means(device, batch, count):
     def check(drawn):
         source, arguments, options = drawn
         note(source)
-        device.check(kernel_from(source), *arguments, **options)
+        try:
+            device.check(kernel_from(source), *arguments, **options)
+        except OverBudget:  # a few have too many tiles between roles; hypothesis draws another
+            reject()
 
     check()

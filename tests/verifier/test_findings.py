@@ -35,6 +35,8 @@ PLANS = {
         *EXAMPLES["dequant_matmul"],
         schedule={"transpose": False, "roles": {"converter": 1}},
     ),
+    "chunked delta rule": lambda: delta_rule(N),
+    "recurrent delta rule": lambda: delta_rule(1),
     "matmul": lambda: fresh(matmul, SQUARE, SQUARE, SQUARE),
     **{
         f"attention {dim} {causal}": lambda dim=dim, causal=causal, rows=rows, keys=keys: fresh(
@@ -49,6 +51,11 @@ PLANS = {
 def fresh(kernel, *arguments, **options):
     """A program that the test may break."""
     return rd.kernel(kernel.__wrapped__).compile(*arguments, **options)._program
+
+
+def delta_rule(length):
+    q, g = half(2, length, 4, 128), half(2, length, 4)
+    return rd.ops.gated_delta_rule.plan(q, q, q, g, g, half(2, 4, 128, 128))._program
 
 
 def without(program, op):

@@ -22,19 +22,30 @@ class Form:
     tiled: bool  # value head h has key head h % heads, rather than its group's
     v_first: bool  # states are [values, keys]
     normalize: bool
-    beta_sigmoid: bool
+    beta_sigmoid: int  # the multiple of beta's sigmoid to use; 0 for beta itself
+    lower_bound: float | None  # of the gate's activation
 
-    def head(self, x: Any, h: Any, heads: Any) -> Any:
-        return h % x.shape[2] if self.tiled else h // (heads // x.shape[2])
-
-    def unit(self, x: Any) -> Any:
+    def vectors(self, x: Any, v: Any, b: Any, tokens: Any, h: Any) -> Any:
+        """The queries or keys that go with these values."""
+        head = h % x.shape[2] if self.tiled else h // (v.shape[2] // x.shape[2])
+        tile = x[b // (v.shape[0] // x.shape[0]), tokens, head, :]
         if not self.normalize:
-            return x
-        wide = x.astype(rd.float32)
+            return tile
+        wide = tile.astype(rd.float32)
         return wide * rd.rsqrt((wide * wide).sum(axis=-1, keepdims=True) + 1e-6)
 
     def weight(self, beta: Any) -> Any:
-        return rd.sigmoid(beta) if self.beta_sigmoid else beta.astype(rd.float32)
+        return self.beta_sigmoid * rd.sigmoid(beta) if self.beta_sigmoid else beta.astype(rd.float32)
+
+    def gate(self, g: Any, a_log: Any, dt_bias: Any, h: Any) -> Any:
+        """The logarithm of the decay, in base 2."""
+        g = g.astype(rd.float32) if dt_bias is None else g.astype(rd.float32) + dt_bias[h]
+        rate = 1.0 if a_log is None else rd.exp(a_log[h])
+        if self.lower_bound is not None:
+            g = self.lower_bound * rd.sigmoid(rate * g)
+        elif a_log is not None:
+            g = -rate * (rd.maximum(g, 0.0) + rd.log1p(rd.exp(-abs(g))))
+        return rd.maximum(g, _STEEPEST) * log2(e)
 
     def load(self, state: Any, n: Any, h: Any, values: Any, shape: Any) -> Any:
         if state is None:
@@ -53,15 +64,6 @@ def _tokens(offsets: Any, n: Any, length: Any) -> tuple[Any, Any, Any]:
     return (n, 0, length) if offsets is None else (0, offsets[n], offsets[n + 1])
 
 
-def _gate(g: Any, a_log: Any, dt_bias: Any, h: Any) -> Any:
-    """The logarithm of the decay, in base 2."""
-    g = g.astype(rd.float32)
-    if a_log is not None:
-        g = g if dt_bias is None else g + dt_bias[h]
-        g = -rd.exp(a_log[h]) * (rd.maximum(g, 0.0) + rd.log1p(rd.exp(-abs(g))))
-    return rd.maximum(g, _STEEPEST) * log2(e)
-
-
 @rd.kernel
 def chunked(
     q: Any, k: Any, v: Any, g: Any, beta: Any, initial: Any, offsets: Any, a_log: Any, dt_bias: Any,
@@ -74,8 +76,8 @@ def chunked(
         S, i, j = form.load(initial, n, h, values, (BV, k.shape[3])), rd.arange(C)[:, None], rd.arange(C)
         for t in range(start, end, C):
             r, real = rd.span(t, C, None if offsets is None else end), j < end - t
-            Q, K = (form.unit(x[b, r, form.head(x, h, H), :]).astype(half) for x in (q, k))
-            G = rd.where(real, _gate(g[b, r, h], a_log, dt_bias, h), 0.0).cumsum()
+            Q, K = (form.vectors(x, v, b, r, h).astype(half) for x in (q, k))
+            G = rd.where(real, form.gate(g[b, r, h], a_log, dt_bias, h), 0.0).cumsum()
             weight, last = form.weight(beta[b, r, h]), G[-1]
             decay = rd.exp2(rd.where(i >= j, G[:, None] - G, -inf))
             X = rd.inverse_lower(K @ K.T * decay * weight[:, None]) * weight
@@ -103,8 +105,8 @@ def recurrent(
             for s in range(end - start, snapshots.shape[0]):
                 form.store(snapshots, (s, n, h), values, S)
         for t in range(start, end):
-            query, key = (form.unit(x[b, t, form.head(x, h, H), :]).astype(rd.float32) for x in (q, k))
-            S = S * rd.exp2(_gate(g[b, t, h], a_log, dt_bias, h))
+            query, key = (form.vectors(x, v, b, t, h).astype(rd.float32) for x in (q, k))
+            S = S * rd.exp2(form.gate(g[b, t, h], a_log, dt_bias, h))
             u = form.weight(beta[b, t, h]) * (v[b, t, h, values] - (S * key).sum(axis=1))
             S = S + u[:, None] * key
             out[b, t, h, values] = (S * query).sum(axis=1) * scale

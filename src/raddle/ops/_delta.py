@@ -49,7 +49,8 @@ def gated_delta_rule(
     heads: str = "grouped",
     state_v_first: bool = False,
     normalize_qk: bool = False,
-    beta_sigmoid: bool = False,
+    beta_sigmoid: int = 0,
+    lower_bound: float | None = None,
     snapshots: int = 0,
 ) -> tuple[View, ...]:
     """Gated DeltaNet, or KDA if g has a gate for each key channel. Returns the output and the final state, in fp32.
@@ -60,7 +61,8 @@ def gated_delta_rule(
         raise ValueError(f"q, k and v must be [batch, length, heads, dim], not {q.shape}, {k.shape} and {v.shape}")
     (batch, length, value_heads, values), keys = v.shape, k.shape[3]
     for name, x in ("q", q), ("k", k):
-        _expect(name, x, (batch, length, x.shape[2], keys))
+        shared = x.shape[0] > 0 and batch % x.shape[0] == 0
+        _expect(name, x, (x.shape[0] if shared else batch, length, x.shape[2], keys))
         if x.shape[2] == 0 or value_heads % x.shape[2]:
             raise ValueError(f"the {value_heads} value heads must be a multiple of the {x.shape[2]} heads of {name}")
     if not q.dtype == k.dtype == v.dtype:
@@ -76,14 +78,18 @@ def gated_delta_rule(
     _expect("state", state, state_shape)
     _expect("a_log", a_log, (value_heads,))
     _expect("dt_bias", dt_bias, g.shape[2:])
-    if dt_bias is not None and a_log is None:
-        raise ValueError("dt_bias is part of the gate's activation, so it needs a_log too")
+    if dt_bias is not None and a_log is None and lower_bound is None:
+        raise ValueError("dt_bias is part of the gate's activation, so it needs a_log or lower_bound too")
+    if lower_bound is not None and not (isinstance(lower_bound, numbers.Real) and lower_bound <= 0):
+        raise ValueError(f"lower_bound must be a number of at most 0, not {lower_bound!r}")
+    if not isinstance(beta_sigmoid, numbers.Integral) or beta_sigmoid not in (0, 1, 2):
+        raise ValueError(f"beta_sigmoid must be 0, 1 or 2, not {beta_sigmoid!r}")
     if heads not in ("grouped", "tiled"):
         raise ValueError(f"heads must be 'grouped' or 'tiled', not {heads!r}")
     if not isinstance(snapshots, numbers.Integral) or snapshots < 0:
         raise ValueError(f"snapshots must be a count, not {snapshots!r}")
 
-    form = Form(heads == "tiled", bool(state_v_first), bool(normalize_qk), bool(beta_sigmoid))
+    form = Form(heads == "tiled", bool(state_v_first), bool(normalize_qk), int(beta_sigmoid), lower_bound)
     results = recipe.empty(v.shape, v.dtype), recipe.empty(state_shape, float32)
     arguments = (q, k, v, g, beta, state, offsets, a_log, dt_bias, *results, checked_scale(scale, keys))
     long = batch * length > _SHORT * sequences and v.dtype in HALVES and not snapshots

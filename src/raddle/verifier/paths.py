@@ -99,6 +99,7 @@ class Path:
         self._meaning: dict[Value, Any] = {}  # slots, tiles in them, accumulators in flight and their operands
         self._taken: Counter[tuple[str, Channel]] = Counter()
         self._open: dict[Slot, None] = {}
+        self._unfenced: dict[Slot | None, Op] = {}  # the reads of copied tiles since the last fence
         self._reading: dict[_Product, None] = {}  # products whose operand no wait has kept in its registers yet
         self._issued: list[_Product] = []
         self._done = 0
@@ -163,6 +164,13 @@ class Path:
                 self._find("read before landing" if early else "overwrite before release", used.taken, op)
         if slot and op.kind in ("publish", "release"):
             self._open.pop(slot, None)
+        # Each release answers for its own slot, even where another ring's fence happens to cover it.
+        if op.kind == "read" and tiles[0].slot.channel.producer.solo:
+            self._unfenced[tiles[0].slot] = op
+        elif op.kind == "fence":
+            self._unfenced.clear()
+        elif slot in self._unfenced:
+            self._find("missing proxy fence", self._unfenced[slot], op)
 
     def _count_products(self, op: Op, args: list[Any]) -> None:
         if op.kind == "issue":
