@@ -1,12 +1,10 @@
 """Finds the first captured tile at which a compiled kernel departs from its reference."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 
 from raddle.errors import Position
-from raddle.ir.records import in_order
 from raddle.ir.types import FLOATS, Data
 from raddle.plan import Plan
 from raddle.runtime.copies import Copies
@@ -45,8 +43,8 @@ def difference(got: Data, want: Data, tolerance: float) -> str | None:
 def first_departure(plan: Plan, copies: Copies, tolerance: float) -> Departure | None:
     program, gpu = plan._traced, hopper()
     expected = copies.on_host([array.index for array in program.written])
-    wanted = {x.key: x for x in in_order(run_in_sequence(program, plan._accept(expected).on_cpu(program)))}
-    with copies.on(gpu) if gpu else nullcontext():
+    wanted = {x.key: x for x in run_in_sequence(program, plan._accept(expected).on_cpu(program))}
+    with copies.on(gpu):
         arrays, records = plan._run_on_copies(copies, gpu)
     found = {record.key: record for record in records}
     for key in sorted(wanted.keys() | found.keys()):

@@ -1,7 +1,6 @@
 """Compiles attention, shows the plan, runs it and checks the result."""
 
 import time
-from contextlib import nullcontext
 
 import numpy as np
 from rich.console import Console
@@ -34,7 +33,7 @@ def demo(console: Console) -> bool:
     )
     console.print(*explanation(report))
     copies, gpu = Copies([q, k, v, np.full_like(q, np.nan), None, _SHAPE[-1] ** -0.5]), hopper()
-    with copies.on(gpu) if gpu else nullcontext():
+    with copies.on(gpu):
         out = plan._run_on_copies(copies, gpu)[0][3]
     where = f"on {gpu.name}" if gpu else "in the simulator, for want of a Hopper GPU"
     exact = _exact(q, k, v)

@@ -34,7 +34,6 @@ from raddle.timing.profile import STAMPING, measure
 from raddle.timing.timeline import Timeline
 from raddle.verifier import check
 from raddle.view.report import report
-from raddle.view.tables import as_html, explanation
 from raddle.view.timeline import write_timeline
 
 
@@ -162,6 +161,8 @@ class Plan:
         return self.ir()
 
     def _repr_html_(self) -> str:
+        from raddle.view.tables import as_html, explanation  # here, to keep rich out of `import raddle`
+
         return as_html(explanation(self.report()))
 
     def _accept(self, arguments: Sequence[Any]) -> Arguments:

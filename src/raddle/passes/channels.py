@@ -55,7 +55,7 @@ def add_channels(program: Program, schedule: Schedule, machine: Machine) -> None
     def visit(block: Block, held: set[tuple[Channel, Role]], step_cycles: int) -> None:
         _addresses_first(block)
         slots, old = _slots(block), block.ops
-        ending: defaultdict[int, list[tuple[Role, Op]]] = defaultdict(list)
+        ending: defaultdict[int, list[Op]] = defaultdict(list)
         block.ops = []
         for index, op in enumerate(old):
             for slot in (slot for slot in slots if slot.first == index):
@@ -66,14 +66,14 @@ def add_channels(program: Program, schedule: Schedule, machine: Machine) -> None
                     release = Builder([], transfer.position, role).op("release", transfer.results, channel=channel)
                     if channel.producer.solo and any(user.kind == "read" for _, user in slot.by(role)):
                         release.attrs["fenced"] = True  # the copy engine is the next to write here
-                    ending[max(at for at, _ in slot.by(role))].append((role, release))
+                    ending[max(at for at, _ in slot.by(role))].append(release)
             if not any(op in slot.fills for slot in slots):
                 block.ops.append(op)
             for inner in op.blocks:
                 visit(inner, held, max(1, round(matrix_cycles(inner, machine))) if op.kind == "for" else step_cycles)
-            for role, release in ending[index]:
+            for release in ending[index]:
                 block.ops.append(release)
-                held = held - {(release.attrs["channel"], role)}
+                held = held - {(release.attrs["channel"], release.role)}
 
     visit(program.items.body, set(), 0)
 

@@ -46,10 +46,13 @@ class Copies:
         return self._over(self.memories | {self.owners[i]: self.memories[self.owners[i]].copy() for i in written})
 
     @contextmanager
-    def on(self, gpu: Device) -> Iterator[None]:
-        with gpu.current(), ExitStack() as stack:
-            self.addresses = {i: stack.enter_context(gpu.allocated(x.size)) for i, x in self.memories.items()}
-            self.upload(list(self.memories))
+    def on(self, gpu: Device | None) -> Iterator[None]:
+        """Keeps them on the GPU too, if there is one."""
+        with ExitStack() as stack:
+            if gpu:
+                stack.enter_context(gpu.current())
+                self.addresses = {i: stack.enter_context(gpu.allocated(x.size)) for i, x in self.memories.items()}
+                self.upload(list(self.memories))
             yield
 
     @property

@@ -1,7 +1,7 @@
 """The timed simulator: one block's roles on the machine's units, with real scalars and no tiles.
 
-It runs a sample of the work items, and the first steps of each long loop, and scales up. Each unit serves requests in
-the order in which they come. A scalar that it cannot know, from a tile or from an array that it was not given, is 1.
+It runs a sample of the work items, and of the steps of each long loop, and scales up. Each unit serves requests in the
+order in which they come. A scalar that it cannot know, from a tile or from an array that it was not given, is 1.
 """
 
 import heapq
@@ -26,7 +26,7 @@ from raddle.timing.timeline import MARKED, Lane, Mark, Timeline, lanes
 from raddle.timing.work import demands
 
 STEPS = 14  # of a loop that are run
-_STEADY = 6  # the last of those, which stand for the rest
+_STEADY = 6  # of those, which are spread over the rest and stand for them
 _SAMPLES, _SURVEYED = 16, 4096  # work items that are run, and that they are picked from, where lengths differ
 _SPOKEN = {"instructions": "the issue of instructions", "L2": "the path from L2", "memory": "memory bandwidth"}
 _GOLDEN = (5**0.5 - 1) / 2

@@ -1,4 +1,4 @@
-"""The measured timeline: block 0 stamps the clock around its waits and after its asynchronous ops."""
+"""The measured timeline: block 0 stamps the clock around its waits, products and stores."""
 
 import itertools
 from collections import defaultdict

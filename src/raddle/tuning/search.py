@@ -8,12 +8,8 @@ import warnings
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from rich.console import Console
-from rich.progress import Progress
 
 from raddle.capture import difference
 from raddle.compiled import OPTIONS, Kernel
@@ -71,6 +67,9 @@ class Search:
     """`outcomes` has each candidate that was run, by its plan's digest: its times, or why it was rejected."""
 
     def __init__(self, kernel: Kernel, arguments: Sequence[Any], constants: Options, results: Path | None) -> None:
+        from rich.console import Console  # here, to keep it out of `import raddle`
+        from rich.progress import Progress
+
         self.kernel, self.gpu = kernel, hopper()
         self.arguments, constants = kernel._bind(arguments, constants)
         self.default = Candidate(constants, kernel.compile(*self.arguments, **constants))
@@ -101,7 +100,7 @@ class Search:
         return Results(results or cache_directory() / "tuning.json", key, about)
 
     def run(self, space: Mapping[str, Sequence[Any]] | None, keep: int) -> Candidate:
-        every, copied = self._combinations(space), self.copies.on(self.gpu) if self.gpu else nullcontext()
+        every, copied = self._combinations(space), self.copies.on(self.gpu)
         with warnings.catch_warnings(action="ignore", category=PerformanceWarning), self.progress, copied:
             self.sample = Sample(self.default.plan._traced, self.copies.on_host(self.written))
             self.expected = self.default.plan._run_on_copies(self.copies, self.gpu)[0]
