@@ -1,28 +1,41 @@
-"""Times the ops beside cuBLAS and cuDNN. It needs a Hopper GPU and a CUDA build of torch."""
+"""Times the ops beside their peers. It needs a Hopper GPU and a CUDA build of torch."""
 
 import functools
+import importlib.util
 import statistics
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from rich.table import Table
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from raddle import ops
 from raddle.runtime.timer import race
+from raddle.view.tables import speed_table, table
 
 MATMUL_SHAPES = [(4096, 4096, 4096), (8192, 8192, 8192), (8192, 8192, 1024), (8192, 14336, 4096)]  # M, N, K
 ATTENTION_SHAPES = [(128, 1024), (128, 4096), (128, 16384), (64, 4096), (64, 16384), (256, 4096), (256, 16384)]
 TOKENS, CHANNELS = 16384, 2048  # of attention, over the whole batch and all heads
+DELTA_SHAPES = [(4, 4096), (1, 8192), (1, 32768)]  # batch, length
+KEY_HEADS, VALUE_HEADS, HEAD_SIZE = 16, 32, 128  # of the delta rule
+PACKAGES = {"FlashQLA": "flash_qla", "FLA": "fla"}  # the peers that do not come with torch
+TOLERANCE = 2e-2  # of the relative RMS difference from a peer
+_GRAPH_CALLS = 50  # a graph of one short call would time the graph's launch
+
+Call = Callable[[], Any]
 
 
 @dataclass
 class Case:
     name: str
-    flops: float
-    ours: Callable[[], Any]
-    peer: Callable[[], Any]
+    ours: Call
+    peer: str
+    theirs: Call | None  # None if the peer is not installed
+    flops: float = 0
+    graph: bool = False
+    compare: bool = True
 
 
 def normal(*shape: int) -> Any:
@@ -38,39 +51,148 @@ def cudnn_attention(q: Any, k: Any, v: Any, causal: bool) -> Any:
 def _matmul_cases() -> Iterator[Case]:
     for m, n, k in MATMUL_SHAPES:
         a, b = normal(m, k), normal(k, n)
-        calls = (functools.partial(function, a, b) for function in (ops.matmul, torch.matmul))
-        yield Case(f"{m} x {n} x {k}", 2 * m * n * k, *calls)
+        ours, theirs = (functools.partial(function, a, b) for function in (ops.matmul, torch.matmul))
+        yield Case(f"{m} x {n} x {k}", ours, "cuBLAS", theirs, 2 * m * n * k)
 
 
 def _attention_cases() -> Iterator[Case]:
+    def cudnn(*arguments: Any) -> Any:
+        return cudnn_attention(*arguments).transpose(1, 2)
+
     for dim, length in ATTENTION_SHAPES:
         inputs = [normal(TOKENS // length, length, CHANNELS // dim, dim) for _ in range(3)]
         q, k, v = (x.transpose(1, 2) for x in inputs)
         for causal in False, True:
             yield Case(
                 f"dim {dim}, length {length}, {'causal' if causal else 'full'}",
-                4 * TOKENS * CHANNELS * length / (1 + causal),
                 functools.partial(ops.attention, *inputs, causal),
-                functools.partial(cudnn_attention, q, k, v, causal),
+                "cuDNN",
+                functools.partial(cudnn, q, k, v, causal),
+                4 * TOKENS * CHANNELS * length / (1 + causal),
             )
 
 
-SUITES = {"matmul": ("cuBLAS", _matmul_cases), "attention": ("cuDNN", _attention_cases)}
+def delta_inputs(batch: int, length: int, *, kda: bool = False, fade: float = 1, unit: bool = True) -> list[Any]:
+    """q, k, v, g and beta. `fade` scales the log gates, and `unit` gives q and k a length of 1."""
+    q, k = (normal(batch, length, VALUE_HEADS if kda else KEY_HEADS, HEAD_SIZE) for _ in range(2))
+    if unit:
+        q, k = (torch.nn.functional.normalize(x.float(), dim=-1).bfloat16() for x in (q, k))
+    v = normal(batch, length, VALUE_HEADS, HEAD_SIZE)
+    g = fade * torch.nn.functional.logsigmoid(normal(*v.shape[: 4 if kda else 3]).float() + 3)
+    return [q, k, v, g, normal(*v.shape[:3]).float().sigmoid()]
+
+
+def _delta_case(name: str, peer: str, function: str, inputs: list[Any], normalize: bool = False) -> Case:
+    """`function` is a path in the peer's package. The inputs may end with a state."""
+    ours = functools.partial(ops.gated_delta_rule, *inputs, **{"normalize_qk": True} if normalize else {})
+    if not importlib.util.find_spec(PACKAGES[peer]):
+        return Case(name, ours, peer, None)
+    module, _, function = f"{PACKAGES[peer]}.{function}".rpartition(".")
+    theirs = functools.partial(
+        getattr(importlib.import_module(module), function),
+        **dict(zip(["q", "k", "v", "g", "beta", "initial_state"], inputs)),
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=normalize,
+    )
+    return Case(name, ours, peer, theirs)
+
+
+def _delta_cases() -> Iterator[Case]:
+    def case(shape: tuple[int, int], note: str = "", fade: float = 1, normalize: bool = False) -> Case:
+        inputs = delta_inputs(*shape, fade=fade, unit=not normalize)
+        return _delta_case(f"{shape[0]} x {shape[1]}{note}", "FlashQLA", "chunk_gated_delta_rule", inputs, normalize)
+
+    yield from map(case, DELTA_SHAPES)
+    yield case(DELTA_SHAPES[-1], ", weak gates", fade=1e-3)
+    yield case(DELTA_SHAPES[0], ", normalising", normalize=True)
+
+
+def _kda_cases() -> Iterator[Case]:
+    for batch, length in DELTA_SHAPES:
+        yield _delta_case(f"{batch} x {length}", "FLA", "ops.kda.chunk_kda", delta_inputs(batch, length, kda=True))
+
+
+def _decode_cases() -> Iterator[Case]:
+    for batch in 64, 1:
+        inputs = [*delta_inputs(batch, 1), normal(batch, VALUE_HEADS, HEAD_SIZE, HEAD_SIZE).float()]
+        step = _delta_case(f"batch {batch}", "FLA", "ops.gated_delta_rule.fused_recurrent_gated_delta_rule", inputs)
+        yield replace(step, name=f"{step.name}, in a graph", graph=True)
+        if batch == 1:
+            yield replace(step, name=f"{step.name}, host time")
+        else:
+            moved = sum(x.nbytes for x in (*inputs, inputs[2], inputs[5]))  # the results are as large as v and state
+            source = normal(moved // 4)  # two bytes each, read and written
+            copy = functools.partial(torch.empty_like(source).copy_, source)
+            yield Case(f"{step.name}, bandwidth", step.ours, "copy", copy, compare=False)
+
+
+SUITES = {
+    "matmul": _matmul_cases,
+    "attention": _attention_cases,
+    "delta": _delta_cases,
+    "kda": _kda_cases,
+    "decode": _decode_cases,
+}
 
 
 def environment() -> dict[str, Any]:
     return {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
 
 
+def _graphed(call: Call) -> Call:
+    """Replays many calls from a CUDA graph, and returns the last one's results."""
+    call()  # compiles, which a capture forbids
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(_GRAPH_CALLS):
+            results = call()
+
+    def replay() -> Any:
+        graph.replay()
+        return results
+
+    return replay
+
+
+def difference(ours: Any, theirs: Any) -> float:
+    """The relative RMS difference of two arrays, or the largest over two tuples of them."""
+    pairs = zip(ours, theirs, strict=True) if isinstance(ours, tuple) else [(ours, theirs)]
+    return float(torch.stack([(a.float() - b.float()).norm() / b.float().norm() for a, b in pairs]).max())
+
+
+def _row(case: Case) -> dict[str, Any]:
+    given = {"raddle": case.ours, "peer": case.theirs}
+    calls = {name: _graphed(call) if case.graph else call for name, call in given.items() if call}
+    row: dict[str, Any] = {"case": case.name, "peer": case.peer}
+    if case.theirs and case.compare:
+        row["difference"] = difference(calls["raddle"](), calls["peer"]())
+        row["agrees"] = row["difference"] <= TOLERANCE
+    for name, ms in race(calls).items():
+        row[f"{name}_ms"] = ms / _GRAPH_CALLS if case.graph else ms
+        if case.flops:
+            row[f"{name}_tflops"] = case.flops / row[f"{name}_ms"] / 1e9
+    if case.theirs:
+        row["speedup"] = row["peer_ms"] / row["raddle_ms"]
+    return row
+
+
 def measure(suite: str) -> dict[str, Any]:
-    """`speedup` is the peer's time over ours, and `difference` the relative RMS difference of the two results."""
-    peer, cases = SUITES[suite]
-    rows: list[dict[str, Any]] = []
-    for case in cases():
-        ours, theirs = case.ours().float(), case.peer().float()
-        theirs = theirs.transpose(1, 2) if theirs.ndim == 4 else theirs
-        difference = float((ours - theirs).norm() / theirs.norm())
-        times = race({"raddle": case.ours, "peer": case.peer})
-        rates = {f"{name}_tflops": case.flops / ms / 1e9 for name, ms in times.items()}
-        rows.append({"case": case.name, **rates, "speedup": times["peer"] / times["raddle"], "difference": difference})
-    return {"peer": peer, "cases": rows, "speedup": statistics.geometric_mean(row["speedup"] for row in rows)}
+    """`speedup` is the peer's time over ours. A row whose peer is not installed has only our figures."""
+    rows = [_row(case) for case in SUITES[suite]()]
+    if any(row["peer"] != rows[0]["peer"] or "speedup" not in row for row in rows):
+        return {"cases": rows}
+    return {"peer": rows[0]["peer"], "cases": rows, "speedup": statistics.geometric_mean(x["speedup"] for x in rows)}
+
+
+def as_table(suite: str, result: Mapping[str, Any]) -> Table:
+    def cells(row: Mapping[str, Any]) -> list[str]:
+        ours = [row["case"], f"{row['raddle_ms'] * 1e3:,.1f}"]
+        if "peer_ms" not in row:
+            return [*ours, f"{row['peer']} is not installed"]
+        compared = f"{row['difference']:.1e}" if "difference" in row else ""
+        return [*ours, row["peer"], f"{row['peer_ms'] * 1e3:,.1f}", f"{row['speedup']:.3f}", compared]
+
+    if "raddle_tflops" in result["cases"][0]:
+        return speed_table(suite, result)
+    columns = ["case", "Raddle", "peer", "its time", "speedup", "difference"]
+    return table(f"{suite}, µs", columns, map(cells, result["cases"]))

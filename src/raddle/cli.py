@@ -17,7 +17,7 @@ from raddle.errors import CompileError, DeviceError, PerformanceWarning
 from raddle.runtime.device import device
 from raddle.target import target
 from raddle.tuning.search import Search, described
-from raddle.view.tables import explanation, speed_table, stall_table, tuning_table
+from raddle.view.tables import explanation, stall_table, tuning_table
 
 BENCH_VERSION = 1  # of the JSON that `raddle bench` writes
 
@@ -29,6 +29,9 @@ app = typer.Typer(
 class Suite(enum.StrEnum):
     matmul = "matmul"
     attention = "attention"
+    delta = "delta"
+    kda = "kda"
+    decode = "decode"
 
 
 def _console() -> Console:
@@ -118,7 +121,7 @@ def bench(
     suites: Annotated[list[Suite] | None, typer.Argument(help="What to time; everything by default.")] = None,
     output: Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Write the results here too.")] = None,
 ) -> None:
-    """Time the ops beside cuBLAS and cuDNN on a Hopper GPU."""
+    """Time the ops on a Hopper GPU, beside cuBLAS and cuDNN, and FlashQLA and FLA if they are installed."""
     if output and not output.parent.is_dir():
         _fail(f"there is no folder {output.parent} to write {output.name} in")
     try:
@@ -135,6 +138,9 @@ def bench(
     for suite in suites or Suite:
         with console.status(f"Timing {suite}"):
             measured[suite.value] = bench.measure(suite)
-        console.print(speed_table(suite, measured[suite]))
+        console.print(bench.as_table(suite, measured[suite]))
     if output:
         output.write_text(json.dumps(results | {"suites": measured}, indent=2) + "\n", encoding="utf-8")
+    wrong = [f"{name} {x['case']}" for name in measured for x in measured[name]["cases"] if not x.get("agrees", True)]
+    if wrong:
+        _fail(f"results differ from the peer's by more than {bench.TOLERANCE:.0%} in {'; '.join(wrong)}")

@@ -1,0 +1,87 @@
+"""The delta suites at tiny sizes in the simulator, with stand-ins for the timer and the peers."""
+
+import importlib.machinery
+import json
+import sys
+import types
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import raddle as rd
+from raddle import bench, cli
+
+MODULES = "flash_qla", "fla", "fla.ops.kda", "fla.ops.gated_delta_rule"
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    stand_ins = {
+        "DELTA_SHAPES": [(2, 3)],
+        "KEY_HEADS": 1,
+        "VALUE_HEADS": 1,
+        "HEAD_SIZE": 16,
+        "normal": lambda *shape: torch.randn(shape).bfloat16(),
+        "race": lambda calls: {name: {"raddle": 1.0, "peer": 2.0}[name] for name in calls},
+        "environment": lambda: dict.fromkeys(["gpu", "torch", "cudnn"]),
+        "_graphed": lambda call: call,
+    }
+    for name, value in stand_ins.items():
+        monkeypatch.setattr(bench, name, value)
+    monkeypatch.setattr(cli, "device", lambda number: None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+
+    def invoke(*suites, peer):
+        for name in MODULES:
+            module = types.ModuleType(name)
+            module.__spec__ = importlib.machinery.ModuleSpec(name, None)
+            module.chunk_gated_delta_rule = module.chunk_kda = module.fused_recurrent_gated_delta_rule = peer
+            monkeypatch.setitem(sys.modules, name, peer and module)
+        words = ["bench", *suites, "--json", str(tmp_path / "out.json")]
+        result = CliRunner().invoke(cli.app, words, env={"COLUMNS": "200"}, catch_exceptions=False)
+        return result, json.loads((tmp_path / "out.json").read_text())["suites"]
+
+    return invoke
+
+
+def right(*, q, k, v, g, beta, initial_state=None, output_final_state, use_qk_l2norm_in_kernel):
+    return rd.ops.gated_delta_rule(q, k, v, g, beta, initial_state, normalize_qk=use_qk_l2norm_in_kernel)
+
+
+def test_the_command_offers_every_suite():
+    assert list(cli.Suite) == list(bench.SUITES)
+
+
+def test_rows_give_the_peers_time_over_ours(run):
+    result, suites = run("delta", "kda", "decode", peer=right)
+    assert result.exit_code == 0, result.output
+    rows = [row for suite in suites.values() for row in suite["cases"]]
+    assert {row["speedup"] for row in rows} == {2}
+    assert all(row["agrees"] for row in rows if row["peer"] != "copy")
+    assert [row["raddle_ms"] for row in suites["decode"]["cases"]] == [0.02, 1, 0.02, 1]  # a graph holds 50 calls
+
+
+def test_a_row_without_its_peer_says_so_and_gives_our_time(run):
+    result, suites = run("kda", "decode", peer=None)
+    assert result.exit_code == 0, result.output
+    assert "FLA is not installed" in result.output
+    assert suites["kda"] == {"cases": [{"case": "2 x 3", "peer": "FLA", "raddle_ms": 1}]}
+    assert [row["peer"] for row in suites["decode"]["cases"] if "speedup" in row] == ["copy"]
+
+
+@pytest.mark.parametrize("factor", [1.1, torch.nan])
+def test_a_final_state_that_differs_fails_the_command(run, factor):
+    def wrong(**arguments):
+        out, state = right(**arguments)
+        return out, state * factor
+
+    result, _ = run("kda", peer=wrong)
+    assert result.exit_code == 1
+    assert "differ from the peer's by more than 2% in kda 2 x 3" in result.output
+
+
+@pytest.mark.gpu
+def test_decode_runs_in_and_out_of_a_graph():
+    rows = bench.measure("decode")["cases"]
+    assert [row["raddle_ms"] > 0 and row.get("agrees", True) for row in rows] == [True] * 4
