@@ -157,7 +157,6 @@ def test_inverse_lower_stays_accurate_for_correlated_keys(device, size, noise):
         ("t[8]", "8 does not index a tile's axis of extent 8"),
         ("t[::2]", "has no step"),
         ("t[4:4]", "not empty"),
-        ("t.cumsum()", "one row or column"),
         ("rd.inverse_lower(t)", "square tile"),
     ],
 )

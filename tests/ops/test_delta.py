@@ -97,11 +97,6 @@ def test_snapshots(device, length):
     assert error(snapshots, [states[max(0, length - s)] for s in range(4)]) < 3.2e-4
 
 
-def test_kda_says_that_it_is_slow():
-    with pytest.warns(rd.PerformanceWarning, match="one by one"):
-        rd.ops.gated_delta_rule(*inputs(17, batch=1, kda=True))
-
-
 @pytest.mark.parametrize("length", [1, 4096])
 @pytest.mark.parametrize("packed", [False, True])
 def test_both_kernels_build(length, packed):

@@ -76,7 +76,7 @@ SHAPES = {
             keep[1](item, i, older)
             prev, older = make(item, i), prev
         """,
-        ["p0>p1", "p0>p1", "p0>p1"],
+        ["p0>p1", "p0>p1"],
     ),
     "fork": (
         """

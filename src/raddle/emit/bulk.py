@@ -5,7 +5,7 @@ from raddle.emit.parameters import Box, Parameter
 from raddle.emit.sync import barrier
 from raddle.emit.writer import Writer, all_of
 from raddle.ir.core import Op
-from raddle.ir.layouts import STAGED_COLUMNS, STAGED_ROWS
+from raddle.ir.layouts import STAGED_COLUMNS, WARP_ROWS
 
 _INSTRUCTIONS = {
     "load": "shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {AT}], [%2];",
@@ -23,10 +23,18 @@ class _Mover:
         self.outer, self.inner = (-1, *window.axes)[-2:][:: -1 if flipped else 1]
         self.axes = (self.inner, *(axis for axis in reversed(range(rank)) if axis != self.inner))
         extents = tuple({self.inner: columns, self.outer: rows}.get(axis, 1) for axis in self.axes)
-        box = Box(self.axes, extents, columns * array.dtype.itemsize * (self.outer >= 0), written=kind == "store")
+        self.starts, self.slid = [w.name(start) for start in window.starts(op)], list[str]()
+        clipped = None
+        for axis, stop in window.stops(op).items() if not op.attrs.get("guarded") else ():
+            clipped, rank = (axis, extent := window.extents[axis] or 1), rank + 1
+            kept, start = w.fresh("kept"), self.starts[axis]
+            end = f"max(0, min({w.name(stop)}, {w.name(array.sizes[axis])}))"
+            w.line(f"const int {kept} = max(0, min({extent}, {end} - {start}));")
+            self.starts[axis], self.slid = f"{extent} - {kept}", [f"{start} + {kept}"]
+        box = Box(self.axes, extents, columns * array.dtype.itemsize * (self.outer >= 0), kind == "store", clipped)
         declared = "const __grid_constant__ TensorMap"
         self.map = w.parameter(Parameter("map", array.index, box=box), declared, f"{array.name}_map")
-        self.starts, self.function = [w.name(start) for start in window.starts(op)], f"tma_{kind}_{rank}d"
+        self.function = f"tma_{kind}_{rank}d"
         text = _INSTRUCTIONS[kind].replace("AT", ", ".join(f"%{3 + i}" for i in range(rank)))
         indices = [f"x{i}" for i in range(rank)]
         operands = ", ".join(f'"r"({x})' for x in indices)
@@ -42,7 +50,7 @@ class _Mover:
             f"add({self.starts[axis]}, {offsets[axis]})" if offsets.get(axis) else self.starts[axis]
             for axis in self.axes
         )
-        return f"{self.function}({address}, {self.map}, {bar}, {', '.join(at)});"
+        return f"{self.function}({address}, {self.map}, {bar}, {', '.join([*at, *self.slid])});"
 
 
 def load(w: Writer, op: Op) -> None:
@@ -74,13 +82,13 @@ def store(w: Writer, op: Op) -> None:
 def _staged(w: Writer, op: Op) -> None:
     """Each warp sends its own rows through its own staging bytes, so it waits for no other."""
     tile, staging, window = op.args[0], op.attrs["staging"], op.attrs["window"]
-    layout, piece_bytes = tile.registers, STAGED_ROWS * STAGED_COLUMNS * 2
+    layout, piece_bytes = tile.registers, WARP_ROWS * STAGED_COLUMNS * 2
     (rows, columns), name = layout.extents(tile.shape), w.name(tile)
     flipped = window.array.storage().inner == window.axes[0]
     order = 1 if flipped == layout.flipped else -1  # -1 if the array's rows run down the threads' matrices
-    mover = _Mover(w, op, "store", flipped, *(STAGED_ROWS, STAGED_COLUMNS)[::order])
+    mover = _Mover(w, op, "store", flipped, *(WARP_ROWS, STAGED_COLUMNS)[::order])
     with w.block(f"EACH(r, {layout.counts(tile.shape)[0] // 2}) EACH(j, {columns // STAGED_COLUMNS})"):
-        w.line(f"const u32 row = r * {layout.down.period} + warp * {STAGED_ROWS};")
+        w.line(f"const u32 row = r * {layout.down.period} + warp * {WARP_ROWS};")
         if layout.down.is_padded(rows):
             w.line(f"if (row >= {rows}) continue;")
         slot = f"j % {staging.slots} * {staging.slot_bytes}"

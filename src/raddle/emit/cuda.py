@@ -28,7 +28,7 @@ def emit(program: Program, watchdog: bool, limited: bool, stamping: Mapping[str,
                 w.line(f"registers_{'grow' if count > program.registers else 'shrink'}<{count}>();")
             for role in roles:
                 mine = f"if (block_warp - {role.first_warp} < {role.warps}{' && elect_one()' * role.solo})"
-                with w.block(mine) if role.fetches else contextlib.nullcontext():
+                with w.block(mine) if role.minor else contextlib.nullcontext():
                     _role(w, role, program.bodies[role])
     if program.cluster > 1:
         w.line("cluster_sync();  // a block must outlive its neighbour's signals")
@@ -100,9 +100,18 @@ def _loop(w: Writer, op: Op) -> None:
         head = f"for (int {index} = {start}; {index} {'<' if step > 0 else '>'} {stop}; {index} += {step})"
     else:
         head = f"while ({w.name(params[0])})"
+    homes = matrix.homes(w, op)
+
+    def move(inwards: bool) -> None:
+        for param, home in homes.items():
+            w.line(matrix.move(w, home, param, inwards))
+
+    move(inwards=True)
     with w.block(f'_Pragma("unroll 1") {head}'):
+        move(inwards=False)
         _block(w, op.body)
-        _assign(w, params, op.body.yields)
+        _assign(w, params, [param if param in homes else x for param, x in zip(params, op.body.yields)])
+    move(inwards=False)
     w.names.update(zip(op.results, map(w.name, params)))
 
 
@@ -137,6 +146,8 @@ _EMITTERS: dict[str, Callable[[Writer, Op], None]] = {
     "transpose": vector.view,
     "slice": vector.part,
     "pad": vector.pad,
+    "cumsum": vector.cumsum,
+    "invert_blocks": matrix.invert_blocks,
     **dict.fromkeys(REDUCTIONS, vector.reduce),
     "load": memory.load,
     "store": lambda w, op: (bulk.store if "staging" in op.attrs else memory.store)(w, op),

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from raddle.emit.writer import Writer
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.edit import flights
-from raddle.ir.layouts import BESIDE_PRODUCT
-from raddle.ir.types import DType, bfloat16, round_up
+from raddle.ir.layouts import BESIDE_PRODUCT, WARP_ROWS
+from raddle.ir.types import HALVES, DType, bfloat16, round_up
 
 
 def _pieces(w: Writer, flight: Value) -> Iterator[tuple[str, int, int, int]]:
@@ -29,6 +29,17 @@ def declare(w: Writer, body: Block) -> None:
         w.flights.update(web)
         w.names.update(dict.fromkeys(web, w.name(web[0])))
         w.line(" ".join(f"SUMS({name}, {columns // 2});" for name, _, _, columns in _pieces(w, web[0])))
+
+
+def homes(w: Writer, loop: Op) -> dict[Value, Value]:
+    """The carried tiles that can stay in the accumulator that makes them. ptxas would copy them out and in again."""
+    found = {}
+    for param, passed in zip(loop.body.params[1:], loop.body.yields) if loop.kind == "for" else ():
+        flight = passed.source.args[0] if passed.kind == "collect" else passed
+        if flight is not passed and flight.kind == "issue" and flight.op in loop.body.ops and flight.source.args[2:]:
+            if sum(w.name(x) == w.name(flight) for x in w.flights) == 1:
+                found[param] = flight
+    return found
 
 
 def move(w: Writer, flight: Value, tile: Value, inwards: bool) -> str:
@@ -123,4 +134,20 @@ def collect(w: Writer, op: Op) -> None:
 
 
 def hold(w: Writer, op: Op) -> None:
-    w.line(f"{_pins(w, op)}hold();")
+    packed = [w.name(tile) for tile in op.args if tile.dtype in HALVES]
+    w.line(_pins(w, op) + (f"hold_packed({', '.join(packed)});" if packed else "hold();"))
+
+
+def invert_blocks(w: Writer, op: Op) -> None:
+    """A thread has three words of the lower triangle of each of its warp's blocks."""
+    (tile,), layout = op.args, op.result.registers
+    source, result, blocks = w.name(tile), w.name(op.result), tile.shape[0] // WARP_ROWS
+    words = ["[2 * r][2 * j]", "[2 * r + 1][2 * j]", "[2 * r + 1][2 * j + 1]"]
+    w.line(f"{w.declaration(op.result)} = {{}};")
+    with w.block(f"EACH(r, {layout.counts(tile.shape)[0] // 2})"):
+        each = f"EACH(j, {blocks}) {{ const bool mine = r * {layout.down.warps} + warp == j;"
+        taking = " ".join(f"x[{i}] = select(mine, {source}{word}, x[{i}]);" for i, word in enumerate(words))
+        giving = " ".join(f"{result}{word} = select(mine, x[{i}], 0u);" for i, word in enumerate(words))
+        w.line(f"u32 x[3] = {{}}; {each} {taking} }}")
+        w.line("invert_block(x, lane);")
+        w.line(f"{each} {giving} }}")

@@ -5,6 +5,7 @@ import math
 from raddle.emit.parameters import Parameter
 from raddle.emit.writer import Writer, all_of, c_literal, c_type
 from raddle.ir.core import Op, Value
+from raddle.ir.layouts import WARP_ROWS
 from raddle.ir.types import HALVES, QUARTERS, DType, cdiv
 
 _STORED_AS = {
@@ -179,10 +180,30 @@ def _runs_in(source: Value, tile: Value) -> _Runs:
     return _Runs(tile, 0 if source.scratch.flipped else len(tile.shape) - 1, source.scratch.origin[1])
 
 
+def _in_matrices(home: Value, tile: Value) -> bool:
+    """Whether each warp can move its part of the tile 16 x 16 elements at a time."""
+    if tile.dtype not in HALVES or not tile.registers.is_accumulator:
+        return False
+    down, across = tile.registers.extents(tile.shape)
+    return down % tile.registers.down.period == across % 16 == home.scratch.origin[1] % 8 == 0
+
+
+def _matrices(w: Writer, function: str, home: Value, tile: Value) -> str:
+    layout, name = tile.registers, w.name(tile)
+    turned, (down, across) = layout.flipped != home.scratch.flipped, layout.counts(tile.shape)
+    row = f"r * {layout.down.period} + warp * {WARP_ROWS} + {'lane / 8 % 2 * 8' if turned else 'lane % 16'}"
+    column = f"16 * j + lane / 16 * 8{' + lane % 8' * turned}"
+    address = w.in_panels(home, None, [row, column][:: -1 if layout.flipped else 1])
+    call = f"{function}<{int(turned)}>({address}, {name}[2 * r] + 2 * j, {name}[2 * r + 1] + 2 * j);"
+    return f"EACH(j, {across // 4}) EACH(r, {down // 2}) {call}"
+
+
 def read(w: Writer, op: Op) -> None:
     (source,), tile = op.args, op.result
     runs = _runs_in(source, tile)
-    if runs.width > 1:
+    if _in_matrices(source, tile):
+        w.line(f"{w.declaration(tile)}; {_matrices(w, 'read_matrices', source, tile)}")
+    elif runs.width > 1:
         w.line(f"{w.declaration(tile)};")
         reference = w.in_panels(source, runs.declared, w.coordinates(tile, "r", runs.column))
         runs.load(w, tile, reference, w.inside(tile, "r", runs.column))
@@ -198,7 +219,9 @@ def read(w: Writer, op: Op) -> None:
 def write(w: Writer, op: Op) -> None:
     target, tile = op.args
     runs = _runs_in(target, tile)
-    if runs.width > 1:
+    if _in_matrices(target, tile):
+        w.line(_matrices(w, "write_matrices", target, tile))
+    elif runs.width > 1:
         reference = w.in_panels(target, runs.declared, w.coordinates(tile, "r", runs.column))
         runs.store(w, tile, reference, w.inside(tile, "r", runs.column))
     else:

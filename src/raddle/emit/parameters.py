@@ -11,12 +11,17 @@ STAMP_LANES, STAMPS = 16, 8192  # the stamps of each lane; a stamp is a number a
 
 @dataclass(frozen=True)
 class Box:
-    """How the copy engine sees an array: its axes, innermost first, and how much of each it moves at a time."""
+    """How the copy engine sees an array: its axes, innermost first, and how much of each it moves at a time.
+
+    It clips only at the end of an axis. So a clipped axis is as long as the window, and starts that far before the
+    array; a last axis with the same stride slides its end to the `stop`.
+    """
 
     axes: tuple[int, ...]
     extents: tuple[int, ...]
     swizzle: int
     written: bool
+    clipped: tuple[int, int] | None = None  # an axis that has a `stop`, and the window's extent along it
 
 
 @dataclass(frozen=True)

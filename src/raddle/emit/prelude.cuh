@@ -14,6 +14,7 @@ template <typename T, int N> struct __align__(sizeof(T) * N) Vector { T at[N]; }
 
 // Arithmetic. Integers wrap, division floors, and maximum and minimum pass NaN on.
 INLINE int add(int a, int b) { return (u32)a + (u32)b; }
+INLINE float add(float a, float b) { return a + b; }
 INLINE int sub(int a, int b) { return (u32)a - (u32)b; }
 INLINE int mul(int a, int b) { return (u32)a * (u32)b; }
 INLINE int floor_div(int a, int b) {
@@ -42,6 +43,11 @@ struct float16 {
   static INLINE u32 pack(float lo, float hi) { u32 r; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(hi), "f"(lo)); return r; }
   static INLINE float unpack(u32 pair, int hi) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"((u16)(pair >> 16 * hi))); return r; }
 };
+INLINE u32 select_pair(bool lo, bool hi, u32 a, u32 b) {
+  u32 r;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"((lo ? 0x10 : 0x54) | (hi ? 0x3200 : 0x7600)));
+  return r;
+}
 // An 8-bit float as it is stored. In registers it is a float that has been rounded.
 #define QUARTER(NAME, FORMAT) struct NAME { \
   u8 bits; \
@@ -62,12 +68,31 @@ template <int RUN, int LANES, int LANE_STRIDE, int REPEAT, int WARPS, int WARP_S
     return (int)(warp / WARP_STRIDE % WARPS * (RUN * LANES * REPEAT) + lane / LANE_STRIDE % LANES * RUN) + step(i);
   }
 };
+// Running sums along an axis that lies within a warp.
+template <int RUN, int LANES, int STRIDE, typename T, int N> INLINE void scan(T (&x)[N], u32 lane) {
+  const int place = lane / STRIDE % LANES;
+  T before = 0;
+  EACH(j, N / RUN) {
+    T* const run = x + j * RUN;
+    EACH(i, RUN - 1) run[i + 1] = add(run[i], run[i + 1]);
+    T total = run[RUN - 1];
+    EACH(level, 5) if (1 << level < LANES) {
+      const T earlier = __shfl_up_sync(~0u, total, STRIDE << level);
+      total = select(place >= 1 << level, add(earlier, total), total);
+    }
+    total = j ? add(before, total) : total;
+    const T start = select(place > 0, __shfl_up_sync(~0u, total, STRIDE), before);
+    EACH(i, RUN) run[i] = i < RUN - 1 ? add(start, run[i]) : total;
+    before = __shfl_sync(~0u, total, lane + (LANES - 1 - place) * STRIDE);
+  }
+}
 // An element of a tile in the scratchpad: panels of ROWS x WIDTH elements of SIZE bytes, swizzled by MASK.
 template <int ROWS, int WIDTH, int SIZE, int MASK> struct Panels {
-  template <typename T> static INLINE T& at(u32 tile, u32 row, u32 column) {
+  static INLINE u32 address(u32 tile, u32 row, u32 column) {
     const u32 start = row * (WIDTH * SIZE), inside = column % WIDTH * SIZE ^ (start >> 3 & MASK);
-    return *(T*)__cvta_shared_to_generic(tile + column / WIDTH * (ROWS * WIDTH * SIZE) + start + inside);
+    return tile + column / WIDTH * (ROWS * WIDTH * SIZE) + start + inside;
   }
+  template <typename T> static INLINE T& at(u32 tile, u32 row, u32 column) { return *(T*)__cvta_shared_to_generic(address(tile, row, column)); }
 };
 
 INLINE u32 scratchpad_base() {
@@ -125,21 +150,36 @@ INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.clust
 INLINE void hold() {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 1; AGAIN: @p nanosleep.u32 0; @p bra.uni AGAIN;}" ::"r"(gridDim.z) : "memory");
 }
+// The same, and it uses these tiles. ptxas would put off making them, and keep their wider operands in the meantime.
+template <int R, int C> INLINE void use(const u32 (&x)[R][C]) { EACH(r, R) EACH(c, C) asm volatile("nanosleep.u32 %0;" ::"r"(x[r][c])); }
+template <typename... Tiles> INLINE void hold_packed(const Tiles&... tiles) {
+  while (__builtin_expect(gridDim.z != 1, 0)) (use(tiles), ...);
+}
 
 // Between a thread's ordinary accesses to the scratchpad and the matrix unit's or the copy engine's.
 INLINE void async_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 template <int PENDING> INLINE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+// Four 8 x 8 matrices of a warp, two words from each of a thread's two rows. Each lane points at one row in the scratchpad.
+#define MATRICES(TURNED, TRANS) \
+  template <> INLINE void read_matrices<TURNED>(u32 at, u32* upper, u32* lower) { \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" TRANS ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(upper[0]), "=r"(lower[0]), "=r"(upper[1]), "=r"(lower[1]) : "r"(at) : "memory"); \
+  } \
+  template <> INLINE void write_matrices<TURNED>(u32 at, const u32* upper, const u32* lower) { \
+    asm volatile("stmatrix.sync.aligned.m8n8.x4" TRANS ".shared.b16 [%4], {%0, %1, %2, %3};" \
+                 ::"r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(at) : "memory"); \
+  }
+template <bool TURNED> INLINE void read_matrices(u32 at, u32* upper, u32* lower);
+template <bool TURNED> INLINE void write_matrices(u32 at, const u32* upper, const u32* lower);
+MATRICES(false, "")
+MATRICES(true, ".trans")
 // A warp's 16 rows of 64 packed columns, into 2 KiB under the 128-byte swizzle.
 INLINE void stage_rows(u32 slot, u32 lane, const u32* upper, const u32* lower) {
-  EACH(j, 4) asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                          ::"r"(slot + lane % 16 * 128 + ((2 * j + lane / 16) ^ lane % 8) * 16),
-                          "r"(upper[2 * j]), "r"(lower[2 * j]), "r"(upper[2 * j + 1]), "r"(lower[2 * j + 1]) : "memory");
+  EACH(j, 4) write_matrices<false>(slot + lane % 16 * 128 + ((2 * j + lane / 16) ^ lane % 8) * 16, upper + 2 * j, lower + 2 * j);
 }
 // The same turned over: 64 rows of 16, under the 32-byte swizzle.
 INLINE void stage_columns(u32 slot, u32 lane, const u32* upper, const u32* lower) {
-  EACH(j, 4) asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-                          ::"r"(slot + (16 * j + lane / 16 * 8 + lane % 8) * 32 + (lane / 8 ^ lane / 4) % 2 * 16),
-                          "r"(upper[2 * j]), "r"(lower[2 * j]), "r"(upper[2 * j + 1]), "r"(lower[2 * j + 1]) : "memory");
+  EACH(j, 4) write_matrices<true>(slot + (16 * j + lane / 16 * 8 + lane % 8) * 32 + (lane / 8 ^ lane / 4) % 2 * 16, upper + 2 * j, lower + 2 * j);
 }
 
 // An operand whose rows have ROW bytes. PANEL leads to its next panel, where it is contracted along its rows.
@@ -151,6 +191,33 @@ INLINE u64 stepped(u64 desc, u32 bytes) { return (desc & 0xffffffff00000000ull) 
 INLINE void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> INLINE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+// Two separate products of 8 x 8 matrices of float16, each a word in every lane: a0 b0 and a1 b1.
+INLINE void small_products(u32& a0, u32& a1, u32 b0, u32 b1) {
+  asm volatile("{.reg .b32 t0, t1; movmatrix.sync.aligned.m8n8.trans.b16 t0, %2; movmatrix.sync.aligned.m8n8.trans.b16 t1, %3;"
+               "mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%0, %4, %4, %1}, {t0, t1}, {%4, %4};}"
+               : "+r"(a0), "+r"(a1) : "r"(b0), "r"(b1), "r"(0));
+}
+// The inverse of the identity less what is below the diagonal of a 16 x 16 block, by the substitution of passes/expand.py.
+// The words are its upper left, lower left and lower right quarters.
+INLINE void invert_block(u32 (&x)[3], u32 lane) {
+  const u32 row = lane / 4, column = lane % 4 * 2;
+  const u32 below = (column < row ? 0xffff : 0) | (column + 1 < row ? 0xffff0000 : 0), first = x[0] & below, second = x[2] & below;
+  const u32 identity = row == column ? 0x3c00 : row == column + 1 ? 0x3c000000 : 0;
+  x[0] = identity | ((row ^ column) < 2 ? first : 0);
+  x[2] = identity | ((row ^ column) < 2 ? second : 0);
+  EACH(level, 2) {
+    u32 a = x[0], b = x[2];
+    small_products(a, b, first, second);
+    small_products(a, b, x[0], x[2]);
+    const bool quarter = column < row && (row ^ column) >> (level + 1) == 1;
+    x[0] = select(quarter, a, x[0]);
+    x[2] = select(quarter, b, x[2]);
+  }
+  u32 corner = x[2], unused = 0;
+  small_products(corner, unused, x[1], 0);
+  small_products(corner, unused, x[0], 0);
+  x[1] = corner;
+}
 // Keeps the C++ compiler from moving the making or the use of a tile across this point.
 INLINE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 INLINE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }

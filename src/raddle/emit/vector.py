@@ -3,7 +3,7 @@
 from raddle.emit.writer import Writer, all_of, c_literal, c_type
 from raddle.ir.core import Op
 from raddle.ir.ops import REDUCTIONS, identity_of
-from raddle.ir.types import FLOATS, QUARTERS, DType, boolean, int8, uint8
+from raddle.ir.types import FLOATS, HALVES, QUARTERS, DType, boolean, int8, uint8
 
 _SPELLINGS = {
     "add": "{0} + {1}",
@@ -69,6 +69,9 @@ def elementwise(w: Writer, op: Op) -> None:
     def element(r: str, c: str) -> str:
         return spelling.format(*(_against_coordinates(w, op, r, c) or (w.element(arg, r, c) for arg in op.args)))
 
+    if op.kind == "where" and _picks_pairs(op):
+        _pick_pairs(w, op)
+        return
     if not op.attrs.get("skip_ones"):
         w.define(op.result, element)
         return
@@ -77,6 +80,22 @@ def elementwise(w: Writer, op: Op) -> None:
     differs = " | ".join(f"({w.element(factors, str(r), '0')} != 1.f)" for r in range(rows))
     w.line(f"{w.declaration(op.result)}; assign({w.name(op.result)}, {w.name(tile)});")
     w.line(f"if (__any_sync(~0u, {differs})) {{ {w.filling(op.result, element)} }}")
+
+
+def _picks_pairs(op: Op) -> bool:
+    tile = op.result
+    paired = tile.shape and tile.dtype in HALVES and tile.registers.counts(tile.shape)[1] % 2 == 0
+    return bool(paired) and all(arg.shape in ((), tile.shape) for arg in op.args[1:])
+
+
+def _pick_pairs(w: Writer, op: Op) -> None:
+    """Chooses between 16-bit tiles without unpacking them."""
+    tile, (condition, *sides) = op.result, op.args
+    down, across = tile.registers.counts(tile.shape)
+    firsts = [w.element(condition, "r", c) for c in ("(2 * c)", "(2 * c + 1)")]
+    pairs = [f"{w.name(x)}[r][c]" if x.shape else f"{x.dtype}::pack({w.name(x)}, {w.name(x)})" for x in sides]
+    picked = f"{w.name(tile)}[r][c] = select_pair({', '.join(firsts + pairs)});"
+    w.line(f"{w.declaration(tile)}; EACH(c, {across // 2}) EACH(r, {down}) {picked}")
 
 
 def _against_coordinates(w: Writer, op: Op, r: str, c: str) -> list[str] | None:
@@ -167,3 +186,17 @@ def reduce(w: Writer, op: Op) -> None:
             other = f"__shfl_xor_sync(~0u, part[0], {spread.lane_stride << level})"
             w.line(f"part[0] = {combine.format('part[0]', other)};")
         w.line(f"{w.name(result)}{'[j][0]' if across else '[0][j]'} = part[0];")
+
+
+def cumsum(w: Writer, op: Op) -> None:
+    (tile,), axis = op.args, op.attrs["axis"]
+    layout, spread = tile.registers, tile.registers.spread(tile.shape, axis)
+    across = layout.goes_across(tile.shape, axis)
+    kept, count = layout.counts(tile.shape)[:: 1 if across else -1]
+    at = "[j][i]" if across else "[i][j]"
+    w.line(f"{w.declaration(op.result)};")
+    with w.block(f"EACH(j, {kept})"):
+        w.line(f"{c_type(tile.dtype)} line[{count}]; EACH(i, {count}) line[i] = {w.name(tile)}{at};")
+        if tile.shape[axis] > 1:
+            w.line(f"scan<{spread.run}, {spread.lanes}, {spread.lane_stride}>(line, lane);")
+        w.line(f"EACH(i, {count}) {w.name(op.result)}{at} = line[i];")

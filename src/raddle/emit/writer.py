@@ -162,14 +162,14 @@ class Writer:
         padded = (value.registers.spread(shape, axis).is_padded(extent) for axis, extent in enumerate(shape))
         return [f"{at} < {extent}" for at, extent, pad in zip(self.coordinates(value, r, c), shape, padded) if pad]
 
-    def in_panels(self, tile: Value, declared: str, coordinates: list[str]) -> str:
-        """A reference to the bytes at these coordinates of a tile in the scratchpad."""
+    def in_panels(self, tile: Value, declared: str | None, coordinates: list[str]) -> str:
+        """A reference to the bytes at these coordinates of a tile in the scratchpad; with no type, their address."""
         layout: Scratch = tile.scratch
         mask = layout.row_bytes - 16 if layout.swizzled else 0
         panels = self.alias("Tile", "Panels", layout.rows, layout.width, layout.itemsize, mask)
         row, column = ["0", *coordinates][-2:][:: -1 if layout.flipped else 1]
         row, column = (f"{at} + {start}" if start else at for at, start in zip((row, column), layout.origin))
-        return f"{panels}::at<{declared}>({self.name(tile)}, {row}, {column})"
+        return f"{panels}::{f'at<{declared}>' if declared else 'address'}({self.name(tile)}, {row}, {column})"
 
 
 def all_of(conditions: list[str]) -> str:

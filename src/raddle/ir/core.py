@@ -147,6 +147,11 @@ class Role:
         """Of 4 warps, or a part of one."""
         return max(1, self.warps // 4)
 
+    @property
+    def minor(self) -> bool:
+        """Whether it is one of those that share the last warp group, and its count of registers."""
+        return self.warps < 4
+
     def waiting(self, op: Op) -> str:
         """Says where this role is stuck."""
         if "channel" not in op.attrs:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from raddle.ir.types import Shape, cdiv, round_up
 
 BESIDE_PRODUCT = 32  # registers that ptxas needs beside the accumulator of one instruction
-STAGED_ROWS, STAGED_COLUMNS = 16, 64  # the piece of an accumulator that one warp hands to the copy engine at a time
+WARP_ROWS = 16  # neighbouring rows of an accumulator that one warp holds
+STAGED_COLUMNS = 64  # of those, that it hands to the copy engine at a time
 
 
 @dataclass(frozen=True)

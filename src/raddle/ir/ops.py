@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from raddle.ir.core import Op, Value
+from raddle.ir.layouts import WARP_ROWS
 from raddle.ir.types import FLOATS, INTEGERS, QUARTERS, Data, DType, Shape, boolean, float32, int32
 
 Unit = Literal["none", "vector", "special", "matrix", "memory", "sync"]
@@ -71,6 +72,14 @@ def _inverse_lower(op: Op, x: Data) -> Data:
     return inverse
 
 
+def _invert_blocks(op: Op, x: Data) -> Data:
+    inverse = np.zeros(x.shape)
+    for start in range(0, len(x), WARP_ROWS):
+        block = (slice(start, start + WARP_ROWS),) * 2
+        inverse[block] = _inverse_lower(op, -x[block])
+    return inverse
+
+
 def _dot(op: Op, a: Data, b: Data, onto: Data | float = 0.0) -> Data:
     product: Data = a.astype(float32) @ b.astype(float32) + onto
     return product
@@ -120,6 +129,7 @@ KINDS: dict[str, Kind] = {
     "min": Kind("vector", _reduction(np.minimum)),
     "cumsum": Kind("vector", lambda op, x: x.cumsum(op.attrs["axis"], x.dtype)),
     "inverse_lower": Kind("vector", _inverse_lower),
+    "invert_blocks": Kind("vector", _invert_blocks),  # of one warp's rows each, on the diagonal of identity less tile
     "dot": Kind("matrix", _dot),  # a, b, [accumulator]
     # Arrays and control flow.
     "load": Kind("memory"),  # indices -> tile

@@ -1,28 +1,35 @@
 import itertools
 import numbers
-import warnings
 from typing import Any
 
-from raddle.errors import PerformanceWarning
-from raddle.ir.types import HALVES, Shape, float32, int32, round_up
-from raddle.kernels.delta import Form, chunked, recurrent
+from raddle.ir.types import HALVES, Shape, bfloat16, cdiv, float32, int32, round_up
+from raddle.kernels.delta.chunked import PIECES, chain, chunked, find_erasures, inverse_norms, summarise
+from raddle.kernels.delta.head import Form
+from raddle.kernels.delta.prepare import prepare
+from raddle.kernels.delta.recurrent import recurrent
+from raddle.machines import machine
 from raddle.ops.operation import Recipe, checked_scale, operation
-from raddle.runtime.arguments import View
+from raddle.runtime.arguments import View, is_capturing
 
 _HEAD_SIZES = range(16, 257)
 _SHORT = 16  # tokens a sequence, up to which chunks do not pay
+_SEGMENT, _MOST_SEGMENTS = 512, 32  # tokens below which a segment does not pay for its summary
 
 
-def _check_offsets(inputs: Any) -> None:
-    """Their contents differ from call to call, so each call reads them."""
-    v, offsets = inputs[2], inputs[6]
-    if offsets is not None:
-        ends = offsets.tolist()
-        if ends[0] != 0 or ends[-1] != v.shape[1] or any(a > b for a, b in itertools.pairwise(ends)):
-            shown = ends if len(ends) <= 8 else f"{len(ends)} from {ends[0]} to {ends[-1]}"
-            raise ValueError(
-                f"offsets must rise from 0 to the {v.shape[1]} tokens and never fall, but they are {shown}"
-            )
+def _check_indices(inputs: Any) -> None:
+    """They differ from call to call, so each call reads them; but nothing can be read while a graph is captured."""
+    v, state, offsets, slots = inputs[2], inputs[5], inputs[6], inputs[9]
+    if (offsets is None and slots is None) or is_capturing(v):
+        return
+    ends = [0, v.shape[1]] if offsets is None else offsets.tolist()
+    if ends[0] != 0 or ends[-1] != v.shape[1] or any(a > b for a, b in itertools.pairwise(ends)):
+        shown = ends if len(ends) <= 8 else f"{len(ends)} from {ends[0]} to {ends[-1]}"
+        raise ValueError(f"offsets must rise from 0 to the {v.shape[1]} tokens and never fall, but they are {shown}")
+    used = [] if slots is None else sorted(slot for slot in slots.tolist() if slot >= 0)
+    if used and used[-1] >= state.shape[0]:
+        raise ValueError(f"slots has {used[-1]}, but the state has only {state.shape[0]}")
+    if twice := [a for a, b in itertools.pairwise(used) if a == b]:
+        raise ValueError(f"slots has {twice[0]} twice, and two sequences cannot update one state")
 
 
 def _expect(name: str, x: View | None, *shapes: Shape) -> None:
@@ -32,7 +39,7 @@ def _expect(name: str, x: View | None, *shapes: Shape) -> None:
         raise TypeError(f"{name} must be float32, bfloat16 or float16, not {x.dtype}")
 
 
-@operation(arrays=9, check=_check_offsets)
+@operation(arrays=10, check=_check_indices)
 def gated_delta_rule(
     recipe: Recipe,
     q: View,
@@ -44,6 +51,7 @@ def gated_delta_rule(
     offsets: View | None = None,
     a_log: View | None = None,
     dt_bias: View | None = None,
+    slots: View | None = None,
     *,
     scale: float | None = None,
     heads: str = "grouped",
@@ -75,7 +83,11 @@ def gated_delta_rule(
     state_shape = (sequences, value_heads, *(keys, values)[:: -1 if state_v_first else 1])
     _expect("g", g, v.shape[:3], (*v.shape[:3], keys))
     _expect("beta", beta, v.shape[:3])
-    _expect("state", state, state_shape)
+    if slots is not None and (state is None or slots.shape != (sequences,) or slots.dtype != int32):
+        raise ValueError(f"slots must be an int32 array with an index into the state for each of {sequences} sequences")
+    _expect("state", state, state_shape if slots is None or state is None else (*state.shape[:1], *state_shape[1:]))
+    if slots is not None and state is not None and state.overlaps_itself:
+        raise ValueError("a state that is updated in place cannot overlap itself, as an expanded array does")
     _expect("a_log", a_log, (value_heads,))
     _expect("dt_bias", dt_bias, g.shape[2:])
     if dt_bias is not None and a_log is None and lower_bound is None:
@@ -90,14 +102,39 @@ def gated_delta_rule(
         raise ValueError(f"snapshots must be a count, not {snapshots!r}")
 
     form = Form(heads == "tiled", bool(state_v_first), bool(normalize_qk), int(beta_sigmoid), lower_bound)
-    results = recipe.empty(v.shape, v.dtype), recipe.empty(state_shape, float32)
-    arguments = (q, k, v, g, beta, state, offsets, a_log, dt_bias, *results, checked_scale(scale, keys))
-    long = batch * length > _SHORT * sequences and v.dtype in HALVES and not snapshots
-    if long and len(g.shape) == 3:
-        recipe.launch(chunked, *arguments, form=form, BV=min(round_up(values, 64), 128 if keys <= 128 else 64))
+    results = recipe.empty(v.shape, v.dtype), state if state and slots else recipe.empty(state_shape, float32)
+    inputs, scale = (q, k, v, g, beta, offsets, a_log, dt_bias), checked_scale(scale, keys)
+    if batch * length > _SHORT * sequences and v.dtype in HALVES and not snapshots:
+        _in_chunks(recipe, form, sequences, inputs, (state, slots), (*results, scale))
         return results
-    if long:
-        warnings.warn("with a gate for each key channel, tokens are taken one by one", PerformanceWarning, stacklevel=5)
     history = [recipe.empty((snapshots, *state_shape), float32)] if snapshots else []
-    recipe.launch(recurrent, *arguments, *history or [None], form=form)
+    recipe.launch(recurrent, *inputs, state, slots, *history or [None], *results, scale, form=form)
     return (*results, *history)
+
+
+def _in_chunks(recipe: Recipe, form: Form, sequences: int, inputs: Any, initial: Any, outputs: Any) -> None:
+    q, k, v, g, _, offsets = inputs[:6]
+    (batch, length, heads, values), keys = v.shape, k.shape[3]
+    C, BV = 32 if g.shape[3:] > (128,) else 64, min(round_up(values, 64), 128 if keys <= 128 else 64)
+    norms, prepared = list[Any]([None] * 2), list[Any]([None] * 3)
+    if g.shape[3:]:
+        each = (batch * cdiv(length, C) if offsets is None else length // C + sequences, heads)
+        prepared = [recipe.empty((*each, *shape), v.dtype) for shape in [(3, C, keys), (2, C, C)]]
+        prepared.append(recipe.empty((*each, keys), float32))
+        recipe.launch(prepare, *inputs, *prepared, form=form, C=C)
+    elif form.normalize:
+        norms = [recipe.empty(x.shape[:3], float32) for x in (q, k)]
+        for x, found in zip((q, k), norms):
+            recipe.launch(inverse_norms, x, found)
+    spare = machine("h100").multiprocessors // max(1, sequences * heads * cdiv(values, BV))
+    segments, starts = min(spare, batch * length // (sequences * _SEGMENT), _MOST_SEGMENTS), None
+    if segments > 1:
+        erasures = recipe.empty((sequences, (segments - 1) * PIECES, heads), int32)
+        parts = [recipe.empty((*erasures.shape, values + keys, keys), bfloat16) for _ in range(2)]
+        starts = recipe.empty((sequences, segments, heads, values, keys), float32)
+        recipe.launch(find_erasures, v, g, *inputs[5:], erasures, form=form, C=C)
+        recipe.launch(summarise, *inputs[1:], norms[1], *prepared, erasures, *parts, form=form, BV=BV, C=C)
+        recipe.launch(chain, *initial, *parts, starts, form=form)
+    elif spare > 1:
+        BV = 64
+    recipe.launch(chunked, *inputs, *norms, *prepared, *initial, starts, *outputs, form=form, BV=BV, C=C)

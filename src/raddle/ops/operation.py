@@ -85,17 +85,16 @@ class Operation:
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         """Torch checks its tensors against a guess in a fraction of the time that their fingerprint takes."""
+        if len(arguments) < self._arrays:
+            arguments += tuple([options.pop(name, None) for name in self._names[len(arguments) :]])
         inputs, rest = arguments[: self._arrays], (*arguments[self._arrays :], *options.items())
-        for fits, address, expected, run in self._recent if len(inputs) == self._arrays else ():
+        for fits, address, expected, run in self._recent:
             try:
                 same = fits(*inputs) and rest == expected
             except (RuntimeError, ValueError):  # an array in place of an option, which is refused below
                 break
             if same and math.gcd(16, *(pointers := [*map(address, inputs)])) == 16:
                 return run(inputs, pointers)
-        if len(inputs) < self._arrays:
-            bound = self._bound(arguments, options)
-            return self(*bound.args, **bound.kwargs)
         key, pointers = fingerprint(inputs)
         try:
             prepared = self._prepared[*key, rest]
@@ -116,10 +115,8 @@ class Operation:
         if gpu is None:
             return run, []
         guess: list[Guess] = []
-        if all(view and view.library == "torch" and view.pointer % 16 == 0 for view in recipe.views[: self._arrays]):
-            torch = sys.modules["torch"]
-            guards = torch._C._dynamo.guards.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            guess.append((guards.check, torch.Tensor.data_ptr, rest, run))
+        if all(view.library == "torch" and view.pointer % 16 == 0 for view in recipe.views[: self._arrays] if view):
+            guess.append((*_guards(inputs), rest, run))
         if len(self._prepared) >= MAX_REMEMBERED:
             self._prepared.clear()
         return self._prepared.setdefault((*key, rest), (run, guess))
@@ -129,13 +126,9 @@ class Operation:
         kernel, given, constants = self._recipe(arguments, options)[0].launches[-1]
         return kernel.compile(*given, **constants | {"machine": machine} | ({"schedule": schedule} if schedule else {}))
 
-    def _bound(self, arguments: Sequence[Any], options: dict[str, Any]) -> inspect.BoundArguments:
-        bound = self.__signature__.bind(*arguments, **options)
-        bound.apply_defaults()
-        return bound
-
     def _recipe(self, arguments: Sequence[Any], options: dict[str, Any]) -> tuple[Recipe, Any]:
-        bound, views = self._bound(arguments, options), list[Any]()
+        bound, views = self.__signature__.bind(*arguments, **options), list[Any]()
+        bound.apply_defaults()
         for name, x in zip(self._names, bound.args):
             if isinstance(view := describe(name, x), View):
                 views.append(replace(view))
@@ -145,6 +138,18 @@ class Operation:
                 raise TypeError(f"{name} must be an array, not {type(x).__name__}")
         recipe = Recipe(views)
         return recipe, self._function(recipe, *views, *bound.args[self._arrays :], **bound.kwargs)
+
+
+def _guards(inputs: Sequence[Any]) -> tuple[Callable[..., bool], Callable[[Any], int]]:
+    torch, absent = sys.modules["torch"], [x is None for x in inputs]
+    present = [x for x in inputs if x is not None]
+    check = torch._C._dynamo.guards.TensorGuards(*present, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    if not any(absent):
+        return check, torch.Tensor.data_ptr
+    return (
+        lambda *given: [x is None for x in given] == absent and check(*[x for x in given if x is not None]),
+        lambda x: 0 if x is None else x.data_ptr(),
+    )
 
 
 def _checking(check: Check, run: Run, inputs: Sequence[Any], pointers: list[int]) -> Any:
@@ -162,13 +167,11 @@ def _runner(recipe: Recipe, count: int, results: Any, gpu: int | None) -> Run:
     """The first `count` of the recipe's views are the inputs."""
     views, like = recipe.views, recipe.views[0]
     allocators = [_allocator(view, like) for view in views[count:]]
-    returned = operator.itemgetter(
-        *(views.index(x) - count for x in (results if isinstance(results, tuple) else [results]))
-    )
+    returned = operator.itemgetter(*map(views.index, results if isinstance(results, tuple) else [results]))
 
     def simulate(inputs: Sequence[Any], pointers: list[int]) -> Any:
-        made = [allocate() for allocate in allocators]
-        arrays = dict(zip(views, [*inputs, *made]))
+        made = [*inputs, *(allocate() for allocate in allocators)]
+        arrays = dict(zip(views, made))
         for kernel, given, constants in recipe.launches:
             kernel(*(arrays[x] if isinstance(x, View) else x for x in given), **constants)
         return returned(made)
@@ -190,7 +193,7 @@ def _runner(recipe: Recipe, count: int, results: Any, gpu: int | None) -> Run:
         if not target.is_current():
             with target.current():
                 return run(inputs, pointers)
-        made = []
+        made = [*inputs]
         for allocate in allocators:
             made.append(array := allocate())
             pointers.append(address(array))

@@ -85,9 +85,13 @@ def _attempts(wanted: Schedule) -> Iterator[tuple[Schedule, list[str]]]:
 
 
 def _best_partition(simple: Program, wanted: Schedule, machine: Machine) -> Candidate:
-    """Tries splitting off each set of parts, unless the schedule names roles. Spills count before time."""
+    """Tries splitting off each set of parts, unless the schedule names roles. Spills count before time.
+
+    The vectors take a warp that would be idle, so they are always split off.
+    """
     names = [] if wanted.roles else list(parts(simple))
-    extra = [list(split) for count in range(len(names) + 1) for split in itertools.combinations(names, count)]
+    free, costly = [name for name in names if name == "vectors"], [name for name in names if name != "vectors"]
+    extra = [[*free, *split] for count in range(len(costly) + 1) for split in itertools.combinations(costly, count)]
     errors, best, best_score = [], None, (float("inf"), 0.0)
     for split in extra if names else [[name for name in PARTS if name in wanted.roles]]:
         try:
@@ -108,8 +112,9 @@ def _best_partition(simple: Program, wanted: Schedule, machine: Machine) -> Cand
 def _sized(simple: Program, split: list[str], wanted: Schedule, machine: Machine) -> tuple[float, Candidate]:
     """Placed, with warp groups added to a role while it needs more registers than it can have: by what factor."""
     options = {name: group_counts(ops) for name, ops in assignment(simple, split).items()}
-    if sum(counts[0] for counts in options.values()) > MOST_WARPS // WARP_GROUP // 2:
+    if sum(counts[0] for name, counts in options.items() if name != "vectors") > MOST_WARPS // WARP_GROUP // 2:
         options = {name: counts if name == "math" else sorted({1, *counts}) for name, counts in options.items()}
+    options |= {name: [1] for name in options if name == "vectors"}
     options |= {name: [count] for name, count in wanted.roles.items()}
     tried: list[tuple[float, Role, int, Program, Schedule]] = []
     while True:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from raddle.errors import CompileError
 from raddle.ir.core import Block, Buffer, Channel, Program, Role, Value
 from raddle.ir.edit import carried
-from raddle.ir.layouts import STAGED_COLUMNS, STAGED_ROWS
+from raddle.ir.layouts import STAGED_COLUMNS, WARP_ROWS
 from raddle.ir.types import cdiv, round_up
 from raddle.machines import Machine
 from raddle.passes.channels import add_buffer
@@ -63,7 +63,7 @@ def allocate(program: Program, schedule: Schedule, machine: Machine) -> None:
 def _staging(program: Program, role: Role, schedule: Schedule) -> Tenant | None:
     if not (stores := [op for op in program.find("store") if op.attrs["bulk"] and op.role is role]):
         return None
-    buffer = add_buffer(program, "staging", role.warps * STAGED_ROWS * STAGED_COLUMNS * 2, 1024)
+    buffer = add_buffer(program, "staging", role.warps * WARP_ROWS * STAGED_COLUMNS * 2, 1024)
     # A warp uses its slots in turn and starts each store at the first, so two need an even number of pieces.
     most = 1 if any(op.args[0].registers.extents(op.args[0].shape)[1] % (2 * STAGED_COLUMNS) for op in stores) else 2
     buffer.slots = most if schedule.staging is None else min(most, schedule.staging)
@@ -118,6 +118,10 @@ def _wanted_depth(channel: Channel, machine: Machine) -> int:
     if channel.consumers == [channel.producer]:
         return channel.least_depth
     ahead = cdiv(machine.load_latency, channel.step_cycles) if channel.producer.fetches and channel.step_cycles else 1
+    if channel.step_cycles:
+        ahead += len(channel.consumers) - 1  # they may be a step apart
+    if channel.producer.minor and not channel.producer.fetches:  # it feeds the first of them and the last
+        ahead += 2
     return max(channel.least_depth + 1, min(channel.least_depth + ahead, _DEEPEST))
 
 
@@ -140,15 +144,16 @@ def _sacrifices(
                 buffer.slots = slots
                 yield note
 
-    looped = [channel for channel in free if channel.step_cycles]
+    tiny = [channel for channel in free if channel.bytes <= 2 * _SMALL * channel.depth]
+    looped = [channel for channel in free if channel.step_cycles and channel not in tiny]
     yield from shrink(looped, 2)
     yield from shrink_staging(1, "the second staging slot for stores")
-    yield from shrink([channel for channel in free if channel not in looped], 0)
+    yield from shrink([channel for channel in free if channel not in looped + tiny], 0)
     yield from shrink(looped, 1)
     permitted.append([sharing for sharing in sharings if not sharing.looped])
     yield ""
     yield from shrink_staging(0, "staging: stores go straight from registers")
-    yield from shrink(looped, 0)
+    yield from shrink(looped + tiny, 0)
     permitted.append(sharings)
     yield ""
 

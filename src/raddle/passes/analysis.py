@@ -96,6 +96,11 @@ def is_zero(value: Value) -> bool:
     return value.literal is not None and bool(value.literal == 0)
 
 
+def is_read(tile: Value) -> bool:
+    """Whether it comes straight from the scratchpad, but for its type."""
+    return tile.kind == "read" or (tile.kind == "convert" and tile.source.args[0].kind == "read")
+
+
 def viewed(value: Value) -> Value:
     """The tile of which this is a transpose or a slice, or itself."""
     while value.kind in ("transpose", "slice"):
@@ -179,12 +184,24 @@ def advance(value: Value, loop: Op) -> int | None:
     return of(value)
 
 
-def copy_engine_obstacle(op: Op) -> str | None:
+def clipping_obstacle(op: Op, program: Program) -> str | None:
+    """Why the copy engine cannot end this load or store at its `stop`, if it has one. That takes it one more axis."""
+    window = op.attrs["window"]
+    if not window.clipped:
+        return None
+    if len(window.clipped) > 1 or len(window.extents) > 4 or window.array.storage().inner in window.clipped:
+        return "the copy engine clips at one `stop`, in an array of up to 4 axes, and not along the contiguous one"
+    if not never_negative(window.starts(op)[window.clipped[0]], program):
+        return "a span with a `stop` may start below 0; write max(start, 0) where the start comes from"
+    return None
+
+
+def copy_engine_obstacle(op: Op, program: Program) -> str | None:
     """Why the copy engine (TMA) cannot do this load or store of a tile, if it cannot."""
     window = op.attrs["window"]
     array, storage = window.array, window.array.storage()
-    if window.clipped and op.kind == "load":
-        return "the copy engine cannot clip at a `stop`"
+    if op.kind == "load" and (obstacle := clipping_obstacle(op, program)):
+        return obstacle
     if len(array.sizes) > 5:
         return f"{array.name} has more than 5 axes"
     if storage.inner is None or storage.inner not in window.axes:

@@ -1,7 +1,7 @@
 """Gives each tile in the scratchpad a channel.
 
 The program is still one sequence: a `transfer` stands for the producer filling a slot and the consumers waiting for it.
-Loads that are needed together share a slot, and transfers that are never held at once share a ring.
+Tiles that are needed together share a slot, and transfers that are never held at once share a ring.
 
     x = load@loader a[..]               slot, x = transfer
     ..                                      copy@loader a[..]
@@ -25,11 +25,12 @@ from raddle.passes.cost import matrix_cycles
 from raddle.passes.schedule import Schedule
 
 _LARGEST_BUNDLE = 48 * 1024  # bytes; a larger slot would leave its ring too few
+_LARGEST_STASHES = 16 * 1024  # the earlier ones wait in registers for the last
 
 
 @dataclass
 class _Slot:
-    fills: list[Op]  # loads, or one stash
+    fills: list[Op]  # loads, or stashes
     first: int  # the index of the op before which they are transferred
     users: list[tuple[int, Op]]  # each with the index of the op that it is, or is inside
 
@@ -53,7 +54,7 @@ def add_channels(program: Program, schedule: Schedule, machine: Machine) -> None
         return next(channel for channel in alike if channel not in busy)
 
     def visit(block: Block, held: set[tuple[Channel, Role]], step_cycles: int) -> None:
-        _addresses_first(block)
+        _early_first(block)
         slots, old = _slots(block), block.ops
         ending: defaultdict[int, list[Op]] = defaultdict(list)
         block.ops = []
@@ -78,13 +79,14 @@ def add_channels(program: Program, schedule: Schedule, machine: Machine) -> None
     visit(program.items.body, set(), 0)
 
 
-def _addresses_first(block: Block) -> None:
-    """So that a later load can share an earlier one's slot."""
-    needed = ancestors(block, (arg for op in block.ops if op.kind == "load" for arg in op.args))
+def _early_first(block: Block) -> None:
+    """Addresses and the work on vectors, so that a later load or vector can share an earlier one's slot."""
+    minor = {op for op in block.ops if op.role and op.role.minor and not op.role.fetches}
+    needed = ancestors(block, (arg for op in block.ops if op.kind == "load" or op in minor for arg in op.args))
     first: dict[Op, None] = {}
     for op in block.ops:
         plain = not op.role and not op.blocks and needed.intersection(op.results)
-        if plain and all(arg.op in first or arg.op not in block.ops for arg in op.args):
+        if (plain or op in minor) and all(arg.op in first or arg.op not in block.ops for arg in op.args):
             first[op] = None
     block.ops = [*first, *(op for op in block.ops if op not in first)]
 
@@ -105,7 +107,30 @@ def _slots(block: Block) -> list[_Slot]:
     for op in block.ops:
         runs.append(runs[-1] + bool(op.blocks or results.intersection(op.results)))
     together = _merged(block, slots.values(), range(len(block.ops)), limit=math.inf)
-    return _merged(block, together, runs, limit=_LARGEST_BUNDLE)
+    return _bundled(_merged(block, together, runs, limit=_LARGEST_BUNDLE))
+
+
+def _bundled(slots: list[_Slot]) -> list[_Slot]:
+    """Joins the stashes that one role makes for the same others, if the last is made before any is used.
+
+    Vectors are so small that they join whoever they are for.
+    """
+    found: list[_Slot] = []
+    latest: dict[object, _Slot] = {}
+    for slot in slots:
+        fill, readers = slot.fills[0], frozenset(user.role for _, user in slot.users)
+        key = (fill.role, fill.role and not fill.role.minor and readers)
+        sent = fill.kind == "stash" and fill.role not in readers
+        other = latest.get(key) if sent else None
+        size = sum(op.result.scratch.bytes for op in (*other.fills, fill)) if other else 0
+        if other and slot.first < min(at for at, _ in other.users) and size <= _LARGEST_STASHES:
+            other.fills.append(fill)
+            other.users += slot.users
+            other.first = slot.first
+        else:
+            found.append(slot)
+            latest |= {key: slot} if sent else {}
+    return found
 
 
 def _merged(block: Block, slots: Iterable[_Slot], times: Sequence[int], limit: float) -> list[_Slot]:

@@ -1,6 +1,5 @@
 """A rough model of time and registers, good enough to rank schedules."""
 
-import itertools
 import math
 from collections import defaultdict
 
@@ -10,10 +9,11 @@ from raddle.ir.layouts import Registers
 from raddle.ir.ops import KINDS
 from raddle.ir.types import HALVES, boolean, cdiv, round_up
 from raddle.machines import Machine
-from raddle.passes.analysis import index_tiles, viewed
+from raddle.passes.analysis import index_tiles, is_read, viewed
 
 TYPICAL_TRIPS = 16  # of a loop whose bounds are not known
 _ADDRESS_REGISTERS = 16  # what a math role needs beside its tiles
+_PER_MOVE = 5  # more, for each tile past the first few that it moves by itself, up to twice that in all
 _SETTLED = 4  # steps after which a loop is in its steady state
 
 
@@ -23,12 +23,19 @@ def cycles(op: Op, machine: Machine) -> float:
     if op.blocks:
         return max(sum(cycles(inner, machine) for inner in block.ops) for block in op.blocks)
     if unit == "matrix":
-        rows, columns = op.result.shape[op.left], op.result.shape[1 - op.left]
-        return round_up(rows, 64) * columns * op.args[0].shape[1] / machine.multiply_adds_per_cycle
+        return _padded(op.result) * op.args[0].shape[1] / machine.multiply_adds_per_cycle
     if unit in ("vector", "special") or op.kind in ("read", "write", "load", "store"):
-        elements = max(value.size for value in (*op.args, *op.results))
+        elements = max(map(_padded, (*op.args, *op.results)))
         return elements / (machine.special_lanes if unit == "special" else machine.vector_lanes)
     return 0
+
+
+def _padded(value: Value) -> int:
+    """Its elements, and those that warps work on for want of real ones."""
+    if not isinstance(value.place, Registers) or not value.place.is_accumulator:
+        return value.size
+    down, across = value.place.extents(value.shape)
+    return value.size if min(down, across) == 1 else round_up(down, value.place.down.period) * across
 
 
 def matrix_cycles(block: Block, machine: Machine) -> float:
@@ -54,8 +61,9 @@ class _Clocks:
                 side = max(op.blocks, key=lambda block: sum(cycles(inner, self.machine) for inner in block.ops))
                 self.run(side)
                 self.hand_on(op.results, side.yields)
-                if op.kind == "transfer" and (channel := op.attrs["channel"]).consumers != [channel.producer]:
-                    ready.update(dict.fromkeys(op.results, at[channel.producer, "now"] + self.machine.signal_latency))
+                if op.kind == "transfer":
+                    full = at[op.attrs["channel"].producer, "now"] + self.machine.signal_latency
+                    ready.update(dict.fromkeys(op.results, full))
             elif role and not role.fetches:
                 now = max([at[role, "now"], *(ready.get(viewed(x), 0) for x in op.args if op.kind != "collect")])
                 at[None, "matrix" if op.kind == "issue" else "vector"] += time
@@ -105,25 +113,41 @@ def registers_of(value: Value) -> int:
     return cdiv(math.prod(value.place.counts(value.shape)), per_register)
 
 
-def register_need(block: Block, role: Role) -> int:
-    """The most registers that a thread needs at once. Tiles that are made as they are consumed count for nothing."""
-    free = index_tiles(block)
-    for op in block.walk():
-        if op.kind == "read" or (op.kind == "convert" and op.args[0].kind == "read"):
-            free.add(op.result)
-    values = {x for op in block.walk() for x in (*op.args, *op.defined())}
-    values.update(x for inner in block.blocks() for x in inner.yields)
-    sizes = {value: registers_of(value) for value in values if value.role is role}
-    sizes |= dict.fromkeys(free, 0)
+class Pressure:
+    """Counts the registers of one of a role's threads, for any order of a block's ops.
 
-    def peak(block: Block, after: set[Value]) -> int:
-        live, most = after | set(block.yields), 0
+    Index tiles take none. Nor does what is read from the scratchpad as it is consumed, unless it is held over a wait.
+    """
+
+    def __init__(self, block: Block, role: Role) -> None:
+        values = {x for op in block.walk() for x in (*op.args, *op.defined())}
+        values.update(x for inner in block.blocks() for x in inner.yields)
+        self.role = role
+        self.held = {x: registers_of(x) for x in values - index_tiles(block) if x.role is role and registers_of(x)}
+        self.passing = {x: 0 if is_read(x) else size for x, size in self.held.items()}
+        moves = [op for op in block.walk() if op.role is role and op.kind in ("stash", "write", "load", "read")]
+        busy = 0 if role.minor else max(0, len(moves) - 2)
+        self.addresses = _ADDRESS_REGISTERS + min(_ADDRESS_REGISTERS, _PER_MOVE * busy)
+
+    def concerns(self, op: Op) -> bool:
+        return op.role is self.role or not self.held.keys().isdisjoint((*op.reads(), *op.results))
+
+    def need(self, block: Block) -> int:
+        """The most at once."""
+        return self._peak(block, set()) + self.addresses
+
+    def _peak(self, block: Block, after: set[Value]) -> int:
+        live, most = after | (self.held.keys() & block.yields), 0
         for op in reversed(block.ops):
-            most = max(most, sum(map(sizes.get, live, itertools.repeat(0))))
-            live -= set(op.results)
-            through = live | (set(op.reads()) - set(op.args) if op.kind == "for" else set())
-            most = max([most, *(peak(inner, through) for inner in op.blocks)])
-            live |= set(op.reads())
+            sizes = self.held if op.kind == "await" and op.role is self.role else self.passing
+            most = max(most, sum(map(sizes.__getitem__, live)))
+            live.difference_update(op.results)
+            if op.blocks:
+                through = live | ((self.held.keys() & op.reads()) - set(op.args) if op.kind == "for" else set())
+                most = max([most, *(self._peak(inner, through) for inner in op.blocks)])
+            live.update(filter(self.held.__contains__, op.reads()))
         return most
 
-    return peak(block, set()) + _ADDRESS_REGISTERS
+
+def register_need(block: Block, role: Role) -> int:
+    return Pressure(block, role).need(block)

@@ -1,7 +1,8 @@
 """Makes every tile that passes from one role to another go through the scratchpad, once, whoever reads it and when.
 
-Index tiles and views are redone by each user. A loop carries a recurrence in the role that computes it; an older value
-that is merely handed on is carried by each role that reads it, so one channel serves every distance.
+Index tiles, views and the widening of fetched tiles are redone by each user. A loop carries a recurrence in the role
+that computes it; an older value that is merely handed on is carried by each role that reads it, so one channel serves
+every distance.
 
     for .. (prev):                      for .. (prev@b):
         x = make@a                          x = make@a;  t = stash@a x
@@ -16,8 +17,9 @@ from raddle.ir.build import Builder
 from raddle.ir.core import Block, Op, Program, Role, Value
 from raddle.ir.edit import add_carried, carried, clone, remove_dead, source_lists
 from raddle.ir.ops import VIEWS
+from raddle.ir.types import HALVES, float32
 from raddle.machines import Machine
-from raddle.passes.analysis import index_tiles
+from raddle.passes.analysis import index_tiles, viewed
 from raddle.passes.schedule import Schedule
 
 Use = tuple[list[Value], int, Role | None]  # where a value is read, and by whom
@@ -44,7 +46,16 @@ def _uses(body: Block) -> Iterator[Use]:
 
 
 def _cheap(body: Block) -> set[Value]:
-    return index_tiles(body) | {op.result for op in body.walk() if op.kind in VIEWS and op.result.shape}
+    views = {op.result for op in body.walk() if op.kind in VIEWS and op.result.shape}
+    return index_tiles(body) | views | {op.result for op in body.walk() if _widens_a_fetch(op)}
+
+
+def _widens_a_fetch(op: Op) -> bool:
+    """The tile stays in the scratchpad, and reading it again costs less than the registers to keep it wide."""
+    if op.kind != "convert" or op.args[0].dtype not in HALVES or op.result.dtype != float32:
+        return False
+    source = viewed(op.args[0]).role
+    return bool(source and source.fetches) and min((1, 1, *op.result.shape)[-2:]) > 1
 
 
 def _recompute_at_each_use(body: Block) -> None:

@@ -13,7 +13,7 @@ from raddle.ir.edit import carried, rebuild, remove_dead, users
 from raddle.ir.layouts import Spread
 from raddle.ir.types import float32
 from raddle.machines import Machine
-from raddle.passes.analysis import is_zero, nesting
+from raddle.passes.analysis import is_read, is_zero, nesting
 from raddle.passes.place import with_spread
 from raddle.passes.schedule import Schedule
 
@@ -92,14 +92,22 @@ def _defer_sum(body: Block, reduction: Op) -> None:
 
 
 def _fuse_multiply_adds(body: Block) -> None:
-    """Left to itself, the CUDA compiler may fuse the small product of `s * c - top * c` rather than the large one."""
+    """The CUDA compiler may fuse the small product of `s * c - top * c`, and none across the wait before a read."""
     uses = users(body)
     for op, build in rebuild(body):
         if op.kind in ("add", "sub") and op.result.dtype == float32:
-            product, rest = op.args if op.kind == "sub" else sorted(op.args, key=lambda value: -value.size)
-            if product.kind == "mul" and len(uses[product]) == 1 and rest.size < product.size == op.result.size:
-                op.args = [*product.source.args, _negated(build, rest) if op.kind == "sub" else rest]
-                op.kind = "fma"
+            for product, rest in sorted((op.args, op.args[::-1]), key=lambda pair: -pair[0].size):
+                alone = product.kind == "mul" and len(uses[product]) == 1 and product.size == op.result.size
+                if alone and (rest.size < product.size or is_read(rest)):
+                    large, small = factors = sorted(product.source.args, key=lambda value: -value.size)
+                    if op.kind == "add":
+                        op.args = [*factors, rest]
+                    elif product is op.args[0]:
+                        op.args = [*factors, _negated(build, rest)]
+                    else:
+                        op.args = [large, _negated(build, small), rest]
+                    op.kind = "fma"
+                    break
         build.ops.append(op)
     remove_dead(body)
 

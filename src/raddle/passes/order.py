@@ -1,11 +1,13 @@
 """Orders the ops of a block so that products are issued early and awaited late."""
 
 from collections import defaultdict
+from collections.abc import Container, Mapping
 
-from raddle.ir.core import Block, Op, Value
+from raddle.ir.core import Block, Op, Role, Value
+from raddle.ir.edit import users
 from raddle.machines import Machine
 from raddle.passes.analysis import index_tiles, viewed
-from raddle.passes.cost import cycles
+from raddle.passes.cost import Pressure, cycles, register_need
 
 
 def dependences(block: Block) -> dict[Op, list[Op]]:
@@ -52,14 +54,46 @@ def descendants(before: dict[Op, list[Op]], seeds: list[Op]) -> set[Op]:
     return found
 
 
-def reorder(body: Block, machine: Machine) -> None:
-    """List scheduling of a loop's body. An op that only fetches an operand waits until something needs it."""
+def reorder(body: Block, machine: Machine, allowed: Mapping[Role, int]) -> None:
+    """List scheduling of a loop's body. If that takes more registers than are `allowed`, it is redone within them."""
+    written = body.ops
+    body.ops = _listed(body, machine, {})
+    if any(register_need(body, role) > count for role, count in allowed.items()):
+        body.ops = written
+        body.ops = _listed(body, machine, allowed)
+
+
+def _scale_late(body: Block, before: dict[Op, list[Op]]) -> None:
+    """ptxas copies an accumulator that is changed any earlier than under the last product that leads to its own."""
+    uses = users(body)
+    for op in body.ops:
+        if op.kind == "issue" and op.args[2:] and (scaling := op.args[2].op) in before and scaling.kind == "mul":
+            if uses[scaling.result] == [op]:
+                before[scaling] += [x for x in _needed(before, op) if x.kind == "issue" and x is not op]
+
+
+def _needed(before: dict[Op, list[Op]], op: Op, done: Container[Op] = ()) -> set[Op]:
+    """It and all that must come before it."""
+    found, work = set(), [op]
+    while work:
+        if (need := work.pop()) not in done and need not in found:
+            found.add(need)
+            work += before[need]
+    return found
+
+
+def _listed(body: Block, machine: Machine, allowed: Mapping[Role, int]) -> list[Op]:
+    """An op that only fetches an operand waits until something needs it.
+
+    An op goes ahead of its turn only if the registers would do were all the others then to follow in theirs.
+    """
     before, position = dependences(body), {op: i for i, op in enumerate(body.ops)}
     for param, passed in zip(body.params[1:], body.yields):
         if param.shape and passed.op in before and not param.in_scratchpad:
             # The next value takes this one's registers, so it must wait for a product that reads them.
             earlier = body.ops[: position[passed.source]]
             before[passed.source] += [op for op in earlier if op.kind == "await" and param in op.args]
+    _scale_late(body, before)
     remaining = dict.fromkeys(body.ops, 0.0)
     for op in reversed(body.ops):
         for need in before[op]:
@@ -70,27 +104,38 @@ def reorder(body: Block, machine: Machine) -> None:
         for op in body.ops
         if fetches(op) or op.kind in ("read", "transpose") or "ahead" in op.attrs or cheap.intersection(op.results)
     }
+    pressures = [Pressure(body, role) for role in allowed if not role.minor]
+    limits = [(x, set(filter(x.concerns, body.ops)), max(allowed[x.role], x.need(body))) for x in pressures]
     done: dict[Op, None] = {}
+    refused: set[Op] = set()
 
-    def take(op: Op) -> None:
-        missing, work = set(), [op]
-        while work:
-            if (need := work.pop()) not in done and need not in missing:
-                missing.add(need)
-                work += before[need]
-        done.update(dict.fromkeys(sorted(missing, key=position.__getitem__)))
+    def take(op: Op, left: list[Op]) -> bool:
+        missing = _needed(before, op, done)
+        steps = sorted(missing, key=position.__getitem__)
+        for pressure, own, limit in limits:
+            if not own.isdisjoint(steps) and op is not left[0]:
+                order = [x for x in (*done, *steps, *(x for x in left if x not in missing)) if x in own]
+                if pressure.need(Block([], order, body.yields)) > limit:
+                    refused.add(op)
+                    return False
+        done.update(dict.fromkeys(steps))
+        return True
 
     while left := [op for op in body.ops if op not in done]:
-        blocked = descendants({op: before[op] for op in left}, [op for op in left if op.kind == "await"])
+        waiting = [op for op in left if op.kind == "await" or op in refused]
+        blocked = descendants({op: before[op] for op in left}, waiting)
         ready = [op for op in left if op not in blocked and op not in lazy]
         if releases := [op for op in ready if op.kind == "release" and all(x in done for x in before[op])]:
-            take(releases[0])
+            take(releases[0], left)
         elif issues := [op for op in ready if op.kind == "issue"]:
-            take(max(issues, key=remaining.__getitem__))
-        elif ready:
-            take(ready[0])
+            take(max(issues, key=remaining.__getitem__), left)
+        elif others := [op for op in ready if op.kind != "release"]:
+            take(others[0], left)
         else:
             issued = {ticket: i for i, op in enumerate(done) for ticket in op.results}
             awaits = [op for op in left if op.kind == "await" and op.args[0].op not in left]
-            take(min(awaits, key=lambda op: issued.get(op.args[0], -1), default=left[0]))
-    body.ops = list(done)
+            oldest = min(awaits, key=lambda op: issued.get(op.args[0], -1), default=left[0])
+            if not take(oldest, left):
+                take(left[0], left)
+            refused.clear()
+    return list(done)

@@ -15,6 +15,8 @@ from raddle.passes.analysis import nesting, viewed
 from raddle.passes.cost import TYPICAL_TRIPS
 from raddle.passes.schedule import Schedule
 
+_ALONG_ROWS = (*REDUCTIONS, "cumsum", "invert_blocks")
+
 
 def orient(program: Program, schedule: Schedule, machine: Machine) -> None:
     groups: dict[Value, set[Value]] = {}
@@ -36,6 +38,6 @@ def orient(program: Program, schedule: Schedule, machine: Machine) -> None:
 
     for op in program.find("dot") if schedule.transpose is not False else ():
         group = groups[op.result]
-        if gains([x.source for x in group if x.kind == "dot"]) and not any(x.kind in REDUCTIONS for x in group):
+        if gains([x.source for x in group if x.kind == "dot"]) and not any(x.kind in _ALONG_ROWS for x in group):
             op.attrs["swapped"] = True
     schedule.transpose = any(op.left for op in program.find("dot"))

@@ -9,13 +9,13 @@ and what remains is the math role's.
     y = dot w, ..               y = dot@math w, ..
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 
 from raddle.errors import CompileError
 from raddle.ir.core import Array, Op, Program, Role, Value
 from raddle.ir.edit import carried, rebuild, users
-from raddle.ir.ops import VIEWS
+from raddle.ir.ops import KINDS, REDUCTIONS, VIEWS
 from raddle.ir.types import cdiv
 from raddle.machines import Machine
 from raddle.passes.analysis import (
@@ -32,7 +32,8 @@ from raddle.passes.analysis import (
 from raddle.passes.schedule import Schedule
 from raddle.passes.warps import WARP_GROUP, share_warps
 
-PARTS = ("converter", "ahead", "storer")
+PARTS = ("vectors", "converter", "ahead", "storer")
+_LONGEST_VECTOR = 128  # that one warp can work on with the few registers that it has
 _WORTH_STREAMING = 2048  # elements
 
 
@@ -52,8 +53,8 @@ def _owned(program: Program) -> list[Op]:
 def parts(program: Program) -> dict[str, list[Op]]:
     """The unpinned ops that could be a role of their own. Each part works beside the loops' recurrences.
 
-    A converter prepares operands from loads. The part ahead is the rest of what is in a loop and is fed by no
-    recurrence. A storer has what is fed by one and feeds none.
+    Of what is in a loop and is fed by no recurrence, one warp can take the work on short vectors, a converter prepares
+    operands from loads, and the rest is the part ahead. A storer has what is fed by a recurrence and feeds none.
     """
     body = program.body
     states = [same[1] for op in program.find("for") for same, _ in carried(op) if same[0].shape]
@@ -73,9 +74,32 @@ def parts(program: Program) -> dict[str, list[Op]]:
         narrows = op.result.dtype.itemsize < op.args[0].dtype.itemsize and len(uses[op.args[0]]) == 1
         if narrows and not op.role and source and source.kind != "load" and op in owned:
             part_of[op] = part_of.get(source, "math")
+    part_of |= dict.fromkeys(_on_vectors(program, [op for op in part_of if fed.isdisjoint(op.args)]), "vectors")
     pinned = {op.role.name for op in owned if op.role}
     found = {name: [op for op in part_of if part_of[op] == name] for name in PARTS if name not in pinned}
     return {name: ops for name, ops in found.items() if ops}
+
+
+def _on_vectors(program: Program, ops: list[Op]) -> list[Op]:
+    """Those that make short vectors from nothing else, beside products, unless it is all plain arithmetic.
+
+    Among products many threads hold each element of a vector, and each would repeat the work.
+    """
+    body, written = program.body, program.written
+    others = [
+        x
+        for op in body.walk()
+        for x in op.results
+        if x.size > min(_LONGEST_VECTOR, max(x.shape, default=1))
+        or (op.role and x.shape)
+        or (op.kind == "load" and op.attrs["window"].array in written)
+    ]
+    late = dependents(body, others)
+    beside = {inner for op in program.find("for") for inner in op.walk() if any(x.kind == "dot" for x in op.body.ops)}
+    loads = [op for op in program.find("load") if op.result.shape]
+    found = [op for op in (*loads, *ops) if op in beside and op.results and op.result not in late]
+    heavy = any(op.kind in ("cumsum", *REDUCTIONS) or KINDS[op.kind].unit == "special" for op in found)
+    return found if heavy else []
 
 
 def _widens_a_load(op: Op, uses: Mapping[Value, list[Op]], fed: set[Value]) -> bool:
@@ -88,10 +112,10 @@ def assignment(program: Program, split: list[str]) -> dict[str, list[Op]]:
     """Each math role's ops, if these parts are split off."""
     available = parts(program) if split else {}
     names = {op: name for name in split for op in available.get(name, ())}
-    if "converter" not in split and "ahead" in split:
-        names |= dict.fromkeys(available.get("converter", ()), "ahead")
+    for name in ("vectors", "converter") if "ahead" in split else ():
+        names = dict.fromkeys(available.get(name, ()), "ahead") | names
     found = defaultdict(list)
-    for op in _owned(program):
+    for op in (*_owned(program), *(op for op in names if op.kind == "load" and names[op] == "vectors")):
         found[op.role.name if op.role else names.get(op, "math")].append(op)
     return dict(found)
 
@@ -112,7 +136,9 @@ def partition(program: Program, schedule: Schedule, machine: Machine) -> None:
         raise CompileError(
             f"the schedule has a role {unknown[0]!r}, but this kernel's can be {known}", program.position
         )
-    roles = {Role(name, WARP_GROUP * schedule.roles[name]): ops for name, ops in shares.items()}
+    if schedule.roles.get("vectors", 1) > 1:
+        raise CompileError("the vectors role is one warp, so its count in a schedule is 1", program.position)
+    roles = {Role(name, 1 if name == "vectors" else WARP_GROUP * schedule.roles[name]): x for name, x in shares.items()}
     for op in program.body.walk():
         op.role = None
         for value in op.defined():
@@ -121,25 +147,27 @@ def partition(program: Program, schedule: Schedule, machine: Machine) -> None:
     for role, ops in roles.items():
         for op in ops:
             op.role = role
-    program.roles = _assign_fetches(program, bool(schedule.stream))
+    program.roles = _assign_fetches(program, bool(schedule.stream), WARP_GROUP - 1 - sum(role.minor for role in roles))
     program.roles += [role for role, ops in roles.items() if any(op.role is role for op in ops)]
     _order_accesses(program)
 
 
-def _assign_fetches(program: Program, stream: bool) -> list[Role]:
-    loader, copier = Role("loader", 1, fetches=True, solo=True), Role("copier", WARP_GROUP - 1, fetches=True)
+def _assign_fetches(program: Program, stream: bool, copying_warps: int) -> list[Role]:
+    loader, copier = Role("loader", 1, fetches=True, solo=True), Role("copier", copying_warps, fetches=True)
     operands = {viewed(arg) for op in program.find("dot") for arg in op.args[:2]}
-    chains, written, looped = operand_chains(program.body), program.written, in_loops(program.body)
-    for op in (op for op in program.find("load") if op.result.size > 1):
+    chains, written = operand_chains(program.body), program.written
+    looped = in_loops(program.body)
+    looped = looped if any(op.kind == "dot" for op in looped) else {}  # or else the items are the loop
+    for op in (op for op in program.find("load") if op.result.size > 1 and not (op.role and op.role.minor)):
         fresh = op.attrs["window"].array in written
         if op.result in operands:
-            obstacle = "the kernel also writes this array" if fresh else copy_engine_obstacle(op)
+            obstacle = "the kernel also writes this array" if fresh else copy_engine_obstacle(op, program)
             op.role = op.role if fresh else copier if obstacle else loader
             if obstacle:
                 program.slow_paths.append(f"{op.position}: an operand is fetched by ordinary loads: {obstacle}")
-        elif stream and operands and not fresh and op in looped:
+        elif stream and operands and not fresh and (op in looped or not looped):
             large, prepared = op.result.size >= _WORTH_STREAMING, op.result in chains
-            if (large or prepared) and (obstacle := copy_engine_obstacle(op)) is None:
+            if (large or prepared) and (obstacle := copy_engine_obstacle(op, program)) is None:
                 op.role = loader
             elif large and prepared:
                 program.slow_paths.append(f"{op.position}: an operand is fetched by ordinary loads: {obstacle}")
@@ -150,17 +178,26 @@ def _assign_fetches(program: Program, stream: bool) -> list[Role]:
 def _revisited(program: Program) -> set[Array]:
     """The written arrays in which one work item may touch an element twice."""
     accesses = [(op, around) for op, around in nesting(program.body) if op.kind in ("load", "store")]
-    counts = Counter(op.attrs["window"].array for op, _ in accesses)
 
     def moves_on(op: Op, loop: Op) -> bool:
         window = op.attrs["window"]
         return any(abs(advance(x, loop) or 0) >= (n or 1) for x, n in zip(window.starts(op), window.extents))
 
+    def constant_ranges(op: Op) -> list[range | None]:
+        window = op.attrs["window"]
+        starts = [None if x.literal is None else int(x.literal) for x in window.starts(op)]
+        return [None if x is None else range(x, x + (n or 1)) for x, n in zip(starts, window.extents)]
+
+    def may_meet(a: Op, b: Op) -> bool:
+        ranges = zip(constant_ranges(a), constant_ranges(b))
+        apart = any(x and y and (x.stop <= y.start or y.stop <= x.start) for x, y in ranges)
+        return a is not b and a.attrs["window"].array is b.attrs["window"].array and not apart
+
     return {
         op.attrs["window"].array
         for op, around in accesses
         if op.kind == "store"
-        and (counts[op.attrs["window"].array] > 1 or not all(moves_on(op, x) for x in around if x.kind == "for"))
+        and (any(may_meet(op, x) for x, _ in accesses) or not all(moves_on(op, x) for x in around if x.kind == "for"))
     }
 
 

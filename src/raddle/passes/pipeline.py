@@ -33,6 +33,7 @@ _WORTHWHILE = 0.97  # a later candidate must take at most this share of the best
 class _Cut:
     loop: Op
     late: set[Op]
+    allowed: dict[Role, int]  # registers
 
     def stage(self, late: bool) -> list[Op]:
         return [op for op in self.loop.body.ops if (op in self.late) == late]
@@ -60,7 +61,7 @@ class _Cut:
     def steady_body(self, machine: Machine) -> Block:
         body = Block([self.loop.body.params[0].like(), *(value.like() for value in self.state)])
         body.yields = self.start(body.ops, body.params[0], self.finish(body.ops, body.params[1:]))
-        reorder(body, machine)
+        reorder(body, machine, self.allowed)
         return body
 
     def signature(self) -> list[object]:
@@ -124,7 +125,7 @@ def _best_cut(loop: Op, machine: Machine, spare: dict[Role, int]) -> _Cut | None
             best, best_body, best_time = cut, candidate, time
 
     reordered = Block(body.params, list(body.ops), body.yields)
-    reorder(reordered, machine)
+    reorder(reordered, machine, allowed)
     consider(None, reordered)
     for role in spare:
         settled, own = list(best.late) if best else [], [op for op in body.ops if op.role is role]
@@ -136,7 +137,7 @@ def _best_cut(loop: Op, machine: Machine, spare: dict[Role, int]) -> _Cut | None
                     late.add(op)
             # The next step's first product would overwrite an accumulator that was left in flight at the cut.
             if not any(x.op in issues and x.op not in late for op in issues if op in late for x in op.args[2:]):
-                consider(cut := _Cut(loop, late), cut.steady_body(machine))
+                consider(cut := _Cut(loop, late, allowed), cut.steady_body(machine))
     if best is None:
         body.ops = best_body.ops
     return best

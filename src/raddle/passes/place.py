@@ -14,12 +14,12 @@ from dataclasses import replace
 
 from raddle.ir.build import Builder
 from raddle.ir.core import Block, Op, Program, Role, Value
-from raddle.ir.edit import rebuild, users
-from raddle.ir.layouts import STAGED_COLUMNS, STAGED_ROWS, Registers, Scratch, Spread
+from raddle.ir.edit import rebuild, remove_dead, substitute, users
+from raddle.ir.layouts import STAGED_COLUMNS, WARP_ROWS, Registers, Scratch, Spread
 from raddle.ir.ops import KINDS, REDUCTIONS, VIEWS
 from raddle.ir.types import HALVES, cdiv, float32, round_up
 from raddle.machines import Machine
-from raddle.passes.analysis import copy_engine_obstacle, never_negative, viewed
+from raddle.passes.analysis import clipping_obstacle, copy_engine_obstacle, never_negative, viewed
 from raddle.passes.cross import uses_by
 from raddle.passes.schedule import Schedule
 
@@ -33,12 +33,16 @@ def place(program: Program, schedule: Schedule, machine: Machine) -> None:
     axes.connect(body)
     axes.assign(body)
     _reduce_across_warps(body)
+    _scan_within_warps(body)
+    _share_stashes(body)
     _hoist_stashes(body)
     _lay_out_scratchpad(body)
     for op in program.find("store"):
-        window = op.attrs["window"]
-        op.attrs["bulk"] = _can_stage(op)
-        op.attrs["guarded"] = bool(window.clipped) or not all(never_negative(x, program) for x in window.starts(op))
+        starts = op.attrs["window"].starts(op)
+        op.attrs["bulk"] = _can_stage(op, program)
+        op.attrs["guarded"] = bool(clipping_obstacle(op, program)) or not all(
+            never_negative(x, program) for x in starts
+        )
 
 
 def _in_scratchpad(value: Value) -> bool:
@@ -145,6 +149,8 @@ class _Axes:
                 if not _in_scratchpad(op.args[op.left]) and not self.tie(op.args[op.left], op.result):
                     op.args[op.left] = _stash(build, op.args[op.left])
             elif KINDS[op.kind].meaning and not _in_scratchpad(op.result):
+                if op.kind == "invert_blocks":
+                    self.tie(self.accumulators[op.role], op.result)
                 op.args = [self.fit(build, arg, op.result, _turns(op)) for arg in op.args]
             block.ops.append(op)
 
@@ -228,6 +234,38 @@ def _reduce_across_warps(body: Block) -> None:
         build.ops.append(op)
 
 
+def _scan_within_warps(body: Block) -> None:
+    """If warps share the axis of a running sum, each takes the whole of it, by way of the scratchpad."""
+    for op, build in rebuild(body):
+        if op.kind == "cumsum":
+            (tile,), axis = op.args, op.attrs["axis"]
+            spread = tile.registers.spread(tile.shape, axis)
+            if spread.warps > 1 and tile.shape[axis] > 1:
+                whole = with_spread(tile, axis, tile.shape[axis], replace(spread, warps=1))
+                build.op("read", [_stash(build, tile)], [whole])
+                sums = build.op("cumsum", [whole], [whole.like()], axis=axis).result
+                op.kind, op.args, op.attrs = "read", [_stash(build, sums)], {}
+        build.ops.append(op)
+
+
+def _share_stashes(body: Block) -> None:
+    """A block stashes a tile once, for it and its transposes."""
+    replaced: dict[Value, Value] = {}
+    for block in body.blocks():
+        stashes: dict[tuple[Value, Role | None], tuple[Value, bool]] = {}
+        for op in [op for op in block.ops if op.kind == "stash"]:
+            tile, turned = op.args[0], False
+            while tile.kind == "transpose":
+                tile, turned = tile.source.args[0], not turned
+            first, first_turned = stashes.setdefault((tile, op.role), (op.result, turned))
+            if first_turned != turned:
+                op.kind, op.args = "transpose", [first]
+            elif first is not op.result:
+                replaced[op.result] = first
+    substitute(body, replaced)
+    remove_dead(body)
+
+
 def _hoist_stashes(body: Block) -> None:
     """A tile from outside a loop is stashed once."""
     for op, build in rebuild(body):
@@ -274,9 +312,9 @@ def _lay_out_scratchpad(body: Block) -> None:
             op.result.place = Scratch.holding(shape, op.result.dtype.itemsize, flipped=flipped, swizzled=swizzled)
 
 
-def _can_stage(op: Op) -> bool:
+def _can_stage(op: Op, program: Program) -> bool:
     tile = op.args[0]
     if len(tile.shape) != 2 or tile.dtype not in HALVES or "ordered" in op.attrs or not tile.registers.is_accumulator:
         return False
     rows, columns = tile.registers.extents(tile.shape)
-    return rows % STAGED_ROWS == columns % STAGED_COLUMNS == 0 and copy_engine_obstacle(op) is None
+    return rows % WARP_ROWS == columns % STAGED_COLUMNS == 0 and copy_engine_obstacle(op, program) is None

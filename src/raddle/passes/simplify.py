@@ -21,7 +21,7 @@ from raddle.machines import Machine
 from raddle.passes.analysis import computed_by_math
 from raddle.passes.schedule import Schedule
 
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1}
+_NEUTRAL = {"add": 0, "sub": 0, "floordiv": 1}
 
 
 def simplify(program: Program, schedule: Schedule, machine: Machine) -> None:
@@ -145,6 +145,12 @@ def _share_common(program: Program) -> None:
 def _reduced(op: Op) -> Value | None:
     if op.kind in _NEUTRAL and op.result.dtype == int32 and op.args[1].literal == _NEUTRAL[op.kind]:
         return op.args[0]
+    for x, other in (op.args, op.args[::-1]) if op.kind == "mul" else ():
+        if other.literal == 1:
+            return x
+    if op.kind == "convert" and op.args[0].kind == "convert" and op.args[0].dtype == float32:
+        original = op.args[0].source.args[0]
+        return original if original.dtype == op.result.dtype in HALVES else None
     if op.kind in ("transpose", "reshape") and op.args[0].kind == op.kind:
         original = op.args[0].source.args[0]
         return original if original.shape == op.result.shape else None

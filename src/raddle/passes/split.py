@@ -55,8 +55,10 @@ def _unfenced(ops: list[Op]) -> bool:
 
 
 def _wait_late(block: Block) -> None:
-    """A wait for a math role moves down to the slot's first use. Those for loads are in place already."""
-    for wait in [op for op in block.ops if op.kind == "wait" and not op.attrs["channel"].producer.fetches]:
+    """A wait moves down to the slot's first use. Those for loads that one role takes are in place already."""
+    for wait in [op for op in block.ops if op.kind == "wait"]:
+        if wait.attrs["channel"].producer.fetches and len(wait.attrs["channel"].consumers) == 1:
+            continue
         at, held = block.ops.index(wait), set(wait.args[0].source.results)
         del block.ops[at]
         uses = (i for i, op in enumerate(block.ops[at:], at) if not held.isdisjoint(map(viewed, op.reads())))

@@ -9,8 +9,9 @@ vector work that was scheduled under a product is held there, since ptxas would 
 import itertools
 
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Op, Program
+from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.layouts import Registers
+from raddle.ir.types import HALVES
 from raddle.machines import Machine
 from raddle.passes.cost import cycles, matrix_cycles
 from raddle.passes.schedule import Schedule
@@ -28,11 +29,28 @@ def steer(program: Program, schedule: Schedule, machine: Machine) -> None:
     mixed = {body for body in loops if vector_cycles(body.ops) > _SUBSTANTIAL * matrix_cycles(body, machine)}
     schedule.turns = any(body in mixed or schedule.turns for body in shared) and schedule.turns is not False
     schedule.hold = bool(mixed) if schedule.hold is None else schedule.hold
+    for block in program.body.blocks():
+        _hold_packed(block)
     for body in loops:
         if schedule.hold:
             _hold(body)
         if schedule.turns and body in shared:
             _take_turns(body)
+
+
+def _hold_packed(block: Block) -> None:
+    """Tiles of 16-bit floats that have to outlast a product are made before it."""
+    made: list[Value] = []
+    for op in list(block.ops):
+        made = [tile for tile in made if tile not in op.reads()]
+        if op.kind == "issue" and made:
+            at = block.ops.index(op)
+            following = next((i for i, x in enumerate(block.ops[at:], at) if x.kind == "await"), len(block.ops))
+            if kept := [tile for tile in made if not any(tile in x.reads() for x in block.ops[at:following])]:
+                block.ops.insert(at, Builder([], op.position).op("hold", kept))
+            made = []
+        elif op.kind in ("convert", "where") and op.result.shape and op.result.dtype in HALVES:
+            made.append(op.result)
 
 
 def _hold(body: Block) -> None:

@@ -21,8 +21,8 @@ WARP_GROUP = 4  # warps that issue a product, and change their register count, t
 MOST_WARPS = 32
 _FEWEST, _MOST, _STEP = 24, 248, 8  # registers that the compiler gives a thread by setmaxnreg
 _UNLIMITED = 255
-_FETCHING = (40, 32, _FEWEST)  # what the group of the loader and the copier can do with, best first
-_COPYING = 56  # what a copier with many arrays may need
+_FETCHING = (40, 32, _FEWEST)  # what the group of the minor roles can do with, best first
+_COPYING = 56  # what ordinary loads from many arrays may need
 _FAVOUR = 32
 
 
@@ -49,7 +49,8 @@ def plan_warps(base: int, regions: Sequence[Sequence[int]]) -> WarpPlan:
 def share_warps(program: Program, roles: Mapping[Role, list[Op]]) -> dict[Role, list[Op]]:
     """Roles that live inside consecutive loops, and would start at the same warp, become one."""
     loops = (set(op.walk()) for op in program.items.body.ops if op.kind == "for")
-    regions = [[role for role, ops in roles.items() if role.name != "math" and loop.issuperset(ops)] for loop in loops]
+    sharers = [role for role in roles if role.name != "math" and not role.minor]
+    regions = [[role for role in sharers if loop.issuperset(roles[role])] for loop in loops]
     plan = plan_warps(0, [[role.warps for role in region] for region in regions])
     starts = {role: start for region, starts in zip(regions, plan.starts) for role, start in zip(region, starts)}
     together = defaultdict(list)
@@ -83,13 +84,14 @@ def register_shares(
     program: Program, pinned: Mapping[str, int], fetching: int = _FEWEST, favoured: Role | None = None
 ) -> dict[Role, int]:
     """For each thread of each role. They may come to more than the pool only if the least that each can have does."""
-    math, fetchers = program.math_roles, [role for role in program.roles if role.fetches]
+    math, minors = ([role for role in program.roles if role.minor == minor] for minor in (False, True))
     if program.registers == _UNLIMITED and not pinned:
         return dict.fromkeys(program.roles, _UNLIMITED)
     shares = {role: pinned.get(role.name, least_registers(program, role)) for role in math}
-    asked = [pinned[role.name] for role in fetchers if role.name in pinned]
+    asked = [pinned[role.name] for role in minors if role.name in pinned]
     spare = program.registers // _STEP * _STEP * program.warps - sum(role.warps * n for role, n in shares.items())
-    kept = max(asked, default=max(_FEWEST, min(fetching, spare // WARP_GROUP))) if fetchers else 0
+    fetching = max([fetching, *(round_up(role.need, _STEP) for role in minors)])
+    kept = max(asked, default=max(_FEWEST, min(fetching, spare // WARP_GROUP // _STEP * _STEP))) if minors else 0
     spare -= WARP_GROUP * kept
     free = [role for role in math if role.name not in pinned]
     while free := [role for role in free if shares[role] < _MOST and _STEP * role.warps <= spare]:
@@ -97,7 +99,7 @@ def register_shares(
         shares[role] += _STEP
         spare -= _STEP * role.warps
     rest = kept if asked else max(kept, min(_MOST, program.registers, kept + spare // WARP_GROUP))
-    return shares | dict.fromkeys(fetchers, rest)
+    return shares | dict.fromkeys(minors, rest)
 
 
 def check_registers(program: Program, pinned: Mapping[str, int]) -> None:
@@ -124,7 +126,7 @@ def check_registers(program: Program, pinned: Mapping[str, int]) -> None:
 
 def register_splits(program: Program, pinned: Mapping[str, int]) -> Iterator[dict[Role, int]]:
     """The splits to try, in turn, for as long as ptxas spills."""
-    (first, *leaner), math = _FETCHING[program.warps > 3 * WARP_GROUP :], program.math_roles
-    copying = [_COPYING] if any(role.fetches and not role.solo for role in program.roles) else []
+    (first, *leaner), math = _FETCHING[program.warps > 3 * WARP_GROUP :], [x for x in program.roles if not x.minor]
+    copying = [_COPYING] if any(role.minor and not role.solo for role in program.roles) else []
     yield from (register_shares(program, pinned, fetching) for fetching in (first, *copying, *leaner))
     yield from (register_shares(program, pinned, first, role) for role in math if len(math) > 1)

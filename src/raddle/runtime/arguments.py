@@ -174,6 +174,13 @@ def fingerprint(arguments: Sequence[Any]) -> tuple[list[Any], list[int]]:
     return key, pointers
 
 
+def is_capturing(x: Any) -> bool:
+    """Whether work on this array goes into a CUDA graph now, so that its contents cannot be read."""
+    if (library := _library_of(type(x))) == "torch":
+        return bool(x.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing())
+    return library == "cupy" and bool(sys.modules["cupy"].cuda.get_current_stream().is_capturing())
+
+
 def as_numpy(x: Any) -> Any:
     """The same memory, for an array on the CPU."""
     if _library_of(type(x)) != "torch":

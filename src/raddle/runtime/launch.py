@@ -47,7 +47,7 @@ class Launcher:
         addresses = [start + 128 * i for i in range(len(source.parameters))]
         self.table = (ctypes.c_void_p * len(addresses))(*addresses)
         self.table_address = ctypes.addressof(self.table)
-        self.moves: list[tuple[int, ctypes.c_int64]] = []  # each argument, and a word that holds its address
+        self.moves: list[tuple[int, ctypes.c_int64, int]] = []  # an argument, a word for its address, a shift
         self.scalars: list[tuple[int, Any]] = []
         self.probes: dict[str, ctypes.c_int64] = {}  # the words for buffers that the host reads afterwards
         self.blocks, self.counter, self.stuck = 0, None, None
@@ -55,11 +55,11 @@ class Launcher:
             for parameter, address in zip(source.parameters, addresses):
                 argument, word = described[parameter.argument], ctypes.c_int64.from_address(address)
                 if parameter.box:
-                    _encode(address, parameter.box, argument, device)
+                    shift = _encode(address, parameter.box, argument, device)
                     if 0 not in argument.shape:
-                        self.moves.append((parameter.argument, word))
+                        self.moves.append((parameter.argument, word, shift))
                 elif parameter.kind == "pointer":
-                    self.moves.append((parameter.argument, word))
+                    self.moves.append((parameter.argument, word, 0))
                 elif parameter.kind == "scalar":
                     self.scalars.append((parameter.argument, _SCALARS[argument].from_address(address)))
                 elif parameter.kind == "counter":
@@ -89,7 +89,7 @@ class Launcher:
 
     def take_pointers_from(self, places: Sequence[int]) -> None:
         """From now on, argument i's address is `pointers[places[i]]`."""
-        self.moves = [(places[index], word) for index, word in self.moves]
+        self.moves = [(places[index], word, shift) for index, word, shift in self.moves]
 
     def launch(self, pointers: Sequence[int]) -> None:
         """With the scalars that were last set, on the current device. Every microsecond here counts."""
@@ -97,8 +97,8 @@ class Launcher:
             return None
         stream = self.stream()
         with self.lock:
-            for index, word in self.moves:
-                word.value = pointers[index]
+            for index, word, shift in self.moves:
+                word.value = pointers[index] - shift
             if self.counter is not None:
                 self.counter.value = self.device.counter(stream)
             outcome = _launch(
@@ -130,18 +130,29 @@ def _host_flags(device: Device, source: Source) -> int:
         return device.flags[source.text]
 
 
-def _encode(address: int, box: Box, view: View, device: Device) -> None:
-    """Writes a tensor map of a stand-in. A launch sets its first word, the address: a call of the driver costs more."""
+def _encode(address: int, box: Box, view: View, device: Device) -> int:
+    """Writes a tensor map of a stand-in. A launch sets its first word, the address: a call of the driver costs more.
+
+    Returns how many bytes before the array that address is.
+    """
     size, steps, empty = view.dtype.itemsize, view.steps(), 0 in view.shape
+    sizes = [1 if empty else view.shape[axis] for axis in box.axes]
+    strides = [steps[axis] * size if axis in steps else 16 for axis in box.axes]
+    extents, shift = list(box.extents), 0
+    if box.clipped:
+        at = box.axes.index(box.clipped[0])
+        sizes, strides, extents = [*sizes, sizes[at] + 1], [*strides, strides[at]], [*extents, 1]
+        sizes[at] = 1 if empty else box.clipped[1]
+        shift = sizes[at] * strides[at]
     encoded = checked(
         driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
-            len(box.axes),
+            len(sizes),
             device.stand_ins[box.written],
-            [driver.cuuint64_t(1 if empty else view.shape[axis]) for axis in box.axes],
-            [driver.cuuint64_t(steps[axis] * size if axis in steps else 16) for axis in box.axes[1:]],
-            [driver.cuuint32_t(extent) for extent in box.extents],
-            [driver.cuuint32_t(1)] * len(box.axes),
+            list(map(driver.cuuint64_t, sizes)),
+            list(map(driver.cuuint64_t, strides[1:])),
+            list(map(driver.cuuint32_t, extents)),
+            [driver.cuuint32_t(1)] * len(sizes),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{box.swizzle}B' if box.swizzle else 'NONE'}"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
@@ -151,3 +162,4 @@ def _encode(address: int, box: Box, view: View, device: Device) -> None:
     ctypes.memmove(address, encoded.getPtr(), 128)
     if ctypes.c_int64.from_address(address).value != device.stand_ins[box.written]:
         raise DeviceError("this driver's tensor maps do not start with the array's address, as Raddle needs")
+    return shift

@@ -14,6 +14,7 @@ _PER_ELEMENT = {"div": 6, "exp": 2, "log": 2, "log1p": 20, "tanh": 14, "sigmoid"
 _PER_OP = {"reserve": 4, "receive": 4, "acquire": 3, "wait": 3, "publish": 3, "release": 4, "fence": 12, "hold": 4}
 _SPECIAL_TWICE = ("tanh", "sigmoid")
 _SCHEDULERS = 4
+_CHAIN = 100  # instructions' worth of waiting
 _SPILL = 32  # instructions' worth, at each product, for each register that the role is short of
 
 
@@ -57,6 +58,8 @@ def demands(op: Op, role: Role, machine: Machine) -> Counter[str]:
         spread = op.args[0].registers.spread(op.args[0].shape, op.attrs["axis"])
         shuffles = (spread.lanes.bit_length() - 1) * (op.result.shape[op.attrs["axis"]] == 1)
         needs["instructions"] = elements + 4 * shuffles * _elements(op.result)
+    elif op.kind in ("cumsum", "invert_blocks"):  # chains of shuffles, or of a warp's own products
+        needs["instructions"] = 2 * elements + _CHAIN
     elif op.attrs.get("skip_ones"):
         needs["instructions"] = 6  # the factors are taken to be all 1
     elif unit in ("vector", "special"):

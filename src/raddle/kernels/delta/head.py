@@ -1,0 +1,97 @@
+"""How the kernels read their arguments."""
+
+from dataclasses import dataclass
+from math import e, log2
+from typing import Any
+
+import raddle as rd
+
+_STEEPEST = -128.0  # exp gives 0 already, and a steeper gate would swallow the others in a running sum
+
+
+@dataclass(frozen=True)
+class Form:
+    tiled: bool  # value head h has key head h % heads, rather than its group's
+    v_first: bool  # states are [values, keys]
+    normalize: bool
+    beta_sigmoid: int  # the multiple of beta's sigmoid to use; 0 for beta itself
+    lower_bound: float | None  # of the gate's activation
+
+    def load(self, state: Any, index: Any, values: Any, keys: int) -> Any:
+        if state is None:
+            return rd.zeros((values.size, keys))
+        return (state[*index, values, :] if self.v_first else state[*index, :, values].T).astype(rd.float32)
+
+    def store(self, state: Any, index: Any, values: Any, S: Any) -> None:
+        if self.v_first:
+            state[*index, values, :] = S
+        else:
+            state[*index, :, values] = S.T
+
+
+def sequences(v: Any, offsets: Any) -> Any:
+    return v.shape[0] if offsets is None else offsets.shape[0] - 1
+
+
+def inverse_norm(x: Any) -> Any:
+    return rd.rsqrt((x * x).sum(axis=-1, keepdims=len(x.shape) == 1) + 1e-6)
+
+
+@dataclass
+class Head:
+    """Value head h of sequence n. Tokens are given by an index or a span."""
+
+    form: Form
+    n: Any
+    h: Any
+    q: Any
+    k: Any
+    v: Any
+    g: Any
+    beta: Any
+    offsets: Any
+    a_log: Any
+    dt_bias: Any
+    q_norms: Any = None  # the inverse norms, where they were worked out beforehand
+    k_norms: Any = None
+
+    def __post_init__(self) -> None:
+        self.start: Any
+        if self.offsets is None:
+            self.batch, self.start, self.end = self.n, 0, self.v.shape[1]
+        else:
+            self.batch, self.start, self.end = 0, rd.maximum(self.offsets[self.n], 0), self.offsets[self.n + 1]
+
+    def span(self, t: Any, size: int) -> Any:
+        return rd.span(t, size, None if self.offsets is None else self.end)
+
+    def chunk(self, t: Any, C: int) -> Any:
+        """A number for the chunk that starts there. Packed sequences may leave one unused between them."""
+        return t // C + self.n * (rd.cdiv(self.v.shape[1], C) if self.offsets is None else 1)
+
+    def keyed(self, x: Any, tokens: Any) -> Any:
+        """From an array that has key heads, and may be shared between batches."""
+        head = self.h % x.shape[2] if self.form.tiled else self.h // (self.v.shape[2] // x.shape[2])
+        return x[self.batch // (self.v.shape[0] // x.shape[0]), tokens, head]
+
+    def weight(self, tokens: Any) -> Any:
+        beta = self.beta[self.batch, tokens, self.h].astype(rd.float32)
+        return self.form.beta_sigmoid * rd.sigmoid(beta) if self.form.beta_sigmoid else beta
+
+    def gate(self, tokens: Any) -> Any:
+        """The logarithm of the decay, in base 2."""
+        g = self.g[self.batch, tokens, self.h].astype(rd.float32)
+        g = g if self.dt_bias is None else g + self.dt_bias[self.h]
+        rate = 1.0 if self.a_log is None else rd.exp(self.a_log[self.h])
+        if self.form.lower_bound is not None:
+            g = self.form.lower_bound * rd.sigmoid(rate * g)
+        elif self.a_log is not None:
+            g = -rate * (rd.maximum(g, 0.0) + rd.log1p(rd.exp(-abs(g))))
+        return rd.maximum(g, _STEEPEST) * log2(e)
+
+    def gates(self, t: Any, size: int) -> Any:
+        """Of these tokens, and 0 past the sequence's end."""
+        g, real = self.gate(self.span(t, size)), rd.arange(size) < self.end - t
+        if self.a_log is None and self.form.lower_bound is None:
+            return g
+        return rd.where(real if self.g.ndim == 3 else real[:, None], g, 0.0)

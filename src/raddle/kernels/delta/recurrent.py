@@ -1,0 +1,32 @@
+"""The kernel for decoding, short inputs and fp32, which goes token by token."""
+
+from typing import Any
+
+import raddle as rd
+from raddle.kernels.delta.head import Form, Head, inverse_norm, sequences
+
+
+@rd.kernel
+def recurrent(
+    q: Any, k: Any, v: Any, g: Any, beta: Any, offsets: Any, a_log: Any, dt_bias: Any,
+    initial: Any, slots: Any, snapshots: Any, out: Any, final: Any, scale: Any, *, form: Form, BV: int = 32,
+) -> None:  # fmt: skip
+    """Snapshot s is the state s tokens before the end, or else the initial one."""
+    for n, h, part in rd.parallel(sequences(v, offsets), v.shape[2], rd.cdiv(v.shape[3], BV)):
+        head = Head(form, n, h, q, k, v, g, beta, offsets, a_log, dt_bias)
+        slot, values = n if slots is None else slots[n], rd.span(part * BV, BV)
+        S = form.load(initial, (slot, h), values, k.shape[3])
+        if snapshots is not None:
+            for s in range(head.end - head.start, snapshots.shape[0]):
+                form.store(snapshots, (s, n, h), values, S)
+        for t in range(head.start, head.end):
+            query, key = (head.keyed(x, t).astype(rd.float32) for x in (q, k))
+            if form.normalize:
+                query, key = query * inverse_norm(query), key * inverse_norm(key)
+            S = S * rd.exp2(head.gate(t))
+            u = head.weight(t) * (v[head.batch, t, h, values] - (S * key).sum(axis=1))
+            S = S + u[:, None] * key
+            out[head.batch, t, h, values] = (S * query).sum(axis=1) * scale
+            if snapshots is not None and head.end - 1 - t < snapshots.shape[0]:
+                form.store(snapshots, (head.end - 1 - t, n, h), values, S)
+        form.store(final, (slot, h), values, S)
