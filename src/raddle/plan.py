@@ -64,30 +64,31 @@ class Plan:
         plan._outline = call.outline()
         return plan
 
-    def _emit(self, registers: Mapping[Role, int], stamped: bool = False) -> Source:
+    def _emit(self, registers: Mapping[Role, int], lean: bool = False, stamped: bool = False) -> Source:
         for role, count in registers.items():
             role.registers = count
         limited = self._schedule.register_limit is not None
-        return emit(self._program, self._watchdog, limited, STAMPING if stamped else {})
+        return emit(self._program, self._watchdog, limited, lean, STAMPING if stamped else {})
 
     def _build(self, stamped: bool = False) -> tuple[Source, nvrtc.Binary]:
         if stamped not in self._builds and stamped:
-            self._build()  # which settles the registers
-            self._builds[stamped] = (source := self._emit({}, stamped)), nvrtc.build(source.text)
+            lean = self._build()[0].lean  # that settles the registers too
+            self._builds[stamped] = (source := self._emit({}, lean, stamped)), nvrtc.build(source.text)
         elif stamped not in self._builds:
             self._builds[stamped] = self._build_without_spills()
         return self._builds[stamped]
 
     def _build_without_spills(self) -> tuple[Source, nvrtc.Binary]:
-        """If ptxas spills, the other ways to split the registers are tried."""
+        """If ptxas spills, lean code is tried, and then the other ways to split the registers."""
         program, tried = self._program, {}
-        for registers in register_splits(program, self._schedule.registers):
-            if (text := self._emit(registers).text) not in tried:
-                tried[text] = nvrtc.build(text), registers
+        first, *others = register_splits(program, self._schedule.registers)
+        for registers, lean in (first, False), *((x, bool(self._schedule.persistent)) for x in (first, *others)):
+            if (text := self._emit(registers, lean).text) not in tried:
+                tried[text] = nvrtc.build(text), registers, lean
             if not tried[text][0].spilled_bytes:
                 break
-        binary, registers = min(tried.values(), key=lambda attempt: attempt[0].spilled_bytes)
-        source = self._emit(registers)
+        binary, registers, lean = min(tried.values(), key=lambda x: (len(x[0].complaints), x[0].spilled_bytes))
+        source = self._emit(registers, lean)
         if max(registers.values()) > program.registers > binary.registers:
             reason = "the roles ask for more registers than the launch has, so it would hang"
             raise CompileError(reason, program.position)
@@ -195,7 +196,8 @@ class Plan:
         self, described: Sequence[Described], gpu: int, stamped: bool = False, quiet: bool = False
     ) -> Launcher:
         program, target = self._program, device(gpu)
-        resident = max(1, min(target.multiprocessors, self._machine.multiprocessors) // program.cluster)
+        room = min(target.multiprocessors, self._machine.multiprocessors) * program.residents
+        resident = max(1, room // program.cluster)
         setup = [op for op in program.body.ops if op.kind != "role"]
         read = {*program.body.yields, *(value for op in setup for value in op.reads())}
         deciding = [index for index, scalar in program.scalars.items() if scalar in read]

@@ -13,9 +13,12 @@ from raddle.ir.layouts import Registers
 from raddle.ir.ops import KINDS, REDUCTIONS
 
 
-def emit(program: Program, watchdog: bool, limited: bool, stamping: Mapping[str, bool]) -> Source:
-    """The launch's registers follow from its threads unless they are `limited`."""
-    w = Writer(program, watchdog, stamping)
+def emit(program: Program, watchdog: bool, limited: bool, lean: bool, stamping: Mapping[str, bool]) -> Source:
+    """The launch's registers follow from its threads unless they are `limited`.
+
+    If it is `lean`, each work item works out the threads' coordinates anew, so none holds registers for the next.
+    """
+    w = Writer(program, watchdog, lean, stamping)
     w.line("const u32 block_warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;")
     sync.set_up(w)
     _block(w, Block(ops=program.body.ops[: -len(program.roles)]))
@@ -27,19 +30,24 @@ def emit(program: Program, watchdog: bool, limited: bool, stamping: Mapping[str,
             if (count := roles[0].registers) != program.registers:
                 w.line(f"registers_{'grow' if count > program.registers else 'shrink'}<{count}>();")
             for role in roles:
-                mine = f"if (block_warp - {role.first_warp} < {role.warps}{' && elect_one()' * role.solo})"
-                with w.block(mine) if role.minor else contextlib.nullcontext():
+                with contextlib.ExitStack() as branches:
+                    if role.minor:  # as one choice by the warp, so that ptxas knows its lanes to run together
+                        test = f"if (block_warp - {role.first_warp} < {role.warps})"
+                        branches.enter_context(w.block("else " * (role is not roles[0]) + test))
+                    if role.solo:
+                        branches.enter_context(w.block("if (elect_one())"))
                     _role(w, role, program.bodies[role])
     if program.cluster > 1:
         w.line("cluster_sync();  // a block must outlive its neighbour's signals")
     entry = f"{c_name(program.name)}_kernel"
-    bounds = f"__maxnreg__({program.registers})" if limited else f"__launch_bounds__({32 * program.warps}, 1)"
+    bounds = f"__launch_bounds__({32 * program.warps}, {program.residents})"
+    bounds = f"__maxnreg__({program.registers})" if limited else bounds
     bounds += f" __cluster_dims__({program.cluster}, 1, 1)" * (program.cluster > 1)
     parameters = ",\n    ".join(" ".join(pair) for pair in w.parameters.values())
     prelude = Path(__file__).with_name("prelude.cuh").read_text(encoding="utf-8")
     head = f'\nextern "C" __global__ {bounds} void {entry}(\n    {parameters}) {{'
     text = "\n".join([prelude, *w.helpers.values(), head, *w.lines, "}\n"])
-    return Source(text, entry, list(w.parameters), w.watched or [], w.recorded, w.stamped)
+    return Source(text, entry, list(w.parameters), w.watched or [], w.recorded, w.stamped, lean)
 
 
 def _role(w: Writer, role: Role, body: Block) -> None:
@@ -53,6 +61,7 @@ def _role(w: Writer, role: Role, body: Block) -> None:
 
 
 def _block(w: Writer, block: Block) -> None:
+    w.settled = set()
     worked = True  # since the last stamp
     for op in block.ops:
         w.position = op.position
@@ -64,6 +73,7 @@ def _block(w: Writer, block: Block) -> None:
             worked = False
             w.stamped.append(op)
             probes.stamp(w, 2 * len(w.stamped))
+    w.settled = set()
 
 
 def _assign(w: Writer, targets: list[Value], sources: list[Value]) -> None:
@@ -108,9 +118,14 @@ def _loop(w: Writer, op: Op) -> None:
 
     move(inwards=True)
     with w.block(f'_Pragma("unroll 1") {head}'):
+        if w.lean and op in w.program.bodies[w.role].ops and not w.role.solo:
+            w.line("u32 place[2] = {warp, lane}; pin(place[0]); pin(place[1]);")
+            w.line("const u32 warp = place[0], lane = place[1];")
         move(inwards=False)
         _block(w, op.body)
         _assign(w, params, [param if param in homes else x for param, x in zip(params, op.body.yields)])
+        if "once" in op.attrs:
+            w.line("break;")
     move(inwards=False)
     w.names.update(zip(op.results, map(w.name, params)))
 

@@ -33,7 +33,8 @@ def _encoded(w: Writer, tile: Value) -> str:
 
 
 def _in_every_lane(w: Writer, text: str, scalar: Value) -> str:
-    return text if w.role.solo else f"uniform<{c_type(scalar.dtype)}>({text})"
+    """Only products gain from it, and it waits for the load."""
+    return f"uniform<{c_type(scalar.dtype)}>({text})" if w.program.find("issue") and not w.role.solo else text
 
 
 class _Runs:
@@ -57,15 +58,16 @@ class _Runs:
         spread = f"EACH(i, {self.words}) {w.name(tile)}[r][j * {self.words} + i] = {self.word};"
         w.line(f"{self.loops} {{ {self.declared} v = {{}}; if ({all_of(conditions)}) v = {reference}; {spread} }}")
 
-    def store(self, w: Writer, tile: Value, reference: str, conditions: list[str]) -> None:
+    def store(self, w: Writer, tile: Value, statement: str, conditions: list[str]) -> None:
+        """The statement stores `v`."""
         gather = f"EACH(i, {self.words}) v.at[i] = {w.name(tile)}[r][j * {self.words} + i];"
-        w.line(f"{self.loops} {{ {self.declared} v; {gather} if ({all_of(conditions)}) {reference} = v; }}")
+        w.line(f"{self.loops} {{ {self.declared} v; {gather} if ({all_of(conditions)}) {statement}; }}")
 
 
 class _Access:
     """The addresses and the bounds of a load, store or copy. Making one declares `origin`, its first element."""
 
-    def __init__(self, w: Writer, op: Op, contiguous_axis: int | None = None) -> None:
+    def __init__(self, w: Writer, op: Op) -> None:
         window = op.attrs["window"]
         array, stops = window.array, window.stops(op)
         self.axes, self.stored = window.axes, _STORED_AS[array.dtype.name]
@@ -75,7 +77,7 @@ class _Access:
             self.ends[axis] = f"max(0, min({self.ends[axis]}, {w.name(stop)}))"
         self.strides = [
             "1ll"
-            if contiguous_axis is not None and axis == self.axes[contiguous_axis]
+            if axis in self.axes and axis == array.storage().inner
             else w.parameter(Parameter("stride", array.index, axis), "i64", f"{array.name}_stride{axis}")
             for axis in range(len(array.sizes))
         ]
@@ -85,6 +87,13 @@ class _Access:
 
     def at(self, coordinates: list[str]) -> str:
         return " + ".join(["origin", *(f"{at} * {self.strides[axis]}" for axis, at in zip(self.axes, coordinates))])
+
+    def element(self, w: Writer, tile: Value, r: str, c: str) -> str:
+        """Counted from the thread's first, so that the rest is the same for all threads."""
+        if not tile.shape:
+            return "origin"
+        firsts, steps = w.coordinates(tile, "0", "0"), w.coordinates(tile, r, c, "step(")
+        return f"({self.at(firsts)}){self.at(steps).removeprefix('origin')}"
 
     def within(self, coordinates: list[str], skipping: int | None = None) -> list[str]:
         offsets = dict(zip(self.axes, coordinates))
@@ -115,32 +124,40 @@ def load(w: Writer, op: Op) -> None:
     w.line(f"{w.declaration(tile)};")
     with w.block(""):
         axis = _contiguous_axis(op, tile)
-        access = _Access(w, op, axis)
+        access = _Access(w, op)
 
-        def element(r: str, c: str) -> str:
+        def stored(r: str, c: str) -> str:
             at = w.coordinates(tile, r, c) if tile.shape else []
             valid = access.within(at) + (w.inside(tile, r, c) if tile.shape else [])
-            return _decoded(f"({all_of(valid)} ? *({access.at(at)}) : {access.stored}())", tile.dtype)
+            return f"({all_of(valid)} ? *({access.element(w, tile, r, c)}) : {access.stored}())"
+
+        def singly() -> str:
+            if tile.dtype not in HALVES:
+                return w.filling(tile, lambda r, c: _decoded(stored(r, c), tile.dtype))
+            down, across = tile.registers.counts(tile.shape)
+            high = f"(2 * c + 1 < {across} ? (u32){stored('r', '(2 * c + 1)')} << 16 : 0)"
+            return (
+                f"EACH(c, {cdiv(across, 2)}) EACH(r, {down}) {w.name(tile)}[r][c] = {stored('r', '(2 * c)')} | {high};"
+            )
 
         if not tile.shape:
-            text = element("0", "0")
-            w.line(f"{w.name(tile)} = {_in_every_lane(w, text, tile)};")
+            w.line(f"{w.name(tile)} = {_in_every_lane(w, _decoded(stored('0', '0'), tile.dtype), tile)};")
         elif axis is None:
-            w.line(w.filling(tile, element))
+            w.line(singly())
         else:
             runs = _Runs(tile, axis)
             at = w.coordinates(tile, "r", runs.column)
             with w.block(f"if ({access.whole(axis, tile.shape[axis], runs.width)})"):
                 valid = access.within(at, axis) + w.inside(tile, "r", runs.column)
-                runs.load(w, tile, f"*({runs.declared}*)({access.at(at)})", valid)
-            w.line(f"else {{ {w.filling(tile, element)} }}")
+                runs.load(w, tile, f"*({runs.declared}*)({access.element(w, tile, 'r', runs.column)})", valid)
+            w.line(f"else {{ {singly()} }}")
 
 
 def store(w: Writer, op: Op) -> None:
     tile = op.args[0]
     with w.block(""):
         axis = _contiguous_axis(op, tile)
-        access = _Access(w, op, axis)
+        access = _Access(w, op)
         if not tile.shape:
             w.line(f"if ({all_of(['warp == 0 && lane == 0', *access.within([])])}) *origin = {_encoded(w, tile)};")
             return
@@ -152,11 +169,11 @@ def store(w: Writer, op: Op) -> None:
             at = w.coordinates(tile, "r", runs.column)
             with w.block(f"if ({access.whole(axis, tile.shape[axis], runs.width)})"):
                 valid = owns + access.within(at, axis) + w.inside(tile, "r", runs.column)
-                runs.store(w, tile, f"*({runs.declared}*)({access.at(at)})", valid)
+                runs.store(w, tile, f"store_whole({access.element(w, tile, 'r', runs.column)}, v)", valid)
         at = w.coordinates(tile, "r", "c")
         valid = owns + access.within(at) + w.inside(tile, "r", "c")
         with w.block("" if axis is None else "else"):
-            w.line(f"{runs.singly} if ({all_of(valid)}) *({access.at(at)}) = {_encoded(w, tile)};")
+            w.line(f"{runs.singly} if ({all_of(valid)}) *({access.element(w, tile, 'r', 'c')}) = {_encoded(w, tile)};")
 
 
 def copy(w: Writer, op: Op) -> None:
@@ -223,7 +240,7 @@ def write(w: Writer, op: Op) -> None:
         w.line(_matrices(w, "write_matrices", target, tile))
     elif runs.width > 1:
         reference = w.in_panels(target, runs.declared, w.coordinates(tile, "r", runs.column))
-        runs.store(w, tile, reference, w.inside(tile, "r", runs.column))
+        runs.store(w, tile, f"{reference} = v", w.inside(tile, "r", runs.column))
     else:
         reference = w.in_panels(target, _STORED_AS[tile.dtype.name], w.coordinates(tile, "r", "c"))
         w.line(f"{runs.singly} if ({all_of(w.inside(tile, 'r', 'c'))}) {reference} = {_encoded(w, tile)};")

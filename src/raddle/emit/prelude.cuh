@@ -11,6 +11,13 @@ template <typename T, int N> struct __align__(sizeof(T) * N) Vector { T at[N]; }
 #define EACH(i, n) _Pragma("unroll") for (int i = 0; i < (n); ++i)
 #define INF __int_as_float(0x7f800000)
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)
+// The C++ compiler would merge a part of it with the stores for a ragged edge, and split the rest.
+template <typename Run> INLINE void store_whole(void* at, const Run& run) {
+  const u32* const x = (const u32*)&run;
+  if constexpr (sizeof(Run) == 16) asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(at)), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
+  else if constexpr (sizeof(Run) == 8) asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(at)), "r"(x[0]), "r"(x[1]) : "memory");
+  else *(Run*)at = run;
+}
 
 // Arithmetic. Integers wrap, division floors, and maximum and minimum pass NaN on.
 INLINE int add(int a, int b) { return (u32)a + (u32)b; }
@@ -38,10 +45,12 @@ template <typename T> INLINE T select(bool first, T a, T b) { return first ? a :
 struct bfloat16 {
   static INLINE u32 pack(float lo, float hi) { u32 r; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(hi), "f"(lo)); return r; }
   static INLINE float unpack(u32 pair, int hi) { return __uint_as_float(hi ? pair & 0xffff0000 : pair << 16); }
+  static INLINE u32 multiply(u32 a, u32 b) { u32 r; asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b)); return r; }
 };
 struct float16 {
   static INLINE u32 pack(float lo, float hi) { u32 r; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(hi), "f"(lo)); return r; }
   static INLINE float unpack(u32 pair, int hi) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"((u16)(pair >> 16 * hi))); return r; }
+  static INLINE u32 multiply(u32 a, u32 b) { u32 r; asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b)); return r; }
 };
 INLINE u32 select_pair(bool lo, bool hi, u32 a, u32 b) {
   u32 r;
@@ -153,7 +162,10 @@ INLINE void hold() {
 // The same, and it uses these tiles. ptxas would put off making them, and keep their wider operands in the meantime.
 template <int R, int C> INLINE void use(const u32 (&x)[R][C]) { EACH(r, R) EACH(c, C) asm volatile("nanosleep.u32 %0;" ::"r"(x[r][c])); }
 template <typename... Tiles> INLINE void hold_packed(const Tiles&... tiles) {
-  while (__builtin_expect(gridDim.z != 1, 0)) (use(tiles), ...);
+  for (u32 one;; (use(tiles), ...)) {
+    asm volatile("mov.u32 %0, %%nctaid.z;" : "=r"(one));
+    if (__builtin_expect(one == 1, 1)) break;
+  }
 }
 
 // Between a thread's ordinary accesses to the scratchpad and the matrix unit's or the copy engine's.

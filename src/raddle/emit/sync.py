@@ -24,10 +24,10 @@ def set_up(w: Writer) -> None:
     for channel in program.channels:
         full, empty = f"{w.label(channel)}_full", f"{w.label(channel)}_empty"
         w.line(f"const u32 {full} = scratchpad_base() + {channel.barriers}, {empty} = {full} + {8 * channel.depth};")
-    if not program.channels:
+    if not (signalled := [channel for channel in program.channels if not _is_own(channel)]):
         return
     with w.block("if (threadIdx.x == 0)"):
-        for channel in program.channels:
+        for channel in signalled:
             readers = sum(map(_arrivals, channel.consumers)) * (program.cluster if channel.multicast else 1)
             full = f"mbar_init({barrier(w, channel, 'full', 'i')}, {_arrivals(channel.producer)});"
             w.line(f"EACH(i, {channel.depth}) {{ {full} mbar_init({barrier(w, channel, 'empty', 'i')}, {readers}); }}")
@@ -53,8 +53,18 @@ def next_slot(w: Writer, op: Op) -> None:
         w.line(f"const u32 {tile_name} = {w.label(buffer)}_buffer + {w.name(slot)} * {buffer.slot_bytes};")
 
 
+def _is_own(channel: Channel) -> bool:
+    """Whether one warp group passes tiles to itself. Its warps then simply meet, which is cheaper than a signal."""
+    return channel.consumers == [channel.producer] and channel.producer.groups == 1
+
+
 def wait(w: Writer, op: Op) -> None:
     slot, filling = w.name(op.args[0]), op.kind == "acquire"
+    if _is_own(op.attrs["channel"]):
+        if (op.attrs["channel"], filling) not in w.settled:
+            w.line(f"named_sync({_named(w, (w.role,), 1)}, {32 * w.role.warps});")
+            w.settled = {(channel, side) for channel in w.program.channels for side in (False, True)}
+        return
     awaited = f"{barrier(w, op.attrs['channel'], 'empty' if filling else 'full', slot)}, {slot}_phase{' ^ 1' * filling}"
     if w.watched is None:
         w.line(f"mbar_wait({awaited});")
@@ -69,7 +79,9 @@ def _arrive(w: Writer, bar: str) -> None:
 
 def publish(w: Writer, op: Op) -> None:
     full = barrier(w, op.attrs["channel"], "full", w.name(op.args[0]))
-    if expected := w.copied.pop(op.args[0], 0):
+    if _is_own(op.attrs["channel"]):
+        w.settled.discard((op.attrs["channel"], False))
+    elif expected := w.copied.pop(op.args[0], 0):
         w.line(f"mbar_expect({full}, {expected});")
     else:
         _arrive(w, full)
@@ -78,7 +90,9 @@ def publish(w: Writer, op: Op) -> None:
 def release(w: Writer, op: Op) -> None:
     channel = op.attrs["channel"]
     empty = barrier(w, channel, "empty", w.name(op.args[0]))
-    if channel.multicast:
+    if _is_own(channel):
+        w.settled.discard((channel, True))
+    elif channel.multicast:
         w.line(f"__syncwarp(); mbar_arrive_in({empty}, lane, lane < {w.program.cluster});")
     else:
         _arrive(w, empty)

@@ -1,8 +1,9 @@
 """Ops on scalars and on tiles in registers."""
 
 from raddle.emit.writer import Writer, all_of, c_literal, c_type
-from raddle.ir.core import Op
-from raddle.ir.ops import REDUCTIONS, identity_of
+from raddle.ir.core import Op, Value
+from raddle.ir.layouts import Spread
+from raddle.ir.ops import KINDS, REDUCTIONS, identity_of
 from raddle.ir.types import FLOATS, HALVES, QUARTERS, DType, boolean, int8, uint8
 
 _SPELLINGS = {
@@ -69,8 +70,15 @@ def elementwise(w: Writer, op: Op) -> None:
     def element(r: str, c: str) -> str:
         return spelling.format(*(_against_coordinates(w, op, r, c) or (w.element(arg, r, c) for arg in op.args)))
 
-    if op.kind == "where" and _picks_pairs(op):
-        _pick_pairs(w, op)
+    if spread := _numbers_blocks(op):
+        size, across = op.result.size, spread is op.args[0].registers.across
+        w.define(
+            op.result,
+            lambda r, c: spelling.format(w.coordinate(spread, size, c if across else r, "at(warp, 0, "), divisor),
+        )
+        return
+    if op.kind in ("where", "mul") and _in_pairs(op):
+        _pairwise(w, op)
         return
     if not op.attrs.get("skip_ones"):
         w.define(op.result, element)
@@ -82,28 +90,56 @@ def elementwise(w: Writer, op: Op) -> None:
     w.line(f"if (__any_sync(~0u, {differs})) {{ {w.filling(op.result, element)} }}")
 
 
-def _picks_pairs(op: Op) -> bool:
+def _numbers_blocks(op: Op) -> Spread | None:
+    """Whether it divides coordinates by so much that all lanes agree, which the CUDA compiler would not see."""
+    spread, divisor = op.kind == "floordiv" and _coordinates_in(op.args[0]), op.args[-1].literal
+    return (
+        spread
+        if spread and divisor is not None and divisor > 0 and divisor % (spread.run * spread.lanes) == 0
+        else None
+    )
+
+
+def _same_in_pairs(tile: Value) -> bool:
+    if not tile.shape or tile.registers.extents(tile.shape)[1] == 1:
+        return True
+    if KINDS[tile.kind].elementwise:
+        spread = _numbers_blocks(tile.source)
+        return spread.run % 2 == 0 if spread else all(map(_same_in_pairs, tile.source.args))
+    return False
+
+
+def _in_pairs(op: Op) -> bool:
     tile = op.result
     paired = tile.shape and tile.dtype in HALVES and tile.registers.counts(tile.shape)[1] % 2 == 0
-    return bool(paired) and all(arg.shape in ((), tile.shape) for arg in op.args[1:])
+    return bool(paired) and all(arg.shape in ((), tile.shape) for arg in op.args[-2:])
 
 
-def _pick_pairs(w: Writer, op: Op) -> None:
-    """Chooses between 16-bit tiles without unpacking them."""
-    tile, (condition, *sides) = op.result, op.args
+def _pairwise(w: Writer, op: Op) -> None:
+    """Multiplies 16-bit tiles, or chooses between them, without unpacking them."""
+    tile, condition = op.result, op.args[0]
     down, across = tile.registers.counts(tile.shape)
-    firsts = [w.element(condition, "r", c) for c in ("(2 * c)", "(2 * c + 1)")]
-    pairs = [f"{w.name(x)}[r][c]" if x.shape else f"{x.dtype}::pack({w.name(x)}, {w.name(x)})" for x in sides]
-    picked = f"{w.name(tile)}[r][c] = select_pair({', '.join(firsts + pairs)});"
-    w.line(f"{w.declaration(tile)}; EACH(c, {across // 2}) EACH(r, {down}) {picked}")
+    operands = [f"{w.name(x)}[r][c]" if x.shape else f"{x.dtype}::pack({w.name(x)}, {w.name(x)})" for x in op.args[-2:]]
+    function = f"{tile.dtype}::multiply"
+    if op.kind == "where":
+        function, columns = ("select", 1) if _same_in_pairs(condition) else ("select_pair", 2)
+        operands[:0] = [w.element(condition, "r", c) for c in ("(2 * c)", "(2 * c + 1)")[:columns]]
+    statement = f"{w.name(tile)}[r][c] = {function}({', '.join(operands)});"
+    w.line(f"{w.declaration(tile)}; EACH(c, {across // 2}) EACH(r, {down}) {statement}")
+
+
+def _coordinates_in(tile: Value) -> Spread | None:
+    """If the tile is a row or a column of coordinates, how they are dealt out."""
+    if tile.shape and (tile.source.args[0] if tile.kind == "reshape" else tile).kind == "arange":
+        return tile.registers.spread(tile.shape, tile.shape.index(tile.size))
+    return None
 
 
 def _against_coordinates(w: Writer, op: Op, r: str, c: str) -> list[str] | None:
     """Comparing coordinates with a bound takes no registers for them if both count from the thread's first."""
     for side, tile in enumerate(op.args if op.kind in ("lt", "le") else ()):
-        if tile.shape and (tile.source.args[0] if tile.kind == "reshape" else tile).kind == "arange":
+        if spread := _coordinates_in(tile):
             first, bound = w.element(tile, "0", "0"), f"max({w.element(op.args[1 - side], r, c)}, -1)"
-            spread = tile.registers.spread(tile.shape, tile.shape.index(tile.size))
             step = w.coordinate(spread, tile.size, c if spread is tile.registers.across else r, "step(")
             return [step, f"{bound} - {first}"][:: -1 if side else 1]
     return None

@@ -42,8 +42,8 @@ def c_name(name: str) -> str:
 
 
 class Writer:
-    def __init__(self, program: Program, watchdog: bool, stamping: Mapping[str, bool]) -> None:
-        self.program, self.role = program, program.roles[-1]
+    def __init__(self, program: Program, watchdog: bool, lean: bool, stamping: Mapping[str, bool]) -> None:
+        self.program, self.role, self.lean = program, program.roles[-1], lean
         self.lines: list[str] = []
         self.depth = 1
         self.position: Position | None = None
@@ -54,6 +54,8 @@ class Writer:
         self.flights: set[Value] = set()  # accumulators in named registers
         self.copied: Counter[Value] = Counter()  # bytes on their way to each slot
         self.named: dict[object, range] = {}  # the numbers of named barriers, by purpose
+        # Channels, each with whether its empty side is meant, that have had no signal since the role's warps last met.
+        self.settled: set[tuple[Channel, bool]] = set()
         self.labels: dict[Buffer | Channel, str] = {}
         self.watched: list[tuple[Role, Op]] | None = [] if watchdog else None
         self.stamping = stamping  # the kinds of op to stamp the clock after, and whether before too
@@ -150,11 +152,13 @@ class Writer:
     def coordinate(self, spread: Spread, extent: int, index: str, call: str = "at(warp, lane, ") -> str:
         return "0" if extent == 1 else f"{self.alias('Axis', 'Spread', *vars(spread).values())}::{call}{index})"
 
-    def coordinates(self, value: Value, r: str, c: str) -> list[str]:
+    def coordinates(self, value: Value, r: str, c: str, *call: str) -> list[str]:
         """Where a thread's element lies along each axis of the tile."""
         layout, shape = value.registers, value.shape
         indices = (c if layout.goes_across(shape, axis) else r for axis in range(len(shape)))
-        return [self.coordinate(layout.spread(shape, axis), shape[axis], index) for axis, index in enumerate(indices)]
+        return [
+            self.coordinate(layout.spread(shape, axis), shape[axis], index, *call) for axis, index in enumerate(indices)
+        ]
 
     def inside(self, value: Value, r: str, c: str) -> list[str]:
         """Conditions for an element not to be padding."""

@@ -232,6 +232,7 @@ class Attributes(TypedDict, total=False):
     bulk: bool  # the copy engine could do this store
     guarded: bool  # but only if its starts are not negative and no `stop` cuts it
     staging: Buffer  # a store leaves through these bytes, by the copy engine
+    once: bool  # a loop over items, in a launch that has a block for each
     skip_ones: bool  # a multiplication that a warp skips when its factors are all 1
 
 
@@ -313,6 +314,7 @@ class Program:
     cluster: int = 1  # blocks that run side by side and share loads
     cluster_axis: int = 0  # the parallel axis along which they are neighbours
     uneven: bool = False  # work items differ in length
+    residents: int = 1  # blocks that fit a multiprocessor together, at least
     warps: int = 0
     registers: int = 0  # of each thread, at launch
     scratchpad_bytes: int = 0

@@ -14,6 +14,7 @@ from raddle.runtime.arguments import View, is_capturing
 _HEAD_SIZES = range(16, 257)
 _SHORT = 16  # tokens a sequence, up to which chunks do not pay
 _SEGMENT, _MOST_SEGMENTS = 512, 32  # tokens below which a segment does not pay for its summary
+_PREPARED_SEGMENTS = 4  # up to which it is faster to split the values, once the chunks are solved
 
 
 def _check_indices(inputs: Any) -> None:
@@ -101,14 +102,17 @@ def gated_delta_rule(
     if not isinstance(snapshots, numbers.Integral) or snapshots < 0:
         raise ValueError(f"snapshots must be a count, not {snapshots!r}")
 
-    form = Form(heads == "tiled", bool(state_v_first), bool(normalize_qk), int(beta_sigmoid), lower_bound)
+    pairing = (q.shape[2], k.shape[2], value_heads), values, (batch // max(1, q.shape[0]), batch // max(1, k.shape[0]))
+    form = Form(*pairing, heads == "tiled", bool(state_v_first), bool(normalize_qk), int(beta_sigmoid), lower_bound)
     results = recipe.empty(v.shape, v.dtype), state if state and slots else recipe.empty(state_shape, float32)
     inputs, scale = (q, k, v, g, beta, offsets, a_log, dt_bias), checked_scale(scale, keys)
     if batch * length > _SHORT * sequences and v.dtype in HALVES and not snapshots:
         _in_chunks(recipe, form, sequences, inputs, (state, slots), (*results, scale))
         return results
     history = [recipe.empty((snapshots, *state_shape), float32)] if snapshots else []
-    recipe.launch(recurrent, *inputs, state, slots, *history or [None], *results, scale, form=form)
+    recipe.launch(
+        recurrent, *inputs, state, slots, *history or [None], *results, scale, form=form, schedule={"residents": 5}
+    )
     return (*results, *history)
 
 
@@ -119,16 +123,16 @@ def _in_chunks(recipe: Recipe, form: Form, sequences: int, inputs: Any, initial:
     norms, prepared = list[Any]([None] * 2), list[Any]([None] * 3)
     if g.shape[3:]:
         each = (batch * cdiv(length, C) if offsets is None else length // C + sequences, heads)
-        prepared = [recipe.empty((*each, *shape), v.dtype) for shape in [(3, C, keys), (2, C, C)]]
+        prepared = [recipe.empty((*each, *shape), v.dtype) for shape in [(3, C, keys), (C, C)]]
         prepared.append(recipe.empty((*each, keys), float32))
-        recipe.launch(prepare, *inputs, *prepared, form=form, C=C)
+        recipe.launch(prepare, *inputs, *prepared, form=form, C=C, schedule={"residents": 2})
     elif form.normalize:
         norms = [recipe.empty(x.shape[:3], float32) for x in (q, k)]
         for x, found in zip((q, k), norms):
             recipe.launch(inverse_norms, x, found)
     spare = machine("h100").multiprocessors // max(1, sequences * heads * cdiv(values, BV))
     segments, starts = min(spare, batch * length // (sequences * _SEGMENT), _MOST_SEGMENTS), None
-    if segments > 1:
+    if segments > (_PREPARED_SEGMENTS if g.shape[3:] else 1):
         erasures = recipe.empty((sequences, (segments - 1) * PIECES, heads), int32)
         parts = [recipe.empty((*erasures.shape, values + keys, keys), bfloat16) for _ in range(2)]
         starts = recipe.empty((sequences, segments, heads, values, keys), float32)

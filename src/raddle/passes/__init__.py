@@ -54,6 +54,7 @@ _SACRIFICES = {  # cheapest first
     "cluster": (1, "loads shared between blocks"),
 }
 _HOPELESS = 3  # times the registers that a thread can have
+_TIGHT = 1.1  # up to here, ptxas may well find a way
 _WORTH_A_ROLE = 0.85  # of the modelled time without it
 
 
@@ -87,15 +88,17 @@ def _attempts(wanted: Schedule) -> Iterator[tuple[Schedule, list[str]]]:
 def _best_partition(simple: Program, wanted: Schedule, machine: Machine) -> Candidate:
     """Tries splitting off each set of parts, unless the schedule names roles. Spills count before time.
 
-    The vectors take a warp that would be idle, so they are always split off.
+    The vectors take a warp that would be idle, so they are always split off. Without products nothing is: more
+    blocks on a multiprocessor then give the same overlap for less.
     """
-    names = [] if wanted.roles else list(parts(simple))
+    names = [] if wanted.roles or not simple.find("dot") else list(parts(simple))
     free, costly = [name for name in names if name == "vectors"], [name for name in names if name != "vectors"]
     extra = [[*free, *split] for count in range(len(costly) + 1) for split in itertools.combinations(costly, count)]
     errors, best, best_score = [], None, (float("inf"), 0.0)
     for split in extra if names else [[name for name in PARTS if name in wanted.roles]]:
         try:
             excess, (program, schedule) = _sized(simple, split, wanted, machine)
+            excess = max(excess, _TIGHT)
             if excess <= best_score[0]:
                 run(SCHEDULING, program, schedule, machine)
                 time = item_cycles(program.items.body, machine) / _WORTH_A_ROLE ** len(split) if names else 0

@@ -23,6 +23,7 @@ from raddle.passes.schedule import Schedule
 _DEEPEST = 6
 _SMALL = 1024  # bytes that are not worth giving anything up for
 _BARRIER_PAIR = 16  # bytes
+_RESERVED = 1024  # bytes that the driver takes for each block
 
 
 class OverBudget(CompileError):
@@ -42,9 +43,10 @@ def allocate(program: Program, schedule: Schedule, machine: Machine) -> None:
     barriers = add_buffer(program, "barriers", 0, 8)
     permitted: list[list[Sharing]] = [[]]
     sacrifices = _sacrifices(program, schedule, stagings, permitted)
-    while (allowed := _fit(program, barriers, permitted, machine.scratchpad_bytes)) is None:
+    budget = (machine.scratchpad_bytes + _RESERVED) // program.residents - _RESERVED
+    while (allowed := _fit(program, barriers, permitted, budget)) is None:
         if (note := next(sacrifices, None)) is None:
-            raise OverBudget(_bill(program, schedule, machine), program.position)
+            raise OverBudget(_bill(program, schedule, machine, budget), program.position)
         program.notes += [note] * bool(note)
     schedule.depths = {channel.name: channel.depth for channel in program.channels}
     schedule.staging = max((tenant.buffers[0].slots for tenant in stagings), default=0)
@@ -188,10 +190,11 @@ def _lay_out(program: Program, barriers: Buffer, allowed: list[Sharing]) -> int:
     return program.scratchpad_bytes
 
 
-def _bill(program: Program, schedule: Schedule, machine: Machine) -> str:
+def _bill(program: Program, schedule: Schedule, machine: Machine, budget: int) -> str:
     lines = [f"  {b.name}: {b.slots} x {b.slot_bytes:,} = {b.bytes:,} bytes" for b in program.buffers if b.bytes]
     head = f"this kernel needs {program.scratchpad_bytes:,} bytes of scratchpad and {machine.name} has"
     advice = "use smaller tiles" + ", or leave the depths and staging to the compiler" * bool(
         schedule.depths or schedule.staging
     )
-    return "\n".join([f"{head} {machine.scratchpad_bytes:,}; {advice}", *lines])
+    each = f" for each of {program.residents} residents" * (program.residents > 1)
+    return "\n".join([f"{head} {budget:,}{each}; {advice}", *lines])

@@ -1,6 +1,6 @@
 """Makes every tile that passes from one role to another go through the scratchpad, once, whoever reads it and when.
 
-Index tiles, views and the widening of fetched tiles are redone by each user. A loop carries a recurrence in the role
+Index tiles, views and the widening of 16-bit tiles are redone by each user. A loop carries a recurrence in the role
 that computes it; an older value that is merely handed on is carried by each role that reads it, so one channel serves
 every distance.
 
@@ -47,15 +47,15 @@ def _uses(body: Block) -> Iterator[Use]:
 
 def _cheap(body: Block) -> set[Value]:
     views = {op.result for op in body.walk() if op.kind in VIEWS and op.result.shape}
-    return index_tiles(body) | views | {op.result for op in body.walk() if _widens_a_fetch(op)}
+    return index_tiles(body) | views | {op.result for op in body.walk() if _widens(op)}
 
 
-def _widens_a_fetch(op: Op) -> bool:
-    """The tile stays in the scratchpad, and reading it again costs less than the registers to keep it wide."""
+def _widens(op: Op) -> bool:
+    """Doing that again, from the scratchpad or from the role's own tile, costs less than keeping the wide one."""
     if op.kind != "convert" or op.args[0].dtype not in HALVES or op.result.dtype != float32:
         return False
     source = viewed(op.args[0]).role
-    return bool(source and source.fetches) and min((1, 1, *op.result.shape)[-2:]) > 1
+    return bool(source and (source.fetches or source is op.role)) and min((1, 1, *op.result.shape)[-2:]) > 1
 
 
 def _recompute_at_each_use(body: Block) -> None:

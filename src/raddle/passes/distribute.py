@@ -35,6 +35,8 @@ def distribute(program: Program, schedule: Schedule, machine: Machine) -> None:
         _follow(program, role.body, items.attrs["channel"])
     _lead(program, leader.body, counts, items.attrs.get("channel"), bool(schedule.dynamic))
     for role in roles:
+        if not schedule.persistent:
+            next(op for op in role.body.ops if op.kind == "while").attrs["once"] = True
         if any("staging" in op.attrs for op in role.walk()):  # a block must outlive its stores' reads
             Builder(role.body.ops, items.position).op("drain")
     remove_dead(program.body)

@@ -51,8 +51,10 @@ class Sharing:
 
     @property
     def cost(self) -> int:
-        """Ranks what is lost: a loop's ring can no longer be filled ahead, and most of all within the loop."""
-        return 3 * self.looped + sum(any(op.kind == "for" for op in x.within) for x in (self.first, self.second))
+        """Ranks what is lost: a ring can no longer be filled ahead, worse if a loop's, and most of all within that."""
+        both = self.first, self.second
+        in_loops = sum(any(op.kind == "for" for op in x.within) for x in both)
+        return 9 * self.looped + 3 * in_loops + sum(x.writer.fetches for x in both)
 
     @property
     def overlaps(self) -> bool:

@@ -7,7 +7,9 @@ from raddle.ir.core import Block, Op, Role, Value
 from raddle.ir.edit import users
 from raddle.machines import Machine
 from raddle.passes.analysis import index_tiles, viewed
-from raddle.passes.cost import Pressure, cycles, register_need
+from raddle.passes.cost import Pressure, cycles, register_need, registers_of
+
+_FEW = 2  # registers
 
 
 def dependences(block: Block) -> dict[Op, list[Op]]:
@@ -39,10 +41,9 @@ def dependences(block: Block) -> dict[Op, list[Op]]:
 
 
 def fetches(op: Op) -> bool:
-    """Whether it only makes a tile in the scratchpad available, and no other math role waits for that."""
+    """Whether it only makes a tile in the scratchpad available, at no cost to a math role."""
     if op.kind == "transfer":
-        channel = op.attrs["channel"]
-        return channel.producer.fetches or channel.consumers == [channel.producer]
+        return op.attrs["channel"].producer.fetches
     return op.kind in ("transpose", "slice") and op.result.in_scratchpad
 
 
@@ -63,13 +64,23 @@ def reorder(body: Block, machine: Machine, allowed: Mapping[Role, int]) -> None:
         body.ops = _listed(body, machine, allowed)
 
 
+def _only_prepares(op: Op) -> bool:
+    """Whether doing it early would take registers and save next to no time."""
+    widens = op.kind == "convert" and op.result.dtype.itemsize > op.args[0].dtype.itemsize and op.result.shape
+    reads = op.kind == "read" and registers_of(op.result) > _FEW
+    return fetches(op) or reads or op.kind in ("transpose", "reshape") or "ahead" in op.attrs or bool(widens)
+
+
 def _scale_late(body: Block, before: dict[Op, list[Op]]) -> None:
-    """ptxas copies an accumulator that is changed any earlier than under the last product that leads to its own."""
+    """An accumulator is scaled under the last product that leads to its own, but not under the first of several.
+
+    Any earlier, ptxas copies it or waits for the products in flight.
+    """
     uses = users(body)
-    for op in body.ops:
-        if op.kind == "issue" and op.args[2:] and (scaling := op.args[2].op) in before and scaling.kind == "mul":
-            if uses[scaling.result] == [op]:
-                before[scaling] += [x for x in _needed(before, op) if x.kind == "issue" and x is not op]
+    for op in (op for op in body.ops if op.kind == "issue" and op.args[2:]):
+        if (scaling := op.args[2].op) in before and scaling.kind == "mul" and uses[scaling.result] == [op]:
+            leading = sorted(_needed(before, op) - {op}, key=body.ops.index)
+            before[scaling] += [x for x in leading if x.kind == "issue"] + [x for x in leading if x.kind == "await"][:1]
 
 
 def _needed(before: dict[Op, list[Op]], op: Op, done: Container[Op] = ()) -> set[Op]:
@@ -99,11 +110,7 @@ def _listed(body: Block, machine: Machine, allowed: Mapping[Role, int]) -> list[
         for need in before[op]:
             remaining[need] = max(remaining[need], remaining[op] + cycles(op, machine))
     cheap = index_tiles(body)
-    lazy = {
-        op
-        for op in body.ops
-        if fetches(op) or op.kind in ("read", "transpose") or "ahead" in op.attrs or cheap.intersection(op.results)
-    }
+    lazy = {op for op in body.ops if _only_prepares(op) or cheap.intersection(op.results)}
     pressures = [Pressure(body, role) for role in allowed if not role.minor]
     limits = [(x, set(filter(x.concerns, body.ops)), max(allowed[x.role], x.need(body))) for x in pressures]
     done: dict[Op, None] = {}

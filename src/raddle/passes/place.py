@@ -36,6 +36,7 @@ def place(program: Program, schedule: Schedule, machine: Machine) -> None:
     _scan_within_warps(body)
     _share_stashes(body)
     _hoist_stashes(body)
+    _stash_at_once(body)
     _lay_out_scratchpad(body)
     for op in program.find("store"):
         starts = op.attrs["window"].starts(op)
@@ -181,7 +182,7 @@ class _Axes:
         flipped = (axis != len(main.shape) - 1) ^ self.find(main)[1]
         sizes = [Registers(Spread(), Spread(), flipped ^ self.find(tile)[1]).extents(tile.shape) for tile in tiles]
         down, across = map(max, zip(*sizes))
-        run = min(8, 16 // min((tile.dtype.itemsize for tile, _ in accesses), default=4))
+        run = min(8, 16 // min((tile.dtype.itemsize for tile, _ in accesses if tile.size == main.size), default=4))
         while run > 1 and (across % run or down * across < run * 32 * warps):
             run //= 2
         lanes = min(32, 1 << (cdiv(across, run) - 1).bit_length())
@@ -278,6 +279,19 @@ def _hoist_stashes(body: Block) -> None:
                     build.ops.append(inner)
                     inside.remove(inner.result)
         build.ops.append(op)
+
+
+def _stash_at_once(body: Block) -> None:
+    """That frees the registers, and the other warps have written their parts by the time that they are needed."""
+    for block in body.blocks():
+        for stash in [op for op in block.ops if op.kind == "stash"]:
+            chain = [stash]
+            while (source := chain[0].args[0].op) in block.ops and source.kind == "transpose":
+                chain.insert(0, source)
+            if source in block.ops:
+                block.ops = [op for op in block.ops if op not in chain]
+                at = block.ops.index(source) + 1
+                block.ops[at:at] = chain
 
 
 def _lay_out_scratchpad(body: Block) -> None:

@@ -8,7 +8,13 @@ from typing import Any
 from raddle.errors import CompileError
 
 VERSION = 1
-_NUMBERS = {"cluster": range(1, 3), "band": range(1 << 16), "staging": range(3), "register_limit": range(24, 256)}
+_NUMBERS = {
+    "cluster": range(1, 3),
+    "band": range(1 << 16),
+    "staging": range(3),
+    "residents": range(1, 17),
+    "register_limit": range(24, 256),
+}
 _TABLES = {"roles": range(1, 5), "depths": range(1, 17), "registers": range(24, 257, 8)}
 
 
@@ -29,6 +35,7 @@ class Schedule:
     band: int | None = None
     staging: int | None = None
     depths: dict[str, int] = field(default_factory=dict)
+    residents: int | None = None
     register_limit: int | None = None
     registers: dict[str, int] = field(default_factory=dict)
 

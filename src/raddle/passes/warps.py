@@ -70,7 +70,9 @@ def assign_warps(program: Program, schedule: Schedule, machine: Machine) -> None
     program.warps, _, (starts,) = plan_warps(main.warps, [[role.warps for role in others]])
     for role, start in zip(others, starts):
         role.first_warp = start
-    launched = min(machine.registers // (32 * program.warps), schedule.register_limit or _UNLIMITED, _UNLIMITED)
+    program.residents = schedule.residents = schedule.residents or 1
+    threads = 32 * program.warps * program.residents
+    launched = min(machine.registers // threads, schedule.register_limit or _UNLIMITED, _UNLIMITED)
     program.registers = launched if launched == _UNLIMITED else launched // _STEP * _STEP
 
 
@@ -95,7 +97,7 @@ def register_shares(
     spare -= WARP_GROUP * kept
     free = [role for role in math if role.name not in pinned]
     while free := [role for role in free if shares[role] < _MOST and _STEP * role.warps <= spare]:
-        role = max(free, key=lambda role: role.need + _FAVOUR * (role is favoured) - shares[role])
+        role = max(free, key=lambda role: (role.need + _FAVOUR * (role is favoured) - shares[role], role.warps))
         shares[role] += _STEP
         spare -= _STEP * role.warps
     rest = kept if asked else max(kept, min(_MOST, program.registers, kept + spare // WARP_GROUP))

@@ -112,7 +112,7 @@ def _choose_cluster(
     shared = {
         axis: [op for op in fetched if values.isdisjoint(op.args) and op.result.scratch.pieces(2)]
         for axis, values in enumerate(varying)
-        if in_step and axis not in uneven
+        if in_step and axis not in uneven and items.args[axis].literal != 1
     }
 
     def size(loads: list[Op]) -> int:

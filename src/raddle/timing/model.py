@@ -305,6 +305,8 @@ def _scaled(every: list[_Lane], total: int, persistent: bool, dynamic: bool) -> 
             cdiv(total, machine.multiprocessors),
         )
         mean, fill = (mean + fill) / max(1, resident), 0
+    else:
+        mean /= max(1, min(program.residents, share))
     spread = statistics.pstdev(times) * (0.5 if dynamic or not persistent else 1.5 * rounds**0.5) * (share > 1)
     cycles = fill + max(*times, rounds * max(mean, *each.values()) + spread)
     return cycles, {unit: time * share for unit, time in each.items()}

@@ -1,65 +1,42 @@
 """One chunk of tokens. Its u solve a triangular system whose matrix does not depend on the state."""
 
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 import raddle as rd
-from raddle.kernels.delta.head import Head
+from raddle.kernels.delta.head import Head, down
 
 
-class Solved(NamedTuple):
-    """What the state meets in a chunk. Each of the three tiles of tokens comes with a factor for each."""
-
-    inverse: Any
-    mixing: Any  # from the residuals to the outputs
-    weight: Any  # of each residual
-    queries: tuple[Any, Any]  # decayed since the chunk's start
-    keys: tuple[Any, Any]
-    updates: tuple[Any, Any]  # the keys, decayed until its end
-    keep: Any  # the decay over the whole of it
+def advance(head: Head, t: Any, C: int, values: Any, S: Any, scale: Any, prepared: tuple[Any, ...]) -> tuple[Any, Any]:
+    """The chunk's output and the state after it."""
+    V = head.v[head.batch, head.span(t, C), head.h, values].T
+    if prepared[0] is None:
+        return _with_a_gate_per_head(head, t, C, V, S, scale)
+    return _as_prepared((head.chunk(t, C), head.h), V, S, scale, *prepared)
 
 
-def advance(head: Head, t: Any, C: int, values: Any, S: Any, prepared: tuple[Any, ...]) -> tuple[Any, Any]:
-    """The chunk's output, before the scale, and the state after it."""
-    solved = _solve(head, t, C) if prepared[0] is None else _fetch((head.chunk(t, C), head.h), *prepared)
-    inverse, mixing, weight, (Q, to_query), (K, to_key), (update, to_end), keep = solved
-    N = S.astype(K.dtype)
-    R = ((head.v[head.batch, head.span(t, C), head.h, values].T - (N @ K.T) * to_key) * weight).astype(K.dtype)
-    out = (N @ Q.T) * to_query + R @ mixing.T
-    return out.T, S * keep + ((R @ inverse.T) * to_end).astype(K.dtype) @ update
+def inverse_and_mixing(keys: Any, scores: Any) -> tuple[Any, Any]:
+    """What turns the residuals into u, and into outputs. They stay in float16, since similar keys nearly cancel."""
+    inverse = rd.inverse_lower(keys).astype(rd.float16)
+    return inverse, scores @ inverse
 
 
-def inverse_and_mixing(lower: Any, scores: Any) -> tuple[Any, Any]:
-    """With similar keys the scores and the inverse nearly cancel, so they meet in float16's extra bits."""
-    inverse = rd.inverse_lower(lower)
-    return inverse, scores @ inverse.astype(rd.float16)
-
-
-def _solve(head: Head, t: Any, C: int) -> Solved:
-    """For a gate per head."""
-    i, r, g = rd.arange(C), head.span(t, C), head.gates(t, C)
-    Q, K, weight, G, total = (
-        head.keyed(head.q, r),
-        head.keyed(head.k, r),
-        head.weight(r),
-        g.cumsum(),
-        g.sum(keepdims=True),
-    )
-    source, to_query, to_key, q_norm, factor = G, rd.exp2(G), rd.exp2(G), 1.0, weight
-    if head.k_norms is not None:
-        q_norm, k_norm = head.keyed(head.q_norms, r), head.keyed(head.k_norms, r)
-        source, to_query, to_key, factor = G - rd.log2(k_norm), to_query * q_norm, to_key * k_norm, weight * k_norm
-        q_norm = q_norm[:, None]
-    to_end, keep = rd.exp2(total - source), rd.exp2(total)
-    keys, scores = K @ K.T, Q @ K.T
+def _with_a_gate_per_head(head: Head, t: Any, C: int, V: Any, S: Any, scale: Any) -> tuple[Any, Any]:
+    i, r, g, half = rd.arange(C), head.span(t, C), head.gates(t, C), V.dtype
+    (Q, q_norm), (K, k_norm), beta = head.queries(r), head.keys(r), head.weight(r)
+    G, total = g.cumsum(), g.sum(keepdims=True)
+    source = G - rd.log2(k_norm) if head.form.normalize else G
+    to_query, to_key, to_end, keep = rd.exp2(G) * q_norm, rd.exp2(G) * k_norm, rd.exp2(total - source), rd.exp2(total)
     decay = rd.exp2(rd.where(i[:, None] >= i, G[:, None] - source, -inf))
-    inverse, mixing = inverse_and_mixing(keys * decay * factor[:, None], (scores * decay * q_norm).astype(rd.float16))
-    return Solved(
-        inverse.astype(K.dtype), mixing.astype(K.dtype), weight, (Q, to_query), (K, to_key), (K, to_end), keep
-    )
+    keys, scores = K @ K.T * decay * (beta * k_norm)[:, None], (Q @ K.T * decay * down(q_norm)).astype(rd.float16)
+    inverse, mixing, N = (x.astype(half) for x in (*inverse_and_mixing(keys, scores), S))
+    residuals = ((V - N @ K.T * to_key) * beta).astype(half)
+    out = (N @ Q.T * to_query + residuals @ mixing.T) * scale
+    return out.T, S * keep + (residuals @ inverse.T * to_end).astype(half) @ K
 
 
-def _fetch(at: tuple[Any, Any], decayed: Any, squares: Any, totals: Any) -> Solved:
-    """For a gate per channel, as `prepare` left it."""
-    queries, keys, updates = ((decayed[*at, index], 1.0) for index in range(3))
-    return Solved(squares[*at, 0], squares[*at, 1], 1.0, queries, keys, updates, rd.exp2(totals[*at]))
+def _as_prepared(at: Any, V: Any, S: Any, scale: Any, decayed: Any, mixing: Any, totals: Any) -> tuple[Any, Any]:
+    (Q, K, updates), N = (decayed[*at, index] for index in range(3)), S.astype(V.dtype)
+    residuals = (V - N @ K.T).astype(V.dtype)
+    out = (N @ Q.T + residuals @ mixing[at].T) * scale
+    return out.T, S * rd.exp2(totals[at]) + residuals @ updates

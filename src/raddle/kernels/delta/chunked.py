@@ -25,12 +25,12 @@ def _piece(head: Head, index: Any, size: int, pieces: Any, C: int) -> tuple[Any,
 @rd.kernel
 def chunked(
     q: Any, k: Any, v: Any, g: Any, beta: Any, offsets: Any, a_log: Any, dt_bias: Any, q_norms: Any, k_norms: Any,
-    decayed: Any, squares: Any, totals: Any, initial: Any, slots: Any, starts: Any, out: Any, final: Any, scale: Any,
+    decayed: Any, mixing: Any, totals: Any, initial: Any, slots: Any, starts: Any, out: Any, final: Any, scale: Any,
     *, form: Form, BV: int = 128, C: int = 64,
 ) -> None:  # fmt: skip
     """`starts` is [sequences, segments, heads, values, keys], if they are cut."""
     segments = 1 if starts is None else starts.shape[1]
-    for n, h, part, s in rd.parallel(sequences(v, offsets), v.shape[2], rd.cdiv(v.shape[3], BV), segments):
+    for n, h, part, s in rd.parallel(sequences(v, offsets), form.heads[2], rd.cdiv(form.values, BV), segments):
         head = Head(form, n, h, q, k, v, g, beta, offsets, a_log, dt_bias, q_norms, k_norms)
         slot, values = n if slots is None else slots[n], rd.span(part * BV, BV)
         if starts is None:
@@ -38,8 +38,8 @@ def chunked(
         else:
             S, (start, end) = starts[n, s, h, values, :], _piece(head, s * PIECES, PIECES, segments * PIECES, C)
         for t in range(start, end, C):
-            outputs, S = advance(head, t, C, values, S, (decayed, squares, totals))
-            out[head.batch, head.span(t, C), h, values] = outputs * scale
+            outputs, S = advance(head, t, C, values, S, scale, (decayed, mixing, totals))
+            out[head.batch, head.span(t, C), h, values] = outputs
         if starts is None or s == segments - 1:
             form.store(final, (slot, h), values, S)
 
@@ -63,21 +63,21 @@ def find_erasures(
 @rd.kernel
 def summarise(
     k: Any, v: Any, g: Any, beta: Any, offsets: Any, a_log: Any, dt_bias: Any, k_norms: Any,
-    decayed: Any, squares: Any, totals: Any, erasures: Any, high: Any, low: Any,
+    decayed: Any, mixing: Any, totals: Any, erasures: Any, high: Any, low: Any,
     *, form: Form, BV: int = 128, C: int = 64,
 ) -> None:  # fmt: skip
     """Writes [sequences, pieces, heads, values + keys, keys], as the sum of two arrays, for all but the last segment.
 
     The first rows are what a zero state becomes. The others are what the identity becomes where v is 0, as it is there.
     """
-    N, pieces, H, rows, _ = high.shape
-    for n, p, h, part in rd.parallel(N, pieces, H, rd.cdiv(rows, BV)):
+    N, pieces, _, rows, _ = high.shape
+    for n, p, h, part in rd.parallel(N, pieces, form.heads[2], rd.cdiv(rows, BV)):
         head = Head(form, n, h, k, k, v, g, beta, offsets, a_log, dt_bias, k_norms, k_norms)
         (start, end), values, kept = _piece(head, p, 1, pieces + PIECES, C), rd.span(part * BV, BV), erasures[n, p, h]
         identity = (rd.arange(BV)[:, None] + part * BV - v.shape[3] == rd.arange(k.shape[3])) & (kept < 0)
         S, first = identity.astype(rd.float32), start if kept < 0 else kept if part * BV < v.shape[3] else end
         for t in range(max(first, 0), end, C):
-            S = advance(head, t, C, values, S, (decayed, squares, totals))[1]
+            S = advance(head, t, C, values, S, 1.0, (decayed, mixing, totals))[1]
         rounded = S.astype(high.dtype)
         high[n, p, h, values, :], low[n, p, h, values, :] = rounded, S - rounded
 

@@ -11,6 +11,9 @@ _STEEPEST = -128.0  # exp gives 0 already, and a steeper gate would swallow the 
 
 @dataclass(frozen=True)
 class Form:
+    heads: tuple[int, int, int]  # of q, k and v
+    values: int  # the size of its heads
+    sharers: tuple[int, int]  # batches of v for each of q, and of k
     tiled: bool  # value head h has key head h % heads, rather than its group's
     v_first: bool  # states are [values, keys]
     normalize: bool
@@ -35,6 +38,11 @@ def sequences(v: Any, offsets: Any) -> Any:
 
 def inverse_norm(x: Any) -> Any:
     return rd.rsqrt((x * x).sum(axis=-1, keepdims=len(x.shape) == 1) + 1e-6)
+
+
+def down(norms: Any) -> Any:
+    """As a factor for each row."""
+    return norms if isinstance(norms, float) else norms[:, None]
 
 
 @dataclass
@@ -69,10 +77,20 @@ class Head:
         """A number for the chunk that starts there. Packed sequences may leave one unused between them."""
         return t // C + self.n * (rd.cdiv(self.v.shape[1], C) if self.offsets is None else 1)
 
-    def keyed(self, x: Any, tokens: Any) -> Any:
-        """From an array that has key heads, and may be shared between batches."""
-        head = self.h % x.shape[2] if self.form.tiled else self.h // (self.v.shape[2] // x.shape[2])
-        return x[self.batch // (self.v.shape[0] // x.shape[0]), tokens, head]
+    def queries(self, tokens: Any) -> tuple[Any, Any]:
+        """With their inverse norms, or else 1."""
+        return self._keyed(0, self.q, self.q_norms, tokens)
+
+    def keys(self, tokens: Any) -> tuple[Any, Any]:
+        return self._keyed(1, self.k, self.k_norms, tokens)
+
+    def _keyed(self, which: int, x: Any, norms: Any, tokens: Any) -> tuple[Any, Any]:
+        heads = self.form.heads
+        head = self.h % heads[which] if self.form.tiled else self.h // (heads[2] // heads[which])
+        at = self.batch // self.form.sharers[which], tokens, head
+        if not self.form.normalize:
+            return x[at], 1.0
+        return x[at], inverse_norm(x[at].astype(rd.float32)) if norms is None else norms[at]
 
     def weight(self, tokens: Any) -> Any:
         beta = self.beta[self.batch, tokens, self.h].astype(rd.float32)

@@ -8,7 +8,7 @@ from typing import Any
 
 import raddle as rd
 from raddle.kernels.delta.chunk import inverse_and_mixing
-from raddle.kernels.delta.head import Form, Head, inverse_norm
+from raddle.kernels.delta.head import Form, Head, down
 
 # Blocks of `_NEAR` tokens are not divided further. The floor keeps their factors in range, and what it lets through is
 # below fp32's rounding. Gates are summed in float16, whose range `_GAIN` fills.
@@ -18,14 +18,15 @@ _NEAR, _FLOOR, _GAIN = 8, -26.0, 1024.0
 @rd.kernel
 def prepare(
     q: Any, k: Any, v: Any, g: Any, beta: Any, offsets: Any, a_log: Any, dt_bias: Any,
-    decayed: Any, squares: Any, totals: Any, *, form: Form, C: int = 64,
+    decayed: Any, mixing: Any, totals: Any, *, form: Form, C: int = 64,
 ) -> None:  # fmt: skip
-    """For each chunk and head: its queries, keys and updates; its weighted inverse and mixing; its gates' sum."""
-    for c, h in rd.parallel(*totals.shape[:2]):
+    """For each chunk and head: its decayed queries and keys, what its residuals add to the state and to the outputs,
+    and the sum of its gates."""
+    for c, h in rd.parallel(totals.shape[0], form.heads[2]):
         head = Head(form, _sequence_of(c, v, offsets, C), h, q, k, v, g, beta, offsets, a_log, dt_bias)
         t = head.start + rd.maximum(c - head.chunk(head.start, C), 0) * C
         if t < head.end:
-            _prepare(head, t, C, (c, h), decayed, squares, totals)
+            _prepare(head, t, C, (c, h), decayed, mixing, totals)
 
 
 def _sequence_of(chunk: Any, v: Any, offsets: Any, C: int) -> Any:
@@ -39,30 +40,35 @@ def _sequence_of(chunk: Any, v: Any, offsets: Any, C: int) -> Any:
     return n
 
 
-def _prepare(head: Head, t: Any, C: int, at: tuple[Any, Any], decayed: Any, squares: Any, totals: Any) -> None:
+def _prepare(head: Head, t: Any, C: int, at: tuple[Any, Any], decayed: Any, mixing: Any, totals: Any) -> None:
     i, j, r, gates = rd.arange(C)[:, None], rd.arange(C), head.span(t, C), rd.maximum(head.gates(t, C), _FLOOR)
     totals[*at] = gates.sum(axis=0)
-    g, weight = (gates * _GAIN).astype(rd.float16), head.weight(r)
-    Q, K = (head.keyed(x, r).astype(rd.float32) for x in (head.q, head.k))
-    q, k = ((x, inverse_norm(x)[:, None] if head.form.normalize else 1.0) for x in (Q, K))
+    g = (gates * _GAIN).astype(rd.float16)
+    q, k = head.queries(r), head.keys(r)
 
     def summed(signs: Any) -> Any:
         return (signs * (1 / _GAIN)).astype(rd.float16) @ g
 
-    def faded(x: tuple[Any, Any], G: Any, dtype: Any = rd.bfloat16) -> Any:
-        return (x[0] * (rd.exp2(G) * x[1])).astype(dtype)
+    def decay(x: tuple[Any, Any], G: Any) -> Any:
+        return rd.exp2(G) * down(x[1])
+
+    def faded(x: tuple[Any, Any], G: Any, dtype: Any) -> Any:
+        return (x[0] * decay(x, G).astype(dtype)).astype(dtype)
+
+    def products(sources: Any, *rows: Any) -> list[Any]:
+        return [x.astype(rd.float16) for x in [x @ sources.T for x in rows]]
 
     G = summed((j <= i).astype(rd.float32) - (j < i // _NEAR * _NEAR + _NEAR // 2))
-    sources, keys, queries = faded(k, -G), faded(k, G), faded(q, G)
-    lower, scores = (rd.where(j <= i, (x @ sources.T).astype(rd.float16), 0.0) for x in (keys, queries))
+    sources, keys, queries = faded(k, -G, rd.bfloat16), faded(k, G, rd.bfloat16), faded(q, G, rd.bfloat16)
+    lower, scores = (rd.where(j <= i, x, 0.0) for x in products(sources, keys, queries))
     for size in (_NEAR << level for level in range((C // _NEAR).bit_length() - 1)):
         G = summed((j <= i) ^ (j // size < (i // size | 1)))
-        keys, queries, apart = faded(k, G), faded(q, G), (j // size == i // size - 1) & (i // size % 2 == 1)
-        lower = rd.where(apart, (keys @ keys.T).astype(rd.float16), lower)
-        scores = rd.where(apart, (queries @ keys.T).astype(rd.float16), scores)
+        keys, queries = (faded(x, G, decayed.dtype) for x in (k, q))
+        apart = (j // size == i // size - 1) & (i // size % 2 == 1)
+        lower, scores = (rd.where(apart, x, y) for x, y in zip(products(keys, keys, queries), (lower, scores)))
     G = summed(j <= i)
     for index, x in enumerate((q, k)):
-        decayed[*at, index] = faded(x, G, decayed.dtype)
-    decayed[*at, 2] = faded(k, summed(j > i), decayed.dtype)
-    for index, square in enumerate(inverse_and_mixing(lower * weight[:, None], scores)):
-        squares[*at, index] = square * weight
+        decayed[*at, index] = x[0] * decay(x, G)
+    weight, updates = head.weight(r), (k[0] * decay(k, summed(j > i))).astype(rd.float16)
+    inverse, mixed = inverse_and_mixing(lower * weight[:, None], scores)
+    mixing[at], decayed[*at, 2] = mixed * weight, inverse.T @ updates * weight[:, None]

@@ -3,7 +3,7 @@
 from typing import Any
 
 import raddle as rd
-from raddle.kernels.delta.head import Form, Head, inverse_norm, sequences
+from raddle.kernels.delta.head import Form, Head, sequences
 
 
 @rd.kernel
@@ -12,7 +12,7 @@ def recurrent(
     initial: Any, slots: Any, snapshots: Any, out: Any, final: Any, scale: Any, *, form: Form, BV: int = 32,
 ) -> None:  # fmt: skip
     """Snapshot s is the state s tokens before the end, or else the initial one."""
-    for n, h, part in rd.parallel(sequences(v, offsets), v.shape[2], rd.cdiv(v.shape[3], BV)):
+    for n, h, part in rd.parallel(sequences(v, offsets), form.heads[2], rd.cdiv(form.values, BV)):
         head = Head(form, n, h, q, k, v, g, beta, offsets, a_log, dt_bias)
         slot, values = n if slots is None else slots[n], rd.span(part * BV, BV)
         S = form.load(initial, (slot, h), values, k.shape[3])
@@ -20,11 +20,10 @@ def recurrent(
             for s in range(head.end - head.start, snapshots.shape[0]):
                 form.store(snapshots, (s, n, h), values, S)
         for t in range(head.start, head.end):
-            query, key = (head.keyed(x, t).astype(rd.float32) for x in (q, k))
-            if form.normalize:
-                query, key = query * inverse_norm(query), key * inverse_norm(key)
-            S = S * rd.exp2(head.gate(t))
-            u = head.weight(t) * (v[head.batch, t, h, values] - (S * key).sum(axis=1))
+            (query, q_norm), (key, k_norm) = head.queries(t), head.keys(t)
+            value, weight, gate = v[head.batch, t, h, values], head.weight(t), head.gate(t)
+            S, query, key = S * rd.exp2(gate), query.astype(rd.float32) * q_norm, key.astype(rd.float32) * k_norm
+            u = weight * (value - (S * key).sum(axis=1))
             S = S + u[:, None] * key
             out[head.batch, t, h, values] = (S * query).sum(axis=1) * scale
             if snapshots is not None and head.end - 1 - t < snapshots.shape[0]:
