@@ -18,6 +18,7 @@ from raddle.ir.records import Record, announce
 from raddle.language.trace import Example
 from raddle.machines import Machine
 from raddle.passes import lower
+from raddle.passes.analysis import in_loops
 from raddle.passes.schedule import Schedule
 from raddle.passes.warps import register_splits
 from raddle.runtime import nvrtc
@@ -82,7 +83,9 @@ class Plan:
         """If ptxas spills, lean code is tried, and then the other ways to split the registers."""
         program, tried = self._program, {}
         first, *others = register_splits(program, self._schedule.registers)
-        for registers, lean in (first, False), *((x, bool(self._schedule.persistent)) for x in (first, *others)):
+        attempts = [(first, False), *((x, bool(self._schedule.persistent)) for x in (first, *others))]
+        straight = program.find("issue") and not any(op.kind == "issue" for op in in_loops(program.body))
+        for registers, lean in attempts[bool(straight) :]:  # all of a straight item's constants would be held at once
             if (text := self._emit(registers, lean).text) not in tried:
                 tried[text] = nvrtc.build(text), registers, lean
             if not tried[text][0].spilled_bytes:

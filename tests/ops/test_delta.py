@@ -3,31 +3,58 @@ import itertools
 import numpy as np
 import pytest
 from delta_rule import inputs, recurrence, unit
-from support import error
+from support import Gpu, error
 
 import raddle as rd
+from raddle.kernels.delta.chunked import find_erasures
+from raddle.kernels.delta.head import Form
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 LIMITS = {rd.bfloat16: 6e-3, rd.float16: 1.5e-3, rd.float32: 3.2e-4}
 
 
-def check(device, given, plain=None, **options):
+def check(device, given, plain=None, limit=None, **options):
     out, final = device.call(rd.ops.gated_delta_rule, *given, **options)
     want, states = recurrence(*plain or given, tiled=options.get("heads") == "tiled")
     assert (out.dtype, final.dtype) == (given[2].dtype, rd.float32)
-    assert max(error(out, want), error(final, states[-1])) <= LIMITS[out.dtype]
+    assert max(error(out, want), error(final, states[-1])) <= (limit or LIMITS[out.dtype])
 
 
-@pytest.mark.parametrize("length", [0, 1, 2, 4, 33, 64, 65, 127, 200, 513])
+def kernels(*given, **options):
+    return [kernel.__name__ for kernel, _, _ in rd.ops.gated_delta_rule._recipe(given, options)[0].launches]
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 4, 33, 64, 65, 100, 127, 200, 256, 513])
 @pytest.mark.parametrize("dtype", [rd.bfloat16, rd.float32], ids=str)
-def test_lengths(device, length, dtype):
-    check(device, inputs(length, dtype, batch=1))
+@pytest.mark.parametrize("kda", [False, True])
+def test_lengths(device, length, dtype, kda):
+    check(device, inputs(length, dtype, batch=1, heads=(1, 1, 1), dims=(64, 32), kda=kda))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [16, 64, 128])
+@pytest.mark.parametrize("dtype", [rd.bfloat16, rd.float32], ids=str)
+@pytest.mark.parametrize("kda", [False, True])
+def test_the_longest_of_llama_cpps_shapes(dim, dtype, kda):
+    check(Gpu(), inputs(2047, dtype, batch=1, heads=(1, 1, 4), dims=(dim, dim), kda=kda), heads="tiled")
+
+
+@pytest.mark.parametrize("length", [3, 70])
+@pytest.mark.parametrize("kda", [False, True])
+def test_permuted_strides(device, length, kda):
+    given = inputs(length, heads=(2, 2, 2), kda=kda)
+    check(device, [x.swapaxes(1, 2).copy().swapaxes(1, 2) for x in given], given)
 
 
 @pytest.mark.parametrize("dims", [(16, 16), (32, 96), (128, 128), (96, 40), (256, 64), (64, 256)], ids=str)
 @pytest.mark.parametrize("length", [3, 70])
 def test_head_sizes(device, dims, length):
     check(device, inputs(length, rd.float16, dims=dims))
+
+
+@pytest.mark.parametrize("dims", [(16, 16), (128, 128), (100, 36), (256, 72)], ids=str)
+def test_head_sizes_of_kda(device, dims):
+    check(device, inputs(70, rd.float16, batch=1, dims=dims, kda=True), limit=LIMITS[rd.bfloat16])
 
 
 @pytest.mark.parametrize("pairing", ["grouped", "tiled"])
@@ -37,20 +64,55 @@ def test_head_pairings(device, pairing, length):
 
 
 @pytest.mark.parametrize("kda", [False, True])
-@pytest.mark.parametrize("steepest", [0, -1e-3, -6, -316, -np.inf])
+@pytest.mark.parametrize("steepest", [0, -1e-3, -2.8, -40, -316, -np.inf])
 def test_gates_of_any_steepness(device, kda, steepest):
-    check(device, inputs(17 if kda else 130, batch=1, kda=kda, steepest=steepest))
+    check(device, inputs(130, batch=1, kda=kda, steepest=steepest))
 
 
-def test_one_huge_gate_does_not_swallow_the_others(device):
-    given = inputs(64)
+def test_each_channel_has_its_own_steepness(device):
+    given = inputs(130, batch=1, kda=True)
+    given[3] *= np.float32(np.logspace(-3, 3.5, 64))
+    check(device, given)
+
+
+@pytest.mark.parametrize("kda", [False, True])
+def test_one_huge_gate_does_not_swallow_the_others(device, kda):
+    given = inputs(64, kda=kda)
     given[3][:, 0], given[3][:, 1:] = -1e7, -0.01
     check(device, given)
 
 
 @pytest.mark.parametrize("alike", [0.3, 1, 10])
-def test_correlated_keys(device, alike):
-    check(device, inputs(200, batch=1, alike=alike, steepest=-1e-3))
+@pytest.mark.parametrize("kda", [False, True])
+def test_correlated_keys(device, alike, kda):
+    check(device, inputs(200, batch=1, alike=alike, steepest=-1e-3, kda=kda))
+
+
+def test_a_slow_decay_is_not_rounded_away(device):
+    q, k, v, g, beta, state = inputs(512, batch=1, heads=(1, 1, 1), dims=(64, 32))
+    check(device, [q, k, v, 0 * g - 2e-5, 0 * beta, state], limit=3e-3)
+
+
+@pytest.mark.parametrize(("kda", "length"), [(False, 2047), (True, 2600)])
+@pytest.mark.parametrize("dims", [(32, 32), (64, 40)], ids=str)
+def test_a_long_sequence_is_cut_whatever_its_gates(device, kda, length, dims):
+    """One head forgets nothing, one forgets all within a piece, and one is reset at a single token."""
+    given = inputs(length, batch=1, heads=(1, 1, 3), dims=dims, kda=kda, steepest=-1)
+    given[3][:, :, 0::2] *= 1e-4
+    given[3][:, 900, 2], given[4][:, :, 0::2] = -np.inf, 0.02
+    assert "summarise" in kernels(*given)
+    check(device, given)
+
+
+@pytest.mark.parametrize("kda", [False, True])
+def test_only_what_every_channel_has_forgotten_is_skipped(device, kda):
+    gates = np.full((1, 1024, 3, 16) if kda else (1, 1024, 3), -0.25, np.float32)
+    gates[:, :, 1] = -0.1
+    gates[(slice(None), slice(None), 2, 5)[: gates.ndim]] = -0.01
+    form = Form((3, 3, 3), 16, (1, 1), False, False, False, 0, None)
+    erasures = np.zeros((1, 2, 3), np.int32)
+    device.run(find_erasures, gates, gates, None, None, None, erasures, form=form)
+    assert erasures.tolist() == [[[128, -1, -1], [384, -1, -1]]]
 
 
 @pytest.mark.parametrize("length", [3, 70])
@@ -62,7 +124,7 @@ def test_a_transposed_state_or_none(device, length):
     check(device, given, [*given, 0 * state])  # after another request, it is as if alone
 
 
-@pytest.mark.parametrize(("length", "kda"), [(3, False), (3, True), (70, False)])
+@pytest.mark.parametrize(("length", "kda"), [(3, False), (3, True), (70, False), (70, True)])
 def test_fused_activations(device, length, kda):
     q, k, v, g, beta, state = inputs(length, kda=kda)
     raw, a_log, dt_bias = (
@@ -76,9 +138,10 @@ def test_fused_activations(device, length, kda):
     check(device, [q, k, v, raw, beta, state, None, a_log, dt_bias], plain, normalize_qk=True, beta_sigmoid=True)
 
 
-@pytest.mark.parametrize("ends", [[0, 0, 1, 1, 5], [0, 0, 70, 71, 200]], ids=str)
-def test_packed_sequences_do_not_see_each_other(device, ends):
-    *given, _ = inputs(ends[-1], batch=1)
+@pytest.mark.parametrize("ends", [[0, 0, 1, 1, 5], [0, 0, 70, 71, 200], [0, 63, 65, 128, 128]], ids=str)
+@pytest.mark.parametrize("kda", [False, True])
+def test_packed_sequences_do_not_see_each_other(device, ends, kda):
+    *given, _ = inputs(ends[-1], batch=1, kda=kda)
     state, poisoned = inputs(1, batch=4)[5], ends[2]
     for x in given:
         x[:, poisoned : ends[3]] = np.nan
@@ -89,6 +152,62 @@ def test_packed_sequences_do_not_see_each_other(device, ends):
             assert max(error(out[:, start:end], want), error(final[n], states[-1][0])) < 6e-3
 
 
+def test_packed_sequences_are_cut_each_by_its_own_length(device):
+    *given, state = inputs(3100, batch=1, heads=(1, 1, 1), dims=(32, 32), steepest=-1e-3)
+    ends, state = np.int32([0, 3033, 3033, 3100]), np.concatenate([state, 2 * state, 3 * state])
+    assert "summarise" in kernels(*given, state, ends)
+    out, final = device.call(rd.ops.gated_delta_rule, *given, state, ends)
+    for n, (start, end) in enumerate(itertools.pairwise(ends)):
+        want, states = recurrence(*(x[:, start:end] for x in given), state[n : n + 1])
+        assert max(error(out[:, start:end], want), error(final[n], states[-1][0])) < 6e-3
+
+
+@pytest.mark.parametrize("length", [1, 70, 1030])
+def test_a_pool_is_updated_in_place_and_a_padded_row_is_skipped(device, length):
+    *given, _ = inputs(length, batch=3, heads=(1, 1, 1), dims=(32, 32), steepest=-1e-3)
+    before = inputs(1, batch=4, heads=(1, 1, 1), dims=(32, 32))[5]
+    out, pool = device.call(
+        rd.ops.gated_delta_rule, *given, mine := before.copy(), None, None, None, np.int32([0, -1, 2])
+    )
+    want, states = recurrence(*(x[::2] for x in given), before[::2])
+    assert max(error(out[::2], want), error(pool[::2], states[-1])) < 6e-3
+    np.testing.assert_array_equal(pool[1::2], before[1::2])
+    assert pool is mine or isinstance(device, Gpu)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [1, 70])
+def test_a_slot_may_start_past_element_2_to_the_31(length):
+    import torch
+
+    *given, state = inputs(length, batch=1, heads=(16, 16, 32), dims=(128, 128))
+    pool = torch.zeros(4097, 32, 128, 128, device="cuda")
+    pool[4096] = torch.from_numpy(state[0])
+    *tensors, slots = Gpu().tensors([*given, np.int32([4096])])[0]
+    assert rd.ops.gated_delta_rule(*tensors, pool, slots=slots)[1] is pool
+    assert error(pool[4096:].cpu(), recurrence(*given, state)[1][-1]) < 6e-3
+    assert not pool[:4096].any()
+
+
+@pytest.mark.parametrize(
+    ("change", "saying"),
+    [
+        ({"slots": np.int32([0, 3])}, "has 3, but the state has only 3"),
+        ({"slots": np.int32([1, 1])}, "has 1 twice"),
+        ({"slots": np.int32([0])}, "for each of 2 sequences"),
+        ({"offsets": np.int32([0, 6, 5])}, "never fall"),
+        ({"beta": np.zeros((1, 5, 3), np.float32)}, "beta must have shape"),
+    ],
+)
+def test_a_refused_call_leaves_the_pool_alone(change, saying):
+    given, pool = dict(zip(["q", "k", "v", "g", "beta"], inputs(5, batch=1))), inputs(1, batch=3)[5]
+    with pytest.raises(ValueError, match=saying):
+        rd.ops.gated_delta_rule(
+            **given | {"state": pool, "offsets": np.int32([0, 2, 5]), "slots": np.int32([2, 0])} | change
+        )
+    np.testing.assert_array_equal(pool, inputs(1, batch=3)[5])
+
+
 @pytest.mark.parametrize("length", [0, 2, 33])
 def test_snapshots(device, length):
     given = inputs(length, rd.float32)
@@ -97,12 +216,21 @@ def test_snapshots(device, length):
     assert error(snapshots, [states[max(0, length - s)] for s in range(4)]) < 3.2e-4
 
 
-@pytest.mark.parametrize("length", [1, 4096])
-@pytest.mark.parametrize("packed", [False, True])
-def test_both_kernels_build(length, packed):
-    q, v, g = (rd.spec((1, length, *rest), rd.bfloat16) for rest in [(16, 128), (32, 128), (32,)])
-    plan = rd.ops.gated_delta_rule.plan(q, q, v, g, g, offsets=rd.spec(2, rd.int32) if packed else None)
-    assert plan.report()["kernel"] == ("recurrent" if length == 1 else "chunked")
+@pytest.mark.parametrize(
+    ("batch", "length", "kda", "wanted"),
+    [
+        (64, 1, False, {"recurrent": ["math"]}),
+        (4, 4096, False, {"chunked": ["loader", "vectors", "ahead", "math"]}),
+        (4, 4096, True, {"prepare": ["loader", "math"], "chunked": ["loader", "math", "vectors"]}),
+    ],
+)
+def test_real_shapes_get_their_roles_and_do_not_spill(batch, length, kda, wanted):
+    q, v = (rd.spec((batch, length, heads, 128), rd.bfloat16) for heads in (32 if kda else 16, 32))
+    g, beta, state = (rd.spec(x, rd.float32) for x in (v.shape[: 3 + kda], v.shape[:3], (batch, 32, 128, 128)))
+    launches = rd.ops.gated_delta_rule._recipe((q, q, v, g, beta, state), {})[0].launches
+    reports = [kernel.compile(*given, **constants).report() for kernel, given, constants in launches]
+    assert {x["kernel"]: [role["name"] for role in x["roles"]] for x in reports} == wanted
+    assert [path for x in reports for path in x["slow_paths"]] == []
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,7 @@ def _loop(w: Writer, op: Op) -> None:
     with w.block(f'_Pragma("unroll 1") {head}'):
         if w.lean and op in w.program.bodies[w.role].ops and not w.role.solo:
             w.line("u32 place[2] = {warp, lane}; pin(place[0]); pin(place[1]);")
-            w.line("const u32 warp = place[0], lane = place[1];")
+            w.line(f"const u32 warp = place[0] % {w.role.warps}, lane = place[1] % 32;")
         move(inwards=False)
         _block(w, op.body)
         _assign(w, params, [param if param in homes else x for param, x in zip(params, op.body.yields)])

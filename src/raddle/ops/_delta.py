@@ -15,6 +15,7 @@ _HEAD_SIZES = range(16, 257)
 _SHORT = 16  # tokens a sequence, up to which chunks do not pay
 _SEGMENT, _MOST_SEGMENTS = 512, 32  # tokens below which a segment does not pay for its summary
 _PREPARED_SEGMENTS = 4  # up to which it is faster to split the values, once the chunks are solved
+_STEPS_AT_ONCE = 5  # blocks on a multiprocessor, whose states in flight then fill the memory's bandwidth
 
 
 def _check_indices(inputs: Any) -> None:
@@ -110,16 +111,15 @@ def gated_delta_rule(
         _in_chunks(recipe, form, sequences, inputs, (state, slots), (*results, scale))
         return results
     history = [recipe.empty((snapshots, *state_shape), float32)] if snapshots else []
-    recipe.launch(
-        recurrent, *inputs, state, slots, *history or [None], *results, scale, form=form, schedule={"residents": 5}
-    )
+    tiles = {"BV": 32 if keys <= 128 else 16, "schedule": {"residents": _STEPS_AT_ONCE}}
+    recipe.launch(recurrent, *inputs, state, slots, *history or [None], *results, scale, form=form, **tiles)
     return (*results, *history)
 
 
 def _in_chunks(recipe: Recipe, form: Form, sequences: int, inputs: Any, initial: Any, outputs: Any) -> None:
     q, k, v, g, _, offsets = inputs[:6]
     (batch, length, heads, values), keys = v.shape, k.shape[3]
-    C, BV = 32 if g.shape[3:] > (128,) else 64, min(round_up(values, 64), 128 if keys <= 128 else 64)
+    C, BV = (64, min(round_up(values, 64), 128)) if keys <= 128 else (32, 64)
     norms, prepared = list[Any]([None] * 2), list[Any]([None] * 3)
     if g.shape[3:]:
         each = (batch * cdiv(length, C) if offsets is None else length // C + sequences, heads)

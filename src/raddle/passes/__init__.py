@@ -55,7 +55,7 @@ _SACRIFICES = {  # cheapest first
 }
 _HOPELESS = 3  # times the registers that a thread can have
 _TIGHT = 1.1  # up to here, ptxas may well find a way
-_WORTH_A_ROLE = 0.85  # of the modelled time without it
+_WORTH_A_ROLE = 0.9  # of the modelled time without it
 
 
 def lower(traced: Program, wanted: Schedule, machine: Machine, history: dict[str, str] | None = None) -> Candidate:

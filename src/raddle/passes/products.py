@@ -52,22 +52,6 @@ def split_products(program: Program, schedule: Schedule, machine: Machine) -> No
                 op.results[i] = result.like()
                 op.results[i].op = op
                 build.op("collect", [op.results[i]], [result]).role = op.results[i].role
-    for block in body.blocks() if schedule.overlap else ():
-        _issue_together(block)
-
-
-def _issue_together(block: Block) -> None:
-    """A product goes ahead of the wait for the one written just before it, if it does not need that."""
-    for issue in [op for op in block.ops if op.kind == "issue"]:
-        at = start = block.ops.index(issue)
-        while start and block.ops[start - 1].kind in ("await", "collect"):
-            start -= 1
-        if (
-            start
-            and block.ops[start - 1].kind == "issue"
-            and all(x.op not in block.ops[start - 1 : at] for x in issue.args)
-        ):
-            block.ops.insert(start, block.ops.pop(at))
 
 
 def count_pending(program: Program, schedule: Schedule, machine: Machine) -> None:

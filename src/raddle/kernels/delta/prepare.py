@@ -20,8 +20,11 @@ def prepare(
     q: Any, k: Any, v: Any, g: Any, beta: Any, offsets: Any, a_log: Any, dt_bias: Any,
     decayed: Any, mixing: Any, totals: Any, *, form: Form, C: int = 64,
 ) -> None:  # fmt: skip
-    """For each chunk and head: its decayed queries and keys, what its residuals add to the state and to the outputs,
-    and the sum of its gates."""
+    """Fills three arrays of [chunks, heads, ...].
+
+    `decayed` has the queries and the keys, decayed since the chunk's start, and what each residual adds to the state.
+    `mixing` has what each adds to the outputs, and `totals` the sums of the gates.
+    """
     for c, h in rd.parallel(totals.shape[0], form.heads[2]):
         head = Head(form, _sequence_of(c, v, offsets, C), h, q, k, v, g, beta, offsets, a_log, dt_bias)
         t = head.start + rd.maximum(c - head.chunk(head.start, C), 0) * C
@@ -47,6 +50,7 @@ def _prepare(head: Head, t: Any, C: int, at: tuple[Any, Any], decayed: Any, mixi
     q, k = head.queries(r), head.keys(r)
 
     def summed(signs: Any) -> Any:
+        """Row i has the sum of the gates j, each with its sign."""
         return (signs * (1 / _GAIN)).astype(rd.float16) @ g
 
     def decay(x: tuple[Any, Any], G: Any) -> Any:
@@ -55,20 +59,18 @@ def _prepare(head: Head, t: Any, C: int, at: tuple[Any, Any], decayed: Any, mixi
     def faded(x: tuple[Any, Any], G: Any, dtype: Any) -> Any:
         return (x[0] * decay(x, G).astype(dtype)).astype(dtype)
 
-    def products(sources: Any, *rows: Any) -> list[Any]:
-        return [x.astype(rd.float16) for x in [x @ sources.T for x in rows]]
-
+    G = summed(j <= i)
+    for index, x in enumerate((q, k)):
+        decayed[*at, index] = x[0] * decay(x, G)
     G = summed((j <= i).astype(rd.float32) - (j < i // _NEAR * _NEAR + _NEAR // 2))
     sources, keys, queries = faded(k, -G, rd.bfloat16), faded(k, G, rd.bfloat16), faded(q, G, rd.bfloat16)
-    lower, scores = (rd.where(j <= i, x, 0.0) for x in products(sources, keys, queries))
+    lower, scores = (rd.where(j <= i, (x @ sources.T).astype(rd.float16), 0.0) for x in (keys, queries))
     for size in (_NEAR << level for level in range((C // _NEAR).bit_length() - 1)):
         G = summed((j <= i) ^ (j // size < (i // size | 1)))
         keys, queries = (faded(x, G, decayed.dtype) for x in (k, q))
         apart = (j // size == i // size - 1) & (i // size % 2 == 1)
-        lower, scores = (rd.where(apart, x, y) for x, y in zip(products(keys, keys, queries), (lower, scores)))
-    G = summed(j <= i)
-    for index, x in enumerate((q, k)):
-        decayed[*at, index] = x[0] * decay(x, G)
+        lower = rd.where(apart, (keys @ keys.T).astype(rd.float16), lower)
+        scores = rd.where(apart, (queries @ keys.T).astype(rd.float16), scores)
     weight, updates = head.weight(r), (k[0] * decay(k, summed(j > i))).astype(rd.float16)
     inverse, mixed = inverse_and_mixing(lower * weight[:, None], scores)
     mixing[at], decayed[*at, 2] = mixed * weight, inverse.T @ updates * weight[:, None]
