@@ -47,6 +47,13 @@ class Writer:
     def stored(self):
         return f"memory[item, rd.span({self.scalar()} % 2 * 8, R), :]"
 
+    def blocks(self):
+        down, across = (self.pick([1, 3, 8, 16, 24]) for _ in range(2))
+        return f"rd.arange(R)[:, None] // {down} <= rd.arange(C) // {across}"
+
+    def clipped(self, rows, columns):
+        return f"a[rd.span(max({self.scalar()}, 0) * 7, {rows}, {self.scalar()} * 19), rd.span(8, {columns})]"
+
     def product(self):
         half = f"clip({self.pick(TILES)}).astype(rd.bfloat16)"
         return self.pick(
@@ -54,6 +61,7 @@ class Writer:
                 f"{self.load('R', 'K')} @ {self.load('K', 'C')}",
                 f"{self.load('R', 'K')} @ {self.load('K', 'C')}",
                 f"fixed @ {self.load('K', 'C')}",
+                f"{self.clipped('R', 'K')} @ {self.clipped('K', 'C')}",
                 f"{self.load('R', 'K')} @ held",
                 f"{half} @ {self.load('C', 'C')}",
                 f"{self.load('R', 'R')} @ {half}",
@@ -90,6 +98,10 @@ class Writer:
                 f"column = clip({u}).{self.pick(['sum', 'min'])}(axis=0, keepdims=True)",
                 f"s = int(clip({u}).sum()) % 4",
                 f"row, column = {u}[:, 3:4], clip({v})[-1:].cumsum(axis=1)",
+                f"{t} = clip({u}).cumsum(axis={self.pick('01')})",
+                f"column = clip(b[{self.scalar()}, rd.span(8, C)].cumsum())[None, :]",
+                f"{t} = ({self.load('R', 'C')} * clip({u}).astype(rd.bfloat16)).astype(rd.float32)",
+                f"{t} = rd.where({self.blocks()}, clip({u}).astype(rd.bfloat16), 1.0).astype(rd.float32)",
                 f"s = (s + {self.scalar()}) % 3",
                 f"{self.stored()} = clip({u})",
                 f"{t} = {self.stored()}.astype(rd.float32)",

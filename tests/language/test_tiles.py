@@ -128,7 +128,9 @@ def test_slices_in_a_pipelined_loop(device):
     device.check(halves, small(5, 64, 64), small(5, 64, 64, seed=1), blank(64, 32), 5)
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((64,), 0), ((100, 1), 0), ((1, 256), -1), ((5, 1), 1)])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((64,), 0), ((100, 1), 0), ((1, 256), -1), ((5, 1), 1), ((70, 96), 0), ((9, 600), 1)]
+)
 @pytest.mark.parametrize("dtype", [rd.bfloat16, rd.int8])
 def test_cumsum(device, shape, axis, dtype):
     x = small(*shape, dtype=dtype, most=100)
@@ -136,7 +138,7 @@ def test_cumsum(device, shape, axis, dtype):
     np.testing.assert_array_equal(out, x.astype(np.float32).cumsum(axis))
 
 
-@pytest.mark.parametrize("size", [1, 2, 16, 40, 64])
+@pytest.mark.parametrize("size", [1, 2, 16, 40, 48, 64, 128])
 @pytest.mark.parametrize("noise", [100, 1, 0.1, 0])
 def test_inverse_lower_stays_accurate_for_correlated_keys(device, size, noise):
     keys = 1 + noise * np.random.default_rng(0).standard_normal((size, 128))

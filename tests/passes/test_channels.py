@@ -272,6 +272,7 @@ def test_roles_see_each_others_stores_in_order(device):
         ("rd.role(-1)", "letters, digits and underscores"),
         ("rd.role('a */ b')", "letters, digits and underscores"),
         ("rd.role('loader')", "the compiler's own role"),
+        ("rd.role('vectors')", "the compiler's own role"),
         ("memoryview(b'')", "only rd.role"),
     ],
 )

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import blank, example, normal, small
+from support import blank, example, kernel_from, normal, small
 
 import raddle as rd
 
@@ -78,3 +78,28 @@ def test_a_saved_schedule_gives_the_same_plan():
 def test_an_illegal_schedule_is_refused_with_the_reason(schedule, saying):
     with pytest.raises(rd.CompileError, match=saying):
         linear_attention.compile(*given(), schedule=schedule)
+
+
+@rd.kernel
+def decayed(a, b, gates, out):
+    total = rd.zeros((64, 64))
+    for t in range(0, gates.shape[0], 64):
+        steps = rd.span(t, 64)
+        total += (a[:, steps] @ b[steps, :]) * rd.exp2(gates[steps].cumsum())
+    out[:, :] = total
+
+
+def test_one_warp_does_the_work_on_short_vectors(device):
+    arguments = small(64, 200), small(200, 64), -abs(normal(200, dtype=rd.float32)) / 9, blank(64, 64)
+    plan = device.check(decayed, *arguments, tolerance=1e-3)
+    assert {role["name"]: role["warps"] for role in plan.report()["roles"]}["vectors"] == 1
+    assert math_roles(device.check(decayed, *arguments, tolerance=1e-3, schedule={"roles": {"math": 1}})) == {"math"}
+    with pytest.raises(rd.CompileError, match="the vectors role is one warp"):
+        decayed.compile(*arguments, schedule={"roles": {"math": 1, "vectors": 2}})
+
+
+@pytest.mark.parametrize(("second", "barriers"), [(64, False), (63, True)])
+def test_stores_to_constant_ranges_are_ordered_only_if_those_meet(device, second, barriers):
+    kernel = kernel_from(f"def f(x, out):\n    out[0:64, :] = x[:, :]\n    out[{second}:{second + 64}, :] = -x[:, :]\n")
+    plan = device.check(kernel, small(64, 64), blank(128, 64))
+    assert bool(plan._program.find("barrier")) == barriers

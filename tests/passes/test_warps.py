@@ -70,6 +70,18 @@ def test_a_register_limit_holds(device):
     assert roles(plan, "registers") == {"loader": 48, "math": 120}
 
 
+def test_residents_share_the_registers_and_the_scratchpad(device):
+    arguments, machine = (
+        (small(512, 256), small(256, 256), blank(512, 256)),
+        rd.machine("h100").replace(multiprocessors=2),
+    )
+    plan = device.check(matmul, *arguments, BM=64, BN=128, machine=machine, schedule={"residents": 2})
+    assert "Used 128 registers" in plan.log
+    assert 2 * (plan._program.scratchpad_bytes + 1024) <= 228 * 1024
+    with pytest.raises(rd.CompileError, match="has 115,712 for each of 2 residents"):
+        matmul.compile(*arguments, BM=64, BN=128, BK=512, schedule={"residents": 2})
+
+
 def test_pinned_counts_reach_the_machine_code():
     text = sass(matmul.compile(*BIG, schedule={"registers": {"math": 200, "loader": 56}}))
     assert "USETMAXREG.TRY_ALLOC.CTAPOOL UP0, 0xc8" in text

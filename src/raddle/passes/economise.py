@@ -27,7 +27,8 @@ def economise(program: Program, schedule: Schedule, machine: Machine) -> None:
     for op in program.find("mul"):
         tile, factors = sorted(op.args, key=lambda value: -value.size)
         accumulated = [user.kind == "dot" and user.args[2:] == [op.result] for user in uses[op.result]] == [True]
-        if accumulated and tile.kind == "for" and factors.shape in ((), (tile.shape[0], 1)) and factors.literal is None:
+        in_place = tile.kind == "for" and len(uses[tile]) == 1
+        if accumulated and in_place and factors.shape in ((), (tile.shape[0], 1)) and factors.literal is None:
             op.args, op.attrs["skip_ones"] = [tile, factors], True
 
 
