@@ -82,10 +82,11 @@ class Plan:
     def _build_without_spills(self) -> tuple[Source, nvrtc.Binary]:
         """If ptxas spills, lean code is tried, and then the other ways to split the registers."""
         program, tried = self._program, {}
-        first, *others = register_splits(program, self._schedule.registers)
-        attempts = [(first, False), *((x, bool(self._schedule.persistent)) for x in (first, *others))]
-        straight = program.find("issue") and not any(op.kind == "issue" for op in in_loops(program.body))
-        for registers, lean in attempts[bool(straight) :]:  # all of a straight item's constants would be held at once
+        splits = list(register_splits(program, self._schedule.registers))
+        attempts = [(registers, bool(self._schedule.persistent)) for registers in splits]
+        if not program.find("issue") or any(op.kind == "issue" for op in in_loops(program.body)):
+            attempts.insert(0, (splits[0], False))  # a long item without a loop always has too many constants to hold
+        for registers, lean in attempts:
             if (text := self._emit(registers, lean).text) not in tried:
                 tried[text] = nvrtc.build(text), registers, lean
             if not tried[text][0].spilled_bytes:

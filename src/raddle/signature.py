@@ -40,7 +40,8 @@ class Arguments:
         def outlined(value: Any, view: Described) -> Any:
             if not isinstance(view, View):
                 return value
-            table = view.library and view.gpu is None and view.dtype not in FLOATS and math.prod(view.shape) <= _TABLE
+            on_cpu = view.library and view.gpu is None and not isinstance(value, View)
+            table = on_cpu and view.dtype not in FLOATS and math.prod(view.shape) <= _TABLE
             whole = view.strides == spec(view.shape, view.dtype).strides and view.pointer % 16 == 0
             return as_numpy(value).copy() if table and whole else replace(view, library=None, gpu=None)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from delta_rule import inputs, recurrence
-from support import error, has_hopper
+from support import error
 
 import raddle as rd
 from raddle.compat import fla, ggml, transformers
@@ -57,6 +57,18 @@ def test_an_option_that_is_not_supported_raises(function, option):
         function(**keywords(function), **{option: True})
 
 
+@pytest.mark.parametrize(
+    ("options", "saying"),
+    [
+        ({"cu_seqlens": torch.tensor([0, 2.7, 5])}, "cu_seqlens must hold integers"),
+        ({"use_gate_in_kernel": True, "A_log": torch.zeros(2), "dt_bias": torch.zeros(3)}, "dt_bias must have shape"),
+    ],
+)
+def test_fla_names_a_bad_argument(options, saying):
+    with pytest.raises((TypeError, ValueError), match=saying):
+        FLA[0](**keywords(FLA[0], batch=1), **options)
+
+
 @pytest.mark.parametrize(("kda", "snapshots"), [(False, 1), (True, 3)])
 def test_ggml(kda, snapshots):
     q, k, v, g, beta, state = inputs(4, rd.float32, batch=4, heads=(2, 2, 4), dims=(16, 16), kda=kda)
@@ -66,26 +78,22 @@ def test_ggml(kda, snapshots):
     assert max(error(out, want), error(taken.swapaxes(3, 4), np.array(states[::-1][:snapshots]))) < 3.2e-4
 
 
-def test_qwen3_next_gives_the_same_logits(monkeypatch):
-    library, device = pytest.importorskip("transformers"), "cuda" if has_hopper() else "cpu"
+SHARED = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "initializer_range": 0.1, "pad_token_id": 0}
+SHARED |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "num_attention_heads": 2}
+QWEN = {"num_key_value_heads": 1, "head_dim": 32, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+QWEN |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+KIMI = {"num_key_value_heads": 2, "linear_num_heads": 2, "linear_head_dim": 32, "mlp_layer_types": ["dense"] * 2}
+KIMI |= {"kv_lora_rank": 32, "bos_token_id": 1, "eos_token_id": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("Qwen3Next", QWEN | {"mlp_only_layers": [0, 1]}), ("Qwen3_5", QWEN), ("KimiLinear", KIMI)]
+)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_model_gives_the_same_logits(monkeypatch, device, name, sizes):
+    kind = getattr(pytest.importorskip("transformers"), f"{name}ForCausalLM")
     torch.manual_seed(0)
-    config = library.Qwen3NextConfig(
-        vocab_size=64,
-        hidden_size=64,
-        intermediate_size=64,
-        num_hidden_layers=2,
-        layer_types=["linear_attention", "full_attention"],
-        mlp_only_layers=[0, 1],
-        num_attention_heads=2,
-        num_key_value_heads=1,
-        head_dim=32,
-        linear_num_key_heads=1,
-        linear_num_value_heads=2,
-        linear_key_head_dim=32,
-        linear_value_head_dim=32,
-        initializer_range=0.1,
-    )
-    model = library.Qwen3NextForCausalLM(config).to(device, torch.bfloat16).eval()
+    model = kind(kind.config_class(**SHARED, **sizes)).to(device, torch.bfloat16).eval()
     tokens = torch.randint(64, (2, 73), device=device)
 
     @torch.no_grad()
@@ -96,8 +104,8 @@ def test_qwen3_next_gives_the_same_logits(monkeypatch):
         return [step.logits.float().cpu() for step in steps]
 
     before, lengths, original = logits(), [], transformers.chunk_gated_delta_rule
-    for name, functions in transformers._FUNCTIONS.items():
-        module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+    for family, functions in transformers._FUNCTIONS.items():
+        module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
         for function in functions:
             monkeypatch.setattr(module, function, getattr(module, function))  # so that it is put back
 

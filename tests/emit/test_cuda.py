@@ -40,6 +40,16 @@ def test_the_copy_engine_clips_at_a_stop(device, start, stop):
     assert (found["UTMALDG"], found["UTMASTG"], found["LDG"], found["STG"]) == (2, 1, 0, 0)
 
 
+@pytest.mark.gpu
+def test_clipping_touches_nothing_before_the_array():
+    import torch
+
+    a = torch.ones(64, 1 << 24, device="cuda", dtype=torch.bfloat16)[:, :64]
+    out = torch.zeros_like(a)
+    segment(a, a.contiguous(), out, 0, 5, watchdog=True)
+    assert out.sum(1).tolist() == [64 * 64] * 5 + [0] * 59
+
+
 def test_a_run_is_stored_whole_beside_the_code_for_ragged_edges():
     kernel = kernel_from("def f(x, out, at):\n    out[:, rd.span(at, 32)] = x[:, rd.span(at, 32)] * 2\n")
     assert sass(kernel.compile(blank(128, 64), blank(128, 64), 32)).count("STG.E.128") == 8
@@ -65,3 +75,18 @@ def test_a_carried_accumulator_stays_in_its_registers(device):
     step = next(loop for loop in loops(sass(plan).replace("IMAD.MOV", "MOV")) if loop["HGMMA"])
     assert step["MOV"] < 16
     assert plan.report()["slow_paths"] == []
+
+
+@rd.kernel
+def twins(x, y, b, out):
+    first, second = x[:, :], y[:, :]
+    for t in range(b.shape[0]):
+        first = first * 2 + second.astype(b.dtype) @ b[t, :, :]
+        second = first
+    out[:, :] = first + second
+
+
+def test_two_carried_tiles_do_not_share_one_accumulator(device):
+    x, y = (small(64, 64, dtype=rd.float32, seed=seed) for seed in range(2))
+    source = device.check(twins, x, y, small(2, 64, 64, most=1), blank(64, 64)).source
+    assert source.count('SET_SUMS_32("') == 2  # on the way into the loop, and for the product

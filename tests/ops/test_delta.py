@@ -88,6 +88,26 @@ def test_correlated_keys(device, alike, kda):
     check(device, inputs(200, batch=1, alike=alike, steepest=-1e-3, kda=kda))
 
 
+@pytest.mark.parametrize("kda", [False, True])
+def test_small_heads_that_forget_little_and_write_much(device, kda):
+    q, k, v, g, beta, state = inputs(1000, batch=1, heads=(1, 1, 1), dims=(16, 16), kda=kda, steepest=-1e-3)
+    check(device, [q, k, v, g, (beta + 1) / 2, state])
+
+
+@pytest.mark.parametrize("dtype", [rd.bfloat16, rd.float16], ids=str)
+@pytest.mark.parametrize("kda", [False, True])
+def test_keys_of_any_length_are_normalised(device, dtype, kda):
+    q, k, v, *rest = inputs(70, dtype, batch=1, kda=kda)
+    k = (np.float32(k) * np.resize([0, 1e-3, 1, 3000], 70)[:, None, None]).astype(dtype)
+    v = (np.float32(v) * 200).astype(dtype)
+    plain = [unit(np.float64(q)), unit(np.float64(k)), v, *rest]
+    check(device, [q, k, v, *rest], plain, limit=LIMITS[rd.bfloat16], normalize_qk=True)
+
+
+def test_a_plan_can_be_asked_for_with_real_offsets():
+    assert rd.ops.gated_delta_rule.plan(*inputs(5, batch=1), np.int32([0, 5])).schedule["residents"] > 1
+
+
 def test_a_slow_decay_is_not_rounded_away(device):
     q, k, v, g, beta, state = inputs(512, batch=1, heads=(1, 1, 1), dims=(64, 32))
     check(device, [q, k, v, 0 * g - 2e-5, 0 * beta, state], limit=3e-3)
@@ -248,6 +268,9 @@ def test_real_shapes_get_their_roles_and_do_not_spill(batch, length, kda, wanted
         ({"offsets": np.float32([0, 5])}, "int32"),
         ({"dt_bias": np.zeros(2, np.float32)}, "needs a_log"),
         ({"heads": "interleaved"}, "'grouped' or 'tiled'"),
+        ({"lower_bound": -np.inf}, "a finite number"),
+        ({"offsets": np.int32([0])}, "from 0 to the 5 tokens"),
+        ({"state": np.zeros((1, 2, 64, 64), rd.bfloat16), "slots": np.int32([0])}, "in place must be float32"),
         ({"snapshots": -1}, "a count"),
     ],
 )

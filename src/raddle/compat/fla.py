@@ -23,6 +23,8 @@ def _call(given: dict[str, Any], *extras: str) -> tuple[Any, Any]:
     if given["allow_neg_eigval"] and not given["use_beta_sigmoid_in_kernel"]:
         raise ValueError("allow_neg_eigval needs use_beta_sigmoid_in_kernel")
     v, offsets = given["v"], given["cu_seqlens"]
+    if offsets is not None and offsets.is_floating_point():
+        raise TypeError(f"cu_seqlens must hold integers, not {offsets.dtype}")
     g = v.new_zeros(()).expand(v.shape[:3]) if given["g"] is None else given["g"]
     beta = v.new_ones(()).expand(v.shape[:3]) if given["beta"] is None else given["beta"]
     a_log, dt_bias, lower_bound = (
@@ -39,7 +41,7 @@ def _call(given: dict[str, Any], *extras: str) -> tuple[Any, Any]:
         given["initial_state"],
         None if offsets is None else offsets.to(torch.int32),
         None if a_log is None else a_log.reshape(-1),
-        None if dt_bias is None else dt_bias.reshape(g.shape[2:]),
+        dt_bias.reshape(g.shape[2:]) if dt_bias is not None and dt_bias.numel() == g.shape[2:].numel() else dt_bias,
         scale=given["scale"],
         state_v_first=given["state_v_first"],
         normalize_qk=given["use_qk_l2norm_in_kernel"],

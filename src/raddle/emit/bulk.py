@@ -1,7 +1,7 @@
 """Loads and stores by the copy engine (TMA)."""
 
 from raddle.emit import memory
-from raddle.emit.parameters import Box, Parameter
+from raddle.emit.parameters import FAR, Box, Parameter
 from raddle.emit.sync import barrier
 from raddle.emit.writer import Writer, all_of
 from raddle.ir.core import Op
@@ -19,19 +19,19 @@ class _Mover:
 
     def __init__(self, w: Writer, op: Op, kind: str, flipped: bool, rows: int, columns: int) -> None:
         window = op.attrs["window"]
-        array, rank = window.array, len(window.extents)
+        array, stops = window.array, {} if op.attrs.get("guarded") else window.stops(op)
         self.outer, self.inner = (-1, *window.axes)[-2:][:: -1 if flipped else 1]
-        self.axes = (self.inner, *(axis for axis in reversed(range(rank)) if axis != self.inner))
+        seen = window.moving_axes(op) if stops else range(len(window.extents))
+        self.axes = (self.inner, *(axis for axis in reversed(seen) if axis != self.inner))
         extents = tuple({self.inner: columns, self.outer: rows}.get(axis, 1) for axis in self.axes)
         self.starts, self.slid = [w.name(start) for start in window.starts(op)], list[str]()
-        clipped = None
-        for axis, stop in window.stops(op).items() if not op.attrs.get("guarded") else ():
-            clipped, rank = (axis, extent := window.extents[axis] or 1), rank + 1
+        for axis, stop in stops.items():
             kept, start = w.fresh("kept"), self.starts[axis]
             end = f"max(0, min({w.name(stop)}, {w.name(array.sizes[axis])}))"
-            w.line(f"const int {kept} = max(0, min({extent}, {end} - {start}));")
-            self.starts[axis], self.slid = f"{extent} - {kept}", [f"{start} + {kept}"]
-        box = Box(self.axes, extents, columns * array.dtype.itemsize * (self.outer >= 0), kind == "store", clipped)
+            w.line(f"const int {kept} = max(0, min({window.extents[axis]}, {end} - {start}));")
+            self.starts[axis], self.slid = f"{FAR} - {kept}", [str(FAR), f"{start} + {kept}"]
+        swizzle, rank = columns * array.dtype.itemsize * (self.outer >= 0), len(self.axes) + len(self.slid)
+        box = Box(self.axes, extents, swizzle, kind == "store", *stops)
         declared = "const __grid_constant__ TensorMap"
         self.map = w.parameter(Parameter("map", array.index, box=box), declared, f"{array.name}_map")
         self.function = f"tma_{kind}_{rank}d"

@@ -33,11 +33,11 @@ def declare(w: Writer, body: Block) -> None:
 
 def homes(w: Writer, loop: Op) -> dict[Value, Value]:
     """The carried tiles that can stay in the accumulator that makes them. ptxas would copy them out and in again."""
-    found = {}
+    found: dict[Value, Value] = {}
     for param, passed in zip(loop.body.params[1:], loop.body.yields) if loop.kind == "for" else ():
         if passed.kind == "collect" and (flight := passed.source.args[0]).kind == "issue":
             alone = sum(w.name(x) == w.name(flight) for x in w.flights) == 1
-            if alone and flight.op in loop.body.ops and flight.source.args[2:]:
+            if alone and flight not in found.values() and flight.op in loop.body.ops and flight.source.args[2:]:
                 found[param] = flight
     return found
 

@@ -6,6 +6,7 @@ from typing import Literal
 from raddle.ir.core import Op, Role
 
 LOG_WORDS = 1 << 26  # of records, the first two of which count the words asked for
+FAR = 1 << 30
 STAMP_LANES, STAMPS = 16, 8192  # the stamps of each lane; a stamp is a number and a clock reading, of 4 bytes each
 
 
@@ -13,15 +14,16 @@ STAMP_LANES, STAMPS = 16, 8192  # the stamps of each lane; a stamp is a number a
 class Box:
     """How the copy engine sees an array: its axes, innermost first, and how much of each it moves at a time.
 
-    It clips only at the end of an axis. So a clipped axis is as long as the window, and starts that far before the
-    array; a last axis with the same stride slides its end to the `stop`.
+    It clips only at the end of an axis. So a clipped axis is `FAR` long, and a window is put at its end. Of two more
+    axes, one goes back as far, by wrapping the address around, and the other slides that end to the `stop`. The
+    address of the box itself has to stay in the array, since elements that are clipped touch it.
     """
 
     axes: tuple[int, ...]
     extents: tuple[int, ...]
     swizzle: int
     written: bool
-    clipped: tuple[int, int] | None = None  # an axis that has a `stop`, and the window's extent along it
+    clipped: int | None = None  # an axis
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ def elementwise(w: Writer, op: Op) -> None:
 
 
 def _numbers_blocks(op: Op) -> Spread | None:
-    """Whether it divides coordinates by so much that all lanes agree, which the CUDA compiler would not see."""
+    """The spread of the coordinates that it divides, if by so much that all lanes agree. NVRTC would not see that."""
     spread, divisor = op.kind == "floordiv" and _coordinates_in(op.args[0]), op.args[-1].literal
     return (
         spread

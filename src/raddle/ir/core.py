@@ -126,6 +126,10 @@ class Window:
     def starts(self, op: Op) -> list[Value]:
         return op.args[len(op.args) - len(self.extents) - len(self.clipped) :][: len(self.extents)]
 
+    def moving_axes(self, op: Op) -> list[int]:
+        """All but those that have the constant index 0."""
+        return [axis for axis, x in enumerate(self.starts(op)) if self.extents[axis] or x.literal != 0]
+
     def stops(self, op: Op) -> dict[int, Value]:
         return dict(zip(self.clipped, op.args[len(op.args) - len(self.clipped) :]))
 

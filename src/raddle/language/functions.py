@@ -67,7 +67,7 @@ def arange(size: Operand) -> Tile:
 
 
 def inverse_lower(lower: Tile) -> Tile:
-    """The inverse, in fp32, of the identity plus what is below the diagonal of a square tile."""
+    """The inverse of the identity plus what is below the diagonal of a square tile: fp32, but as good as float16."""
     value = as_value(lower, float32)
     if len(value.shape) != 2 or value.shape[0] != value.shape[1]:
         refuse(f"rd.inverse_lower takes a square tile, not {lower!r}")

@@ -1,9 +1,11 @@
 import itertools
+import math
 import numbers
+from dataclasses import replace
 from typing import Any
 
-from raddle.ir.types import HALVES, Shape, bfloat16, cdiv, float32, int32, round_up
-from raddle.kernels.delta.chunked import PIECES, chain, chunked, find_erasures, inverse_norms, summarise
+from raddle.ir.types import HALVES, Shape, bfloat16, cdiv, float16, float32, int32, round_up
+from raddle.kernels.delta.chunked import PIECES, chain, chunked, find_erasures, normalise, summarise
 from raddle.kernels.delta.head import Form
 from raddle.kernels.delta.prepare import prepare
 from raddle.kernels.delta.recurrent import recurrent
@@ -90,12 +92,14 @@ def gated_delta_rule(
     _expect("state", state, state_shape if slots is None or state is None else (*state.shape[:1], *state_shape[1:]))
     if slots is not None and state is not None and state.overlaps_itself:
         raise ValueError("a state that is updated in place cannot overlap itself, as an expanded array does")
+    if slots is not None and state is not None and state.dtype != float32:
+        raise TypeError(f"a state that is updated in place must be float32, since {state.dtype} rounds slow decay away")
     _expect("a_log", a_log, (value_heads,))
     _expect("dt_bias", dt_bias, g.shape[2:])
     if dt_bias is not None and a_log is None and lower_bound is None:
         raise ValueError("dt_bias is part of the gate's activation, so it needs a_log or lower_bound too")
-    if lower_bound is not None and not (isinstance(lower_bound, numbers.Real) and lower_bound <= 0):
-        raise ValueError(f"lower_bound must be a number of at most 0, not {lower_bound!r}")
+    if lower_bound is not None and not (isinstance(lower_bound, numbers.Real) and -math.inf < lower_bound <= 0):
+        raise ValueError(f"lower_bound must be a finite number of at most 0, not {lower_bound!r}")
     if not isinstance(beta_sigmoid, numbers.Integral) or beta_sigmoid not in (0, 1, 2):
         raise ValueError(f"beta_sigmoid must be 0, 1 or 2, not {beta_sigmoid!r}")
     if heads not in ("grouped", "tiled"):
@@ -107,7 +111,7 @@ def gated_delta_rule(
     form = Form(*pairing, heads == "tiled", bool(state_v_first), bool(normalize_qk), int(beta_sigmoid), lower_bound)
     results = recipe.empty(v.shape, v.dtype), state if state and slots else recipe.empty(state_shape, float32)
     inputs, scale = (q, k, v, g, beta, offsets, a_log, dt_bias), checked_scale(scale, keys)
-    if batch * length > _SHORT * sequences and v.dtype in HALVES and not snapshots:
+    if batch * length > _SHORT * sequences > 0 and v.dtype in HALVES and not snapshots:
         _in_chunks(recipe, form, sequences, inputs, (state, slots), (*results, scale))
         return results
     history = [recipe.empty((snapshots, *state_shape), float32)] if snapshots else []
@@ -127,9 +131,12 @@ def _in_chunks(recipe: Recipe, form: Form, sequences: int, inputs: Any, initial:
         prepared.append(recipe.empty((*each, keys), float32))
         recipe.launch(prepare, *inputs, *prepared, form=form, C=C, schedule={"residents": 2})
     elif form.normalize:
-        norms = [recipe.empty(x.shape[:3], float32) for x in (q, k)]
+        whole = v.dtype == float16  # whose range is too small to carry the norms as factors
+        norms = [recipe.empty(x.shape, x.dtype) if whole else recipe.empty(x.shape[:3], float32) for x in (q, k)]
         for x, found in zip((q, k), norms):
-            recipe.launch(inverse_norms, x, found)
+            recipe.launch(normalise, x, found)
+        if whole:
+            inputs, norms, form = (*norms, *inputs[2:]), [None] * 2, replace(form, normalize=False)
     spare = machine("h100").multiprocessors // max(1, sequences * heads * cdiv(values, BV))
     segments, starts = min(spare, batch * length // (sequences * _SEGMENT), _MOST_SEGMENTS), None
     if segments > (_PREPARED_SEGMENTS if g.shape[3:] else 1):

@@ -185,12 +185,14 @@ def advance(value: Value, loop: Op) -> int | None:
 
 
 def clipping_obstacle(op: Op, program: Program) -> str | None:
-    """Why the copy engine cannot end this load or store at its `stop`, if it has one. That takes it one more axis."""
+    """Why the copy engine cannot end this load or store at its `stop`, if it has one. That takes it two more axes."""
     window = op.attrs["window"]
     if not window.clipped:
         return None
-    if len(window.clipped) > 1 or len(window.extents) > 4 or window.array.storage().inner in window.clipped:
-        return "the copy engine clips at one `stop`, in an array of up to 4 axes, and not along the contiguous one"
+    if len(window.clipped) > 1 or len(window.moving_axes(op)) > 3 or window.array.storage().inner in window.clipped:
+        return (
+            "the copy engine clips at one `stop`, with up to 3 axes not indexed by 0, and not along the contiguous one"
+        )
     if not never_negative(window.starts(op)[window.clipped[0]], program):
         return "a span with a `stop` may start below 0; write max(start, 0) where the start comes from"
     return None

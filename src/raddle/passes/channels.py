@@ -119,7 +119,7 @@ def _bundled(slots: list[_Slot]) -> list[_Slot]:
     latest: dict[object, _Slot] = {}
     for slot in slots:
         fill, readers = slot.fills[0], frozenset(user.role for _, user in slot.users)
-        key = (fill.role, fill.role and not fill.role.minor and readers)
+        key = fill.role, None if fill.role and fill.role.minor else readers
         sent = fill.kind == "stash" and fill.role not in readers
         other = latest.get(key) if sent else None
         size = sum(op.result.scratch.bytes for op in (*other.fills, fill)) if other else 0

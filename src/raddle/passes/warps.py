@@ -117,7 +117,8 @@ def check_registers(program: Program, pinned: Mapping[str, int]) -> None:
         if shares[role] < (least := least_registers(program, role)):
             raise CompileError(f"the products of the {role.name} role need {least} registers or more", program.position)
     if program.find("dot") and program.registers < (least := 2 * BESIDE_PRODUCT):
-        raise CompileError(f"a kernel with products needs a register limit of {least} or more", program.position)
+        cause = f", and {program.residents} residents leave {program.registers}" * (program.residents > 1)
+        raise CompileError(f"a kernel with products needs a register limit of {least} or more{cause}", program.position)
     groups = {role.first_warp // WARP_GROUP: role for role in program.roles}.values()
     asked = sum(32 * round_up(role.warps, WARP_GROUP) * shares[role] for role in groups)
     if asked > (pool := 32 * program.warps * program.registers) or program.registers < _FEWEST:

@@ -9,7 +9,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from raddle.emit.parameters import Box, Source
+from raddle.emit.parameters import FAR, Box, Source
 from raddle.errors import DeviceError
 from raddle.ir.core import Program
 from raddle.ir.types import DType, boolean, float32, int32, round_up
@@ -47,7 +47,7 @@ class Launcher:
         addresses = [start + 128 * i for i in range(len(source.parameters))]
         self.table = (ctypes.c_void_p * len(addresses))(*addresses)
         self.table_address = ctypes.addressof(self.table)
-        self.moves: list[tuple[int, ctypes.c_int64, int]] = []  # an argument, a word for its address, a shift
+        self.moves: list[tuple[int, ctypes.c_int64]] = []  # an argument, and a word for its address
         self.scalars: list[tuple[int, Any]] = []
         self.probes: dict[str, ctypes.c_int64] = {}  # the words for buffers that the host reads afterwards
         self.blocks, self.counter, self.stuck = 0, None, None
@@ -55,11 +55,11 @@ class Launcher:
             for parameter, address in zip(source.parameters, addresses):
                 argument, word = described[parameter.argument], ctypes.c_int64.from_address(address)
                 if parameter.box:
-                    shift = _encode(address, parameter.box, argument, device)
+                    _encode(address, parameter.box, argument, device)
                     if 0 not in argument.shape:
-                        self.moves.append((parameter.argument, word, shift))
+                        self.moves.append((parameter.argument, word))
                 elif parameter.kind == "pointer":
-                    self.moves.append((parameter.argument, word, 0))
+                    self.moves.append((parameter.argument, word))
                 elif parameter.kind == "scalar":
                     self.scalars.append((parameter.argument, _SCALARS[argument].from_address(address)))
                 elif parameter.kind == "counter":
@@ -89,7 +89,7 @@ class Launcher:
 
     def take_pointers_from(self, places: Sequence[int]) -> None:
         """From now on, argument i's address is `pointers[places[i]]`."""
-        self.moves = [(places[index], word, shift) for index, word, shift in self.moves]
+        self.moves = [(places[index], word) for index, word in self.moves]
 
     def launch(self, pointers: Sequence[int]) -> None:
         """With the scalars that were last set, on the current device. Every microsecond here counts."""
@@ -97,8 +97,8 @@ class Launcher:
             return None
         stream = self.stream()
         with self.lock:
-            for index, word, shift in self.moves:
-                word.value = pointers[index] - shift
+            for index, word in self.moves:
+                word.value = pointers[index]
             if self.counter is not None:
                 self.counter.value = self.device.counter(stream)
             outcome = _launch(
@@ -130,20 +130,17 @@ def _host_flags(device: Device, source: Source) -> int:
         return device.flags[source.text]
 
 
-def _encode(address: int, box: Box, view: View, device: Device) -> int:
-    """Writes a tensor map of a stand-in. A launch sets its first word, the address: a call of the driver costs more.
-
-    Returns how many bytes before the array that address is.
-    """
+def _encode(address: int, box: Box, view: View, device: Device) -> None:
+    """Writes a tensor map of a stand-in. A launch sets its first word, the address: a call of the driver costs more."""
     size, steps, empty = view.dtype.itemsize, view.steps(), 0 in view.shape
     sizes = [1 if empty else view.shape[axis] for axis in box.axes]
     strides = [steps[axis] * size if axis in steps else 16 for axis in box.axes]
-    extents, shift = list(box.extents), 0
-    if box.clipped:
-        at = box.axes.index(box.clipped[0])
-        sizes, strides, extents = [*sizes, sizes[at] + 1], [*strides, strides[at]], [*extents, 1]
-        sizes[at] = 1 if empty else box.clipped[1]
-        shift = sizes[at] * strides[at]
+    extents = list(box.extents)
+    if box.clipped is not None:
+        at = box.axes.index(box.clipped)
+        sizes, extents = [*sizes, FAR + 1, sizes[at] + 1], [*extents, 1, 1]
+        strides += [-strides[at] % (2**64 // FAR), strides[at]]
+        sizes[at] = 1 if empty else FAR
     encoded = checked(
         driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
@@ -162,4 +159,3 @@ def _encode(address: int, box: Box, view: View, device: Device) -> int:
     ctypes.memmove(address, encoded.getPtr(), 128)
     if ctypes.c_int64.from_address(address).value != device.stand_ins[box.written]:
         raise DeviceError("this driver's tensor maps do not start with the array's address, as Raddle needs")
-    return shift

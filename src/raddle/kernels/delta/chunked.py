@@ -76,7 +76,7 @@ def summarise(
         (start, end), values, kept = _piece(head, p, 1, pieces + PIECES, C), rd.span(part * BV, BV), erasures[n, p, h]
         identity = (rd.arange(BV)[:, None] + part * BV - v.shape[3] == rd.arange(k.shape[3])) & (kept < 0)
         S, first = identity.astype(rd.float32), start if kept < 0 else kept if part * BV < v.shape[3] else end
-        for t in range(max(first, 0), end, C):
+        for t in range(max(first, 0), end, C):  # the copy engine clips only spans that cannot start below 0
             S = advance(head, t, C, values, S, 1.0, (decayed, mixing, totals))[1]
         rounded = S.astype(high.dtype)
         high[n, p, h, values, :], low[n, p, h, values, :] = rounded, S - rounded
@@ -100,7 +100,9 @@ def chain(initial: Any, slots: Any, high: Any, low: Any, starts: Any, *, form: F
 
 
 @rd.kernel
-def inverse_norms(x: Any, norms: Any, *, BT: int = 64) -> None:
+def normalise(x: Any, out: Any, *, BT: int = 64) -> None:
+    """If `out` has no axis for the channels, it takes just the inverse norms."""
     for b, block, h in rd.parallel(x.shape[0], rd.cdiv(x.shape[1], BT), x.shape[2]):
-        r = rd.span(block * BT, BT)
-        norms[b, r, h] = inverse_norm(x[b, r, h, :].astype(rd.float32))
+        at = b, rd.span(block * BT, BT), h
+        rows = x[at].astype(rd.float32)
+        out[at] = inverse_norm(rows) if out.ndim == 3 else rows * inverse_norm(rows)[:, None]

@@ -53,24 +53,20 @@ def _prepare(head: Head, t: Any, C: int, at: tuple[Any, Any], decayed: Any, mixi
         """Row i has the sum of the gates j, each with its sign."""
         return (signs * (1 / _GAIN)).astype(rd.float16) @ g
 
-    def decay(x: tuple[Any, Any], G: Any) -> Any:
-        return rd.exp2(G) * down(x[1])
-
-    def faded(x: tuple[Any, Any], G: Any, dtype: Any) -> Any:
-        return (x[0] * decay(x, G).astype(dtype)).astype(dtype)
+    def faded(x: tuple[Any, Any], G: Any, dtype: Any = rd.float16) -> Any:
+        return (x[0] * (rd.exp2(G) * down(x[1]))).astype(dtype)
 
     G = summed(j <= i)
     for index, x in enumerate((q, k)):
-        decayed[*at, index] = x[0] * decay(x, G)
+        decayed[*at, index] = faded(x, G, decayed.dtype)
     G = summed((j <= i).astype(rd.float32) - (j < i // _NEAR * _NEAR + _NEAR // 2))
     sources, keys, queries = faded(k, -G, rd.bfloat16), faded(k, G, rd.bfloat16), faded(q, G, rd.bfloat16)
     lower, scores = (rd.where(j <= i, (x @ sources.T).astype(rd.float16), 0.0) for x in (keys, queries))
     for size in (_NEAR << level for level in range((C // _NEAR).bit_length() - 1)):
         G = summed((j <= i) ^ (j // size < (i // size | 1)))
-        keys, queries = (faded(x, G, decayed.dtype) for x in (k, q))
-        apart = (j // size == i // size - 1) & (i // size % 2 == 1)
+        keys, queries, apart = faded(k, G), faded(q, G), (j // size == i // size - 1) & (i // size % 2 == 1)
         lower = rd.where(apart, (keys @ keys.T).astype(rd.float16), lower)
         scores = rd.where(apart, (queries @ keys.T).astype(rd.float16), scores)
-    weight, updates = head.weight(r), (k[0] * decay(k, summed(j > i))).astype(rd.float16)
+    weight, updates = head.weight(r), faded(k, summed(j > i))
     inverse, mixed = inverse_and_mixing(lower * weight[:, None], scores)
     mixing[at], decayed[*at, 2] = mixed * weight, inverse.T @ updates * weight[:, None]
