@@ -41,7 +41,7 @@ def difference(got: Data, want: Data, tolerance: float) -> str | None:
 
 
 def first_departure(plan: Plan, copies: Copies, tolerance: float) -> Departure | None:
-    program, gpu = plan._traced, hopper()
+    program, gpu = plan._traced, None if plan._machine.works_in_scratchpad else hopper()
     expected = copies.on_host([array.index for array in program.written])
     wanted = {x.key: x for x in run_in_sequence(program, plan._accept(expected).on_cpu(program))}
     with copies.on(gpu):

@@ -9,7 +9,9 @@ from types import FunctionType
 from typing import Any
 
 from raddle import machines
+from raddle.c_plan import CPlan
 from raddle.capture import Departure, first_departure
+from raddle.cuda_plan import CudaPlan
 from raddle.errors import CompileError, Position
 from raddle.ir.core import Program
 from raddle.ir.records import announce
@@ -42,6 +44,10 @@ def frozen(x: Any) -> Any:
     except TypeError:
         raise TypeError(f"a compile-time constant must be hashable; pass a {type(x).__name__} positionally") from None
     return type(x), x.hex() if isinstance(x, float) else x
+
+
+def _kind(machine: machines.Machine) -> type[Plan]:
+    return CPlan if machine.works_in_scratchpad else CudaPlan
 
 
 class Kernel:
@@ -105,13 +111,24 @@ class Kernel:
             plans = self._plans.setdefault(key, [])
             if not (found := [plan for plan in plans if plan._mismatch(examples) is None]):
                 found = [
-                    Plan(trace(self._function, examples, constants), self._names, examples, wanted, target, watchdog)
+                    _kind(target)(
+                        trace(self._function, examples, constants), self._names, examples, wanted, target, watchdog
+                    )
                 ]
                 plans += found
             return found[0]
 
         with self._lock:
-            return plan_for(call.examples(plan_for(call.examples())._traced))._for(call)
+            examples = call.examples(plan_for(call.examples())._traced)
+            plan = plan_for(examples)._for(call)
+            if (
+                isinstance(plan, CPlan)
+                and not wanted.residents
+                and plan._best_residents() != plan.schedule["residents"]
+            ):
+                wanted = wanted.but(residents=plan._best_residents())
+                return plan_for(examples)._for(call)
+            return plan
 
     def reference(self, *arguments: Any, **constants: Any) -> None:
         """Runs the loop exactly as written, in numpy. This is what the kernel means."""
@@ -136,8 +153,8 @@ class Kernel:
         call, program = self._trace(arguments, constants, lambda name, x: name in wanted if wanted else bool(x.shape))
         if missing := (wanted or set()) - {op.attrs["note"].text for op in program.find("record")}:
             raise ValueError(f"{program.name} assigns no tile or run-time scalar to {', '.join(sorted(missing))}")
-        choices = Schedule.from_data(schedule or {})
-        plan = Plan(program, self._names, call.examples(program), choices, machines.machine(machine), watchdog)
+        choices, target = Schedule.from_data(schedule or {}), machines.machine(machine)
+        plan = _kind(target)(program, self._names, call.examples(program), choices, target, watchdog)
         return first_departure(plan, Copies(call.values), tolerance)
 
     def _trace(

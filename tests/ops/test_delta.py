@@ -129,7 +129,7 @@ def test_only_what_every_channel_has_forgotten_is_skipped(device, kda):
     gates = np.full((1, 1024, 3, 16) if kda else (1, 1024, 3), -0.25, np.float32)
     gates[:, :, 1] = -0.1
     gates[(slice(None), slice(None), 2, 5)[: gates.ndim]] = -0.01
-    form = Form((3, 3, 3), 16, (1, 1), False, False, False, 0, None)
+    form = Form((3, 3, 3), 16, (1, 1), rd.bfloat16, False, False, False, 0, None)
     erasures = np.zeros((1, 2, 3), np.int32)
     device.run(find_erasures, gates, gates, None, None, None, erasures, form=form)
     assert erasures.tolist() == [[[128, -1, -1], [384, -1, -1]]]

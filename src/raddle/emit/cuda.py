@@ -7,7 +7,8 @@ from pathlib import Path
 
 from raddle.emit import bulk, matrix, memory, probes, sync, vector
 from raddle.emit.parameters import Parameter, Source
-from raddle.emit.writer import Writer, c_name
+from raddle.emit.text import c_name
+from raddle.emit.writer import Writer
 from raddle.ir.core import Block, Op, Program, Role, Value
 from raddle.ir.layouts import Registers
 from raddle.ir.ops import KINDS, REDUCTIONS

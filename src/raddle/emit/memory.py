@@ -3,7 +3,8 @@
 import math
 
 from raddle.emit.parameters import Parameter
-from raddle.emit.writer import Writer, all_of, c_literal, c_type
+from raddle.emit.text import c_literal
+from raddle.emit.writer import Writer, all_of, c_type
 from raddle.ir.core import Op, Value
 from raddle.ir.layouts import WARP_ROWS
 from raddle.ir.types import HALVES, QUARTERS, DType, cdiv

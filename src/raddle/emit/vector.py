@@ -1,6 +1,7 @@
 """Ops on scalars and on tiles in registers."""
 
-from raddle.emit.writer import Writer, all_of, c_literal, c_type
+from raddle.emit.text import c_literal
+from raddle.emit.writer import Writer, all_of, c_type
 from raddle.ir.core import Op, Value
 from raddle.ir.layouts import Spread
 from raddle.ir.ops import KINDS, REDUCTIONS, identity_of

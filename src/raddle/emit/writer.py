@@ -1,14 +1,11 @@
 """C++ text, and the names of values in it."""
 
-import math
-import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 
 from raddle.emit.parameters import Parameter
-from raddle.errors import Position
-from raddle.ir.core import Buffer, Channel, Op, Program, Role, Value
+from raddle.emit.text import Text, c_literal
+from raddle.ir.core import Channel, Op, Program, Role, Value
 from raddle.ir.layouts import Scratch, Spread
 from raddle.ir.types import FLOATS, HALVES, DType, boolean, cdiv
 
@@ -19,35 +16,10 @@ def c_type(dtype: DType) -> str:
     return "float" if dtype in FLOATS else "bool" if dtype == boolean else "int"
 
 
-def c_literal(number: float, dtype: DType) -> str:
-    if dtype == boolean:
-        return "true" if number else "false"
-    if dtype not in FLOATS:
-        text = "-2147483647 - 1" if int(number) == -(2**31) else str(int(number))
-    elif math.isfinite(number):
-        text = f"{float(number):.9g}"
-        text += "f" if "." in text or "e" in text else ".f"
-    else:
-        text = "NOT_A_NUMBER" if math.isnan(number) else "INF" if number > 0 else "-INF"
-    return f"({text})" if text.startswith("-") else text
-
-
-def c_string(text: str) -> str:
-    plain = (chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in text.encode(errors="replace"))
-    return f'"{"".join(plain)}"'
-
-
-def c_name(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9]+", "_", name).lstrip("_0123456789").rstrip("_") or "t"
-
-
-class Writer:
+class Writer(Text):
     def __init__(self, program: Program, watchdog: bool, lean: bool, stamping: Mapping[str, bool]) -> None:
+        super().__init__()
         self.program, self.role, self.lean = program, program.roles[-1], lean
-        self.lines: list[str] = []
-        self.depth = 1
-        self.position: Position | None = None
-        self.counted: Position | None = None  # the line that the C++ compiler believes comes next
         self.helpers: dict[str, str] = {}  # definitions that go before the kernel, by name
         self.parameters: dict[Parameter, tuple[str, str]] = {}  # their types and names
         self.names: dict[Value, str] = {}
@@ -56,41 +28,13 @@ class Writer:
         self.named: dict[object, range] = {}  # the numbers of named barriers, by purpose
         # Channels, each with whether its empty side is meant, that have had no signal since the role's warps last met.
         self.settled: set[tuple[Channel, bool]] = set()
-        self.labels: dict[Buffer | Channel, str] = {}
         self.watched: list[tuple[Role, Op]] | None = [] if watchdog else None
         self.stamping = stamping  # the kinds of op to stamp the clock after, and whether before too
         self.stamped: list[Op] = []
         self.recorded: list[tuple[Op, int]] = []
-        self.taken: Counter[str] = Counter()
         self.inputs = {scalar: Parameter("scalar", index) for index, scalar in program.scalars.items()}
         for array in program.arrays:
             self.inputs |= {size: Parameter("size", array.index, axis) for axis, size in enumerate(array.sizes)}
-
-    def line(self, text: str) -> None:
-        if self.position and self.position != self.counted:
-            same_file = self.counted and self.counted.file == self.position.file
-            self.lines.append(f"#line {self.position.line}" + ("" if same_file else f" {c_string(self.position.file)}"))
-            self.counted = self.position
-        self.lines.append("  " * self.depth + text)
-
-    @contextmanager
-    def block(self, head: str) -> Iterator[None]:
-        self.line(f"{head} {{".lstrip())
-        self.depth += 1
-        yield
-        self.depth -= 1
-        self.lines.append("  " * self.depth + "}")
-
-    def fresh(self, name: str) -> str:
-        """The number keeps users' names apart from each other, from keywords and from the prelude's."""
-        name = c_name(name)
-        self.taken[name] += 1
-        return f"{name}_{self.taken[name]}"
-
-    def label(self, thing: Buffer | Channel) -> str:
-        if thing not in self.labels:
-            self.labels[thing] = self.fresh(thing.name)
-        return self.labels[thing]
 
     def parameter(self, parameter: Parameter, declared: str, name: str) -> str:
         if parameter not in self.parameters:

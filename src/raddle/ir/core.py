@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict
 import numpy as np
 
 from raddle.errors import Position
-from raddle.ir.layouts import Registers, Scratch
+from raddle.ir.layouts import Lanes, Registers, Scratch
 from raddle.ir.types import DType, Shape, int32
 
 
@@ -21,7 +21,7 @@ class Value:
     dtype: DType
     shape: Shape = ()
     name: str = ""
-    place: Registers | Scratch | None = None
+    place: Registers | Lanes | Scratch | None = None
     literal: Any = None
     op: Op | None = field(default=None, repr=False)
     keeper: Role | None = None  # of a tile that a loop or branch carries
@@ -136,12 +136,17 @@ class Window:
 
 @dataclass(eq=False)
 class Role:
-    """Warps with one program. A role that `fetches` only loads into the scratchpad; a `solo` one is one thread."""
+    """Warps with one program. A role that `fetches` only has the scratchpad filled; a `solo` one is one thread.
+
+    Where the matrix unit works in the scratchpad, roles are in `lockstep`: a worker counts as a warp, a team's workers
+    meet after each statement, and a solo role's signals take effect once its commands have. So each acts as one party.
+    """
 
     name: str
     warps: int = 0
     fetches: bool = False
     solo: bool = False
+    lockstep: bool = False
     first_warp: int = 0
     need: int = 0  # modelled registers
     registers: int = 0
@@ -149,12 +154,12 @@ class Role:
     @property
     def groups(self) -> int:
         """Of 4 warps, or a part of one."""
-        return max(1, self.warps // 4)
+        return 1 if self.lockstep else max(1, self.warps // 4)
 
     @property
     def minor(self) -> bool:
         """Whether it is one of those that share the last warp group, and its count of registers."""
-        return self.warps < 4
+        return self.warps < 4 and not self.lockstep
 
     def waiting(self, op: Op) -> str:
         """Says where this role is stuck."""
@@ -173,6 +178,7 @@ class Buffer:
     alignment: int
     slots: int = 1
     offset: int = 0
+    half: int | None = None  # of the scratchpad, in which it must lie
 
     @property
     def bytes(self) -> int:
@@ -192,6 +198,7 @@ class Channel:
     buffers: list[Buffer]
     position: Position
     multicast: bool = False  # the blocks of a cluster fill each other's slots, so both must release them
+    fetched: bool = False  # loads fill it
     least_depth: int = 1
     step_cycles: int = 0  # modelled time between uses; 0 if it is used once per work item
     barriers: int = 0  # offset of the full barriers, which the empty ones follow
@@ -229,7 +236,8 @@ class Attributes(TypedDict, total=False):
     swapped: bool  # the matrix unit computes the transpose of this product, so `b` is its left operand
     ahead: bool  # it prepares a slice of an operand
     fenced: bool  # a release that needs a proxy fence
-    stage: int  # 1 if the op runs an iteration late
+    stage: int  # how many iterations late the op runs
+    due: int  # the stage that it is to have
     pending: int  # products that may still be in flight after a wait
     multicast: bool
     ordered: bool  # the work item may touch these elements again
@@ -321,7 +329,10 @@ class Program:
     residents: int = 1  # blocks that fit a multiprocessor together, at least
     warps: int = 0
     registers: int = 0  # of each thread, at launch
-    scratchpad_bytes: int = 0
+    scratchpad_bytes: int = 0  # of each resident
+    most_residents: int = 1  # that would fit
+    port_bytes: int = 0  # more, that the residents share
+    queue: int = 0  # commands that a solo role in lockstep may have in flight
     notes: list[str] = field(default_factory=list)  # what was given up
     slow_paths: list[str] = field(default_factory=list)  # what the user is warned of
     history: dict[str, str] | None = None  # if it is wanted: the program's text after each pass

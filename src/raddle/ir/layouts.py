@@ -1,4 +1,4 @@
-"""Where a tile lives: dealt out to the registers of a role's threads, or in the scratchpad."""
+"""Where a tile lives: dealt out to the registers of a role's threads, in a loop's vectors, or in the scratchpad."""
 
 from dataclasses import dataclass, replace
 
@@ -81,6 +81,14 @@ class Registers:
 
 
 @dataclass(frozen=True)
+class Lanes:
+    """It exists a vector at a time, within one statement."""
+
+    def __str__(self) -> str:
+        return "lanes"
+
+
+@dataclass(frozen=True)
 class Scratch:
     """A row of `panels`, each of `rows` x `width` elements. The tile's last axis runs along a row unless `flipped`.
 
@@ -94,6 +102,8 @@ class Scratch:
     swizzled: bool
     flipped: bool
     origin: tuple[int, int] = (0, 0)  # the row and column at which a slice starts
+    aligned: int = 128  # bytes, unless it is swizzled
+    half: int | None = None  # of the scratchpad, in which it must lie
 
     @staticmethod
     def holding(shape: Shape, itemsize: int, *, flipped: bool, swizzled: bool) -> "Scratch":
@@ -120,7 +130,7 @@ class Scratch:
 
     @property
     def alignment(self) -> int:
-        return 8 * self.row_bytes if self.swizzled else 128
+        return 8 * self.row_bytes if self.swizzled else self.aligned
 
     def from_(self, axis: int, start: int) -> "Scratch":
         """The layout of a slice that starts there. Axis -1 is the tile's last."""

@@ -168,6 +168,7 @@ KINDS: dict[str, Kind] = {
     # Work distribution, in clusters of blocks.
     "cluster_id": Kind("none"),
     "clusters": Kind("none"),
+    "clip_items": Kind("none", lambda op, count: count),  # less, if the launch covers only some
     "rank": Kind("none"),  # of this block in its cluster
     "draw": Kind("memory", effect=True),  # n -> 0, 1, ... n - 1 in turn, over the whole launch
 }

@@ -20,7 +20,7 @@ def role(name: str) -> Pin:
     """`with rd.role(name):` pins the statements inside to the warps of one role. It changes no result."""
     if not (isinstance(name, str) and name.isidentifier() and name.isascii()):
         refuse(f"a role's name is made of letters, digits and underscores, not {name!r}")
-    if name in ("loader", "copier", "vectors"):
+    if name in ("loader", "copier", "vectors", "control"):
         refuse(f"{name!r} is the compiler's own role; choose another name")
     return Pin(name)
 

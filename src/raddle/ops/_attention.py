@@ -4,7 +4,7 @@ import numpy as np
 
 from raddle.ir.types import float32
 from raddle.kernels.attention import attention as kernel
-from raddle.ops.operation import Recipe, check_halves, checked_scale, operation
+from raddle.ops.operation import Recipe, check_operands, checked_scale, operation, square_tile
 from raddle.runtime.arguments import View
 
 _TILES = {64: (192, 128), 128: (128, 128), 256: (128, 64)}  # queries and keys, by head size
@@ -27,7 +27,7 @@ def attention(
     that sees no key gives 0. `scale` defaults to dim ** -0.5. With `return_lse` the result is a pair, whose second is
     each query's log-sum-exp in fp32, as [batch, heads, length].
     """
-    check_halves(q=q, k=k, v=v)
+    check_operands(recipe.machine, q=q, k=k, v=v)
     shapes = f"q is {q.shape}, k is {k.shape} and v is {v.shape}"
     if {len(x.shape) for x in (q, k, v)} != {4}:
         raise ValueError(f"q, k and v must be [batch, length, heads, dim], but {shapes}")
@@ -43,7 +43,7 @@ def attention(
         raise TypeError(f"causal must be True or False, not this {type(causal).__name__}")
     out = recipe.empty(q.shape, q.dtype)
     lse = recipe.empty((batch, heads, length), float32) if return_lse else None
-    rows, keys = _TILES[dim]
+    rows, keys = [square_tile(recipe.machine) * 64 // dim] * 2 if recipe.machine.works_in_scratchpad else _TILES[dim]
     constants = {"causal": bool(causal), "positive": scale > 1e-30, "BM": rows, "BN": keys}
     recipe.launch(kernel, q, k, v, out, lse, scale, **constants)
     return out if lse is None else (out, lse)

@@ -4,12 +4,11 @@ import numbers
 from dataclasses import replace
 from typing import Any
 
-from raddle.ir.types import HALVES, Shape, bfloat16, cdiv, float16, float32, int32, round_up
+from raddle.ir.types import HALVES, Shape, as_dtype, bfloat16, cdiv, float16, float32, int32, round_up
 from raddle.kernels.delta.chunked import PIECES, chain, chunked, find_erasures, normalise, summarise
 from raddle.kernels.delta.head import Form
 from raddle.kernels.delta.prepare import prepare
 from raddle.kernels.delta.recurrent import recurrent
-from raddle.machines import machine
 from raddle.ops.operation import Recipe, checked_scale, operation
 from raddle.runtime.arguments import View, is_capturing
 
@@ -107,37 +106,45 @@ def gated_delta_rule(
     if not isinstance(snapshots, numbers.Integral) or snapshots < 0:
         raise ValueError(f"snapshots must be a count, not {snapshots!r}")
 
-    pairing = (q.shape[2], k.shape[2], value_heads), values, (batch // max(1, q.shape[0]), batch // max(1, k.shape[0]))
-    form = Form(*pairing, heads == "tiled", bool(state_v_first), bool(normalize_qk), int(beta_sigmoid), lower_bound)
+    machine, sharers = recipe.machine, (batch // max(1, q.shape[0]), batch // max(1, k.shape[0]))
+    half = v.dtype if v.dtype.name in machine.operand_types else as_dtype(machine.operand_types[-1])
+    flags = heads == "tiled", bool(state_v_first), bool(normalize_qk), int(beta_sigmoid)
+    form = Form((q.shape[2], k.shape[2], value_heads), values, sharers, half, *flags, lower_bound)
     results = recipe.empty(v.shape, v.dtype), state if state and slots else recipe.empty(state_shape, float32)
     inputs, scale = (q, k, v, g, beta, offsets, a_log, dt_bias), checked_scale(scale, keys)
-    if batch * length > _SHORT * sequences > 0 and v.dtype in HALVES and not snapshots:
+    long = batch * length > _SHORT * sequences > 0 and not snapshots
+    if long and (v.dtype in HALVES or machine.works_in_scratchpad):
         _in_chunks(recipe, form, sequences, inputs, (state, slots), (*results, scale))
-        return results
+        if recipe.fits("the chunked delta rule does not fit, so it goes token by token"):
+            return results
     history = [recipe.empty((snapshots, *state_shape), float32)] if snapshots else []
     tiles = {"BV": 32 if keys <= 128 else 16, "schedule": {"residents": _STEPS_AT_ONCE}}
+    tiles = {"BV": cdiv(values, 4)} if machine.works_in_scratchpad else tiles
     recipe.launch(recurrent, *inputs, state, slots, *history or [None], *results, scale, form=form, **tiles)
     return (*results, *history)
 
 
 def _in_chunks(recipe: Recipe, form: Form, sequences: int, inputs: Any, initial: Any, outputs: Any) -> None:
     q, k, v, g, _, offsets = inputs[:6]
-    (batch, length, heads, values), keys = v.shape, k.shape[3]
+    (batch, length, heads, values), keys, machine = v.shape, k.shape[3], recipe.machine
     C, BV = (64, min(round_up(values, 64), 128)) if keys <= 128 else (32, 64)
+    solving: dict[str, Any] = {"schedule": {"residents": 2}}
+    if machine.works_in_scratchpad:
+        C, BV, solving = 64, values, {"near": 1 if machine.operand_types == ("float16",) else 8}
     norms, prepared = list[Any]([None] * 2), list[Any]([None] * 3)
     if g.shape[3:]:
         each = (batch * cdiv(length, C) if offsets is None else length // C + sequences, heads)
-        prepared = [recipe.empty((*each, *shape), v.dtype) for shape in [(3, C, keys), (C, C)]]
+        prepared = [recipe.empty((*each, *shape), form.half) for shape in [(3, C, keys), (C, C)]]
         prepared.append(recipe.empty((*each, keys), float32))
-        recipe.launch(prepare, *inputs, *prepared, form=form, C=C, schedule={"residents": 2})
+        recipe.launch(prepare, *inputs, *prepared, form=form, C=C, **solving)
     elif form.normalize:
-        whole = v.dtype == float16  # whose range is too small to carry the norms as factors
-        norms = [recipe.empty(x.shape, x.dtype) if whole else recipe.empty(x.shape[:3], float32) for x in (q, k)]
+        whole = form.half == float16  # whose range is too small to carry the norms as factors
+        norms = [recipe.empty(x.shape, float16) if whole else recipe.empty(x.shape[:3], float32) for x in (q, k)]
         for x, found in zip((q, k), norms):
             recipe.launch(normalise, x, found)
         if whole:
             inputs, norms, form = (*norms, *inputs[2:]), [None] * 2, replace(form, normalize=False)
-    spare = machine("h100").multiprocessors // max(1, sequences * heads * cdiv(values, BV))
+    spare = machine.multiprocessors // max(1, sequences * heads * cdiv(values, BV))
     segments, starts = min(spare, batch * length // (sequences * _SEGMENT), _MOST_SEGMENTS), None
     if segments > (_PREPARED_SEGMENTS if g.shape[3:] else 1):
         erasures = recipe.empty((sequences, (segments - 1) * PIECES, heads), int32)

@@ -1,8 +1,7 @@
 from raddle.ir.types import cdiv, round_up
 from raddle.kernels.copy import copy
 from raddle.kernels.matmul import matmul as kernel
-from raddle.machines import machine
-from raddle.ops.operation import Recipe, check_halves, operation
+from raddle.ops.operation import Recipe, check_operands, operation, square_tile
 from raddle.runtime.arguments import View
 
 # Tiles, each with the time that it takes per element of the result, relative to the first.
@@ -13,19 +12,22 @@ _ALONE = 64 << 20  # bytes of operands up to which blocks do as well without sha
 @operation(arrays=2)
 def matmul(recipe: Recipe, a: View, b: View) -> View:
     """a @ b for matrices of bfloat16 or float16, summed in fp32. Either may be a transposed or strided view."""
-    check_halves(a=a, b=b)
+    check_operands(recipe.machine, a=a, b=b)
     if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
         raise ValueError(f"a and b must have shapes (M, K) and (K, N), not {a.shape} and {b.shape}")
     m, n = a.shape[0], b.shape[1]
+    c = recipe.empty((m, n), a.dtype)
+    if recipe.machine.works_in_scratchpad:
+        recipe.launch(kernel, a, b, c, **dict.fromkeys(("BM", "BN", "BK"), square_tile(recipe.machine)))
+        return c
 
     def time(tile: tuple[int, int]) -> float:
-        waves = cdiv(cdiv(m, tile[0]) * cdiv(n, tile[1]), machine("h100").multiprocessors)
+        waves = cdiv(cdiv(m, tile[0]) * cdiv(n, tile[1]), recipe.machine.multiprocessors)
         return waves * tile[0] * tile[1] * _TILES[tile]
 
     rows, columns = min(_TILES, key=time)
     paired = cdiv(m, rows) % 2 == 0 or cdiv(m, rows) > 16  # otherwise too many blocks would lack a neighbour
     shared = paired and (m + n) * a.shape[1] * a.dtype.itemsize > _ALONE
-    c = recipe.empty((m, n), a.dtype)
     operands = _addressable(recipe, a), _addressable(recipe, b)
     recipe.launch(kernel, *operands, c, BM=rows, BN=columns, schedule={} if shared else {"cluster": 1})
     return c

@@ -6,14 +6,20 @@ import math
 import numbers
 import operator
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from raddle import machines
+from raddle.c_plan import CPlan
 from raddle.compiled import MAX_REMEMBERED, Kernel
-from raddle.ir.types import HALVES, DType, Shape
+from raddle.errors import PerformanceWarning
+from raddle.ir.types import DType, Shape
+from raddle.machines import Machine
+from raddle.passes.allocate import OverBudget
 from raddle.plan import Plan
 from raddle.runtime.arguments import View, describe, device_of, fingerprint, spec
 from raddle.runtime.device import device
@@ -30,8 +36,8 @@ Check = Callable[[Sequence[Any]], None]  # of the input arrays' contents
 class Recipe:
     """An op's launches, on views of its inputs and of the arrays that it allocates. The last is the main one."""
 
-    def __init__(self, inputs: Sequence[View]) -> None:
-        self.views = list(inputs)
+    def __init__(self, inputs: Sequence[View], machine: Machine) -> None:
+        self.views, self.machine = list(inputs), machine
         self.launches: list[tuple[Kernel, tuple[Any, ...], dict[str, Any]]] = []
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape | None = None) -> View:
@@ -42,11 +48,30 @@ class Recipe:
     def launch(self, kernel: Kernel, *arguments: Any, **constants: Any) -> None:
         self.launches.append((kernel, arguments, constants))
 
+    def fits(self, otherwise: str) -> bool:
+        """If the launches so far do not, they are dropped, with this warning. Those for Hopper always do."""
+        try:
+            for kernel, arguments, constants in self.launches if self.machine.works_in_scratchpad else ():
+                kernel.compile(*arguments, machine=self.machine, **constants)
+        except OverBudget as error:
+            warnings.warn(f"{otherwise}: {str(error).splitlines()[0]}", PerformanceWarning, stacklevel=1)
+            self.launches.clear()
+        return bool(self.launches)
 
-def check_halves(**views: View) -> None:
-    if {view.dtype for view in views.values()} not in ({dtype} for dtype in HALVES):
+
+def check_operands(machine: Machine, **views: View) -> None:
+    allowed = ("float32", "bfloat16", "float16") if "float32" in machine.operand_types else machine.operand_types
+    if {view.dtype.name for view in views.values()} not in ({name} for name in allowed):
         found = ", ".join(f"{name} is {view.dtype}" for name, view in views.items())
-        raise TypeError(f"the inputs must all be bfloat16 or all float16, but {found}")
+        raise TypeError(f"the inputs must all be {' or all '.join(allowed)}, but {found}")
+
+
+def square_tile(machine: Machine) -> int:
+    """For products in the scratchpad: the largest extent of which that holds 16 squares, to 256."""
+    return max(
+        (n for n in (32, 64, 128, 256) if 16 * 4 * n * n * machine.most_residents <= machine.scratchpad_bytes),
+        default=16,
+    )
 
 
 def checked_scale(scale: Any, dim: int) -> float:
@@ -123,10 +148,25 @@ class Operation:
 
     def plan(self, *arguments: Any, machine: Any = "h100", schedule: Any = None, **options: Any) -> Plan:
         """The plan of the op's main kernel for these arguments, which may be `rd.spec`s."""
-        kernel, given, constants = self._recipe(arguments, options)[0].launches[-1]
+        kernel, given, constants = self._recipe(arguments, options, machine)[0].launches[-1]
         return kernel.compile(*given, **constants | {"machine": machine} | ({"schedule": schedule} if schedule else {}))
 
-    def _recipe(self, arguments: Sequence[Any], options: dict[str, Any]) -> tuple[Recipe, Any]:
+    def run(self, *arguments: Any, machine: Any, port: str | None = None, **options: Any) -> Any:
+        """The op's results for arrays on the CPU, from its C for a machine such as "virgo", through a port."""
+        recipe, results = self._recipe(arguments, options, machine)
+        if not recipe.machine.works_in_scratchpad or device_of(self._names, recipe.views) is not None:
+            raise ValueError("run takes arrays on the CPU, and a machine that compiles to C; for Hopper, call the op")
+        inputs = self.__signature__.bind(*arguments, **options)
+        inputs.apply_defaults()
+
+        def through_port(kernel: Kernel, *given: Any, **constants: Any) -> None:
+            cast(CPlan, kernel.compile(*given, machine=recipe.machine, **constants)).run(*given, port=port)
+
+        if self._check:
+            self._check(inputs.args[: self._arrays])
+        return _on_cpu(recipe, self._arrays, results, through_port)(inputs.args[: self._arrays], [])
+
+    def _recipe(self, arguments: Sequence[Any], options: dict[str, Any], machine: Any = "h100") -> tuple[Recipe, Any]:
         bound, views = self.__signature__.bind(*arguments, **options), list[Any]()
         bound.apply_defaults()
         for name, x in zip(self._names, bound.args):
@@ -136,7 +176,7 @@ class Operation:
                 views.append(None)
             else:
                 raise TypeError(f"{name} must be an array, not {type(x).__name__}")
-        recipe = Recipe(views)
+        recipe = Recipe(views, machines.machine(machine))
         return recipe, self._function(recipe, *views, *bound.args[self._arrays :], **bound.kwargs)
 
 
@@ -163,21 +203,31 @@ def _without_gradients(run: Run, inputs: Sequence[Any], pointers: list[int]) -> 
     return run(inputs, pointers)
 
 
-def _runner(recipe: Recipe, count: int, results: Any, gpu: int | None) -> Run:
-    """The first `count` of the recipe's views are the inputs."""
-    views, like = recipe.views, recipe.views[0]
-    allocators = [_allocator(view, like) for view in views[count:]]
-    returned = operator.itemgetter(*map(views.index, results if isinstance(results, tuple) else [results]))
+def _results_of(recipe: Recipe, count: int, results: Any) -> tuple[list[Callable[[], Any]], Callable[[list[Any]], Any]]:
+    """The first `count` of the recipe's views are the inputs. How to make the others, and to pick the results."""
+    allocators = [_allocator(view, recipe.views[0]) for view in recipe.views[count:]]
+    return allocators, operator.itemgetter(
+        *map(recipe.views.index, results if isinstance(results, tuple) else [results])
+    )
 
-    def simulate(inputs: Sequence[Any], pointers: list[int]) -> Any:
+
+def _on_cpu(recipe: Recipe, count: int, results: Any, call: Callable[..., None]) -> Run:
+    allocators, returned = _results_of(recipe, count, results)
+
+    def run(inputs: Sequence[Any], pointers: list[int]) -> Any:
         made = [*inputs, *(allocate() for allocate in allocators)]
-        arrays = dict(zip(views, made))
+        arrays = dict(zip(recipe.views, made))
         for kernel, given, constants in recipe.launches:
-            kernel(*(arrays[x] if isinstance(x, View) else x for x in given), **constants)
+            call(kernel, *(arrays[x] if isinstance(x, View) else x for x in given), **constants)
         return returned(made)
 
+    return run
+
+
+def _runner(recipe: Recipe, count: int, results: Any, gpu: int | None) -> Run:
     if gpu is None:
-        return simulate
+        return _on_cpu(recipe, count, results, operator.call)
+    views, like, (allocators, returned) = recipe.views, recipe.views[0], _results_of(recipe, count, results)
     target, launches = device(gpu), []
     for kernel, given, constants in recipe.launches:
         described = [

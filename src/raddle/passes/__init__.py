@@ -13,11 +13,14 @@ from raddle.passes.allocate import NoSuchChannel, OverBudget, allocate
 from raddle.passes.channels import add_channels
 from raddle.passes.cost import item_cycles, register_need, registers_of
 from raddle.passes.cross import cross_roles
+from raddle.passes.delegate import delegate
 from raddle.passes.distribute import distribute
 from raddle.passes.economise import economise
 from raddle.passes.expand import expand
 from raddle.passes.flatten import flatten
+from raddle.passes.fuse import fuse
 from raddle.passes.orient import orient
+from raddle.passes.pack import pack
 from raddle.passes.partition import PARTS, assignment, group_counts, partition, parts
 from raddle.passes.pipeline import pipeline
 from raddle.passes.place import place
@@ -26,6 +29,7 @@ from raddle.passes.products import count_pending, split_products
 from raddle.passes.scalars import send_scalars
 from raddle.passes.schedule import Schedule
 from raddle.passes.simplify import simplify
+from raddle.passes.skew import skew
 from raddle.passes.split import split_roles
 from raddle.passes.steer import steer
 from raddle.passes.warps import MOST_WARPS, WARP_GROUP, assign_warps, check_registers, register_shares
@@ -48,6 +52,8 @@ SCHEDULING: list[Pass] = [
     allocate,
 ]
 FINISHING: list[Pass] = [split_roles, distribute, steer, count_pending]
+# Where the matrix unit works in the scratchpad, these stand for placing and scheduling.
+IN_SCRATCHPAD: list[Pass] = [delegate, fuse, order_work, add_channels, skew, send_scalars, pack]
 _SACRIFICES = {  # cheapest first
     "stream": (False, "loading tiles ahead for vector work"),
     "overlap": (False, "overlap between steps"),
@@ -63,10 +69,10 @@ def lower(traced: Program, wanted: Schedule, machine: Machine, history: dict[str
     simple, wanted = copy_program(traced), wanted.but()
     simple.history = history
     run(PREPARING, simple, wanted, machine)
-    misfits = []
+    misfits, scheduled = [], _delegated if machine.works_in_scratchpad else _best_partition
     for attempt, notes in _attempts(wanted):
         try:
-            program, schedule = _best_partition(simple, attempt, machine)
+            program, schedule = scheduled(simple, attempt, machine)
         except (OverBudget, NoSuchChannel) as error:
             misfits.append(error)
             continue
@@ -83,6 +89,12 @@ def _attempts(wanted: Schedule) -> Iterator[tuple[Schedule, list[str]]]:
     for bits in range(1 << len(open_choices)):
         given_up = {choice: _SACRIFICES[choice] for i, choice in enumerate(open_choices) if bits >> i & 1}
         yield best.but(**{choice: less for choice, (less, _) in given_up.items()}), [x for _, x in given_up.values()]
+
+
+def _delegated(simple: Program, wanted: Schedule, machine: Machine) -> Candidate:
+    program, schedule = copy_program(simple), wanted.but()
+    run(IN_SCRATCHPAD, program, schedule, machine)
+    return program, schedule
 
 
 def _best_partition(simple: Program, wanted: Schedule, machine: Machine) -> Candidate:

@@ -35,8 +35,7 @@ class NoSuchChannel(CompileError):
 
 
 def allocate(program: Program, schedule: Schedule, machine: Machine) -> None:
-    _find_least_depths(program.body, Counter(), {}, set())
-    _check_depths(program, schedule)
+    settle_least_depths(program, schedule)
     for channel in program.channels:
         channel.resize(schedule.depths.get(channel.name, _wanted_depth(channel, machine)))
     stagings = [tenant for role in program.math_roles if (tenant := _staging(program, role, schedule))]
@@ -46,7 +45,7 @@ def allocate(program: Program, schedule: Schedule, machine: Machine) -> None:
     budget = (machine.scratchpad_bytes + _RESERVED) // program.residents - _RESERVED
     while (allowed := _fit(program, barriers, permitted, budget)) is None:
         if (note := next(sacrifices, None)) is None:
-            raise OverBudget(_bill(program, schedule, machine, budget), program.position)
+            raise OverBudget(bill(program, schedule, machine, budget), program.position)
         program.notes += [note] * bool(note)
     schedule.depths = {channel.name: channel.depth for channel in program.channels}
     schedule.staging = max((tenant.buffers[0].slots for tenant in stagings), default=0)
@@ -106,7 +105,8 @@ def _find_least_depths(
             hand_on(op.results, params)
 
 
-def _check_depths(program: Program, schedule: Schedule) -> None:
+def settle_least_depths(program: Program, schedule: Schedule) -> None:
+    _find_least_depths(program.body, Counter(), {}, set())
     channels = {channel.name: channel for channel in program.channels}
     for name, depth in schedule.depths.items():
         if name not in channels:
@@ -190,11 +190,11 @@ def _lay_out(program: Program, barriers: Buffer, allowed: list[Sharing]) -> int:
     return program.scratchpad_bytes
 
 
-def _bill(program: Program, schedule: Schedule, machine: Machine, budget: int) -> str:
+def bill(program: Program, schedule: Schedule, machine: Machine, budget: int, rule: str = "") -> str:
     lines = [f"  {b.name}: {b.slots} x {b.slot_bytes:,} = {b.bytes:,} bytes" for b in program.buffers if b.bytes]
     head = f"this kernel needs {program.scratchpad_bytes:,} bytes of scratchpad and {machine.name} has"
     advice = "use smaller tiles" + ", or leave the depths and staging to the compiler" * bool(
         schedule.depths or schedule.staging
     )
     each = f" for each of {program.residents} residents" * (program.residents > 1)
-    return "\n".join([f"{head} {budget:,}{each}; {advice}", *lines])
+    return "\n".join([f"{head} {budget:,}{each}{rule}; {advice}", *lines])

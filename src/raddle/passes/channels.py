@@ -23,6 +23,7 @@ from raddle.machines import Machine
 from raddle.passes.analysis import ancestors, dependents, viewed
 from raddle.passes.cost import matrix_cycles
 from raddle.passes.schedule import Schedule
+from raddle.passes.statements import sunk, tree
 
 _LARGEST_BUNDLE = 48 * 1024  # bytes; a larger slot would leave its ring too few
 _LARGEST_STASHES = 16 * 1024  # the earlier ones wait in registers for the last
@@ -48,14 +49,16 @@ def add_channels(program: Program, schedule: Schedule, machine: Machine) -> None
 
         consumers = [role for role in program.roles if slot.by(role)]
         alike, busy = rings[step_cycles > 0, *consumers, *map(source, slot.fills)], {channel for channel, _ in held}
-        if busy.issuperset(alike):
+        if busy.issuperset(alike) or (schedule.pack and slot.fills[0].kind == "stash"):  # those share bytes instead
             alike.append(_new_channel(program, slot.fills, consumers))
             alike[-1].step_cycles = step_cycles
+            return alike[-1]
         return next(channel for channel in alike if channel not in busy)
 
     def visit(block: Block, held: set[tuple[Channel, Role]], step_cycles: int) -> None:
         _early_first(block)
         slots, old = _slots(block), block.ops
+        slots = slots if machine.works_in_scratchpad else _shared(block, slots)
         ending: defaultdict[int, list[Op]] = defaultdict(list)
         block.ops = []
         for index, op in enumerate(old):
@@ -65,7 +68,11 @@ def add_channels(program: Program, schedule: Schedule, machine: Machine) -> None
                 for role in channel.consumers:
                     held = held | {(channel, role)}
                     release = Builder([], transfer.position, role).op("release", transfer.results, channel=channel)
-                    if channel.producer.solo and any(user.kind == "read" for _, user in slot.by(role)):
+                    if (
+                        channel.producer.solo
+                        and not role.lockstep
+                        and any(user.kind == "read" for _, user in slot.by(role))
+                    ):
                         release.attrs["fenced"] = True  # the copy engine is the next to write here
                     ending[max(at for at, _ in slot.by(role))].append(release)
             if not any(op in slot.fills for slot in slots):
@@ -97,16 +104,27 @@ def _slots(block: Block) -> list[_Slot]:
         for index, op in enumerate(block.ops)
         if op.kind in ("load", "stash") and op.result.in_scratchpad
     }
+    sinks = {inner: index for index, op in enumerate(block.ops) for inner in _statement(op)}
     for index, op in enumerate(block.ops):
         for user in op.walk():
             for slot in (slots[viewed(arg)] for arg in user.args if viewed(arg) in slots):
                 slot.first = min(slot.first, index)
-                slot.users += [(index, user)] * (user.kind not in ("transpose", "slice"))
+                slot.users += [(sinks.get(op, index), user)] * (user.kind not in ("transpose", "slice"))
+    return list(slots.values())
+
+
+def _statement(op: Op) -> list[Op]:
+    """The ops that really happen only at this one."""
+    tile = sunk(op)
+    return tree(tile) if tile else []
+
+
+def _shared(block: Block, slots: list[_Slot]) -> list[_Slot]:
     # A run of ops lasts until something uses a product's result, or a loop or branch comes.
     results, runs = dependents(block, (op.result for op in block.ops if op.kind == "collect")), [0]
     for op in block.ops:
         runs.append(runs[-1] + bool(op.blocks or results.intersection(op.results)))
-    together = _merged(block, slots.values(), range(len(block.ops)), limit=math.inf)
+    together = _merged(block, slots, range(len(block.ops)), limit=math.inf)
     return _bundled(_merged(block, together, runs, limit=_LARGEST_BUNDLE))
 
 
@@ -161,6 +179,7 @@ def _new_channel(program: Program, fills: list[Op], consumers: list[Role]) -> Ch
     tiles = [(op.attrs["window"].array.name if op.kind == "load" else op.result.name, op.result) for op in fills]
     assert fills[0].role is not None
     channel = add_channel(program, fills[0].role, consumers, tiles, fills[0].position)
+    channel.fetched = fills[0].kind == "load"
     channel.multicast = any(op.attrs.get("multicast") for op in fills)
     return channel
 
@@ -173,6 +192,8 @@ def add_channel(
         add_buffer(program, name or "tile", round_up(x.scratch.bytes, x.scratch.alignment), x.scratch.alignment)
         for name, x in tiles
     ]
+    for buffer, (_, tile) in zip(buffers, tiles):
+        buffer.half = tile.scratch.half
     program.channels.append(Channel("+".join(b.name for b in buffers), producer, consumers, buffers, position))
     return program.channels[-1]
 

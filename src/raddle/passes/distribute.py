@@ -37,7 +37,8 @@ def distribute(program: Program, schedule: Schedule, machine: Machine) -> None:
     for role in roles:
         if not schedule.persistent:
             next(op for op in role.body.ops if op.kind == "while").attrs["once"] = True
-        if any("staging" in op.attrs for op in role.walk()):  # a block must outlive its stores' reads
+        commands = role.role and role.role.solo and role.role.lockstep
+        if commands or any("staging" in op.attrs for op in role.walk()):  # a block must outlive what it has started
             Builder(role.body.ops, items.position).op("drain")
     remove_dead(program.body)
 
@@ -59,6 +60,8 @@ def _lead(program: Program, body: Block, counts: list[Value], channel: Channel |
             build.op("publish", [slot], channel=channel)
 
     total = functools.reduce(functools.partial(build, "mul"), counts)
+    if program.roles[0].lockstep:
+        total = build.op("clip_items", [total], [Value(int32, name="end")]).result
     first, clusters = build.value("cluster_id", [], int32), build.value("clusters", [], int32)
     item = Value(int32, name="item")
     with build.inside(Block([Value(boolean, name="more"), item])) as step:

@@ -21,14 +21,14 @@ def expand(program: Program, schedule: Schedule, machine: Machine) -> None:
     replaced = {}
     for op, build in rebuild(program.body):
         if op.kind == "inverse_lower":
-            replaced[op.result] = _inverse_lower(build, op.args[0])
+            replaced[op.result] = _inverse_lower(build, op.args[0], by_warps=not machine.works_in_scratchpad)
             replaced[op.result].name = op.result.name
         else:
             build.ops.append(op)
     substitute(program.body, replaced)
 
 
-def _inverse_lower(build: Builder, lower: Value) -> Value:
+def _inverse_lower(build: Builder, lower: Value, by_warps: bool) -> Value:
     size, zero = lower.shape[0], literal(0, float16)
     indices = build.value("arange", [], int32, (size,))
     i, j = build.reshape(indices, (size, 1)), build.reshape(indices, (1, size))
@@ -39,7 +39,7 @@ def _inverse_lower(build: Builder, lower: Value) -> Value:
     def product(a: Value, b: Value) -> Value:
         return build.convert(build.value("dot", [a, b], float32, lower.shape), float16)
 
-    negated, block = build.convert(build("neg", lower), float16), 1 if size % WARP_ROWS else WARP_ROWS
+    negated, block = build.convert(build("neg", lower), float16), WARP_ROWS if by_warps and size % WARP_ROWS == 0 else 1
     below = build("where", compared("lt", block), negated, zero)
     below.name = "lower"
     if block == WARP_ROWS:

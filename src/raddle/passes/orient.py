@@ -19,6 +19,8 @@ _ALONG_ROWS = (*REDUCTIONS, "cumsum", "invert_blocks")
 
 
 def orient(program: Program, schedule: Schedule, machine: Machine) -> None:
+    if machine.works_in_scratchpad:
+        return
     groups: dict[Value, set[Value]] = {}
     for op in program.body.walk():
         for values in [(*same, *sources) for same, sources in carried(op)] if op.blocks else [(*op.args, *op.results)]:

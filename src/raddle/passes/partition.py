@@ -34,7 +34,7 @@ from raddle.passes.warps import WARP_GROUP, share_warps
 
 PARTS = ("vectors", "converter", "ahead", "storer")
 _LONGEST_VECTOR = 128  # that one warp can work on with the few registers that it has
-_WORTH_STREAMING = 2048  # elements
+WORTH_STREAMING = 2048  # elements
 
 
 def _owned(program: Program) -> list[Op]:
@@ -130,6 +130,8 @@ def group_counts(ops: list[Op]) -> list[int]:
 
 
 def partition(program: Program, schedule: Schedule, machine: Machine) -> None:
+    if unmet := [choice for choice in ("pack", "queue") if getattr(schedule, choice)]:
+        raise CompileError(f"{machine.name} has no such choice as {unmet[0]}", program.position)
     shares = assignment(program, [name for name in PARTS if name in schedule.roles])
     if unknown := [name for name in schedule.roles if name not in shares]:
         known = ", ".join(dict.fromkeys([*assignment(program, []), *parts(program)]))
@@ -149,7 +151,7 @@ def partition(program: Program, schedule: Schedule, machine: Machine) -> None:
             op.role = role
     program.roles = _assign_fetches(program, bool(schedule.stream), WARP_GROUP - 1 - sum(role.minor for role in roles))
     program.roles += [role for role, ops in roles.items() if any(op.role is role for op in ops)]
-    _order_accesses(program)
+    order_accesses(program)
 
 
 def _assign_fetches(program: Program, stream: bool, copying_warps: int) -> list[Role]:
@@ -166,7 +168,7 @@ def _assign_fetches(program: Program, stream: bool, copying_warps: int) -> list[
             if obstacle:
                 program.slow_paths.append(f"{op.position}: an operand is fetched by ordinary loads: {obstacle}")
         elif stream and operands and not fresh and (op in looped or not looped):
-            large, prepared = op.result.size >= _WORTH_STREAMING, op.result in chains
+            large, prepared = op.result.size >= WORTH_STREAMING, op.result in chains
             if (large or prepared) and (obstacle := copy_engine_obstacle(op, program)) is None:
                 op.role = loader
             elif large and prepared:
@@ -201,7 +203,7 @@ def _revisited(program: Program) -> set[Array]:
     }
 
 
-def _order_accesses(program: Program) -> None:
+def order_accesses(program: Program) -> None:
     """Another thread may have touched the same element, so all those that use the array meet first."""
     for array in sorted(_revisited(program), key=lambda array: array.index):
         accesses = [op for op in program.find("load", "store") if op.attrs["window"].array is array]

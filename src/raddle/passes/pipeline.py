@@ -30,10 +30,10 @@ _WORTHWHILE = 0.97  # a later candidate must take at most this share of the best
 
 
 @dataclass
-class _Cut:
+class Cut:
     loop: Op
     late: set[Op]
-    allowed: dict[Role, int]  # registers
+    allowed: dict[Role, int] | None  # registers, if the steady body is to be reordered
 
     def stage(self, late: bool) -> list[Op]:
         return [op for op in self.loop.body.ops if (op in self.late) == late]
@@ -53,15 +53,16 @@ class _Cut:
     def finish(self, ops: list[Op], state: list[Value]) -> list[Value]:
         renamed = dict(zip(self.state, state))
         late = clone(self.stage(True), renamed)
-        for op in late:
-            op.attrs["stage"] = 1
+        for op in (x for top in late for x in (top.walk() if top.kind == "transfer" else [top])):
+            op.attrs["stage"] = op.attrs.get("stage", 0) + 1
         ops += late
         return [renamed.get(value, value) for value in self.loop.body.yields]
 
     def steady_body(self, machine: Machine) -> Block:
         body = Block([self.loop.body.params[0].like(), *(value.like() for value in self.state)])
         body.yields = self.start(body.ops, body.params[0], self.finish(body.ops, body.params[1:]))
-        reorder(body, machine, self.allowed)
+        if self.allowed is not None:
+            reorder(body, machine, self.allowed)
         return body
 
     def signature(self) -> list[object]:
@@ -89,7 +90,7 @@ def pipeline(program: Program, schedule: Schedule, machine: Machine) -> None:
     shares = register_shares(program, schedule.registers)
     spare = {role: shares[role] - register_need(program.body, role) for role in program.math_roles}
     for block in list(program.items.body.blocks()):
-        chains: list[list[_Cut]] = []
+        chains: list[list[Cut]] = []
         for loop in [op for op in block.ops if op.kind == "for" and _is_innermost(op)]:
             if cut := _best_cut(loop, machine, spare):
                 if chains and _join(program, block, chains[-1], cut):
@@ -97,7 +98,7 @@ def pipeline(program: Program, schedule: Schedule, machine: Machine) -> None:
                 else:
                     chains.append([cut])
         for chain in chains:
-            _rotate(block, chain, machine)
+            rotate(block, chain, machine)
         _release_early(block)
     remove_dead(program.body)
 
@@ -108,17 +109,17 @@ def _is_innermost(loop: Op) -> bool:
     )
 
 
-def _best_cut(loop: Op, machine: Machine, spare: dict[Role, int]) -> _Cut | None:
+def _best_cut(loop: Op, machine: Machine, spare: dict[Role, int]) -> Cut | None:
     """Each role in turn may add to the late stage. Where no cut pays, the loop is only reordered, if that does."""
     body, before = loop.body, dependences(loop.body)
     issues = [op for op in body.ops if op.kind == "issue"]
     collected = {op.args[1] for op in body.ops if op.kind == "collect"}
     allowed = {role: register_need(body, role) + max(count, 0) for role, count in spare.items()}
     after = {op: [user for user in body.ops if op in before[user]] for op in filter(fetches, reversed(body.ops))}
-    best: _Cut | None = None
+    best: Cut | None = None
     best_body, best_time = body, step_cycles(body, machine)
 
-    def consider(cut: _Cut | None, candidate: Block) -> None:
+    def consider(cut: Cut | None, candidate: Block) -> None:
         nonlocal best, best_body, best_time
         time = step_cycles(candidate, machine)
         if time <= _WORTHWHILE * best_time and all(register_need(candidate, role) <= n for role, n in allowed.items()):
@@ -137,13 +138,13 @@ def _best_cut(loop: Op, machine: Machine, spare: dict[Role, int]) -> _Cut | None
                     late.add(op)
             # The next step's first product would overwrite an accumulator that was left in flight at the cut.
             if not any(x.op in issues and x.op not in late for op in issues if op in late for x in op.args[2:]):
-                consider(cut := _Cut(loop, late, allowed), cut.steady_body(machine))
+                consider(cut := Cut(loop, late, allowed), cut.steady_body(machine))
     if best is None:
         body.ops = best_body.ops
     return best
 
 
-def _join(program: Program, block: Block, chain: list[_Cut], cut: _Cut) -> bool:
+def _join(program: Program, block: Block, chain: list[Cut], cut: Cut) -> bool:
     """Makes `cut`'s loop the next op after the chain, if it continues where that leaves off."""
     first, second = chain[-1].loop, cut.loop
     between = block.ops[block.ops.index(first) + 1 : block.ops.index(second)]
@@ -169,7 +170,8 @@ def _join(program: Program, block: Block, chain: list[_Cut], cut: _Cut) -> bool:
     return True
 
 
-def _rotate(block: Block, chain: list[_Cut], machine: Machine) -> None:
+def rotate(block: Block, chain: list[Cut], machine: Machine) -> Op:
+    """Returns the branch that takes the place of the loops."""
     loops = [cut.loop for cut in chain]
     build, initial = Builder([], loops[0].position), loops[0].args[2:]
     runs = [build("lt", *loop.args[:2][:: 1 if loop.attrs["step"] > 0 else -1]) for loop in loops]
@@ -200,6 +202,7 @@ def _rotate(block: Block, chain: list[_Cut], machine: Machine) -> None:
     build.op("if", [started[-1]], loops[-1].results, [some, Block(yields=list(initial))])
     at = block.ops.index(loops[0])
     block.ops[at : at + len(loops)] = build.ops
+    return build.ops[-1]
 
 
 def _release_early(block: Block) -> None:

@@ -13,6 +13,7 @@ _NUMBERS = {
     "band": range(1 << 16),
     "staging": range(3),
     "residents": range(1, 17),
+    "queue": range(1, 17),
     "register_limit": range(24, 256),
 }
 _TABLES = {"roles": range(1, 5), "depths": range(1, 17), "registers": range(24, 257, 8)}
@@ -36,6 +37,8 @@ class Schedule:
     staging: int | None = None
     depths: dict[str, int] = field(default_factory=dict)
     residents: int | None = None
+    pack: bool | None = None
+    queue: int | None = None
     register_limit: int | None = None
     registers: dict[str, int] = field(default_factory=dict)
 

@@ -18,7 +18,7 @@ from raddle.ir.edit import add_carried, carried, clone, rebuild, remove_dead, su
 from raddle.ir.ops import KINDS
 from raddle.ir.types import HALVES, float32, int32
 from raddle.machines import Machine
-from raddle.passes.analysis import computed_by_math
+from raddle.passes.analysis import computed_by_math, is_zero
 from raddle.passes.schedule import Schedule
 
 _NEUTRAL = {"add": 0, "sub": 0, "floordiv": 1}
@@ -28,14 +28,24 @@ def simplify(program: Program, schedule: Schedule, machine: Machine) -> None:
     remove_dead(program.body)
     _one_work_loop(program)
     _expand_thin_products(program.body)
+    _widen_operands(program.body, machine)
     _carry_addresses(program)
     _share_common(program)
-    _accumulate(program.body)
+    _accumulate(program.body, machine)
     for op in program.body.walk():
         if any(len(value.shape) > 2 for value in op.results):
             raise CompileError("a tile has at most two axes; index the others with integers", op.position)
-        if op.kind == "dot" and op.args[0].dtype not in HALVES:
-            raise CompileError("@ compiles for bfloat16 and float16; convert the operands with .astype", op.position)
+
+
+def _widen_operands(body: Block, machine: Machine) -> None:
+    """That changes no result."""
+    for op, build in rebuild(body):
+        if op.kind == "dot" and op.args[0].dtype.name not in machine.operand_types:
+            if "float32" not in machine.operand_types:
+                types = " and ".join(machine.operand_types)
+                raise CompileError(f"@ compiles for {types}; convert the operands with .astype", op.position)
+            op.args = [build.convert(arg, float32) for arg in op.args]
+        build.ops.append(op)
 
 
 def _one_work_loop(program: Program) -> None:
@@ -161,13 +171,24 @@ def _pinned_alike(first: Op, second: Op) -> bool:
     return (first.role and first.role.name) == (second.role and second.role.name)
 
 
-def _accumulate(body: Block) -> None:
+def _accumulate(body: Block, machine: Machine) -> None:
     uses = users(body)
+
+    def stays_with_the_unit(value: Value, block: Block, total: Value) -> bool:
+        """Or else workers would hand it over only to take it back, and the two would wait for each other."""
+        if len(uses[value]) > 1 or value.kind not in ("dot", "for"):
+            return False
+        if value.kind == "dot":
+            return value.op in block.ops
+        flows = [sources for same, sources in carried(value.source) if same[1] is value and value in block.params]
+        return any(is_zero(first) and passed is total and len(uses[total]) == 1 for first, passed in flows)
+
     for block in body.blocks():
         for index, op in enumerate(block.ops):
             for product, other in (op.args[::-1], op.args) if op.kind == "add" else ():
                 alone = product.kind == "dot" and len(uses[product]) == 1 and len(product.source.args) == 2
                 fits = alone and product.source in block.ops and product.shape == other.shape
+                fits = fits and (not machine.works_in_scratchpad or stays_with_the_unit(other, block, op.result))
                 if fits and _pinned_alike(product.source, op):
                     build = Builder([], product.source.position, op.role)
                     block.ops[index] = build.op("dot", [*product.source.args, other], op.results)

@@ -57,7 +57,8 @@ def _unfenced(ops: list[Op]) -> bool:
 def _wait_late(block: Block) -> None:
     """A wait moves down to the slot's first use. Those for loads that one role takes are in place already."""
     for wait in [op for op in block.ops if op.kind == "wait"]:
-        if wait.attrs["channel"].producer.fetches and len(wait.attrs["channel"].consumers) == 1:
+        channel = wait.attrs["channel"]
+        if channel.producer.fetches and len(channel.consumers) == 1 and not channel.producer.lockstep:
             continue
         at, held = block.ops.index(wait), set(wait.args[0].source.results)
         del block.ops[at]

@@ -35,7 +35,8 @@ def order_work(program: Program, schedule: Schedule, machine: Machine) -> None:
     uneven = [axis for axis, values in enumerate(varying) if values & deciders]
     minor, program.uneven = uneven[-1] if uneven else len(varying) - 1, bool(uneven)
     looped = [op for op in in_loops(items.body) if op.kind == "load" and op.result.shape]
-    _choose_cluster(program, schedule, machine, looped, varying, uneven)
+    if schedule.cluster != 1:
+        _choose_cluster(program, schedule, machine, looped, varying, uneven)
     if schedule.persistent is None:
         schedule.persistent = program.roles[0].solo
     can_draw = schedule.persistent and program.cluster == 1 and program.roles[0].solo

@@ -44,7 +44,7 @@ class Estimate:
     guessed: list[Position]  # where a scalar that decides a loop or a branch was taken to be 1
 
 
-class _Block:
+class SharedUnits:
     """What the lanes share."""
 
     def __init__(self, program: Program, machine: Machine, items: list[int]) -> None:
@@ -75,8 +75,8 @@ class _Scalars(Interpreter):
             self.set(op.results, self.compute(op, self.all(op.args)))
 
 
-class _Lane(_Scalars):
-    def __init__(self, shared: _Block, lane: Lane, arguments: Sequence[Any]) -> None:
+class TimedLane(_Scalars):
+    def __init__(self, shared: SharedUnits, lane: Lane, arguments: Sequence[Any]) -> None:
         super().__init__(shared.program, arguments)
         self.shared, self.lane, self.machine = shared, lane, shared.machine
         self.now = self.landing = 0.0
@@ -104,7 +104,7 @@ class _Lane(_Scalars):
         shared = self.shared
         for needs, ops in self.plans.get(block) or self.plans.setdefault(block, self.plan(block)):
             if needs["instructions"] > _FEW or "matrix unit" in needs or "L2" in needs:
-                yield _always, ops[-1] if ops else block.ops[-1]
+                yield always, ops[-1] if ops else block.ops[-1]
             self.totals.update(needs)
             began, alone = self.now, needs["instructions"] * 100 / self.machine.lone_issue_percent
             shorter, longer = sorted((alone, needs["special unit"]))
@@ -155,6 +155,13 @@ class _Lane(_Scalars):
         self.counts[what] += 1
         return self.counts[what] - 1
 
+    def awaited(self, op: Op) -> tuple[tuple[object, ...], int]:
+        """The signal on a channel that the op waits for, and from how many lanes."""
+        channel, number = op.attrs["channel"], self.get(op.args[0])
+        if op.kind == "wait":
+            return (channel, "publish", number), _lanes([channel.producer])
+        return (channel, "release", number - channel.depth), _lanes(channel.consumers) * (number >= channel.depth)
+
     def wait(self, op: Op) -> Steps:
         role, group = self.lane
         key: tuple[object, ...]
@@ -165,11 +172,7 @@ class _Lane(_Scalars):
             key, parties = (op.attrs["roles"], self.count(op.attrs["roles"]), 0), _lanes(op.attrs["roles"])
             self.shared.arrivals[key].append(self.now)
         else:
-            channel, number = op.attrs["channel"], self.get(op.args[0])
-            key, parties = (channel, "publish", number), _lanes([channel.producer])
-            if op.kind == "acquire":
-                key, parties = (channel, "release", number - channel.depth), _lanes(channel.consumers)
-                parties *= number >= channel.depth
+            key, parties = self.awaited(op)
         times, began = self.shared.arrivals[key], self.now
         if len(times) < parties:
             yield lambda: len(times) >= parties, op
@@ -217,7 +220,7 @@ class _Lane(_Scalars):
             self.marks.append(Mark(op, began if op.kind == "store" else start, self.now))
 
 
-def _always() -> bool:
+def always() -> bool:
     return True
 
 
@@ -225,11 +228,11 @@ def _lanes(roles: Sequence[Role]) -> int:
     return sum(role.groups for role in roles)
 
 
-def _run(shared: _Block, arguments: Sequence[Any]) -> list[_Lane]:
+def run_lanes(shared: SharedUnits, arguments: Sequence[Any], kind: type[TimedLane] = TimedLane) -> list[TimedLane]:
     """The lane that is furthest behind goes next, so that each unit sees its requests in the order of time."""
     program = shared.program
     setup = [op for op in program.body.ops if op.kind != "role"]
-    every = [_Lane(shared, lane, arguments) for lane in lanes(program)]
+    every = [kind(shared, lane, arguments) for lane in lanes(program)]
     steps: list[Iterator[tuple[Callable[[], bool], Op]]] = [
         lane.block(Block(ops=setup + program.bodies[lane.lane.role].ops)) for lane in every
     ]
@@ -244,7 +247,7 @@ def _run(shared: _Block, arguments: Sequence[Any]) -> list[_Lane]:
     return every
 
 
-def _samples(program: Program, arguments: Sequence[Any], total: int) -> list[int]:
+def samples_of(program: Program, arguments: Sequence[Any], total: int) -> list[int]:
     """Work items, longest first, that are spread evenly over the lengths that the first role's loops have."""
     if not program.uneven or total <= _SAMPLES:
         return list(range(total if program.uneven else min(total, 2)))
@@ -264,10 +267,10 @@ def estimate(program: Program, machine: Machine, arguments: Sequence[Any], persi
     """Arrays need only have a shape."""
     total = count_items(program, arguments)
     with np.errstate(all="ignore"):
-        samples = _samples(program, arguments, total)
-        shared = _Block(program, machine, [*samples[:1], *samples])
-        every = _run(shared, arguments)
-    cycles, busy = _scaled(every, total, persistent, dynamic) if total else (0.0, dict.fromkeys(UNITS, 0.0))
+        samples = samples_of(program, arguments, total)
+        shared = SharedUnits(program, machine, [*samples[:1], *samples])
+        every = run_lanes(shared, arguments)
+    cycles, busy = scaled(every, total, persistent, dynamic) if total else (0.0, dict.fromkeys(UNITS, 0.0))
     arrays = {op.attrs["window"].array for op in program.find("copy", "load", "store")}
     stored = sum(math.prod(arguments[array.index].shape) * array.dtype.itemsize for array in arrays)
     moved = min(stored, busy["L2"] * machine.fill_bytes_per_cycle * machine.multiprocessors)
@@ -279,11 +282,17 @@ def estimate(program: Program, machine: Machine, arguments: Sequence[Any], persi
     seconds = cycles / hertz + machine.launch_ns / 1e9
     timeline = Timeline(program, {lane.lane: lane.marks for lane in every if total}, dict(shared.units), seconds)
     return Estimate(
-        timeline, cycles, utilization, _limit(timeline, utilization) if total else "the launch", sorted(shared.guessed)
+        timeline,
+        cycles,
+        utilization,
+        limit_of(timeline, utilization) if total else "the launch",
+        sorted(shared.guessed),
     )
 
 
-def _scaled(every: list[_Lane], total: int, persistent: bool, dynamic: bool) -> tuple[float, dict[str, float]]:
+def scaled(
+    every: list[TimedLane], total: int, persistent: bool, dynamic: bool, units: Sequence[str] = UNITS
+) -> tuple[float, dict[str, float]]:
     """From the items that ran, whose first only fills the pipeline: the launch's cycles, and each unit's."""
     program, machine = every[0].shared.program, every[0].machine
     ends = [max(column) for column in zip(*([time for time, _ in x.ends] for x in every if not x.lane.role.fetches))]
@@ -294,7 +303,7 @@ def _scaled(every: list[_Lane], total: int, persistent: bool, dynamic: bool) -> 
         machine.multiprocessors // program.cluster,
     )
     share = total / max(1, clusters)
-    each = {unit: sum(x.ends[-1][1][unit] - x.ends[0][1][unit] for x in every) / len(times) for unit in UNITS}
+    each = {unit: sum(x.ends[-1][1][unit] - x.ends[0][1][unit] for x in every) / len(times) for unit in units}
     rounds = share if program.uneven and (dynamic or not persistent) else math.ceil(share)
     if not persistent:  # several blocks may be resident, and hide each other's waits
         registers = program.registers if len(program.roles) > 1 else program.roles[0].need
@@ -312,7 +321,7 @@ def _scaled(every: list[_Lane], total: int, persistent: bool, dynamic: bool) -> 
     return cycles, {unit: time * share for unit, time in each.items()}
 
 
-def _limit(timeline: Timeline, utilization: dict[str, float]) -> str:
+def limit_of(timeline: Timeline, utilization: dict[str, float]) -> str:
     unit = max(utilization, key=utilization.__getitem__)
     if utilization[unit] >= _SATURATED:
         return f"{_SPOKEN.get(unit, f'the {unit}')}, busy {utilization[unit]:.0%} of the time"

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 from raddle.capture import difference
 from raddle.compiled import OPTIONS, Kernel
+from raddle.cuda_plan import CudaPlan
 from raddle.errors import CompileError, DeviceError, PerformanceWarning
 from raddle.ir.records import in_order
 from raddle.ir.types import FLOATS
 from raddle.passes.partition import PARTS
-from raddle.plan import Plan
 from raddle.runtime.arguments import View, describe
 from raddle.runtime.copies import Copies
 from raddle.runtime.device import hopper
@@ -60,7 +60,7 @@ def _changes(schedule: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 
 class Candidate(NamedTuple):
     options: Options
-    plan: Plan
+    plan: CudaPlan
 
 
 class Search:
@@ -72,7 +72,7 @@ class Search:
 
         self.kernel, self.gpu = kernel, hopper()
         self.arguments, constants = kernel._bind(arguments, constants)
-        self.default = Candidate(constants, kernel.compile(*self.arguments, **constants))
+        self.default = self._candidate(constants)
         self.written = [array.index for array in self.default.plan._traced.written]
         views = [describe("an argument", x) for x in self.arguments]
         size = sum(math.prod(view.shape) for view in views if isinstance(view, View))
@@ -84,6 +84,11 @@ class Search:
         self.outcomes: dict[str, dict[str, Any]] = {}
         self.ranking: list[Candidate] = []  # the combinations of constants, by modelled time
         self.progress = Progress(console=Console(stderr=True), transient=True)
+
+    def _candidate(self, options: Options) -> Candidate:
+        if not isinstance(plan := self.kernel.compile(*self.arguments, **options), CudaPlan):
+            raise ValueError(f"tuning is for Hopper; for {plan._machine.name}, compare the plans' modelled cycles")
+        return Candidate(options, plan)
 
     def _open(self, results: Path | None) -> Results:
         views, memories = self.copies.views, self.copies.memories
@@ -135,7 +140,7 @@ class Search:
         found, errors = [], []
         for options in self.progress.track(every, description=doing):
             try:
-                found.append(Candidate(options, self.kernel.compile(*self.arguments, **options)))
+                found.append(self._candidate(options))
             except CompileError as error:
                 errors.append(CompileError(f"nothing in the space compiles; with {described(options)}, {error}"))
         if strict and errors and not found:
@@ -158,7 +163,7 @@ class Search:
             raise CompileError(f"no candidate is usable: {reason}", best.plan._program.position)
         return best
 
-    def _try(self, plan: Plan) -> dict[str, Any]:
+    def _try(self, plan: CudaPlan) -> dict[str, Any]:
         arrays, records = plan._run_on_copies(self.copies, self.gpu)
         failed = (x for x in in_order(records) if x.op.attrs["note"].purpose == "check")
         changed = (difference(arrays[index], self.expected[index], TOLERANCE) for index in self.written)
@@ -179,7 +184,7 @@ class Search:
         return math.inf if "rejected" in outcome else float(outcome.get("measured_ms", outcome["modelled_ms"]))
 
 
-def _modelled_ms(plan: Plan) -> float:
+def _modelled_ms(plan: CudaPlan) -> float:
     return 1e3 * plan._estimate.timeline.seconds
 
 

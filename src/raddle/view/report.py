@@ -8,10 +8,12 @@ from raddle.ir.core import Op, Program
 from raddle.ir.ops import KINDS
 from raddle.machines import Machine
 from raddle.passes.analysis import in_loops
+from raddle.passes.statements import sunk
 from raddle.timing.model import Estimate
 
 
 def report(program: Program, machine: Machine, estimate: Estimate) -> dict[str, Any]:
+    in_all = machine.works_in_scratchpad  # where one launch has all the residents
     return {
         "kernel": program.name,
         "file": program.position.file,
@@ -36,7 +38,7 @@ def report(program: Program, machine: Machine, estimate: Estimate) -> dict[str, 
         "buffers": [
             {"name": buffer.name, "offset": buffer.offset, "bytes": buffer.bytes} for buffer in program.buffers
         ],
-        "scratchpad_bytes": program.scratchpad_bytes,
+        "scratchpad_bytes": program.scratchpad_bytes * (program.residents if in_all else 1) + program.port_bytes,
         "lines": _lines(program),
         "modelled_cycles": round(estimate.cycles),
         "modelled_seconds": estimate.timeline.seconds,
@@ -80,7 +82,9 @@ def _action(op: Op) -> str | None:
     if op.kind in ("acquire", "wait", "release"):
         verb = {"acquire": "fill", "wait": "wait for"}.get(op.kind, op.kind)
         return f"{verb} {op.attrs['channel'].name}"
-    if op.kind == "issue":
+    if op.kind in ("issue", "dot"):
         (rows, depth), columns = op.args[0].shape, op.result.shape[1]
         return f"issue {rows} x {columns} x {depth} product"
+    if (tile := sunk(op)) and tile.kind != "dot":
+        return f"{'store' if op.kind == 'store' else 'make'} {tile.name or 'a tile'}"
     return "await product" if op.kind == "await" else None

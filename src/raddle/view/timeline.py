@@ -40,7 +40,7 @@ def _role_spans(marks: list[Mark], work: dict[Op, list[Op]]) -> Iterator[_Span]:
     now = marks[0].start if marks else 0
     for op, start, end in marks:
         waits = op.kind in WAITS
-        ops = work[op] if waits else [*work[op], op]
+        ops = work.get(op, []) if waits else [*work[op], op]
         label = ", ".join(dict.fromkeys(x.kind for x in ops if x.kind not in WAITS)) or "indices"
         yield _Span(now, start if waits else end, "work", label, tuple(dict.fromkeys(x.position for x in ops)))
         if waits:
@@ -49,7 +49,9 @@ def _role_spans(marks: list[Mark], work: dict[Op, list[Op]]) -> Iterator[_Span]:
 
 
 def _unit_label(op: Op) -> str:
-    if op.kind == "issue":
+    if op.kind == "write" and (op := op.args[1].source).kind != "dot":
+        return "move"
+    if op.kind in ("issue", "dot"):
         return f"{op.result.shape[0]} x {op.result.shape[1]} x {op.args[0].shape[1]} product"
     return f"fill {op.attrs['channel'].name}" if op.kind == "publish" else f"{op.kind} {op.attrs['window'].array.name}"
 

@@ -22,8 +22,9 @@ def inverse_and_mixing(keys: Any, scores: Any) -> tuple[Any, Any]:
 
 
 def _with_a_gate_per_head(head: Head, t: Any, C: int, V: Any, S: Any, scale: Any) -> tuple[Any, Any]:
-    i, r, g, half = rd.arange(C), head.span(t, C), head.gates(t, C), V.dtype
+    i, r, g, half = rd.arange(C), head.span(t, C), head.gates(t, C), head.form.half
     (Q, q_norm), (K, k_norm), beta = head.queries(r), head.keys(r), head.weight(r)
+    Q, K = Q.astype(half), K.astype(half)
     G, total = g.cumsum(), g.sum(keepdims=True)
     source = G - rd.log2(k_norm) if head.form.normalize else G
     to_query, to_key, to_end, keep = rd.exp2(G) * q_norm, rd.exp2(G) * k_norm, rd.exp2(total - source), rd.exp2(total)
@@ -36,7 +37,7 @@ def _with_a_gate_per_head(head: Head, t: Any, C: int, V: Any, S: Any, scale: Any
 
 
 def _as_prepared(at: Any, V: Any, S: Any, scale: Any, decayed: Any, mixing: Any, totals: Any) -> tuple[Any, Any]:
-    (Q, K, updates), N = (decayed[*at, index] for index in range(3)), S.astype(V.dtype)
-    residuals = (V - N @ K.T).astype(V.dtype)
+    (Q, K, updates), N = (decayed[*at, index] for index in range(3)), S.astype(decayed.dtype)
+    residuals = (V - N @ K.T).astype(decayed.dtype)
     out = (N @ Q.T + residuals @ mixing[at].T) * scale
     return out.T, S * rd.exp2(totals[at]) + residuals @ updates

@@ -14,6 +14,7 @@ class Form:
     heads: tuple[int, int, int]  # of q, k and v
     values: int  # the size of its heads
     sharers: tuple[int, int]  # batches of v for each of q, and of k
+    half: Any  # the type of the products' operands
     tiled: bool  # value head h has key head h % heads, rather than its group's
     v_first: bool  # states are [values, keys]
     normalize: bool

@@ -10,15 +10,15 @@ import raddle as rd
 from raddle.kernels.delta.chunk import inverse_and_mixing
 from raddle.kernels.delta.head import Form, Head, down
 
-# Blocks of `_NEAR` tokens are not divided further. The floor keeps their factors in range, and what it lets through is
-# below fp32's rounding. Gates are summed in float16, whose range `_GAIN` fills.
-_NEAR, _FLOOR, _GAIN = 8, -26.0, 1024.0
+# Blocks of `near` tokens, up to 8, are not divided further. The floor keeps their factors within bfloat16's range, and
+# what it lets through is below fp32's rounding. Gates are summed in float16, whose range `_GAIN` fills.
+_FLOOR, _GAIN = -26.0, 1024.0
 
 
 @rd.kernel
 def prepare(
     q: Any, k: Any, v: Any, g: Any, beta: Any, offsets: Any, a_log: Any, dt_bias: Any,
-    decayed: Any, mixing: Any, totals: Any, *, form: Form, C: int = 64,
+    decayed: Any, mixing: Any, totals: Any, *, form: Form, C: int = 64, near: int = 8,
 ) -> None:  # fmt: skip
     """Fills three arrays of [chunks, heads, ...].
 
@@ -29,7 +29,7 @@ def prepare(
         head = Head(form, _sequence_of(c, v, offsets, C), h, q, k, v, g, beta, offsets, a_log, dt_bias)
         t = head.start + rd.maximum(c - head.chunk(head.start, C), 0) * C
         if t < head.end:
-            _prepare(head, t, C, (c, h), decayed, mixing, totals)
+            _prepare(head, t, C, near, (c, h), decayed, mixing, totals)
 
 
 def _sequence_of(chunk: Any, v: Any, offsets: Any, C: int) -> Any:
@@ -43,7 +43,9 @@ def _sequence_of(chunk: Any, v: Any, offsets: Any, C: int) -> Any:
     return n
 
 
-def _prepare(head: Head, t: Any, C: int, at: tuple[Any, Any], decayed: Any, mixing: Any, totals: Any) -> None:
+def _prepare(
+    head: Head, t: Any, C: int, near: int, at: tuple[Any, Any], decayed: Any, mixing: Any, totals: Any
+) -> None:
     i, j, r, gates = rd.arange(C)[:, None], rd.arange(C), head.span(t, C), rd.maximum(head.gates(t, C), _FLOOR)
     totals[*at] = gates.sum(axis=0)
     g = (gates * _GAIN).astype(rd.float16)
@@ -59,10 +61,11 @@ def _prepare(head: Head, t: Any, C: int, at: tuple[Any, Any], decayed: Any, mixi
     G = summed(j <= i)
     for index, x in enumerate((q, k)):
         decayed[*at, index] = faded(x, G, decayed.dtype)
-    G = summed((j <= i).astype(rd.float32) - (j < i // _NEAR * _NEAR + _NEAR // 2))
-    sources, keys, queries = faded(k, -G, rd.bfloat16), faded(k, G, rd.bfloat16), faded(q, G, rd.bfloat16)
+    G = summed((j <= i).astype(rd.float32) - (j < i // near * near + (near + 1) // 2))
+    wide = rd.bfloat16 if near > 1 else rd.float16
+    sources, keys, queries = faded(k, -G, wide), faded(k, G, wide), faded(q, G, wide)
     lower, scores = (rd.where(j <= i, (x @ sources.T).astype(rd.float16), 0.0) for x in (keys, queries))
-    for size in (_NEAR << level for level in range((C // _NEAR).bit_length() - 1)):
+    for size in (near << level for level in range((C // near).bit_length() - 1)):
         G = summed((j <= i) ^ (j // size < (i // size | 1)))
         keys, queries, apart = faded(k, G), faded(q, G), (j // size == i // size - 1) & (i // size % 2 == 1)
         lower = rd.where(apart, (keys @ keys.T).astype(rd.float16), lower)

@@ -1,0 +1,143 @@
+"""A plan for Hopper: its CUDA, its cubin and its launches."""
+
+import functools
+import hashlib
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from raddle.emit.cuda import emit
+from raddle.emit.parameters import Source
+from raddle.errors import CompileError, PerformanceWarning
+from raddle.ir.core import Program, Role
+from raddle.language.trace import Example
+from raddle.machines import Machine
+from raddle.passes.analysis import in_loops
+from raddle.passes.schedule import Schedule
+from raddle.passes.warps import register_splits
+from raddle.plan import Plan
+from raddle.runtime import nvrtc
+from raddle.runtime.arguments import Described, View
+from raddle.runtime.copies import Copies
+from raddle.runtime.device import device
+from raddle.runtime.launch import Launcher
+from raddle.runtime.log import RecordingLauncher
+from raddle.simulate.sequential import count_items
+from raddle.timing.model import Estimate, estimate
+from raddle.timing.profile import STAMPING, measure
+from raddle.timing.timeline import Timeline
+
+
+class CudaPlan(Plan):
+    def __init__(
+        self,
+        traced: Program,
+        names: Sequence[str],
+        examples: Sequence[Example],
+        wanted: Schedule,
+        machine: Machine,
+        watchdog: bool,
+    ) -> None:
+        super().__init__(traced, names, examples, wanted, machine, watchdog)
+        draft = self._emit(next(register_splits(self._program, wanted.registers)))  # it asks about storage too
+        self._digest = hashlib.sha256(f"{draft.text}{self.schedule}".encode(errors="replace")).hexdigest()[:16]
+        self._builds: dict[bool, tuple[Source, nvrtc.Binary]] = {}
+
+    def _emit(self, registers: Mapping[Role, int], lean: bool = False, stamped: bool = False) -> Source:
+        for role, count in registers.items():
+            role.registers = count
+        limited = self._schedule.register_limit is not None
+        return emit(self._program, self._watchdog, limited, lean, STAMPING if stamped else {})
+
+    def _build(self, stamped: bool = False) -> tuple[Source, nvrtc.Binary]:
+        if stamped not in self._builds and stamped:
+            lean = self._build()[0].lean  # that settles the registers too
+            self._builds[stamped] = (source := self._emit({}, lean, stamped)), nvrtc.build(source.text)
+        elif stamped not in self._builds:
+            self._builds[stamped] = self._build_without_spills()
+        return self._builds[stamped]
+
+    def _build_without_spills(self) -> tuple[Source, nvrtc.Binary]:
+        """If ptxas spills, lean code is tried, and then the other ways to split the registers."""
+        program, tried = self._program, {}
+        splits = list(register_splits(program, self._schedule.registers))
+        attempts = [(registers, bool(self._schedule.persistent)) for registers in splits]
+        if not program.find("issue") or any(op.kind == "issue" for op in in_loops(program.body)):
+            attempts.insert(0, (splits[0], False))  # a long item without a loop always has too many constants to hold
+        for registers, lean in attempts:
+            if (text := self._emit(registers, lean).text) not in tried:
+                tried[text] = nvrtc.build(text), registers, lean
+            if not tried[text][0].spilled_bytes:
+                break
+        binary, registers, lean = min(tried.values(), key=lambda x: (len(x[0].complaints), x[0].spilled_bytes))
+        source = self._emit(registers, lean)
+        if max(registers.values()) > program.registers > binary.registers:
+            reason = "the roles ask for more registers than the launch has, so it would hang"
+            raise CompileError(reason, program.position)
+        if binary.spilled_bytes:
+            program.slow_paths.append(
+                f"{program.position}: {binary.spilled_bytes} bytes of registers spill; use smaller tiles"
+            )
+        program.slow_paths += [f"{program.position}: ptxas: {complaint}" for complaint in binary.complaints]
+        for message in dict.fromkeys(program.slow_paths):
+            warnings.warn(message, PerformanceWarning, stacklevel=1)
+        return source, binary
+
+    @property
+    def binary(self) -> bytes:
+        """The cubin."""
+        return self._build()[1].cubin
+
+    @property
+    def log(self) -> str:
+        """What ptxas said."""
+        return self._build()[1].log
+
+    @property
+    def source(self) -> str:
+        """The CUDA text of the binary."""
+        return self._build()[0].text
+
+    def _model(self) -> Estimate:
+        persistent, dynamic = bool(self._schedule.persistent), bool(self._schedule.dynamic)
+        return estimate(self._program, self._machine, self._outline, persistent, dynamic)
+
+    def _built(self) -> dict[str, Any]:
+        return {"spilled_bytes": self._build()[1].spilled_bytes}
+
+    def profile(self, *arguments: Any) -> Timeline:
+        """Measures one block on the GPU, on copies of these arguments or on random arrays of the compiled sizes."""
+        arguments = arguments or tuple(self._outline)
+        self._accept(arguments)
+        gpu, copies = device(0), Copies(arguments)
+        plain, stamped = (self._launcher(copies.described, 0, stamped, quiet=True) for stamped in (False, True))
+        return measure(plain, stamped, copies, gpu)
+
+    def _launcher(
+        self, described: Sequence[Described], gpu: int, stamped: bool = False, quiet: bool = False
+    ) -> Launcher:
+        program, target = self._program, device(gpu)
+        room = min(target.multiprocessors, self._machine.multiprocessors) * program.residents
+        resident = max(1, room // program.cluster)
+        setup = [op for op in program.body.ops if op.kind != "role"]
+        read = {*program.body.yields, *(value for op in setup for value in op.reads())}
+        deciding = [index for index, scalar in program.scalars.items() if scalar in read]
+
+        @functools.lru_cache(maxsize=256)
+        def blocks(*scalars: Any) -> int:
+            given = dict(zip(deciding, scalars))
+            items = count_items(
+                program, [x if isinstance(x, View) else given.get(i, 0) for i, x in enumerate(described)]
+            )
+            return program.cluster * (min(items, resident) if self._schedule.persistent else items)
+
+        def count(given: Sequence[Any]) -> int:
+            return blocks(*(given[i] for i in deciding)) if deciding else blocks()
+
+        source, binary = self._build(stamped)
+        launcher = (RecordingLauncher if source.recorded else Launcher)(
+            program, source, binary.cubin, target, described, count
+        )
+        if quiet and isinstance(launcher, RecordingLauncher):
+            launcher.receive = lambda records: None
+        return launcher

@@ -1,0 +1,1 @@
+"""C for machines whose matrix unit works in the scratchpad."""

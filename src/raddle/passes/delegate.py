@@ -1,0 +1,73 @@
+"""Roles, where the matrix unit works in the scratchpad: one thread commands it, and teams of workers do the rest.
+
+Loads that are worth a DMA go to a loader, or to the control role too if both units take commands from one queue.
+
+    k = load keys[..]               k = load@control keys[..]
+    s = dot q, k        =>          s = dot@control q, k
+    p = exp2 s                      p = exp2@math s
+"""
+
+from raddle.errors import CompileError
+from raddle.ir.core import Op, Program, Role
+from raddle.machines import Machine
+from raddle.passes.analysis import in_loops, viewed
+from raddle.passes.partition import WORTH_STREAMING, assignment, order_accesses
+from raddle.passes.schedule import Schedule
+
+_FOR_REGISTERS = ("transpose", "prefetch", "turns", "hold", "staging", "register_limit", "registers")
+
+
+def delegate(program: Program, schedule: Schedule, machine: Machine) -> None:
+    _check_choices(program, schedule, machine)
+    control = Role("control", 1, fetches=True, solo=True, lockstep=True)
+    loader = control if machine.shared_queue else Role("loader", 1, fetches=True, solo=True, lockstep=True)
+    shares = {"math": list[Op]()} | assignment(program, [])
+    for op in program.body.walk():
+        op.role = None
+        for value in op.defined():
+            value.keeper = None
+    teams = [Role(name, 1, lockstep=True) for name in shares]
+    for role, ops in zip(teams, shares.values()):
+        for op in ops:
+            op.role = control if op.kind == "dot" else role
+    for op in _worth_a_copy(program, bool(schedule.stream)):
+        op.role = loader
+    used = {op.role for op in program.body.walk()}
+    teams = [role for role in teams if role in used] or teams[:1]
+    if len(teams) > machine.workers:
+        reason = f"this kernel has {len(teams)} roles for vector work, and {machine.name} has {machine.workers} workers"
+        raise CompileError(reason, program.position)
+    program.roles = [*(role for role in dict.fromkeys([loader, control]) if role in used), *teams]
+    order_accesses(program)
+    schedule.persistent, schedule.cluster, schedule.band = True, 1, schedule.band or 1
+    if schedule.dynamic is None:  # the residents' teams may differ in size
+        schedule.dynamic = program.roles[0].solo and machine.most_residents > 1
+    if schedule.pack is None:
+        schedule.pack = machine.most_residents > 1
+    program.queue = schedule.queue = schedule.queue or machine.queue_depth
+
+
+def _check_choices(program: Program, schedule: Schedule, machine: Machine) -> None:
+    unmet = [choice for choice in ("roles", *_FOR_REGISTERS) if getattr(schedule, choice)]
+    unmet += ["cluster"] * (schedule.cluster == 2) + ["band"] * (schedule.band == 0)
+    if unmet := unmet + ["persistent"] * (schedule.persistent is False):
+        reason = f"{machine.name} has no such choice as {unmet[0]}={getattr(schedule, unmet[0])!r}"
+        raise CompileError(reason, program.position)
+    if (schedule.queue or 1) > machine.queue_depth:
+        raise CompileError(f"the queue of {machine.name} holds {machine.queue_depth} commands", program.position)
+
+
+def _worth_a_copy(program: Program, stream: bool) -> list[Op]:
+    """The operands, and the large tiles that a loop or a row of items goes through. Workers load the rest."""
+    operands = {viewed(arg) for op in program.find("dot") for arg in op.args[:2]}
+    looped, written, found = in_loops(program.body), program.written, []
+    for op in program.find("load"):
+        window = op.attrs["window"]
+        streamed = stream and op.result.size >= WORTH_STREAMING and (op in looped or not looped)
+        if (streamed or op.result in operands) and window.array not in written:
+            if window.array.storage().inner in window.axes:
+                found.append(op)
+            else:
+                reason = f"no axis of the tile is contiguous in {window.array.name}"
+                program.slow_paths.append(f"{op.position}: a tile is fetched by the workers: {reason}")
+    return found

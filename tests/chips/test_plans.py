@@ -1,0 +1,221 @@
+"""What the compiler makes of the shipped kernels for Virgo and Hexagon. Times here are modelled."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+from delta_rule import inputs, recurrence
+from generator import draw
+from support import Simulator, blank, error, kernel_from, refused, small
+
+import raddle as rd
+from raddle.kernels.matmul import matmul
+from raddle.passes.allocate import OverBudget
+
+LLAMA = json.loads((Path(__file__).parent / "llama_cpp.json").read_text())
+HEXAGON = rd.machine("hexagon")
+BY_HAND = {"queue": 1, "depths": {"k": 2, "v": 2, "p": 2}}
+
+
+def attention(schedule=None):
+    q = rd.spec((1, 1024, 1, 64), rd.float32)
+    return rd.ops.attention.plan(q, q, q, machine="virgo", schedule=schedule)
+
+
+def delta(size=128, heads=32, length=4096, schedule=None, **machine):
+    q, g, state = (
+        rd.spec(x, rd.float32) for x in [(1, length, heads, size), (1, length, heads), (1, heads, size, size)]
+    )
+    return rd.ops.gated_delta_rule.plan(q, q, q, g, g, state, machine=HEXAGON.replace(**machine), schedule=schedule)
+
+
+def test_virgo_overlaps_three_tiles_of_attention():
+    report = attention().report()
+    assert [role["name"] for role in report["roles"]] == ["control", "math"]
+    stages = {(x["role"], x["action"], x["line"]): x["stage"] for x in report["stages"]}
+    first, second = (stages[key] for key in sorted(stages) if key[:2] == ("control", "issue 64 x 64 x 64 product"))
+    (softmax,) = (stage for key, stage in stages.items() if key[:2] == ("math", "make p"))
+    assert (softmax, second) == (first + 1, first + 2)
+    assert report["scratchpad_bytes"] <= 256 * 1024
+    assert report["given_up"] == []
+
+
+def halves_of_operands(plan, middle):
+    """For each product, the halves that hold a byte of each of its operands."""
+    program = plan._program
+    buffers = {
+        tile: buffer
+        for op in program.find("receive")
+        for tile, buffer in zip(op.results[1:], op.attrs["channel"].buffers)
+    }
+
+    def halves(value):
+        while value not in buffers:
+            op = value.source
+            flows = [sources for same, sources in rd.ir.edit.carried(op) if value in same]
+            value = flows[0][0] if flows else op.args[0]
+        return {buffers[value].offset // middle, (buffers[value].offset + buffers[value].bytes - 1) // middle}
+
+    return [list(map(halves, op.args[:2])) for op in program.find("dot")]
+
+
+def test_operands_lie_in_opposite_halves_even_if_they_are_one_tile():
+    squared = kernel_from("def f(x, out):\n    t = x[:, :]\n    out[:, :] = t @ t.T\n")
+    for plan in (
+        attention(),
+        Simulator().check(squared, small(64, 32, dtype=rd.float32), blank(64, 64), machine="virgo"),
+    ):
+        found = halves_of_operands(plan, 128 * 1024)
+        assert found == [[{0}, {1}]] * len(found) != []
+
+
+def test_the_model_puts_virgos_hand_schedule_near_its_published_figure_and_ours_above():
+    hand, ours = (attention(schedule).report()["matrix_utilization"] for schedule in (BY_HAND, None))
+    assert abs(hand - 0.657) < 0.05
+    assert ours > hand + 0.05
+
+
+@pytest.mark.parametrize(("heads", "theirs"), LLAMA["chunked"])
+def test_chunks_need_at_most_half_of_llama_cpps_bytes(heads, theirs):
+    plan = delta(schedule={"residents": heads})
+    report = plan.report()
+    assert (report["kernel"], report["given_up"]) == ("chunked", [])
+    assert [plan.schedule["depths"][name] for name in "qkv"] == [2, 2, 2]
+    assert report["scratchpad_bytes"] <= theirs // 2
+    multiplied = [
+        x.buffers[0] for x in plan._program.channels if "control" in [r.name for r in (x.producer, *x.consumers)]
+    ]
+    assert {buffer.offset % 2048 for buffer in multiplied if buffer.name != "item"} == {0}
+
+
+@pytest.mark.parametrize(("size", "threads", "budgets"), LLAMA["budgets"], ids=lambda x: x if type(x) is int else "")
+def test_chunks_fit_wherever_llama_cpps_do(size, threads, budgets):
+    for budget in budgets[0], budgets[-1]:  # a larger one only lets more heads in
+        plan = delta(size, workers=threads, scratchpad_bytes=budget)
+        program = plan._program
+        assert (program.name, program.notes) == ("chunked", [])
+        assert program.residents * program.scratchpad_bytes + program.port_bytes <= budget
+
+
+@pytest.mark.parametrize(("size", "threads", "theirs"), LLAMA["recurrent"])
+def test_a_step_needs_no_more_than_llama_cpps(size, threads, theirs):
+    report = delta(size, length=1, workers=threads, schedule={"residents": threads}).report()
+    assert report["kernel"] == "recurrent"
+    assert report["scratchpad_bytes"] <= theirs
+
+
+@pytest.mark.parametrize(
+    ("heads", "budget", "wanted"),
+    [(32, 8 << 20, 8), (7, 8 << 20, 7), (3, 8 << 20, 3), (35, 2400_000, 5), (10, 8 << 20, 5), (32, 1 << 19, 1)],
+)
+def test_the_heads_in_flight_follow_from_the_budget_and_the_work(heads, budget, wanted):
+    assert delta(heads=heads, scratchpad_bytes=budget).schedule["residents"] == wanted
+
+
+def test_a_short_budget_gives_up_overlap_and_then_the_chunks():
+    assert delta(scratchpad_bytes=420_000).report()["given_up"] == ["slot 2 of channel q", "slot 2 of channel k"]
+    assert delta(scratchpad_bytes=300_000).report()["given_up"] == ["loading tiles ahead for vector work"]
+    with pytest.warns(rd.PerformanceWarning, match="token by token: .* needs [0-9,]+ bytes"):
+        assert delta(scratchpad_bytes=200_000).report()["kernel"] == "recurrent"
+
+
+def test_a_packed_plan_is_right_in_the_simulator():
+    given, out, final = inputs(130, rd.float32, batch=1), blank(1, 130, 2, 64), blank(1, 2, 64, 64)
+    plan = rd.ops.gated_delta_rule.plan(*given, machine="hexagon")
+    assert sum(buffer["bytes"] for buffer in plan.report()["buffers"]) > 2 * plan._program.scratchpad_bytes
+    plan.simulate(*given[:5], *[None] * 8, given[5], None, None, out, final, 0.125)
+    want, states = recurrence(*given)
+    assert max(error(out, want), error(final, states[-1])) < 1e-3
+
+
+ROOMY = [
+    rd.machine("virgo").replace(scratchpad_bytes=1 << 22, workers=5),
+    HEXAGON.replace(operand_types=["bfloat16"], workers=7),
+    HEXAGON.replace(operand_types=["bfloat16"], most_residents=1),
+]
+
+
+@pytest.mark.parametrize("batch", range(4))
+def test_a_random_kernel_means_what_its_plain_loop_means(batch):
+    for seed in range(20 * batch, 20 * batch + 20):
+        source, arguments, _ = draw(random.Random(seed))
+        assert (
+            Simulator().check(kernel_from(source), *arguments, machine=ROOMY[seed % 3]).report()["modelled_cycles"] > 0
+        )
+
+
+def test_a_schedule_can_be_passed_back():
+    for plan, again in (attention(), attention), (delta(), lambda schedule: delta(schedule=schedule)):
+        assert again(plan.schedule).source == plan.source
+
+
+def test_a_timeline_has_the_units(tmp_path):
+    attention().timeline(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert {x["args"]["name"] for x in events if x["ph"] == "M"} == {"control", "math", "matrix unit", "DMA"}
+    attention().timeline(tmp_path / "page.html")
+
+
+ARRAYS = small(64, 64), small(64, 64), blank(64, 64)
+
+
+@pytest.mark.parametrize(
+    ("options", "saying", "at"),
+    [
+        ({"machine": "hexagon"}, "@ compiles for float16", "acc +="),
+        ({"machine": "virgo"}, "opposite halves; use smaller tiles", "@rd.kernel"),
+        ({"machine": "virgo", "schedule": {"cluster": 2}}, "virgo has no such choice as cluster=2", "@rd.kernel"),
+        ({"machine": "virgo", "schedule": {"queue": 5}}, "holds 4 commands", "@rd.kernel"),
+        ({"machine": "virgo", "schedule": {"residents": 2}}, "can keep 1 such work items", "@rd.kernel"),
+        ({"schedule": {"queue": 1}}, "h100 has no such choice as queue", "@rd.kernel"),
+    ],
+)
+def test_refusals(options, saying, at):
+    refused(matmul, *ARRAYS, saying=saying, at=at, **options)
+
+
+def test_a_pinned_count_that_does_not_fit_is_refused():
+    with pytest.raises(OverBudget, match="for each of 8 residents"):
+        delta(scratchpad_bytes=1 << 20, schedule={"residents": 8})
+
+
+def test_what_only_hopper_can_do_says_so():
+    tiles = {"BM": 64, "BN": 64, "machine": "virgo"}
+    with pytest.raises(ValueError, match="tuning is for Hopper"):
+        rd.tune(matmul, *ARRAYS, **tiles)
+    with pytest.raises(rd.DeviceError, match="only Hopper can be profiled"):
+        matmul.compile(*ARRAYS, **tiles).profile()
+    assert matmul.compare(*ARRAYS, **tiles) is None
+
+
+def test_the_versions_of_hexagon_differ_in_their_threads():
+    assert [rd.machine(f"hexagon-v{n}").workers for n in (73, 75, 79, 81)] == [4, 4, 6, 8]
+
+
+def test_the_documented_machine_file_works(tmp_path):
+    text = (Path(__file__).parents[2] / "docs" / "chips.md").read_text(encoding="utf-8")
+    (tmp_path / "mine.toml").write_text(
+        text.split("```toml\n")[1].split("```")[0], encoding="utf-8-sig", newline="\r\n"
+    )
+    plan = Simulator().check(matmul, *ARRAYS, BM=32, BN=32, BK=32, machine=tmp_path / "mine.toml")
+    assert [role["name"] for role in plan.report()["roles"]] == ["loader", "control", "math"]
+
+
+@pytest.mark.parametrize(
+    ("text", "saying"),
+    [
+        ('name = "x"\nworks_in_scratchpad = true', "it lacks scratchpad_bytes, .* workers"),
+        ('like = "virgo"\nworker = 3', "there is no field worker"),
+        ('like = "vigro"', "`like` must be one of"),
+        ('like = "virgo"\nvector_bytes = 48', "a power of 2"),
+        ('like = "virgo"\noperand_types = "float32"', "a list of some of"),
+        ('like = "virgo"\nfeatures = ["-fplugin=x.so"]', "-m options"),
+        ('like = "virgo"\nshared_queue = 1', "true or false"),
+        ('like = "virgo"\nmost_residents = 2', "must be 1"),
+    ],
+)
+def test_a_bad_machine_file_is_refused(tmp_path, text, saying):
+    (tmp_path / "mine.toml").write_text(f"version = 1\n{text}\n")
+    with pytest.raises(ValueError, match=f"mine.toml is not a machine description: .*{saying}"):
+        rd.machine(tmp_path / "mine.toml")

@@ -1,0 +1,252 @@
+"""The C, run natively and under QEMU."""
+
+import random
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from delta_rule import inputs, recurrence, unit
+from generator import draw
+from support import Device, blank, copies, error, kernel_from, normal, small
+
+import raddle as rd
+from raddle.kernels.matmul import matmul
+from raddle.runtime import clang
+
+TOOLS = ("clang-19", "ld.lld-19", "qemu-riscv32", "qemu-hexagon")
+pytestmark = pytest.mark.skipif(not all(map(shutil.which, TOOLS)), reason=f"needs {', '.join(TOOLS)}")
+HEXAGON, VIRGO = rd.machine("hexagon"), rd.machine("virgo")
+SMALL = VIRGO.replace(workers=3)
+TILES = {"BM": 32, "BN": 32, "BK": 32}
+
+
+class Host(Device):
+    seeds = (0,)
+
+    def run(self, kernel, *arguments, seed=0, **keywords):
+        kernel.compile(*arguments, **keywords).run(*arguments, port="host")
+
+
+def attended(q, k, v, causal):
+    q, k, v = (np.float64(x).swapaxes(1, 2) for x in (q, k, v))
+    scores = q @ k.swapaxes(2, 3) / np.sqrt(q.shape[3])
+    weights = np.exp(scores) * np.tri(*scores.shape[2:], k.shape[2] - q.shape[2] if causal else k.shape[2])
+    return (weights @ v / weights.sum(3, keepdims=True)).swapaxes(1, 2)
+
+
+@pytest.mark.parametrize(("machine", "dtype"), [("virgo", rd.float32), ("hexagon", rd.float16)], ids=str)
+def test_gemm_on_the_emulator(machine, dtype):
+    a, b = small(100, 330, dtype=dtype), small(70, 330, dtype=dtype, seed=1).T
+    np.testing.assert_array_equal(rd.ops.matmul.run(a, b, machine=machine), np.float32(a) @ np.float32(b))
+
+
+@pytest.mark.parametrize(("queries", "keys", "causal"), [(64, 1024, False), (200, 330, True)])
+def test_attention_on_rv32(queries, keys, causal):
+    q, k, v = (normal(1, n, 1, 64, dtype=rd.float32, seed=seed) for seed, n in enumerate([queries, keys, keys]))
+    assert error(rd.ops.attention.run(q, k, v, causal, machine="virgo"), attended(q, k, v, causal)) < 1e-5
+
+
+@pytest.mark.parametrize(("length", "kda", "size"), [(70, False, 128), (70, True, 32), (5, False, 128), (5, True, 20)])
+def test_the_delta_rule_on_hexagon(length, kda, size):
+    given = inputs(length, rd.float32, batch=1, heads=(1, 1, 1 + (size < 128)), dims=(size, size), kda=kda, steepest=-1)
+    assert rd.ops.gated_delta_rule.plan(*given, machine="hexagon").report()["kernel"] == (
+        "chunked" if length > 16 else "recurrent"
+    )
+    (out, final), (want, states) = rd.ops.gated_delta_rule.run(*given, machine="hexagon"), recurrence(*given)
+    assert max(error(out, want), error(final, states[-1])) < (1e-3 if length > 16 else 1e-5)
+
+
+@pytest.mark.parametrize("kda", [False, True])
+def test_packed_sequences_with_steep_gates_and_normalising(kda):
+    q, k, v, g, beta, _ = inputs(150, rd.float32, batch=1, dims=(32, 40), kda=kda, steepest=-30)
+    state = inputs(1, batch=3, dims=(32, 40))[5]
+    given = 9 * q, 9 * k, v, g, beta, state, np.int32([0, 67, 67, 150])
+    out, final = rd.ops.gated_delta_rule.run(*given, machine="hexagon", port="host", normalize_qk=True)
+    want, states = recurrence(*(x[:, 67:] for x in (unit(q), unit(k), v, g, beta)), state[2:])
+    assert max(error(out[:, 67:], want), error(final[2], states[-1][0]), error(final[1], state[1])) < 2e-3
+
+
+def sanitising(monkeypatch):
+    build = clang.build_runner
+    monkeypatch.setattr(clang, "build_runner", lambda *given: build(*given, ["-fsanitize=thread", "-O1", "-Werror"]))
+
+
+def test_the_host_port_is_clean_under_thread_sanitizer(monkeypatch):
+    sanitising(monkeypatch)
+    q, k, v = (normal(1, n, 1, 64, dtype=rd.float32, seed=seed) for seed, n in enumerate([128, 420, 420]))
+    assert error(rd.ops.attention.run(q, k, v, machine="virgo", port="host"), attended(q, k, v, False)) < 1e-5
+    a, machine = small(70, 200, dtype=rd.float16), HEXAGON.replace(most_residents=3)
+    Host().check(matmul, a, a.T.copy(), blank(70, 70), machine=machine, **TILES)
+    for length, kda in (3, True), (130, False), (70, True):
+        given = inputs(length, rd.float32, batch=2, dims=(32, 32), kda=kda)
+        out, _ = rd.ops.gated_delta_rule.run(*given, machine=machine, port="host")
+        assert error(out, recurrence(*given)[0]) < 1e-3
+
+
+def planted(monkeypatch, old, new):
+    build = clang.build_runner
+
+    def changed(program, source, *rest):
+        assert re.search(old, source.text)
+        return build(program, source._replace(text=re.sub(old, new, source.text)), *rest)
+
+    monkeypatch.setattr(clang, "build_runner", changed)
+
+
+def test_the_sanitizer_sees_a_missing_meeting(monkeypatch):
+    sanitising(monkeypatch)
+    planted(monkeypatch, r"if \(team > 1\) port_meet\(.*", "")
+    centred = kernel_from("def f(x, out):\n    t = x[:, :]\n    out[:, :] = t - t.sum(axis=0, keepdims=True)\n")
+    with pytest.raises(rd.DeviceError, match="ThreadSanitizer: data race"):
+        Host().run(centred, blank(64, 16), blank(64, 16), machine=SMALL)
+
+
+@pytest.mark.parametrize("unit", ["copies", "products"])
+def test_a_missing_wait_for_a_unit_shows(monkeypatch, unit):
+    planted(monkeypatch, rf"port_wait_{unit}\(queue->thread\);", ";")
+    a, out = small(32, 32, dtype=rd.float32), blank(32, 32)
+    Host().run(matmul, a, a, out, machine=SMALL, **TILES)
+    assert np.isnan(out).all()
+
+
+@pytest.mark.parametrize("machine", [SMALL, HEXAGON], ids=lambda x: x.name)
+def test_a_host_can_share_out_the_work_items(machine):
+    a, out = small(96, 32, dtype=rd.float16), blank(96, 96)
+    plan, want = matmul.compile(a, a.T, out, machine=machine, **TILES), np.float32(a) @ np.float32(a.T)
+    assert plan.items == 9
+    plan.run(a, a.T, out, port="host", items=range(3, 6))
+    np.testing.assert_array_equal(out, np.where(np.arange(96)[:, None] // 32 == 1, want, 77))
+    with pytest.raises(ValueError, match=r"a part of range\(0, 9\)"):
+        plan.run(a, a.T, out, items=range(5, 10))
+
+
+def test_the_header_stands_alone_and_no_role_divides(tmp_path):
+    q = rd.spec((2, 1024, 4, 64), rd.float32)
+    plan = rd.ops.attention.plan(q, q, q, machine="virgo")
+    check = (
+        '_Static_assert(sizeof(attention_kernel_launch) <= 128 && ATTENTION_KERNEL_SCRATCHPAD_BYTES <= 1 << 18, "");'
+    )
+    subprocess.run(
+        ["clang-19", "-fsyntax-only", "-Werror", "-xc", "-"], input=(plan.header + check).encode(), check=True
+    )
+    offsets = re.findall(r"_OFFSET_\w+ (\d+)", plan.header)
+    assert list(map(int, offsets)) == [buffer["offset"] for buffer in plan.report()["buffers"]]
+    roles = plan.source[plan.source.index("static void control_role") : plan.source.index("static void start_thread")]
+    assert roles.count("floor_div(") == roles.count("launch->multipliers[") > 0
+    assert not re.search(r"\n\s+(div|rem)u?\s", clang.build_object(plan._source, VIRGO, assembly=True).decode())
+    assert (plan.binary[:4], plan.binary[18]) == (b"\x7fELF", 243)  # RISC-V
+
+
+def test_for_v73_the_workers_use_hvx_floats():
+    q, g = rd.spec((1, 1, 8, 128), rd.float32), rd.spec((1, 1, 8), rd.float32)
+    for plan in rd.ops.gated_delta_rule.plan(q, q, q, g, g, machine="hexagon-v73"), chunked_for_v73():
+        text = clang.build_object(plan._source, rd.machine("hexagon-v73"), assembly=True).decode()
+        assert re.search(r"v\d+\.(qf32|sf) = vmpy\(v\d+\.(qf32|sf),", text)
+        assert re.search(r"v\d+\.(qf32|sf) = vadd\(v\d+\.(qf32|sf),", text)
+
+
+def test_comparisons_build_for_hvx():
+    tests = ["t != t", "t == t", "abs(t) <= 1e999", "(t < 1) | (t >= 1)", "rd.maximum(t, 2 * t).astype(rd.int32)"]
+    body = "".join(f"    out[{i}, :] = {text}\n" for i, text in enumerate(tests))
+    kernel = kernel_from(f"def f(x, out):\n    t = x[:]\n{body}")
+    assert kernel.compile(blank(64), blank(5, 64), machine=HEXAGON).binary[18] == 164  # Hexagon
+
+
+def chunked_for_v73():
+    q, g = rd.spec((1, 512, 8, 128), rd.float32), rd.spec((1, 512, 8), rd.float32)
+    return rd.ops.gated_delta_rule.plan(q, q, q, g, g, machine="hexagon-v73")
+
+
+EDGES = [0, 1, 2, 3, 7, 641, 65535, 65536, 2**30, 2**31 - 1]
+EDGES = np.int32([*EDGES, *(-x for x in EDGES[1:]), -(2**31)])
+
+
+@rd.kernel
+def divided(x, out, first, second, third):
+    t, n = x[:], x.shape[0]
+    for place, divisor in enumerate([first, second, third, 7, -8, 16]):
+        out[place, :], out[6 + place, :] = t // divisor, t % divisor
+    for i in range(n):
+        out[12 + i, :], out[12 + n + i, :] = t // x[i], x[i] % t
+
+
+@pytest.mark.parametrize("divisors", [(0, 1, -1), (641, -(2**31), 2**31 - 1)], ids=str)
+def test_division_floors_by_multiplier_and_by_hand(divisors):
+    plan = Host().check(divided, EDGES, blank(52, 20, dtype=rd.int32), *divisors, machine=SMALL)
+    assert "multipliers[3]" in plan.header
+
+
+FUNCTIONS = ["rd.exp(t)", "rd.exp2(t)", "rd.log(t)", "rd.log2(t)", "rd.log1p(t)", "rd.tanh(t)", "rd.sigmoid(t)"]
+FUNCTIONS += ["rd.rsqrt(t)", "1 / t", "t / 3", "t / t", "t / y[:]", "rd.maximum(t, y[:])", "abs(t)"]
+
+
+def test_functions_are_within_their_stated_error():
+    sizes = np.concatenate([np.logspace(-37, 37, 300), np.linspace(0, 9, 500), [1e-40, np.inf, np.nan]])
+    x = np.float32([*sizes, *-sizes])
+    body = "".join(f"    out[{i}, :] = {text}\n" for i, text in enumerate(FUNCTIONS))
+    kernel, given = (
+        kernel_from(f"def f(x, y, out):\n    t = x[:]\n{body}"),
+        [x, np.roll(x, 803) * 0.3, blank(14, len(x))],
+    )
+    kernel.reference(*(want := copies(given)))
+    Host().run(kernel, *given, machine=SMALL)
+    steep = np.where(np.isin(np.arange(14), [0, 6])[:, None], np.maximum(1, np.nan_to_num(abs(x)).clip(0, 99) / 16), 1)
+    with np.errstate(all="ignore"):
+        close = abs(given[2] - want[2]) <= 2e-6 * steep * abs(want[2]) + 2e-38
+    assert np.argwhere(~(close | (given[2] == want[2]) | (np.isnan(given[2]) & np.isnan(want[2])))).tolist() == []
+
+
+@pytest.mark.parametrize("dtype", [rd.bfloat16, rd.float16, rd.float8_e4m3, rd.float8_e5m2, rd.int8], ids=str)
+def test_conversions_are_exact(dtype):
+    every = np.arange(1 << 8 * dtype.itemsize).astype(f"u{dtype.itemsize}").view(dtype)
+    with np.errstate(all="ignore"):
+        wide = np.sort(np.float32(every))
+        x = np.concatenate(
+            [wide, wide[1:] / 2 + wide[:-1] / 2, wide * np.float32(1.001), np.float32([3e9, -3e38, 1e-9])]
+        )
+    source = "def f(x, y, narrow, wide):\n    for i in rd.parallel(rd.cdiv(x.shape[0], 999)):\n"
+    source += "        at = rd.span(i * 999, 999)\n        narrow[at], wide[at] = x[at], y[at]\n"
+    with np.errstate(all="ignore"):
+        Host().check(kernel_from(source), x, every, np.zeros(len(x), dtype), blank(len(every)), machine=SMALL)
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
+def test_a_random_kernel_means_what_its_plain_loop_means(seed):
+    source, arguments, _ = draw(random.Random(1000 + seed))
+    machines = (
+        SMALL.replace(scratchpad_bytes=1 << 22, workers=5),
+        HEXAGON.replace(operand_types=["bfloat16"], workers=7),
+    )
+    Host().check(kernel_from(source), *arguments, machine=machines[seed % 2])
+
+
+def test_odd_arrays_and_names():
+    kernel = kernel_from("def f(float, λ, team):\n    me = float[:, :] * team\n    λ[:, :] = me.cumsum(axis=1)\n")
+    x = small(9, 40, dtype=rd.float32)
+    for view in x[::-1, ::-2], np.broadcast_to(x[0, :20], (9, 20)):
+        Host().check(kernel, view, blank(20, 18).T[::2], 3.0, machine=SMALL)
+    Host().check(matmul, small(40, 0), small(0, 40), blank(40, 40), machine=SMALL, **TILES)
+
+
+@pytest.mark.parametrize(
+    ("missing", "saying"), [("clang-19", "install clang-19"), ("qemu-riscv32", "install qemu-user")]
+)
+def test_a_missing_tool_is_named_with_its_package(monkeypatch, missing, saying):
+    which = shutil.which
+    monkeypatch.setattr(shutil, "which", lambda name: None if name == missing else which(name))
+    with pytest.raises(rd.DeviceError, match=f"{missing} is not installed; .* apt-get {saying}"):
+        rd.ops.matmul.run(small(8, 8), small(8, 8), machine="virgo")
+
+
+def test_what_c_cannot_do_is_refused():
+    printing = kernel_from("def f(x):\n    rd.print(x[:])\n    x[0] = 1\n").compile(blank(8), machine="virgo")
+    with pytest.raises(rd.CompileError, match=r"do not compile to C.*\n.*rd.print"):
+        printing.run(blank(8))
+    names = ", ".join(f"s{i}" for i in range(31))
+    with pytest.raises(rd.CompileError, match="a launch record has 128 bytes, and 31 scalars and 0 divisors need 132"):
+        kernel_from(f"def f(x, {names}):\n    x[0] = sum(({names}))\n").compile(
+            blank(8), *[1] * 31, machine="virgo"
+        ).run(blank(8), *[1] * 31)
