@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import raddle as rd
+from raddle.language.variables import mapped
 from raddle.runtime.device import device
 
 ROOT = Path(__file__).parents[1]
@@ -120,6 +121,7 @@ class Gpu(Device):
     def call(self, op, *arguments, **options):
         from raddle.runtime.arguments import as_numpy
 
+        options = {name: mapped(x, lambda x: self.tensors([x])[0][0]) for name, x in options.items()}
         results = op(*self.tensors(arguments)[0], **options)
         return tuple(as_numpy(x.cpu()) for x in results) if isinstance(results, tuple) else as_numpy(results.cpu())
 

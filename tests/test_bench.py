@@ -1,4 +1,4 @@
-"""The delta suites at tiny sizes in the simulator, with stand-ins for the timer and the peers."""
+"""The suites at tiny sizes in the simulator, with stand-ins for the timer and the peers."""
 
 import importlib.machinery
 import json
@@ -22,6 +22,14 @@ def run(monkeypatch, tmp_path):
         "KEY_HEADS": 1,
         "VALUE_HEADS": 1,
         "HEAD_SIZE": 16,
+        "THIN_SIZE": 32,
+        "ATTENTION_SHAPES": [(128, 128)],
+        "TOKENS": 256,
+        "CHANNELS": 256,
+        "VARIANT_LENGTH": 256,
+        "WINDOW": 40,
+        "DOCUMENT": 60,
+        "CACHE_SHAPE": (2, 256, 1, 32),
         "normal": lambda *shape: torch.randn(shape).bfloat16(),
         "race": lambda calls: {name: {"raddle": 1.0, "peer": 2.0}[name] for name in calls},
         "environment": lambda: dict.fromkeys(["gpu", "torch", "cudnn"]),
@@ -60,6 +68,14 @@ def test_rows_give_the_peers_time_over_ours(run):
     assert {row["speedup"] for row in rows} == {2}
     assert all(row["agrees"] for row in rows if row["peer"] != "copy")
     assert [row["raddle_ms"] for row in suites["decode"]["cases"]] == [0.02, 1, 0.02, 1]  # a graph holds 50 calls
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_the_peers_of_the_variants_do_the_same_work(run, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    result, suites = run("thin", "variants", "serving", peer=None)
+    assert result.exit_code == 0, result.output
+    assert [sum(row.get("agrees", 0) for row in suite["cases"]) for suite in suites.values()] == [8, 4, 1]
 
 
 def test_a_row_without_its_peer_says_so_and_gives_our_time(run):

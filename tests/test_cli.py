@@ -43,7 +43,7 @@ def run(*words):
 
 def test_explain_an_op(tmp_path):
     result = run("explain", "attention", "causal=True", "schedule.turns=false", "--timeline", tmp_path / "page.html")
-    assert re.search(r"loader 1, math 0\+1 +acc = acc \* shrink", result.output)
+    assert re.search(r"math 0\+1 +acc = acc \* shrink", result.output)
     for words in "Roles", "Channels", "Scratchpad", "matrix unit", "Speed is limited by":
         assert words in result.output
     assert "its turn" not in result.output

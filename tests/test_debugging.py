@@ -112,9 +112,9 @@ def test_a_planted_wrong_tile_is_located(place, monkeypatch, names):
 
     monkeypatch.setattr(passes, "PREPARING", [*passes.PREPARING, plant])
     departure = attention.compare(*attention_arguments(), causal=False, names=names)
-    assert (departure.name, departure.iteration) == ("p", {"b": 0, "h": 1, "i": 2, "n": 1})
-    assert departure.position.text.startswith("p, shrink, top =")
-    assert f"{departure.position}: p departs from the reference at b=0, h=1, i=2, n=1: element (" in str(departure)
+    assert (departure.name, departure.iteration) == ("p", {"b": 0, "h": 1, "i": 2, "step": 1})
+    assert departure.position.text.startswith("p = rd.exp2(")
+    assert f"{departure.position}: p departs from the reference at b=0, h=1, i=2, step=1: element (" in str(departure)
 
 
 @BOTH

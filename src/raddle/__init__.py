@@ -1,6 +1,6 @@
 """Raddle compiles plain loops over tiles into warp-specialised, software-pipelined kernels."""
 
-from raddle.compiled import kernel
+from raddle.compiled import custom_op, kernel
 from raddle.errors import CheckError, CompileError, DeviceError, PerformanceWarning, SimulationError
 from raddle.ir.types import bfloat16, float8_e4m3, float8_e5m2, float16, float32, int8, int32, uint8
 from raddle.language.functions import (
@@ -43,6 +43,7 @@ __all__ = [
     "bfloat16",
     "cdiv",
     "check",
+    "custom_op",
     "exp",
     "exp2",
     "float8_e4m3",

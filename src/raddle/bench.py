@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import itertools
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from rich.table import Table
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from raddle import ops
 from raddle.runtime.timer import race
@@ -18,6 +20,9 @@ from raddle.view.tables import speed_table, table
 MATMUL_SHAPES = [(4096, 4096, 4096), (8192, 8192, 8192), (8192, 8192, 1024), (8192, 14336, 4096)]  # M, N, K
 ATTENTION_SHAPES = [(128, 1024), (128, 4096), (128, 16384), (64, 4096), (64, 16384), (256, 4096), (256, 16384)]
 TOKENS, CHANNELS = 16384, 2048  # of attention, over the whole batch and all heads
+THIN_ROWS, THIN_SIZE = (1, 16, 64, 128), 8192  # M; and N and K
+VARIANT_LENGTH, WINDOW, DOCUMENT, CAP = 8192, 1024, 1024, 30.0  # a document has that many tokens on average
+CACHE_SHAPE, QUERY_HEADS, PAGE_SIZES = (32, 8192, 8, 128), 32, (16, 256)
 DELTA_SHAPES = [(4, 4096), (1, 8192), (1, 32768)]  # batch, length
 KEY_HEADS, VALUE_HEADS, HEAD_SIZE = 16, 32, 128  # of the delta rule
 PACKAGES = {"FlashQLA": "flash_qla", "FLA": "fla"}  # the peers that do not come with torch
@@ -72,6 +77,70 @@ def _attention_cases() -> Iterator[Case]:
             )
 
 
+def _thin_cases() -> Iterator[Case]:
+    weights = normal(THIN_SIZE, THIN_SIZE)
+    for (layout, b), m in itertools.product([("[K, N]", weights), ("[N, K]", weights.T)], THIN_ROWS):
+        a = normal(m, THIN_SIZE)
+        ours, theirs = (functools.partial(function, a, b) for function in (ops.matmul, torch.matmul))
+        yield Case(f"M = {m}, b stored as {layout}", ours, "cuBLAS", theirs)
+
+
+def _heads_of_128(length: int) -> list[Any]:
+    return [normal(TOKENS // length, length, CHANNELS // 128, 128) for _ in range(3)]
+
+
+def _same_document(b: Any, h: Any, i: Any, j: Any, documents: Any) -> Any:
+    return documents[b, i] == documents[b, j]
+
+
+def _variant_cases() -> Iterator[Case]:
+    """All are causal. The peer's block mask is made beforehand, and ours within each call."""
+    inputs, compiled = _heads_of_128(VARIANT_LENGTH), torch.compile(flex_attention, dynamic=False)
+    (batch, length, heads, _), where = inputs[0].shape, inputs[0].device
+    slopes = 2 ** (-8 * torch.arange(1, heads + 1, device=where) / heads)
+    starts = torch.rand(batch, length, generator=torch.Generator().manual_seed(0)) < 1 / DOCUMENT
+    documents = starts.cumsum(1).to(where, torch.int32)
+
+    def case(name: str, mask: Any = lambda b, h, i, j: True, score: Any = None, **options: Any) -> Case:
+        blocks = create_block_mask(lambda b, h, i, j: (i >= j) & mask(b, h, i, j), batch, None, length, length, where)
+        q, k, v = (x.transpose(1, 2) for x in inputs)
+        ours = functools.partial(ops.attention, *inputs, True, **options)
+        return Case(name, ours, "flex_attention", lambda: compiled(q, k, v, score, blocks).transpose(1, 2))
+
+    yield case(f"window of {WINDOW}", lambda b, h, i, j: i - j < WINDOW, window=(WINDOW - 1, None))
+    yield case("soft-cap", score=lambda s, b, h, i, j: CAP * torch.tanh(s / CAP), softcap=CAP)
+    yield case("ALiBi", score=lambda s, b, h, i, j: s + slopes[h] * (j - i), alibi=slopes)
+    same = {"mask_mod": _same_document, "tables": (documents,)}
+    yield case("documents", lambda b, h, i, j: _same_document(b, h, i, j, documents), **same)
+
+
+def _copying(*arrays: Any) -> Call:
+    """Half as many bytes as these have are read, and half written."""
+    source = normal(sum(x.nbytes for x in arrays) // 4)
+    return functools.partial(torch.empty_like(source).copy_, source)
+
+
+def _serving_cases() -> Iterator[Case]:
+    for length in sorted({length for _, length in ATTENTION_SHAPES} - {TOKENS}):
+        inputs = _heads_of_128(length)
+        ends = torch.arange(0, TOKENS + 1, length, dtype=torch.int32, device=inputs[0].device)
+        packed = [x.flatten(0, 1) for x in inputs]
+        ours = functools.partial(ops.attention, *packed, True, offsets=ends, key_offsets=ends, check=False)
+        yield Case(f"packed, length {length}", ours, "dense", functools.partial(ops.attention, *inputs, True))
+    (batch, length, *head), inputs = CACHE_SHAPE, _heads_of_128(TOKENS)
+    q, caches = normal(batch, 1, QUERY_HEADS, head[1]), normal(2, *CACHE_SHAPE)
+    lengths, copy = torch.full((batch,), length, dtype=torch.int32, device=q.device), _copying(caches)
+    for size in PAGE_SIZES:
+        pages = torch.randperm(batch * length // size, dtype=torch.int32, device=q.device).view(batch, -1)
+        paged = caches.view(2, -1, size, *head)
+        ours = functools.partial(ops.attention, q, *paged, lengths=lengths, pages=pages, check=False)
+        yield Case(f"decoding, pages of {size}", ours, "copy", copy, compare=False)
+    narrow = [x.to(torch.float8_e4m3fn) for x in inputs]
+    for causal in False, True:
+        ours, wide = (functools.partial(ops.attention, *given, causal) for given in (narrow, inputs))
+        yield Case(f"fp8, length {TOKENS}, {'causal' if causal else 'full'}", ours, "bf16", wide, compare=False)
+
+
 def delta_inputs(batch: int, length: int, *, kda: bool = False, fade: float = 1, unit: bool = True) -> list[Any]:
     """q, k, v, g and beta. `fade` scales the log gates, and `unit` gives q and k a length of 1."""
     q, k = (normal(batch, length, VALUE_HEADS if kda else KEY_HEADS, HEAD_SIZE) for _ in range(2))
@@ -120,15 +189,16 @@ def _decode_cases() -> Iterator[Case]:
         if batch == 1:
             yield replace(step, name=f"{step.name}, host time")
         else:
-            moved = sum(x.nbytes for x in (*inputs, inputs[2], inputs[5]))  # the results are as large as v and state
-            source = normal(moved // 4)  # two bytes each, read and written
-            copy = functools.partial(torch.empty_like(source).copy_, source)
+            copy = _copying(*inputs, inputs[2], inputs[5])  # the results are as large as v and state
             yield Case(f"{step.name}, bandwidth", step.ours, "copy", copy, compare=False)
 
 
 SUITES = {
     "matmul": _matmul_cases,
     "attention": _attention_cases,
+    "thin": _thin_cases,
+    "variants": _variant_cases,
+    "serving": _serving_cases,
     "delta": _delta_cases,
     "kda": _kda_cases,
     "decode": _decode_cases,
@@ -157,7 +227,9 @@ def _graphed(call: Call) -> Call:
 def difference(ours: Any, theirs: Any) -> float:
     """The relative RMS difference of two arrays, or the largest over two tuples of them."""
     pairs = zip(ours, theirs, strict=True) if isinstance(ours, tuple) else [(ours, theirs)]
-    return float(torch.stack([(a.float() - b.float()).norm() / b.float().norm() for a, b in pairs]).max())
+    return float(
+        torch.stack([(a.float().flatten() - b.float().flatten()).norm() / b.float().norm() for a, b in pairs]).max()
+    )
 
 
 def _row(case: Case) -> dict[str, Any]:

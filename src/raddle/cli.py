@@ -29,6 +29,9 @@ app = typer.Typer(
 class Suite(enum.StrEnum):
     matmul = "matmul"
     attention = "attention"
+    thin = "thin"
+    variants = "variants"
+    serving = "serving"
     delta = "delta"
     kda = "kda"
     decode = "decode"

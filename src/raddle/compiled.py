@@ -1,5 +1,6 @@
 """`@rd.kernel`: from a call to a plan, and on to the GPU or the simulator."""
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -16,12 +17,12 @@ from raddle.errors import CompileError, Position
 from raddle.ir.core import Program
 from raddle.ir.records import announce
 from raddle.language.rewrite import remember_source
-from raddle.language.trace import Example, trace
+from raddle.language.trace import Example, Outline, trace
 from raddle.passes.schedule import Schedule
 from raddle.plan import Plan
 from raddle.runtime.arguments import device_of, fingerprint
 from raddle.runtime.copies import Copies
-from raddle.signature import Arguments
+from raddle.signature import Arguments, flat, flattened
 from raddle.simulate.sequential import run_in_sequence
 
 OPTIONS = ("machine", "schedule", "watchdog")
@@ -46,12 +47,18 @@ def frozen(x: Any) -> Any:
     return type(x), x.hex() if isinstance(x, float) else x
 
 
+def _nesting(x: Any) -> Any:
+    if not isinstance(x, tuple):
+        return None if x is None else ...
+    return getattr(x, "_make", tuple)(map(_nesting, x))
+
+
 def _kind(machine: machines.Machine) -> type[Plan]:
     return CPlan if machine.works_in_scratchpad else CudaPlan
 
 
 class Kernel:
-    """Positional parameters are arrays, run-time scalars or None. Keyword-only ones are compile-time constants."""
+    """Positional parameters are arrays, run-time scalars, None or tuples of those. Keyword-only ones are constants."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if not isinstance(function, FunctionType):
@@ -65,6 +72,8 @@ class Kernel:
             if parameter.name in OPTIONS:
                 raise CompileError(f"`{parameter.name}` is an option of every kernel; rename this parameter", position)
         self._names = [parameter.name for parameter in parameters if parameter.kind != parameter.KEYWORD_ONLY]
+        self._outline = Outline(function, self._names, (...,) * len(self._names))
+        self._twins: dict[Any, Kernel] = {}
         self._plans: dict[Any, list[Plan]] = {}
         self._launches: dict[Any, Launch] = {}
         self._lock = threading.RLock()
@@ -78,6 +87,9 @@ class Kernel:
         key, pointers = fingerprint(arguments)
         known = (*key, *map(pointers.index, pointers), *keywords, *map(frozen, keywords.values()))
         if (launch := self._launches.get(known)) is None:
+            if any(isinstance(x, tuple) for x in arguments):
+                twin, arguments, keywords = self._flat(arguments, keywords)
+                return twin(*arguments, **keywords)
             call = Arguments(self._function.__name__, self._names, arguments)
             gpu = device_of(self._names, call.described)
             if gpu is None:
@@ -96,7 +108,7 @@ class Kernel:
         **constants: Any,
     ) -> Plan:
         """The plan for such arguments, which may be `rd.spec`s. It needs no GPU."""
-        arguments, constants = self._bind(arguments, constants)
+        self, arguments, constants = self._flat(arguments, constants)
         call, target = Arguments(self._function.__name__, self._names, arguments), machines.machine(machine)
         wanted = Schedule.from_data({} if schedule is None else schedule)
 
@@ -112,7 +124,7 @@ class Kernel:
             if not (found := [plan for plan in plans if plan._mismatch(examples) is None]):
                 found = [
                     _kind(target)(
-                        trace(self._function, examples, constants), self._names, examples, wanted, target, watchdog
+                        trace(self._outline, examples, constants), self._names, examples, wanted, target, watchdog
                     )
                 ]
                 plans += found
@@ -154,17 +166,17 @@ class Kernel:
         if missing := (wanted or set()) - {op.attrs["note"].text for op in program.find("record")}:
             raise ValueError(f"{program.name} assigns no tile or run-time scalar to {', '.join(sorted(missing))}")
         choices, target = Schedule.from_data(schedule or {}), machines.machine(machine)
-        plan = _kind(target)(program, self._names, call.examples(program), choices, target, watchdog)
+        plan = _kind(target)(program, call.names, call.examples(program), choices, target, watchdog)
         return first_departure(plan, Copies(call.values), tolerance)
 
     def _trace(
         self, arguments: Sequence[Any], constants: Mapping[str, Any], *captures: Any
     ) -> tuple[Arguments, Program]:
-        arguments, constants = self._bind(arguments, constants)
+        self, arguments, constants = self._flat(arguments, constants)
         call = Arguments(self._function.__name__, self._names, arguments)
-        program = trace(self._function, call.examples(), constants, *captures)
+        program = trace(self._outline, call.examples(), constants, *captures)
         if call.examples(program) != call.examples():
-            program = trace(self._function, call.examples(program), constants, *captures)
+            program = trace(self._outline, call.examples(program), constants, *captures)
         return call, program
 
     def _bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -175,6 +187,23 @@ class Kernel:
             raise TypeError(f"{self._function.__name__}({', '.join(self._names)}): {error}") from None
         bound.apply_defaults()
         return bound.args, bound.kwargs | options
+
+    def _flat(
+        self, arguments: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> tuple["Kernel", tuple[Any, ...], dict[str, Any]]:
+        """A twin that takes what the tuples among these arguments hold, with that and the constants."""
+        arguments, constants = self._bind(arguments, keywords)
+        if not any(isinstance(x, tuple) for x in arguments):
+            return self, arguments, constants
+        nesting = tuple(_nesting(x) if isinstance(x, tuple) else ... for x in arguments)
+        if (key := frozen(nesting)) not in self._twins:
+            twin, names = copy.copy(self), [name for name, _ in flattened(self._names, arguments)]
+            places = [inspect.Parameter(f"_{i}", inspect.Parameter.POSITIONAL_ONLY) for i in range(len(names))]
+            twin._signature = inspect.Signature([*places, *[*self._signature.parameters.values()][len(arguments) :]])
+            twin._names, twin._outline = names, Outline(self._function, names, nesting)
+            twin._plans, twin._launches = {}, {}
+            self._twins.setdefault(key, twin)
+        return self._twins[key], flat(arguments), constants
 
     def _checked_launch(self, call: Arguments, gpu: int, keywords: Mapping[str, Any]) -> Launch:
         plan = self.compile(*call.values, **keywords)
@@ -195,3 +224,32 @@ class Kernel:
 def kernel(function: Callable[..., Any]) -> Kernel:
     """Makes a tile kernel of a function."""
     return Kernel(function)
+
+
+def custom_op(name: str, kernel: Kernel, /, *examples: Any, **constants: Any) -> Any:
+    """Registers the kernel with torch as "namespace::name", and returns that op. It takes the kernel's arguments.
+
+    The examples, which may be `rd.spec`s, show which are arrays and which scalars. The constants are fixed.
+    """
+    import torch  # here, since it is optional
+
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"custom_op takes a function decorated with @rd.kernel, not {type(kernel).__name__}")
+    if any(isinstance(x, tuple) for x in examples):
+        raise TypeError("a custom op takes arrays, scalars and None, and no tuples")
+    call, program = kernel._trace(examples, {key: x for key, x in constants.items() if key not in OPTIONS})
+    written = {array.name for array in program.written}
+    types = [
+        f"Tensor(a{index}!)"
+        if name in written
+        else "Tensor"
+        if index in call.views
+        else "Tensor?"
+        if x is None
+        else "Scalar"
+        for index, (name, x) in enumerate(zip(call.names, call.described))
+    ]
+    schema = f"({', '.join(map('{} {}'.format, types, call.names))}) -> ()"
+    return torch.library.custom_op(
+        name, lambda *given: kernel(*given, **constants), mutates_args=written, schema=schema
+    )

@@ -107,9 +107,8 @@ class CudaPlan(Plan):
 
     def profile(self, *arguments: Any) -> Timeline:
         """Measures one block on the GPU, on copies of these arguments or on random arrays of the compiled sizes."""
-        arguments = arguments or tuple(self._outline)
-        self._accept(arguments)
-        gpu, copies = device(0), Copies(arguments)
+        given = self._accept(arguments or self._outline).values
+        gpu, copies = device(0), Copies(given)
         plain, stamped = (self._launcher(copies.described, 0, stamped, quiet=True) for stamped in (False, True))
         return measure(plain, stamped, copies, gpu)
 

@@ -13,8 +13,25 @@ from raddle.runtime.arguments import Described, View, as_numpy, describe, device
 _TABLE = 1 << 16  # elements
 
 
+def flattened(names: Sequence[str], values: Sequence[Any]) -> list[tuple[str, Any]]:
+    """Each tuple gives way to what it holds, less any None."""
+    found: list[tuple[str, Any]] = []
+    for name, value in zip(names, values):
+        if isinstance(value, tuple):
+            inner = flattened([f"{name}_{field}" for field in getattr(value, "_fields", range(len(value)))], value)
+            found += [pair for pair in inner if pair[1] is not None]
+        else:
+            found.append((name, value))
+    return found
+
+
+def flat(values: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(value for _, value in flattened([""] * len(values), values))
+
+
 class Arguments:
     def __init__(self, kernel: str, names: Sequence[str], values: Sequence[Any]) -> None:
+        values = flat(values)
         if len(values) != len(names):
             raise TypeError(f"{kernel} takes {len(names)} positional arguments ({', '.join(names)}), not {len(values)}")
         self.names, self.values = names, values

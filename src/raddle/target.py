@@ -65,7 +65,7 @@ def target(name: str, words: Sequence[str]) -> Target:
     if name in ops.__all__:
         op = getattr(ops, name)
         options = {key: given.pop(key) for key in list(given) if key in op.__signature__.parameters}
-        kernel, arguments, constants = op._recipe(arguments, options, given.get("machine", "h100"))[0].launches[-1]
+        kernel, arguments, constants = op._recipe(arguments, options, given.get("machine", "h100"))[0].main
     else:
         kernel = _kernel_in(name)
     space = {key: list(given.pop(key)) for key in list(given) if isinstance(given[key], tuple)}

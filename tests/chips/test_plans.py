@@ -212,6 +212,9 @@ def test_the_documented_machine_file_works(tmp_path):
         ('like = "virgo"\noperand_types = "float32"', "a list of some of"),
         ('like = "virgo"\nfeatures = ["-fplugin=x.so"]', "-m options"),
         ('like = "virgo"\nshared_queue = 1', "true or false"),
+        ('like = "virgo"\nqueue_depth = 32', "at most 16"),
+        ('like = "virgo"\nport_bytes = 1000000', "must be fewer"),
+        ('like = "h100"\nworks_in_scratchpad = true', "cannot be like h100 and differ"),
         ('like = "virgo"\nmost_residents = 2', "must be 1"),
     ],
 )
@@ -219,3 +222,21 @@ def test_a_bad_machine_file_is_refused(tmp_path, text, saying):
     (tmp_path / "mine.toml").write_text(f"version = 1\n{text}\n")
     with pytest.raises(ValueError, match=f"mine.toml is not a machine description: .*{saying}"):
         rd.machine(tmp_path / "mine.toml")
+
+
+@pytest.mark.parametrize("step", ["c, p = c + a @ p, a", "c, first = c + x[first, :, :] @ a, 1"])
+def test_a_pipelined_loop_may_hand_on_a_load_or_a_constant(step):
+    head = "def f(x, out, n):\n    c, p, first = rd.zeros((16, 16)), x[0, :, :], 0\n    for i in range(1, n):\n"
+    kernel = kernel_from(f"{head}        a = x[i, :, :]\n        {step}\n    out[:, :] = c\n")
+    Simulator().check(kernel, small(7, 16, 16, dtype=rd.float32), blank(16, 16), 6, machine="virgo")
+
+
+def test_every_tile_that_the_matrix_unit_touches_is_aligned_and_whole():
+    a = small(80, 64, dtype=rd.float16)
+    plans = [matmul.compile(a, a.T, blank(80, 80), BM=40, BN=32, BK=32, machine=HEXAGON), delta()]
+    for source, arguments, _ in (draw(random.Random(seed)) for seed in range(12)):
+        plans.append(kernel_from(source).compile(*arguments, machine=ROOMY[1]))
+    touched = [
+        op.args[0].scratch for x in plans for op in x._program.find("read", "write") if op.role.name == "control"
+    ]
+    assert {(x.alignment, x.rows % 32, x.width % 32) for x in touched} == {(2048, 0, 0)}

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from delta_rule import inputs, recurrence, unit
 from generator import draw
+from samples import GATHERED, gathering, stepping
+from softmax import exact
 from support import Device, blank, copies, error, kernel_from, normal, small
 
 import raddle as rd
@@ -29,13 +31,6 @@ class Host(Device):
         kernel.compile(*arguments, **keywords).run(*arguments, port="host")
 
 
-def attended(q, k, v, causal):
-    q, k, v = (np.float64(x).swapaxes(1, 2) for x in (q, k, v))
-    scores = q @ k.swapaxes(2, 3) / np.sqrt(q.shape[3])
-    weights = np.exp(scores) * np.tri(*scores.shape[2:], k.shape[2] - q.shape[2] if causal else k.shape[2])
-    return (weights @ v / weights.sum(3, keepdims=True)).swapaxes(1, 2)
-
-
 @pytest.mark.parametrize(("machine", "dtype"), [("virgo", rd.float32), ("hexagon", rd.float16)], ids=str)
 def test_gemm_on_the_emulator(machine, dtype):
     a, b = small(100, 330, dtype=dtype), small(70, 330, dtype=dtype, seed=1).T
@@ -45,7 +40,7 @@ def test_gemm_on_the_emulator(machine, dtype):
 @pytest.mark.parametrize(("queries", "keys", "causal"), [(64, 1024, False), (200, 330, True)])
 def test_attention_on_rv32(queries, keys, causal):
     q, k, v = (normal(1, n, 1, 64, dtype=rd.float32, seed=seed) for seed, n in enumerate([queries, keys, keys]))
-    assert error(rd.ops.attention.run(q, k, v, causal, machine="virgo"), attended(q, k, v, causal)) < 1e-5
+    assert error(rd.ops.attention.run(q, k, v, causal, machine="virgo"), exact(q, k, v, causal)[0]) < 1e-5
 
 
 @pytest.mark.parametrize(("length", "kda", "size"), [(70, False, 128), (70, True, 32), (5, False, 128), (5, True, 20)])
@@ -76,7 +71,7 @@ def sanitising(monkeypatch):
 def test_the_host_port_is_clean_under_thread_sanitizer(monkeypatch):
     sanitising(monkeypatch)
     q, k, v = (normal(1, n, 1, 64, dtype=rd.float32, seed=seed) for seed, n in enumerate([128, 420, 420]))
-    assert error(rd.ops.attention.run(q, k, v, machine="virgo", port="host"), attended(q, k, v, False)) < 1e-5
+    assert error(rd.ops.attention.run(q, k, v, machine="virgo", port="host"), exact(q, k, v)[0]) < 1e-5
     a, machine = small(70, 200, dtype=rd.float16), HEXAGON.replace(most_residents=3)
     Host().check(matmul, a, a.T.copy(), blank(70, 70), machine=machine, **TILES)
     for length, kda in (3, True), (130, False), (70, True):
@@ -250,3 +245,24 @@ def test_what_c_cannot_do_is_refused():
         kernel_from(f"def f(x, {names}):\n    x[0] = sum(({names}))\n").compile(
             blank(8), *[1] * 31, machine="virgo"
         ).run(blank(8), *[1] * 31)
+
+
+def test_a_long_chain_of_ops():
+    body = "    for _ in tuple(range(200)):\n        a, b = a * 3 + 1, b * 5 - 2\n    out[:] = a + b\n"
+    kernel = kernel_from(f"def f(x, out):\n    a, b = x[:], rd.arange(20)\n{body}")
+    Host().check(kernel, EDGES, blank(20, dtype=rd.int32), machine=SMALL)
+
+
+def test_a_loop_ends_where_its_index_would_wrap():
+    Host().check(stepping, blank(3, dtype=rd.int32), 2**31 - 1, machine=SMALL)
+
+
+def test_gathers():
+    Host().check(gathering, *GATHERED, machine=SMALL)
+
+
+def test_attention_with_its_options_and_by_the_hand_schedule():
+    q, k, v = (normal(1, 200, 2, 64, dtype=rd.float32, seed=seed) for seed in range(3))
+    options = {"window": (70, 0), "alibi": np.float32([0.1, 0.2]), "mask_mod": lambda b, h, i, j: (i + j) % 3 > 0}
+    out = rd.ops.attention.run(q, k, v, machine="virgo", port="host", schedule={"queue": 1}, **options)
+    assert error(out, exact(q, k, v, **options)[0]) < 1e-5

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from samples import stepping
 from support import blank, kernel_from, refused
 
 import raddle as rd
@@ -109,3 +110,7 @@ def test_what_cannot_be_compiled_is_refused_with_its_line(body, saying, at):
 def test_tile_functions_are_refused_outside_a_kernel():
     with pytest.raises(rd.CompileError, match="only inside a function decorated"):
         rd.zeros((4, 4))
+
+
+def test_a_loop_ends_where_its_index_would_wrap(device):
+    device.check(stepping, blank(3, dtype=rd.int32), 2**31 - 1)

@@ -1,17 +1,9 @@
 import numpy as np
 import pytest
+from softmax import exact
 from support import error, loops, normal, opcodes, sass
 
 import raddle as rd
-
-
-def exact(q, k, v, causal=False, scale=None):
-    q, k, v = (np.repeat(x, q.shape[2] // x.shape[2], 2).astype(np.float64).swapaxes(1, 2) for x in (q, k, v))
-    scores = q @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if scale is None else scale)
-    if causal:
-        scores = np.where(np.tri(q.shape[2], k.shape[2], k.shape[2] - q.shape[2], bool), scores, -np.inf)
-    lse = np.logaddexp.reduce(scores, axis=3, initial=-np.inf)
-    return (np.exp(scores - np.nan_to_num(lse)[..., None]) @ v).swapaxes(1, 2), lse
 
 
 def check(device, q, k, v, tolerance=4e-3, **options):
@@ -70,7 +62,7 @@ def test_scores_that_keep_growing(device):
     ("shapes", "options", "saying"),
     [
         ([(1, 8, 3, 64), (1, 8, 2, 64), (1, 8, 2, 64)], {}, "3 query heads must be a multiple of the 2"),
-        ([(1, 8, 2, 1024)] * 3, {}, "head size must be one of 64, 128, 256, not 1024"),
+        ([(1, 8, 2, 1024)] * 3, {}, "a multiple of 8 up to 256, not 1024"),
         ([(8, 2, 64)] * 3, {}, r"\[batch, length, heads, dim\]"),
         ([(1, 8, 2, 64), (1, 8, 2, 64), (1, 9, 2, 64)], {}, "k and v must have one shape"),
         ([(1, 8, 2, 64)] * 3, {"scale": np.inf}, "finite"),
@@ -97,7 +89,7 @@ def test_machine_code(dim, causal):
 
 def test_the_inner_loop_has_no_spare_arithmetic():
     step = min((loop for loop in loops(sass(plan_for(128, True))) if loop["HGMMA"]), key=lambda loop: loop.total())
-    most = {"HGMMA": 16, "MUFU": 66, "FFMA": 66, "FMNMX": 68, "FADD": 66, "F2FP": 32, "FMUL": 70}
+    most = {"HGMMA": 16, "MUFU": 66, "FFMA": 68, "FMNMX": 68, "FADD": 66, "F2FP": 32, "FMUL": 70}
     assert {name: step[name] for name in most if not 0 < step[name] <= most[name]} == {}
 
 

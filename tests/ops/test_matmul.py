@@ -41,6 +41,42 @@ def test_a_broadcast_operand(device):
     np.testing.assert_array_equal(device.call(rd.ops.matmul, a, b), exact(a, b).astype(rd.bfloat16))
 
 
+@pytest.mark.parametrize(("first", "second"), [((3,), (3,)), ((2, 1), (3,)), ((), (2,)), ((2, 1, 2), ()), ((0,), ())])
+def test_batches_broadcast(device, first, second):
+    a, b = small(*first, 130, 75), small(*second, 90, 75, seed=1).swapaxes(-1, -2)
+    np.testing.assert_array_equal(device.call(rd.ops.matmul, a, b), exact(a, b).astype(rd.bfloat16))
+
+
+def biased_relu(x, i, j, bias):
+    return rd.maximum(x + bias[j] + i, 0.0)
+
+
+@pytest.mark.parametrize(("m", "k"), [(1, 4200), (33, 2100), (128, 3000), (300, 72)])
+def test_an_epilogue_sees_the_whole_sum_though_k_is_split(device, m, k):
+    a, b, bias = small(m, k), small(k, 264, seed=1), small(264, dtype=rd.float32, most=50)
+    assert len(rd.ops.matmul._recipe((a, b), {})[0].launches) == 1 + (k > 2048) + (k % 8 > 0)
+    c = device.call(rd.ops.matmul, a, b, epilogue=biased_relu, tables=(bias,), out_dtype=rd.float32)
+    np.testing.assert_array_equal(c, np.maximum(exact(a, b) + bias + np.arange(m)[:, None], 0))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("by_columns", [False, True])
+@pytest.mark.parametrize(("m", "n", "k"), [(200, 264, 400), (5, 130, 4099)])
+def test_fp8_with_scales(device, m, n, k, by_columns):
+    a, b = small(m, k, dtype=rd.float8_e4m3), small(k, n, dtype=rd.float8_e4m3, seed=1)
+    rows, columns = (np.float32(2.0 ** small(*shape, dtype=np.int32)) for shape in ((m, 1), (n,)))
+    b = np.asfortranarray(b) if by_columns else b
+    for a_scale, b_scale in (rows, columns), (0.25, None):
+        c = device.call(rd.ops.matmul, a, b, a_scale=a_scale, b_scale=b_scale)
+        want = exact(a, b) * a_scale * (1 if b_scale is None else b_scale)
+        np.testing.assert_array_equal(c, want.astype(rd.bfloat16))
+
+
+def test_a_long_sum_in_fp8_keeps_its_small_terms(device):
+    a = abs(normal(256, 16384, dtype=rd.float32)).astype(rd.float8_e4m3)
+    assert error(device.call(rd.ops.matmul, a, a[:128].T, out_dtype=rd.float32), exact(a, a[:128].T)) < 1e-3
+
+
 def test_torch_tensors_come_back_as_torch_tensors():
     import torch
 
@@ -52,7 +88,8 @@ def test_torch_tensors_come_back_as_torch_tensors():
     ("a", "b", "kind", "saying"),
     [
         (small(4, 8), small(9, 4), ValueError, r"\(4, 8\) and \(9, 4\)"),
-        (small(2, 4, 8), small(8, 4), ValueError, "shapes"),
+        (small(8), small(8, 4), ValueError, "shapes"),
+        (small(2, 4, 8), small(3, 8, 4), ValueError, "shape mismatch"),
         (small(4, 8), small(8, 4, dtype=rd.float16), TypeError, "a is bfloat16, b is float16"),
         (small(4, 8, dtype=np.float64), small(8, 4), TypeError, "a: element type float64"),
         ([[1.0]], small(1, 1), TypeError, "not list"),

@@ -22,16 +22,24 @@ class _Mover:
         array, stops = window.array, {} if op.attrs.get("guarded") else window.stops(op)
         self.outer, self.inner = (-1, *window.axes)[-2:][:: -1 if flipped else 1]
         seen = window.moving_axes(op) if stops else range(len(window.extents))
-        self.axes = (self.inner, *(axis for axis in reversed(seen) if axis != self.inner))
+        folded = tuple(axis for axis in seen if axis not in window.axes) if stops and len(seen) > 3 else ()
+        self.axes = (self.inner, *(axis for axis in reversed(seen) if axis not in (self.inner, *folded)))
         extents = tuple({self.inner: columns, self.outer: rows}.get(axis, 1) for axis in self.axes)
         self.starts, self.slid = [w.name(start) for start in window.starts(op)], list[str]()
+        swizzle = columns * array.dtype.itemsize * (self.outer >= 0)
+        box = Box(self.axes, extents, swizzle, kind == "store", next(iter(stops), None), folded)
         for axis, stop in stops.items():
             kept, start = w.fresh("kept"), self.starts[axis]
             end = f"max(0, min({w.name(stop)}, {w.name(array.sizes[axis])}))"
+            if folded:
+                inside = all_of([f"(u32){self.starts[x]} < (u32){w.name(array.sizes[x])}" for x in folded])
+                units = [w.parameter(Parameter("units", array.index, x, box), "u32", "units") for x in folded]
+                place = " + ".join(f"{self.starts[x]} * {unit}" for x, unit in zip(folded, units))
+                end, self.slid = f"({inside} ? {end} : 0)", [f"({inside} ? {place} : 0)"]
             w.line(f"const int {kept} = max(0, min({window.extents[axis]}, {end} - {start}));")
-            self.starts[axis], self.slid = f"{FAR} - {kept}", [str(FAR), f"{start} + {kept}"]
-        swizzle, rank = columns * array.dtype.itemsize * (self.outer >= 0), len(self.axes) + len(self.slid)
-        box = Box(self.axes, extents, swizzle, kind == "store", *stops)
+            self.starts[axis] = f"{FAR} - {kept}"
+            self.slid += [str(FAR), f"{start} + {kept}"]
+        rank = len(self.axes) + len(self.slid)
         declared = "const __grid_constant__ TensorMap"
         self.map = w.parameter(Parameter("map", array.index, box=box), declared, f"{array.name}_map")
         self.function = f"tma_{kind}_{rank}d"

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from raddle.emit import bulk, matrix, memory, probes, sync, vector
 from raddle.emit.parameters import Parameter, Source
-from raddle.emit.text import c_name
+from raddle.emit.text import c_name, for_head
 from raddle.emit.writer import Writer
 from raddle.ir.core import Block, Op, Program, Role, Value
 from raddle.ir.layouts import Registers
 from raddle.ir.ops import KINDS, REDUCTIONS
+from raddle.passes.analysis import may_wrap
 
 
 def emit(program: Program, watchdog: bool, limited: bool, lean: bool, stamping: Mapping[str, bool]) -> Source:
@@ -106,11 +107,7 @@ def _loop(w: Writer, op: Op) -> None:
     params = op.body.params[op.kind == "for" :]
     _declare(w, params)
     _assign(w, params, op.args[len(op.args) - len(params) :])
-    if op.kind == "for":
-        index, step, (start, stop) = w.name(op.body.params[0]), op.attrs["step"], map(w.name, op.args[:2])
-        head = f"for (int {index} = {start}; {index} {'<' if step > 0 else '>'} {stop}; {index} += {step})"
-    else:
-        head = f"while ({w.name(params[0])})"
+    head = for_head(op, w.name, may_wrap(op, w.program)) if op.kind == "for" else f"while ({w.name(params[0])})"
     homes = matrix.homes(w, op)
 
     def move(inwards: bool) -> None:
@@ -166,6 +163,7 @@ _EMITTERS: dict[str, Callable[[Writer, Op], None]] = {
     "invert_blocks": matrix.invert_blocks,
     **dict.fromkeys(REDUCTIONS, vector.reduce),
     "load": memory.load,
+    "gather": memory.gather,
     "store": lambda w, op: (bulk.store if "staging" in op.attrs else memory.store)(w, op),
     "copy": lambda w, op: (bulk.load if w.role.solo else memory.copy)(w, op),
     "record": probes.record,
@@ -173,6 +171,7 @@ _EMITTERS: dict[str, Callable[[Writer, Op], None]] = {
     "write": memory.write,
     "put": memory.put,
     "get": memory.get,
+    "pack": matrix.pack,
     "issue": matrix.issue,
     "await": matrix.wait,
     "collect": matrix.collect,

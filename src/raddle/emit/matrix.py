@@ -10,7 +10,9 @@ from raddle.emit.writer import Writer
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.edit import flights
 from raddle.ir.layouts import BESIDE_PRODUCT, WARP_ROWS
-from raddle.ir.types import HALVES, DType, bfloat16, round_up
+from raddle.ir.types import HALVES, DType, round_up
+
+_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
 
 def _pieces(w: Writer, flight: Value) -> Iterator[tuple[str, int, int, int]]:
@@ -56,19 +58,19 @@ def move(w: Writer, flight: Value, tile: Value, inwards: bool) -> str:
 
 
 def _instruction(w: Writer, dtype: DType, columns: int, in_registers: bool) -> str:
-    """m64 x columns x k16. A left operand in registers is a thread's two rows."""
-    kind = "bf16" if dtype == bfloat16 else "f16"
+    """64 rows by 32 bytes of the contracted axis. A left operand in registers is a thread's two rows."""
+    kind, turnable = _TYPES[dtype.name], dtype in HALVES
     macro = f"MMA_{kind.upper()}_N{columns}{'_REGISTERS' * in_registers}"
     sums = ", ".join(f'" D "{i}' for i in range(columns // 2))
     if in_registers:
         left, operands = "a0, a1", "{%3, %4, %5, %6}, %0, p, 1, 1"
         inputs = '"r"((a0)[0]), "r"((a1)[0]), "r"((a0)[1]), "r"((a1)[1])'
     else:
-        left, operands, inputs = "a, A_BY_ROWS", "%3, %0, p, 1, 1, %4", '"l"(a), "n"(A_BY_ROWS)'
+        left, operands, inputs = "a, A_BY_ROWS", "%3, %0, p, 1, 1" + ", %4" * turnable, '"l"(a), "n"(A_BY_ROWS)'
     w.helpers[macro] = f"""#define {macro}(D, {left}, b, B_BY_ROWS, add) \\
   asm volatile("{{.reg .pred p; setp.ne.u32 p, %1, 0;" \\
-               "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind}" \\
-               "{{{sums}}}, {operands}, %2;}}" \\
+               "wgmma.mma_async.sync.aligned.m64n{columns}k{32 // dtype.itemsize}.f32.{kind}.{kind}" \\
+               "{{{sums}}}, {operands}{", %2" * turnable};}}" \\
                :: "l"(b), "r"((u32)(add)), "n"(B_BY_ROWS), {inputs})"""
     return macro
 
@@ -88,7 +90,7 @@ class _Operand:
 
     def at(self, name: str, elements: int) -> str:
         """The descriptor that far along, at slice k of the contracted axis."""
-        per_panel = self.layout.width // 16
+        per_panel = self.layout.row_bytes // 32
         k = f"(k + {skipped // 16})" if (skipped := sum(self.layout.origin)) else "k"
         across = f"{k} / {per_panel} * {self.layout.panel_bytes} + {k} % {per_panel} * 32"
         step = f"{k} * {16 * self.layout.row_bytes}" if self.by_rows else across
@@ -107,7 +109,7 @@ def issue(w: Writer, op: Op) -> None:
             w.line(f"pin({w.name(a)});")
         w.line(f"const u64 b = {right.descriptor}({w.name(b)});")
         w.line("mma_fence();")
-        with w.block(f"EACH(k, {op.args[0].shape[1] // 16})"):
+        with w.block(f"EACH(k, {op.args[0].shape[1] * a.dtype.itemsize // 32})"):
             for name, row, column, columns in _pieces(w, op.result):
                 if left:
                     first = left.at("a", row // 2 * op.result.registers.down.period)
@@ -116,6 +118,15 @@ def issue(w: Writer, op: Op) -> None:
                 macro = _instruction(w, a.dtype, columns, left is None)
                 w.line(f"{macro}({name}, {first}, {right.at('b', column)}, {'true' if onto else 'k > 0'});")
         w.line("mma_commit();")
+
+
+def pack(w: Writer, op: Op) -> None:
+    down, across = op.result.registers.counts(op.result.shape)
+    name, element = w.name(op.result), w.element(op.args[0], "2 * r + i", "4 * j + c")
+    w.line(f"{w.declaration(op.result)};")
+    with w.block(f"EACH(j, {across // 4}) EACH(r, {down // 2})"):
+        w.line(f"float x[2][4]; EACH(i, 2) EACH(c, 4) x[i][c] = {element};")
+        w.line(f"pack_quarters<{op.result.dtype}>({name}[2 * r][j], {name}[2 * r + 1][j], x, lane);")
 
 
 def _pins(w: Writer, op: Op) -> str:

@@ -5,7 +5,7 @@ import math
 from raddle.emit.parameters import Parameter
 from raddle.emit.text import c_literal
 from raddle.emit.writer import Writer, all_of, c_type
-from raddle.ir.core import Op, Value
+from raddle.ir.core import Array, Op, Value
 from raddle.ir.layouts import WARP_ROWS
 from raddle.ir.types import HALVES, QUARTERS, DType, cdiv
 
@@ -65,6 +65,10 @@ class _Runs:
         w.line(f"{self.loops} {{ {self.declared} v; {gather} if ({all_of(conditions)}) {statement}; }}")
 
 
+def _stride(w: Writer, array: Array, axis: int, is_1: bool) -> str:
+    return "1ll" if is_1 else w.parameter(Parameter("stride", array.index, axis), "i64", f"{array.name}_stride{axis}")
+
+
 class _Access:
     """The addresses and the bounds of a load, store or copy. Making one declares `origin`, its first element."""
 
@@ -77,9 +81,7 @@ class _Access:
         for axis, stop in stops.items():
             self.ends[axis] = f"max(0, min({self.ends[axis]}, {w.name(stop)}))"
         self.strides = [
-            "1ll"
-            if axis in self.axes and axis == array.storage().inner
-            else w.parameter(Parameter("stride", array.index, axis), "i64", f"{array.name}_stride{axis}")
+            _stride(w, array, axis, axis in self.axes and axis == array.storage().inner)
             for axis in range(len(array.sizes))
         ]
         pointer = w.parameter(Parameter("pointer", array.index), f"{self.stored}*", array.name)
@@ -152,6 +154,20 @@ def load(w: Writer, op: Op) -> None:
                 valid = access.within(at, axis) + w.inside(tile, "r", runs.column)
                 runs.load(w, tile, f"*({runs.declared}*)({access.element(w, tile, 'r', runs.column)})", valid)
             w.line(f"else {{ {singly()} }}")
+
+
+def gather(w: Writer, op: Op) -> None:
+    array, stored = op.attrs["array"], _STORED_AS[op.result.dtype.name]
+    pointer = w.parameter(Parameter("pointer", array.index), f"{stored}*", array.name)
+    strides = [_stride(w, array, axis, axis == array.storage().inner) for axis in range(len(op.args))]
+
+    def element(r: str, c: str) -> str:
+        indices = [w.element(arg, r, c) for arg in op.args]
+        valid = all_of([f"(u32){at} < (u32){w.name(size)}" for at, size in zip(indices, array.sizes)])
+        offset = " + ".join(f"{at} * {stride}" for at, stride in zip(indices, strides))
+        return _decoded(f"({valid} ? {pointer}[{offset}] : {stored}())", op.result.dtype)
+
+    w.define(op.result, element)
 
 
 def store(w: Writer, op: Op) -> None:

@@ -39,6 +39,7 @@ INLINE float minimum(float a, float b) { float r; asm("min.NaN.f32 %0, %1, %2;" 
 INLINE float divide(float a, float b) { float r; asm("div.full.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
 INLINE float fast_exp2(float x) { float r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
 INLINE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
+INLINE float rough_tanh(float x) { float r; asm("tanh.approx.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
 template <typename T> INLINE T select(bool first, T a, T b) { return first ? a : b; }
 
 // A tile of 16-bit floats is held in pairs. One element alone is a float that has been rounded.
@@ -61,13 +62,24 @@ INLINE u32 select_pair(bool lo, bool hi, u32 a, u32 b) {
 #define QUARTER(NAME, FORMAT) struct NAME { \
   u8 bits; \
   NAME() = default; \
-  INLINE NAME(float x) { u16 r; asm("cvt.rn.satfinite." FORMAT ".f32 %0, %1, %1;" : "=h"(r) : "f"(x)); bits = r; } \
+  INLINE NAME(float x) { bits = pair(x, x); } \
+  static INLINE u16 pair(float lo, float hi) { u16 r; asm("cvt.rn.satfinite." FORMAT ".f32 %0, %1, %2;" : "=h"(r) : "f"(hi), "f"(lo)); return r; } \
   static INLINE u32 widen(u16 pair) { u32 r; asm("cvt.rn.f16x2." FORMAT " %0, %1;" : "=r"(r) : "h"(pair)); return r; } \
   static INLINE float unpack(const NAME* run, int i) { return float16::unpack(widen(((const u16*)run)[i / 2]), i % 2); } \
   INLINE operator float() const { return float16::unpack(widen(bits), 0); } \
 }
 QUARTER(float8_e4m3fn, "e4m3x2");
 QUARTER(float8_e5m2, "e5m2x2");
+// Of 16 columns of two rows, a lane of an accumulator has 2 and then 2 more. As a left operand of 8 bits it needs 4 together.
+template <typename Quarter> INLINE void pack_quarters(u32& upper, u32& lower, const float (&x)[2][4], u32 lane) {
+  u32 halves[2];
+  EACH(i, 2) asm("mov.b32 %0, {%1, %2};" : "=r"(halves[i]) : "h"(Quarter::pair(x[0][2 * i], x[0][2 * i + 1])), "h"(Quarter::pair(x[1][2 * i], x[1][2 * i + 1])));
+  const u32 source = lane % 2 * 2 + lane / 2 % 2, order = lane & 2 ? 0x1054 : 0x5410;
+  const u32 first = __shfl_sync(~0u, select(lane & 1, halves[1], halves[0]), source, 4);
+  const u32 second = __shfl_sync(~0u, select(lane & 1, halves[0], halves[1]), source ^ 1, 4);
+  upper = __byte_perm(first, second, order);
+  lower = __byte_perm(first, second, order + 0x2222);
+}
 template <typename Half> INLINE float rounded(float x) { return Half::unpack(Half::pack(x, 0.f), 0); }
 
 // The coordinate, along one axis of a tile, of a thread's element i.

@@ -3,11 +3,11 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from raddle.errors import Position
-from raddle.ir.core import Buffer, Channel
+from raddle.ir.core import Buffer, Channel, Op, Value
 from raddle.ir.types import FLOATS, DType, boolean
 
 
@@ -31,6 +31,16 @@ def c_string(text: str) -> str:
 
 def c_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "_", name).lstrip("_0123456789").rstrip("_") or "t"
+
+
+def for_head(loop: Op, name: Callable[[Value], str], may_wrap: bool) -> str:
+    """If the index `may_wrap` past 32 bits as it steps beyond the end, the distance to go decides."""
+    step, index, (start, stop) = loop.attrs["step"], name(loop.body.params[0]), map(name, loop.args[:2])
+    low, high = (index, stop) if step > 0 else (stop, index)
+    if not may_wrap:
+        return f"for (int {index} = {start}; {index} {'<' if step > 0 else '>'} {stop}; {index} += {step})"
+    more = f"(unsigned){high} - (unsigned){low} > {abs(step)}u"
+    return f"for (int {index} = {start}; {low} < {high}; {index} = {more} ? {index} + {step} : {stop})"
 
 
 class Text:

@@ -36,6 +36,7 @@ _SPELLINGS = {
     "log2": "__log2f({0})",
     "log1p": "log1pf({0})",
     "tanh": "tanhf({0})",
+    "rough_tanh": "rough_tanh({0})",
     "sigmoid": "divide(1.f, 1.f + fast_exp(-{0}))",
     "rsqrt": "rsqrtf({0})",
 }

@@ -64,8 +64,8 @@ class Writer(Text):
         if value.in_scratchpad or not value.shape:
             return f"{'u32' if value.shape else c_type(value.dtype)} {name}"
         down, across = value.registers.counts(value.shape)
-        if value.dtype in HALVES:
-            return f"u32 {name}[{down}][{cdiv(across, 2)}]"
+        if value.dtype in HALVES or value.registers.packed:
+            return f"u32 {name}[{down}][{cdiv(across * value.dtype.itemsize, 4)}]"
         return f"{c_type(value.dtype)} {name}[{down}][{across}]"
 
     def element(self, value: Value, r: str, c: str) -> str:

@@ -229,6 +229,7 @@ class Attributes(TypedDict, total=False):
     step: int  # of a loop, or of work items along `axis`
     note: Note
     window: Window
+    array: Array  # of a gather
     channel: Channel
     roles: tuple[Role, ...]  # who meet at a barrier
     site: int  # the same for every role's copy of one loop, branch or barrier

@@ -50,6 +50,7 @@ class Registers:
     down: Spread
     across: Spread
     flipped: bool = False
+    packed: bool = False  # four 8-bit floats to a register, in the matrix unit's order; only it can use them
 
     @staticmethod
     def accumulator(warps: int) -> "Registers":
@@ -58,7 +59,7 @@ class Registers:
 
     @property
     def is_accumulator(self) -> bool:
-        return replace(self, flipped=False) == Registers.accumulator(self.down.warps)
+        return replace(self, flipped=False, packed=False) == Registers.accumulator(self.down.warps)
 
     def goes_across(self, shape: Shape, axis: int) -> bool:
         return (axis == len(shape) - 1) != self.flipped

@@ -80,6 +80,13 @@ def _invert_blocks(op: Op, x: Data) -> Data:
     return inverse
 
 
+def _gather(op: Op, array: Data, *indices: Data) -> Data:
+    places, tile = np.broadcast_arrays(*indices), np.zeros(op.result.shape, array.dtype)
+    inside = np.logical_and.reduce([(at >= 0) & (at < size) for at, size in zip(places, array.shape)])
+    tile[inside] = array[tuple(at[inside] for at in places)]
+    return tile
+
+
 def _dot(op: Op, a: Data, b: Data, onto: Data | float = 0.0) -> Data:
     product: Data = a.astype(float32) @ b.astype(float32) + onto
     return product
@@ -114,10 +121,12 @@ KINDS: dict[str, Kind] = {
     "log2": Kind("special", np.log2, (float32,)),
     "log1p": Kind("special", np.log1p, (float32,)),
     "tanh": Kind("special", np.tanh, (float32,)),
+    "rough_tanh": Kind("special", np.tanh, (float32,)),
     "sigmoid": Kind("special", lambda x: 1 / (1 + np.exp(-x)), (float32,)),
     "rsqrt": Kind("special", lambda x: 1 / np.sqrt(x), (float32,)),
     # Tiles. A reshape only adds or drops axes of extent 1, and a reduction keeps its axis.
     "convert": Kind("vector", _convert),
+    "pack": Kind("vector", _convert),  # to 8 bits, as the matrix unit takes a left operand from registers
     "arange": Kind("none", lambda op: np.arange(op.result.size)),
     "broadcast": Kind("none", lambda op, x: np.broadcast_to(x, op.result.shape)),
     "reshape": Kind("none", lambda op, x: x.reshape(op.result.shape)),
@@ -133,6 +142,7 @@ KINDS: dict[str, Kind] = {
     "dot": Kind("matrix", _dot),  # a, b, [accumulator]
     # Arrays and control flow.
     "load": Kind("memory"),  # indices -> tile
+    "gather": Kind("memory", _gather),  # indices, some of them tiles -> tile; its meaning takes the array first
     "store": Kind("memory", effect=True),  # tile, indices
     "record": Kind("memory", effect=True),  # tile or scalar, indices; shows it to the host
     "for": Kind("none"),  # start, stop, initial values -> final values; the body takes the index and the values

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from raddle.ir.core import Block, Buffer, Channel, Note, Op, Program, Role, Value, Window
+from raddle.ir.core import Array, Block, Buffer, Channel, Note, Op, Program, Role, Value, Window
 
 
 def show(program: Program) -> str:
@@ -32,7 +32,7 @@ def show(program: Program) -> str:
             return f"{item.purpose} {item.text!r}"
         if isinstance(item, tuple):
             return f"{key}={'+'.join(role.name for role in item)}"
-        return f"{key}={item.name if isinstance(item, Channel | Role | Buffer) else item}"
+        return f"{key}={item.name if isinstance(item, Array | Channel | Role | Buffer) else item}"
 
     def lines(op: Op, indent: str) -> Iterator[str]:
         words = [

@@ -19,6 +19,7 @@ int8: DType = np.dtype(np.int8)
 uint8: DType = np.dtype(np.uint8)
 boolean: DType = np.dtype(np.bool_)
 
+MAX_SIZE = 2**31 - 2**20  # of an array along one axis, so that a 32-bit index can step past the end
 HALVES = (bfloat16, float16)
 QUARTERS = {float8_e4m3: 448, float8_e5m2: 57344}  # each with its largest value; arithmetic on them is in fp32
 FLOATS = (float32, *HALVES, *QUARTERS)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from raddle.errors import CompileError
-from raddle.ir.core import Array, Value, Window
-from raddle.ir.types import DType
+from raddle.ir.core import Array, Value, Window, literal
+from raddle.ir.types import INTEGERS, DType, int32
 from raddle.language.context import current, refuse
-from raddle.language.tiles import Tile, as_index, as_value, broadcast
+from raddle.language.tiles import Tile, as_index, as_value, broadcast, common_shape, is_operand, natural_type, with_rank
 
 MAX_EXTENT = 1 << 16
 
@@ -25,6 +25,19 @@ class Span:
     start: Any
     size: int
     stop: Any = None
+
+
+def _first_of_run(tile: Value) -> Value | None:
+    """If it is a vector of consecutive integers, the first."""
+    if tile.kind == "arange":
+        return literal(0)
+    if tile.kind == "reshape":
+        return _first_of_run(tile.source.args[0])
+    if tile.kind in ("add", "sub"):
+        run, step = tile.source.args[:: 1 if tile.kind == "sub" or tile.source.args[0].shape else -1]
+        if not step.shape and (first := _first_of_run(run)):
+            return step if first.literal == 0 and tile.kind == "add" else current().build(tile.kind, first, step)
+    return None
 
 
 class ArrayArgument:
@@ -44,6 +57,8 @@ class ArrayArgument:
         return len(self._array.sizes)
 
     def __getitem__(self, index: Any) -> Tile:
+        if any(getattr(item, "shape", ()) for item in (index if isinstance(index, tuple) else [index])):
+            return self._gathered(index if isinstance(index, tuple) else (index,))
         window, indices = self._window(index)
         tile = current().build.value("load", indices, self.dtype, window.shape, window=window)
         return Tile(tile)
@@ -59,6 +74,20 @@ class ArrayArgument:
         refuse(f"{self._array.name} is an array; index it to load a tile, or use its .shape")
 
     __bool__ = __len__ = __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __radd__ = __rmul__ = explain
+
+    def _gathered(self, items: tuple[Any, ...]) -> Tile:
+        """Indices that count along different axes make an ordinary load."""
+        if len(items) != self.ndim or not all(is_operand(x) and natural_type(x) in INTEGERS for x in items):
+            refuse(f"with a tile among its indices, {self._array.name} needs {self.ndim} integers or tiles of them")
+        build, values = current().build, [as_value(item, int32) for item in items]
+        shape = common_shape(values)
+        values = [with_rank(value, len(shape)) for value in values]
+        starts = [_first_of_run(x) if x.shape else x for x in values]
+        axes = [x.shape.index(x.size) for x, start in zip(values, starts) if x.shape and start]
+        if None in starts or len(set(axes)) < len(axes) or len(axes) > 2:
+            return Tile(build.value("gather", values, self.dtype, shape, array=self._array))
+        tile = self[tuple(Span(Tile(at), x.size) if x.shape else Tile(at) for x, at in zip(values, starts) if at)]
+        return Tile(build.reshape((tile if axes == sorted(axes) else tile.T).value, shape))
 
     def _window(self, index: Any) -> tuple[Window, list[Value]]:
         items = list(index) if isinstance(index, tuple) else [index]

@@ -106,8 +106,9 @@ def log1p(x: Operand) -> Tile:
     return apply("log1p", x)
 
 
-def tanh(x: Operand) -> Tile:
-    return apply("tanh", x)
+def tanh(x: Operand, rough: bool = False) -> Tile:
+    """A `rough` one may be off by 5e-4 of its value, and is one instruction on Hopper."""
+    return apply("rough_tanh" if rough else "tanh", x)
 
 
 def sigmoid(x: Operand) -> Tile:

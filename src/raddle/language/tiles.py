@@ -60,6 +60,13 @@ def common_type(*operands: Any) -> DType:
     return boolean if traced | plain == {boolean} else int32
 
 
+def common_shape(values: list[Value]) -> Shape:
+    try:
+        return np.broadcast_shapes(*(value.shape for value in values))
+    except ValueError:
+        refuse(f"shapes {' and '.join(str(value.shape) for value in values)} do not broadcast")
+
+
 def with_rank(value: Value, rank: int) -> Value:
     return current().build.reshape(value, (1,) * (rank - len(value.shape)) + value.shape) if value.shape else value
 
@@ -75,10 +82,7 @@ def apply(kind: str, *operands: Any) -> Tile:
     elif dtype not in takes:
         refuse(f"this operator is defined on integers, not on {dtype}; convert with .astype")
     args = [as_value(x, boolean) for x in condition] + [as_value(x, dtype) for x in rest]
-    try:
-        rank = len(np.broadcast_shapes(*(arg.shape for arg in args)))
-    except ValueError:
-        refuse(f"shapes {' and '.join(str(arg.shape) for arg in args)} do not broadcast")
+    rank = len(common_shape(args))
     return Tile(current().build(kind, *(with_rank(arg, rank) for arg in args)))
 
 

@@ -3,7 +3,6 @@
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import FunctionType
 from typing import Any
 
 from raddle.errors import CompileError, Position
@@ -14,6 +13,7 @@ from raddle.language.arrays import ArrayArgument
 from raddle.language.context import Trace, active, is_internal
 from raddle.language.rewrite import rewritten_kernel
 from raddle.language.tiles import Tile
+from raddle.language.variables import mapped
 
 
 @dataclass(frozen=True)
@@ -36,16 +36,25 @@ class Example:
         return f"a {self.dtype} array of {len(self.shape)} axes" + ", passed twice" * (self.same_as is not None)
 
 
+@dataclass(frozen=True)
+class Outline:
+    """A kernel's function, with the arguments that it is given as a flat list."""
+
+    function: Any
+    names: Sequence[str]
+    nesting: tuple[Any, ...]  # the function's positional arguments, with `...` for each of the list's
+
+
 def trace(
-    function: FunctionType,
+    outline: Outline,
     examples: Sequence[Example],
     constants: Mapping[str, Any],
     captures: Callable[[str, Value], bool] = lambda name, value: False,
 ) -> Program:
-    code, state = function.__code__, Trace(captures)
+    function, code, state = outline.function, outline.function.__code__, Trace(captures)
     program = Program(function.__name__, Position(code.co_filename, code.co_firstlineno), [], {}, state.open[0])
     arguments: list[ArrayArgument | Tile | None] = []
-    for index, (name, example) in enumerate(zip(code.co_varnames, examples)):
+    for index, (name, example) in enumerate(zip(outline.names, examples)):
         if example.dtype is None:
             arguments.append(None)
         elif example.shape is None:
@@ -58,10 +67,10 @@ def trace(
             state.sizes.update(zip(sizes, example.shape))
             program.arrays.append(Array(name, index, example.dtype, sizes, example.storage))
             arguments.append(ArrayArgument(program.arrays[-1]))
-    traced = rewritten_kernel(function)
+    traced, given = rewritten_kernel(function), iter(arguments)
     token = active.set(state)
     try:
-        returned = traced(*arguments, **constants)
+        returned = traced(*mapped(outline.nesting, lambda x: x and next(given)), **constants)
     except CompileError:
         raise
     except Exception as error:

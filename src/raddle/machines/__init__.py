@@ -12,6 +12,7 @@ VERSION = 1
 PORTS = ("host", "hexagon", "rv32")
 _HERE = Path(__file__).parent
 _FLOATS = ("float32", "bfloat16", "float16")
+_MOST = {"workers": 64, "queue_depth": 16, "most_residents": 16}
 
 
 def _needed_if(works_in_scratchpad: bool, otherwise: Any = 1) -> Any:
@@ -32,6 +33,7 @@ class Machine:
     operand_types: tuple[str, ...] = _needed_if(True, ("bfloat16", "float16"))
 
     # `h100.toml` explains these.
+    multiplies_fp8: bool = False
     multiprocessors: int = _needed_if(False)
     registers: int = _needed_if(False)
     l2_bytes: int = _needed_if(False)
@@ -73,6 +75,10 @@ class Machine:
                 object.__setattr__(self, field.name, value := tuple(value))
             if wanted := _unmet(field, value):
                 raise ValueError(f"a machine's {field.name} must be {wanted}, not {value!r}")
+        if self.works_in_scratchpad and self.multiplies_fp8:
+            raise ValueError("no port takes 8-bit floats, so a machine that works_in_scratchpad has no multiplies_fp8")
+        if self.port_bytes >= self.scratchpad_bytes:
+            raise ValueError("a machine's port_bytes are part of its scratchpad_bytes, so they must be fewer")
         if self.opposite_halves and self.most_residents > 1:
             raise ValueError("a machine with opposite_halves has room for one resident, so most_residents must be 1")
 
@@ -104,8 +110,8 @@ def _unmet(field: dataclasses.Field[Any], value: Any) -> str | None:
         return (
             None if type(value) is int and value >= least and value.bit_count() == 1 else f"a power of 2 from {least}"
         )
-    if field.name == "workers" and type(value) is int and value > 64:
-        return "at most 64"
+    if field.name in _MOST and type(value) is int and value > _MOST[field.name]:
+        return f"at most {_MOST[field.name]}"
     return None if type(value) is int and value >= (field.name != "port_bytes") else "a positive integer"
 
 
@@ -119,6 +125,8 @@ def _load(path: Path) -> Machine:
             if like not in _names():
                 raise ValueError(f"`like` must be one of {', '.join(_names())}, not {like!r}")
             fields = vars(_shipped(like)) | fields
+            if fields["works_in_scratchpad"] != _shipped(like).works_in_scratchpad:
+                raise ValueError(f"it cannot be like {like} and differ in works_in_scratchpad")
         if unknown := [name for name in fields if name not in known]:
             raise ValueError(f"there is no field {unknown[0]}")
         kind = fields.get("works_in_scratchpad", False)

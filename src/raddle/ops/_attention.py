@@ -1,13 +1,28 @@
+import functools
 import numbers
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from raddle.ir.types import float32
+from raddle.ir.types import HALVES, bfloat16, boolean, cdiv, float8_e4m3, float16, float32, int32, round_up
 from raddle.kernels.attention import attention as kernel
-from raddle.ops.operation import Recipe, check_operands, checked_scale, operation, square_tile
-from raddle.runtime.arguments import View
+from raddle.kernels.attention.cache import merge
+from raddle.kernels.attention.item import Batch
+from raddle.kernels.attention.scores import LEAST_SCALE, Mods, Terms
+from raddle.kernels.attention.survey import Survey, classify, list_tiles
+from raddle.ops._cache import check_cache, check_contents
+from raddle.ops.checks import check_offsets, check_operands, checked_scale, expect, expect_functions, factor
+from raddle.ops.operation import operation
+from raddle.ops.recipe import Recipe, addressable, square_tile
+from raddle.passes.analysis import dependents
+from raddle.runtime.arguments import View, spec
 
-_TILES = {64: (192, 128), 128: (128, 128), 256: (128, 64)}  # queries and keys, by head size
+_HEAD_SIZES = range(8, 257, 8)
+_FEW = 16  # queries a sequence, up to which a group's heads share a tile and the keys are split
+_PART, _MOST_PARTS = 256, 128  # keys below which a part does not pay
+_RESIDENTS = 2  # when decoding: one block's waits hide under the other's work
+_FAR = 1 << 30
 
 
 @operation(arrays=3)
@@ -20,30 +35,158 @@ def attention(
     scale: float | None = None,
     *,
     return_lse: bool = False,
+    window: tuple[int | None, int | None] = (None, None),
+    softcap: float | None = None,
+    alibi: View | None = None,
+    sinks: View | None = None,
+    bias: View | None = None,
+    mask: View | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    tables: tuple[View, ...] = (),
+    offsets: View | None = None,
+    key_offsets: View | None = None,
+    lengths: View | None = None,
+    pages: View | None = None,
+    q_scale: View | float | None = None,
+    k_scale: View | float | None = None,
+    v_scale: View | float | None = None,
+    check: bool = True,
 ) -> View | tuple[View, View]:
-    """softmax(scale * q k') v for arrays of [batch, length, heads, dim], in bfloat16 or float16.
+    """softmax(scale * q k') v for arrays of [batch, length, heads, dim]. docs/attention.md explains the options.
 
     Query head h uses key head h // (heads / key heads). `causal` aligns the last query with the last key, and a query
     that sees no key gives 0. `scale` defaults to dim ** -0.5. With `return_lse` the result is a pair, whose second is
     each query's log-sum-exp in fp32, as [batch, heads, length].
     """
-    check_operands(recipe.machine, q=q, k=k, v=v)
-    shapes = f"q is {q.shape}, k is {k.shape} and v is {v.shape}"
-    if {len(x.shape) for x in (q, k, v)} != {4}:
-        raise ValueError(f"q, k and v must be [batch, length, heads, dim], but {shapes}")
-    batch, length, heads, dim = q.shape
-    if k.shape != v.shape or (k.shape[0], k.shape[3]) != (batch, dim):
-        raise ValueError(f"k and v must have one shape, with the batch and the head size of q, but {shapes}")
-    if k.shape[2] == 0 or heads % k.shape[2]:
-        raise ValueError(f"the {heads} query heads must be a multiple of the {k.shape[2]} key heads")
-    if dim not in _TILES:
-        raise ValueError(f"the head size must be one of {', '.join(map(str, _TILES))}, not {dim}")
-    scale = checked_scale(scale, dim)
     if not isinstance(causal, numbers.Integral | np.bool_) or causal not in (0, 1):
         raise TypeError(f"causal must be True or False, not this {type(causal).__name__}")
-    out = recipe.empty(q.shape, q.dtype)
-    lse = recipe.empty((batch, heads, length), float32) if return_lse else None
-    rows, keys = [square_tile(recipe.machine) * 64 // dim] * 2 if recipe.machine.works_in_scratchpad else _TILES[dim]
-    constants = {"causal": bool(causal), "positive": scale > 1e-30, "BM": rows, "BN": keys}
-    recipe.launch(kernel, q, k, v, out, lse, scale, **constants)
+    if softcap is not None and not (isinstance(softcap, numbers.Real) and 1e-3 <= softcap <= 1e7):
+        raise ValueError(f"softcap must be None or a number from 1e-3 to 1e7, not {softcap!r}")
+    expect_functions(score_mod=score_mod, mask_mod=mask_mod)
+    _check_types(recipe, q, k, v)
+    batch = Batch(offsets, key_offsets, lengths, pages, *_checked_window(window, causal))
+    sequences, keys = _check_shapes(q, k, v, batch)
+    if (offsets or key_offsets) and (bias or mask):
+        raise ValueError("packed sequences take no bias or mask array; use score_mod or mask_mod, with tables")
+    if check:
+        recipe.check(functools.partial(check_offsets, "offsets", q.shape[0]), offsets)
+        recipe.check(functools.partial(check_offsets, "key_offsets", k.shape[0]), key_offsets)
+        check_contents(recipe, k, lengths, pages, 0)
+
+    (*outer, queries, heads, dim), scale = q.shape, checked_scale(scale, q.shape[-1])
+    scores, each = (sequences, heads, queries, keys), (sequences, k.shape[-2])
+    terms = Terms(
+        None if softcap is None else float(softcap),
+        recipe.broadcast("alibi", alibi, scores[:2]),
+        expect("sinks", sinks, (heads,)),
+        recipe.broadcast("bias", bias, scores),
+        recipe.broadcast("mask", mask, scores, (boolean,)),
+        *(factor(recipe, f"{name}_scale", x, each) for name, x in zip("qkv", (q_scale, k_scale, v_scale))),
+        tables=tables,
+    )
+    out = recipe.empty((*q.shape[:-1], v.shape[-1]), bfloat16 if q.dtype == float8_e4m3 else q.dtype)
+    lse = recipe.empty((*outer, heads, queries), float32) if return_lse else None
+    constants = {"causal": bool(causal), "mods": Mods(score_mod, mask_mod)}
+    decoding = queries <= _FEW * (sequences if offsets else 1) and (keys > queries or bool(lengths))
+    decoding &= not recipe.machine.works_in_scratchpad and 0 not in out.shape
+    constants |= _tiles(recipe, q, k, v, batch, terms, constants["mods"], decoding)
+    survey = Survey() if decoding else _surveyed(recipe, q, k, batch, terms, keys, constants)
+    if v.dtype == q.dtype == float8_e4m3 and not (decoding or key_offsets or lengths) and v.shape[-1] <= 128:
+        v = recipe.permuted(addressable(recipe, recipe.permuted(v, 0, 2, 1, 3), by_columns=True), 0, 2, 1, 3)
+    elif v.dtype == float8_e4m3:
+        constants["weights"] = q.dtype if q.dtype in HALVES else float16
+    constants["positive"] = scale > LEAST_SCALE
+
+    if not decoding:
+        recipe.launch(kernel, q, k, v, out, lse, scale, batch, terms, survey, **constants)
+        return out if lse is None else (out, lse)
+    group = heads // k.shape[-2]
+    tiles = each[0] * each[1] * cdiv(queries * group, 64 * (sequences if offsets else 1))
+    count = max(1, min(2 * _RESIDENTS * recipe.machine.multiprocessors // tiles, keys // _PART, _MOST_PARTS))
+    parts = recipe.empty((*outer, queries * group, each[1] * count, v.shape[-1]), float32)
+    lses = recipe.empty((*outer, each[1] * count, queries * group), float32)
+    roomy = dim + v.shape[-1] <= 256 and not (bias or mask or tables)
+    schedule = {"residents": _RESIDENTS if roomy else 1, "roles": {"math": 1}, "cluster": 1}
+    recipe.launch(kernel, q, k, v, parts, lses, scale, batch, terms, **constants, group=group, schedule=schedule)
+    recipe.launch(merge, parts, lses, out, lse, group=group, most=8 if count <= 8 else _MOST_PARTS, main=False)
     return out if lse is None else (out, lse)
+
+
+def _check_types(recipe: Recipe, q: View, k: View, v: View) -> None:
+    if not (recipe.machine.multiplies_fp8 and k.dtype == v.dtype == float8_e4m3 and q.dtype in (*HALVES, k.dtype)):
+        check_operands(recipe.machine, ", or k and v float8_e4m3fn" * recipe.machine.multiplies_fp8, q=q, k=k, v=v)
+
+
+def _checked_window(window: Any, causal: bool) -> tuple[int | None, int | None]:
+    pair = isinstance(window, tuple) and len(window) == 2
+    if not pair or not all(x is None or (isinstance(x, numbers.Integral) and int(x) >= 0) for x in window):
+        raise ValueError(f"window must be a tuple (left, right), each None or a count of keys, not {window!r}")
+    left, right = (None if x is None else min(int(x), _FAR) for x in window)
+    return left, None if causal else right
+
+
+def _check_shapes(q: View, k: View, v: View, batch: Batch) -> tuple[int, int]:
+    """The number of sequences, and of the keys that one can have."""
+    shapes = f"q is {q.shape}, k is {k.shape} and v is {v.shape}"
+    if [len(x.shape) for x in (q, k, v)] != [3 if x else 4 for x in (batch.offsets, *[batch.key_offsets] * 2)]:
+        raise ValueError(
+            f"q, k and v must be [batch, length, heads, dim], with no batch if they have offsets, but {shapes}"
+        )
+    if k.shape[:-1] != v.shape[:-1] or k.shape[-1] != q.shape[-1]:
+        raise ValueError(f"k and v must have one shape but for the head size, which q and k share, but {shapes}")
+    if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
+        raise ValueError(f"the {q.shape[-2]} query heads must be a multiple of the {k.shape[-2]} key heads")
+    for size in (size for size in (k.shape[-1], v.shape[-1]) if size not in _HEAD_SIZES):
+        raise ValueError(f"a head size must be a multiple of 8 up to {_HEAD_SIZES[-1]}, not {size}")
+    if batch.offsets and (len(batch.offsets.shape) != 1 or 0 in batch.offsets.shape):
+        raise ValueError(f"offsets must have one axis, of one more than the sequences, not shape {batch.offsets.shape}")
+    sequences = batch.offsets.shape[0] - 1 if batch.offsets else q.shape[0]
+    for name, offsets in ("offsets", batch.offsets), ("key_offsets", batch.key_offsets):
+        expect(name, offsets, (sequences + 1,), dtypes=(int32,))
+    if batch.key_offsets and (batch.lengths or batch.pages):
+        raise ValueError("packed keys take no lengths or pages")
+    return sequences, k.shape[0] if batch.key_offsets else check_cache(k, sequences, batch.lengths, batch.pages)
+
+
+def _tiles(
+    recipe: Recipe, q: View, k: View, v: View, batch: Batch, terms: Terms, mods: Mods, decoding: bool
+) -> dict[str, Any]:
+    dim, values = (round_up(x.shape[-1], 32) for x in (q, v))
+    plain = mods == Mods() and not (terms.bias or terms.mask or terms.slopes) and v.dtype in HALVES
+    if recipe.machine.works_in_scratchpad:
+        rows = keys = max(16, square_tile(recipe.machine) * 64 // max(64, 1 << (max(dim, values) - 1).bit_length()))
+    elif decoding:
+        rows, keys = 64, 64 if values <= 128 else 32
+    else:
+        rows = 192 if max(dim, values) <= 64 and plain else 128
+        keys = 128 if values <= 128 and dim <= 192 and not terms.bias else 64
+    while batch.pages and batch.pages.shape[1] > 1 and k.shape[1] % keys:
+        keys //= 2
+    return {"BM": rows, "BN": keys}
+
+
+def _surveyed(
+    recipe: Recipe, q: View, k: View, batch: Batch, terms: Terms, keys: int, constants: dict[str, Any]
+) -> Survey:
+    if not terms.mask and not constants["mods"].mask:
+        return Survey()
+    terms = Terms(mask=terms.mask, tables=terms.tables)
+    probe = spec((2, 2, 2, 2), int32), batch, terms._replace(mask=None)
+    items = classify.compile(q, k, *probe, **constants, machine=recipe.machine)._traced.find("parallel")[0].body
+    by_sequence, by_head = (
+        items.ops[-1].args[0] in dependents(items, [items.params[axis]])
+        or bool(terms.mask and terms.mask.strides[axis])
+        for axis in range(2)
+    )
+    rows, heads = constants["BM"], q.shape[-2] if by_head else 1
+    each = (
+        (1, heads, q.shape[0] // rows + batch.offsets.shape[0] - 1)
+        if batch.offsets
+        else (q.shape[0] if by_sequence else 1, heads, cdiv(q.shape[1], rows))
+    )
+    kinds, order = (recipe.empty((*each, cdiv(keys, constants["BN"])), int32) for _ in range(2))
+    survey = Survey(order, recipe.empty((*each, 2), int32))
+    recipe.launch(classify, q, k, kinds, batch, terms, **constants)
+    recipe.launch(list_tiles, kinds, survey)
+    return survey

@@ -1,16 +1,19 @@
+import functools
 import itertools
 import math
 import numbers
 from dataclasses import replace
 from typing import Any
 
-from raddle.ir.types import HALVES, Shape, as_dtype, bfloat16, cdiv, float16, float32, int32, round_up
+from raddle.ir.types import HALVES, as_dtype, bfloat16, cdiv, float16, float32, int32, round_up
 from raddle.kernels.delta.chunked import PIECES, chain, chunked, find_erasures, normalise, summarise
 from raddle.kernels.delta.head import Form
 from raddle.kernels.delta.prepare import prepare
 from raddle.kernels.delta.recurrent import recurrent
-from raddle.ops.operation import Recipe, checked_scale, operation
-from raddle.runtime.arguments import View, is_capturing
+from raddle.ops.checks import check_offsets, checked_scale, expect
+from raddle.ops.operation import operation
+from raddle.ops.recipe import Recipe
+from raddle.runtime.arguments import View
 
 _HEAD_SIZES = range(16, 257)
 _SHORT = 16  # tokens a sequence, up to which chunks do not pay
@@ -19,30 +22,15 @@ _PREPARED_SEGMENTS = 4  # up to which it is faster to split the values, once the
 _STEPS_AT_ONCE = 5  # blocks on a multiprocessor, whose states in flight then fill the memory's bandwidth
 
 
-def _check_indices(inputs: Any) -> None:
-    """They differ from call to call, so each call reads them; but nothing can be read while a graph is captured."""
-    v, state, offsets, slots = inputs[2], inputs[5], inputs[6], inputs[9]
-    if (offsets is None and slots is None) or is_capturing(v):
-        return
-    ends = [0, v.shape[1]] if offsets is None else offsets.tolist()
-    if ends[0] != 0 or ends[-1] != v.shape[1] or any(a > b for a, b in itertools.pairwise(ends)):
-        shown = ends if len(ends) <= 8 else f"{len(ends)} from {ends[0]} to {ends[-1]}"
-        raise ValueError(f"offsets must rise from 0 to the {v.shape[1]} tokens and never fall, but they are {shown}")
-    used = [] if slots is None else sorted(slot for slot in slots.tolist() if slot >= 0)
-    if used and used[-1] >= state.shape[0]:
-        raise ValueError(f"slots has {used[-1]}, but the state has only {state.shape[0]}")
+def _check_slots(count: int, slots: Any) -> None:
+    used = sorted(slot for slot in slots.tolist() if slot >= 0)
+    if used and used[-1] >= count:
+        raise ValueError(f"slots has {used[-1]}, but the state has only {count}")
     if twice := [a for a, b in itertools.pairwise(used) if a == b]:
         raise ValueError(f"slots has {twice[0]} twice, and two sequences cannot update one state")
 
 
-def _expect(name: str, x: View | None, *shapes: Shape) -> None:
-    if x is not None and x.shape not in shapes:
-        raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, not {x.shape}")
-    if x is not None and x.dtype not in (float32, *HALVES):
-        raise TypeError(f"{name} must be float32, bfloat16 or float16, not {x.dtype}")
-
-
-@operation(arrays=10, check=_check_indices)
+@operation(arrays=10)
 def gated_delta_rule(
     recipe: Recipe,
     q: View,
@@ -63,6 +51,7 @@ def gated_delta_rule(
     beta_sigmoid: int = 0,
     lower_bound: float | None = None,
     snapshots: int = 0,
+    check: bool = True,
 ) -> tuple[View, ...]:
     """Gated DeltaNet, or KDA if g has a gate for each key channel. Returns the output and the final state, in fp32.
 
@@ -73,7 +62,7 @@ def gated_delta_rule(
     (batch, length, value_heads, values), keys = v.shape, k.shape[3]
     for name, x in ("q", q), ("k", k):
         shared = x.shape[0] > 0 and batch % x.shape[0] == 0
-        _expect(name, x, (x.shape[0] if shared else batch, length, x.shape[2], keys))
+        expect(name, x, (x.shape[0] if shared else batch, length, x.shape[2], keys))
         if x.shape[2] == 0 or value_heads % x.shape[2]:
             raise ValueError(f"the {value_heads} value heads must be a multiple of the {x.shape[2]} heads of {name}")
     if not q.dtype == k.dtype == v.dtype:
@@ -84,17 +73,17 @@ def gated_delta_rule(
         raise ValueError("offsets must be an int32 array of one more than the sequences, which are packed in one batch")
     sequences = batch if offsets is None else offsets.shape[0] - 1
     state_shape = (sequences, value_heads, *(keys, values)[:: -1 if state_v_first else 1])
-    _expect("g", g, v.shape[:3], (*v.shape[:3], keys))
-    _expect("beta", beta, v.shape[:3])
+    expect("g", g, v.shape[:3], (*v.shape[:3], keys))
+    expect("beta", beta, v.shape[:3])
     if slots is not None and (state is None or slots.shape != (sequences,) or slots.dtype != int32):
         raise ValueError(f"slots must be an int32 array with an index into the state for each of {sequences} sequences")
-    _expect("state", state, state_shape if slots is None or state is None else (*state.shape[:1], *state_shape[1:]))
+    expect("state", state, state_shape if slots is None or state is None else (*state.shape[:1], *state_shape[1:]))
     if slots is not None and state is not None and state.overlaps_itself:
         raise ValueError("a state that is updated in place cannot overlap itself, as an expanded array does")
     if slots is not None and state is not None and state.dtype != float32:
         raise TypeError(f"a state that is updated in place must be float32, since {state.dtype} rounds slow decay away")
-    _expect("a_log", a_log, (value_heads,))
-    _expect("dt_bias", dt_bias, g.shape[2:])
+    expect("a_log", a_log, (value_heads,))
+    expect("dt_bias", dt_bias, g.shape[2:])
     if dt_bias is not None and a_log is None and lower_bound is None:
         raise ValueError("dt_bias is part of the gate's activation, so it needs a_log or lower_bound too")
     if lower_bound is not None and not (isinstance(lower_bound, numbers.Real) and -math.inf < lower_bound <= 0):
@@ -105,6 +94,9 @@ def gated_delta_rule(
         raise ValueError(f"heads must be 'grouped' or 'tiled', not {heads!r}")
     if not isinstance(snapshots, numbers.Integral) or snapshots < 0:
         raise ValueError(f"snapshots must be a count, not {snapshots!r}")
+    if check:
+        recipe.check(functools.partial(check_offsets, "offsets", length), offsets)
+        recipe.check(functools.partial(_check_slots, state.shape[0] if state else 0), slots)
 
     machine, sharers = recipe.machine, (batch // max(1, q.shape[0]), batch // max(1, k.shape[0]))
     half = v.dtype if v.dtype.name in machine.operand_types else as_dtype(machine.operand_types[-1])

@@ -1,44 +1,82 @@
-from raddle.ir.types import cdiv, round_up
-from raddle.kernels.copy import copy
-from raddle.kernels.matmul import matmul as kernel
-from raddle.ops.operation import Recipe, check_operands, operation, square_tile
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from raddle.ir.types import QUARTERS, as_dtype, bfloat16, cdiv, float32
+from raddle.kernels.matmul import Finish, add_parts, fused_matmul
+from raddle.kernels.matmul import matmul as plain
+from raddle.machines import Machine
+from raddle.ops.checks import check_operands, expect_functions, factor
+from raddle.ops.operation import operation
+from raddle.ops.recipe import Recipe, addressable, square_tile
 from raddle.runtime.arguments import View
 
 # Tiles, each with the time that it takes per element of the result, relative to the first.
 _TILES = {(128, 256): 1.0, (128, 128): 1.25, (64, 128): 1.8}
 _ALONE = 64 << 20  # bytes of operands up to which blocks do as well without sharing their loads
+_PART, _MOST_PARTS = 1024, 16  # of K, below which a part does not pay
 
 
 @operation(arrays=2)
-def matmul(recipe: Recipe, a: View, b: View) -> View:
-    """a @ b for matrices of bfloat16 or float16, summed in fp32. Either may be a transposed or strided view."""
-    check_operands(recipe.machine, a=a, b=b)
-    if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
-        raise ValueError(f"a and b must have shapes (M, K) and (K, N), not {a.shape} and {b.shape}")
-    m, n = a.shape[0], b.shape[1]
-    c = recipe.empty((m, n), a.dtype)
-    if recipe.machine.works_in_scratchpad:
-        recipe.launch(kernel, a, b, c, **dict.fromkeys(("BM", "BN", "BK"), square_tile(recipe.machine)))
+def matmul(
+    recipe: Recipe,
+    a: View,
+    b: View,
+    *,
+    a_scale: View | float | None = None,
+    b_scale: View | float | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    tables: tuple[View, ...] = (),
+    out_dtype: Any = None,
+) -> View:
+    """a @ b for matrices, or batches of them, summed in fp32. docs/ops.md explains the options."""
+    machine, narrow = recipe.machine, a.dtype == b.dtype and a.dtype in QUARTERS and recipe.machine.multiplies_fp8
+    if not narrow:
+        check_operands(machine, ", or of one 8-bit float" * machine.multiplies_fp8, a=a, b=b)
+    if not all(2 <= len(x.shape) <= 5 for x in (a, b)) or a.shape[-1] != b.shape[-2]:
+        raise ValueError(
+            f"a and b must have shapes (M, K) and (K, N), after up to 3 more axes, not {a.shape} and {b.shape}"
+        )
+    expect_functions(epilogue=epilogue)
+    batch, (m, k), n = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-1]
+    scales = factor(recipe, "a_scale", a_scale, (*batch, m, 1)), factor(recipe, "b_scale", b_scale, (*batch, 1, n))
+    finish = Finish(scales, tables)
+    c = recipe.empty((*batch, m, n), as_dtype(out_dtype) if out_dtype is not None else bfloat16 if narrow else a.dtype)
+    tiles: dict[str, Any]
+    if machine.works_in_scratchpad:
+        tiles, count = dict.fromkeys(("BM", "BN", "BK"), square_tile(machine)), 1
+    else:
+        a, b = addressable(recipe, a, False if narrow else None), addressable(recipe, b, True if narrow else None)
+        tiles, count = _tiles(machine, math.prod(batch), m, n, k, a.dtype.itemsize)
+    if not batch and count == 1 and finish == Finish() and epilogue is None:
+        recipe.launch(plain, a, b, c, **tiles)
         return c
-
-    def time(tile: tuple[int, int]) -> float:
-        waves = cdiv(cdiv(m, tile[0]) * cdiv(n, tile[1]), recipe.machine.multiprocessors)
-        return waves * tile[0] * tile[1] * _TILES[tile]
-
-    rows, columns = min(_TILES, key=time)
-    paired = cdiv(m, rows) % 2 == 0 or cdiv(m, rows) > 16  # otherwise too many blocks would lack a neighbour
-    shared = paired and (m + n) * a.shape[1] * a.dtype.itemsize > _ALONE
-    operands = _addressable(recipe, a), _addressable(recipe, b)
-    recipe.launch(kernel, *operands, c, BM=rows, BN=columns, schedule={} if shared else {"cluster": 1})
+    operands = [recipe.broadcast(name, x, (*batch, *x.shape[-2:]), (x.dtype,)) for name, x in (("a", a), ("b", b))]
+    if count == 1:
+        recipe.launch(fused_matmul, *operands, c, finish, epilogue=epilogue, **tiles)
+    else:
+        parts, rows = recipe.empty((count, *c.shape), float32), 1 if m < 8 else 8
+        recipe.launch(fused_matmul, *operands, parts, Finish(), **tiles)
+        recipe.launch(add_parts, parts, c, finish, epilogue=epilogue, count=count, BM=rows, BN=256, main=False)
     return c
 
 
-def _addressable(recipe: Recipe, x: View) -> View:
-    """The matrix, or a padded copy if the copy engine cannot address it: that costs less than doing without."""
-    if x.storage.aligned:
-        return x
-    by_columns = x.storage.inner == 0
-    stride = round_up(x.shape[not by_columns], 64)
-    padded = recipe.empty(x.shape, x.dtype, (1, stride) if by_columns else (stride, 1))
-    recipe.launch(copy, x, padded, BM=256 if by_columns else 16, BN=16 if by_columns else 256)
-    return padded
+def _tiles(machine: Machine, batch: int, m: int, n: int, k: int, itemsize: int) -> tuple[dict[str, Any], int]:
+    """The kernel's constants, and the parts into which K is split."""
+
+    def items(tile: tuple[int, int]) -> int:
+        return batch * cdiv(m, tile[0]) * cdiv(n, tile[1])
+
+    def time(tile: tuple[int, int]) -> float:
+        return cdiv(items(tile), machine.multiprocessors) * tile[0] * tile[1] * _TILES[tile]
+
+    # A sum of 8-bit products has an accumulator of its own, which leaves room for half the tile.
+    rows, columns = min((tile for tile in _TILES if itemsize > 1 or tile[1] <= 128), key=time)
+    if m <= 128:  # all depends on how many multiprocessors fetch b
+        rows, columns = 64 if m <= 64 else 128, 128
+    count = max(1, min(machine.multiprocessors // max(1, items((rows, columns))), k // _PART, _MOST_PARTS))
+    paired = cdiv(m, rows) % 2 == 0 or cdiv(m, rows) > 16  # otherwise too many blocks would lack a neighbour
+    shared = paired and (m + n) * k * itemsize > _ALONE
+    return {"BM": rows, "BN": columns, "BK": 128 // itemsize, "schedule": {} if shared else {"cluster": 1}}, count

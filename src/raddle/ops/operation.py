@@ -6,22 +6,18 @@ import math
 import numbers
 import operator
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 import numpy as np
 
 from raddle import machines
 from raddle.c_plan import CPlan
 from raddle.compiled import MAX_REMEMBERED, Kernel
-from raddle.errors import PerformanceWarning
-from raddle.ir.types import DType, Shape
-from raddle.machines import Machine
-from raddle.passes.allocate import OverBudget
+from raddle.ops.recipe import Recipe
 from raddle.plan import Plan
-from raddle.runtime.arguments import View, describe, device_of, fingerprint, spec
+from raddle.runtime.arguments import View, as_numpy, describe, device_of, fingerprint, is_capturing
 from raddle.runtime.device import device
 
 Run = Callable[[Sequence[Any], list[int]], Any]  # takes the input arrays and their addresses
@@ -29,57 +25,6 @@ Run = Callable[[Sequence[Any], list[int]], Any]  # takes the input arrays and th
 Guess = tuple[Callable[..., bool], Callable[[Any], int], Any, Run]
 Prepared = tuple[Run, list[Guess]]
 _GUESSES = 4
-_LARGEST_SCALE = 1e30
-Check = Callable[[Sequence[Any]], None]  # of the input arrays' contents
-
-
-class Recipe:
-    """An op's launches, on views of its inputs and of the arrays that it allocates. The last is the main one."""
-
-    def __init__(self, inputs: Sequence[View], machine: Machine) -> None:
-        self.views, self.machine = list(inputs), machine
-        self.launches: list[tuple[Kernel, tuple[Any, ...], dict[str, Any]]] = []
-
-    def empty(self, shape: Shape, dtype: DType, strides: Shape | None = None) -> View:
-        view = spec(shape, dtype)
-        self.views.append(view if strides is None else replace(view, strides=strides))
-        return self.views[-1]
-
-    def launch(self, kernel: Kernel, *arguments: Any, **constants: Any) -> None:
-        self.launches.append((kernel, arguments, constants))
-
-    def fits(self, otherwise: str) -> bool:
-        """If the launches so far do not, they are dropped, with this warning. Those for Hopper always do."""
-        try:
-            for kernel, arguments, constants in self.launches if self.machine.works_in_scratchpad else ():
-                kernel.compile(*arguments, machine=self.machine, **constants)
-        except OverBudget as error:
-            warnings.warn(f"{otherwise}: {str(error).splitlines()[0]}", PerformanceWarning, stacklevel=1)
-            self.launches.clear()
-        return bool(self.launches)
-
-
-def check_operands(machine: Machine, **views: View) -> None:
-    allowed = ("float32", "bfloat16", "float16") if "float32" in machine.operand_types else machine.operand_types
-    if {view.dtype.name for view in views.values()} not in ({name} for name in allowed):
-        found = ", ".join(f"{name} is {view.dtype}" for name, view in views.items())
-        raise TypeError(f"the inputs must all be {' or all '.join(allowed)}, but {found}")
-
-
-def square_tile(machine: Machine) -> int:
-    """For products in the scratchpad: the largest extent of which that holds 16 squares, to 256."""
-    return max(
-        (n for n in (32, 64, 128, 256) if 16 * 4 * n * n * machine.most_residents <= machine.scratchpad_bytes),
-        default=16,
-    )
-
-
-def checked_scale(scale: Any, dim: int) -> float:
-    if not isinstance(scale, numbers.Real | None):
-        raise TypeError(f"scale must be a number or None, not {type(scale).__name__}")
-    if not abs(number := dim**-0.5 if scale is None else float(scale)) <= _LARGEST_SCALE:
-        raise ValueError(f"scale must be finite, and at most {_LARGEST_SCALE:g} in size, not {scale}")
-    return float(number)
 
 
 def _allocator(view: View, like: View) -> Callable[[], Any]:
@@ -97,25 +42,39 @@ def _allocator(view: View, like: View) -> Callable[[], Any]:
 
 
 class Operation:
-    """Wraps a function of a recipe, views of the input arrays, and options, which returns views of the results."""
+    """Wraps a function of a recipe, views of the input arrays, and options, which returns views of the results.
 
-    def __init__(self, function: Callable[..., Any], arrays: int, check: Check | None) -> None:
+    Its first parameters are arrays. So may be those keyword-only ones whose annotation has `View`.
+    """
+
+    def __init__(self, function: Callable[..., Any], arrays: int) -> None:
         functools.update_wrapper(self, function)
-        self._function, self._arrays, self._check = function, arrays, check
+        self._function, self._name, self._arrays = function, function.__name__, arrays
         parameters = list(inspect.signature(function).parameters.values())[1:]
         self.__signature__ = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
         self._names = [parameter.name for parameter in parameters[:arrays]]
+        self._keywords = {p.name for p in parameters[arrays:] if View in get_args(p.annotation)}
         self._prepared: dict[Any, Prepared] = {}
         self._recent: list[Guess] = []
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling():
+            from raddle.ops import library  # here, since it needs torch
+
+            return library.call(self._name, arguments, options)
+        return self._eagerly(arguments, options)
+
+    def _eagerly(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         """Torch checks its tensors against a guess in a fraction of the time that their fingerprint takes."""
         if len(arguments) < self._arrays:
             arguments += tuple([options.pop(name, None) for name in self._names[len(arguments) :]])
         inputs, rest = arguments[: self._arrays], (*arguments[self._arrays :], *options.items())
+        if options and not self._keywords.isdisjoint(options):
+            arrays, others = self._arrays_among(options, lambda name, x: ...)
+            inputs, rest = (*inputs, *arrays), (*arguments[self._arrays :], *others.items())
         for fits, address, expected, run in self._recent:
             try:
-                same = fits(*inputs) and rest == expected
+                same = rest == expected and fits(*inputs)
             except (RuntimeError, ValueError):  # an array in place of an option, which is refused below
                 break
             if same and math.gcd(16, *(pointers := [*map(address, inputs)])) == 16:
@@ -129,18 +88,30 @@ class Operation:
         self._recent = [*guess, *self._recent][:_GUESSES]
         return run(inputs, pointers)
 
+    def _arrays_among(
+        self, options: dict[str, Any], stand_in: Callable[[str, Any], Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Those arrays, and the options with a stand-in for each."""
+        arrays, others = list[Any](), dict(options)
+        for name, x in options.items():
+            if name in self._keywords and isinstance(x, tuple):
+                arrays += x
+                others[name] = tuple([stand_in(name, each) for each in x])
+            elif name in self._keywords and not isinstance(x, numbers.Real | None):
+                arrays.append(x)
+                others[name] = stand_in(name, x)
+        return arrays, others
+
     def _prepare(self, key: list[Any], rest: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Prepared:
-        recipe, results = self._recipe(arguments, options)
-        gpu, inputs = device_of(self._names, recipe.views), arguments[: self._arrays]
-        run = _runner(recipe, self._arrays, results, gpu)
-        if self._check:
-            run = functools.partial(_checking, self._check, run)
+        recipe, results, inputs, names = self._recipe(arguments, options)
+        gpu = device_of(names, recipe.views)
+        run = _checked(recipe, _runner(recipe, len(inputs), results, gpu))
         if any(getattr(x, "requires_grad", False) for x in inputs):
             run = functools.partial(_without_gradients, run)
         if gpu is None:
             return run, []
         guess: list[Guess] = []
-        if all(view.library == "torch" and view.pointer % 16 == 0 for view in recipe.views[: self._arrays] if view):
+        if all(view.library == "torch" and view.pointer % 16 == 0 for view in recipe.views[: len(inputs)] if view):
             guess.append((*_guards(inputs), rest, run))
         if len(self._prepared) >= MAX_REMEMBERED:
             self._prepared.clear()
@@ -148,36 +119,50 @@ class Operation:
 
     def plan(self, *arguments: Any, machine: Any = "h100", schedule: Any = None, **options: Any) -> Plan:
         """The plan of the op's main kernel for these arguments, which may be `rd.spec`s."""
-        kernel, given, constants = self._recipe(arguments, options, machine)[0].launches[-1]
+        kernel, given, constants = self._recipe(arguments, options, machine)[0].main
         return kernel.compile(*given, **constants | {"machine": machine} | ({"schedule": schedule} if schedule else {}))
 
-    def run(self, *arguments: Any, machine: Any, port: str | None = None, **options: Any) -> Any:
+    def run(self, *arguments: Any, machine: Any, port: str | None = None, schedule: Any = None, **options: Any) -> Any:
         """The op's results for arrays on the CPU, from its C for a machine such as "virgo", through a port."""
-        recipe, results = self._recipe(arguments, options, machine)
-        if not recipe.machine.works_in_scratchpad or device_of(self._names, recipe.views) is not None:
+        recipe, results, inputs, names = self._recipe(arguments, options, machine)
+        if not recipe.machine.works_in_scratchpad or device_of(names, recipe.views) is not None:
             raise ValueError("run takes arrays on the CPU, and a machine that compiles to C; for Hopper, call the op")
-        inputs = self.__signature__.bind(*arguments, **options)
-        inputs.apply_defaults()
+
+        if schedule:
+            recipe.main[2]["schedule"] = schedule
 
         def through_port(kernel: Kernel, *given: Any, **constants: Any) -> None:
             cast(CPlan, kernel.compile(*given, machine=recipe.machine, **constants)).run(*given, port=port)
 
-        if self._check:
-            self._check(inputs.args[: self._arrays])
-        return _on_cpu(recipe, self._arrays, results, through_port)(inputs.args[: self._arrays], [])
+        return _checked(recipe, _on_cpu(recipe, len(inputs), results, through_port))(inputs, [])
 
-    def _recipe(self, arguments: Sequence[Any], options: dict[str, Any], machine: Any = "h100") -> tuple[Recipe, Any]:
-        bound, views = self.__signature__.bind(*arguments, **options), list[Any]()
-        bound.apply_defaults()
-        for name, x in zip(self._names, bound.args):
-            if isinstance(view := describe(name, x), View):
-                views.append(replace(view))
-            elif x is self.__signature__.parameters[name].default:
-                views.append(None)
-            else:
+    def _recipe(
+        self, arguments: Sequence[Any], options: dict[str, Any], machine: Any = "h100"
+    ) -> tuple[Recipe, Any, list[Any], list[str]]:
+        """With the views of its results, and the input arrays and their names."""
+        bound, views, names = self.__signature__.bind(*arguments, **options), list[Any](), list[str]()
+
+        def viewed(name: str, x: Any) -> View | None:
+            absent = x is None and self.__signature__.parameters[name].default is None
+            if not isinstance(view := describe(name, x), View) and not absent:
                 raise TypeError(f"{name} must be an array, not {type(x).__name__}")
+            names.append(name if name not in names else f"{name}[{len(names) - names.index(name)}]")
+            views.append(replace(view) if isinstance(view, View) else None)
+            return cast(View, views[-1])
+
+        bound.apply_defaults()
+        given = list(map(viewed, self._names, bound.args))
+        arrays, keywords = self._arrays_among({name: options[name] for name in options if name in bound.kwargs}, viewed)
+        for name, x in keywords.items():
+            kinds = get_args(self._function.__annotations__[name])
+            if name in self._keywords and not isinstance(
+                x, tuple if ... in kinds else View | numbers.Real | None if float in kinds else View | None
+            ):
+                wanted = "a tuple of arrays" if ... in kinds else "an array" + " or a number" * (float in kinds)
+                raise TypeError(f"{name} must be {wanted}, not {type(options[name]).__name__}")
         recipe = Recipe(views, machines.machine(machine))
-        return recipe, self._function(recipe, *views, *bound.args[self._arrays :], **bound.kwargs)
+        results = self._function(recipe, *given, *bound.args[self._arrays :], **keywords)
+        return recipe, results, [*bound.args[: self._arrays], *arrays], names
 
 
 def _guards(inputs: Sequence[Any]) -> tuple[Callable[..., bool], Callable[[Any], int]]:
@@ -192,9 +177,15 @@ def _guards(inputs: Sequence[Any]) -> tuple[Callable[..., bool], Callable[[Any],
     )
 
 
-def _checking(check: Check, run: Run, inputs: Sequence[Any], pointers: list[int]) -> Any:
-    check(inputs)
-    return run(inputs, pointers)
+def _checked(recipe: Recipe, run: Run) -> Run:
+    """Contents differ from call to call, so each call reads them; but nothing can be read while a graph is captured."""
+
+    def checking(inputs: Sequence[Any], pointers: list[int]) -> Any:
+        for check, places in () if is_capturing(inputs[0]) else recipe.checks:
+            check(*[inputs[place] for place in places])
+        return run(inputs, pointers)
+
+    return checking if recipe.checks else run
 
 
 def _without_gradients(run: Run, inputs: Sequence[Any], pointers: list[int]) -> Any:
@@ -217,6 +208,11 @@ def _on_cpu(recipe: Recipe, count: int, results: Any, call: Callable[..., None])
     def run(inputs: Sequence[Any], pointers: list[int]) -> Any:
         made = [*inputs, *(allocate() for allocate in allocators)]
         arrays = dict(zip(recipe.views, made))
+        for view, base in recipe.bases.items():
+            strides = [step * view.dtype.itemsize for step in view.strides]
+            arrays[view] = np.lib.stride_tricks.as_strided(
+                np.asarray(as_numpy(arrays[base])).view(f"u{view.dtype.itemsize}"), view.shape, strides
+            ).view(view.dtype)
         for kernel, given, constants in recipe.launches:
             call(kernel, *(arrays[x] if isinstance(x, View) else x for x in given), **constants)
         return returned(made)
@@ -235,7 +231,7 @@ def _runner(recipe: Recipe, count: int, results: Any, gpu: int | None) -> Run:
         ]
         launcher = kernel.compile(*given, **constants)._launcher(described, gpu)
         launcher.set_scalars(given)
-        launcher.take_pointers_from([views.index(x) if isinstance(x, View) else -1 for x in given])
+        launcher.take_pointers_from([views.index(recipe.bases.get(x, x)) if isinstance(x, View) else -1 for x in given])
         launches.append(launcher.launch)
     address = sys.modules["torch"].Tensor.data_ptr if like.library == "torch" else operator.attrgetter("data.ptr")
 
@@ -254,5 +250,5 @@ def _runner(recipe: Recipe, count: int, results: Any, gpu: int | None) -> Run:
     return run
 
 
-def operation(arrays: int, check: Check | None = None) -> Callable[[Callable[..., Any]], Operation]:
-    return lambda function: Operation(function, arrays, check)
+def operation(arrays: int) -> Callable[[Callable[..., Any]], Operation]:
+    return lambda function: Operation(function, arrays)

@@ -76,7 +76,7 @@ def lower(traced: Program, wanted: Schedule, machine: Machine, history: dict[str
         except (OverBudget, NoSuchChannel) as error:
             misfits.append(error)
             continue
-        program.notes[:0] = notes
+        program.notes[:0], program.slow_paths[:0] = notes, simple.slow_paths
         run(FINISHING, program, schedule, machine)
         return program, schedule
     raise next((error for error in reversed(misfits) if isinstance(error, OverBudget)), misfits[0])

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.edit import carried
 from raddle.ir.ops import KINDS, VIEWS
+from raddle.ir.types import MAX_SIZE
 
 
 def nesting(block: Block, around: tuple[Op, ...] = ()) -> Iterator[tuple[Op, tuple[Op, ...]]]:
@@ -160,6 +161,20 @@ def never_negative(value: Value, program: Program) -> bool:
     return holds(value)
 
 
+def may_wrap(loop: Op, program: Program) -> bool:
+    """Whether the step that takes its index beyond the end might pass 32 bits."""
+    step, sizes = loop.attrs["step"], {size for array in program.arrays for size in array.sizes}
+
+    def is_safe(stop: Value) -> bool:
+        if stop.literal is not None:
+            return abs(int(stop.literal) + step) < 2**31
+        if stop.kind == "minimum" and step > 0:
+            return any(map(is_safe, stop.source.args))
+        return stop in sizes and step <= 2**31 - MAX_SIZE
+
+    return abs(step) > 1 and not is_safe(loop.args[1])
+
+
 def advance(value: Value, loop: Op) -> int | None:
     """How much this integer scalar grows with each step of the loop, if by a constant."""
     inside = {defined for op in loop.walk() for defined in op.defined()}
@@ -185,14 +200,12 @@ def advance(value: Value, loop: Op) -> int | None:
 
 
 def clipping_obstacle(op: Op, program: Program) -> str | None:
-    """Why the copy engine cannot end this load or store at its `stop`, if it has one. That takes it two more axes."""
+    """Why the copy engine cannot end this load or store at its `stop`, if it has one."""
     window = op.attrs["window"]
     if not window.clipped:
         return None
-    if len(window.clipped) > 1 or len(window.moving_axes(op)) > 3 or window.array.storage().inner in window.clipped:
-        return (
-            "the copy engine clips at one `stop`, with up to 3 axes not indexed by 0, and not along the contiguous one"
-        )
+    if len(window.clipped) > 1 or window.array.storage().inner in window.clipped:
+        return "the copy engine clips at one `stop`, and not along the contiguous axis"
     if not never_negative(window.starts(op)[window.clipped[0]], program):
         return "a span with a `stop` may start below 0; write max(start, 0) where the start comes from"
     return None

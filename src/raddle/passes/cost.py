@@ -23,8 +23,10 @@ def cycles(op: Op, machine: Machine) -> float:
     if op.blocks:
         return max(sum(cycles(inner, machine) for inner in block.ops) for block in op.blocks)
     if unit == "matrix":
-        return _padded(op.result) * op.args[0].shape[1] / machine.multiply_adds_per_cycle
-    if unit in ("vector", "special") or op.kind in ("read", "write", "load", "store"):
+        return (
+            _padded(op.result) * op.args[0].shape[1] * op.args[0].dtype.itemsize / 2 / machine.multiply_adds_per_cycle
+        )
+    if unit in ("vector", "special") or op.kind in ("read", "write", "load", "gather", "store"):
         elements = max(map(_padded, (*op.args, *op.results)))
         return elements / (machine.special_lanes if unit == "special" else machine.vector_lanes)
     return 0
@@ -109,7 +111,7 @@ def item_cycles(body: Block, machine: Machine) -> float:
 def registers_of(value: Value) -> int:
     if not isinstance(value.place, Registers):
         return 0
-    per_register = 32 if value.dtype == boolean else 2 if value.dtype in HALVES else 1
+    per_register = 32 if value.dtype == boolean else 4 if value.place.packed else 2 if value.dtype in HALVES else 1
     return cdiv(math.prod(value.place.counts(value.shape)), per_register)
 
 

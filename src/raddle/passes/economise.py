@@ -93,13 +93,13 @@ def _defer_sum(body: Block, reduction: Op) -> None:
 
 
 def _fuse_multiply_adds(body: Block) -> None:
-    """The CUDA compiler may fuse the small product of `s * c - top * c`, and none across the wait before a read."""
+    """The CUDA compiler may fuse the small product of `s * c - top * c`, and none across a wait."""
     uses = users(body)
     for op, build in rebuild(body):
         if op.kind in ("add", "sub") and op.result.dtype == float32:
             for product, rest in sorted((op.args, op.args[::-1]), key=lambda pair: -pair[0].size):
                 alone = product.kind == "mul" and len(uses[product]) == 1 and product.size == op.result.size
-                if alone and (rest.size < product.size or is_read(rest)):
+                if alone and (rest.size < product.size or is_read(rest) or rest.kind == "dot"):
                     large, small = factors = sorted(product.source.args, key=lambda value: -value.size)
                     if op.kind == "add":
                         op.args = [*factors, rest]

@@ -25,6 +25,7 @@ from raddle.passes.analysis import index_tiles
 from raddle.passes.schedule import Schedule
 
 _ROOTS = (*REDUCTIONS, "cumsum", "dot")  # they can only end a statement
+_DEEPEST = 64  # ops in a chain, in one statement
 
 
 def fuse(program: Program, schedule: Schedule, machine: Machine) -> None:
@@ -52,8 +53,9 @@ class _Fuser:
         self.blocks = {op: block for block in body.blocks() for op in block.ops}
         self.homes: dict[Value, Value] = {}
         self.copies: ChainMap[tuple[Value, int | None], Value] = ChainMap()
+        self.depths: dict[Value, int] = {}
         self.changing: set[Value] = set()  # homes that only their own role may read
-        self.multiplied: dict[Value, int | None] = {}  # the homes that products use, each with its half
+        self.multiplied: dict[Value, int | None] = {}  # the homes that the matrix unit uses, each with its half
         self.build = Builder([], program.position)
         for op in body.walk():
             for same, sources in carried(op):
@@ -95,8 +97,6 @@ class _Fuser:
             del pending[target]
         elif self.is_kept(op):
             self.homes[value] = self.stash(self.tree(value, role))
-        if op.kind == "dot":
-            self.multiplied.setdefault(self.homes.get(value) or self.homes[_first_term(value)], None)
 
     def readers(self, value: Value) -> Iterator[tuple[Op, Value]]:
         """Each with the view of the value that it takes."""
@@ -105,6 +105,9 @@ class _Fuser:
 
     def is_kept(self, op: Op) -> bool:
         """Or else the one statement that uses it makes it."""
+        self.depths[op.result] = 1 + max((self.depths.get(x, 0) for x in op.args if x not in self.homes), default=0)
+        if self.depths[op.result] > _DEEPEST:
+            return True
         if _is_view(op) or op.result in self.cheap:
             return False
         readers, block, role = list(self.readers(op.result)), self.blocks[op], op.role or self.math
@@ -219,7 +222,12 @@ class _Fuser:
         return result
 
     def read(self, home: Value, role: Role) -> Value:
-        return self.streamed("read", [home], home, role)
+        return self.streamed("read", [self.used(home, role)], home, role)
+
+    def used(self, home: Value, role: Role | None) -> Value:
+        if role and role.solo:
+            self.multiplied.setdefault(home, None)
+        return home
 
     def zeros(self, like: Value, role: Role) -> Value:
         return self.streamed("broadcast", [literal(0, like.dtype)], like, role)
@@ -227,11 +235,13 @@ class _Fuser:
     def stash(self, tile: Value) -> Value:
         layout = self.layout(tile, flipped=len(tile.shape) == 2 and tile.shape[1] == 1)
         self.build.role = tile.role
-        return self.build.op("stash", [tile], [Value(tile.dtype, tile.shape, tile.name, layout)]).result
+        return self.build.op(
+            "stash", [tile], [self.used(Value(tile.dtype, tile.shape, tile.name, layout), tile.role)]
+        ).result
 
     def write(self, home: Value, tile: Value) -> None:
         self.build.role = tile.role
-        self.build.op("write", [home, tile])
+        self.build.op("write", [self.used(home, tile.role), tile])
 
 
 def _first_term(product: Value) -> Value:

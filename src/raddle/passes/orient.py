@@ -10,6 +10,7 @@ a sum within warps into one across them.
 from raddle.ir.core import Op, Program, Value
 from raddle.ir.edit import carried
 from raddle.ir.ops import REDUCTIONS
+from raddle.ir.types import QUARTERS
 from raddle.machines import Machine
 from raddle.passes.analysis import nesting, viewed
 from raddle.passes.cost import TYPICAL_TRIPS
@@ -35,7 +36,7 @@ def orient(program: Program, schedule: Schedule, machine: Machine) -> None:
         return 0 if tile.kind == "load" else tile.size * TYPICAL_TRIPS ** depths[tile.source]
 
     def gains(products: list[Op]) -> bool:
-        whole = all(op.result.shape[1] % 64 == 0 for op in products)
+        whole = all(op.result.shape[1] % 64 == 0 and op.args[0].dtype not in QUARTERS for op in products)
         return whole and sum(staged(op.args[1]) - staged(op.args[0]) for op in products) > 0
 
     for op in program.find("dot") if schedule.transpose is not False else ():

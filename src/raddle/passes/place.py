@@ -17,13 +17,14 @@ from raddle.ir.core import Block, Op, Program, Role, Value
 from raddle.ir.edit import rebuild, remove_dead, substitute, users
 from raddle.ir.layouts import STAGED_COLUMNS, WARP_ROWS, Registers, Scratch, Spread
 from raddle.ir.ops import KINDS, REDUCTIONS, VIEWS
-from raddle.ir.types import HALVES, cdiv, float32, round_up
+from raddle.ir.types import FLOATS, HALVES, QUARTERS, cdiv, float32, round_up
 from raddle.machines import Machine
 from raddle.passes.analysis import clipping_obstacle, copy_engine_obstacle, never_negative, viewed
 from raddle.passes.cross import uses_by
 from raddle.passes.schedule import Schedule
 
 DEPTH_STEP = 16  # the matrix unit contracts this many elements at a time
+_WORTH_TURNING = 8192  # elements
 
 
 def place(program: Program, schedule: Schedule, machine: Machine) -> None:
@@ -31,9 +32,11 @@ def place(program: Program, schedule: Schedule, machine: Machine) -> None:
     _cross_memories(body)
     axes = _Axes()
     axes.connect(body)
+    axes.turn_stores(body)
     axes.assign(body)
     _reduce_across_warps(body)
     _scan_within_warps(body)
+    _pack_operands(body)
     _share_stashes(body)
     _hoist_stashes(body)
     _stash_at_once(body)
@@ -80,6 +83,8 @@ def _cross_memories(block: Block) -> None:
                     op.args[i] = build.value("pad", [in_registers(build, op.args[i])], op.args[i].dtype, shape)
             if not _in_scratchpad(op.args[1 - op.left]):
                 op.args[1 - op.left] = _stash(build, op.args[1 - op.left])
+            if op.args[0].dtype in QUARTERS and viewed(op.args[0]).kind == "stash":  # it may lie either way
+                op.args[0] = _read(build, op.args[0])
             op.args[2:] = [in_registers(build, onto) for onto in op.args[2:]]
         elif op.kind == "slice":  # its elements change threads
             whole = op.args[0] if _in_scratchpad(op.args[0]) else _stash(build, op.args[0])
@@ -147,13 +152,30 @@ class _Axes:
             elif op.kind == "dot":
                 self.tie(self.accumulators[op.role], op.result, bool(op.left))
                 op.args[2:] = [self.fit(build, onto, op.result) for onto in op.args[2:]]
-                if not _in_scratchpad(op.args[op.left]) and not self.tie(op.args[op.left], op.result):
-                    op.args[op.left] = _stash(build, op.args[op.left])
+                if not _in_scratchpad(left := op.args[op.left]) and not self.tie(left, op.result):
+                    op.args[op.left] = (
+                        self.fit(build, left, op.result) if left.dtype in QUARTERS else _stash(build, left)
+                    )
             elif KINDS[op.kind].meaning and not _in_scratchpad(op.result):
                 if op.kind == "invert_blocks":
                     self.tie(self.accumulators[op.role], op.result)
                 op.args = [self.fit(build, arg, op.result, _turns(op)) for arg in op.args]
             block.ops.append(op)
+
+    def turn_stores(self, body: Block) -> None:
+        """A tile that is loaded along one axis and stored along the other goes by way of the scratchpad."""
+        loaded = defaultdict(set)
+        for op in body.walk():
+            if op.kind == "load" and min((1, 1, *op.result.shape)[-2:]) > 1 and not _in_scratchpad(op.result):
+                root, flipped = self.find(op.result)
+                loaded[root, op.result.size].add(flipped ^ bool(_lies_by_columns(op)))
+        for op, build in rebuild(body):
+            if op.kind == "store" and op.args[0].size >= _WORTH_TURNING:
+                root, flipped = self.find(tile := op.args[0])
+                opposite = loaded[root, tile.size] == {not flipped ^ bool(_lies_by_columns(op))}
+                if opposite and root not in self.accumulators.values():
+                    op.args[0] = _read(build, _stash(build, tile))
+            build.ops.append(op)
 
     def assign(self, body: Block) -> None:
         members: defaultdict[Value, list[Value]] = defaultdict(list)
@@ -249,6 +271,15 @@ def _scan_within_warps(body: Block) -> None:
         build.ops.append(op)
 
 
+def _pack_operands(body: Block) -> None:
+    for op, build in rebuild(body):
+        if op.kind == "dot" and (left := op.args[0]).dtype in QUARTERS and not _in_scratchpad(left):
+            packed = Value(left.dtype, left.shape, left.name, replace(left.registers, packed=True))
+            floats = left.kind == "convert" and left.source.args[0].dtype in FLOATS
+            op.args[0] = build.op("pack", left.source.args if floats else [left], [packed]).result
+        build.ops.append(op)
+
+
 def _share_stashes(body: Block) -> None:
     """A block stashes a tile once, for it and its transposes."""
     replaced: dict[Value, Value] = {}
@@ -273,7 +304,7 @@ def _hoist_stashes(body: Block) -> None:
         if op.kind == "for":
             inside = {value for inner in op.walk() for value in inner.defined()}
             for inner in list(op.body.ops):
-                free = inner.kind in (*VIEWS, "pad", "stash") and inside.isdisjoint(inner.args)
+                free = inner.kind in (*VIEWS, "pad", "pack", "stash") and inside.isdisjoint(inner.args)
                 if free and inner.result.shape and not _in_scratchpad(inner.args[0]):
                     op.body.ops.remove(inner)
                     build.ops.append(inner)

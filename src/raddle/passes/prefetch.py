@@ -11,7 +11,7 @@ from raddle.ir.build import Builder
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.edit import remove_dead
 from raddle.ir.ops import KINDS, VIEWS
-from raddle.ir.types import cdiv
+from raddle.ir.types import HALVES, cdiv
 from raddle.machines import Machine
 from raddle.passes.analysis import dependents, in_loops
 from raddle.passes.place import DEPTH_STEP
@@ -25,7 +25,7 @@ def prefetch(program: Program, schedule: Schedule, machine: Machine) -> None:
     found = False
     for block in program.body.blocks():
         late = dependents(block, [*block.params[1:], *(op.result for op in block.ops if op.kind == "dot")])
-        for op in [op for op in block.ops if op.kind == "dot" and op in looped]:
+        for op in [op for op in block.ops if op.kind == "dot" and op in looped and op.args[0].dtype in HALVES]:
             leaves = _leaves(block, op.args[op.left], 1 - op.left)
             fetched = [leaf for leaf in leaves if leaf.in_scratchpad and leaf is not op.args[op.left]]
             if schedule.prefetch is not False and fetched and late.isdisjoint(set(leaves) - set(fetched)):

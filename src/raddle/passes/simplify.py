@@ -16,7 +16,7 @@ from raddle.ir.build import Builder, folded
 from raddle.ir.core import Block, Op, Program, Value, literal
 from raddle.ir.edit import add_carried, carried, clone, rebuild, remove_dead, substitute, users
 from raddle.ir.ops import KINDS
-from raddle.ir.types import HALVES, float32, int32
+from raddle.ir.types import HALVES, QUARTERS, float16, float32, int32
 from raddle.machines import Machine
 from raddle.passes.analysis import computed_by_math, is_zero
 from raddle.passes.schedule import Schedule
@@ -26,9 +26,11 @@ _NEUTRAL = {"add": 0, "sub": 0, "floordiv": 1}
 
 def simplify(program: Program, schedule: Schedule, machine: Machine) -> None:
     remove_dead(program.body)
+    for op in (op for op in program.find("gather") if op.attrs["array"] in program.written):
+        raise CompileError("an array that the kernel writes cannot be indexed by a tile; use rd.span", op.position)
     _one_work_loop(program)
     _expand_thin_products(program.body)
-    _widen_operands(program.body, machine)
+    _widen_operands(program, machine)
     _carry_addresses(program)
     _share_common(program)
     _accumulate(program.body, machine)
@@ -37,15 +39,38 @@ def simplify(program: Program, schedule: Schedule, machine: Machine) -> None:
             raise CompileError("a tile has at most two axes; index the others with integers", op.position)
 
 
-def _widen_operands(body: Block, machine: Machine) -> None:
+def _widen_operands(program: Program, machine: Machine) -> None:
     """That changes no result."""
-    for op, build in rebuild(body):
-        if op.kind == "dot" and op.args[0].dtype.name not in machine.operand_types:
-            if "float32" not in machine.operand_types:
+    for op, build in rebuild(program.body):
+        if op.kind == "dot":
+            dtype = op.args[0].dtype
+            taken = [x for x in (dtype, *[float16] * (dtype in QUARTERS), float32) if x.name in machine.operand_types]
+            taken[:0] = [dtype] * (dtype in QUARTERS and machine.multiplies_fp8)
+            if not taken:
                 types = " and ".join(machine.operand_types)
                 raise CompileError(f"@ compiles for {types}; convert the operands with .astype", op.position)
-            op.args = [build.convert(arg, float32) for arg in op.args]
+            if taken[0] in QUARTERS and (obstacle := _narrow_obstacle(op, program)):
+                program.slow_paths.append(f"{op.position}: a product of 8-bit floats is done in 16 bits: {obstacle}")
+                del taken[0]
+            op.args = [build.convert(arg, taken[0]) for arg in op.args]
         build.ops.append(op)
+
+
+def _narrow_obstacle(product: Op, program: Program) -> str | None:
+    """The matrix unit cannot transpose operands of 8 bits."""
+    if product.args[0].shape[1] % 32:
+        return "the axis that it sums over is no multiple of 32"
+    for side, tile in enumerate(product.args):
+        along_rows = side == 0
+        while tile.kind == "transpose":
+            tile, along_rows = tile.source.args[0], not along_rows
+        window = tile.source.attrs["window"] if tile.kind == "load" else None
+        if window is None or window.array in program.written:
+            if side:
+                return "its right operand does not come straight from an array that is only read"
+        elif (window.array.storage().inner == window.axes[0]) == along_rows:
+            return f"the axis that it sums over is not the contiguous one of {window.array.name}"
+    return None
 
 
 def _one_work_loop(program: Program) -> None:
@@ -187,6 +212,7 @@ def _accumulate(body: Block, machine: Machine) -> None:
         for index, op in enumerate(block.ops):
             for product, other in (op.args[::-1], op.args) if op.kind == "add" else ():
                 alone = product.kind == "dot" and len(uses[product]) == 1 and len(product.source.args) == 2
+                alone = alone and product.source.args[0].dtype not in QUARTERS  # the unit keeps few bits of such sums
                 fits = alone and product.source in block.ops and product.shape == other.shape
                 fits = fits and (not machine.works_in_scratchpad or stays_with_the_unit(other, block, op.result))
                 if fits and _pinned_alike(product.source, op):

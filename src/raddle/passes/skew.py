@@ -90,7 +90,7 @@ def _constraints(body: Block) -> dict[Op, set[Op]]:
                 readers[value].append(op)
     written = {inner.args[0] for inner in body.walk() if inner.kind == "write"}
     together = [readers[home] for home in written]
-    together += [[*readers[x], *[y.source] * (y.op in later)] for x, y in zip(body.params[1:], body.yields)]
+    together += [[*readers[x], *([y.op] if y.op in later else [])] for x, y in zip(body.params[1:], body.yields)]
     together.append(
         [op for op in body.ops if any(x.kind in ("store", "barrier") or "ordered" in x.attrs for x in op.walk())]
     )

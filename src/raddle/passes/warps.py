@@ -22,7 +22,7 @@ MOST_WARPS = 32
 _FEWEST, _MOST, _STEP = 24, 248, 8  # registers that the compiler gives a thread by setmaxnreg
 _UNLIMITED = 255
 _FETCHING = (40, 32, _FEWEST)  # what the group of the minor roles can do with, best first
-_COPYING = 56  # what ordinary loads from many arrays may need
+_COPYING = 56  # what ordinary loads, or many arrays, may need
 _FAVOUR = 32
 
 
@@ -133,3 +133,4 @@ def register_splits(program: Program, pinned: Mapping[str, int]) -> Iterator[dic
     copying = [_COPYING] if any(role.minor and not role.solo for role in program.roles) else []
     yield from (register_shares(program, pinned, fetching) for fetching in (first, *copying, *leaner))
     yield from (register_shares(program, pinned, first, role) for role in math if len(math) > 1)
+    yield register_shares(program, pinned, _COPYING)

@@ -13,9 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from raddle.ir.core import Storage
-from raddle.ir.types import Data, DType, Shape, as_dtype, boolean, float32, int32
-
-MAX_SIZE = 2**31 - 2**20  # along one axis, so that a 32-bit index can step past the end
+from raddle.ir.types import MAX_SIZE, Data, DType, Shape, as_dtype, boolean, float32, int32
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,6 +177,12 @@ def is_capturing(x: Any) -> bool:
     if (library := _library_of(type(x))) == "torch":
         return bool(x.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing())
     return library == "cupy" and bool(sys.modules["cupy"].cuda.get_current_stream().is_capturing())
+
+
+def on_host(x: Any) -> Any:
+    """A numpy array, for which it may wait."""
+    library = _library_of(type(x))
+    return as_numpy(x.cpu()) if library == "torch" else x.get() if library == "cupy" else x
 
 
 def as_numpy(x: Any) -> Any:

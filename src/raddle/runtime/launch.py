@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from cuda.bindings import driver
 from raddle.emit.parameters import FAR, Box, Source
 from raddle.errors import DeviceError
 from raddle.ir.core import Program
-from raddle.ir.types import DType, boolean, float32, int32, round_up
+from raddle.ir.types import MAX_SIZE, DType, boolean, float32, int32, round_up
 from raddle.runtime.arguments import View, describe
 from raddle.runtime.device import Device, checked
 
@@ -54,7 +55,9 @@ class Launcher:
         with device.current():
             for parameter, address in zip(source.parameters, addresses):
                 argument, word = described[parameter.argument], ctypes.c_int64.from_address(address)
-                if parameter.box:
+                if parameter.box and parameter.kind == "units":
+                    word.value = _folding(parameter.box, argument)[0][parameter.axis]
+                elif parameter.box:
                     _encode(address, parameter.box, argument, device)
                     if 0 not in argument.shape:
                         self.moves.append((parameter.argument, word))
@@ -130,12 +133,27 @@ def _host_flags(device: Device, source: Source) -> int:
         return device.flags[source.text]
 
 
+def _folding(box: Box, view: View) -> tuple[dict[int, int], int, int]:
+    """The folded axes' strides in units, a unit's bytes, and the number of units."""
+    strides = {axis: view.steps().get(axis, 0) * view.dtype.itemsize for axis in box.folded}
+    unit = math.gcd(*strides.values()) or 16
+    count = 1 + sum((view.shape[axis] - 1) * stride // unit for axis, stride in strides.items())
+    if count > MAX_SIZE:
+        raise ValueError(
+            f"to be clipped at a `stop`, an array with strides {view.strides} may span {MAX_SIZE * unit:,} bytes"
+        )
+    return {axis: stride // unit for axis, stride in strides.items()}, unit, count
+
+
 def _encode(address: int, box: Box, view: View, device: Device) -> None:
     """Writes a tensor map of a stand-in. A launch sets its first word, the address: a call of the driver costs more."""
     size, steps, empty = view.dtype.itemsize, view.steps(), 0 in view.shape
     sizes = [1 if empty else view.shape[axis] for axis in box.axes]
     strides = [steps[axis] * size if axis in steps else 16 for axis in box.axes]
     extents = list(box.extents)
+    if box.folded:
+        _, unit, count = _folding(box, view)
+        sizes, strides, extents = [*sizes, count], [*strides, unit], [*extents, 1]
     if box.clipped is not None:
         at = box.axes.index(box.clipped)
         sizes, extents = [*sizes, FAR + 1, sizes[at] + 1], [*extents, 1, 1]

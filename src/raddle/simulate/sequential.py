@@ -70,6 +70,8 @@ class Interpreter:
         match op.kind:
             case "load":
                 return [self.load(op)]
+            case "gather":
+                return [evaluate(op, [self.arguments[op.attrs["array"].index], *args])]
             case "store":
                 self.store(op, args[0])()
             case "copy" | "write":

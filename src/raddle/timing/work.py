@@ -10,7 +10,17 @@ from raddle.ir.types import HALVES, cdiv
 from raddle.machines import Machine
 
 # What ptxas makes of one element, where that is not one instruction; and then of one whole op.
-_PER_ELEMENT = {"div": 6, "exp": 2, "log": 2, "log1p": 20, "tanh": 14, "sigmoid": 9, "floordiv": 24, "mod": 26}
+_PER_ELEMENT = {
+    "pack": 1.25,
+    "div": 6,
+    "exp": 2,
+    "log": 2,
+    "log1p": 20,
+    "tanh": 14,
+    "sigmoid": 9,
+    "floordiv": 24,
+    "mod": 26,
+}
 _PER_OP = {"reserve": 4, "receive": 4, "acquire": 3, "wait": 3, "publish": 3, "release": 4, "fence": 12, "hold": 4}
 _SPECIAL_TWICE = ("tanh", "sigmoid")
 _SCHEDULERS = 4
@@ -32,7 +42,8 @@ def demands(op: Op, role: Role, machine: Machine) -> Counter[str]:
     elements = max(map(_elements, (*op.args, *op.results)), default=1)
     needs: dict[str, float] = {"instructions": _PER_OP.get(op.kind, unit != "none")}
     if op.kind == "issue":
-        strips, steps = op.result.registers.counts(op.result.shape)[0] // 2, op.args[0].shape[1] // 16
+        strips = op.result.registers.counts(op.result.shape)[0] // 2
+        steps = op.args[0].shape[1] * op.args[0].dtype.itemsize // 32
         columns, left = op.result.shape[1 - op.left], 64 * op.args[op.left].in_scratchpad
         needs["matrix unit"] = strips * steps * 64 * columns * 16 / machine.multiply_adds_per_cycle
         needs["scratchpad"] = strips * steps * (columns + left) * 32 / machine.scratchpad_bytes_per_cycle
@@ -50,6 +61,8 @@ def demands(op: Op, role: Role, machine: Machine) -> Counter[str]:
             needs["instructions"] = 12 * len(tile.scratch.pieces()) if role.solo else 12 * tile.size / 32 / role.warps
         else:
             needs["instructions"] = 12 + elements * (1 if "staging" in op.attrs else 2)
+    elif op.kind == "gather":
+        needs["instructions"] = _CHAIN + 3 * len(op.args) * elements
     elif op.kind in ("read", "write"):
         tile = op.result if op.kind == "read" else op.args[1]
         needs["scratchpad"] = _bytes(tile) / groups / machine.scratchpad_bytes_per_cycle

@@ -70,8 +70,8 @@ class Search:
         from rich.console import Console  # here, to keep it out of `import raddle`
         from rich.progress import Progress
 
-        self.kernel, self.gpu = kernel, hopper()
-        self.arguments, constants = kernel._bind(arguments, constants)
+        self.kernel, self.arguments, constants = kernel._flat(arguments, constants)
+        self.gpu = hopper()
         self.default = self._candidate(constants)
         self.written = [array.index for array in self.default.plan._traced.written]
         views = [describe("an argument", x) for x in self.arguments]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from raddle.emit.c.roles import RoleWriter
 from raddle.emit.c.writer import Writer, c_type
-from raddle.emit.text import c_name
+from raddle.emit.text import Text, c_name
 from raddle.errors import CompileError
 from raddle.ir.core import Block, Op, Program, Role
 from raddle.ir.types import round_up
@@ -110,7 +110,8 @@ def _header(w: Writer, prefix: str, functions: list[str]) -> str:
     for x in program.buffers:
         lines.append(f"#define {upper}_OFFSET_{w.label(x)} {x.offset}  // {x.slots} x {x.slot_bytes} bytes")
     lines.append("// The index of each array, which is its place among the arguments:")
-    lines += [f"#define {upper}_ARRAY_{w.fresh(array.name)} {array.index}" for array in program.arrays]
+    names = Text()  # of their own, so that they do not change with the code
+    lines += [f"#define {upper}_ARRAY_{names.fresh(array.name)} {array.index}" for array in program.arrays]
     lines += [
         "",
         "// Set the scalars, then prepare it. The work items from `first` up to `end` run; narrow them if you like.",

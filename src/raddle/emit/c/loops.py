@@ -107,6 +107,8 @@ class _Vectors:
                 access = Access(self.w, op)
                 lanes = access.lanes(place)
                 return decoded(f"gather({lanes})" if lanes else f"spread({access.load(place)})", dtype)
+            case "gather":
+                return decoded(self.gathered(op, [self(arg, place) for arg in op.args]), dtype)
             case "arange":
                 return f"spread({place[0].text})" + " + lane_numbers()" * place[0].rising
             case "broadcast":
@@ -121,6 +123,14 @@ class _Vectors:
                 moved = at._replace(text=f"{at.text} + {op.attrs['start']}")
                 return self(op.args[0], (*place[:axis], moved, *place[axis + 1 :]))
         return self.w.spelled(op, [self(arg, place) for arg in op.args])
+
+    def gathered(self, op: Op, indices: list[str]) -> str:
+        array, bits = f"arrays[{op.attrs['array'].index}]", self.w.fresh("bits")
+        holds = " && ".join(f"(uint32_t){x}[i] < (uint32_t){array}.size[{axis}]" for axis, x in enumerate(indices))
+        address = f"{array}.data" + "".join(f" + {x}[i] * {array}.stride[{axis}]" for axis, x in enumerate(indices))
+        getting = f"{bits}[i] = get({address}, {op.result.dtype.itemsize})"
+        self.w.line(f"ints {bits} = {{0}}; EACH_LANE(i, 0, LANES) if ({holds}) {getting};")
+        return bits
 
     def read(self, tile: Value, place: Place) -> str:
         address, size = _address(self.w, tile, place), tile.dtype.itemsize

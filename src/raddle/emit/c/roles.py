@@ -2,10 +2,11 @@
 
 from raddle.emit.c.loops import Access, statement, steps
 from raddle.emit.c.writer import Writer, c_type, decoded, encoded
+from raddle.emit.text import for_head
 from raddle.errors import CompileError
 from raddle.ir.core import Block, Channel, Op, Role, Value
 from raddle.ir.ops import KINDS
-from raddle.passes.analysis import is_zero
+from raddle.passes.analysis import is_zero, may_wrap
 from raddle.passes.statements import is_streamed, sunk
 
 
@@ -62,11 +63,7 @@ class RoleWriter:
         initial = op.args[len(op.args) - len(params) :]
         self.declare(params, initial)
         self.assign(params, initial)
-        if op.kind == "for":
-            index, step, (start, stop) = w.name(op.body.params[0]), op.attrs["step"], map(w.name, op.args[:2])
-            head = f"for (int {index} = {start}; {index} {'<' if step > 0 else '>'} {stop}; {index} += {step})"
-        else:
-            head = f"while ({w.name(params[0])})"
+        head = for_head(op, w.name, may_wrap(op, w.program)) if op.kind == "for" else f"while ({w.name(params[0])})"
         with w.block(head):
             self.block(op.body)
             self.assign(params, op.body.yields)

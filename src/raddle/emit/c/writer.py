@@ -19,6 +19,7 @@ _FUNCTIONS = {
     "log2": "logarithm",
     "log1p": "log_of_1_plus",
     "tanh": "hyperbolic_tangent",
+    "rough_tanh": "hyperbolic_tangent",
     "rsqrt": "inverse_root",
 }
 _SIGNS = {"and": "&", "or": "|", "xor": "^"}

@@ -1,0 +1,58 @@
+"""Checks of arguments that several ops have."""
+
+import itertools
+import math
+import numbers
+from typing import Any
+
+from raddle.ir.types import HALVES, DType, Shape, float32
+from raddle.machines import Machine
+from raddle.ops.recipe import Recipe
+from raddle.runtime.arguments import View
+
+_LARGEST_SCALE = 1e30
+
+
+def expect(name: str, x: View | None, *shapes: Shape, dtypes: tuple[DType, ...] = (float32, *HALVES)) -> View | None:
+    if x is not None and x.shape not in shapes:
+        raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, not {x.shape}")
+    if x is not None and x.dtype not in dtypes:
+        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {x.dtype}")
+    return x
+
+
+def expect_functions(**functions: Any) -> None:
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function or None, not {type(function).__name__}")
+
+
+def check_operands(machine: Machine, others: str = "", **views: View) -> None:
+    allowed = ("float32", "bfloat16", "float16") if "float32" in machine.operand_types else machine.operand_types
+    if {view.dtype.name for view in views.values()} not in ({name} for name in allowed):
+        found = ", ".join(f"{name} is {view.dtype}" for name, view in views.items())
+        raise TypeError(f"the inputs must all be {' or all '.join(allowed)}{others}, but {found}")
+
+
+def checked_scale(scale: Any, dim: int) -> float:
+    if not isinstance(scale, numbers.Real | None):
+        raise TypeError(f"scale must be a number or None, not {type(scale).__name__}")
+    if not abs(number := dim**-0.5 if scale is None else float(scale)) <= _LARGEST_SCALE:
+        raise ValueError(f"scale must be finite, and at most {_LARGEST_SCALE:g} in size, not {scale}")
+    return float(number)
+
+
+def factor(recipe: Recipe, name: str, x: View | float | None, shape: Shape) -> View | float | None:
+    """What an array of 8-bit floats is to be multiplied by."""
+    if isinstance(x, View | None):
+        return recipe.broadcast(name, x, shape, (float32,))
+    if not 0 <= x < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, not {x}")
+    return float(x)
+
+
+def check_offsets(name: str, tokens: int, offsets: Any) -> None:
+    ends = offsets.tolist()
+    if ends[0] != 0 or ends[-1] != tokens or any(a > b for a, b in itertools.pairwise(ends)):
+        shown = ends if len(ends) <= 8 else f"{len(ends)} from {ends[0]} to {ends[-1]}"
+        raise ValueError(f"{name} must rise from 0 to the {tokens} tokens and never fall, but they are {shown}")

@@ -1,0 +1,137 @@
+"""The ops as `torch.ops.raddle.*`. Importing this registers them, and so does calling one under `torch.compile`.
+
+A schema has no unions, functions or optional results. So a scale is a tensor and a number, a window is two numbers, a
+function or a type is the text that it is known by here, and a result that was not asked for is empty.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any, NamedTuple, get_args
+
+import torch
+
+from raddle import ops
+from raddle.ir.types import as_dtype
+from raddle.runtime.arguments import View
+
+_known: dict[str, Any] = {}
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _name_of(x: Any) -> str:
+    _known[name := f"{getattr(x, '__name__', x)} at {id(x):x}"] = x
+    return name
+
+
+class _Form(NamedTuple):
+    """How a parameter of an op appears in its schema, where {} is its name."""
+
+    declarations: list[str]
+    encode: Callable[[Any], list[Any]] = lambda x: [x]
+    decode: Callable[..., Any] = lambda x: x
+
+
+def _form(parameter: inspect.Parameter, alias: str) -> _Form:
+    kinds, default = get_args(parameter.annotation) or (parameter.annotation,), parameter.default
+    optional, given = "?" * (default is None), f"={default!r}" * (default is not parameter.empty)
+    if ... in kinds:
+        return _Form(["Tensor[]? {}=None"], lambda x: [list(x)], lambda x: tuple(x or ()))
+    if View in kinds and float in kinds:
+        declarations = ["Tensor? {}=None", "float? {}_number=None"]
+        return _Form(
+            declarations, lambda x: [x, None] if torch.is_tensor(x) else [None, x], lambda x, y: y if x is None else x
+        )
+    if isinstance(default, tuple):
+        return _Form(["SymInt? {}_left=None", "SymInt? {}_right=None"], list, lambda *pair: pair)
+    if kind := {View: f"Tensor{alias}", float: "float", bool: "bool", int: "int", str: "str"}.get(kinds[0]):
+        return _Form([f"{kind}{optional} {{}}{given}"])
+    return _Form(["str? {}=None"], lambda x: [None if x is None else _name_of(x)], lambda x: x and _known[x])
+
+
+def _matmul(x: Any) -> Iterator[Any]:
+    shape = (*torch.broadcast_shapes(x.a.shape[:-2], x.b.shape[:-2]), x.a.shape[-2], x.b.shape[-1])
+    yield x.a.new_empty(shape, dtype=_wide(x.a) if x.out_dtype is None else getattr(torch, as_dtype(x.out_dtype).name))
+
+
+def _attention(x: Any) -> Iterator[Any]:
+    *batch, length, heads, _ = x.q.shape
+    yield x.q.new_empty((*batch, length, heads, x.v.shape[-1]), dtype=_wide(x.q))
+    yield x.q.new_empty((*batch, heads, length) if x.return_lse else 0, dtype=torch.float32)
+
+
+def _append_to_cache(x: Any) -> Iterator[Any]:
+    yield x.lengths.new_empty(x.lengths.shape)
+
+
+def _gated_delta_rule(x: Any) -> Iterator[Any]:
+    sizes = (x.k.shape[3], x.v.shape[3])[:: -1 if x.state_v_first else 1]
+    state = (x.v.shape[0] if x.offsets is None else x.offsets.shape[0] - 1, x.v.shape[2], *sizes)
+    yield x.v.new_empty(x.v.shape)
+    yield x.v.new_empty(state if x.slots is None else 0, dtype=torch.float32)
+    yield x.v.new_empty((x.snapshots, *state) if x.snapshots else 0, dtype=torch.float32)
+
+
+def _wide(x: Any) -> Any:
+    return torch.bfloat16 if x.dtype.itemsize == 1 else x.dtype
+
+
+class _Registered:
+    def __init__(
+        self,
+        name: str,
+        fakes: Callable[[Any], Iterator[Any]],
+        results: int,
+        written: tuple[str, ...] = (),
+    ) -> None:
+        self.op, self.results = getattr(ops, name.rstrip("_")), results
+        parameters = list(inspect.signature(self.op._function).parameters.values())[1:]
+        self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self.forms = {p.name: _form(p, f"({p.name[0]}!)" * (p.name in written)) for p in parameters}
+        declared = ", ".join(text.format(name) for name, form in self.forms.items() for text in form.declarations)
+        schema = f"({declared}) -> ({', '.join(['Tensor'] * results)})"
+        custom = torch.library.custom_op(f"raddle::{name}", self.run, mutates_args=written, schema=schema)
+        custom.register_fake(lambda *given: self.packed([*fakes(SimpleNamespace(**self.decoded(given)))]))
+        self.custom = getattr(torch.ops.raddle, name).default
+
+    def decoded(self, given: tuple[Any, ...]) -> dict[str, Any]:
+        """Torch leaves out the last arguments if they have their defaults."""
+        options, rest = dict(self.defaults), list(given)
+        for name, form in self.forms.items():
+            if rest:
+                options[name] = form.decode(*[rest.pop(0) if rest else None for _ in form.declarations])
+        return options
+
+    def packed(self, results: list[Any]) -> Any:
+        return tuple(results) if self.results > 1 else results[0]
+
+    def run(self, *given: Any) -> Any:
+        options = self.decoded(given)
+        made = self.op._eagerly((), dict(options))
+        made = [*made] if isinstance(made, tuple) else [made]
+        made = [x if x is not options.get("state") else None for x in made] + [None] * (self.results - len(made))
+        return self.packed([given[0].new_empty(0, dtype=torch.float32) if x is None else x for x in made])
+
+
+_OPS = {
+    "matmul": _Registered("matmul", _matmul, 1),
+    "attention": _Registered("attention", _attention, 2),
+    "append_to_cache": _Registered("append_to_cache", _append_to_cache, 1, ("k_cache", "v_cache")),
+    "gated_delta_rule": _Registered("gated_delta_rule", _gated_delta_rule, 3),
+    "gated_delta_rule_": _Registered("gated_delta_rule_", _gated_delta_rule, 3, ("state",)),  # with slots
+}
+
+
+def call(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """What the op of this name returns, by way of its custom op."""
+    given = {**_OPS[name].defaults, **dict(zip(_OPS[name].forms, arguments)), **options}
+    if given.keys() != _OPS[name].forms.keys():
+        raise TypeError(f"{name} takes {', '.join(_OPS[name].forms)}, not {', '.join(given)}")
+    pooled = given.get("slots") is not None
+    op = _OPS[name + "_" * pooled]
+    results = op.custom(*[x for key, form in op.forms.items() for x in form.encode(given[key])])
+    if name == "attention":
+        return results if given["return_lse"] else results[0]
+    if name == "gated_delta_rule":
+        return (results[0], given["state"] if pooled else results[1], results[2])[: 2 + (given["snapshots"] > 0)]
+    return results

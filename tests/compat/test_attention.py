@@ -1,0 +1,202 @@
+import numpy as np
+import pytest
+import torch
+from softmax import exact
+from support import error
+
+from raddle.compat import flash_attn
+from raddle.compat.sdpa import scaled_dot_product_attention
+from raddle.runtime.arguments import on_host
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def where(request):
+    torch.manual_seed(0)
+    with torch.device(request.param):
+        yield request.param
+
+
+def normal(*shape):
+    return torch.randn(shape).half()
+
+
+def integers(*numbers):
+    return torch.tensor(numbers, dtype=torch.int32)
+
+
+def agrees(results, *arrays, **options):
+    options = {name: on_host(x) for name, x in options.items()}
+    out, lse = exact(*map(on_host, arrays), **options)
+    assert error(on_host(results[0]), out) < 1e-3
+    np.testing.assert_allclose(on_host(results[1]), lse, atol=5e-3)
+
+
+def test_flash_attn_func(where):
+    given, slopes = [normal(2, 70, 4, 64), *normal(2, 2, 200, 2, 64)], torch.rand(4) / 9
+    results = flash_attn.flash_attn_func(*given, 0.0, 0.2, False, (50, 3), 9.0, slopes, True, True)
+    agrees(results, *given, scale=0.2, window=(50, 3), softcap=9.0, alibi=slopes)
+    assert torch.equal(results[0], flash_attn.flash_attn_func(*given, 0, 0.2, False, [50, 3], 9, slopes, num_splits=2))
+
+
+def test_flash_attn_varlen_func(where):
+    q, (k, v), ends = normal(90, 4, 64), normal(2, 256, 2, 64), (integers(0, 30, 90), integers(0, 128, 256))
+    results = flash_attn.flash_attn_varlen_func(q, k, v, *ends, 60, 128, causal=True, return_attn_probs=True)
+    agrees(results, q, k, v, causal=True, offsets=ends[0], key_offsets=ends[1])
+    paged = [x.view(4, 64, 2, 64) for x in (k, v)]
+    out = flash_attn.flash_attn_varlen_func(
+        q, *paged, *ends, 60, 128, causal=True, block_table=integers([0, 1], [2, 3])
+    )
+    assert error(on_host(out), on_host(results[0])) < 1e-3
+
+
+@pytest.mark.parametrize("table", [None, "block_table", "page_table", "cache_batch_idx"])
+def test_flash_attn_with_kvcache(where, table):
+    q, new, caches, lengths = normal(2, 3, 4, 64), normal(2, 2, 3, 2, 64), normal(2, 2, 64, 2, 64), integers(31, 0)
+    want = caches.clone()
+    want[:, 0, 31:34], want[:, 1, :3] = new[:, 0], new[:, 1]
+    pages, options = caches, {}
+    if table:
+        size = 64 if table == "cache_batch_idx" else 32
+        pages, order = caches.view(2, -1, size, 2, 64).flip(1), torch.arange(128 // size, dtype=torch.int32).flip(0)
+        options = {table: order.view(2, -1).squeeze(1)}
+    results = flash_attn.flash_attn_with_kvcache(
+        q, *pages, *new, cache_seqlens=lengths, causal=True, return_softmax_lse=True, **options
+    )
+    agrees(results, q, *want, causal=True, lengths=lengths + 3)
+    assert torch.equal((pages.flip(1) if table else pages).view(want.shape), want)
+    assert lengths.tolist() == [31, 0]
+    results = flash_attn.flash_attn_with_kvcache(q, *pages, cache_seqlens=20, return_softmax_lse=True, **options)
+    agrees(results, q, *want[:, :, :20])
+
+
+@pytest.mark.parametrize(
+    ("options", "saying"),
+    [
+        ({"rotary_cos": torch.ones(4)}, "does not support rotary_cos"),
+        ({"cache_leftpad": integers(0)}, "does not support cache_leftpad"),
+        ({"attention_chunk": 8}, "does not support attention_chunk"),
+        ({"dropout_p": 0.1}, "does not support dropout_p"),
+        ({"mystery": None}, "does not support mystery"),
+        ({"cache_seqlens": 8}, "has 8 keys and gets 1 more"),
+        ({"cache_seqlens": None}, "to append, give k, v and cache_seqlens"),
+    ],
+)
+def test_a_refused_call_leaves_the_cache(options, saying):
+    q, caches = normal(1, 1, 1, 8), torch.zeros(2, 1, 8, 1, 8).half()
+    with pytest.raises((NotImplementedError, TypeError, ValueError), match=saying):
+        flash_attn.flash_attn_with_kvcache(q, *caches, q, q, **{"cache_seqlens": 2} | options)
+    assert not caches.any()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "mask", "options"),
+    [
+        ((2, 4, 40), (2, 4, 150), None, {"is_causal": True}),
+        ((2, 4, 150), (2, 2, 40), None, {"is_causal": True, "enable_gqa": True, "scale": 0.3}),
+        ((2, 4, 1), (1, 1, 90), (2, 1, 1, 90), {}),
+        ((4, 50), (4, 72), (50, 72), {}),
+        ((50,), (72,), None, {}),
+        ((2, 3, 1, 20), (3, 2, 24), (2, 1, 1, 20, 24), {}),
+    ],
+)
+def test_scaled_dot_product_attention(where, first, second, mask, options):
+    given = normal(*first, 32), normal(*second, 32), normal(*second, 48)
+    for kind in [lambda x: x, lambda x: x > -1] if mask else [lambda x: None]:
+        attn_mask = kind(normal(*mask or ()))
+        out = scaled_dot_product_attention(*given, attn_mask, **options)
+        wide = [x if x is None or x.dtype == torch.bool else x.double() for x in (*given, attn_mask)]
+        want = torch.nn.functional.scaled_dot_product_attention(*wide, **options)
+        assert out.shape == want.shape
+        assert error(out.cpu(), want.cpu()) < 1e-3
+
+
+def test_what_scaled_dot_product_attention_refuses():
+    from torch.nn.attention.bias import causal_lower_right
+
+    q, k = normal(1, 4, 8, 8), normal(1, 2, 8, 8)
+    for keys, options, saying in [
+        (q, {"dropout_p": 0.5}, "dropout"),
+        (q, {"attn_mask": causal_lower_right(8, 8)}, "CausalBias"),
+        (q, {"attn_mask": q, "is_causal": True}, "cannot both"),
+        (k, {}, "set enable_gqa"),
+        (q.float(), {}, "k is float32"),
+    ]:
+        with pytest.raises((NotImplementedError, TypeError, ValueError), match=saying):
+            scaled_dot_product_attention(q, keys, keys, **options)
+
+
+def test_the_drop_ins_compile_as_one_graph(where):
+    def step(q, k, v, lengths):
+        first = flash_attn.flash_attn_with_kvcache(q, k, v, q, -q, cache_seqlens=lengths, window_size=(9, -1))
+        second = flash_attn.flash_attn_func(first, k, v, causal=True, softcap=5.0)
+        return scaled_dot_product_attention(*(x.transpose(1, 2) for x in (second, k, v)), is_causal=True)
+
+    q, caches, lengths = normal(2, 2, 2, 32), normal(2, 2, 32, 2, 32), integers(3, 20)
+    want = step(q, *(after := caches.clone()), lengths)
+    assert torch.equal(torch.compile(step, fullgraph=True, backend="aot_eager")(q, *caches, lengths), want)
+    assert torch.equal(caches, after)
+
+
+@pytest.fixture
+def transformers(monkeypatch):
+    package = pytest.importorskip("transformers")
+    from raddle.compat import transformers
+
+    monkeypatch.setattr(transformers, "_FUNCTIONS", {})  # the delta rule's tests compare with transformers' own
+    transformers.enable()
+    return package
+
+
+SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "pad_token_id": 0}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "initializer_range": 0.15}
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("Llama", {}),
+        ("Gemma2", {"sliding_window": 9, "attn_logit_softcapping": 0.5}),
+        ("GptOss", {"sliding_window": 9, "num_local_experts": 2, "num_experts_per_tok": 2}),
+    ],
+)
+@pytest.mark.parametrize("padding", [0, 11])
+def test_a_model_gives_the_logits_of_its_own_attention(transformers, where, name, sizes, padding):
+    kind = getattr(transformers, f"{name}ForCausalLM")
+    model = kind(kind.config_class(**SIZES, **sizes)).half().eval()
+    tokens, real = torch.randint(1, 64, (2, 32)), torch.arange(32) >= torch.tensor([[0], [padding]])
+
+    @torch.no_grad()
+    def logits(implementation):
+        model.set_attn_implementation(implementation)
+        steps = [model(tokens[:, :30], attention_mask=real[:, :30], use_cache=True)]
+        for t in 30, 31:
+            steps.append(
+                model(tokens[:, t : t + 1], attention_mask=real[:, : t + 1], cache=steps[-1].cache, use_cache=True)
+            )
+        return torch.cat([step.logits for step in steps], 1)[real].float().cpu()
+
+    assert 0 < error(logits("raddle"), logits("eager")) < 0.005
+
+
+def test_a_pretrained_model_gives_the_same_greedy_tokens(transformers):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float16, attn_implementation="raddle"
+        )
+    except OSError as reason:
+        pytest.skip(f"{name} cannot be had: {reason}")
+    prompts = [
+        "The capital of France is",
+        "A compiler reads a program, checks that it makes sense, finds out how it can run quickly, and then",
+    ]
+
+    def generated():
+        batches = (tokenizer(some, padding=True, return_tensors="pt") for some in (prompts, prompts[1:]))
+        return [model.generate(**batch, max_new_tokens=5, do_sample=False).tolist() for batch in batches]
+
+    ours = generated()
+    model.set_attn_implementation("sdpa")
+    assert ours == generated()
+    assert "Paris" in tokenizer.decode(ours[0][0])

@@ -1,0 +1,142 @@
+"""The ops, and a user's kernel, as torch's custom ops."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import raddle as rd
+from raddle.ops import library
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def where(request):
+    torch.compiler.reset()
+    return request.param
+
+
+@rd.kernel
+def shifted(x, out, by, absent, *, N):
+    for i in rd.parallel(rd.cdiv(x.shape[0], N)):
+        out[rd.span(i * N, N)] = x[rd.span(i * N, N)] + by
+
+
+SHIFTED = rd.custom_op("tests::shifted", shifted, rd.spec(8, rd.float32), rd.spec(8, rd.float32), 1.0, None, N=64)
+
+
+def near(b, h, i, j, reach):
+    return i - j < reach[h]
+
+
+def doubled(x, i, j):
+    return 2 * x
+
+
+def calls(where, length=20, seed=0):
+    """For each custom op, a function that uses it, and arguments."""
+    chance = torch.Generator().manual_seed(seed)
+
+    def normal(*shape, dtype=torch.bfloat16):
+        return (torch.randn(shape, generator=chance) / 4).to(where, dtype)
+
+    def integers(*numbers):
+        return torch.tensor(numbers, dtype=torch.int32, device=where)
+
+    def by_hand(x):
+        SHIFTED(x, out := torch.empty_like(x), 2.5, None)
+        return out
+
+    def variant(q, k, v, reach, scale):
+        options = {"window": (30, None), "mask_mod": near, "tables": (reach,), "k_scale": scale, "v_scale": 0.5}
+        return rd.ops.attention(q, k, v, causal=True, return_lse=True, **options)
+
+    def pooled(q, g, pool, slots):
+        return rd.ops.gated_delta_rule(q, q, q, -g.abs(), g.sigmoid(), pool, slots=slots)
+
+    q, gate, f = normal(2, length, 2, 32), normal(2, length, 2), torch.float32
+    cache = [normal(2, 64, 2, 32), normal(2, 64, 2, 32), q, -q, integers(3, 0)]
+    return {
+        "matmul": (
+            lambda a, b: rd.ops.matmul(a, b, epilogue=doubled, out_dtype=f),
+            [normal(length, 16), normal(16, 8)],
+        ),
+        "attention": (variant, [q, -q, normal(2, length, 2, 16), integers(5, 9), normal(2, dtype=f).abs()]),
+        "append_to_cache": (lambda *given: rd.ops.append_to_cache(*given), cache),
+        "gated_delta_rule": (lambda q, g: rd.ops.gated_delta_rule(q, q, q, -g.abs(), g, snapshots=2), [q, gate]),
+        "gated_delta_rule_": (pooled, [q[:, :3], gate[:, :3], normal(4, 2, 32, 32, dtype=f), integers(3, 1)]),
+        "shifted": (by_hand, [normal(length, dtype=f)]),
+    }
+
+
+def agrees(function, other, given):
+    """In results, and in what becomes of the arguments."""
+    first, second = ([x.clone() for x in given] for _ in range(2))
+    torch.testing.assert_close((function(*first), first), (other(*second), second), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", calls("cpu"))
+def test_opcheck(where, name):
+    function, given = calls(where)[name]
+    seen = []
+
+    class Watching(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+            seen.extend([(op, arguments)] * (op.namespace != "aten"))
+            return op(*arguments, **keywords or {})
+
+    def watched(graph, _):
+        def run(*inputs):
+            with Watching():
+                return graph(*inputs)
+
+        return run
+
+    torch.compile(function, backend=watched, fullgraph=True)(*given)
+    ((op, arguments),) = seen
+    assert op.name().endswith(f"::{name}")
+    assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", calls("cpu"))
+def test_under_torch_compile_with_sizes_that_change(where, name):
+    function = calls(where)[name][0]
+    compiled = torch.compile(
+        function, fullgraph=True, dynamic=True, backend="inductor" if where == "cuda" else "aot_eager"
+    )
+    agrees(compiled, function, calls(where)[name][1])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        agrees(compiled, function, calls(where, 37)[name][1])
+
+
+def test_the_first_use_may_be_under_torch_compile(where):
+    program = f"""import torch, raddle as rd
+a = torch.ones(8, 16, dtype=torch.float16, device="{where}")
+print(torch.compile(lambda a: rd.ops.matmul(a, a.T), fullgraph=True, backend="eager")(a).sum().item())"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1024.0\n"
+
+
+def test_torch_ops_have_the_ops_defaults(where):
+    q = calls(where)["attention"][1][0]
+    out, lse = torch.ops.raddle.attention(q, q, q, True, window_left=3)
+    assert torch.equal(out, rd.ops.attention(q, q, q, True, window=(3, None)))
+    assert lse.numel() == 0
+    assert {name.rstrip("_") for name in library._OPS} == set(rd.ops.__all__)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", calls("cpu"))
+def test_a_cuda_graph_replays_on_new_inputs(name):
+    function, held = calls("cuda")[name]
+    function(*held)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
+        results = function(*held)
+
+    def replayed(*given):
+        torch._foreach_copy_(held, given)
+        graph.replay()
+        torch._foreach_copy_(given, held)
+        return results
+
+    for seed in 1, 2:
+        agrees(replayed, function, calls("cuda", seed=seed)[name][1])

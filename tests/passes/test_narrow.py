@@ -1,0 +1,48 @@
+"""Products of 8-bit floats."""
+
+import pytest
+from support import blank, kernel_from, opcodes, sass, small
+
+import raddle as rd
+
+LEFTS = ["a[:M, k]", "(a[:M, k] * 2).astype(a.dtype)", "b[k, :M].T", "(b[k, :M] * 1.0).astype(a.dtype).T", "held"]
+
+
+def product(left, right, depth=64):
+    return kernel_from(f"""def f(a, b, out, *, K={depth}):
+    M, N = map(int, out.shape)
+    acc, held = rd.zeros((M, N)), (-a[:M, :K]).astype(a.dtype)
+    for start in range(0, a.shape[1], K):
+        k = rd.span(start, K)
+        acc += {left} @ {right}
+    out[:, :] = acc
+""")
+
+
+@pytest.mark.parametrize("left", LEFTS)
+@pytest.mark.parametrize(("dtype", "rows", "depth"), [(rd.float8_e4m3, 128, 128), (rd.float8_e5m2, 40, 96)], ids=str)
+def test_the_left_operand_may_come_from_anywhere(device, left, dtype, rows, depth):
+    given = small(128, 400, dtype=dtype), small(128, 400, dtype=dtype, seed=1).T, blank(rows, 72)
+    plan = device.check(product(left, "b[k, :N]", depth), *given)
+    assert not [x for x in plan.report()["slow_paths"] if "16 bits" in x]
+    assert opcodes(sass(plan))["QGMMA"] > 0
+
+
+@pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
+@pytest.mark.parametrize(
+    ("right", "depth", "saying"),
+    [
+        ("b[k, :N]", 64, "not the contiguous one of b"),
+        ("(a[:N, k] * 2).astype(a.dtype).T", 64, "does not come straight from an array"),
+        ("a[:N, k].T", 48, "no multiple of 32"),
+    ],
+)
+def test_what_the_matrix_unit_cannot_take_is_widened_with_a_warning(device, right, depth, saying):
+    given = small(64, 192, dtype=rd.float8_e4m3), small(192, 64, dtype=rd.float8_e4m3), blank(64, 64)
+    assert saying in device.check(product(LEFTS[0], right, depth), *given).report()["slow_paths"][0]
+
+
+def test_an_operand_from_another_role(device):
+    source = "def f(a, out):\n    with rd.role('maker'):\n        t = (a[:, :] * 2).astype(a.dtype)\n"
+    source += "    out[:, :] = t @ a[:, :].T + t.T @ a[:, :].T\n"
+    device.check(kernel_from(source), small(64, 64, dtype=rd.float8_e4m3), blank(64, 64))
