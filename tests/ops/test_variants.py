@@ -9,7 +9,7 @@ from support import error, normal, sass, small
 
 import raddle as rd
 
-pytestmark = pytest.mark.filterwarnings("error::raddle.PerformanceWarning")
+AT_FULL_SPEED = pytest.mark.filterwarnings("error::raddle.PerformanceWarning")
 
 
 def check(device, q, k, v, **options):
@@ -31,6 +31,7 @@ def floats(*shape, seed=0):
 
 
 @pytest.mark.parametrize("causal", [False, True])
+@AT_FULL_SPEED
 def test_windows(device, causal):
     for queries, keys, *window in (600, 600, 200, 30), (130, 700, 0, 0), (500, 140, 128, 127), (70, 70, 2**40, 2**40):
         check(device, *inputs(queries, keys, batch=1), causal=causal, window=tuple(window))
@@ -82,6 +83,7 @@ def features(queries, keys):
 
 @pytest.mark.parametrize(("queries", "keys"), [(270, 528), (3, 531)], ids=["prefill", "decoding"])
 @pytest.mark.parametrize("name", features(1, 1))
+@AT_FULL_SPEED
 def test_a_feature(device, name, queries, keys):
     check(device, *inputs(queries, keys), **features(queries, keys)[name])
 
@@ -89,6 +91,7 @@ def test_a_feature(device, name, queries, keys):
 @pytest.mark.parametrize(
     "dims", [(8, 8), (40, 72), (96, 96), (160, 160), (192, 128), (192, 192), (64, 256), (248, 8)], ids=str
 )
+@AT_FULL_SPEED
 def test_head_sizes(device, dims):
     check(device, *inputs(200, 300, batch=1, dims=dims), causal=True)
     check(device, *inputs(1, 300, batch=1, dims=dims))
@@ -103,6 +106,7 @@ def packed(query_lengths, key_lengths, **sizes):
 
 
 @pytest.mark.parametrize("causal", [False, True])
+@AT_FULL_SPEED
 def test_packed_sequences(device, causal):
     for lengths in ([0, 0, 1023], [0, 1, 2045]), ([128, 1, 300, 0, 77], [128, 200, 130, 9, 0]), ([0], [0]):
         arrays, offsets = packed(*lengths, heads=(2, 1))
@@ -134,6 +138,7 @@ def cached(k, v, lengths, page=None):
 
 @pytest.mark.parametrize("queries", [1, 5, 150])
 @pytest.mark.parametrize("page", [None, 16, 96, 256])
+@AT_FULL_SPEED
 def test_a_cache(device, page, queries):
     q, k, v = inputs(queries, 768, batch=4, heads=(6, 2))
     arrays, cache = cached(k, v, [768, 0, 3, 531], page)
@@ -149,6 +154,7 @@ def test_a_cache_with_heads_first_and_many_parts(device):
 
 
 @pytest.mark.parametrize("queries", [[1, 1, 0, 4], [1, 200, 0, 30]], ids=str)
+@AT_FULL_SPEED
 def test_packed_queries_on_pages(device, queries):
     (q, _, _), offsets = packed(queries, queries)
     arrays, cache = cached(*inputs(1, 512, batch=4)[1:], [500, 333, 7, 30], 128)
@@ -197,6 +203,7 @@ def test_fp8(device, dim):
 
 @pytest.mark.parametrize("queries", [1, 140])
 @pytest.mark.parametrize("dtype", [rd.bfloat16, rd.float8_e4m3], ids=str)
+@AT_FULL_SPEED
 def test_a_cache_in_fp8(device, queries, dtype):
     q, k, v = inputs(queries, 512, dtype=rd.float8_e4m3)
     arrays, cache = cached(k, v, [512, 201], 128)
@@ -292,3 +299,10 @@ def test_bad_offsets_are_refused_and_if_unchecked_touch_nothing_else(device):
 def test_a_fault_in_a_mod_has_its_line():
     with pytest.raises(rd.CompileError, match=r"test_variants.py:\d+: a condition must be a scalar"):
         rd.ops.attention(*inputs(40, 40), mask_mod=lambda b, h, i, j: i >= j and j > 3)
+
+
+@pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
+def test_fp8_that_the_copy_engine_cannot_address(device):
+    given = inputs(70, 200, heads=(1, 1), dims=(40, 24), dtype=rd.float8_e4m3)
+    check(device, *given)
+    assert "ordinary loads" in rd.ops.attention.plan(*given).report()["slow_paths"][0]

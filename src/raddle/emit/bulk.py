@@ -68,7 +68,7 @@ def load(w: Writer, op: Op) -> None:
     pieces = layout.pieces(blocks)
     mover = _Mover(w, op, "multicast" if blocks > 1 else "load", layout.flipped, len(pieces[0][1]), layout.width)
     bar = barrier(w, op.attrs["channel"], "full", w.name(slot))
-    w.copied[slot] += layout.bytes
+    w.copied[slot] += sum(len(rows) for _, rows in pieces) * layout.row_bytes
     for index, (panel, rows) in enumerate(pieces):
         address = f"{w.name(tile)} + {panel * layout.panel_bytes + rows.start * layout.row_bytes}"
         guard = f"if (blockIdx.x % {blocks} == {index * blocks // len(pieces)}) " if blocks > 1 else ""

@@ -205,7 +205,7 @@ def copy(w: Writer, op: Op) -> None:
         with w.block(f'_Pragma("unroll 1") for (u32 batch = 0; batch < {batches}; ++batch)'):
             valid = all_of([f"i < {tile.size}", *access.within(at)])
             w.line(f"{access.stored} v[{_IN_FLIGHT}];")
-            w.line(f"EACH(j, {_IN_FLIGHT}) {{ {index} v[j] = {valid} ? *({access.at(at)}) : 0; }}")
+            w.line(f"EACH(j, {_IN_FLIGHT}) {{ {index} v[j] = {valid} ? *({access.at(at)}) : {access.stored}(); }}")
             target = w.in_panels(tile, access.stored, at)
             w.line(f"EACH(j, {_IN_FLIGHT}) {{ {index} if (i < {tile.size}) {target} = v[j]; }}")
 

@@ -105,6 +105,7 @@ class Scratch:
     origin: tuple[int, int] = (0, 0)  # the row and column at which a slice starts
     aligned: int = 128  # bytes, unless it is swizzled
     half: int | None = None  # of the scratchpad, in which it must lie
+    spare_rows: int = 0  # at the end, which a copy leaves as they are: rows outside an array slow the copy engine
 
     @staticmethod
     def holding(shape: Shape, itemsize: int, *, flipped: bool, swizzled: bool) -> "Scratch":
@@ -142,9 +143,10 @@ class Scratch:
         """The (panel, rows) that the copy engine fills at a time, if they can be shared evenly among `blocks`."""
         if not self.swizzled:
             return [(0, range(self.rows))] * (blocks == 1)
-        for cuts in range(cdiv(self.rows, 256), self.rows // 8 + 1):
-            if self.rows % (8 * cuts) == 0 and cuts * self.panels % blocks == 0:
-                rows = self.rows // cuts
+        filled = self.rows - self.spare_rows
+        for cuts in range(cdiv(filled, 256), filled // 8 + 1):
+            if filled % (8 * cuts) == 0 and cuts * self.panels % blocks == 0:
+                rows = filled // cuts
                 return [(panel, range(i * rows, (i + 1) * rows)) for panel in range(self.panels) for i in range(cuts)]
         return []
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from raddle.ir.types import QUARTERS, as_dtype, bfloat16, cdiv, float32
+from raddle.ir.types import QUARTERS, as_dtype, bfloat16, cdiv, float32, round_up
 from raddle.kernels.matmul import Finish, add_parts, fused_matmul
 from raddle.kernels.matmul import matmul as plain
 from raddle.machines import Machine
@@ -15,6 +15,8 @@ from raddle.runtime.arguments import View
 
 # Tiles, each with the time that it takes per element of the result, relative to the first.
 _TILES = {(128, 256): 1.0, (128, 128): 1.25, (64, 128): 1.8}
+_NARROW_TILES = {(192, 128): 1.0, (128, 128): 1.08, (64, 128): 1.6}  # each step's sum needs registers of its own
+_THIN = 128  # rows
 _ALONE = 64 << 20  # bytes of operands up to which blocks do as well without sharing their loads
 _PART, _MOST_PARTS = 1024, 16  # of K, below which a part does not pay
 
@@ -65,18 +67,18 @@ def matmul(
 
 def _tiles(machine: Machine, batch: int, m: int, n: int, k: int, itemsize: int) -> tuple[dict[str, Any], int]:
     """The kernel's constants, and the parts into which K is split."""
+    times, depth = _TILES if itemsize > 1 else _NARROW_TILES, 128 // itemsize
 
     def items(tile: tuple[int, int]) -> int:
         return batch * cdiv(m, tile[0]) * cdiv(n, tile[1])
 
     def time(tile: tuple[int, int]) -> float:
-        return cdiv(items(tile), machine.multiprocessors) * tile[0] * tile[1] * _TILES[tile]
+        return cdiv(items(tile), machine.multiprocessors) * tile[0] * tile[1] * times[tile]
 
-    # A sum of 8-bit products has an accumulator of its own, which leaves room for half the tile.
-    rows, columns = min((tile for tile in _TILES if itemsize > 1 or tile[1] <= 128), key=time)
-    if m <= 128:  # all depends on how many multiprocessors fetch b
-        rows, columns = 64 if m <= 64 else 128, 128
+    rows, columns = min(times, key=time)
+    if m <= _THIN and batch == 1:  # all depends on how many multiprocessors fetch b
+        rows, columns, depth = round_up(max(m, 1), 8 if m <= 8 else 16), 64, 2 * depth
     count = max(1, min(machine.multiprocessors // max(1, items((rows, columns))), k // _PART, _MOST_PARTS))
     paired = cdiv(m, rows) % 2 == 0 or cdiv(m, rows) > 16  # otherwise too many blocks would lack a neighbour
     shared = paired and (m + n) * k * itemsize > _ALONE
-    return {"BM": rows, "BN": columns, "BK": 128 // itemsize, "schedule": {} if shared else {"cluster": 1}}, count
+    return {"BM": rows, "BN": columns, "BK": depth, "schedule": {} if shared else {"cluster": 1}}, count

@@ -353,8 +353,11 @@ def _lay_out_scratchpad(body: Block) -> None:
             else:
                 swizzled = op.result in operands
                 flipped = op.args[0].registers.flipped and len(op.result.shape) == 2
-            shape = tuple(padded(op.result))
-            op.result.place = Scratch.holding(shape, op.result.dtype.itemsize, flipped=flipped, swizzled=swizzled)
+            layout, bare = (
+                Scratch.holding(tuple(shape), op.result.dtype.itemsize, flipped=flipped, swizzled=swizzled)
+                for shape in (padded(op.result), op.result.shape)
+            )
+            op.result.place = replace(layout, spare_rows=layout.rows - bare.rows)
 
 
 def _can_stage(op: Op, program: Program) -> bool:

@@ -165,7 +165,7 @@ def _encode(address: int, box: Box, view: View, device: Device) -> None:
             len(sizes),
             device.stand_ins[box.written],
             list(map(driver.cuuint64_t, sizes)),
-            list(map(driver.cuuint64_t, strides[1:])),
+            list(map(driver.cuuint64_t, strides[1:] or [16])),  # it refuses an empty list, though it reads none
             list(map(driver.cuuint32_t, extents)),
             [driver.cuuint32_t(1)] * len(sizes),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
