@@ -44,6 +44,9 @@ class Writer:
         scale = self.pick(["1", f"b[{self.scalar()}, rd.span(8, {columns})]", f"tile(a, 3, 0, {rows}, 1)"])
         return f"(tile(narrow, {self.scalar()}, {self.scalar()} * 16, {rows}, {columns}) * {scale}).astype(rd.bfloat16)"
 
+    def gathered(self, rows, columns):
+        return f"a[table[rd.arange({rows})[:, None] % 9] * 60 - 1, rd.arange({columns}) + {self.scalar()}]"
+
     def stored(self):
         return f"memory[item, rd.span({self.scalar()} % 2 * 8, R), :]"
 
@@ -70,6 +73,7 @@ class Writer:
                 f"{self.load('R', 'R')} @ {self.stored()}",
                 f"{self.load('R', 'K')} @ {self.widened('K', 'C')}",
                 f"{self.widened('R', 'K')} @ {self.load('K', 'C')}",
+                f"{self.gathered('R', 'K')} @ {self.load('K', 'C')}",
             ]
         )
 
@@ -105,6 +109,8 @@ class Writer:
                 f"s = (s + {self.scalar()}) % 3",
                 f"{self.stored()} = clip({u})",
                 f"{t} = {self.stored()}.astype(rd.float32)",
+                f"{t} = {self.gathered('R', 'C')} * 1.0 + clip({u})",
+                f"row = row + table[int({self.scalar()}) + clip(row).astype(rd.int32)]",
             ]
         )
 

@@ -67,7 +67,7 @@ def test_the_ir_after_a_pass(name, present, absent):
 def test_tune_prints_what_it_tried(tmp_path):
     arrays, path = ["bf16[128,128]"] * 2, tmp_path / "results.json"
     result = run("tune", "matmul", *arrays, "BM=64,128", "BN=64", "--results", path, "--keep", 2)
-    assert "BM=128 BN=64 BK=64" in result.output
+    assert "BM=128 BN=64 BK=128" in result.output
     assert re.search(r"Best.*: BM=", result.output)
     assert json.loads(path.read_text())["version"] == 1
 

@@ -140,3 +140,11 @@ def test_a_cuda_graph_replays_on_new_inputs(name):
 
     for seed in 1, 2:
         agrees(replayed, function, calls("cuda", seed=seed)[name][1])
+
+
+@pytest.mark.gpu
+def test_under_torch_compiles_own_cuda_graphs():
+    function = calls("cuda")["attention"][0]
+    compiled = torch.compile(function, fullgraph=True, mode="reduce-overhead")
+    for seed in range(4):
+        agrees(compiled, function, calls("cuda", seed=seed)["attention"][1])

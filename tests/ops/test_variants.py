@@ -306,3 +306,15 @@ def test_fp8_that_the_copy_engine_cannot_address(device):
     given = inputs(70, 200, heads=(1, 1), dims=(40, 24), dtype=rd.float8_e4m3)
     check(device, *given)
     assert "ordinary loads" in rd.ops.attention.plan(*given).report()["slow_paths"][0]
+
+
+@pytest.mark.gpu
+def test_a_page_past_2_to_the_31_elements():
+    import torch
+
+    q, k, v = (torch.from_numpy(x).cuda() for x in inputs(1, 32, batch=1, heads=(8, 8), dtype=rd.float16))
+    caches = torch.empty(2, 2**17 + 9, 16, 8, 128, dtype=q.dtype, device="cuda")
+    pages, lengths = (torch.tensor(x, dtype=torch.int32, device="cuda") for x in ([[2**17 + 8, 2**17]], [0]))
+    lengths = rd.ops.append_to_cache(*caches, k[:, :30], v[:, :30], lengths, pages)
+    want = exact(*(x[:, :30].cpu().numpy() for x in (q, k, v)))[0]
+    assert error(rd.ops.attention(q, *caches, lengths=lengths, pages=pages).cpu(), want) < 1e-3

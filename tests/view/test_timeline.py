@@ -55,7 +55,7 @@ def test_the_page_in_a_browser(visit, tmp_path):
     page.mouse.move(700, 200)
     page.mouse.wheel(0, -600)
     page.wait_for_function(f"to - from < {whole[1] / 4}")
-    assert re.search(r"(?s)math 1: .*exp2.*attention.py:\d+ +p = rd.exp2", point_at(page, "math 1", "exp2"))
+    assert re.search(r"(?s)math 1: .*exp2.*forward.py:\d+ +p = rd.exp2", point_at(page, "math 1", "exp2"))
     assert any("p = rd.exp2" in line for line in page.locator("#source .lit").all_inner_texts())
     assert "waits for an empty slot of k" in point_at(page, "loader", "slot of k")
     assert "v, slot 1" in point_at(page, "bytes", "v, slot 1")
@@ -85,4 +85,4 @@ def test_a_chrome_trace(tmp_path):
     threads = {event["args"]["name"]: event["tid"] for event in events if event["ph"] == "M"}
     products = [event for event in events if event["ph"] == "X" and event["tid"] == threads["matrix unit"]]
     assert {event["name"] for event in products} == {"128 x 128 x 128 product"}
-    assert all(event["dur"] >= 512 and "attention.py:" in event["args"]["lines"][0] for event in products)
+    assert all(event["dur"] >= 512 and "forward.py:" in event["args"]["lines"][0] for event in products)

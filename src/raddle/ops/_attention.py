@@ -5,23 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from raddle.ir.types import HALVES, bfloat16, boolean, cdiv, float8_e4m3, float16, float32, int32, round_up
-from raddle.kernels.attention import attention as kernel
-from raddle.kernels.attention.cache import merge
+from raddle.ir.types import HALVES, bfloat16, boolean, float8_e4m3, float32, int32
 from raddle.kernels.attention.item import Batch
-from raddle.kernels.attention.scores import LEAST_SCALE, Mods, Terms
-from raddle.kernels.attention.survey import Survey, classify, list_tiles
+from raddle.kernels.attention.scores import Mods, Terms
+from raddle.ops._attending import Attending
 from raddle.ops._cache import check_cache, check_contents
 from raddle.ops.checks import check_offsets, check_operands, checked_scale, expect, expect_functions, factor
 from raddle.ops.operation import operation
-from raddle.ops.recipe import Recipe, addressable, square_tile
-from raddle.passes.analysis import dependents
-from raddle.runtime.arguments import View, spec
+from raddle.ops.recipe import Recipe
+from raddle.runtime.arguments import View
 
 _HEAD_SIZES = range(8, 257, 8)
-_FEW = 16  # queries a sequence, up to which a group's heads share a tile and the keys are split
-_PART, _MOST_PARTS = 256, 128  # keys below which a part does not pay
-_RESIDENTS = 2  # when decoding: one block's waits hide under the other's work
 _FAR = 1 << 30
 
 
@@ -74,7 +68,7 @@ def attention(
         recipe.check(functools.partial(check_offsets, "key_offsets", k.shape[0]), key_offsets)
         check_contents(recipe, k, lengths, pages, 0)
 
-    (*outer, queries, heads, dim), scale = q.shape, checked_scale(scale, q.shape[-1])
+    (*outer, queries, heads, _), scale = q.shape, checked_scale(scale, q.shape[-1])
     scores, each = (sequences, heads, queries, keys), (sequences, k.shape[-2])
     terms = Terms(
         None if softcap is None else float(softcap),
@@ -87,29 +81,8 @@ def attention(
     )
     out = recipe.empty((*q.shape[:-1], v.shape[-1]), bfloat16 if q.dtype == float8_e4m3 else q.dtype)
     lse = recipe.empty((*outer, heads, queries), float32) if return_lse else None
-    constants = {"causal": bool(causal), "mods": Mods(score_mod, mask_mod)}
-    decoding = queries <= _FEW * (sequences if offsets else 1) and (keys > queries or bool(lengths))
-    decoding &= not recipe.machine.works_in_scratchpad and 0 not in out.shape
-    constants |= _tiles(recipe, q, k, v, batch, terms, constants["mods"], decoding)
-    survey = Survey() if decoding else _surveyed(recipe, q, k, batch, terms, keys, constants)
-    if v.dtype == q.dtype == float8_e4m3 and not (decoding or key_offsets or lengths) and v.shape[-1] <= 128:
-        v = recipe.permuted(addressable(recipe, recipe.permuted(v, 0, 2, 1, 3), by_columns=True), 0, 2, 1, 3)
-    elif v.dtype == float8_e4m3:
-        constants["weights"] = q.dtype if q.dtype in HALVES else float16
-    constants["positive"] = scale > LEAST_SCALE
-
-    if not decoding:
-        recipe.launch(kernel, q, k, v, out, lse, scale, batch, terms, survey, **constants)
-        return out if lse is None else (out, lse)
-    group = heads // k.shape[-2]
-    tiles = each[0] * each[1] * cdiv(queries * group, 64 * (sequences if offsets else 1))
-    count = max(1, min(2 * _RESIDENTS * recipe.machine.multiprocessors // tiles, keys // _PART, _MOST_PARTS))
-    parts = recipe.empty((*outer, queries * group, each[1] * count, v.shape[-1]), float32)
-    lses = recipe.empty((*outer, each[1] * count, queries * group), float32)
-    roomy = dim + v.shape[-1] <= 256 and not (bias or mask or tables)
-    schedule = {"residents": _RESIDENTS if roomy else 1, "roles": {"math": 1}, "cluster": 1}
-    recipe.launch(kernel, q, k, v, parts, lses, scale, batch, terms, **constants, group=group, schedule=schedule)
-    recipe.launch(merge, parts, lses, out, lse, group=group, most=8 if count <= 8 else _MOST_PARTS, main=False)
+    mods = Mods(score_mod, mask_mod)
+    Attending(recipe, q, k, v, scale, bool(causal), batch, terms, mods, sequences, keys).launch(out, lse)
     return out if lse is None else (out, lse)
 
 
@@ -147,46 +120,3 @@ def _check_shapes(q: View, k: View, v: View, batch: Batch) -> tuple[int, int]:
     if batch.key_offsets and (batch.lengths or batch.pages):
         raise ValueError("packed keys take no lengths or pages")
     return sequences, k.shape[0] if batch.key_offsets else check_cache(k, sequences, batch.lengths, batch.pages)
-
-
-def _tiles(
-    recipe: Recipe, q: View, k: View, v: View, batch: Batch, terms: Terms, mods: Mods, decoding: bool
-) -> dict[str, Any]:
-    dim, values = (round_up(x.shape[-1], 32) for x in (q, v))
-    plain = mods == Mods() and not (terms.bias or terms.mask or terms.slopes) and v.dtype in HALVES
-    if recipe.machine.works_in_scratchpad:
-        rows = keys = max(16, square_tile(recipe.machine) * 64 // max(64, 1 << (max(dim, values) - 1).bit_length()))
-    elif decoding:
-        rows, keys = 64, 64 if values <= 128 else 32
-    else:
-        rows = 192 if max(dim, values) <= 64 and plain else 128
-        keys = 128 if values <= 128 and dim <= 192 and not terms.bias else 64
-    while batch.pages and batch.pages.shape[1] > 1 and k.shape[1] % keys:
-        keys //= 2
-    return {"BM": rows, "BN": keys}
-
-
-def _surveyed(
-    recipe: Recipe, q: View, k: View, batch: Batch, terms: Terms, keys: int, constants: dict[str, Any]
-) -> Survey:
-    if not terms.mask and not constants["mods"].mask:
-        return Survey()
-    terms = Terms(mask=terms.mask, tables=terms.tables)
-    probe = spec((2, 2, 2, 2), int32), batch, terms._replace(mask=None)
-    items = classify.compile(q, k, *probe, **constants, machine=recipe.machine)._traced.find("parallel")[0].body
-    by_sequence, by_head = (
-        items.ops[-1].args[0] in dependents(items, [items.params[axis]])
-        or bool(terms.mask and terms.mask.strides[axis])
-        for axis in range(2)
-    )
-    rows, heads = constants["BM"], q.shape[-2] if by_head else 1
-    each = (
-        (1, heads, q.shape[0] // rows + batch.offsets.shape[0] - 1)
-        if batch.offsets
-        else (q.shape[0] if by_sequence else 1, heads, cdiv(q.shape[1], rows))
-    )
-    kinds, order = (recipe.empty((*each, cdiv(keys, constants["BN"])), int32) for _ in range(2))
-    survey = Survey(order, recipe.empty((*each, 2), int32))
-    recipe.launch(classify, q, k, kinds, batch, terms, **constants)
-    recipe.launch(list_tiles, kinds, survey)
-    return survey

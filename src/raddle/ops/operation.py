@@ -127,7 +127,6 @@ class Operation:
         recipe, results, inputs, names = self._recipe(arguments, options, machine)
         if not recipe.machine.works_in_scratchpad or device_of(names, recipe.views) is not None:
             raise ValueError("run takes arrays on the CPU, and a machine that compiles to C; for Hopper, call the op")
-
         if schedule:
             recipe.main[2]["schedule"] = schedule
 
@@ -153,16 +152,19 @@ class Operation:
         bound.apply_defaults()
         given = list(map(viewed, self._names, bound.args))
         arrays, keywords = self._arrays_among({name: options[name] for name in options if name in bound.kwargs}, viewed)
-        for name, x in keywords.items():
-            kinds = get_args(self._function.__annotations__[name])
-            if name in self._keywords and not isinstance(
-                x, tuple if ... in kinds else View | numbers.Real | None if float in kinds else View | None
-            ):
-                wanted = "a tuple of arrays" if ... in kinds else "an array" + " or a number" * (float in kinds)
-                raise TypeError(f"{name} must be {wanted}, not {type(options[name]).__name__}")
+        for name in self._keywords & keywords.keys():
+            _check_kind(name, keywords[name], get_args(self._function.__annotations__[name]))
         recipe = Recipe(views, machines.machine(machine))
         results = self._function(recipe, *given, *bound.args[self._arrays :], **keywords)
         return recipe, results, [*bound.args[: self._arrays], *arrays], names
+
+
+def _check_kind(name: str, x: Any, kinds: tuple[Any, ...]) -> None:
+    """Of an option that may have arrays, which are views by now."""
+    if ... in kinds and not isinstance(x, tuple):
+        raise TypeError(f"{name} must be a tuple of arrays")
+    if ... not in kinds and not (isinstance(x, View | None) or (float in kinds and isinstance(x, numbers.Real))):
+        raise TypeError(f"{name} must be an array{' or a number' * (float in kinds)}, not {type(x).__name__}")
 
 
 def _guards(inputs: Sequence[Any]) -> tuple[Callable[..., bool], Callable[[Any], int]]:
@@ -209,10 +211,9 @@ def _on_cpu(recipe: Recipe, count: int, results: Any, call: Callable[..., None])
         made = [*inputs, *(allocate() for allocate in allocators)]
         arrays = dict(zip(recipe.views, made))
         for view, base in recipe.bases.items():
-            strides = [step * view.dtype.itemsize for step in view.strides]
-            arrays[view] = np.lib.stride_tricks.as_strided(
-                np.asarray(as_numpy(arrays[base])).view(f"u{view.dtype.itemsize}"), view.shape, strides
-            ).view(view.dtype)
+            bits = as_numpy(arrays[base]).view(f"u{view.dtype.itemsize}")  # as_strided loses numpy's added types
+            strides = [step * bits.itemsize for step in view.strides]
+            arrays[view] = np.lib.stride_tricks.as_strided(bits, view.shape, strides).view(view.dtype)
         for kernel, given, constants in recipe.launches:
             call(kernel, *(arrays[x] if isinstance(x, View) else x for x in given), **constants)
         return returned(made)

@@ -81,10 +81,6 @@ def visible(item: Item, terms: Terms, mods: Mods, n: Any) -> Any:
     )
 
 
-def masked_off(s: Any, item: Item, terms: Terms, mods: Mods, n: Any) -> Any:
-    return rd.where(visible(item, terms, mods, n), s, -inf)
-
-
 def with_sinks(factor: Any, log_total: Any, item: Item, terms: Terms) -> tuple[Any, Any]:
     """A sink is one more score, whose value is 0. Where the keys are split, the first part has it."""
     if terms.sinks is None:

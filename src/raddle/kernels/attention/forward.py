@@ -5,7 +5,7 @@ from typing import Any
 
 import raddle as rd
 from raddle.kernels.attention.item import Batch, item_at, items
-from raddle.kernels.attention.scores import Mods, Terms, masked_off, scoring, with_sinks
+from raddle.kernels.attention.scores import Mods, Terms, scoring, visible, with_sinks
 from raddle.kernels.attention.survey import Survey, stretches
 
 
@@ -22,10 +22,11 @@ def attention(
     """
     weights = v.dtype if weights is None else weights
     slack, lift = (2, 6) if weights == rd.float8_e4m3 else (8, 0)  # weights reach 2^(slack + lift)
+    bounded = terms.bias is None and mods.score is None  # or else a score may be -inf, or too large to multiply first
     for b, h, i in rd.parallel(*items(q, out, batch, group, BM)):
         item = item_at(b, h, i, q, k, out, batch, causal, group, BM, BN)
         queries, (scores, unit) = item.queries(q), scoring(item, terms, mods, scale, positive)
-        c, bounded = log2(e) * unit, terms.bias is None and mods.score is None
+        c = log2(e) * unit
 
         top, total, acc = rd.full((BM, 1), -inf), rd.zeros((BM, 1)), rd.zeros((BM, item.width(v)))
         for masked, steps, tile in stretches(item, survey, terms, mods):
@@ -33,7 +34,7 @@ def attention(
                 n = tile(step)
                 s = scores(queries @ item.keys(k, n).astype(q.dtype).T, n)
                 if masked:
-                    s = masked_off(s, item, terms, mods, n)
+                    s = rd.where(visible(item, terms, mods, n), s, -inf)
                 high = s.max(axis=1, keepdims=True)
                 new = rd.where((high - top) * c > slack, high, top)  # a stale one makes most factors below exactly 1
                 base = new if bounded and not masked else rd.where(new == -inf, 0.0, new)
