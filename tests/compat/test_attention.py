@@ -49,6 +49,20 @@ def test_flash_attn_varlen_func(where):
     assert error(on_host(out), on_host(results[0])) < 1e-3
 
 
+def test_keys_appended_to_an_fp8_cache_are_divided_by_their_descales(where):
+    x, descale = torch.ones(1, 1, 1, 32).half(), torch.full((1, 1), 0.25)
+    caches = torch.zeros(2, 1, 16, 1, 32).to(torch.float8_e4m3fn)
+    out = flash_attn.flash_attn_with_kvcache(x, *caches, x, x, cache_seqlens=0, k_descale=descale, v_descale=descale)
+    assert torch.equal(out, x)
+
+
+def test_sdpa_refuses_keys_and_values_that_do_not_pair():
+    with pytest.raises(ValueError, match="9 keys and 7 values"):
+        scaled_dot_product_attention(normal(4, 8), normal(9, 8), normal(7, 8), is_causal=True)
+    with pytest.raises(NotImplementedError, match="2 key heads with 4 value heads"):
+        scaled_dot_product_attention(normal(4, 4, 8), normal(2, 4, 8), normal(4, 4, 8), enable_gqa=True)
+
+
 @pytest.mark.parametrize("table", [None, "block_table", "page_table", "cache_batch_idx"])
 def test_flash_attn_with_kvcache(where, table):
     q, new, caches, lengths = normal(2, 3, 4, 64), normal(2, 2, 3, 2, 64), normal(2, 2, 64, 2, 64), integers(31, 0)

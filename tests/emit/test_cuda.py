@@ -1,8 +1,9 @@
+import re
 import runpy
 
 import numpy as np
 import pytest
-from support import blank, kernel_from, loops, opcodes, sass, small
+from support import blank, kernel_from, loops, normal, opcodes, sass, small
 
 import raddle as rd
 
@@ -90,3 +91,27 @@ def test_two_carried_tiles_do_not_share_one_accumulator(device):
     x, y = (small(64, 64, dtype=rd.float32, seed=seed) for seed in range(2))
     source = device.check(twins, x, y, small(2, 64, 64, most=1), blank(64, 64)).source
     assert source.count('SET_SUMS_32("') == 2  # on the way into the loop, and for the product
+
+
+@rd.kernel
+def counted_by_cdiv(q, k, v, out, c):
+    B, L, H, _ = q.shape
+    for b, h, i in rd.parallel(B, H, rd.cdiv(L, 128)):
+        rows = rd.span(i * 128, 128)
+        queries, top, total, acc = q[b, rows, h, :], rd.full((128, 1), -1e9), rd.zeros((128, 1)), rd.zeros((128, 128))
+        for n in range(rd.cdiv(L, 128)):
+            s = queries @ k[b, rd.span(n * 128, 128), h, :].T
+            high = s.max(axis=1, keepdims=True)
+            new = rd.where((high - top) * c > 2, high, top)
+            p, shrink, top = rd.exp2(s * c - (new * c - 6)), rd.exp2((top - new) * c), new
+            total = total * shrink + p.sum(axis=1, keepdims=True)
+            acc = acc * shrink + p.astype(v.dtype) @ v[b, rd.span(n * 128, 128), h, :]
+        out[b, rows, h, :] = acc * (1 / total)
+
+
+def test_a_loop_to_a_negated_count_takes_all_its_steps(device):
+    """Left to itself, ptxas compares the index with a register that it has yet to set."""
+    shape = 1, 512, 1, 128
+    q, k = (normal(*shape, dtype=rd.float8_e4m3, seed=seed) for seed in range(2))
+    plan = device.check(counted_by_cdiv, q, k, normal(*shape), blank(*shape, dtype=rd.bfloat16), 0.1, tolerance=0.02)
+    assert re.search(r"pin\((stop_\d+)\);.*?for \(int n_\d+ = 1; n_\d+ < \1;", plan.source, re.DOTALL)

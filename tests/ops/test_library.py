@@ -109,6 +109,15 @@ def test_under_torch_compile_with_sizes_that_change(where, name):
         agrees(compiled, function, calls(where, 37)[name][1])
 
 
+def test_compiled_code_tells_functions_from_one_factory_apart(where):
+    def times(factor):
+        return lambda x, i, j: x * factor
+
+    compiled = torch.compile(lambda a, f: rd.ops.matmul(a, a.T, epilogue=f), fullgraph=True, backend="aot_eager")
+    a = torch.ones(1, 8, dtype=torch.bfloat16, device=where)
+    assert [compiled(a, f).item() for f in (times(1.0), times(5.0))] == [8, 40]
+
+
 def test_the_first_use_may_be_under_torch_compile(where):
     program = f"""import torch, raddle as rd
 a = torch.ones(8, 16, dtype=torch.float16, device="{where}")
@@ -121,6 +130,7 @@ def test_torch_ops_have_the_ops_defaults(where):
     out, lse = torch.ops.raddle.attention(q, q, q, True, window_left=3)
     assert torch.equal(out, rd.ops.attention(q, q, q, True, window=(3, None)))
     assert lse.numel() == 0
+    assert torch.ops.raddle.matmul(q[0, 0], q[0, 0].T, out_dtype="float32").dtype == torch.float32
     assert {name.rstrip("_") for name in library._OPS} == set(rd.ops.__all__)
 
 

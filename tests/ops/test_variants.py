@@ -181,6 +181,16 @@ def test_appending(device, page, dtype):
         np.testing.assert_array_equal(np.float32(mine), np.float32(theirs))
 
 
+def test_appends_that_would_lose_keys_are_refused():
+    cache, new = np.zeros((2, 16, 1, 8), rd.float16), np.ones((2, 1, 1, 8), rd.float16)
+    arguments = cache, cache.copy(), new, new, np.int32([3, 5])
+    with pytest.raises(ValueError, match="page 1 would be appended to twice"):
+        rd.ops.append_to_cache(*arguments, np.int32([[1], [1]]))
+    with pytest.raises(ValueError, match="neither can be 0"):
+        rd.ops.append_to_cache(*arguments, v_scale=0.0)
+    assert not cache.any()
+
+
 @pytest.mark.parametrize("check", [True, False])
 def test_appending_past_the_end_changes_no_other_page(check):
     cache, new = np.zeros((2, 16, 1, 8), rd.float16), np.ones((1, 3, 1, 8), rd.float16)
@@ -273,6 +283,8 @@ ONE, TWO = np.int32([0, 8]), np.int32([8, 8])
         ({"bias": (floats(8, 8),)}, "bias must be an array, not tuple"),
         ({"score_mod": 3}, "score_mod must be a function"),
         ({"mask_mod": by_head, "tables": floats(3)}, "tables must be a tuple of arrays"),
+        ({"score_mod": lambda b, h, i, j: i > j}, "score_mod must take s, b, h, i, j and 0 tables: too many"),
+        ({"tables": (floats(3),)}, "tables are for score_mod or mask_mod, and there is none"),
         ({"offsets": ONE}, "with no batch if they have offsets"),
         ({"lengths": np.int32([8, 9])}, "sequence 1 has 9 keys, but the cache holds 0 to 8"),
         ({"lengths": np.int64([8, 8])}, "lengths: element type int64"),

@@ -78,8 +78,14 @@ def flash_attn_with_kvcache(
     if lengths is None and pages is not None:
         lengths = pages.shape[1] * k_cache.shape[1]
     if lengths is not None and not torch.is_tensor(lengths):
-        lengths = torch.full((len(k_cache if pages is None else pages),), lengths, dtype=torch.int32, device=q.device)
+        lengths = torch.full(
+            (len(q) if q.ndim == 4 else len(k_cache if pages is None else pages),),
+            lengths,
+            dtype=torch.int32,
+            device=q.device,
+        )
     options |= {"offsets": kwargs.get("cu_seqlens_q"), "pages": pages, "return_lse": return_softmax_lse, "check": check}
     if k is not None:
-        lengths = ops.append_to_cache(k_cache, v_cache, k, v, lengths, pages, check=check)
+        scales = {name: options.get(name) for name in ("k_scale", "v_scale") if k.dtype != k_cache.dtype}
+        lengths = ops.append_to_cache(k_cache, v_cache, k, v, lengths, pages, check=check, **scales)
     return ops.attention(q, k_cache, v_cache, causal, softmax_scale, lengths=lengths, **options)

@@ -39,6 +39,10 @@ def scaled_dot_product_attention(
     heads = [x.shape[-3] for x in arrays]
     if not enable_gqa and any(count not in (1, max(heads)) for count in heads):
         raise ValueError(f"query, key and value have {heads[0]}, {heads[1]} and {heads[2]} heads; set enable_gqa")
+    if key.shape[-2] != value.shape[-2]:
+        raise ValueError(f"there are {key.shape[-2]} keys and {value.shape[-2]} values")
+    if heads[1] != heads[2] and 1 not in heads[1:]:
+        raise NotImplementedError(f"Raddle does not support {heads[1]} key heads with {heads[2]} value heads")
     batch, heads = torch.broadcast_shapes(*[x.shape[:-3] for x in arrays]), [max(heads), *[max(heads[1:])] * 2]
     q, k, v = [x.expand(*batch, count, -1, -1).flatten(0, -4) for x, count in zip(arrays, heads)]
     if attn_mask is not None and attn_mask.ndim > 3 and rank > 4:

@@ -103,11 +103,23 @@ def _declare(w: Writer, values: list[Value]) -> None:
         w.line(" ".join(declarations))
 
 
+def _for_head(w: Writer, loop: Op) -> str:
+    """A computed stop is pinned, or NVRTC may work it out anew at the end of each step.
+
+    If that ends in a negation, as `rd.cdiv` does, ptxas 13.0 moves the comparison above the making of its operand.
+    """
+    stop, pinned = loop.args[1], {}
+    if stop.op and stop.literal is None:
+        pinned[stop] = w.fresh("stop")
+        w.line(f"int {pinned[stop]} = {w.name(stop)}; pin({pinned[stop]});")
+    return for_head(loop, lambda value: pinned.get(value) or w.name(value), may_wrap(loop, w.program))
+
+
 def _loop(w: Writer, op: Op) -> None:
     params = op.body.params[op.kind == "for" :]
     _declare(w, params)
     _assign(w, params, op.args[len(op.args) - len(params) :])
-    head = for_head(op, w.name, may_wrap(op, w.program)) if op.kind == "for" else f"while ({w.name(params[0])})"
+    head = _for_head(w, op) if op.kind == "for" else f"while ({w.name(params[0])})"
     homes = matrix.homes(w, op)
 
     def move(inwards: bool) -> None:

@@ -57,7 +57,7 @@ def attention(
         raise TypeError(f"causal must be True or False, not this {type(causal).__name__}")
     if softcap is not None and not (isinstance(softcap, numbers.Real) and 1e-3 <= softcap <= 1e7):
         raise ValueError(f"softcap must be None or a number from 1e-3 to 1e7, not {softcap!r}")
-    expect_functions(score_mod=score_mod, mask_mod=mask_mod)
+    expect_functions(tables, score_mod=(score_mod, [*"sbhij"]), mask_mod=(mask_mod, [*"bhij"]))
     _check_types(recipe, q, k, v)
     batch = Batch(offsets, key_offsets, lengths, pages, *_checked_window(window, causal))
     sequences, keys = _check_shapes(q, k, v, batch)

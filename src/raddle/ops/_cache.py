@@ -42,6 +42,9 @@ def check_contents(recipe: Recipe, k: View, lengths: View | None, pages: View | 
             used = np.arange(table.shape[1]) * size < have[:, None] + added
             for b, place in np.argwhere(used & ((table < 0) | (table >= count))):
                 raise ValueError(f"pages[{b}, {place}] is {table[b, place]}, but the cache has {count} pages")
+            written = table[used & (np.arange(1, table.shape[1] + 1) * size > have[:, None])] if added else []
+            for page in np.flatnonzero(np.bincount(written) > 1):
+                raise ValueError(f"page {page} would be appended to twice")
 
     recipe.check(check, lengths, pages)
 
@@ -74,6 +77,8 @@ def append_to_cache(
     check_cache(k_cache, k.shape[0], lengths, pages)
     if check:
         check_contents(recipe, k_cache, lengths, pages, k.shape[1])
+    if 0 in (k_scale, v_scale):
+        raise ValueError("k and v are divided by their scales, so neither can be 0")
     scales = [
         factor(recipe, name, x, (k.shape[0], k.shape[2])) for name, x in (("k_scale", k_scale), ("v_scale", v_scale))
     ]

@@ -41,8 +41,8 @@ def matmul(
         raise ValueError(
             f"a and b must have shapes (M, K) and (K, N), after up to 3 more axes, not {a.shape} and {b.shape}"
         )
-    expect_functions(epilogue=epilogue)
     batch, (m, k), n = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-1]
+    expect_functions(tables, epilogue=(epilogue, ["x", *["a batch index"] * len(batch), "i", "j"]))
     scales = factor(recipe, "a_scale", a_scale, (*batch, m, 1)), factor(recipe, "b_scale", b_scale, (*batch, 1, n))
     finish = Finish(scales, tables)
     c = recipe.empty((*batch, m, n), as_dtype(out_dtype) if out_dtype is not None else bfloat16 if narrow else a.dtype)

@@ -1,5 +1,6 @@
 """Checks of arguments that several ops have."""
 
+import inspect
 import itertools
 import math
 import numbers
@@ -21,10 +22,17 @@ def expect(name: str, x: View | None, *shapes: Shape, dtypes: tuple[DType, ...] 
     return x
 
 
-def expect_functions(**functions: Any) -> None:
-    for name, function in functions.items():
+def expect_functions(tables: tuple[View, ...], **functions: tuple[Any, list[str]]) -> None:
+    """Each comes with the names of what it takes before the tables."""
+    if tables and all(function is None for function, _ in functions.values()):
+        raise ValueError(f"tables are for {' or '.join(functions)}, and there is none")
+    for name, (function, before) in functions.items():
         if function is not None and not callable(function):
             raise TypeError(f"{name} must be a function or None, not {type(function).__name__}")
+        try:
+            function and inspect.signature(function).bind(*before, *tables)
+        except TypeError as error:
+            raise TypeError(f"{name} must take {', '.join(before)} and {len(tables)} tables: {error}") from None
 
 
 def check_operands(machine: Machine, others: str = "", **views: View) -> None:

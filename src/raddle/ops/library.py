@@ -19,9 +19,14 @@ _known: dict[str, Any] = {}
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _name_of(x: Any) -> str:
-    _known[name := f"{getattr(x, '__name__', x)} at {id(x):x}"] = x
+def _name_of(x: Any, identity: int) -> str:
+    """Compiled code that takes a function's `identity` serves no other, though it be from the same factory."""
+    _known[name := f"{getattr(x, '__name__', x)} at {identity:x}"] = x
     return name
+
+
+def _named(x: Any) -> str | None:
+    return None if x is None else _name_of(x, id(x) if inspect.isfunction(x) else 0)
 
 
 class _Form(NamedTuple):
@@ -46,7 +51,7 @@ def _form(parameter: inspect.Parameter, alias: str) -> _Form:
         return _Form(["SymInt? {}_left=None", "SymInt? {}_right=None"], list, lambda *pair: pair)
     if kind := {View: f"Tensor{alias}", float: "float", bool: "bool", int: "int", str: "str"}.get(kinds[0]):
         return _Form([f"{kind}{optional} {{}}{given}"])
-    return _Form(["str? {}=None"], lambda x: [None if x is None else _name_of(x)], lambda x: x and _known[x])
+    return _Form(["str? {}=None"], lambda x: [_named(x)], lambda x: _known.get(x, x))
 
 
 def _matmul(x: Any) -> Iterator[Any]:
