@@ -13,6 +13,16 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU and a CUDA build of torch"))
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def where(request):
+    """Torch makes its tensors there."""
+    import torch
+
+    torch.manual_seed(0)
+    with torch.device(request.param):
+        yield request.param
+
+
 @pytest.fixture(params=[Simulator(), pytest.param(Gpu(), marks=pytest.mark.gpu)], ids=["simulator", "gpu"])
 def device(request):
     return request.param

@@ -1,5 +1,6 @@
 """The suites at tiny sizes in the simulator, with stand-ins for the timer and the peers."""
 
+import contextlib
 import importlib.machinery
 import json
 import sys
@@ -76,6 +77,15 @@ def test_the_peers_of_the_variants_do_the_same_work(run, monkeypatch):
     result, suites = run("thin", "variants", "serving", peer=None)
     assert result.exit_code == 0, result.output
     assert [sum(row.get("agrees", 0) for row in suite["cases"]) for suite in suites.values()] == [8, 4, 1]
+
+
+@pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
+def test_the_backward_suites_compare_every_gradient(run, monkeypatch):
+    monkeypatch.setattr(bench, "BACKWARD_SHAPES", [(64, 128)])
+    monkeypatch.setattr(bench, "sdpa_kernel", lambda backend: contextlib.nullcontext())
+    result, suites = run("backward", "delta_backward", peer=right)
+    assert result.exit_code == 0, result.output
+    assert [[row["agrees"] for row in suite["cases"]] for suite in suites.values()] == [[True, True]] * 2
 
 
 def test_a_row_without_its_peer_says_so_and_gives_our_time(run):

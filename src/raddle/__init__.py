@@ -3,8 +3,10 @@
 from raddle.compiled import custom_op, kernel
 from raddle.errors import CheckError, CompileError, DeviceError, PerformanceWarning, SimulationError
 from raddle.ir.types import bfloat16, float8_e4m3, float8_e5m2, float16, float32, int8, int32, uint8
+from raddle.language.derivative import derivative
 from raddle.language.functions import (
     arange,
+    atomic_add,
     cdiv,
     check,
     exp,
@@ -40,10 +42,12 @@ __all__ = [
     "PerformanceWarning",
     "SimulationError",
     "arange",
+    "atomic_add",
     "bfloat16",
     "cdiv",
     "check",
     "custom_op",
+    "derivative",
     "exp",
     "exp2",
     "float8_e4m3",

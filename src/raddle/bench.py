@@ -19,6 +19,7 @@ from raddle.view.tables import speed_table, table
 
 MATMUL_SHAPES = [(4096, 4096, 4096), (8192, 8192, 8192), (8192, 8192, 1024), (8192, 14336, 4096)]  # M, N, K
 ATTENTION_SHAPES = [(128, 1024), (128, 4096), (128, 16384), (64, 4096), (64, 16384), (256, 4096), (256, 16384)]
+BACKWARD_SHAPES = [(128, 4096), (128, 16384), (64, 4096)]
 TOKENS, CHANNELS = 16384, 2048  # of attention, over the whole batch and all heads
 THIN_ROWS, THIN_SIZE = (1, 16, 64, 128), 8192  # M; and N and K
 VARIANT_LENGTH, WINDOW, DOCUMENT, CAP = 8192, 1024, 1024, 30.0  # a document has that many tokens on average
@@ -60,21 +61,21 @@ def _matmul_cases() -> Iterator[Case]:
         yield Case(f"{m} x {n} x {k}", ours, "cuBLAS", theirs, 2 * m * n * k)
 
 
-def _attention_cases() -> Iterator[Case]:
-    def cudnn(*arguments: Any) -> Any:
-        return cudnn_attention(*arguments).transpose(1, 2)
+def _attention_case(inputs: list[Any], causal: bool) -> Case:
+    (_, length, _, dim), (q, k, v) = inputs[0].shape, (x.transpose(1, 2) for x in inputs)
+    return Case(
+        f"dim {dim}, length {length}, {'causal' if causal else 'full'}",
+        functools.partial(ops.attention, *inputs, causal),
+        "cuDNN",
+        lambda: cudnn_attention(q, k, v, causal).transpose(1, 2),
+        4 * TOKENS * CHANNELS * length / (1 + causal),
+    )
 
+
+def _attention_cases() -> Iterator[Case]:
     for dim, length in ATTENTION_SHAPES:
         inputs = [normal(TOKENS // length, length, CHANNELS // dim, dim) for _ in range(3)]
-        q, k, v = (x.transpose(1, 2) for x in inputs)
-        for causal in False, True:
-            yield Case(
-                f"dim {dim}, length {length}, {'causal' if causal else 'full'}",
-                functools.partial(ops.attention, *inputs, causal),
-                "cuDNN",
-                functools.partial(cudnn, q, k, v, causal),
-                4 * TOKENS * CHANNELS * length / (1 + causal),
-            )
+        yield from (_attention_case(inputs, causal) for causal in (False, True))
 
 
 def _thin_cases() -> Iterator[Case]:
@@ -193,6 +194,32 @@ def _decode_cases() -> Iterator[Case]:
             yield Case(f"{step.name}, bandwidth", step.ours, "copy", copy, compare=False)
 
 
+def _differentiated(case: Case, inputs: list[Any], work: float = 0) -> Case:
+    """The backward passes of a case whose inputs require gradients. `work` is their operations over the forward's."""
+
+    def backward(call: Call) -> Call:
+        out = results[0] if isinstance(results := call(), tuple) else results
+        return functools.partial(torch.autograd.grad, out, inputs, weights, retain_graph=True)
+
+    weights = torch.randn_like(inputs[2])
+    return replace(
+        case, ours=backward(case.ours), theirs=case.theirs and backward(case.theirs), flops=case.flops * work
+    )
+
+
+def _backward_cases() -> Iterator[Case]:
+    for (dim, length), causal in itertools.product(BACKWARD_SHAPES, (False, True)):
+        inputs = [normal(TOKENS // length, length, CHANNELS // dim, dim).requires_grad_() for _ in range(3)]
+        yield _differentiated(_attention_case(inputs, causal), inputs, 2.5)
+
+
+def _delta_backward_cases() -> Iterator[Case]:
+    batch, length = DELTA_SHAPES[0]
+    for name, *peer in ("Gated DeltaNet", "FlashQLA", "chunk_gated_delta_rule"), ("KDA", "FLA", "ops.kda.chunk_kda"):
+        inputs = [x.requires_grad_() for x in delta_inputs(batch, length, kda=name == "KDA")]
+        yield _differentiated(_delta_case(f"{name}, {batch} x {length}", peer[0], peer[1], inputs), inputs)
+
+
 SUITES = {
     "matmul": _matmul_cases,
     "attention": _attention_cases,
@@ -202,6 +229,8 @@ SUITES = {
     "delta": _delta_cases,
     "kda": _kda_cases,
     "decode": _decode_cases,
+    "backward": _backward_cases,
+    "delta_backward": _delta_backward_cases,
 }
 
 

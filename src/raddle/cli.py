@@ -35,6 +35,8 @@ class Suite(enum.StrEnum):
     delta = "delta"
     kda = "kda"
     decode = "decode"
+    backward = "backward"
+    delta_backward = "delta_backward"
 
 
 def _console() -> Console:

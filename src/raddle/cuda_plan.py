@@ -43,7 +43,7 @@ class CudaPlan(Plan):
         self._digest = hashlib.sha256(f"{draft.text}{self.schedule}".encode(errors="replace")).hexdigest()[:16]
         self._builds: dict[bool, tuple[Source, nvrtc.Binary]] = {}
 
-    def _emit(self, registers: Mapping[Role, int], lean: bool = False, stamped: bool = False) -> Source:
+    def _emit(self, registers: Mapping[Role, int], lean: int = 0, stamped: bool = False) -> Source:
         for role, count in registers.items():
             role.registers = count
         limited = self._schedule.register_limit is not None
@@ -58,12 +58,13 @@ class CudaPlan(Plan):
         return self._builds[stamped]
 
     def _build_without_spills(self) -> tuple[Source, nvrtc.Binary]:
-        """If ptxas spills, lean code is tried, and then the other ways to split the registers."""
+        """If ptxas spills, lean code is tried, then the other ways to split the registers, then leaner code."""
         program, tried = self._program, {}
         splits = list(register_splits(program, self._schedule.registers))
-        attempts = [(registers, bool(self._schedule.persistent)) for registers in splits]
-        if not program.find("issue") or any(op.kind == "issue" for op in in_loops(program.body)):
-            attempts.insert(0, (splits[0], False))  # a long item without a loop always has too many constants to hold
+        attempts = [(registers, int(bool(self._schedule.persistent))) for registers in splits]
+        if (looped := any(op.kind == "issue" for op in in_loops(program.body))) or not program.find("issue"):
+            attempts.insert(0, (splits[0], 0))  # a long item without a loop always has too many constants to hold
+        attempts += [(registers, 2) for registers in splits if looped]
         for registers, lean in attempts:
             if (text := self._emit(registers, lean).text) not in tried:
                 tried[text] = nvrtc.build(text), registers, lean

@@ -9,13 +9,6 @@ from raddle.compat.sdpa import scaled_dot_product_attention
 from raddle.runtime.arguments import on_host
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def where(request):
-    torch.manual_seed(0)
-    with torch.device(request.param):
-        yield request.param
-
-
 def normal(*shape):
     return torch.randn(shape).half()
 

@@ -75,9 +75,8 @@ def agrees(function, other, given):
     torch.testing.assert_close((function(*first), first), (other(*second), second), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", calls("cpu"))
-def test_opcheck(where, name):
-    function, given = calls(where)[name]
+def custom_calls(function, *given):
+    """The custom ops that it runs when compiled, each with its arguments."""
     seen = []
 
     class Watching(torch.utils._python_dispatch.TorchDispatchMode):
@@ -93,9 +92,24 @@ def test_opcheck(where, name):
         return run
 
     torch.compile(function, backend=watched, fullgraph=True)(*given)
-    ((op, arguments),) = seen
+    return seen
+
+
+@pytest.mark.parametrize("name", calls("cpu"))
+def test_opcheck(where, name):
+    function, given = calls(where)[name]
+    ((op, arguments),) = custom_calls(function, *given)
     assert op.name().endswith(f"::{name}")
     assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
+@pytest.mark.parametrize("name", library.DIFFERENTIABLE)
+def test_opcheck_with_gradients(where, name):
+    q, gate = calls(where)["gated_delta_rule"][1]
+    given = {"matmul": (q, q.mT), "attention": (q, -q, q * q), "gated_delta_rule": (q, -q, q * q, -gate.abs(), gate)}
+    leaves = tuple(x.contiguous().detach().requires_grad_() for x in given[name])
+    assert set(torch.library.opcheck(library.OPS[name].custom, leaves).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("name", calls("cpu"))
@@ -131,7 +145,7 @@ def test_torch_ops_have_the_ops_defaults(where):
     assert torch.equal(out, rd.ops.attention(q, q, q, True, window=(3, None)))
     assert lse.numel() == 0
     assert torch.ops.raddle.matmul(q[0, 0], q[0, 0].T, out_dtype="float32").dtype == torch.float32
-    assert {name.rstrip("_") for name in library._OPS} == set(rd.ops.__all__)
+    assert {name.rstrip("_").removesuffix("_backward") for name in library.OPS} == set(rd.ops.__all__)
 
 
 @pytest.mark.gpu

@@ -35,8 +35,8 @@ def flash_attn_func(
     deterministic: bool = False, return_attn_probs: bool = False, **kwargs: Any,
 ) -> Any:  # fmt: skip
     options = _options(kwargs, dropout_p=dropout_p, window_size=window_size, softcap=softcap, alibi_slopes=alibi_slopes)
-    results = ops.attention(q, k, v, causal, softmax_scale, return_lse=return_attn_probs, **options)
-    return _results(results, return_attn_probs)
+    options |= {"return_lse": return_attn_probs, "deterministic": deterministic}
+    return _results(ops.attention(q, k, v, causal, softmax_scale, **options), return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -54,6 +54,7 @@ def flash_attn_varlen_func(
     else:
         raise NotImplementedError("Raddle does not support seqused_k for packed keys")
     options |= {"offsets": cu_seqlens_q, "return_lse": return_attn_probs, "check": not q.is_cuda}
+    options["deterministic"] = deterministic
     return _results(ops.attention(q, k, v, causal, softmax_scale, **options), return_attn_probs)
 
 

@@ -4,13 +4,14 @@ from raddle.emit import memory
 from raddle.emit.parameters import FAR, Box, Parameter
 from raddle.emit.sync import barrier
 from raddle.emit.writer import Writer, all_of
-from raddle.ir.core import Op
+from raddle.ir.core import Buffer, Op
 from raddle.ir.layouts import STAGED_COLUMNS, WARP_ROWS
 
 _INSTRUCTIONS = {
     "load": "shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {AT}], [%2];",
     "multicast": "shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {AT}], [%2], 0x3;",
     "store": "global.shared::cta.bulk_group [%1, {AT}], [%0]; cp.async.bulk.commit_group;",
+    "add": "global.shared::cta.add.bulk_group [%1, {AT}], [%0]; cp.async.bulk.commit_group;",
 }
 
 
@@ -26,8 +27,8 @@ class _Mover:
         self.axes = (self.inner, *(axis for axis in reversed(seen) if axis not in (self.inner, *folded)))
         extents = tuple({self.inner: columns, self.outer: rows}.get(axis, 1) for axis in self.axes)
         self.starts, self.slid = [w.name(start) for start in window.starts(op)], list[str]()
-        swizzle = columns * array.dtype.itemsize * (self.outer >= 0)
-        box = Box(self.axes, extents, swizzle, kind == "store", next(iter(stops), None), folded)
+        swizzle = columns * array.dtype.itemsize * (self.outer >= 0 and kind != "add")
+        box = Box(self.axes, extents, swizzle, op.kind == "store", next(iter(stops), None), folded, kind == "add")
         for axis, stop in stops.items():
             kept, start = w.fresh("kept"), self.starts[axis]
             end = f"max(0, min({w.name(stop)}, {w.name(array.sizes[axis])}))"
@@ -48,7 +49,7 @@ class _Mover:
         operands = ", ".join(f'"r"({x})' for x in indices)
         w.helpers[self.function] = (
             f"INLINE void {self.function}(u32 tile, const TensorMap& map, u32 bar, int {', int '.join(indices)}) {{\n"
-            f'  asm volatile("cp.async.bulk.tensor.{rank}d.{text}"\n'
+            f'  asm volatile("cp.{"reduce." * box.summed}async.bulk.tensor.{rank}d.{text}"\n'
             f"""               ::"r"(tile), "l"(&map), "r"(bar), {operands} : "memory");\n}}"""
         )
 
@@ -76,15 +77,22 @@ def load(w: Writer, op: Op) -> None:
 
 
 def store(w: Writer, op: Op) -> None:
+    staged = _staged_sums if "adds" in op.attrs else _staged
     if not op.attrs["guarded"]:
-        return _staged(w, op)
+        return staged(w, op)
     window = op.attrs["window"]
     starts = [w.name(start) for start in window.starts(op)]
     uncut = [f"(i64){starts[axis]} + {window.extents[axis]} <= {w.name(x)}" for axis, x in window.stops(op).items()]
     with w.block(f"if ({all_of([*(f'{start} >= 0' for start in starts), *uncut])})"):
-        _staged(w, op)
+        staged(w, op)
     w.line("else")
     return memory.store(w, op)
+
+
+def _is_even(w: Writer, staging: Buffer) -> bool:
+    """Whether each store through these bytes ends at their last slot. If not, the role counts the pieces."""
+    tiles = [op.args[0] for op in w.program.find("store") if op.attrs.get("staging") is staging]
+    return all(x.registers.extents(x.shape)[1] % (staging.slots * STAGED_COLUMNS) == 0 for x in tiles)
 
 
 def _staged(w: Writer, op: Op) -> None:
@@ -99,7 +107,7 @@ def _staged(w: Writer, op: Op) -> None:
         w.line(f"const u32 row = r * {layout.down.period} + warp * {WARP_ROWS};")
         if layout.down.is_padded(rows):
             w.line(f"if (row >= {rows}) continue;")
-        slot = f"j % {staging.slots} * {staging.slot_bytes}"
+        slot = f"{'j' if _is_even(w, staging) else 'staged++'} % {staging.slots} * {staging.slot_bytes}"
         w.line(f"const u32 piece = {w.label(staging)}_buffer + {slot} + warp * {piece_bytes};")
         w.line(f"if (lane == 0) tma_store_wait<{staging.slots - 1}>();")
         w.line("__syncwarp();")
@@ -107,3 +115,26 @@ def _staged(w: Writer, op: Op) -> None:
         w.line(f"{stage}(piece, lane, {name}[2 * r] + 8 * j, {name}[2 * r + 1] + 8 * j);")
         w.line("async_fence(); __syncwarp();")
         w.line(f"if (lane == 0) {mover.call('piece', '0', *('row', f'j * {STAGED_COLUMNS}')[::order])}")
+
+
+def _staged_sums(w: Writer, op: Op) -> None:
+    """The same for an atomic add. A piece's width is an odd multiple of 8, which spreads its rows over the banks."""
+    tile, staging = op.args[0], op.attrs["staging"]
+    layout, (rows, columns) = tile.registers, tile.registers.extents(tile.shape)
+    first = columns if columns % 16 else columns // 2 | 8
+    pieces = [(start, width) for start, width in ((0, first), (first, columns - first)) if width]
+    movers = [_Mover(w, op, "add", layout.flipped, WARP_ROWS, width) for _, width in pieces]
+    with w.block(f"EACH(r, {layout.counts(tile.shape)[0] // 2})"):
+        w.line(f"const u32 row = r * {layout.down.period} + warp * {WARP_ROWS};")
+        if layout.down.is_padded(rows):
+            w.line(f"if (row >= {rows}) continue;")
+        w.line(f"const u32 own = {w.label(staging)}_buffer + warp * {staging.slot_bytes // w.role.warps};")
+        w.line("if (lane == 0) tma_store_wait<0>();")
+        w.line("__syncwarp();")
+        places = [f"own + {start * WARP_ROWS * 4}" for start, _ in pieces]
+        for place, (start, width) in zip(places, pieces):
+            halves = ", ".join(f"{w.name(tile)}[2 * r + {half}] + {start // 4}" for half in range(2))
+            w.line(f"stage_sums<{width}>({place}, lane, {halves});")
+        w.line("async_fence(); __syncwarp();")
+        calls = [mover.call(place, "0", "row", start) for mover, place, (start, _) in zip(movers, places, pieces)]
+        w.line(f"if (lane == 0) {{ {' '.join(calls)} }}")

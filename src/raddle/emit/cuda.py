@@ -15,10 +15,11 @@ from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.passes.analysis import may_wrap
 
 
-def emit(program: Program, watchdog: bool, limited: bool, lean: bool, stamping: Mapping[str, bool]) -> Source:
+def emit(program: Program, watchdog: bool, limited: bool, lean: int, stamping: Mapping[str, bool]) -> Source:
     """The launch's registers follow from its threads unless they are `limited`.
 
     If it is `lean`, each work item works out the threads' coordinates anew, so none holds registers for the next.
+    At 2, so does each step of a loop with products.
     """
     w = Writer(program, watchdog, lean, stamping)
     w.line("const u32 block_warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;")
@@ -57,6 +58,8 @@ def _role(w: Writer, role: Role, body: Block) -> None:
     w.line(f"const u32 warp = block_warp - {role.first_warp};  // the {role.name} role")
     sync.begin_role(w, body)
     matrix.declare(w, body)
+    if any("staging" in op.attrs for op in body.walk()):
+        w.line("u32 staged = 0;")
     if w.stamping:
         probes.begin_stamps(w)
     _block(w, body)
@@ -128,8 +131,9 @@ def _loop(w: Writer, op: Op) -> None:
 
     move(inwards=True)
     with w.block(f'_Pragma("unroll 1") {head}'):
-        if w.lean and op in w.program.bodies[w.role].ops and not w.role.solo:
-            w.line("u32 place[2] = {warp, lane}; pin(place[0]); pin(place[1]);")
+        item = op in w.program.bodies[w.role].ops and not w.role.solo
+        if w.lean > (0 if item else 1 if any(inner.kind == "issue" for inner in op.body.ops) else 2):
+            w.line(f"u32 place[2] = {{warp, lane}}; {'pin(place[0]); ' * item}pin(place[1]);")
             w.line(f"const u32 warp = place[0] % {w.role.warps}, lane = place[1] % 32;")
         move(inwards=False)
         _block(w, op.body)

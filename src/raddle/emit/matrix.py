@@ -102,12 +102,13 @@ def issue(w: Writer, op: Op) -> None:
     left, right = _Operand(op, op.left) if a.in_scratchpad else None, _Operand(op, 1 - op.left)
     if onto and onto[0] not in w.flights:
         w.line(move(w, op.result, onto[0], inwards=True))
+    anew = "anew" * (w.lean > 1)
     with w.block(""):
         if left:
-            w.line(f"const u64 a = {left.descriptor}({w.name(a)} + warp / 4 * {left.offset(64)});")
+            w.line(f"const u64 a = {anew}({left.descriptor}({w.name(a)} + warp / 4 * {left.offset(64)}));")
         else:
             w.line(f"pin({w.name(a)});")
-        w.line(f"const u64 b = {right.descriptor}({w.name(b)});")
+        w.line(f"const u64 b = {anew}({right.descriptor}({w.name(b)}));")
         w.line("mma_fence();")
         with w.block(f"EACH(k, {op.args[0].shape[1] * a.dtype.itemsize // 32})"):
             for name, row, column, columns in _pieces(w, op.result):

@@ -172,11 +172,13 @@ def gather(w: Writer, op: Op) -> None:
 
 def store(w: Writer, op: Op) -> None:
     tile = op.args[0]
+    whole, single = ("add_whole", "atomicAdd({}, {})") if "adds" in op.attrs else ("store_whole", "*({}) = {}")
     with w.block(""):
         axis = _contiguous_axis(op, tile)
         access = _Access(w, op)
         if not tile.shape:
-            w.line(f"if ({all_of(['warp == 0 && lane == 0', *access.within([])])}) *origin = {_encoded(w, tile)};")
+            first = all_of(["warp == 0 && lane == 0", *access.within([])])
+            w.line(f"if ({first}) {single.format('origin', _encoded(w, tile))};")
             return
         layout, runs = tile.registers, _Runs(tile, axis)
         # Along an axis of extent 1 many threads hold the element, and the first stores it.
@@ -186,11 +188,12 @@ def store(w: Writer, op: Op) -> None:
             at = w.coordinates(tile, "r", runs.column)
             with w.block(f"if ({access.whole(axis, tile.shape[axis], runs.width)})"):
                 valid = owns + access.within(at, axis) + w.inside(tile, "r", runs.column)
-                runs.store(w, tile, f"store_whole({access.element(w, tile, 'r', runs.column)}, v)", valid)
+                runs.store(w, tile, f"{whole}({access.element(w, tile, 'r', runs.column)}, v)", valid)
         at = w.coordinates(tile, "r", "c")
         valid = owns + access.within(at) + w.inside(tile, "r", "c")
         with w.block("" if axis is None else "else"):
-            w.line(f"{runs.singly} if ({all_of(valid)}) *({access.element(w, tile, 'r', 'c')}) = {_encoded(w, tile)};")
+            statement = single.format(access.element(w, tile, "r", "c"), _encoded(w, tile))
+            w.line(f"{runs.singly} if ({all_of(valid)}) {statement};")
 
 
 def copy(w: Writer, op: Op) -> None:
@@ -240,6 +243,9 @@ def read(w: Writer, op: Op) -> None:
     elif runs.width > 1:
         w.line(f"{w.declaration(tile)};")
         reference = w.in_panels(source, runs.declared, w.coordinates(tile, "r", runs.column))
+        if len(tile.shape) == 1:  # from the thread's first element, so that one register addresses them all
+            first, (step,) = w.coordinates(tile, "0", "0"), w.coordinates(tile, "r", runs.column, "step(")
+            reference = f"(&{w.in_panels(source, runs.declared, first)})[{step} / {runs.width}]"
         runs.load(w, tile, reference, w.inside(tile, "r", runs.column))
     else:
 

@@ -27,6 +27,7 @@ class Box:
     written: bool
     clipped: int | None = None  # an axis
     folded: tuple[int, ...] = ()
+    summed: bool = False  # the copy engine adds, so it must know the elements to be fp32
 
 
 @dataclass(frozen=True)
@@ -45,4 +46,4 @@ class Source:
     watched: list[tuple[Role, Op]]  # with the watchdog on, the wait behind each flag of the `stuck` parameter
     recorded: list[tuple[Op, int]]  # the `record` ops by number, each with the elements that a warp writes
     stamped: list[Op]  # stamp 2n + 2 follows op n; stamp 2n + 1 may come before it
-    lean: bool = False
+    lean: int = 0

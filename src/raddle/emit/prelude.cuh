@@ -18,6 +18,11 @@ template <typename Run> INLINE void store_whole(void* at, const Run& run) {
   else if constexpr (sizeof(Run) == 8) asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(at)), "r"(x[0]), "r"(x[1]) : "memory");
   else *(Run*)at = run;
 }
+template <int N> INLINE void add_whole(float* at, const Vector<float, N>& v) {
+  const u64 to = __cvta_generic_to_global(at);
+  if constexpr (N == 4) asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(v.at[0]), "f"(v.at[1]), "f"(v.at[2]), "f"(v.at[3]) : "memory");
+  else asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(v.at[0]), "f"(v.at[1]) : "memory");
+}
 
 // Arithmetic. Integers wrap, division floors, and maximum and minimum pass NaN on.
 INLINE int add(int a, int b) { return (u32)a + (u32)b; }
@@ -205,12 +210,21 @@ INLINE void stage_rows(u32 slot, u32 lane, const u32* upper, const u32* lower) {
 INLINE void stage_columns(u32 slot, u32 lane, const u32* upper, const u32* lower) {
   EACH(j, 4) write_matrices<true>(slot + (16 * j + lane / 16 * 8 + lane % 8) * 32 + (lane / 8 ^ lane / 4) % 2 * 16, upper + 2 * j, lower + 2 * j);
 }
+// A warp's 16 rows of WIDTH sums, unswizzled.
+template <int WIDTH> INLINE void stage_sums(u32 slot, u32 lane, const float* upper, const float* lower) {
+  EACH(j, WIDTH / 8) EACH(i, 2) {
+    const float* const x = (i ? lower : upper) + 2 * j;
+    asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(slot + ((lane / 4 + 8 * i) * WIDTH + 8 * j + lane % 4 * 2) * 4), "f"(x[0]), "f"(x[1]) : "memory");
+  }
+}
 
 // An operand whose rows have ROW bytes. PANEL leads to its next panel, where it is contracted along its rows.
 template <u32 ROW, u32 PANEL> INLINE u64 descriptor(u32 address) {
   return (u64)((address & 0x3ffff) >> 4) | (u64)(PANEL >> 4) << 16 | (u64)(8 * ROW >> 4) << 32 | (u64)(ROW == 128 ? 1 : ROW == 64 ? 2 : 3) << 62;
 }
 INLINE u64 stepped(u64 desc, u32 bytes) { return (desc & 0xffffffff00000000ull) | ((u32)desc + (bytes >> 4)); }
+// Keeps the C++ compiler from making all its steps before a loop, and holding registers for them.
+INLINE u64 anew(u64 desc) { u32 low = desc; asm volatile("" : "+r"(low)); return (desc & 0xffffffff00000000ull) | low; }
 #define SUMS(D, count) asm volatile(".reg .f32 " D "<" #count ">;")
 INLINE void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

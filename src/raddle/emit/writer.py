@@ -17,7 +17,7 @@ def c_type(dtype: DType) -> str:
 
 
 class Writer(Text):
-    def __init__(self, program: Program, watchdog: bool, lean: bool, stamping: Mapping[str, bool]) -> None:
+    def __init__(self, program: Program, watchdog: bool, lean: int, stamping: Mapping[str, bool]) -> None:
         super().__init__()
         self.program, self.role, self.lean = program, program.roles[-1], lean
         self.helpers: dict[str, str] = {}  # definitions that go before the kernel, by name

@@ -242,6 +242,7 @@ class Attributes(TypedDict, total=False):
     pending: int  # products that may still be in flight after a wait
     multicast: bool
     ordered: bool  # the work item may touch these elements again
+    adds: bool  # a store that adds to the array, atomically
     bulk: bool  # the copy engine could do this store
     guarded: bool  # but only if its starts are not negative and no `stop` cuts it
     staging: Buffer  # a store leaves through these bytes, by the copy engine

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from raddle.errors import CompileError
 from raddle.ir.core import Array, Value, Window, literal
-from raddle.ir.types import INTEGERS, DType, int32
+from raddle.ir.types import INTEGERS, DType, float32, int32
 from raddle.language.context import current, refuse
 from raddle.language.tiles import Tile, as_index, as_value, broadcast, common_shape, is_operand, natural_type, with_rank
 
@@ -66,6 +66,12 @@ class ArrayArgument:
     def __setitem__(self, index: Any, tile: Any) -> None:
         window, indices = self._window(index)
         current().build.op("store", [broadcast(as_value(tile, self.dtype), window.shape), *indices], window=window)
+
+    def _add(self, index: Any, tile: Any) -> None:
+        if self.dtype != float32:
+            refuse(f"rd.atomic_add adds to float32 arrays, and {self._array.name} is {self.dtype}")
+        self[index] = tile
+        current().open[-1].ops[-1].attrs["adds"] = True
 
     def __iter__(self) -> NoReturn:
         refuse(f"cannot iterate over the array {self._array.name}; loop over a range and index it")

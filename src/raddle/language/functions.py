@@ -3,7 +3,7 @@
 from typing import Any
 
 from raddle.ir.types import as_dtype, boolean, float32, int8, int32, uint8
-from raddle.language.arrays import Span, as_extent
+from raddle.language.arrays import ArrayArgument, Span, as_extent
 from raddle.language.context import current, refuse
 from raddle.language.control import Branch, Parallel, Pin
 from raddle.language.tiles import Operand, Tile, apply, as_value, broadcast, common_type
@@ -44,6 +44,13 @@ def check(condition: Operand, message: str = "") -> None:
 def span(start: Operand, size: Operand, stop: "Operand | None" = None) -> Span:
     """A slice with a run-time start and a fixed size. From `stop` on, reads give 0 and writes are dropped."""
     return Span(start, as_extent(size), stop)
+
+
+def atomic_add(array: Any, index: Any, tile: Operand) -> None:
+    """`array[index] += tile`, where other work items may add to the same elements, in any order."""
+    if not isinstance(array, ArrayArgument):
+        refuse(f"rd.atomic_add takes an array, an index and a tile, not {array!r} first")
+    array._add(index, tile)
 
 
 def cdiv(a: Any, b: Any) -> Any:

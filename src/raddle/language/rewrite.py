@@ -276,18 +276,18 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _callee(function: Any) -> Any:
+def callee(function: Any) -> Any:
     """What to call in place of `function`: users' helpers are rewritten too."""
     for builtin, replacement in _BUILTINS.items():
         if function is builtin:
             return replacement
     if isinstance(function, MethodType):
-        return MethodType(_callee(function.__func__), function.__self__)
+        return MethodType(callee(function.__func__), function.__self__)
     if isinstance(function, functools.partial):
-        return functools.partial(_callee(function.func), *function.args, **function.keywords)
+        return functools.partial(callee(function.func), *function.args, **function.keywords)
     if not isinstance(function, FunctionType):
         method = inspect.getattr_static(type(function), "__call__", None)
-        return MethodType(_callee(method), function) if isinstance(method, FunctionType) else function
+        return MethodType(callee(method), function) if isinstance(method, FunctionType) else function
     module = function.__globals__.get("__name__", "")
     if module in ("raddle.compiled", "raddle.ops.operation") and function.__name__ == "__call__":
         refuse("a kernel cannot launch a kernel or an op; share tile code through a plain Python function")
@@ -309,7 +309,7 @@ def _label(names: list[str], items: list[Any]) -> None:
 _HOOKS = SimpleNamespace(
     **{name: getattr(control, name) for name in ("Loop", "Branch", "choose", "both", "either", "negate", "leaving")},
     available=available,
-    callee=_callee,
+    callee=callee,
     label=_label,
     pinned=control.pinned,
     locals=locals,

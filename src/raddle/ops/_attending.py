@@ -5,10 +5,12 @@ from typing import Any
 
 from raddle.ir.types import HALVES, cdiv, float8_e4m3, float16, float32, int32, round_up
 from raddle.kernels.attention import attention
+from raddle.kernels.attention.backward import by_keys, by_queries, finish, weigh
 from raddle.kernels.attention.cache import merge
 from raddle.kernels.attention.item import Batch
-from raddle.kernels.attention.scores import LEAST_SCALE, Mods, Terms
+from raddle.kernels.attention.scores import LEAST_SCALE, Mods, Terms, is_bounded
 from raddle.kernels.attention.survey import Survey, classify, list_tiles
+from raddle.kernels.total import total
 from raddle.ops.recipe import Recipe, addressable, square_tile
 from raddle.passes.analysis import dependents
 from raddle.runtime.arguments import View, spec
@@ -39,6 +41,45 @@ class Attending:
             self._in_parts(out, lse)
         else:
             self._whole(out, lse)
+
+    def gradients(self, given: tuple[Any, ...], found: list[View], deterministic: bool) -> None:
+        """From the output, its gradient, the log-sum-exp and its gradient, those of q, k, v and the sinks."""
+        recipe, terms, batch, (dq, dk, dv, d_sinks) = self.recipe, self.terms, self.batch, found
+        heads, (dim, values) = self.q.shape[-2], (round_up(x.shape[-1], 32) for x in (self.q, self.v))
+        plain = self.mods == Mods() and not (terms.bias or terms.mask or terms.slopes or terms.cap)
+        widest, queries = max(dim, values), Batch(batch.offsets)
+        rows = 32 if dim + values > 384 else 96 if widest <= 64 and plain else 64
+        items, sums = self._items(rows), None
+        if widest <= 128 and not deterministic:
+            turned = dim > rows  # as the product that makes them is
+            sums = recipe.empty((*items, *(rows, dim)[:: -1 if turned else 1]), float32)
+            sums = recipe.permuted(sums, 0, 1, 2, 4, 3) if turned else sums
+        notes = recipe.empty((*items[:2], 2, items[2] * rows), float32)
+        shares = terms.sinks and recipe.empty((heads, items[0], items[2]), float32)
+        bounded, positive = is_bounded(terms, self.mods), self.scale > LEAST_SCALE
+        recipe.launch(weigh, *given, notes, sums, terms.sinks, shares, queries, bounded=bounded, BM=rows)
+        if shares:
+            recipe.launch(total, shares, d_sinks)
+
+        inputs, rest = (self.q, self.k, self.v, given[1], notes), (self.scale, batch, terms)
+        masked, constants = bool(terms.mask or self.mods.mask), self._constants(rows, 128)
+        survey = self._survey(constants, True) if masked and not (batch.offsets or batch.key_offsets) else Survey()
+        constants |= {"positive": positive, "group": heads // self.k.shape[-2], "schedule": {"turns": False}}
+        for pair in [(dk, dv)] if widest <= 128 else [(None, dv), (dk, None)]:  # or they would not fit the registers
+            recipe.launch(by_keys, *inputs, sums, *pair, *rest, survey, **constants)
+        if sums:
+            recipe.launch(finish, sums, dq, self.scale if positive else 1.0, queries, main=False)
+            return
+        keys = 32 if dim + values > 384 else 64 if widest > 128 or not plain else 96 if widest > 64 else 128
+        constants = self._constants(128, keys)
+        survey = self._survey(constants) if masked else Survey()
+        recipe.launch(by_queries, *inputs, dq, *rest, survey, positive=positive, padding=rows, **constants, main=False)
+
+    def _items(self, rows: int) -> tuple[int, int, int]:
+        """Of tiles of queries."""
+        if self.batch.offsets:
+            return 1, self.q.shape[1], self.q.shape[0] // rows + self.sequences
+        return self.q.shape[0], self.q.shape[2], cdiv(self.q.shape[1], rows)
 
     def _whole(self, out: View, lse: View | None) -> None:
         recipe, terms, v = self.recipe, self.terms, self.v
@@ -85,16 +126,14 @@ class Attending:
         given = self.q, self.k, v, out, lse, self.scale, self.batch, self.terms, survey
         self.recipe.launch(attention, *given, positive=self.scale > LEAST_SCALE, **constants)
 
-    def _survey(self, constants: dict[str, Any]) -> Survey:
+    def _survey(self, constants: dict[str, Any], mirrored: bool = False) -> Survey:
         recipe, q, terms = self.recipe, self.q, Terms(mask=self.terms.mask, tables=self.terms.tables)
         by_sequence, by_head = self._mask_differs(constants)
-        sequences, tiles = q.shape[0] if by_sequence else 1, cdiv(q.shape[-3], constants["BM"])
-        if self.batch.offsets:
-            sequences, tiles = 1, q.shape[0] // constants["BM"] + self.sequences
-        items = sequences, q.shape[-2] if by_head else 1, tiles
-        kinds, order = (recipe.empty((*items, cdiv(self.keys, constants["BN"])), int32) for _ in range(2))
-        survey = Survey(order, recipe.empty((*items, 2), int32))
-        recipe.launch(classify, q, self.k, kinds, self.batch, terms, **constants)
+        sequences, heads, tiles = self._items(constants["BM"])
+        shape = sequences if by_sequence else 1, heads if by_head else 1, tiles, cdiv(self.keys, constants["BN"])
+        recipe.launch(classify, q, self.k, kinds := recipe.empty(shape, int32), self.batch, terms, **constants)
+        kinds = recipe.permuted(kinds, 0, 1, 3, 2) if mirrored else kinds
+        survey = Survey(recipe.empty(kinds.shape, int32), recipe.empty((*kinds.shape[:3], 2), int32))
         recipe.launch(list_tiles, kinds, survey)
         return survey
 

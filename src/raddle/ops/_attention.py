@@ -1,6 +1,7 @@
 import functools
 import numbers
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,7 @@ def attention(
     k_scale: View | float | None = None,
     v_scale: View | float | None = None,
     check: bool = True,
+    deterministic: bool = False,
 ) -> View | tuple[View, View]:
     """softmax(scale * q k') v for arrays of [batch, length, heads, dim]. docs/attention.md explains the options.
 
@@ -53,37 +55,57 @@ def attention(
     that sees no key gives 0. `scale` defaults to dim ** -0.5. With `return_lse` the result is a pair, whose second is
     each query's log-sum-exp in fp32, as [batch, heads, length].
     """
-    if not isinstance(causal, numbers.Integral | np.bool_) or causal not in (0, 1):
-        raise TypeError(f"causal must be True or False, not this {type(causal).__name__}")
-    if softcap is not None and not (isinstance(softcap, numbers.Real) and 1e-3 <= softcap <= 1e7):
-        raise ValueError(f"softcap must be None or a number from 1e-3 to 1e7, not {softcap!r}")
-    expect_functions(tables, score_mod=(score_mod, [*"sbhij"]), mask_mod=(mask_mod, [*"bhij"]))
-    _check_types(recipe, q, k, v)
-    batch = Batch(offsets, key_offsets, lengths, pages, *_checked_window(window, causal))
-    sequences, keys = _check_shapes(q, k, v, batch)
-    if (offsets or key_offsets) and (bias or mask):
-        raise ValueError("packed sequences take no bias or mask array; use score_mod or mask_mod, with tables")
-    if check:
-        recipe.check(functools.partial(check_offsets, "offsets", q.shape[0]), offsets)
-        recipe.check(functools.partial(check_offsets, "key_offsets", k.shape[0]), key_offsets)
-        check_contents(recipe, k, lengths, pages, 0)
-
-    (*outer, queries, heads, _), scale = q.shape, checked_scale(scale, q.shape[-1])
-    scores, each = (sequences, heads, queries, keys), (sequences, k.shape[-2])
-    terms = Terms(
-        None if softcap is None else float(softcap),
-        recipe.broadcast("alibi", alibi, scores[:2]),
-        expect("sinks", sinks, (heads,)),
-        recipe.broadcast("bias", bias, scores),
-        recipe.broadcast("mask", mask, scores, (boolean,)),
-        *(factor(recipe, f"{name}_scale", x, each) for name, x in zip("qkv", (q_scale, k_scale, v_scale))),
-        tables=tables,
-    )
+    attending = _checked(recipe, SimpleNamespace(**locals()))
     out = recipe.empty((*q.shape[:-1], v.shape[-1]), bfloat16 if q.dtype == float8_e4m3 else q.dtype)
-    lse = recipe.empty((*outer, heads, queries), float32) if return_lse else None
-    mods = Mods(score_mod, mask_mod)
-    Attending(recipe, q, k, v, scale, bool(causal), batch, terms, mods, sequences, keys).launch(out, lse)
+    lse = recipe.empty((*q.shape[:-3], q.shape[-2], q.shape[-3]), float32) if return_lse else None
+    attending.launch(out, lse)
     return out if lse is None else (out, lse)
+
+
+@attention.backward
+def attention_backward(
+    recipe: Recipe, x: Any, *, out: View | None = None, d_out: View | None = None, lse: View | None = None,
+    d_lse: View | None = None,
+) -> tuple[View, ...]:  # fmt: skip
+    """The gradients of q, k, v and the sinks."""
+    if x.lengths or x.pages or x.k.dtype not in HALVES or (x.q_scale, x.k_scale, x.v_scale) != (None,) * 3:
+        raise NotImplementedError("attention has no gradients with a cache, fp8 or their scales")
+    found = [recipe.like(each) for each in (x.q, x.k, x.v, x.sinks)]
+    _checked(recipe, x).gradients((out, d_out, lse, d_lse), found, bool(x.deterministic))
+    return tuple(found)
+
+
+def _checked(recipe: Recipe, x: Any) -> Attending:
+    """From the op's arguments."""
+    q, k, v = x.q, x.k, x.v
+    if not isinstance(x.causal, numbers.Integral | np.bool_) or x.causal not in (0, 1):
+        raise TypeError(f"causal must be True or False, not this {type(x.causal).__name__}")
+    if x.softcap is not None and not (isinstance(x.softcap, numbers.Real) and 1e-3 <= float(x.softcap) <= 1e7):
+        raise ValueError(f"softcap must be None or a number from 1e-3 to 1e7, not {x.softcap!r}")
+    expect_functions(x.tables, score_mod=(x.score_mod, [*"sbhij"]), mask_mod=(x.mask_mod, [*"bhij"]))
+    _check_types(recipe, q, k, v)
+    batch = Batch(x.offsets, x.key_offsets, x.lengths, x.pages, *_checked_window(x.window, bool(x.causal)))
+    sequences, keys = _check_shapes(q, k, v, batch)
+    if (x.offsets or x.key_offsets) and (x.bias or x.mask):
+        raise ValueError("packed sequences take no bias or mask array; use score_mod or mask_mod, with tables")
+    if x.check:
+        recipe.check(functools.partial(check_offsets, "offsets", q.shape[0]), x.offsets)
+        recipe.check(functools.partial(check_offsets, "key_offsets", k.shape[0]), x.key_offsets)
+        check_contents(recipe, k, x.lengths, x.pages, 0)
+
+    (*_, queries, heads, dim), each = q.shape, (sequences, k.shape[-2])
+    scores = sequences, heads, queries, keys
+    terms = Terms(
+        None if x.softcap is None else float(x.softcap),
+        recipe.broadcast("alibi", x.alibi, scores[:2]),
+        expect("sinks", x.sinks, (heads,)),
+        recipe.broadcast("bias", x.bias, scores),
+        recipe.broadcast("mask", x.mask, scores, (boolean,)),
+        **{name: factor(recipe, name, getattr(x, name), each) for name in ("q_scale", "k_scale", "v_scale")},
+        tables=x.tables,
+    )
+    scale, mods = checked_scale(x.scale, dim), Mods(x.score_mod, x.mask_mod)
+    return Attending(recipe, q, k, v, scale, bool(x.causal), batch, terms, mods, sequences, keys)
 
 
 def _check_types(recipe: Recipe, q: View, k: View, v: View) -> None:

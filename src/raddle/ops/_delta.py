@@ -2,14 +2,12 @@ import functools
 import itertools
 import math
 import numbers
-from dataclasses import replace
 from typing import Any
 
-from raddle.ir.types import HALVES, as_dtype, bfloat16, cdiv, float16, float32, int32, round_up
-from raddle.kernels.delta.chunked import PIECES, chain, chunked, find_erasures, normalise, summarise
+from raddle.ir.types import HALVES, DType, as_dtype, bfloat16, cdiv, float32, int32
 from raddle.kernels.delta.head import Form
-from raddle.kernels.delta.prepare import prepare
 from raddle.kernels.delta.recurrent import recurrent
+from raddle.ops._chunking import Chunking, Inputs
 from raddle.ops.checks import check_offsets, checked_scale, expect
 from raddle.ops.operation import operation
 from raddle.ops.recipe import Recipe
@@ -17,8 +15,6 @@ from raddle.runtime.arguments import View
 
 _HEAD_SIZES = range(16, 257)
 _SHORT = 16  # tokens a sequence, up to which chunks do not pay
-_SEGMENT, _MOST_SEGMENTS = 512, 32  # tokens below which a segment does not pay for its summary
-_PREPARED_SEGMENTS = 4  # up to which it is faster to split the values, once the chunks are solved
 _STEPS_AT_ONCE = 5  # blocks on a multiprocessor, whose states in flight then fill the memory's bandwidth
 
 
@@ -98,15 +94,14 @@ def gated_delta_rule(
         recipe.check(functools.partial(check_offsets, "offsets", length), offsets)
         recipe.check(functools.partial(_check_slots, state.shape[0] if state else 0), slots)
 
-    machine, sharers = recipe.machine, (batch // max(1, q.shape[0]), batch // max(1, k.shape[0]))
+    machine = recipe.machine
     half = v.dtype if v.dtype.name in machine.operand_types else as_dtype(machine.operand_types[-1])
-    flags = heads == "tiled", bool(state_v_first), bool(normalize_qk), int(beta_sigmoid)
-    form = Form((q.shape[2], k.shape[2], value_heads), values, sharers, half, *flags, lower_bound)
+    form = _form(q, k, v, half, heads, state_v_first, normalize_qk, beta_sigmoid, lower_bound)
     results = recipe.empty(v.shape, v.dtype), state if state and slots else recipe.empty(state_shape, float32)
-    inputs, scale = (q, k, v, g, beta, offsets, a_log, dt_bias), checked_scale(scale, keys)
+    inputs, scale = Inputs(q, k, v, g, beta, offsets, a_log, dt_bias), checked_scale(scale, keys)
     long = batch * length > _SHORT * sequences > 0 and not snapshots
     if long and (v.dtype in HALVES or machine.works_in_scratchpad):
-        _in_chunks(recipe, form, sequences, inputs, (state, slots), (*results, scale))
+        Chunking(recipe, form, sequences, inputs).launch((state, slots), (*results, scale))
         if recipe.fits("the chunked delta rule does not fit, so it goes token by token"):
             return results
     history = [recipe.empty((snapshots, *state_shape), float32)] if snapshots else []
@@ -116,35 +111,25 @@ def gated_delta_rule(
     return (*results, *history)
 
 
-def _in_chunks(recipe: Recipe, form: Form, sequences: int, inputs: Any, initial: Any, outputs: Any) -> None:
-    q, k, v, g, _, offsets = inputs[:6]
-    (batch, length, heads, values), keys, machine = v.shape, k.shape[3], recipe.machine
-    C, BV = (64, min(round_up(values, 64), 128)) if keys <= 128 else (32, 64)
-    solving: dict[str, Any] = {"schedule": {"residents": 2}}
-    if machine.works_in_scratchpad:
-        C, BV, solving = 64, values, {"near": 1 if machine.operand_types == ("float16",) else 8}
-    norms, prepared = list[Any]([None] * 2), list[Any]([None] * 3)
-    if g.shape[3:]:
-        each = (batch * cdiv(length, C) if offsets is None else length // C + sequences, heads)
-        prepared = [recipe.empty((*each, *shape), form.half) for shape in [(3, C, keys), (C, C)]]
-        prepared.append(recipe.empty((*each, keys), float32))
-        recipe.launch(prepare, *inputs, *prepared, form=form, C=C, **solving)
-    elif form.normalize:
-        whole = form.half == float16  # whose range is too small to carry the norms as factors
-        norms = [recipe.empty(x.shape, float16) if whole else recipe.empty(x.shape[:3], float32) for x in (q, k)]
-        for x, found in zip((q, k), norms):
-            recipe.launch(normalise, x, found)
-        if whole:
-            inputs, norms, form = (*norms, *inputs[2:]), [None] * 2, replace(form, normalize=False)
-    spare = machine.multiprocessors // max(1, sequences * heads * cdiv(values, BV))
-    segments, starts = min(spare, batch * length // (sequences * _SEGMENT), _MOST_SEGMENTS), None
-    if segments > (_PREPARED_SEGMENTS if g.shape[3:] else 1):
-        erasures = recipe.empty((sequences, (segments - 1) * PIECES, heads), int32)
-        parts = [recipe.empty((*erasures.shape, values + keys, keys), bfloat16) for _ in range(2)]
-        starts = recipe.empty((sequences, segments, heads, values, keys), float32)
-        recipe.launch(find_erasures, v, g, *inputs[5:], erasures, form=form, C=C)
-        recipe.launch(summarise, *inputs[1:], norms[1], *prepared, erasures, *parts, form=form, BV=BV, C=C)
-        recipe.launch(chain, *initial, *parts, starts, form=form)
-    elif spare > 1:
-        BV = 64
-    recipe.launch(chunked, *inputs, *norms, *prepared, *initial, starts, *outputs, form=form, BV=BV, C=C)
+@gated_delta_rule.backward
+def gated_delta_rule_backward(
+    recipe: Recipe, x: Any, *, d_out: View | None = None, d_final: View | None = None
+) -> tuple[View, ...]:
+    """The gradients of q, k, v, g, beta, the state, a_log and dt_bias."""
+    flags = x.heads, x.state_v_first, x.normalize_qk, x.beta_sigmoid, x.lower_bound
+    found = [recipe.like(each) for each in (x.q, x.k, x.v, x.g, x.beta, x.state, x.a_log, x.dt_bias)]
+    inputs, sequences = (
+        Inputs(x.q, x.k, x.v, x.g, x.beta, x.offsets, x.a_log, x.dt_bias),
+        x.v.shape[0] if x.offsets is None else x.offsets.shape[0] - 1,
+    )
+    chunking = Chunking(recipe, _form(x.q, x.k, x.v, bfloat16, *flags), sequences, inputs)
+    chunking.gradients(x.state, d_out, d_final, checked_scale(x.scale, x.k.shape[3]), found)
+    return tuple(found)
+
+
+def _form(
+    q: View, k: View, v: View, half: DType, heads: str, v_first: bool, normalize: bool, beta_sigmoid: int, bound: Any
+) -> Form:
+    sharers = v.shape[0] // max(1, q.shape[0]), v.shape[0] // max(1, k.shape[0])
+    flags = heads == "tiled", bool(v_first), bool(normalize), int(beta_sigmoid)
+    return Form((q.shape[2], k.shape[2], v.shape[2]), v.shape[3], sharers, half, *flags, bound)

@@ -13,6 +13,10 @@ import torch
 
 from raddle import ops
 from raddle.ir.types import as_dtype
+from raddle.ops import autograd
+from raddle.ops._attention import attention_backward
+from raddle.ops._delta import gated_delta_rule_backward
+from raddle.ops.operation import Operation
 from raddle.runtime.arguments import View
 
 _known: dict[str, Any] = {}
@@ -85,11 +89,12 @@ class _Registered:
     def __init__(
         self,
         name: str,
+        op: Operation,
         fakes: Callable[[Any], Iterator[Any]],
         results: int,
         written: tuple[str, ...] = (),
     ) -> None:
-        self.op, self.results = getattr(ops, name.rstrip("_")), results
+        self.op, self.results = op, results
         parameters = list(inspect.signature(self.op._function).parameters.values())[1:]
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self.forms = {p.name: _form(p, f"({p.name[0]}!)" * (p.name in written)) for p in parameters}
@@ -97,7 +102,11 @@ class _Registered:
         schema = f"({declared}) -> ({', '.join(['Tensor'] * results)})"
         custom = torch.library.custom_op(f"raddle::{name}", self.run, mutates_args=written, schema=schema)
         custom.register_fake(lambda *given: self.packed([*fakes(SimpleNamespace(**self.decoded(given)))]))
-        self.custom = getattr(torch.ops.raddle, name).default
+        self.definition, self.custom = custom, getattr(torch.ops.raddle, name).default
+
+    def __call__(self, options: dict[str, Any]) -> Any:
+        given = self.defaults | options
+        return self.custom(*[x for name, form in self.forms.items() for x in form.encode(given[name])])
 
     def decoded(self, given: tuple[Any, ...]) -> dict[str, Any]:
         """Torch leaves out the last arguments if they have their defaults."""
@@ -112,31 +121,61 @@ class _Registered:
 
     def run(self, *given: Any) -> Any:
         options = self.decoded(given)
-        made = self.op._eagerly((), dict(options))
+        with torch.no_grad():
+            made = self.op._eagerly((), options)
         made = [*made] if isinstance(made, tuple) else [made]
         made = [x if x is not options.get("state") else None for x in made] + [None] * (self.results - len(made))
         return self.packed([given[0].new_empty(0, dtype=torch.float32) if x is None else x for x in made])
 
 
-_OPS = {
-    "matmul": _Registered("matmul", _matmul, 1),
-    "attention": _Registered("attention", _attention, 2),
-    "append_to_cache": _Registered("append_to_cache", _append_to_cache, 1, ("k_cache", "v_cache")),
-    "gated_delta_rule": _Registered("gated_delta_rule", _gated_delta_rule, 3),
-    "gated_delta_rule_": _Registered("gated_delta_rule_", _gated_delta_rule, 3, ("state",)),  # with slots
+def _backward(op: Operation, *names: str) -> _Registered:
+    """The op gives the gradients of these arguments."""
+
+    def fakes(x: Any) -> Iterator[Any]:
+        for each in (getattr(x, name) for name in names):
+            yield x.q.new_empty(0, dtype=torch.float32) if each is None else each.new_empty(each.shape)
+
+    return _Registered(op._name, op, fakes, len(names))
+
+
+DIFFERENTIABLE = {
+    "matmul": ("a", "b"),
+    "attention": ("q", "k", "v", "sinks"),
+    "gated_delta_rule": ("q", "k", "v", "g", "beta", "state", "a_log", "dt_bias"),
 }
+_OPERANDS = {"matmul": ("a", "b"), "attention": ("q", "k", "v"), "gated_delta_rule": ("q", "k", "v")}  # autocast's
+OPS = {
+    "matmul": _Registered("matmul", ops.matmul, _matmul, 1),
+    "attention": _Registered("attention", ops.attention, _attention, 2),
+    "append_to_cache": _Registered("append_to_cache", ops.append_to_cache, _append_to_cache, 1, ("k_cache", "v_cache")),
+    "gated_delta_rule": _Registered("gated_delta_rule", ops.gated_delta_rule, _gated_delta_rule, 3),
+    "gated_delta_rule_": _Registered("gated_delta_rule_", ops.gated_delta_rule, _gated_delta_rule, 3, ("state",)),
+    "attention_backward": _backward(attention_backward, *DIFFERENTIABLE["attention"]),
+    "gated_delta_rule_backward": _backward(gated_delta_rule_backward, *DIFFERENTIABLE["gated_delta_rule"]),
+}
+for _name, _arguments in DIFFERENTIABLE.items():
+    autograd.register(OPS, _name, _arguments)
 
 
 def call(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """What the op of this name returns, by way of its custom op."""
-    given = {**_OPS[name].defaults, **dict(zip(_OPS[name].forms, arguments)), **options}
-    if given.keys() != _OPS[name].forms.keys():
-        raise TypeError(f"{name} takes {', '.join(_OPS[name].forms)}, not {', '.join(given)}")
+    given = {**OPS[name].defaults, **dict(zip(OPS[name].forms, arguments)), **options}
+    if given.keys() != OPS[name].forms.keys():
+        raise TypeError(f"{name} takes {', '.join(OPS[name].forms)}, not {', '.join(given)}")
+    if not isinstance(first := given[next(iter(OPS[name].forms))], torch.Tensor):  # torch has no say in the call
+        return OPS[name].op._eagerly(arguments, options)
     pooled = given.get("slots") is not None
-    op = _OPS[name + "_" * pooled]
-    results = op.custom(*[x for key, form in op.forms.items() for x in form.encode(given[key])])
+    trained = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in given.values())
+    if trained and (pooled or name not in DIFFERENTIABLE):
+        raise NotImplementedError(f"{name} works in place here, and so has no gradients; call it under torch.no_grad()")
+    if torch.is_autocast_enabled(first.device.type) and all(
+        given[x].element_size() > 1 for x in _OPERANDS.get(name, ())
+    ):
+        given |= {x: given[x].to(torch.get_autocast_dtype(first.device.type)) for x in _OPERANDS.get(name, ())}
     if name == "attention":
+        results = OPS[name](given | {"return_lse": given["return_lse"] or trained})
         return results if given["return_lse"] else results[0]
+    results = OPS[name + "_" * pooled](given)
     if name == "gated_delta_rule":
         return (results[0], given["state"] if pooled else results[1], results[2])[: 2 + (given["snapshots"] > 0)]
     return results

@@ -8,6 +8,7 @@ import operator
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any, cast, get_args
 
 import numpy as np
@@ -58,15 +59,21 @@ class Operation:
         self._recent: list[Guess] = []
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        if "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling():
-            from raddle.ops import library  # here, since it needs torch
+        torch = sys.modules.get("torch")
+        watched = torch and (torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled())
+        if not watched and (results := self._eagerly(arguments, options)) is not NotImplemented:
+            return results
+        from raddle.ops import library  # here, since it needs torch
 
-            return library.call(self._name, arguments, options)
-        return self._eagerly(arguments, options)
+        return library.call(self._name, arguments, options)
 
     def _eagerly(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        """Torch checks its tensors against a guess in a fraction of the time that their fingerprint takes."""
+        """Torch checks its tensors against a guess in a fraction of the time that their fingerprint takes.
+
+        If autograd has to see the call, nothing runs, and the result is NotImplemented.
+        """
         if len(arguments) < self._arrays:
+            options = options.copy()
             arguments += tuple([options.pop(name, None) for name in self._names[len(arguments) :]])
         inputs, rest = arguments[: self._arrays], (*arguments[self._arrays :], *options.items())
         if options and not self._keywords.isdisjoint(options):
@@ -87,6 +94,22 @@ class Operation:
         run, guess = prepared or self._prepare(key, rest, arguments, options)
         self._recent = [*guess, *self._recent][:_GUESSES]
         return run(inputs, pointers)
+
+    def backward(self, function: Callable[..., Any]) -> "Operation":
+        """Decorates a function of a recipe, this op's arguments as a namespace, and more arrays by keyword."""
+        inherited, added = inspect.signature(self._function), [*inspect.signature(function).parameters.values()][2:]
+
+        def whole(recipe: Recipe, *arguments: Any, **options: Any) -> Any:
+            own = {parameter.name: options.pop(parameter.name, None) for parameter in added}
+            (bound := inherited.bind(recipe, *arguments, **options)).apply_defaults()
+            return function(recipe, SimpleNamespace(**bound.arguments), **own)
+
+        whole.__name__, whole.__annotations__ = (
+            function.__name__,
+            self._function.__annotations__ | function.__annotations__,
+        )
+        vars(whole)["__signature__"] = inspect.Signature([*inherited.parameters.values(), *added])
+        return Operation(whole, self._arrays)
 
     def _arrays_among(
         self, options: dict[str, Any], stand_in: Callable[[str, Any], Any]
@@ -191,9 +214,7 @@ def _checked(recipe: Recipe, run: Run) -> Run:
 
 
 def _without_gradients(run: Run, inputs: Sequence[Any], pointers: list[int]) -> Any:
-    if sys.modules["torch"].is_grad_enabled():
-        raise NotImplementedError("this op has no backward pass; call it under torch.no_grad()")
-    return run(inputs, pointers)
+    return NotImplemented if sys.modules["torch"].is_grad_enabled() else run(inputs, pointers)
 
 
 def _results_of(recipe: Recipe, count: int, results: Any) -> tuple[list[Callable[[], Any]], Callable[[list[Any]], Any]]:

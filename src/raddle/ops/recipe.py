@@ -33,6 +33,10 @@ class Recipe:
         self.views.append(view if strides is None else replace(view, strides=strides))
         return self.views[-1]
 
+    def like(self, x: View | None) -> View:
+        """For its gradient. That of None is empty."""
+        return self.empty((0,), float32) if x is None else self.empty(x.shape, x.dtype)
+
     def _shown(self, x: View, shape: Shape, strides: Shape) -> View:
         self.bases[view := replace(x, shape=shape, strides=strides)] = self.bases.get(x, x)
         return view

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from raddle.errors import CompileError
-from raddle.ir.core import Block, Buffer, Channel, Program, Role, Value
+from raddle.ir.core import Block, Buffer, Channel, Op, Program, Role, Value
 from raddle.ir.edit import carried
 from raddle.ir.layouts import STAGED_COLUMNS, WARP_ROWS
 from raddle.ir.types import cdiv, round_up
@@ -39,9 +39,10 @@ def allocate(program: Program, schedule: Schedule, machine: Machine) -> None:
     for channel in program.channels:
         channel.resize(schedule.depths.get(channel.name, _wanted_depth(channel, machine)))
     stagings = [tenant for role in program.math_roles if (tenant := _staging(program, role, schedule))]
+    sums = [tenant for role in program.math_roles if (tenant := _sums(program, role))]
     barriers = add_buffer(program, "barriers", 0, 8)
     permitted: list[list[Sharing]] = [[]]
-    sacrifices = _sacrifices(program, schedule, stagings, permitted)
+    sacrifices = _sacrifices(program, schedule, stagings, sums, permitted)
     budget = (machine.scratchpad_bytes + _RESERVED) // program.residents - _RESERVED
     while (allowed := _fit(program, barriers, permitted, budget)) is None:
         if (note := next(sacrifices, None)) is None:
@@ -49,7 +50,7 @@ def allocate(program: Program, schedule: Schedule, machine: Machine) -> None:
         program.notes += [note] * bool(note)
     schedule.depths = {channel.name: channel.depth for channel in program.channels}
     schedule.staging = max((tenant.buffers[0].slots for tenant in stagings), default=0)
-    for tenant in stagings:
+    for tenant in *stagings, *sums:
         for op in tenant.ops if tenant.bytes else ():
             op.attrs["staging"] = tenant.buffers[0]
     for sharing in allowed:
@@ -61,12 +62,27 @@ def allocate(program: Program, schedule: Schedule, machine: Machine) -> None:
     program.buffers = sorted((buffer for buffer in program.buffers if buffer.bytes), key=lambda buffer: buffer.offset)
 
 
+def _bulk_stores(program: Program, role: Role, adding: bool) -> list[Op]:
+    return [
+        op for op in program.find("store") if op.attrs["bulk"] and op.role is role and ("adds" in op.attrs) == adding
+    ]
+
+
+def _sums(program: Program, role: Role) -> Tenant | None:
+    """The staging bytes for atomic adds: each warp has room for its rows of the widest."""
+    if not (adds := _bulk_stores(program, role, adding=True)):
+        return None
+    columns = max(op.args[0].registers.extents(op.args[0].shape)[1] for op in adds)
+    buffer = add_buffer(program, "sums", role.warps * WARP_ROWS * columns * 4, 128)
+    return Tenant(buffer.name, [buffer], adds, role, [role])
+
+
 def _staging(program: Program, role: Role, schedule: Schedule) -> Tenant | None:
-    if not (stores := [op for op in program.find("store") if op.attrs["bulk"] and op.role is role]):
+    if not (stores := _bulk_stores(program, role, adding=False)):
         return None
     buffer = add_buffer(program, "staging", role.warps * WARP_ROWS * STAGED_COLUMNS * 2, 1024)
-    # A warp uses its slots in turn and starts each store at the first, so two need an even number of pieces.
-    most = 1 if any(op.args[0].registers.extents(op.args[0].shape)[1] % (2 * STAGED_COLUMNS) for op in stores) else 2
+    pieces = sum(op.args[0].registers.extents(op.args[0].shape)[1] for op in stores) // STAGED_COLUMNS
+    most = min(2, pieces)
     buffer.slots = most if schedule.staging is None else min(most, schedule.staging)
     return Tenant(buffer.name, [buffer], stores, role, [role])
 
@@ -128,11 +144,11 @@ def _wanted_depth(channel: Channel, machine: Machine) -> int:
 
 
 def _sacrifices(
-    program: Program, schedule: Schedule, stagings: list[Tenant], permitted: list[list[Sharing]]
+    program: Program, schedule: Schedule, stagings: list[Tenant], sums: list[Tenant], permitted: list[list[Sharing]]
 ) -> Iterator[str]:
     """Gives things up, cheapest first, and says what. Leave to share bytes is noted only if it is used."""
     free = [channel for channel in program.channels if channel.name not in schedule.depths and channel.bytes > _SMALL]
-    sharings = list(possible_sharings(program, stagings))
+    sharings = list(possible_sharings(program, [*stagings, *sums]))
 
     def shrink(channels: list[Channel], spare: int) -> Iterator[str]:
         while deep := [channel for channel in channels if channel.depth > channel.least_depth + spare]:

@@ -185,11 +185,15 @@ def advance(value: Value, loop: Op) -> int | None:
             return 0
         if value is loop.body.params[0]:
             return loop.attrs["step"]
-        if value.kind not in ("add", "sub", "mul"):
+        if value.kind not in ("add", "sub", "mul", "floordiv", "neg"):
             return None
-        a, b = value.source.args
+        a, b = value.source.args[0], value.source.args[-1]
         if (da := of(a)) is None or (db := of(b)) is None:
             return None
+        if value.kind == "neg":
+            return -da
+        if value.kind == "floordiv":
+            return 0 if da == db == 0 else da // int(b.literal) if b.literal and da % int(b.literal) == 0 else None
         if value.kind != "mul":
             return da + db if value.kind == "add" else da - db
         if a.literal is not None or b.literal is not None:

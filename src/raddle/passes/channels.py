@@ -26,6 +26,7 @@ from raddle.passes.schedule import Schedule
 from raddle.passes.statements import sunk, tree
 
 _LARGEST_BUNDLE = 48 * 1024  # bytes; a larger slot would leave its ring too few
+_LARGEST_RIDER = 1024
 _LARGEST_STASHES = 16 * 1024  # the earlier ones wait in registers for the last
 
 
@@ -125,7 +126,28 @@ def _shared(block: Block, slots: list[_Slot]) -> list[_Slot]:
     for op in block.ops:
         runs.append(runs[-1] + bool(op.blocks or results.intersection(op.results)))
     together = _merged(block, slots, range(len(block.ops)), limit=math.inf)
-    return _bundled(_merged(block, together, runs, limit=_LARGEST_BUNDLE))
+    return _bundled(_with_riders(block, _merged(block, together, runs, limit=_LARGEST_BUNDLE)))
+
+
+def _with_riders(block: Block, slots: list[_Slot]) -> list[_Slot]:
+    """A short vector comes in the slot of a larger load, if the same roles hold that whenever they need the vector."""
+
+    def span(slot: _Slot) -> range:
+        return range(slot.first, max(at for at, _ in slot.users) + 1)
+
+    def carries(host: _Slot, rider: _Slot) -> bool:
+        alike = [(x.fills[0].role, {user.role for _, user in x.users}) for x in (host, rider)]
+        addressed = not any(arg.op in block.ops[host.first :] for op in rider.fills for arg in op.args)
+        return alike[0] == alike[1] and addressed and all(at in span(host) for at in span(rider))
+
+    loads = [slot for slot in slots if slot.fills[0].kind == "load"]
+    riders = [slot for slot in loads if sum(op.result.scratch.bytes for op in slot.fills) <= _LARGEST_RIDER]
+    for rider in riders:
+        if host := next((slot for slot in loads if slot not in riders and carries(slot, rider)), None):
+            host.fills += rider.fills
+            host.users += rider.users
+            slots = [slot for slot in slots if slot is not rider]
+    return slots
 
 
 def _bundled(slots: list[_Slot]) -> list[_Slot]:

@@ -1,5 +1,6 @@
 """Orders the ops of a block so that products are issued early and awaited late."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Container, Mapping
 
@@ -64,6 +65,29 @@ def reorder(body: Block, machine: Machine, allowed: Mapping[Role, int]) -> None:
         body.ops = _listed(body, machine, allowed)
 
 
+def sink_waits(body: Block) -> None:
+    """Keeps the order as written, but awaits each product only when something needs it. It takes few more registers."""
+    before, position, done = dependences(body), {op: i for i, op in enumerate(body.ops)}, dict[Op, None]()
+    _keep_operands(body, before)
+    lazy = {op for op in body.ops if op.kind in ("await", "collect", "release", "neg") or _only_prepares(op)}
+    for role in {op.role for op in body.ops}:  # its products end in turn
+        for first, second in itertools.pairwise(op for op in body.ops if op.kind == "await" and op.role is role):
+            before[second].append(first)
+    for op in sorted(body.ops, key=lazy.__contains__):
+        for step in sorted(_needed(before, op, done), key=position.__getitem__):
+            done[step] = None
+            done |= {x: None for x in body.ops if x.kind == "release" and all(need in done for need in before[x])}
+    body.ops = list(done)
+
+
+def _keep_operands(body: Block, before: dict[Op, list[Op]]) -> None:
+    """A carried tile's next value takes its registers, so that must wait for a product that reads them."""
+    for param, passed in zip(body.params[1:], body.yields):
+        if param.shape and (made := viewed(passed).op) and made in before and not param.in_scratchpad:
+            earlier = body.ops[: body.ops.index(made)]
+            before[made] += [op for op in earlier if op.kind == "await" and param in map(viewed, op.args)]
+
+
 def _only_prepares(op: Op) -> bool:
     """Whether doing it early would take registers and save next to no time."""
     widens = op.kind == "convert" and op.result.dtype.itemsize > op.args[0].dtype.itemsize and op.result.shape
@@ -99,11 +123,7 @@ def _listed(body: Block, machine: Machine, allowed: Mapping[Role, int]) -> list[
     An op goes ahead of its turn only if the registers would do were all the others then to follow in theirs.
     """
     before, position = dependences(body), {op: i for i, op in enumerate(body.ops)}
-    for param, passed in zip(body.params[1:], body.yields):
-        if param.shape and passed.op in before and not param.in_scratchpad:
-            # The next value takes this one's registers, so it must wait for a product that reads them.
-            earlier = body.ops[: position[passed.source]]
-            before[passed.source] += [op for op in earlier if op.kind == "await" and param in op.args]
+    _keep_operands(body, before)
     _scale_late(body, before)
     remaining = dict.fromkeys(body.ops, 0.0)
     for op in reversed(body.ops):

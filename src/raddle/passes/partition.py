@@ -35,6 +35,7 @@ from raddle.passes.warps import WARP_GROUP, share_warps
 PARTS = ("vectors", "converter", "ahead", "storer")
 _LONGEST_VECTOR = 128  # that one warp can work on with the few registers that it has
 WORTH_STREAMING = 2048  # elements
+_WORTH_FETCHING = 32  # the same, between products, which would wait for an ordinary load
 
 
 def _owned(program: Program) -> list[Op]:
@@ -169,7 +170,8 @@ def _assign_fetches(program: Program, stream: bool, copying_warps: int) -> list[
                 program.slow_paths.append(f"{op.position}: an operand is fetched by ordinary loads: {obstacle}")
         elif stream and operands and not fresh and (op in looped or not looped):
             large, prepared = op.result.size >= WORTH_STREAMING, op.result in chains
-            if (large or prepared) and (obstacle := copy_engine_obstacle(op, program)) is None:
+            waited_for = op in looped and op.result.size >= _WORTH_FETCHING
+            if (large or prepared or waited_for) and (obstacle := copy_engine_obstacle(op, program)) is None:
                 op.role = loader
             elif large and prepared:
                 program.slow_paths.append(f"{op.position}: an operand is fetched by ordinary loads: {obstacle}")
@@ -199,6 +201,7 @@ def _revisited(program: Program) -> set[Array]:
         op.attrs["window"].array
         for op, around in accesses
         if op.kind == "store"
+        and "adds" not in op.attrs
         and (any(may_meet(op, x) for x, _ in accesses) or not all(moves_on(op, x) for x in around if x.kind == "for"))
     }
 

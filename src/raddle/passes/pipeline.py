@@ -22,11 +22,12 @@ from raddle.ir.ops import has_effect
 from raddle.machines import Machine
 from raddle.passes.analysis import viewed
 from raddle.passes.cost import register_need, step_cycles
-from raddle.passes.order import dependences, descendants, fetches, reorder
+from raddle.passes.order import dependences, descendants, fetches, reorder, sink_waits
 from raddle.passes.schedule import Schedule
 from raddle.passes.warps import register_shares
 
 _WORTHWHILE = 0.97  # a later candidate must take at most this share of the best time so far
+_SPARE = 32  # registers; with fewer, ptxas serialises products that are moved about beside several running sums
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Cut:
     loop: Op
     late: set[Op]
     allowed: dict[Role, int] | None  # registers, if the steady body is to be reordered
+    behind: bool = False  # the late stage follows the next step's early one, which it does not feed
 
     def stage(self, late: bool) -> list[Op]:
         return [op for op in self.loop.body.ops if (op in self.late) == late]
@@ -60,8 +62,12 @@ class Cut:
 
     def steady_body(self, machine: Machine) -> Block:
         body = Block([self.loop.body.params[0].like(), *(value.like() for value in self.state)])
-        body.yields = self.start(body.ops, body.params[0], self.finish(body.ops, body.params[1:]))
-        if self.allowed is not None:
+        early, late = list[Op](), list[Op]()
+        body.yields = self.start(early, body.params[0], self.finish(late, body.params[1:]))
+        body.ops = early + late if self.behind else late + early
+        if self.behind:
+            sink_waits(body)
+        elif self.allowed is not None:
             reorder(body, machine, self.allowed)
         return body
 
@@ -125,6 +131,11 @@ def _best_cut(loop: Op, machine: Machine, spare: dict[Role, int]) -> Cut | None:
         if time <= _WORTHWHILE * best_time and all(register_need(candidate, role) <= n for role, n in allowed.items()):
             best, best_body, best_time = cut, candidate, time
 
+    if lagging := _lagging(body, before):
+        return Cut(loop, lagging, None, behind=True)
+    if any(spare[role] < _SPARE for role in spare if _sums_held(body, role) > 1):
+        sink_waits(body)
+        return None
     reordered = Block(body.params, list(body.ops), body.yields)
     reorder(reordered, machine, allowed)
     consider(None, reordered)
@@ -142,6 +153,25 @@ def _best_cut(loop: Op, machine: Machine, spare: dict[Role, int]) -> Cut | None:
     if best is None:
         body.ops = best_body.ops
     return best
+
+
+def _sums_held(body: Block, role: Role) -> int:
+    """The accumulators that stay in flight around the loop, if the role has other products too."""
+    issues = [op for op in body.ops if op.kind == "issue" and op.role is role]
+    held = sum(op.result in body.yields for op in issues)
+    return held if held < len(issues) else 0
+
+
+def _lagging(body: Block, before: dict[Op, list[Op]]) -> set[Op]:
+    """The products that need rows from all the groups of their role, and what follows, if the next step needs none.
+
+    Done a step late, they let the groups drift apart, so that one's vector work falls under another's products.
+    """
+    channels = {op: op.attrs["channel"] for op in body.ops if op.kind == "transfer"}
+    shared = {x for op, ring in channels.items() if ring.consumers == [ring.producer] for x in op.results}
+    issues = [op for op in body.ops if op.kind == "issue" and op.role and op.role.groups > 1]
+    late = descendants(before, [op for op in issues if shared.intersection(map(viewed, op.args))])
+    return set() if any(value.op in late for value in body.yields) else late
 
 
 def _join(program: Program, block: Block, chain: list[Cut], cut: Cut) -> bool:

@@ -25,6 +25,7 @@ from raddle.passes.schedule import Schedule
 
 DEPTH_STEP = 16  # the matrix unit contracts this many elements at a time
 _WORTH_TURNING = 8192  # elements
+_WIDEST_SUMS = 128  # columns that a warp stages at once
 
 
 def place(program: Program, schedule: Schedule, machine: Machine) -> None:
@@ -362,7 +363,11 @@ def _lay_out_scratchpad(body: Block) -> None:
 
 def _can_stage(op: Op, program: Program) -> bool:
     tile = op.args[0]
-    if len(tile.shape) != 2 or tile.dtype not in HALVES or "ordered" in op.attrs or not tile.registers.is_accumulator:
+    if len(tile.shape) != 2 or "ordered" in op.attrs or not tile.registers.is_accumulator:
         return False
     rows, columns = tile.registers.extents(tile.shape)
-    return rows % WARP_ROWS == columns % STAGED_COLUMNS == 0 and copy_engine_obstacle(op, program) is None
+    if "adds" in op.attrs:
+        fits = columns % 8 == 0 and columns <= _WIDEST_SUMS and _lies_by_columns(op) == tile.registers.flipped
+    else:
+        fits = tile.dtype in HALVES and columns % STAGED_COLUMNS == 0
+    return fits and rows % WARP_ROWS == 0 and copy_engine_obstacle(op, program) is None

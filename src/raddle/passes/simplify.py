@@ -28,6 +28,7 @@ def simplify(program: Program, schedule: Schedule, machine: Machine) -> None:
     remove_dead(program.body)
     for op in (op for op in program.find("gather") if op.attrs["array"] in program.written):
         raise CompileError("an array that the kernel writes cannot be indexed by a tile; use rd.span", op.position)
+    _check_adds(program, machine)
     _one_work_loop(program)
     _expand_thin_products(program.body)
     _widen_operands(program, machine)
@@ -37,6 +38,15 @@ def simplify(program: Program, schedule: Schedule, machine: Machine) -> None:
     for op in program.body.walk():
         if any(len(value.shape) > 2 for value in op.results):
             raise CompileError("a tile has at most two axes; index the others with integers", op.position)
+
+
+def _check_adds(program: Program, machine: Machine) -> None:
+    summed = {op.attrs["window"].array for op in program.find("store") if "adds" in op.attrs}
+    for op in (op for op in program.find("load", "store") if op.attrs["window"].array in summed):
+        if "adds" not in op.attrs:
+            raise CompileError("an array that rd.atomic_add adds to cannot be read or assigned to", op.position)
+        if machine.works_in_scratchpad:
+            raise CompileError(f"{machine.name} has no rd.atomic_add", op.position)
 
 
 def _widen_operands(program: Program, machine: Machine) -> None:
@@ -183,6 +193,8 @@ def _reduced(op: Op) -> Value | None:
     for x, other in (op.args, op.args[::-1]) if op.kind == "mul" else ():
         if other.literal == 1:
             return x
+    if op.kind == "convert" and op.args[0].dtype == op.result.dtype:
+        return op.args[0]
     if op.kind == "convert" and op.args[0].kind == "convert" and op.args[0].dtype == float32:
         original = op.args[0].source.args[0]
         return original if original.dtype == op.result.dtype in HALVES else None

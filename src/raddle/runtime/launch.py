@@ -161,7 +161,9 @@ def _encode(address: int, box: Box, view: View, device: Device) -> None:
         sizes[at] = 1 if empty else FAR
     encoded = checked(
         driver.cuTensorMapEncodeTiled(
-            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
+            getattr(
+                driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{'FLOAT' if box.summed else 'UINT'}{8 * size}"
+            ),
             len(sizes),
             device.stand_ins[box.written],
             list(map(driver.cuuint64_t, sizes)),

@@ -113,6 +113,8 @@ class Interpreter:
         """A function that does the store, at the indices of this moment."""
         array, in_array, in_window = self._overlap(op)
         tile = np.reshape(tile, [extent or 1 for extent in op.attrs["window"].extents])
+        if "adds" in op.attrs:
+            return lambda: array.__setitem__(in_array, array[in_array] + tile[in_window])
         return lambda: array.__setitem__(in_array, tile[in_window])
 
 

@@ -31,7 +31,8 @@ class Sample(Interpreter):
                 yield from self.block(op.body, list(map(np.int32, item)))
 
     def store(self, op: Op, tile: Any) -> Callable[[], None]:
-        self.stored.append((op.attrs["window"].array, self._overlap(op)[1]))
+        if "adds" not in op.attrs:  # to which other items add too
+            self.stored.append((op.attrs["window"].array, self._overlap(op)[1]))
         return super().store(op, tile)
 
     def fault(self, arrays: Sequence[Any]) -> str | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import raddle as rd
 from raddle.kernels.attention.item import Batch, item_at, items
-from raddle.kernels.attention.scores import Mods, Terms, scoring, visible, with_sinks
+from raddle.kernels.attention.scores import Mods, Terms, is_bounded, scoring, visible, with_sinks
 from raddle.kernels.attention.survey import Survey, stretches
 
 
@@ -22,7 +22,7 @@ def attention(
     """
     weights = v.dtype if weights is None else weights
     slack, lift = (2, 6) if weights == rd.float8_e4m3 else (8, 0)  # weights reach 2^(slack + lift)
-    bounded = terms.bias is None and mods.score is None  # or else a score may be -inf, or too large to multiply first
+    bounded = is_bounded(terms, mods)
     for b, h, i in rd.parallel(*items(q, out, batch, group, BM)):
         item = item_at(b, h, i, q, k, out, batch, causal, group, BM, BN)
         queries, (scores, unit) = item.queries(q), scoring(item, terms, mods, scale, positive)

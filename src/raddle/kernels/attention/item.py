@@ -14,6 +14,10 @@ class Batch(NamedTuple):
     left: Any = None  # keys that a query sees before its own, and after
     right: Any = None
 
+    def mirrored(self) -> "Batch":
+        """As if the keys attended to the queries that see them."""
+        return Batch(self.key_offsets, self.offsets, left=self.right, right=self.left)
+
 
 def clamp(x: Any, least: Any, most: Any) -> Any:
     return rd.maximum(rd.minimum(x, most), least)
@@ -54,6 +58,11 @@ class Item:
     part: tuple[Any, Any]  # of the keys, and of how many parts
     BM: int
     BN: int
+
+    def mirrored(self, n: Any, key_head: Any) -> "Item":
+        """If this is an item of a mirrored batch, the real one for tile n of what it takes for keys."""
+        places = n * self.BN, self.key_start, self.start, self.Lk, self.Lq
+        return Item(self.batch.mirrored(), self.index, self.b, key_head, *places, None, self.part, self.BN, self.BM)
 
     def rows(self) -> Any:
         return self.first + rd.arange(self.BM)[:, None]
@@ -128,7 +137,11 @@ class Item:
     def ends_early(self) -> bool:
         return self.batch.key_offsets is not None or self.batch.lengths is not None
 
-    def store(self, out: Any, tile: Any, lse: Any, log_total: Any) -> None:
+    def of_rows(self, lse: Any) -> Any:
+        *outer, rows = self._tokens(1)
+        return lse[*outer, self.index[1], rows]
+
+    def store(self, out: Any, tile: Any, lse: Any = None, log_total: Any = None) -> None:
         *outer, rows = self._tokens(self.group or 1)
         out[*outer, rows, self.index[1], : tile.shape[1]] = tile
         if lse is not None:

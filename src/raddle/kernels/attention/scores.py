@@ -27,6 +27,11 @@ class Mods(NamedTuple):
     mask: Any = None
 
 
+def is_bounded(terms: Terms, mods: Mods) -> bool:
+    """Or else a score may be -inf, or too large to be multiplied before the largest is taken from it."""
+    return terms.bias is None and mods.score is None
+
+
 def scoring(item: Item, terms: Terms, mods: Mods, scale: Any, positive: bool) -> tuple[Callable[..., Any], Any]:
     """A function of the products with tile n, and a positive unit in which its results are scores.
 

@@ -16,14 +16,15 @@ class Survey(NamedTuple):
     ends: Any = None  # of these two lists
 
 
-def stretches(item: Item, survey: Survey, terms: Terms, mods: Mods) -> list[tuple[bool, Any, Any]]:
-    """Loops, each with whether it needs the mask, its steps, and the tile for a step."""
+def stretches(item: Item, survey: Survey, terms: Terms, mods: Mods, ragged: Any = False) -> list[tuple[bool, Any, Any]]:
+    """Loops, each with whether it needs the mask, its steps, and the tile for a step. If `ragged`, all tiles do."""
     if survey.order is not None:
         at = [min(index, size - 1) for index, size in zip(item.index, survey.order.shape)]
         middle, end = survey.ends[*at, 0], survey.ends[*at, 1]
         listed = range(middle), range(middle, end)
         return [(masked, steps, lambda step: survey.order[*at, step]) for masked, steps in zip((True, False), listed)]
     begin, inner, clear, end = item.tiles()
+    clear = inner if ragged else clear
     if terms.mask is not None or mods.mask is not None:
         return [(True, range(end - 1, begin - 1, -1), lambda step: step)]
 

@@ -1,4 +1,4 @@
-"""The gated delta rule's forward pass, for Gated DeltaNet (a gate per head) and KDA (a gate per key channel).
+"""The gated delta rule, for Gated DeltaNet (a gate per head) and KDA (a gate per key channel).
 
 For each token:  S = exp(g) S;  u = beta (v - S' k);  S = S + k u';  out = scale S' q.
 

@@ -21,6 +21,12 @@ def inverse_and_mixing(keys: Any, scores: Any) -> tuple[Any, Any]:
     return inverse, scores @ inverse
 
 
+def solver(keys: Any, inverse: Any, beta: Any) -> Any:
+    """What turns V less its prediction into u. Both factors of beta come last, so that a tiny one keeps its digits."""
+    i = rd.arange(beta.shape[0])
+    return (rd.where(i[:, None] == i, 1.0, 0.0) - keys @ inverse * beta) * beta[:, None]
+
+
 def _with_a_gate_per_head(head: Head, t: Any, C: int, V: Any, S: Any, scale: Any) -> tuple[Any, Any]:
     i, r, g, half = rd.arange(C), head.span(t, C), head.gates(t, C), head.form.half
     (Q, q_norm), (K, k_norm), beta = head.queries(r), head.keys(r), head.weight(r)

@@ -22,6 +22,13 @@ def _piece(head: Head, index: Any, size: int, pieces: Any, C: int) -> tuple[Any,
     return head.start + index * length, rd.minimum(head.start + (index + size) * length, head.end)
 
 
+def segment(head: Head, s: Any, C: int, values: Any, initial: Any, slot: Any, starts: Any) -> tuple[Any, Any, Any]:
+    """The state at its start, its start and its end."""
+    if starts is None:
+        return head.form.load(initial, (slot, head.h), values, head.k.shape[3]), head.start, head.end
+    return starts[head.n, s, head.h, values, :], *_piece(head, s * PIECES, PIECES, starts.shape[1] * PIECES, C)
+
+
 @rd.kernel
 def chunked(
     q: Any, k: Any, v: Any, g: Any, beta: Any, offsets: Any, a_log: Any, dt_bias: Any, q_norms: Any, k_norms: Any,
@@ -33,10 +40,7 @@ def chunked(
     for n, h, part, s in rd.parallel(sequences(v, offsets), form.heads[2], rd.cdiv(form.values, BV), segments):
         head = Head(form, n, h, q, k, v, g, beta, offsets, a_log, dt_bias, q_norms, k_norms)
         slot, values = n if slots is None else slots[n], rd.span(part * BV, BV)
-        if starts is None:
-            S, start, end = form.load(initial, (slot, h), values, k.shape[3]), head.start, head.end
-        else:
-            S, (start, end) = starts[n, s, h, values, :], _piece(head, s * PIECES, PIECES, segments * PIECES, C)
+        S, start, end = segment(head, s, C, values, initial, slot, starts)
         for t in range(start, end, C):
             outputs, S = advance(head, t, C, values, S, scale, (decayed, mixing, totals))
             out[head.batch, head.span(t, C), h, values] = outputs

@@ -20,6 +20,7 @@ class Form:
     normalize: bool
     beta_sigmoid: int  # the multiple of beta's sigmoid to use; 0 for beta itself
     lower_bound: float | None  # of the gate's activation
+    least_beta: float = 0  # in size
 
     def load(self, state: Any, index: Any, values: Any, keys: int) -> Any:
         if state is None:
@@ -37,13 +38,24 @@ def sequences(v: Any, offsets: Any) -> Any:
     return v.shape[0] if offsets is None else offsets.shape[0] - 1
 
 
+def sequence_of(chunk: Any, v: Any, offsets: Any, C: int) -> Any:
+    if offsets is None:
+        return chunk // rd.cdiv(v.shape[1], C)
+    n = 0
+    for bit in range(30, -1, -1):
+        later = n + (1 << bit)
+        if later < offsets.shape[0] - 1 and offsets[later] // C + later <= chunk:
+            n = later
+    return n
+
+
 def inverse_norm(x: Any) -> Any:
     return rd.rsqrt((x * x).sum(axis=-1, keepdims=len(x.shape) == 1) + 1e-6)
 
 
 def down(norms: Any) -> Any:
     """As a factor for each row."""
-    return norms if isinstance(norms, float) else norms[:, None]
+    return norms if not getattr(norms, "shape", ()) else norms[:, None]
 
 
 @dataclass
@@ -78,39 +90,53 @@ class Head:
         """A number for the chunk that starts there. Packed sequences may leave one unused between them."""
         return t // C + self.n * (rd.cdiv(self.v.shape[1], C) if self.offsets is None else 1)
 
-    def queries(self, tokens: Any) -> tuple[Any, Any]:
+    def first_of(self, chunk: Any, C: int) -> Any:
+        """Its first token, which is past the end if the number is unused."""
+        return self.start + rd.maximum(chunk - self.chunk(self.start, C), 0) * C
+
+    def queries(self, tokens: Any, *channels: Any) -> tuple[Any, Any]:
         """With their inverse norms, or else 1."""
-        return self._keyed(0, self.q, self.q_norms, tokens)
+        return self._keyed(0, self.q, self.q_norms, tokens, *channels)
 
-    def keys(self, tokens: Any) -> tuple[Any, Any]:
-        return self._keyed(1, self.k, self.k_norms, tokens)
+    def keys(self, tokens: Any, *channels: Any) -> tuple[Any, Any]:
+        return self._keyed(1, self.k, self.k_norms, tokens, *channels)
 
-    def _keyed(self, which: int, x: Any, norms: Any, tokens: Any) -> tuple[Any, Any]:
+    def _keyed(self, which: int, x: Any, norms: Any, tokens: Any, *channels: Any) -> tuple[Any, Any]:
         heads = self.form.heads
         head = self.h % heads[which] if self.form.tiled else self.h // (heads[2] // heads[which])
         at = self.batch // self.form.sharers[which], tokens, head
         if not self.form.normalize:
-            return x[at], 1.0
+            return x[*at, *channels], 1.0
         return x[at], inverse_norm(x[at].astype(rd.float32)) if norms is None else norms[at]
 
     def weight(self, tokens: Any) -> Any:
-        beta = self.beta[self.batch, tokens, self.h].astype(rd.float32)
+        beta, least = (
+            self.activated_beta(self.beta[self.batch, tokens, self.h].astype(rd.float32)),
+            self.form.least_beta,
+        )
+        return rd.where(abs(beta) < least, least, beta) if least else beta
+
+    def activated_beta(self, beta: Any) -> Any:
         return self.form.beta_sigmoid * rd.sigmoid(beta) if self.form.beta_sigmoid else beta
 
-    def gate(self, tokens: Any) -> Any:
+    def gate(self, tokens: Any, channels: Any = slice(None)) -> Any:
         """The logarithm of the decay, in base 2."""
-        g = self.g[self.batch, tokens, self.h].astype(rd.float32)
-        g = g if self.dt_bias is None else g + self.dt_bias[self.h]
-        rate = 1.0 if self.a_log is None else rd.exp(self.a_log[self.h])
+        which = (self.h, channels)[: self.g.ndim - 2]
+        g = self.g[self.batch, tokens, *which].astype(rd.float32)
+        g = g if self.dt_bias is None else g + self.dt_bias[which]
+        return self.activated_gate(g, None if self.a_log is None else self.a_log[self.h])
+
+    def activated_gate(self, g: Any, a_log: Any) -> Any:
+        rate = 1.0 if a_log is None else rd.exp(a_log)
         if self.form.lower_bound is not None:
             g = self.form.lower_bound * rd.sigmoid(rate * g)
         elif self.a_log is not None:
             g = -rate * (rd.maximum(g, 0.0) + rd.log1p(rd.exp(-abs(g))))
         return rd.maximum(g, _STEEPEST) * log2(e)
 
-    def gates(self, t: Any, size: int) -> Any:
+    def gates(self, t: Any, size: int, channels: Any = slice(None)) -> Any:
         """Of these tokens, and 0 past the sequence's end."""
-        g, real = self.gate(self.span(t, size)), rd.arange(size) < self.end - t
+        g, real = self.gate(self.span(t, size), channels), rd.arange(size) < self.end - t
         if self.a_log is None and self.form.lower_bound is None:
             return g
         return rd.where(real if self.g.ndim == 3 else real[:, None], g, 0.0)

@@ -1,0 +1,96 @@
+"""The custom ops' gradients, for torch's autograd. Each is made of custom ops too, so that it can be compiled."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+import raddle as rd
+
+Ops = Mapping[str, Any]  # each takes a dict of its arguments
+Found = tuple[Any, ...]
+
+
+def _addressable(gradient: Any) -> Any:
+    """That of a sum is one number, expanded."""
+    return gradient if gradient.stride(-1) == 1 and 0 not in gradient.stride() else gradient.contiguous()
+
+
+@functools.cache
+def _weighted_slope(epilogue: Callable[..., Any] | None, rank: int) -> Callable[..., Any]:
+    """An epilogue that gives the gradient of the sums. Its first tables are the result's gradient and the scales."""
+
+    def slope(sums: Any, *rest: Any) -> Any:
+        (*at, i, j), (gradient, a_scale, b_scale, *tables) = rest[:rank], rest[rank:]
+        scale = a_scale[*at, i, 0] * b_scale[*at, 0, j]
+        own = 1.0 if epilogue is None else rd.derivative(lambda x: epilogue(x, *at, i, j, *tables), sums * scale)[1]
+        return gradient[*at, i, j] * scale * own
+
+    return slope
+
+
+def _matmul(ops: Ops, x: dict[str, Any], needed: set[str], d_c: Any) -> Found:
+    a, b, scales = x["a"], x["b"], (x["a_scale"], x["b_scale"])
+    if a.element_size() == 1:
+        raise NotImplementedError("matmul has no gradients for 8-bit floats")
+    if x["epilogue"] is not None or any(scale is not None for scale in scales):
+        factors = [
+            (scale if torch.is_tensor(scale) else torch.full((), 1.0 if scale is None else scale, device=a.device))
+            for scale in scales
+        ]
+        tables = d_c, factors[0].expand(*d_c.shape[:-1], 1), factors[1].expand(*d_c.shape[:-2], 1, d_c.shape[-1])
+        slope = _weighted_slope(x["epilogue"], d_c.ndim)
+        d_c = ops["matmul"]({"a": a, "b": b, "epilogue": slope, "tables": (*tables, *x["tables"])})
+    d_c = _addressable(d_c.to(a.dtype))
+    d_a = ops["matmul"]({"a": d_c, "b": b.mT}) if "a" in needed else None
+    if b.ndim == 2:  # one product then sums over the batch too
+        a, d_c = a.flatten(0, -2), d_c.flatten(0, -2)
+    return d_a, ops["matmul"]({"a": a.mT, "b": d_c}) if "b" in needed else None
+
+
+def _attention(ops: Ops, x: dict[str, Any], needed: set[str], out: Any, lse: Any, d_out: Any, d_lse: Any) -> Found:
+    if not x["return_lse"]:
+        lse, d_lse = ops["attention"](x | {"return_lse": True})[1], None
+    d_out = torch.zeros_like(out) if d_out is None else _addressable(d_out)
+    x = x | {"check": False, "deterministic": x["deterministic"] or torch.are_deterministic_algorithms_enabled()}
+    return tuple(ops["attention_backward"](x | {"out": out, "d_out": d_out, "lse": lse, "d_lse": d_lse}))
+
+
+def _gated_delta_rule(ops: Ops, x: dict[str, Any], needed: set[str], d_out: Any, d_final: Any, d_history: Any) -> Found:
+    if x["snapshots"]:
+        raise NotImplementedError("gated_delta_rule has no gradients with snapshots")
+    d_out = torch.zeros_like(x["v"]) if d_out is None else _addressable(d_out)
+    return tuple(ops["gated_delta_rule_backward"](x | {"d_out": d_out, "d_final": d_final}))
+
+
+# Each with the number of the op's results that it is given, before their gradients.
+_FORMULAS: dict[str, tuple[Callable[..., Found], int]] = {
+    "matmul": (_matmul, 0),
+    "attention": (_attention, 2),
+    "gated_delta_rule": (_gated_delta_rule, 0),
+}
+
+
+def register(ops: Ops, name: str, differentiable: tuple[str, ...]) -> None:
+    op, (formula, kept) = ops[name], _FORMULAS[name]
+    names = [key for key, form in op.forms.items() for _ in form.declarations]
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        leaves, ctx.tree = pytree.tree_flatten((inputs, pytree.tree_leaves(output)[:kept]))
+        ctx.others = [None if torch.is_tensor(leaf) else leaf for leaf in leaves]
+        ctx.save_for_backward(*[leaf if torch.is_tensor(leaf) else None for leaf in leaves])
+        ctx.set_materialize_grads(op.results == 1)
+
+    def backward(ctx: Any, *gradients: Any) -> Found:
+        leaves = [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others)]
+        inputs, results = pytree.tree_unflatten(leaves, ctx.tree)
+        needed = {key for key, need in zip(names, ctx.needs_input_grad) if any(pytree.tree_leaves(need))}
+        if lacking := sorted(needed - set(differentiable)):
+            raise NotImplementedError(f"{name} has no gradient for {' or '.join(lacking)}; detach it")
+        found = dict(zip(differentiable, formula(ops, op.decoded(inputs), needed, *results, *gradients)))
+        nothing = pytree.tree_map(lambda _: None, ctx.needs_input_grad)
+        return tuple(found[key] if key in needed else none for key, none in zip(names, nothing))
+
+    op.definition.register_autograd(backward, setup_context=remember)

@@ -1,0 +1,189 @@
+"""Attention's gradients, against float64 autograd of the plain formula."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from support import loops, sass
+from torch.utils._pytree import tree_map_only
+
+import raddle as rd
+from raddle.ops._attention import attention_backward
+
+pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
+
+
+def plain(q, k, v, b, causal=False, scale=None, window=(None, None), softcap=None, tables=(), **given):
+    """One sequence, of [length, heads, dim], in the inputs' type: the output and the log-sum-exp."""
+    (Lq, H, D), Lk = q.shape, len(k)
+    q, k, v = (x.repeat_interleave(H // x.shape[1], 1).transpose(0, 1) for x in (q, k, v))
+    h, i, j = torch.arange(H)[:, None, None], torch.arange(Lq)[:, None], torch.arange(Lk)
+    s, ahead = q * (D**-0.5 if scale is None else scale) @ k.mT, j - (i + Lk - Lq)
+    s = softcap * torch.tanh(s / softcap) if softcap else s
+    s = s - (given["alibi"][h] * ahead.abs()).to(s.dtype) if "alibi" in given else s
+    s = s + given["bias"].to(s.dtype) if "bias" in given else s
+    s = IN_TORCH[given["score_mod"]](s, b, h, i, j, *tables).to(s.dtype) if "score_mod" in given else s
+    left, right = (math.inf if x is None else x for x in window)
+    seen = (ahead <= (0 if causal else right)) & (-ahead <= left) & given.get("mask", True)
+    seen = seen & given["mask_mod"](b, h, i, j, *tables) if "mask_mod" in given else seen
+    sinks = given.get("sinks", torch.full((H,), -1e4)).to(s.dtype)[h].expand(H, Lq, 1)
+    s = torch.cat([s.masked_fill(~seen, -math.inf), sinks], 2)
+    return (s.softmax(2)[..., :-1] @ v).transpose(0, 1), s.logsumexp(2)
+
+
+def whole(q, k, v, offsets=None, key_offsets=None, **options):
+    cut = [
+        x if ends is None else x.split(ends.diff().tolist())
+        for x, ends in ((q, offsets), (k, key_offsets), (v, key_offsets))
+    ]
+    outs, lses = zip(*(plain(*each, b, **options) for b, each in enumerate(zip(*cut))))
+    return (torch.stack(outs), torch.stack(lses)) if offsets is None else (torch.cat(outs), torch.cat(lses, 1))
+
+
+def gradients(function, inputs, weights, dtype, **options):
+    """With one weight, only the output counts."""
+    leaves = [
+        x.detach().to(dtype if x.ndim > 1 else torch.promote_types(dtype, x.dtype)).requires_grad_() for x in inputs
+    ]
+    results = function(*leaves[:3], **options, **dict(zip(["sinks"], leaves[3:])))[: len(weights)]
+    return torch.autograd.grad(results, leaves, [w.to(x.dtype) for w, x in zip(weights, results)])
+
+
+def ours(*inputs, **options):
+    return rd.ops.attention(*inputs, return_lse=True, **options)
+
+
+def agrees(inputs, with_lse=False, deterministic=False, **options):
+    shape = (*inputs[0].shape[:-1], inputs[2].shape[-1])
+    weights = [torch.randn(shape).to(inputs[0].dtype), torch.randn(shape[:-1]).mT][: 1 + with_lse]
+    got = gradients(ours, inputs, weights, inputs[0].dtype, deterministic=deterministic, **options)
+    with torch.device("cpu"):
+        inputs, weights, options = tree_map_only(torch.Tensor, torch.Tensor.cpu, (inputs, weights, options))
+        want, rough = (gradients(whole, inputs, weights, x, **options) for x in (torch.float64, inputs[0].dtype))
+    for name, mine, exact, theirs in zip(["q", "k", "v", "sinks"], got, want, rough):
+        slack = 1e-2 * exact.norm() if name == "sinks" else 1e-4  # a few numbers, which plain code may get by luck
+        assert (mine.cpu() - exact).norm() <= 2 * (theirs - exact).norm() + slack, name
+    return got
+
+
+def dense(queries, keys, heads=(4, 2), dims=(64, 64), batch=2, dtype=torch.bfloat16):
+    shapes = (queries, heads[0], dims[0]), (keys, heads[1], dims[0]), (keys, heads[1], dims[1])
+    return [torch.randn(batch, *shape).to(dtype) for shape in shapes]
+
+
+def packed(queries, keys, **options):
+    ends = [torch.tensor([0, *itertools.accumulate(x)], dtype=torch.int32) for x in (queries, keys)]
+    arrays = [x[0] for x in dense(sum(queries), sum(keys), batch=1, **options)]
+    return arrays, {"offsets": ends[0], "key_offsets": ends[1]}
+
+
+def bent(s, b, h, i, j, gains):
+    if b == 0:
+        s = rd.tanh(s) * gains[h]
+    return s + rd.log1p(abs(s)) / (i - j + 400)
+
+
+def same_document(b, h, i, j, documents):
+    return documents[b, i] == documents[b, j]
+
+
+def striped(b, h, i, j):
+    return (j // 128 + h) % 2 <= i // 100
+
+
+IN_TORCH = {bent: lambda s, b, h, i, j, gains: (s := s if b else s.tanh() * gains[h]) + s.abs().log1p() / (i - j + 400)}
+VARIANTS = {
+    "window": lambda: {"window": (150, 20)},
+    "softcap": lambda: {"softcap": 2.0, "causal": True},
+    "alibi": lambda: {"alibi": torch.rand(4) / 20, "scale": -0.1},
+    "bias": lambda: {"bias": torch.randn(4, 300, 300), "causal": True},
+    "mask": lambda: {"mask": torch.rand(300, 300) < 0.5},
+    "score_mod": lambda: {"score_mod": bent, "tables": (torch.rand(4) + 1,)},
+    "documents": lambda: {"mask_mod": same_document, "tables": ((torch.arange(600).view(2, -1) // 170).int(),)},
+    "striped": lambda: {"mask_mod": striped, "causal": True},
+}
+
+
+@pytest.mark.parametrize(
+    ("dims", "causal", "deterministic"),
+    [
+        *itertools.product([(64, 64), (128, 128)], (False, True), (False, True)),
+        *((dims, True, False) for dims in [(256, 256), (192, 128), (40, 96), (96, 8)]),
+    ],
+)
+def test_head_sizes(where, dims, causal, deterministic):
+    for lengths in (300, 300), (70, 401), (290, 129):
+        agrees(dense(*lengths, heads=(2, 2), dims=dims), causal=causal, deterministic=deterministic)
+
+
+@pytest.mark.parametrize(("dim", "deterministic"), [(128, False), (64, True)])
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variants(where, name, dim, deterministic):
+    agrees(dense(300, 300, dims=(dim, dim), dtype=torch.float16), deterministic=deterministic, **VARIANTS[name]())
+
+
+def test_sinks_and_the_log_sum_exp(where):
+    agrees([*dense(200, 150), torch.randn(4) + 3], with_lse=True, causal=True)
+    arrays, offsets = packed([70, 0, 130], [70, 5, 100])
+    agrees([*arrays, torch.randn(4) + 3], with_lse=True, **offsets)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(
+    "options", [{"causal": True}, {"mask_mod": striped, "window": (200, 9)}], ids=["causal", "masked"]
+)
+def test_packed_sequences(where, options, deterministic):
+    arrays, offsets = packed([130, 1, 0, 260, 64], [130, 200, 7, 129, 0], dims=(128, 128))
+    agrees(arrays, deterministic=deterministic, **offsets, **options)
+
+
+def test_unused_keys_get_a_gradient_of_zero(where):
+    """The case of flash-attention's report 1254."""
+    arrays, offsets = packed([0, 0, 1023], [0, 1, 2045], heads=(1, 1), dims=(128, 128))
+    _, dk, dv = agrees(arrays, causal=True, **offsets)
+    assert not dk[0].any() and not dv[0].any()
+
+
+def test_a_sequence_of_nan_does_not_reach_its_neighbours(where):
+    arrays, offsets = packed([70, 50, 90], [70, 50, 90], dims=(128, 128))
+    weights = [torch.randn(210, 4, 128).bfloat16()]
+    want = gradients(ours, arrays, weights, torch.bfloat16, causal=True, **offsets)
+    for x in *arrays, *weights:
+        x[70:120] = math.nan
+    for got, clean in zip(gradients(ours, arrays, weights, torch.bfloat16, causal=True, **offsets), want):
+        torch.testing.assert_close([got[:70], got[120:]], [clean[:70], clean[120:]])
+
+
+def test_keys_past_the_end_get_no_weight_however_low_the_scores(where):
+    q, k, v = dense(20, 20, dtype=torch.float16)
+    agrees([q / 4 + 3, k / 4 - 3, v])
+
+
+@pytest.mark.parametrize("lengths", [(0, 9), (9, 0), (1, 300)])
+def test_few_or_no_tokens(where, lengths):
+    agrees(dense(*lengths))
+
+
+def test_the_deterministic_mode_repeats_every_bit(where):
+    inputs = dense(*[2048 if where == "cuda" else 300] * 2, dims=(128, 128))
+    weights = [torch.randn_like(inputs[0])]
+    first, second = (gradients(ours, inputs, weights, torch.bfloat16, deterministic=True) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
+def test_what_has_no_gradient_says_so():
+    q, k, v = dense(20, 20)
+    with pytest.raises(NotImplementedError, match="no gradient for bias; detach it"):
+        rd.ops.attention(q, k, v, bias=torch.zeros(20, requires_grad=True)).sum().backward()
+    with pytest.raises(NotImplementedError, match="no gradients with a cache"):
+        rd.ops.attention(q.requires_grad_(), k, v, lengths=torch.full((2,), 9, dtype=torch.int32)).sum().backward()
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_main_loop_neither_spills_nor_is_serialised(dim, causal):
+    x, lse = rd.spec((4, 4096, 16, dim), rd.bfloat16), rd.spec((4, 16, 4096), rd.float32)
+    plan = attention_backward.plan(x, x, x, causal, out=x, d_out=x, lse=lse)
+    assert "0 bytes stack frame" in plan.log and "C75" not in plan.log
+    assert any(loop["HGMMA"] and loop["UTMAREDG"] for loop in loops(sass(plan)))

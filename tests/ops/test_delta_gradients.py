@@ -1,0 +1,144 @@
+"""The delta rule's gradients, against float64 autograd of its recurrence."""
+
+import itertools
+
+import pytest
+import torch
+from torch.nn.functional import logsigmoid, normalize, softplus
+from torch.utils._pytree import tree_map_only
+
+import raddle as rd
+
+pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
+FORMS = pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
+
+
+def activated(q, k, g, beta, a_log=None, dt_bias=None, normalize_qk=False, beta_sigmoid=0, lower_bound=None):
+    """With an axis of channels for any gate."""
+    if normalize_qk:
+        q, k = (x * (x.square().sum(3, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    g = g if dt_bias is None else g + dt_bias
+    g, rate = g if g.ndim == 4 else g[..., None], 1 if a_log is None else a_log.exp()[:, None]
+    if lower_bound is not None:
+        g = lower_bound * (rate * g).sigmoid()
+    elif a_log is not None:
+        g = -rate * softplus(g)
+    return q, k, g, beta_sigmoid * beta.sigmoid() if beta_sigmoid else beta
+
+
+def recurrence(q, k, v, g, beta, state=None, offsets=None, scale=None, heads="grouped", state_v_first=False, **options):
+    (batch, _, count, values), keys, each = v.shape, k.shape[3], torch.arange(v.shape[2])
+    q, k, g, beta = activated(q, k, g, beta, **options)
+    q, k = (x[:, :, each % x.shape[2] if heads == "tiled" else each // (count // x.shape[2])] for x in (q, k))
+    arrays = [x.repeat_interleave(batch // len(x), 0) for x in (q, k, v, g, beta)]
+    outs, finals, axes = [], [], (1, 2 if state_v_first else 1)
+    for n, sequence in enumerate(zip(*(x if offsets is None else x[0].split(offsets.diff().tolist()) for x in arrays))):
+        S = v.new_zeros(count, keys, values) if state is None else state[n].transpose(*axes)
+        for query, key, value, gate, weight in zip(*sequence):
+            S = S * gate.exp()[..., None]
+            S = S + key[..., None] * (weight[:, None] * (value - (key[..., None] * S).sum(1)))[:, None]
+            outs.append((query[..., None] * S).sum(1) * (scale or keys**-0.5))
+        finals.append(S.transpose(*axes))
+    return torch.stack(outs).view(v.shape), torch.stack(finals)
+
+
+def inputs(length, kda, batch=2, heads=(1, 1, 2), dims=(64, 64), dtype=torch.bfloat16, fade=1.0, sequences=None):
+    q, k = (normalize(torch.randn(batch, length, n, dims[0]), dim=3).to(dtype) for n in heads[:2])
+    v = torch.randn(batch, length, heads[2], dims[1]).to(dtype)
+    g = fade * logsigmoid(torch.randn(*v.shape[:3], *dims[:kda]) + 3)
+    return {
+        "q": q,
+        "k": k,
+        "v": v,
+        "g": g,
+        "beta": torch.rand(v.shape[:3]),
+        "state": torch.randn(sequences or batch, heads[2], *dims),
+    }
+
+
+def agrees(given, results=2, **options):
+    """Returns the gradients, by name. With one of the `results`, only the output counts."""
+    leaves = {name: x.detach().requires_grad_() for name, x in given.items()}
+    made = rd.ops.gated_delta_rule(**leaves, **options)[:results]
+    weights = list(map(torch.randn_like, made))
+    got = torch.autograd.grad(made, list(leaves.values()), weights)
+    with torch.device("cpu"):
+        leaves = {name: x.detach().cpu().double().requires_grad_() for name, x in given.items()}
+        made = recurrence(**leaves, **tree_map_only(torch.Tensor, torch.Tensor.cpu, options))[:results]
+        want = torch.autograd.grad(made, list(leaves.values()), [x.cpu().double() for x in weights])
+    errors = {name: float((mine.cpu() - exact).norm() / exact.norm()) for name, mine, exact in zip(given, got, want)}
+    assert all(x < 0.02 for x in errors.values()), errors
+    return dict(zip(given, got))
+
+
+@FORMS
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (48, 80), (256, 256), (128, 192)], ids=str)
+def test_head_sizes(where, kda, dims):
+    agrees(inputs(150, kda, batch=1, dims=dims))
+
+
+@FORMS
+def test_two_chunks_of_head_size_64(where, kda):
+    """The case of fla's report 640."""
+    given = inputs(128, kda, heads=(2, 2, 2))
+    del given["state"]
+    agrees(given, results=1)
+
+
+@FORMS
+@pytest.mark.parametrize("fade", [0.0, 1e-3, 60.0])
+def test_gates_from_none_to_steep(where, kda, fade):
+    agrees(inputs(200, kda, fade=fade))
+
+
+@FORMS
+@pytest.mark.parametrize("bound", [{}, {"lower_bound": -5.0}], ids=["softplus", "bounded"])
+def test_through_the_norms_and_activations(where, kda, bound):
+    given = inputs(100, kda)
+    given |= {
+        "q": given["q"] * 30,
+        "k": given["k"] / 20,
+        "g": torch.randn_like(given["g"]),
+        "beta": given["beta"] * 4 - 3,
+    }
+    given |= {"a_log": torch.randn(2) / 4 - 1, "dt_bias": -torch.rand(given["g"].shape[2:])}
+    given["g"][:, ::5] = -given["dt_bias"]  # where softplus is written with a corner
+    agrees(given, normalize_qk=True, beta_sigmoid=2, scale=0.3, **bound)
+
+
+@FORMS
+def test_a_beta_of_zero_has_its_gradient(where, kda):
+    given = inputs(100, kda)
+    given["beta"] *= torch.tensor([0, 1e-7, 1, 1]).repeat(25)[:, None]
+    assert agrees(given)["v"][:, ::4].abs().max() < 1e-7
+
+
+@FORMS
+def test_packed_sequences(where, kda):
+    lengths = [70, 0, 1, 128, 65]
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+    given = inputs(sum(lengths), kda, batch=1, sequences=5) | {"a_log": torch.randn(2) - 2}
+    agrees(given, offsets=offsets)
+
+
+@pytest.mark.parametrize("heads", ["grouped", "tiled"])
+def test_shared_heads_and_batches_and_turned_states(where, heads):
+    given = inputs(70, False, heads=(1, 2, 4), dims=(64, 32))
+    agrees(given | {"q": given["q"][:1], "state": given["state"].mT}, heads=heads, state_v_first=True)
+
+
+@pytest.mark.parametrize(("length", "dtype"), [(90, torch.float16), (90, torch.float32), (3, torch.bfloat16)], ids=str)
+def test_other_types_and_few_tokens(where, length, dtype):
+    agrees(inputs(length, False, dtype=dtype))
+
+
+def test_a_sequence_that_is_cut_into_segments(where):
+    agrees(inputs(1100, False, batch=1, heads=(1, 1, 1), fade=0.01))
+
+
+def test_what_has_no_gradient_says_so():
+    given = {name: x.requires_grad_() for name, x in inputs(4, False).items()}
+    with pytest.raises(NotImplementedError, match="no gradients with snapshots"):
+        rd.ops.gated_delta_rule(**given, snapshots=2)[0].sum().backward()
+    with pytest.raises(NotImplementedError, match="works in place here"):
+        rd.ops.gated_delta_rule(**given, slots=torch.arange(2, dtype=torch.int32))
