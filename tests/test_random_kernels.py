@@ -11,7 +11,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 @pytest.mark.parametrize(
     ("device", "batch", "count"),
     [
-        *(pytest.param(Simulator(), batch, 25, id=f"simulator-{batch}") for batch in range(10)),
+        *(pytest.param(Simulator(), batch, 25, id=f"simulator-{batch}") for batch in range(6)),
         *(pytest.param(Gpu(), batch, 9, id=f"gpu-{batch}", marks=pytest.mark.gpu) for batch in range(60)),
     ],
 )

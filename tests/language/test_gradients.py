@@ -36,6 +36,7 @@ FUNCTIONS = {
         lambda x: rd.where(x > 0.2, rd.log(x), x),
         lambda x: np.where(x > 0.2, np.log(abs(x) + 1e-9), x),
     ),
+    "clamped at a pole": (lambda x: rd.maximum(x - 0.3, 0.0) ** 0.5, lambda x: np.maximum(x - 0.3, 0) ** 0.5),
     "constant": (lambda x: (x > 9).astype(rd.float32), lambda x: 0 * x),
     "branch": (branching, lambda x: 2 * (x**3 + np.exp(x))),
 }

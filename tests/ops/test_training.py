@@ -55,6 +55,18 @@ def test_matmul_through_its_scales_and_epilogue(where):
         rd.ops.matmul(a, b, **options).sum().backward()
 
 
+@pytest.mark.parametrize(("size", "scale", "weight"), [(100, 1e-3, 1e-2), (1e-2, 10.0, 1e3)])
+def test_scales_do_not_take_a_gradient_out_of_float16s_range(where, size, scale, weight):
+    a, b = (torch.randn(32, 64) * size).half(), (torch.randn(64, 32) * size).half()
+    got = gradients(lambda a, b: rd.ops.matmul(a, b, a_scale=scale, b_scale=scale) * weight, a, b)
+    assert apart(got, gradients(lambda a, b: a @ b * scale**2 * weight, a.double(), b.double())) < 5e-3
+
+
+def test_autocast_leaves_integers_to_be_refused():
+    with torch.autocast("cpu", torch.bfloat16), pytest.raises(TypeError, match="int64"):
+        rd.ops.matmul(torch.full((8, 8), 1001), torch.ones(8, 8, dtype=torch.int64))
+
+
 def block(x, weights, g):
     """All three ops, with views between them."""
     q, k, v = rd.ops.matmul(x, weights).view(2, -1, 3, 2, 32).unbind(2)

@@ -243,7 +243,7 @@ def read(w: Writer, op: Op) -> None:
     elif runs.width > 1:
         w.line(f"{w.declaration(tile)};")
         reference = w.in_panels(source, runs.declared, w.coordinates(tile, "r", runs.column))
-        if len(tile.shape) == 1:  # from the thread's first element, so that one register addresses them all
+        if len(tile.shape) == 1 and not source.scratch.swizzled:  # so that one register addresses them all
             first, (step,) = w.coordinates(tile, "0", "0"), w.coordinates(tile, "r", runs.column, "step(")
             reference = f"(&{w.in_panels(source, runs.declared, first)})[{step} / {runs.width}]"
         runs.load(w, tile, reference, w.inside(tile, "r", runs.column))

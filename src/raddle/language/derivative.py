@@ -31,6 +31,7 @@ _PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "sigmoid": lambda y, x: (y * (1 - y),),
     "rsqrt": lambda y, x: (-0.5 * y * y * y,),
 }
+_WITH_POLES = ("div", "log", "log2", "log1p", "rsqrt")
 _CHOICES = ("where", "maximum", "minimum")
 
 
@@ -68,8 +69,15 @@ def _differentiate(block: Block, start: int, slopes: dict[Value, Any]) -> None:
             slopes[op.result] = _chosen(op.kind, args, *(0.0 if x is None else x for x in given[-2:]))
         else:
             partials = _PARTIALS[op.kind](*(x.astype(float32) for x in (Tile(op.result), *args)))
-            first, *rest = [slope * partial for slope, partial in zip(given, partials) if slope is not None]
+            first, *rest = [_chained(op.kind, slope, by) for slope, by in zip(given, partials) if slope is not None]
             slopes[op.result] = sum(rest, first)
+
+
+def _chained(kind: str, slope: Any, partial: Any) -> Any:
+    """What a clamp holds still stays so, even at a pole."""
+    if kind in _WITH_POLES and isinstance(slope, Tile):
+        return apply("where", slope == 0, 0.0, slope * partial)
+    return slope * partial
 
 
 def _chosen(kind: str, args: list[Tile], first: Any, second: Any) -> Tile:

@@ -1,6 +1,7 @@
 """The custom ops' gradients, for torch's autograd. Each is made of custom ops too, so that it can be compiled."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,7 +21,7 @@ def _addressable(gradient: Any) -> Any:
 
 @functools.cache
 def _weighted_slope(epilogue: Callable[..., Any] | None, rank: int) -> Callable[..., Any]:
-    """An epilogue that gives the gradient of the sums. Its first tables are the result's gradient and the scales."""
+    """An epilogue that gives the gradient of the sums. Its first tables are the result's gradient and two scales."""
 
     def slope(sums: Any, *rest: Any) -> Any:
         (*at, i, j), (gradient, a_scale, b_scale, *tables) = rest[:rank], rest[rank:]
@@ -32,22 +33,22 @@ def _weighted_slope(epilogue: Callable[..., Any] | None, rank: int) -> Callable[
 
 
 def _matmul(ops: Ops, x: dict[str, Any], needed: set[str], d_c: Any) -> Found:
+    """Scales that are numbers multiply the last products' sums, since the result's gradient may not hold them."""
     a, b, scales = x["a"], x["b"], (x["a_scale"], x["b_scale"])
     if a.element_size() == 1:
         raise NotImplementedError("matmul has no gradients for 8-bit floats")
-    if x["epilogue"] is not None or any(scale is not None for scale in scales):
-        factors = [
-            (scale if torch.is_tensor(scale) else torch.full((), 1.0 if scale is None else scale, device=a.device))
-            for scale in scales
-        ]
-        tables = d_c, factors[0].expand(*d_c.shape[:-1], 1), factors[1].expand(*d_c.shape[:-2], 1, d_c.shape[-1])
+    numbers = [scale for scale in scales if scale is not None and not torch.is_tensor(scale)]
+    last = {"a_scale": math.prod(numbers) if numbers else None}
+    if x["epilogue"] is not None or any(map(torch.is_tensor, scales)):
+        rows, columns = (scale if torch.is_tensor(scale) else torch.ones((), device=a.device) for scale in scales)
+        tables = d_c, rows.expand(*d_c.shape[:-1], 1), columns.expand(*d_c.shape[:-2], 1, d_c.shape[-1]), *x["tables"]
         slope = _weighted_slope(x["epilogue"], d_c.ndim)
-        d_c = ops["matmul"]({"a": a, "b": b, "epilogue": slope, "tables": (*tables, *x["tables"])})
+        d_c = ops["matmul"]({"a": a, "b": b, "epilogue": slope, "tables": tables} | last)
     d_c = _addressable(d_c.to(a.dtype))
-    d_a = ops["matmul"]({"a": d_c, "b": b.mT}) if "a" in needed else None
+    d_a = ops["matmul"]({"a": d_c, "b": b.mT} | last) if "a" in needed else None
     if b.ndim == 2:  # one product then sums over the batch too
         a, d_c = a.flatten(0, -2), d_c.flatten(0, -2)
-    return d_a, ops["matmul"]({"a": a.mT, "b": d_c}) if "b" in needed else None
+    return d_a, ops["matmul"]({"a": a.mT, "b": d_c} | last) if "b" in needed else None
 
 
 def _attention(ops: Ops, x: dict[str, Any], needed: set[str], out: Any, lse: Any, d_out: Any, d_lse: Any) -> Found:

@@ -23,14 +23,17 @@ _known: dict[str, Any] = {}
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _name_of(x: Any, identity: int) -> str:
-    """Compiled code that takes a function's `identity` serves no other, though it be from the same factory."""
-    _known[name := f"{getattr(x, '__name__', x)} at {identity:x}"] = x
+def _name_of(x: Any) -> str:
+    _known[name := f"{getattr(x, '__name__', x)} at {id(x):x}"] = x
+    if inspect.isfunction(x):
+        vars(x)["raddle_name"] = name
     return name
 
 
-def _named(x: Any) -> str | None:
-    return None if x is None else _name_of(x, id(x) if inspect.isfunction(x) else 0)
+def _named(x: Any) -> Any:
+    """Compiled code checks only a function's code, which those from one factory share, and the attributes it reads."""
+    name = None if x is None else _name_of(x)
+    return x.raddle_name if inspect.isfunction(x) else name  # type: ignore[attr-defined]
 
 
 class _Form(NamedTuple):
@@ -144,6 +147,7 @@ DIFFERENTIABLE = {
     "gated_delta_rule": ("q", "k", "v", "g", "beta", "state", "a_log", "dt_bias"),
 }
 _OPERANDS = {"matmul": ("a", "b"), "attention": ("q", "k", "v"), "gated_delta_rule": ("q", "k", "v")}  # autocast's
+_AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
 OPS = {
     "matmul": _Registered("matmul", ops.matmul, _matmul, 1),
     "attention": _Registered("attention", ops.attention, _attention, 2),
@@ -168,10 +172,9 @@ def call(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     trained = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in given.values())
     if trained and (pooled or name not in DIFFERENTIABLE):
         raise NotImplementedError(f"{name} works in place here, and so has no gradients; call it under torch.no_grad()")
-    if torch.is_autocast_enabled(first.device.type) and all(
-        given[x].element_size() > 1 for x in _OPERANDS.get(name, ())
-    ):
-        given |= {x: given[x].to(torch.get_autocast_dtype(first.device.type)) for x in _OPERANDS.get(name, ())}
+    if torch.is_autocast_enabled(first.device.type):
+        operands = [x for x in _OPERANDS.get(name, ()) if getattr(given[x], "dtype", None) in _AUTOCAST]
+        given |= {x: given[x].to(torch.get_autocast_dtype(first.device.type)) for x in operands}
     if name == "attention":
         results = OPS[name](given | {"return_lse": given["return_lse"] or trained})
         return results if given["return_lse"] else results[0]
