@@ -59,18 +59,23 @@ class CudaPlan(Plan):
 
     def _build_without_spills(self) -> tuple[Source, nvrtc.Binary]:
         """If ptxas spills, lean code is tried, then the other ways to split the registers, then leaner code."""
-        program, tried = self._program, {}
+        program, tried = self._program, dict[str, tuple[nvrtc.Binary, Mapping[Role, int], int]]()
         splits = list(register_splits(program, self._schedule.registers))
         attempts = [(registers, int(bool(self._schedule.persistent))) for registers in splits]
         if (looped := any(op.kind == "issue" for op in in_loops(program.body))) or not program.find("issue"):
             attempts.insert(0, (splits[0], 0))  # a long item without a loop always has too many constants to hold
-        attempts += [(registers, 2) for registers in splits if looped]
-        for registers, lean in attempts:
+
+        def best() -> tuple[nvrtc.Binary, Mapping[Role, int], int]:
+            return min(tried.values(), key=lambda x: (len(x[0].complaints), x[0].spilled_bytes))
+
+        def spills(registers: Mapping[Role, int], lean: int) -> bool:
             if (text := self._emit(registers, lean).text) not in tried:
                 tried[text] = nvrtc.build(text), registers, lean
-            if not tried[text][0].spilled_bytes:
-                break
-        binary, registers, lean = min(tried.values(), key=lambda x: (len(x[0].complaints), x[0].spilled_bytes))
+            return bool(tried[text][0].spilled_bytes)
+
+        if all(spills(*attempt) for attempt in attempts) and looped:
+            spills(best()[1], 2)
+        binary, registers, lean = best()
         source = self._emit(registers, lean)
         if max(registers.values()) > program.registers > binary.registers:
             reason = "the roles ask for more registers than the launch has, so it would hang"
