@@ -81,7 +81,7 @@ def train(attention, delta_rule, steps=200, batch=8, length=2048, heads=4, kinds
     optimiser = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
     for step, starts in enumerate(torch.randint(len(text) - length, (steps, batch, 1)).to(device)):
         began, tokens = time.perf_counter(), text[starts + torch.arange(length + 1, device=device)]
-        optimiser.param_groups[0]["lr"] = 1e-3 * min(1, (step + 1) / 20)
+        optimiser.param_groups[0]["lr"] = 1e-3 * min(1, 10 * (step + 1) / steps)
         with torch.autocast(device, torch.bfloat16):
             loss = functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
         loss.backward()

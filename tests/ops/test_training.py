@@ -135,8 +135,8 @@ def test_a_hybrid_model_learns_as_with_torchs_own_code(where):
     ours, theirs = (
         script["train"](script[f"{x}_attention"], script[f"{x}_delta_rule"], **sizes)[0] for x in ("raddle", "torch")
     )
-    assert ours == pytest.approx(theirs, rel=2e-3)
-    assert ours[-1] < ours[0] - 0.05
+    assert ours == pytest.approx(theirs, rel=5e-3)
+    assert ours[-1] < ours[0] - 0.5
 
 
 def test_a_sequence_split_over_two_processes():

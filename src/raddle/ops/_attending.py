@@ -48,12 +48,10 @@ class Attending:
         heads, (dim, values) = self.q.shape[-2], (round_up(x.shape[-1], 32) for x in (self.q, self.v))
         plain = self.mods == Mods() and not (terms.bias or terms.mask or terms.slopes or terms.cap)
         widest, queries = max(dim, values), Batch(batch.offsets)
-        rows = 32 if dim + values > 384 else 96 if widest <= 64 and plain else 64
+        rows = 32 if dim + values > 384 else 112 if widest <= 64 and plain else 64
         items, sums = self._items(rows), None
-        if widest <= 128 and not deterministic:
-            turned = dim > rows  # as the product that makes them is
-            sums = recipe.empty((*items, *(rows, dim)[:: -1 if turned else 1]), float32)
-            sums = recipe.permuted(sums, 0, 1, 2, 4, 3) if turned else sums
+        if 64 < dim <= widest <= 128 and not deterministic:  # for smaller heads the adds cost more than a second pass
+            sums = recipe.permuted(recipe.empty((*items, dim, rows), float32), 0, 1, 2, 4, 3)
         notes = recipe.empty((*items[:2], 2, items[2] * rows), float32)
         shares = terms.sinks and recipe.empty((heads, items[0], items[2]), float32)
         bounded, positive = is_bounded(terms, self.mods), self.scale > LEAST_SCALE

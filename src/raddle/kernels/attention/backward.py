@@ -91,9 +91,9 @@ def by_keys(
                     dV += p.astype(q.dtype).T @ dO
                     ds = gradient(dp).astype(q.dtype)
                     dK += ds.T @ Q
-                    if sums is not None:  # the warp groups share the product's longer side
-                        (*at, first), share = _place(item, BM), (K.T @ ds.T).T if K.shape[1] > BM else ds @ K
-                        rd.atomic_add(sums, (*at, max(first // BM, 0)), share)
+                    if sums is not None:  # transposed, so that the warp groups share the longer side
+                        *at, first = _place(item, BM)
+                        rd.atomic_add(sums, (*at, max(first // BM, 0)), (K.T @ ds.T).T)
         if dk is not None:
             held.store(dk, dK * scale if positive else dK)
         if dv is not None:
