@@ -1,5 +1,6 @@
 """Where a tile lives: dealt out to the registers of a role's threads, in a loop's vectors, or in the scratchpad."""
 
+import functools
 from dataclasses import dataclass, replace
 
 from raddle.ir.types import Shape, cdiv, round_up
@@ -57,7 +58,7 @@ class Registers:
         """What the matrix unit writes. Packed in pairs, it is also what it reads as the left operand."""
         return Registers(Spread(lanes=8, lane_stride=4, repeat=2, warps=warps), Spread(run=2, lanes=4))
 
-    @property
+    @functools.cached_property
     def is_accumulator(self) -> bool:
         return replace(self, flipped=False, packed=False) == Registers.accumulator(self.down.warps)
 
