@@ -132,7 +132,7 @@ def _loop(w: Writer, op: Op) -> None:
     move(inwards=True)
     with w.block(f'_Pragma("unroll 1") {head}'):
         item = op in w.program.bodies[w.role].ops and not w.role.solo
-        if w.lean > (0 if item else 1 if any(inner.kind == "issue" for inner in op.body.ops) else 2):
+        if (item and w.lean) or (w.lean > 1 and any(inner.kind == "issue" for inner in op.body.ops)):
             w.line(f"u32 place[2] = {{warp, lane}}; {'pin(place[0]); ' * item}pin(place[1]);")
             w.line(f"const u32 warp = place[0] % {w.role.warps}, lane = place[1] % 32;")
         move(inwards=False)

@@ -7,7 +7,7 @@ from raddle.ir.types import HALVES, cdiv, float8_e4m3, float16, float32, int32, 
 from raddle.kernels.attention import attention
 from raddle.kernels.attention.backward import by_keys, by_queries, finish, weigh
 from raddle.kernels.attention.cache import merge
-from raddle.kernels.attention.item import Batch
+from raddle.kernels.attention.item import Batch, items
 from raddle.kernels.attention.scores import LEAST_SCALE, Mods, Terms, is_bounded
 from raddle.kernels.attention.survey import Survey, classify, list_tiles
 from raddle.kernels.total import total
@@ -49,11 +49,11 @@ class Attending:
         plain = self.mods == Mods() and not (terms.bias or terms.mask or terms.slopes or terms.cap)
         widest, queries = max(dim, values), Batch(batch.offsets)
         rows = 32 if dim + values > 384 else 112 if widest <= 64 and plain else 64
-        items, sums = self._items(rows), None
+        tiles, sums = items(self.q, self.q, batch, None, rows), None
         if 64 < dim <= widest <= 128 and not deterministic:  # for smaller heads the adds cost more than a second pass
-            sums = recipe.permuted(recipe.empty((*items, dim, rows), float32), 0, 1, 2, 4, 3)
-        notes = recipe.empty((*items[:2], 2, items[2] * rows), float32)
-        shares = terms.sinks and recipe.empty((heads, items[0], items[2]), float32)
+            sums = recipe.permuted(recipe.empty((*tiles, dim, rows), float32), 0, 1, 2, 4, 3)
+        notes = recipe.empty((*tiles[:2], 2, tiles[2] * rows), float32)
+        shares = terms.sinks and recipe.empty((heads, tiles[0], tiles[2]), float32)
         bounded, positive = is_bounded(terms, self.mods), self.scale > LEAST_SCALE
         recipe.launch(weigh, *given, notes, sums, terms.sinks, shares, queries, bounded=bounded, BM=rows)
         if shares:
@@ -72,12 +72,6 @@ class Attending:
         constants = self._constants(128, keys)
         survey = self._survey(constants) if masked else Survey()
         recipe.launch(by_queries, *inputs, dq, *rest, survey, positive=positive, padding=rows, **constants, main=False)
-
-    def _items(self, rows: int) -> tuple[int, int, int]:
-        """Of tiles of queries."""
-        if self.batch.offsets:
-            return 1, self.q.shape[1], self.q.shape[0] // rows + self.sequences
-        return self.q.shape[0], self.q.shape[2], cdiv(self.q.shape[1], rows)
 
     def _whole(self, out: View, lse: View | None) -> None:
         recipe, terms, v = self.recipe, self.terms, self.v
@@ -103,8 +97,8 @@ class Attending:
         (*outer, queries, heads, dim), (key_heads, values) = self.q.shape, self.v.shape[-2:]
         group, constants = heads // key_heads, self._constants(64, 64 if values <= 128 else 32)
         rows = queries * group
-        items = self.sequences * key_heads * cdiv(rows, 64 * (self.sequences if self.batch.offsets else 1))
-        count = max(1, min(2 * _RESIDENTS * recipe.machine.multiprocessors // items, self.keys // _PART, _MOST_PARTS))
+        unsplit = self.sequences * key_heads * cdiv(rows, 64 * (self.sequences if self.batch.offsets else 1))
+        count = max(1, min(2 * _RESIDENTS * recipe.machine.multiprocessors // unsplit, self.keys // _PART, _MOST_PARTS))
         parts = recipe.empty((*outer, rows, key_heads * count, values), float32)
         lses = recipe.empty((*outer, key_heads * count, rows), float32)
         roomy = dim + values <= 256 and not (terms.bias or terms.mask or terms.tables)
@@ -127,7 +121,7 @@ class Attending:
     def _survey(self, constants: dict[str, Any], mirrored: bool = False) -> Survey:
         recipe, q, terms = self.recipe, self.q, Terms(mask=self.terms.mask, tables=self.terms.tables)
         by_sequence, by_head = self._mask_differs(constants)
-        sequences, heads, tiles = self._items(constants["BM"])
+        sequences, heads, tiles = items(q, q, self.batch, None, constants["BM"])
         shape = sequences if by_sequence else 1, heads if by_head else 1, tiles, cdiv(self.keys, constants["BN"])
         recipe.launch(classify, q, self.k, kinds := recipe.empty(shape, int32), self.batch, terms, **constants)
         kinds = recipe.permuted(kinds, 0, 1, 3, 2) if mirrored else kinds

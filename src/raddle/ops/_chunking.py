@@ -7,7 +7,7 @@ from raddle.ir.types import bfloat16, cdiv, float16, float32, int32, round_up
 from raddle.kernels.copy import copy
 from raddle.kernels.delta.chunked import PIECES, chain, chunked, find_erasures, normalise, summarise
 from raddle.kernels.delta.gradients import LEAST_BETA, Notes, chunk_gradients, finish_gates, pool
-from raddle.kernels.delta.head import Form
+from raddle.kernels.delta.head import Form, sequences
 from raddle.kernels.delta.prepare import prepare
 from raddle.kernels.delta.sweeps import backwards, forwards
 from raddle.kernels.total import total
@@ -33,13 +33,12 @@ class Inputs(NamedTuple):
 class Chunking:
     recipe: Recipe
     form: Form
-    sequences: int
     inputs: Inputs
 
     def __post_init__(self) -> None:
         (_, _, self.heads, self.values), self.keys = self.inputs.v.shape, self.inputs.k.shape[3]
         self.C, self.BV = (64, min(round_up(self.values, 64), 128)) if self.keys <= 128 else (32, 64)
-        self.kda = len(self.inputs.g.shape) == 4
+        self.kda, self.sequences = len(self.inputs.g.shape) == 4, sequences(self.inputs.v, self.inputs.offsets)
 
     def launch(self, initial: tuple[Any, Any], outputs: tuple[Any, ...]) -> None:
         """`initial` is the state and the slots, and `outputs` the output, the final state and the scale."""

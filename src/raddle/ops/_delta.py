@@ -101,7 +101,7 @@ def gated_delta_rule(
     inputs, scale = Inputs(q, k, v, g, beta, offsets, a_log, dt_bias), checked_scale(scale, keys)
     long = batch * length > _SHORT * sequences > 0 and not snapshots
     if long and (v.dtype in HALVES or machine.works_in_scratchpad):
-        Chunking(recipe, form, sequences, inputs).launch((state, slots), (*results, scale))
+        Chunking(recipe, form, inputs).launch((state, slots), (*results, scale))
         if recipe.fits("the chunked delta rule does not fit, so it goes token by token"):
             return results
     history = [recipe.empty((snapshots, *state_shape), float32)] if snapshots else []
@@ -118,11 +118,8 @@ def gated_delta_rule_backward(
     """The gradients of q, k, v, g, beta, the state, a_log and dt_bias."""
     flags = x.heads, x.state_v_first, x.normalize_qk, x.beta_sigmoid, x.lower_bound
     found = [recipe.like(each) for each in (x.q, x.k, x.v, x.g, x.beta, x.state, x.a_log, x.dt_bias)]
-    inputs, sequences = (
-        Inputs(x.q, x.k, x.v, x.g, x.beta, x.offsets, x.a_log, x.dt_bias),
-        x.v.shape[0] if x.offsets is None else x.offsets.shape[0] - 1,
-    )
-    chunking = Chunking(recipe, _form(x.q, x.k, x.v, bfloat16, *flags), sequences, inputs)
+    inputs = Inputs(x.q, x.k, x.v, x.g, x.beta, x.offsets, x.a_log, x.dt_bias)
+    chunking = Chunking(recipe, _form(x.q, x.k, x.v, bfloat16, *flags), inputs)
     chunking.gradients(x.state, d_out, d_final, checked_scale(x.scale, x.k.shape[3]), found)
     return tuple(found)
 

@@ -43,15 +43,12 @@ def forwards(
                 residuals = (V - N @ decayed[*at, 1].T).astype(form.half)
                 U, S = residuals @ solvers[at].T, S * rd.exp2(totals[at]) + residuals @ decayed[*at, 2]
             else:
-                K, weight, (G, faded, to_end, keep) = (
-                    head.keys(head.span(t, C))[0],
-                    head.weight(head.span(t, C)),
-                    decays(head, t, C),
-                )
+                K, weight = head.keys(head.span(t, C))[0], head.weight(head.span(t, C))
+                G, faded, to_end, keep = decays(head, t, C)
                 keys = K @ K.T * between(G, strictly=True)
                 inverse = rd.inverse_lower(keys * weight[:, None]).astype(rd.float16)
                 solving = solver(keys.astype(rd.float16), inverse, weight).astype(form.half)
-                solvers[at[0] + part * solvers.shape[0], h] = solving
+                solvers[at[0] + part * solvers.shape[0], h] = solving  # later parts fall outside, and are dropped
                 U = (V - N @ K.T * faded).astype(form.half) @ solving.T
                 S = S * keep + (U * to_end).astype(form.half) @ K
             u[*at, values, :] = U
