@@ -1,12 +1,16 @@
 import os
 
 import pytest
-from support import Gpu, Simulator, has_hopper
+from support import Emulator, Gpu, Simulator, has_hopper
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    for item in items:  # a quick run emulates one call of each of the ops' kernels, in test_shipped.py
+        if item.path.parent.name == "ops" and "[emulator" in item.name:
+            item.add_marker(pytest.mark.long)
     if not has_hopper():
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -23,6 +27,12 @@ def where(request):
         yield request.param
 
 
-@pytest.fixture(params=[Simulator(), pytest.param(Gpu(), marks=pytest.mark.gpu)], ids=["simulator", "gpu"])
+@pytest.fixture(
+    params=[
+        pytest.param(Simulator(), id="simulator"),
+        pytest.param(Emulator(lean=0), id="emulator"),
+        pytest.param(Gpu(), id="gpu", marks=pytest.mark.gpu),
+    ]
+)
 def device(request):
     return request.param

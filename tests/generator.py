@@ -11,7 +11,7 @@ HEAD = """
 def clip(x):
     return rd.minimum(rd.maximum(x, -4.0), 4.0)
 
-def f(a, b, narrow, table, memory, out, edges, n, *, R={0}, C={1}, K={2}):
+def f(a, b, narrow, table, memory, out, edges, sums, n, *, R={0}, C={1}, K={2}):
     for item in rd.parallel(out.shape[0]):
         def tile(array, row, column, rows, columns):
             return array[rd.span(row, rows), rd.span(column, columns)]
@@ -22,8 +22,8 @@ def f(a, b, narrow, table, memory, out, edges, n, *, R={0}, C={1}, K={2}):
 
 
 class Writer:
-    def __init__(self, chance):
-        self.chance, self.pick = chance, chance.choice
+    def __init__(self, chance, adds):
+        self.chance, self.pick, self.adds = chance, chance.choice, adds
         self.sizes = self.pick([64, 64, 128, 16, 40]), self.pick([64, 64, 16, 24]), self.pick([16, 32, 64, 24])
         self.roles = self.pick([[], [], ["p"], ["p", "q"], ["p", "q", "math"]])
         self.indices, self.budget = [], chance.randint(2, 10)
@@ -109,6 +109,7 @@ class Writer:
                 f"s = (s + {self.scalar()}) % 3",
                 f"{self.stored()} = clip({u})",
                 f"{t} = {self.stored()}.astype(rd.float32)",
+                *[f"rd.atomic_add(sums, (rd.span({self.scalar()} * 5 - 3, R), rd.span(8, C)), clip({u}))"] * self.adds,
                 f"{t} = {self.gathered('R', 'C')} * 1.0 + clip({u})",
                 f"row = row + table[int({self.scalar()}) + clip(row).astype(rd.int32)]",
             ]
@@ -148,17 +149,18 @@ class Writer:
         return HEAD.format(*self.sizes) + "".join(f"        {line}\n" for line in lines)
 
 
-def draw(chance):
+def draw(chance, adds=False):
     """The text of a kernel `f`, and arguments and options for it."""
-    writer = Writer(chance)
+    writer = Writer(chance, adds)
     (rows, columns, _), items = writer.sizes, chance.choice([1, 3, 5])
     a, b = small(150, 136, most=1), small(136, chance.choice([152, 152, 149]), seed=1, most=1)
     table = np.array([chance.randrange(4) for _ in range(8)], np.int32)
     out = blank(items, 2, rows, columns, dtype=chance.choice([rd.float32, rd.bfloat16]))
     memory, b = small(items, rows + 8, columns), b.T if chance.random() < 0.3 else b
     narrow = small(140, 192, most=1, dtype=chance.choice([rd.int8, rd.float8_e4m3]))
-    arguments = [a, b, narrow, table, memory, out, blank(items, rows), chance.choice([0, 1, 2, 3, 5, 7])]
+    edges, sums = blank(items, rows), blank(rows + 3, 64)
+    arguments = [a, b, narrow, table, memory, out, edges, sums, chance.choice([0, 1, 2, 3, 5, 7])]
     return writer.source(), arguments, {"machine": rd.machine("h100").replace(multiprocessors=chance.choice([2, 132]))}
 
 
-kernels = st.randoms(use_true_random=True).map(draw)
+kernels = st.randoms(use_true_random=True).map(lambda chance: draw(chance, adds=True))

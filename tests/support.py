@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from emulator import cupy, driver
 
 import raddle as rd
 from raddle.language.variables import mapped
@@ -87,6 +88,10 @@ class Device:
                     np.testing.assert_allclose(mine, theirs, rtol=tolerance, atol=tolerance)
         return kernel.compile(*got, **options, **constants)
 
+    def placed(self, arguments, options):
+        options = {name: mapped(x, lambda x: self.tensors([x])[0][0]) for name, x in options.items()}
+        return self.tensors(arguments)[0], options
+
 
 class Simulator(Device):
     seeds = (0, 1)
@@ -121,9 +126,41 @@ class Gpu(Device):
     def call(self, op, *arguments, **options):
         from raddle.runtime.arguments import as_numpy
 
-        options = {name: mapped(x, lambda x: self.tensors([x])[0][0]) for name, x in options.items()}
-        results = op(*self.tensors(arguments)[0], **options)
+        arguments, options = self.placed(arguments, options)
+        results = op(*arguments, **options)
         return tuple(as_numpy(x.cpu()) for x in results) if isinstance(results, tuple) else as_numpy(results.cpu())
+
+
+class Emulator(Device):
+    """Runs the generated CUDA on the host, launched by the runtime itself. See `driver.installed` for the options."""
+
+    seeds = (0,)
+
+    def __init__(self, **options):
+        self.options, self.launched = options, []
+
+    def tensors(self, arguments, gpu=100):
+        def copy(data):
+            (memory := cupy.alloc(data.size))[:] = data
+            return memory
+
+        return _laid_over(
+            arguments, copy, lambda memory, x, at: cupy.ndarray(x.shape, x.dtype, memory, x.strides, at, gpu)
+        )
+
+    def run(self, kernel, *arguments, seed=0, **keywords):
+        arrays, memories = self.tensors(arguments)
+        with driver.installed(seed, **self.options) as self.launched:
+            kernel(*arrays, **keywords)
+        for x in arguments:
+            if isinstance(x, np.ndarray):
+                _bytes(x)[:] = memories[id(_owner(x))]
+
+    def call(self, op, *arguments, **options):
+        arguments, options = self.placed(arguments, options)
+        with driver.installed(**self.options) as self.launched:
+            results = op(*arguments, **options)
+        return tuple(x.get() for x in results) if isinstance(results, tuple) else results.get()
 
 
 def refused(kernel, *arguments, saying, at, **keywords):

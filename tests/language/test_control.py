@@ -76,6 +76,7 @@ def test_a_function_is_a_compile_time_constant(device):
     ("body", "saying", "at"),
     [
         ("while n > 0:\n    n -= 1", "`while` is not supported", "while"),
+        ("while n:\n    for i in range(n):\n        x[:, :] = x[:, :] @ x[:, :]", "`while` is not supported", "while"),
         ("for i in range(n):\n    break", "`break` is not supported", "break"),
         ("for i in range(n):\n    continue", "`continue` is not supported", "continue"),
         ("if n:\n    return", "`return` inside a run-time", "return"),

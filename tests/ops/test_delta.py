@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 from delta_rule import inputs, recurrence, unit
-from support import Gpu, error
+from support import Gpu, Simulator, error
 
 import raddle as rd
 from raddle.kernels.delta.chunked import find_erasures
@@ -24,7 +24,7 @@ def kernels(*given, **options):
     return [kernel.__name__ for kernel, _, _ in rd.ops.gated_delta_rule._recipe(given, options)[0].launches]
 
 
-@pytest.mark.parametrize("length", [0, 1, 2, 4, 33, 64, 65, 100, 127, 200, 256, 513])
+@pytest.mark.parametrize("length", [0, 1, 2, 4, 16, 17, 33, 64, 65, 100, 127, 200, 256, 513])
 @pytest.mark.parametrize("dtype", [rd.bfloat16, rd.float32], ids=str)
 @pytest.mark.parametrize("kda", [False, True])
 def test_lengths(device, length, dtype, kda):
@@ -141,7 +141,21 @@ def test_a_transposed_state_or_none(device, length):
     out, final = device.call(rd.ops.gated_delta_rule, *given, state.swapaxes(2, 3).copy(), state_v_first=True)
     want, states = recurrence(*given, state)
     assert max(error(out, want), error(final.swapaxes(2, 3), states[-1])) < 6e-3
-    check(device, given, [*given, 0 * state])  # after another request, it is as if alone
+    check(device, given, [*given, 0 * state])
+
+
+@pytest.mark.parametrize("length", [3, 70])
+def test_a_request_after_another_is_as_if_alone(device, length):
+    other, mine = inputs(length, dims=(32, 48), alike=1), inputs(length, dims=(32, 48))
+    mine[5][:] = 0
+    alone, _, after = (device.call(rd.ops.gated_delta_rule, *given) for given in (mine, other, mine))
+    np.testing.assert_equal(after, alone)
+
+
+def test_kda_with_a_gate_of_minus_6_over_17_tokens(device):
+    given = inputs(17, batch=1, dims=(128, 128), kda=True)
+    given[3][:] = -6
+    check(device, given)
 
 
 @pytest.mark.parametrize(("length", "kda"), [(3, False), (3, True), (70, False), (70, True)])
@@ -191,8 +205,9 @@ def test_a_pool_is_updated_in_place_and_a_padded_row_is_skipped(device, length):
     )
     want, states = recurrence(*(x[::2] for x in given), before[::2])
     assert max(error(out[::2], want), error(pool[::2], states[-1])) < 6e-3
+    assert error(out[1:2], recurrence(*(x[1:2] for x in given), 0 * before[:1])[0]) < 6e-3
     np.testing.assert_array_equal(pool[1::2], before[1::2])
-    assert pool is mine or isinstance(device, Gpu)
+    assert pool is mine or not isinstance(device, Simulator)
 
 
 @pytest.mark.gpu

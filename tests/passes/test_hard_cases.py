@@ -114,3 +114,16 @@ def test_roles_agree_on_a_bound_that_fusing_would_change(device):
 
     plan = device.check(rounded, small(2, 64, 64), blank(64, 64), 0.7, -6.0)
     assert "FFMA" not in opcodes(sass(plan))
+
+
+@pytest.mark.parametrize("block", [2**31 - 1, 2**25, 2**25 - 1])
+def test_a_start_that_overflows_touches_nothing(device, block):
+    @rd.kernel
+    def far(a, b, seen, clipped, whole, guarded, block):
+        start = max(block, 0) * 64
+        y = (a[rd.span(start, 64, 128), :] @ b[:, :] + 1).astype(a.dtype)
+        seen[:, :] = clipped[rd.span(start, 64, 128), :] = y
+        whole[rd.span(start, 64), :] = guarded[rd.span(block, 64), :] = y
+
+    outs = [blank(256, 64, dtype=rd.bfloat16)[64:192] for _ in range(3)]
+    device.check(far, small(256, 64)[64:192], small(64, 64), blank(64, 64), *outs, block)

@@ -6,6 +6,7 @@ from raddle.emit.sync import barrier
 from raddle.emit.writer import Writer, all_of
 from raddle.ir.core import Buffer, Op
 from raddle.ir.layouts import STAGED_COLUMNS, WARP_ROWS
+from raddle.ir.types import MAX_SIZE
 
 _INSTRUCTIONS = {
     "load": "shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {AT}], [%2];",
@@ -27,6 +28,9 @@ class _Mover:
         self.axes = (self.inner, *(axis for axis in reversed(seen) if axis not in (self.inner, *folded)))
         extents = tuple({self.inner: columns, self.outer: rows}.get(axis, 1) for axis in self.axes)
         self.starts, self.slid = [w.name(start) for start in window.starts(op)], list[str]()
+        for axis, start in enumerate(window.starts(op)):
+            if (op.kind == "store" or axis in stops) and start.literal is None:  # it may have wrapped, or be about to
+                self.starts[axis] = f"(int)min((u32){self.starts[axis]}, {MAX_SIZE}u)"
         swizzle = columns * array.dtype.itemsize * (self.outer >= 0 and kind != "add")
         box = Box(self.axes, extents, swizzle, op.kind == "store", next(iter(stops), None), folded, kind == "add")
         for axis, stop in stops.items():

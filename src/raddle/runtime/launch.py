@@ -116,7 +116,7 @@ class Launcher:
             return
         outcome = driver.cuStreamSynchronize(stream)
         stuck = [role.waiting(op) for (role, op), flag in zip(self.source.watched, self.stuck or ()) if flag]
-        if stuck:
+        if stuck and outcome[0]:  # a wait may also end between its flag and the trap
             head = f"{self.program.name} hung, and the watchdog ended it; this process can no longer use the GPU"
             raise DeviceError("\n  ".join([head, *dict.fromkeys(stuck)]))
         checked(outcome)

@@ -80,8 +80,9 @@ class Head:
         self.start: Any
         if self.offsets is None:
             self.batch, self.start, self.end = self.n, 0, self.v.shape[1]
-        else:
-            self.batch, self.start, self.end = 0, rd.maximum(self.offsets[self.n], 0), self.offsets[self.n + 1]
+        else:  # unchecked offsets must not make a long loop
+            ends = (rd.minimum(rd.maximum(self.offsets[self.n + i], 0), self.v.shape[1]) for i in range(2))
+            self.batch, self.start, self.end = 0, *ends
 
     def span(self, t: Any, size: int) -> Any:
         return rd.span(t, size, None if self.offsets is None else self.end)

@@ -1,0 +1,97 @@
+"""Calls of the ops that, between them, launch every shipped kernel. Each is made for a length, and a count of heads."""
+
+import numpy as np
+from delta_rule import inputs
+from support import normal
+
+import raddle as rd
+from raddle.ops._attention import attention_backward
+from raddle.ops._delta import gated_delta_rule_backward
+
+
+def call(op, *arguments, **options):
+    return op, arguments, options
+
+
+def _qkv(n, heads, dim, dtype=rd.bfloat16):
+    return [normal(1, n, count, dim, dtype=dtype, seed=seed) for seed, count in enumerate([2 * heads, heads, heads])]
+
+
+def _same_parity(b, h, i, j):
+    return (i // 128 + j // 128) % 2 == 0
+
+
+def _cache(n, heads):
+    """Two sequences, in pages that are out of order."""
+    count = rd.cdiv(4 * n + 3, 64)
+    caches = [normal(2 * count, 64, heads, 128, seed=seed) for seed in range(2)]
+    return caches, np.int32([4 * n, n]), np.int32(np.arange(2 * count)[::-1].reshape(2, -1))
+
+
+def _decoding(n, heads):
+    caches, lengths, pages = _cache(n, heads)
+    return call(rd.ops.attention, normal(2, 1, 4 * heads, 128), *caches, lengths=lengths, pages=pages, check=False)
+
+
+def _appended(k_cache, v_cache, *rest):
+    return rd.ops.append_to_cache(k_cache, v_cache, *rest, check=False), k_cache, v_cache
+
+
+def _appending(n, heads):
+    caches, *tables = _cache(n, heads)
+    return call(_appended, *caches, *(normal(2, 3, heads, 128, seed=seed) for seed in range(2)), *tables)
+
+
+def _packed(n, heads):
+    ends, arrays = np.int32([0, 1, 1, n // 3, n]), (x[0] for x in _qkv(n, heads, 64))
+    return call(rd.ops.attention, *arrays, offsets=ends, key_offsets=ends, window=(40, 0), softcap=9.0, check=False)
+
+
+def _attention_gradients(n, heads, dim):
+    def gradients(q, k, v, d_out, sinks):
+        out, lse = rd.ops.attention(q, k, v, True, sinks=sinks, return_lse=True)
+        return attention_backward(q, k, v, True, sinks=sinks, out=out, d_out=d_out, lse=lse)
+
+    return call(gradients, *_qkv(n, heads, dim), normal(1, n, 2 * heads, dim, seed=3), normal(2 * heads))
+
+
+def _delta(n, heads, kda=False):
+    return inputs(n, batch=1, heads=(heads, heads, 2 * heads), kda=kda, steepest=-0.01)
+
+
+def _packed_delta(n, heads):
+    """Its slots are padding, so that the pool stays as it is."""
+    tables = {"offsets": np.int32([0, n // 3, n]), "slots": np.int32([-1, -1])}
+    return call(rd.ops.gated_delta_rule, *_delta(n, heads), **tables, check=False)
+
+
+def _delta_gradients(n, heads, kda):
+    given, options = _delta(n, heads, kda), {"normalize_qk": True, "a_log": np.full(2 * heads, -4, np.float32)}
+    return call(gated_delta_rule_backward, *given, d_out=normal(*given[2].shape), **options)
+
+
+FP8 = rd.float8_e4m3
+CALLS = {
+    "matmul": lambda n, h: call(rd.ops.matmul, normal(n * h, 136), normal(136, 264 * h)),
+    "misaligned-batch": lambda n, h: call(rd.ops.matmul, normal(2 * h, n, 75), normal(75, 64), a_scale=0.5),
+    "thin": lambda n, h: call(rd.ops.matmul, normal(3, 2048 * h), normal(n, 2048 * h).T),
+    "fp8-matmul": lambda n, h: call(rd.ops.matmul, normal(n, 256 * h, dtype=FP8), normal(80, 256 * h, dtype=FP8).T),
+    "attention": lambda n, h: call(rd.ops.attention, *_qkv(n, h, 128), True),
+    "masked": lambda n, h: call(rd.ops.attention, *_qkv(n, h, 64), mask_mod=_same_parity),
+    "fp8-attention": lambda n, h: call(rd.ops.attention, *_qkv(n, h, 128, FP8)),
+    "packed": _packed,
+    "decoding": _decoding,
+    "appending": _appending,
+    "gradients-64": lambda n, h: _attention_gradients(n, h, 64),
+    "gradients-128": lambda n, h: _attention_gradients(n, h, 128),
+    "delta-steps": lambda n, h: call(rd.ops.gated_delta_rule, *_delta(1 + n % 16, h)),
+    "delta-segments": lambda n, h: call(rd.ops.gated_delta_rule, *_delta(1024 + n, h), normalize_qk=True),
+    "packed-delta": _packed_delta,
+    "kda": lambda n, h: call(rd.ops.gated_delta_rule, *_delta(n, h, kda=True)),
+    "delta-gradients": lambda n, h: _delta_gradients(n, h, kda=False),
+    "kda-gradients": lambda n, h: _delta_gradients(n, h, kda=True),
+}
+
+
+def listed(results):
+    return list(results) if isinstance(results, tuple) else [results]
