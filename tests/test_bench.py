@@ -8,6 +8,7 @@ import types
 
 import pytest
 import torch
+from support import ROOT
 from typer.testing import CliRunner
 
 import raddle as rd
@@ -105,6 +106,28 @@ def test_a_final_state_that_differs_fails_the_command(run, factor):
     result, _ = run("kda", peer=wrong)
     assert result.exit_code == 1
     assert "differ from the peer's by more than 2% in kda 2 x 3" in result.output
+
+
+def test_version_1_of_the_json_is_shown_and_still_written(run, monkeypatch, tmp_path):
+    stored = json.loads((ROOT / "tests" / "stored" / "bench.json").read_text())
+    assert [bench.as_table(*suite).row_count for suite in stored["suites"].items()] == [2, 1]  # one has a mean
+    monkeypatch.setattr(bench, "MATMUL_SHAPES", [(8, 8, 8)])
+    run("matmul", "kda", peer=None)
+    assert outline(json.loads((tmp_path / "out.json").read_text())) == outline(stored)
+
+
+def outline(x):
+    if isinstance(x, dict):
+        return {key: item if key == "version" else outline(item) for key, item in x.items()}
+    return [*map(outline, x)] if isinstance(x, list) else None
+
+
+def test_results_that_cannot_be_saved_are_printed(run, monkeypatch):
+    monkeypatch.setattr(bench, "SUITES", {"kda": lambda: [bench.Case("tiny", print, "FLA", None)]})
+    result = CliRunner().invoke(cli.app, ["bench", "kda", "--json", "/dev/full"])
+    assert result.exit_code == 1
+    assert '"raddle_ms": 1.0' in result.output
+    assert "No space left on device: '/dev/full'" in result.output
 
 
 @pytest.mark.gpu

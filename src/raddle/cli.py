@@ -15,6 +15,7 @@ from rich.console import Console
 from raddle.demo import demo as run_demo
 from raddle.errors import CompileError, DeviceError, PerformanceWarning
 from raddle.runtime.device import device
+from raddle.runtime.files import write_whole
 from raddle.target import target
 from raddle.tuning.search import Search, described
 from raddle.view.tables import explanation, stall_table, tuning_table
@@ -118,7 +119,8 @@ def tune(
         f"Best{'' if search.gpu else ' by the model, for want of a Hopper GPU'}: {described(best.options)}",
         soft_wrap=True,
     )
-    console.print(f"Results are in {search.results.path}", soft_wrap=True)
+    if search.results.saved:
+        console.print(f"Results are in {search.results.path}", soft_wrap=True)
 
 
 @app.command()
@@ -145,7 +147,12 @@ def bench(
             measured[suite.value] = bench.measure(suite)
         console.print(bench.as_table(suite, measured[suite]))
     if output:
-        output.write_text(json.dumps(results | {"suites": measured}, indent=2) + "\n", encoding="utf-8")
+        text = json.dumps(results | {"suites": measured}, indent=2)
+        try:
+            write_whole(output, f"{text}\n".encode())
+        except OSError as error:
+            typer.echo(text)
+            _fail(f"the results are printed above, since they cannot be saved: {error}")
     wrong = [f"{name} {x['case']}" for name in measured for x in measured[name]["cases"] if not x.get("agrees", True)]
     if wrong:
         _fail(f"results differ from the peer's by more than {bench.TOLERANCE:.0%} in {'; '.join(wrong)}")

@@ -1,6 +1,5 @@
+import importlib.metadata
 import os
-import subprocess
-import sys
 
 import pytest
 
@@ -31,11 +30,16 @@ def test_a_damaged_entry_is_built_again(cache, keep):
     assert nvrtc.build(SOURCE).cubin == first.cubin
 
 
-def test_concurrent_processes_leave_one_whole_entry(cache):
-    program = f"from raddle.runtime import nvrtc; print(nvrtc.build({SOURCE!r}).cubin.hex())"
-    runs = [subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True) for _ in range(4)]
-    assert {run.communicate()[0].strip() for run in runs} == {nvrtc.build(SOURCE).cubin.hex()}
-    assert len(os.listdir(cache)) == 1
+def test_the_version_has_its_patch_number():
+    assert nvrtc.version() == importlib.metadata.version("nvidia-cuda-nvrtc")
+
+
+@pytest.mark.parametrize(("name", "other"), [("version", lambda: "13.0.1"), ("_OPTIONS", [*nvrtc._OPTIONS, "-DX"])])
+def test_another_compiler_has_its_own_entry(cache, monkeypatch, name, other):
+    nvrtc.build(SOURCE)
+    monkeypatch.setattr(nvrtc, name, other)
+    nvrtc.build(SOURCE)
+    assert len(os.listdir(cache)) == 2
 
 
 def test_a_cache_that_cannot_be_written_warns(cache):

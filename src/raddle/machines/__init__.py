@@ -118,8 +118,10 @@ def _unmet(field: dataclasses.Field[Any], value: Any) -> str | None:
 def _load(path: Path) -> Machine:
     try:
         fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        if (version := fields.pop("version", None)) != VERSION:
-            raise ValueError(f"expected `version = {VERSION}`, found {version!r}")
+        if "version" not in fields:
+            raise ValueError(f"it lacks `version = {VERSION}`")
+        if (version := fields.pop("version")) != VERSION:
+            raise ValueError(f"it has version {version!r}, and this release reads version {VERSION}")
         known = {field.name: field for field in dataclasses.fields(Machine)}
         if (like := fields.pop("like", None)) is not None:
             if like not in _names():

@@ -5,13 +5,13 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from raddle.errors import CompileError, PerformanceWarning
+from raddle.runtime.files import write_whole
 
 _OPTIONS = [
     "-arch=sm_90a",
@@ -22,6 +22,11 @@ _OPTIONS = [
     "--no-cache",  # a hit in the driver's own cache comes without ptxas's log
 ]
 _MAGIC = b"raddle cubin 1\n"
+_VERSION_PROGRAM = """
+#define QUOTED(x) #x
+#define DOTTED(major, minor, patch) QUOTED(major) "." QUOTED(minor) "." QUOTED(patch)
+__device__ char text[] = "version=" DOTTED(__CUDACC_VER_MAJOR__, __CUDACC_VER_MINOR__, __CUDACC_VER_BUILD__);
+"""
 
 
 @dataclass(frozen=True)
@@ -45,12 +50,13 @@ class Binary:
 
 
 def cache_directory() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "raddle"
-    return Path(os.environ.get("RADDLE_CACHE") or default)
+    if chosen := os.environ.get("RADDLE_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "raddle"
 
 
 def build(source: str) -> Binary:
-    key = hashlib.sha256(json.dumps([source, _OPTIONS, _version()]).encode()).hexdigest()
+    key = hashlib.sha256(json.dumps([source, _OPTIONS, version()]).encode()).hexdigest()
     path = cache_directory() / f"{key}.bin"
     if (binary := _read(path)) is None:
         binary = _compile(source)
@@ -69,14 +75,10 @@ def _read(path: Path) -> Binary | None:
 
 
 def _write(path: Path, binary: Binary) -> None:
-    """Publishes by renaming, so that other processes see all of an entry or none."""
     payload = binary.log.encode() + b"\0" + binary.cubin
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder) / path.name
-            draft.write_bytes(_MAGIC + hashlib.sha256(payload).digest() + payload)
-            draft.replace(path)
+        write_whole(path, _MAGIC + hashlib.sha256(payload).digest() + payload)
     except OSError as error:
         reason = f"compiled kernels cannot be kept in {path.parent} ({error.strerror}); set RADDLE_CACHE"
         warnings.warn(reason, PerformanceWarning, stacklevel=1)
@@ -96,8 +98,9 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 
 @functools.cache
-def _version() -> list[int]:
-    return list(_library().nvrtcVersion()[1:])
+def version() -> str:
+    """Of the NVRTC that is loaded, such as 13.0.88. nvrtcVersion leaves out the last number, so a program is asked."""
+    return _compile(_VERSION_PROGRAM).cubin.partition(b"version=")[2].partition(b"\0")[0].decode()
 
 
 def _compile(source: str) -> Binary:

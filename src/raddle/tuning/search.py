@@ -18,10 +18,10 @@ from raddle.errors import CompileError, DeviceError, PerformanceWarning
 from raddle.ir.records import in_order
 from raddle.ir.types import FLOATS
 from raddle.passes.partition import PARTS
+from raddle.runtime import nvrtc
 from raddle.runtime.arguments import View, describe
 from raddle.runtime.copies import Copies
 from raddle.runtime.device import hopper
-from raddle.runtime.nvrtc import cache_directory
 from raddle.runtime.timer import race
 from raddle.tuning.results import Results
 from raddle.tuning.sample import TOLERANCE, Sample
@@ -99,10 +99,8 @@ class Search:
         about = {"kernel": self.default.plan._program.name, "arguments": ", ".join(layouts)}
         about["device"] = self.gpu.name if self.gpu else "simulator"
         tables = [zlib.crc32(memories[index].data) for index in sorted(memories) if views[index].dtype not in FLOATS]
-        key = hashlib.sha256(repr([about, tables, self.default.plan._digest]).encode()).hexdigest()[:16]
-        if results is None:
-            cache_directory().mkdir(parents=True, exist_ok=True)
-        return Results(results or cache_directory() / "tuning.json", key, about)
+        code = self.default.plan._digest, self.default.plan._machine, nvrtc.version()
+        return Results(results, hashlib.sha256(repr([about, tables, code]).encode()).hexdigest()[:16], about)
 
     def run(self, space: Mapping[str, Sequence[Any]] | None, keep: int) -> Candidate:
         every, copied = self._combinations(space), self.copies.on(self.gpu)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from raddle.errors import Position
 from raddle.ir.core import Channel, Op
 from raddle.ir.ops import KINDS
+from raddle.runtime.files import write_whole
 from raddle.timing.timeline import MARKED, WAITS, Mark, Timeline, awaited
 
 _MOST_LINES = 400  # of one file
@@ -133,4 +134,4 @@ def write_timeline(path: Path, timeline: Timeline) -> None:
     else:
         page = Path(__file__).with_name("timeline.html").read_text(encoding="utf-8")
         text = page.replace("TIMELINE_DATA", json.dumps(_page_data(timeline)).replace("<", "\\u003c"))
-    path.write_text(text, encoding="utf-8")
+    write_whole(path, text.encode())
