@@ -5,19 +5,21 @@ import dataclasses
 import functools
 import inspect
 import threading
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 from raddle import machines
 from raddle.c_plan import CPlan
 from raddle.capture import Departure, first_departure
 from raddle.cuda_plan import CudaPlan
-from raddle.errors import CompileError, Position
+from raddle.errors import CompileError, PerformanceWarning, Position
 from raddle.ir.core import Program
 from raddle.ir.records import announce
+from raddle.language.reads import Reads
 from raddle.language.rewrite import remember_source
-from raddle.language.trace import Example, Outline, trace
+from raddle.language.trace import Example, Outline, trace, trace_with_reads
 from raddle.passes.schedule import Schedule
 from raddle.plan import Plan
 from raddle.runtime.arguments import device_of, fingerprint
@@ -27,7 +29,14 @@ from raddle.simulate.sequential import run_in_sequence
 
 OPTIONS = ("machine", "schedule", "watchdog")
 MAX_REMEMBERED = 1024  # prepared calls, each for one set of shapes and strides
+MAX_OUTDATED = 8  # plans or calls that are kept in case the Python values that they read come back
 Launch = Callable[[Sequence[int], Sequence[Any]], None]
+T = TypeVar("T")
+
+
+def with_newest(entries: Sequence[tuple[Reads, T]], reads: Reads, entry: T) -> list[tuple[Reads, T]]:
+    outdated = [old for old in entries if not old[0].unchanged()]
+    return [*(old for old in entries if old[0].unchanged()), (reads, entry), *outdated[:MAX_OUTDATED]]
 
 
 def frozen(x: Any) -> Any:
@@ -74,8 +83,8 @@ class Kernel:
         self._names = [parameter.name for parameter in parameters if parameter.kind != parameter.KEYWORD_ONLY]
         self._outline = Outline(function, self._names, (...,) * len(self._names))
         self._twins: dict[Any, Kernel] = {}
-        self._plans: dict[Any, list[Plan]] = {}
-        self._launches: dict[Any, Launch] = {}
+        self._plans: dict[Any, list[tuple[Reads, Plan]]] = {}
+        self._launches: dict[Any, list[tuple[Reads, Launch]]] = {}
         self._lock = threading.RLock()
         functools.update_wrapper(self, function)
         remember_source(function)
@@ -86,17 +95,20 @@ class Kernel:
             arguments, keywords = self._bind(arguments, keywords)
         key, pointers = fingerprint(arguments)
         known = (*key, *map(pointers.index, pointers), *keywords, *map(frozen, keywords.values()))
-        if (launch := self._launches.get(known)) is None:
-            if any(isinstance(x, tuple) for x in arguments):
-                twin, arguments, keywords = self._flat(arguments, keywords)
-                return twin(*arguments, **keywords)
-            call = Arguments(self._function.__name__, self._names, arguments)
-            gpu = device_of(self._names, call.described)
-            if gpu is None:
-                return self.compile(*arguments, **keywords).simulate(*arguments)
-            if len(self._launches) >= MAX_REMEMBERED:
-                self._launches.clear()
-            launch = self._launches[known] = self._checked_launch(call, gpu, keywords)
+        for reads, launch in self._launches.get(known, ()):
+            if reads.unchanged():
+                return launch(pointers, arguments)
+        if any(isinstance(x, tuple) for x in arguments):
+            twin, arguments, keywords = self._flat(arguments, keywords)
+            return twin(*arguments, **keywords)
+        call = Arguments(self._function.__name__, self._names, arguments)
+        gpu = device_of(self._names, call.described)
+        if gpu is None:
+            return self.compile(*arguments, **keywords).simulate(*arguments)
+        if len(self._launches) >= MAX_REMEMBERED:
+            self._launches.clear()
+        reads, launch = self._checked_launch(call, gpu, keywords)
+        self._launches[known] = with_newest(self._launches.get(known, ()), reads, launch)
         return launch(pointers, arguments)
 
     def compile(
@@ -108,11 +120,16 @@ class Kernel:
         **constants: Any,
     ) -> Plan:
         """The plan for such arguments, which may be `rd.spec`s. It needs no GPU."""
+        return self._compile(*arguments, machine=machine, schedule=schedule, watchdog=watchdog, **constants)[1]
+
+    def _compile(
+        self, /, *arguments: Any, machine: Any = "h100", schedule: Any = None, watchdog: bool = False, **constants: Any
+    ) -> tuple[Reads, Plan]:
         self, arguments, constants = self._flat(arguments, constants)
         call, target = Arguments(self._function.__name__, self._names, arguments), machines.machine(machine)
         wanted = Schedule.from_data({} if schedule is None else schedule)
 
-        def plan_for(examples: list[Example]) -> Plan:
+        def plan_for(examples: list[Example]) -> tuple[Reads, Plan]:
             key = (
                 *(example.kind for example in examples),
                 frozen(constants),
@@ -120,27 +137,32 @@ class Kernel:
                 target,
                 watchdog,
             )
-            plans = self._plans.setdefault(key, [])
-            if not (found := [plan for plan in plans if plan._mismatch(examples) is None]):
-                found = [
-                    _kind(target)(
-                        trace(self._outline, examples, constants), self._names, examples, wanted, target, watchdog
-                    )
-                ]
-                plans += found
-            return found[0]
+            plans = self._plans.get(key, [])
+            fitting = [(reads, plan) for reads, plan in plans if plan._mismatch(examples) is None]
+            for reads, plan in fitting:
+                if reads.unchanged():
+                    return reads, plan
+            if len(fitting) >= MAX_OUTDATED:
+                reason = "reads Python values that keep changing, and is compiled for each; pass them as arguments"
+                warnings.warn(f"{self._function.__name__} {reason}", PerformanceWarning, stacklevel=1)
+            program, reads = trace_with_reads(self._outline, examples, constants)
+            plan = _kind(target)(program, self._names, examples, wanted, target, watchdog)
+            self._plans[key] = with_newest(plans, reads, plan)
+            return reads, plan
 
         with self._lock:
-            examples = call.examples(plan_for(call.examples())._traced)
-            plan = plan_for(examples)._for(call)
+            examples = call.examples(plan_for(call.examples())[1]._traced)
+            reads, plan = plan_for(examples)
+            plan = plan._for(call)
             if (
                 isinstance(plan, CPlan)
                 and not wanted.residents
                 and plan._best_residents() != plan.schedule["residents"]
             ):
                 wanted = wanted.but(residents=plan._best_residents())
-                return plan_for(examples)._for(call)
-            return plan
+                reads, plan = plan_for(examples)
+                plan = plan._for(call)
+            return reads, plan
 
     def reference(self, *arguments: Any, **constants: Any) -> None:
         """Runs the loop exactly as written, in numpy. This is what the kernel means."""
@@ -181,6 +203,7 @@ class Kernel:
 
     def _bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         options = {name: keywords[name] for name in OPTIONS if name in keywords}
+        keywords = {**(self._function.__kwdefaults__ or {}), **keywords}  # they may have been changed
         try:
             bound = self._signature.bind(*arguments, **{k: v for k, v in keywords.items() if k not in options})
         except TypeError as error:
@@ -205,8 +228,8 @@ class Kernel:
             self._twins.setdefault(key, twin)
         return self._twins[key], flat(arguments), constants
 
-    def _checked_launch(self, call: Arguments, gpu: int, keywords: Mapping[str, Any]) -> Launch:
-        plan = self.compile(*call.values, **keywords)
+    def _checked_launch(self, call: Arguments, gpu: int, keywords: Mapping[str, Any]) -> tuple[Reads, Launch]:
+        reads, plan = self._compile(*call.values, **keywords)
         reach = {index: view.reach for index, view in call.views.items()}
         # Two arrays can overlap only while the distance between their pointers is inside these bounds.
         bounds = [(a, b, reach[a][0] - reach[b][1], reach[a][1] - reach[b][0]) for a, b in call.pairs(plan._traced)]
@@ -218,7 +241,7 @@ class Kernel:
                     call.check_apart(a, b, pointers)
             launcher(pointers, arguments)
 
-        return launch
+        return reads, launch
 
 
 def kernel(function: Callable[..., Any]) -> Kernel:

@@ -1,5 +1,6 @@
 """The ops, and a user's kernel, as torch's custom ops."""
 
+import functools
 import subprocess
 import sys
 
@@ -130,6 +131,15 @@ def test_compiled_code_tells_functions_from_one_factory_apart(where):
     compiled = torch.compile(lambda a, f: rd.ops.matmul(a, a.T, epilogue=f), fullgraph=True, backend="aot_eager")
     a = torch.ones(1, 8, dtype=torch.bfloat16, device=where)
     assert [compiled(a, f).item() for f in (times(1.0), times(5.0))] == [8, 40]
+
+
+def test_compiled_code_tells_a_wrapper_from_what_it_wraps(where):
+    def twice(f):
+        return functools.wraps(f)(lambda x, i, j: 2 * f(x, i, j))
+
+    compiled = torch.compile(lambda a, f: rd.ops.matmul(a, a.T, epilogue=f), fullgraph=True, backend="eager")
+    a, f = torch.ones(1, 8, dtype=torch.bfloat16, device=where), doubled
+    assert [compiled(a, f := twice(f)).item() for _ in range(2)] == [32, 64]
 
 
 def test_the_first_use_may_be_under_torch_compile(where):

@@ -15,6 +15,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -27,6 +28,7 @@ from raddle.language.variables import available, is_library
 HOOKS = "__raddle__"
 _STARTED = time.time()
 _sources: dict[str, str] = {}  # of the files that define kernels
+called: ContextVar[set[FunctionType]] = ContextVar("called")  # by the trace in progress
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _ADVICE = {
@@ -250,6 +252,7 @@ def _rewritten_code(code: CodeType, file: str) -> CodeType | None:
 
 def rewritten(function: FunctionType) -> FunctionType | None:
     """The function with its control flow rewritten, or None if its source cannot be found."""
+    called.get(set()).add(function)
     original = function.__code__
     if (code := _rewritten_code(original, original.co_filename)) is None:
         return None

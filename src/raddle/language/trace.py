@@ -11,7 +11,8 @@ from raddle.ir.types import DType, Shape, int32
 from raddle.ir.verify import verify
 from raddle.language.arrays import ArrayArgument
 from raddle.language.context import Trace, active, is_internal
-from raddle.language.rewrite import rewritten_kernel
+from raddle.language.reads import Reads, reads_of
+from raddle.language.rewrite import called, rewritten_kernel
 from raddle.language.tiles import Tile
 from raddle.language.variables import mapped
 
@@ -85,3 +86,14 @@ def trace(
         raise CompileError("a run-time loop or branch was left unfinished, by a generator perhaps", program.position)
     verify(program)
     return program
+
+
+def trace_with_reads(
+    outline: Outline, examples: Sequence[Example], constants: Mapping[str, Any]
+) -> tuple[Program, Reads]:
+    """The reads are taken afterwards, so that what the kernel itself changes, such as a memo, is no change."""
+    token = called.set(functions := set[Any]())
+    try:
+        return trace(outline, examples, constants), reads_of([*functions, *constants.values()])
+    finally:
+        called.reset(token)

@@ -9,6 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import raddle as rd
+from raddle.language.reads import Reads
 
 Ops = Mapping[str, Any]  # each takes a dict of its arguments
 Found = tuple[Any, ...]
@@ -82,9 +83,15 @@ def register(ops: Ops, name: str, differentiable: tuple[str, ...]) -> None:
         leaves, ctx.tree = pytree.tree_flatten((inputs, pytree.tree_leaves(output)[:kept]))
         ctx.others = [None if torch.is_tensor(leaf) else leaf for leaf in leaves]
         ctx.save_for_backward(*[leaf if torch.is_tensor(leaf) else None for leaf in leaves])
+        ctx.reads = op.reads(inputs)
         ctx.set_materialize_grads(op.results == 1)
 
     def backward(ctx: Any, *gradients: Any) -> Found:
+        if not all(map(Reads.unchanged, ctx.reads)):
+            raise RuntimeError(
+                f"a function given to {name} reads a Python value that has changed since the forward pass, so the "
+                "gradients would be wrong; pass that value in `tables`, or make one function for each value"
+            )
         leaves = [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others)]
         inputs, results = pytree.tree_unflatten(leaves, ctx.tree)
         needed = {key for key, need in zip(names, ctx.needs_input_grad) if any(pytree.tree_leaves(need))}

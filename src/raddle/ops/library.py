@@ -13,6 +13,7 @@ import torch
 
 from raddle import ops
 from raddle.ir.types import as_dtype
+from raddle.language.reads import Reads, reads_of
 from raddle.ops import autograd
 from raddle.ops._attention import attention_backward
 from raddle.ops._delta import gated_delta_rule_backward
@@ -20,6 +21,7 @@ from raddle.ops.operation import Operation
 from raddle.runtime.arguments import View
 
 _known: dict[str, Any] = {}
+_reads: dict[str, Reads] = {}
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -33,7 +35,15 @@ def _name_of(x: Any) -> str:
 def _named(x: Any) -> Any:
     """Compiled code checks only a function's code, which those from one factory share, and the attributes it reads."""
     name = None if x is None else _name_of(x)
+    if inspect.isfunction(x) and hasattr(x, "__wrapped__") and inspect.isfunction(x.__wrapped__):
+        _named(x.__wrapped__)  # functools.wraps copies the name, so that alone does not tell wrappers apart
     return x.raddle_name if inspect.isfunction(x) else name  # type: ignore[attr-defined]
+
+
+def _reads_now(name: str) -> Reads:
+    if name not in _reads or not _reads[name].unchanged():
+        _reads[name] = reads_of([_known[name]])
+    return _reads[name]
 
 
 class _Form(NamedTuple):
@@ -102,6 +112,7 @@ class _Registered:
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self.forms = {p.name: _form(p, f"({p.name[0]}!)" * (p.name in written)) for p in parameters}
         declared = ", ".join(text.format(name) for name, form in self.forms.items() for text in form.declarations)
+        self._texts = [place for place, text in enumerate(declared.split(", ")) if text.startswith("str? ")]
         schema = f"({declared}) -> ({', '.join(['Tensor'] * results)})"
         custom = torch.library.custom_op(f"raddle::{name}", self.run, mutates_args=written, schema=schema)
         custom.register_fake(lambda *given: self.packed([*fakes(SimpleNamespace(**self.decoded(given)))]))
@@ -118,6 +129,10 @@ class _Registered:
             if rest:
                 options[name] = form.decode(*[rest.pop(0) if rest else None for _ in form.declarations])
         return options
+
+    def reads(self, given: tuple[Any, ...]) -> list[Reads]:
+        """Those of each function among all of a call's arguments."""
+        return [_reads_now(given[place]) for place in self._texts if given[place] in _known]
 
     def packed(self, results: list[Any]) -> Any:
         return tuple(results) if self.results > 1 else results[0]

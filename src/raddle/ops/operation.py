@@ -15,7 +15,8 @@ import numpy as np
 
 from raddle import machines
 from raddle.c_plan import CPlan
-from raddle.compiled import MAX_REMEMBERED, Kernel
+from raddle.compiled import MAX_REMEMBERED, Kernel, with_newest
+from raddle.language.reads import Reads
 from raddle.ops.recipe import Recipe
 from raddle.plan import Plan
 from raddle.runtime.arguments import View, as_numpy, describe, device_of, fingerprint, is_capturing
@@ -56,6 +57,7 @@ class Operation:
         self._names = [parameter.name for parameter in parameters[:arrays]]
         self._keywords = {p.name for p in parameters[arrays:] if View in get_args(p.annotation)}
         self._prepared: dict[Any, Prepared] = {}
+        self._watched: dict[Any, list[tuple[Reads, Prepared]]] = {}  # instead, for calls with the user's functions
         self._recent: list[Guess] = []
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
@@ -88,8 +90,10 @@ class Operation:
                 return run(inputs, pointers)
         key, pointers = fingerprint(inputs)
         try:
-            prepared = self._prepared[*key, rest]
-        except (KeyError, TypeError):
+            prepared: Prepared | None = self._prepared[*key, rest]
+        except KeyError:
+            prepared = next((x for reads, x in self._watched.get((*key, rest), ()) if reads.unchanged()), None)
+        except TypeError:
             prepared = None
         run, guess = prepared or self._prepare(key, rest, arguments, options)
         self._recent = [*guess, *self._recent][:_GUESSES]
@@ -127,18 +131,22 @@ class Operation:
 
     def _prepare(self, key: list[Any], rest: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Prepared:
         recipe, results, inputs, names = self._recipe(arguments, options)
-        gpu = device_of(names, recipe.views)
-        run = _checked(recipe, _runner(recipe, len(inputs), results, gpu))
+        gpu, reads = device_of(names, recipe.views), Reads()
+        run = _checked(recipe, _runner(recipe, len(inputs), results, gpu, reads))
         if any(getattr(x, "requires_grad", False) for x in inputs):
             run = functools.partial(_without_gradients, run)
         if gpu is None:
             return run, []
         guess: list[Guess] = []
         if all(view.library == "torch" and view.pointer % 16 == 0 for view in recipe.views[: len(inputs)] if view):
-            guess.append((*_guards(inputs), rest, run))
-        if len(self._prepared) >= MAX_REMEMBERED:
-            self._prepared.clear()
-        return self._prepared.setdefault((*key, rest), (run, guess))
+            fits, address = _guards(inputs)
+            guess.append(((lambda *given: fits(*given) and reads.unchanged()) if reads else fits, address, rest, run))
+        if len(remembered := self._watched if reads else self._prepared) >= MAX_REMEMBERED:
+            remembered.clear()
+        if not reads:
+            return self._prepared.setdefault((*key, rest), (run, guess))
+        self._watched[*key, rest] = with_newest(self._watched.get((*key, rest), ()), reads, (run, guess))
+        return run, guess
 
     def plan(self, *arguments: Any, machine: Any = "h100", schedule: Any = None, **options: Any) -> Plan:
         """The plan of the op's main kernel for these arguments, which may be `rd.spec`s."""
@@ -242,7 +250,8 @@ def _on_cpu(recipe: Recipe, count: int, results: Any, call: Callable[..., None])
     return run
 
 
-def _runner(recipe: Recipe, count: int, results: Any, gpu: int | None) -> Run:
+def _runner(recipe: Recipe, count: int, results: Any, gpu: int | None, reads: Reads) -> Run:
+    """It adds to `reads` what the launches depend on."""
     if gpu is None:
         return _on_cpu(recipe, count, results, operator.call)
     views, like, (allocators, returned) = recipe.views, recipe.views[0], _results_of(recipe, count, results)
@@ -251,7 +260,9 @@ def _runner(recipe: Recipe, count: int, results: Any, gpu: int | None) -> Run:
         described = [
             replace(x, library=like.library, gpu=gpu) if isinstance(x, View) else describe("", x) for x in given
         ]
-        launcher = kernel.compile(*given, **constants)._launcher(described, gpu)
+        own, plan = kernel._compile(*given, **constants)
+        reads.update(own)
+        launcher = plan._launcher(described, gpu)
         launcher.set_scalars(given)
         launcher.take_pointers_from([views.index(recipe.bases.get(x, x)) if isinstance(x, View) else -1 for x in given])
         launches.append(launcher.launch)

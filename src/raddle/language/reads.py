@@ -1,0 +1,142 @@
+"""The Python values that tile code may read, to tell later whether its trace still stands.
+
+From some functions and constants it follows the globals and closed-over variables that their code names, the items of
+containers, and those attributes of any object on the way whose names occur in any of that code.
+"""
+
+import contextlib
+import dataclasses
+import dis
+import functools
+import numbers
+import operator
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from raddle.language.variables import captured, is_library
+
+Place = tuple[Any, ...]  # a function that reads a value, and its arguments
+_ABSENT = object()
+_OPERATORS = {name for name in {*dir(int), *dir(list)} - {*dir(object)} if name.startswith("__")}
+_UNNAMED = _OPERATORS | {"__call__", "__getattr__", "__wrapped__"}  # attributes that code uses without naming them
+_MODULE_PARTS = ("_modules", "_parameters", "_buffers")  # where a torch module keeps some of its attributes
+_ALL_FIELDS = {"asdict", "astuple", "replace", "vars", "__dict__"}
+_HOLDERS: dict[Any, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+
+
+class Reads(dict[Any, tuple[Callable[[], Any], Any]]):
+    """For each place, how to read it and what it held."""
+
+    def unchanged(self) -> bool:
+        """It is on the hot path."""
+        try:
+            for read, value in self.values():
+                if read() is not value and not _equal(read(), value):
+                    return False
+        except ValueError:  # a closed-over variable has been deleted
+            return False
+        return True
+
+
+def reads_of(roots: Iterable[Any]) -> Reads:
+    reads, reached, count = Reads(), {id(x): x for x in roots}, 0
+    while count < (count := len(reached)):
+        codes = [x.__code__ for x in reached.values() if isinstance(x, FunctionType) and _is_users(x)]
+        names = {name for code in codes for name in _names(code)}
+        for x in [*reached.values()]:
+            reached |= {id(part): part for part in _parts(x)}
+            for function, owner, *rest in _places(x, names):
+                if (key := (function, id(owner), *rest)) not in reads:
+                    with contextlib.suppress(ValueError):  # a closed-over variable is not assigned yet
+                        reads[key] = (read := functools.partial(function, owner, *rest)), (value := read())
+                        reached[id(value)] = value
+    return reads
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if type(a) is not type(b) or not isinstance(a, tuple | numbers.Number | str | bytes):
+        return a is b
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    return bool(a == b) if isinstance(a, int | str | bytes) else repr(a) == repr(b)  # for NaN and -0.0
+
+
+def _is_users(x: FunctionType | ModuleType | type) -> bool:
+    """The shipped kernels are not, so that calls of the ops have nothing to check but the user's functions."""
+    name = x.__module__ if isinstance(x, type) else getattr(x, "__globals__", vars(x)).get("__name__", "")
+    return not is_library(name) and not name.startswith("raddle.")
+
+
+@functools.lru_cache(maxsize=1024)
+def _names(code: CodeType) -> set[tuple[str, str]]:
+    """Those in this code and the code inside it, each with its kind. A text may be a name for `getattr`."""
+    kinds = dict.fromkeys(["LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"], "attribute")
+    kinds |= {"LOAD_GLOBAL": "global", "LOAD_NAME": "global", "IMPORT_NAME": "module"}
+    found = {(kinds[x.opname], x.argval) for x in dis.get_instructions(code) if x.opname in kinds}
+    found |= {("text", x) for x in code.co_consts if isinstance(x, str) and x.isidentifier()}
+    return found.union(*(_names(x) for x in code.co_consts if isinstance(x, CodeType)))
+
+
+def _parts(x: Any) -> Iterable[Any]:
+    """What it holds for good. A library's function, such as a decorator's wrapper, may hold the user's."""
+    if isinstance(x, FunctionType) and not _is_users(x):
+        return filter(callable, captured(x).values())
+    return x if isinstance(x, tuple | frozenset) else [getattr(x, name) for name in _HOLDERS.get(type(x), ())]
+
+
+def _places(x: Any, names: set[tuple[str, str]]) -> Iterator[Place]:
+    if isinstance(x, FunctionType | ModuleType | type) and not _is_users(x):
+        return
+    if isinstance(x, FunctionType):
+        scopes: dict[str, dict[str, Any]] = {"global": x.__globals__, "module": sys.modules}
+        yield from ((getattr, x, name) for name in ("__code__", "__defaults__", "__kwdefaults__") if getattr(x, name))
+        yield from ((getattr, cell, "cell_contents") for cell in x.__closure__ or ())
+        yield from ((dict.get, scopes[kind], name, _ABSENT) for kind, name in _names(x.__code__) if kind in scopes)
+    elif isinstance(x, dict | MappingProxyType):
+        yield from [(len, x), *((dict.get if isinstance(x, dict) else MappingProxyType.get, x, k, _ABSENT) for k in x)]
+    elif isinstance(x, list):
+        yield from [(len, x), *((operator.getitem, x, index) for index in range(len(x)))]
+    elif isinstance(x, set | deque):
+        yield tuple, x
+    elif isinstance(x, np.ndarray):
+        yield np.ndarray.tobytes, x
+    elif "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor) and not x.is_inference():
+        yield getattr, x, "_version"  # torch counts the changes in place
+    yield from _attributes(x, names)
+
+
+def _attributes(x: Any, names: set[tuple[str, str]]) -> Iterator[Place]:
+    classes = [*filter(_is_users, x.__mro__ if isinstance(x, type) else type(x).__mro__)]
+    own = hasattr(x, "__dict__") and not type(x).__module__.startswith("raddle.")
+    if not (own or classes):
+        return
+    wanted = {name for kind, name in names if kind in ("attribute", "text")} | _UNNAMED
+    if isinstance(x, type):
+        wanted |= {"__init__", "__post_init__"}
+    elif dataclasses.is_dataclass(x) and any(name in _ALL_FIELDS for _, name in names):
+        wanted |= {field.name for field in dataclasses.fields(x)}
+    for name in wanted:
+        owners = [owner for owner in classes if name in vars(owner)]
+        yield from ((_member, owner, name) for owner in owners)
+        if any(isinstance(vars(owner)[name], MemberDescriptorType) for owner in owners):  # a slot
+            yield getattr, x, name, _ABSENT
+        elif own and (owners or name in vars(x) or ("text", name) in names):
+            yield _member, x, name
+        elif own and any(name in vars(x).get(part, ()) for part in _MODULE_PARTS):
+            yield getattr, x, name, _ABSENT
+
+
+def _member(owner: Any, name: str) -> Any:
+    """Unlike `getattr`, it runs no property."""
+    return owner.__dict__.get(name, _ABSENT)
