@@ -1,5 +1,6 @@
 """A change to a Python value that tile code reads never runs the old code."""
 
+import collections
 import dataclasses
 import functools
 import importlib
@@ -17,8 +18,8 @@ from raddle.cuda_plan import CudaPlan
 from raddle.ops import operation
 
 FACTOR, TABLE, ARRAY = 2, {"factors": [2]}, np.full(2000, 2)
-OPTIONS = SimpleNamespace(factor=2, step=0)
-HERE = sys.modules.get(__name__) or importlib.import_module(__name__)
+OPTIONS, MAPPING = SimpleNamespace(factor=2, step=0), collections.UserDict(factor=2)
+HERE = sys.modules[__name__]
 
 
 def helper(x):
@@ -108,6 +109,7 @@ CHANGES = {
     "an attribute": (lambda x: x * OPTIONS.factor, lambda m: m.setattr(OPTIONS, "factor", 3)),
     "an object's own": (lambda x: SCALER(x), lambda m: m.setattr(SCALER, "own", 1.5)),
     "a class's": (SCALER, lambda m: m.setattr(Scaler, "shared", 3)),
+    "a library's item": (lambda x: x * MAPPING["factor"], lambda m: m.setitem(MAPPING, "factor", 3)),
     "an array": (lambda x: x * int(ARRAY[-1]), lambda m: ARRAY.fill(3)),
     "a module's buffer": (LAYER.scale, lambda m: LAYER.factor.fill_(3)),
 }

@@ -121,6 +121,8 @@ def _attributes(x: Any, names: set[tuple[str, str]]) -> Iterator[Place]:
     own = hasattr(x, "__dict__") and not type(x).__module__.startswith("raddle.")
     if not (own or classes):
         return
+    if own and isinstance(item := getattr(type(x), "__getitem__", None), FunctionType) and not _is_users(item):
+        yield getattr, x, "__dict__"  # a library's container, such as a UserDict or a ModuleList
     wanted = {name for kind, name in names if kind in ("attribute", "text")} | _UNNAMED
     if isinstance(x, type):
         wanted |= {"__init__", "__post_init__"}
