@@ -230,15 +230,10 @@ class Kernel:
 
     def _checked_launch(self, call: Arguments, gpu: int, keywords: Mapping[str, Any]) -> tuple[Reads, Launch]:
         reads, plan = self._compile(*call.values, **keywords)
-        reach = {index: view.reach for index, view in call.views.items()}
-        # Two arrays can overlap only while the distance between their pointers is inside these bounds.
-        bounds = [(a, b, reach[a][0] - reach[b][1], reach[a][1] - reach[b][0]) for a, b in call.pairs(plan._traced)]
-        launcher, call.values = plan._launcher(call.described, gpu), ()
+        guard, launcher = call.guard_for(plan._traced), plan._launcher(call.described, gpu)
 
         def launch(pointers: Sequence[int], arguments: Sequence[Any]) -> None:
-            for a, b, least, most in bounds:
-                if least < pointers[b] - pointers[a] < most:
-                    call.check_apart(a, b, pointers)
+            guard(pointers)
             launcher(pointers, arguments)
 
         return reads, launch

@@ -1,7 +1,8 @@
 """The arguments of one call, checked against what the kernel does with them."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from raddle.language.trace import Example
 from raddle.runtime.arguments import Described, View, as_numpy, describe, device_of, spec
 
 _TABLE = 1 << 16  # elements
+Guard = Callable[[Sequence[int]], None]  # takes each argument's address
 
 
 def flattened(names: Sequence[str], values: Sequence[Any]) -> list[tuple[str, Any]]:
@@ -64,27 +66,37 @@ class Arguments:
 
         return list(map(outlined, self.values, self.described))
 
-    def pairs(self, program: Program) -> list[tuple[int, int]]:
-        """The arrays that must not overlap."""
-        written = sorted(array.index for array in program.written)
+    def guard(self, written: Collection[int], arrays: Collection[int]) -> Guard:
+        """Refuses written arrays that overlap any of these; and returns that check, for calls with other addresses."""
+        views, names = self.views, self.names
         for index in written:
-            if self.views[index].overlaps_itself:
-                raise ValueError(f"{self.names[index]} is written, so its elements must not share memory")
-        return [(index, other.index) for index in written for other in program.arrays if other.index != index]
+            if views[index].overlaps_itself:
+                raise ValueError(f"{names[index]} is written, so its elements must not share memory")
+        # Two arrays can overlap only while the distance between their pointers is inside these bounds.
+        pairs = [(a, b, views[a].reach, views[b].reach) for a in sorted(written) for b in arrays if a != b]
+        bounds = [(a, b, mine[0] - theirs[1], mine[1] - theirs[0]) for a, b, mine, theirs in pairs]
 
-    def check_apart(self, first: int, second: int, pointers: Sequence[int]) -> None:
-        if replace(self.views[first], pointer=pointers[first]).overlaps(
-            replace(self.views[second], pointer=pointers[second])
-        ):
-            raise ValueError(f"{self.names[first]} is written, so it must not overlap {self.names[second]}")
+        @functools.lru_cache(maxsize=256)  # interleaved arrays come here in every call
+        def check(a: int, b: int, distance: int) -> None:
+            if views[a].overlaps(replace(views[b], pointer=views[a].pointer + distance)):
+                raise ValueError(f"{names[a]} is written, so it must not overlap {names[b]}")
+
+        def guard(pointers: Sequence[int]) -> None:
+            for a, b, least, most in bounds:
+                if least < pointers[b] - pointers[a] < most:
+                    check(a, b, pointers[b] - pointers[a])
+
+        guard([x.pointer if isinstance(x, View) else 0 for x in self.described])
+        return guard
+
+    def guard_for(self, program: Program) -> Guard:
+        return self.guard([array.index for array in program.written], [array.index for array in program.arrays])
 
     def on_cpu(self, program: Program) -> list[Any]:
         """The arguments for numpy."""
         if device_of(self.names, self.described) is not None:
             raise ValueError("the simulator and the reference take arrays on the CPU")
-        pointers = [x.pointer if isinstance(x, View) else 0 for x in self.described]
-        for pair in self.pairs(program):
-            self.check_apart(*pair, pointers)
+        self.guard_for(program)
         values = list(map(as_numpy, self.values))
         for array in program.written:
             if not values[array.index].flags.writeable:

@@ -32,11 +32,11 @@ FAULTS = {
     "a descriptor's step": (r"% 4 \* 32", "% 4 * 16", WRONG),
     "a store's swizzle": (r"\^ lane % 8\) \* 16", "^ lane % 4) * 16", WRONG),
     "an operand's fragment": (r'"r"\(\(a1\)\[0\]\), "r"\(\(a0\)\[1\]\)', '"r"((a0)[1]), "r"((a1)[0])', WRONG),
-    "an accumulator's fragment": (r'"=f"\(x\[r \+ 0\]\[c \+ 0\]\), "=f"\(x\[r \+ 0\]\[c \+ 1\]\)', '"=f"(x[r][c + 1]), "=f"(x[r][c])', WRONG),
+    "an accumulator's fragment": (r'("=f"\(x\[r \+ 0\]\[c \+ 0\]\)), ([^,]+)', r"\2, \1", WRONG),
     "no wait for a product": (r"mma_wait<0>\(\);", "", f"{WRONG}|in flight"),
     "no wait for an empty slot": (r"mbar_wait\(\w+_empty.*", "", f"{WRONG}|more arrivals|for ever"),
     "too many bytes expected": (r"(mbar_expect\(.*, )16384", r"\g<1>16400", "waits for ever at an mbarrier"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -1,4 +1,4 @@
-"""Builds generated CUDA with the host's compiler. Each `asm` becomes C++ an instruction at a time; nothing else changes."""
+"""Builds generated CUDA with the host's compiler. Only each `asm` changes: to C++, an instruction at a time."""
 
 import ctypes
 import functools
@@ -13,7 +13,9 @@ from raddle.runtime.nvrtc import cache_directory
 
 HERE = Path(__file__).parent
 TENSOR = r"cp(?:\.reduce)?\.async\.bulk\.tensor\.(\d)d"
-# In a meaning, \1 is from the opcode, $0 is the first operand, $* is all of them, and $& the addresses in the first list.
+LOAD = r"\.shared::cluster\.global\.mbarrier::complete_tx::bytes(\.multicast::cluster)?"
+WGMMA = r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k(?:16(?=.f32.b?f)|32(?=.f32.e))\.f32\.(\w+)\.\2"
+# In a meaning, \1 is from the opcode, $0 is the first operand, $* all of them, and $& the first list's addresses.
 MEANINGS = {
     r"mov\.[fu]32|cvt\.u64\.u32": "$0 = $1",
     r"mov\.b32": "$0 = E::permute(E::List<u32>$1.at[0], E::List<u32>$1.at[1], 0x5410)",
@@ -51,8 +53,7 @@ MEANINGS = {
     r"mbarrier\.arrive\.shared::(cta|cluster)\.b64": "E::mbarrier_arrive($1)",
     r"mbarrier\.arrive\.expect_tx\.shared::cta\.b64": "E::mbarrier_arrive($1, $2)",
     r"mbarrier\.try_wait\.parity\.shared::cta\.b64": "$0 = E::mbarrier_wait($1, $2)",
-    TENSOR
-    + r"\.shared::cluster\.global\.mbarrier::complete_tx::bytes(\.multicast::cluster)?": r"E::tensor_copy(E::load, \1, $*)",
+    TENSOR + LOAD: r"E::tensor_copy(E::load, \1, $*)",
     TENSOR + r"\.global\.shared::cta\.bulk_group": r"E::tensor_copy(E::store, \1, $2, $0, $1)",
     TENSOR + r"\.global\.shared::cta\.add\.bulk_group": r"E::tensor_copy(E::add, \1, $2, $0, $1)",
     r"cp\.async\.bulk\.commit_group": "E::bulk_commit()",
@@ -62,7 +63,7 @@ MEANINGS = {
     r"stmatrix\.sync\.aligned\.m8n8\.x4(\.trans)?\.shared\.b16": r'E::move_matrices(false, *"\1", $0, $&)',
     r"movmatrix\.sync\.aligned\.m8n8\.trans\.b16": "$0 = E::transpose($1)",
     r"mma\.sync\.aligned\.m16n8k16\.row\.col(\.f16){4}": "E::mma($&, $1, $2, $3)",
-    r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k(?:16(?=.f32.b?f)|32(?=.f32.e))\.f32\.(\w+)\.\2": r"E::wgmma(\1, E::\2, $*)",
+    WGMMA: r"E::wgmma(\1, E::\2, $*)",
     r"wgmma\.commit_group\.sync\.aligned": "E::wgmma_commit()",
     r"wgmma\.wait_group\.sync\.aligned": "E::wgmma_wait($0)",
 }

@@ -2,6 +2,7 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -75,6 +76,19 @@ def test_an_output_may_be_an_input_but_not_broadcast(device):
         device.run(doubled, x[1:], x[:-1])
     with pytest.raises(ValueError, match="must not share memory"):
         device.run(doubled, x, np.ndarray(200, x.dtype, small(1), strides=(0,)))
+
+
+def test_what_an_op_updates_must_not_overlap_its_other_arrays(device):
+    """The arrays of each call have the same strides, so only the first is prepared."""
+    memory, new, lengths = small(2, 16, 3, 2, 64), small(2, 1, 2, 64, seed=1), np.int32([3, 4])
+    k, v, _ = np.moveaxis(memory, 2, 0)
+    for given in (k, k), (k, v), (v, v), (k, v):
+        with pytest.raises(ValueError, match="k_cache is written, so it") if given[0] is given[1] else nullcontext():
+            assert device.call(rd.ops.append_to_cache, *given, new, new, lengths).tolist() == [4, 5]
+    *given, pool = inputs(1, rd.float32)
+    given[2] = pool[:, :, 0][:, None]
+    with pytest.raises(ValueError, match="state is written, so it must not overlap v"):
+        device.call(rd.ops.gated_delta_rule, *given, pool, slots=np.int32([0, 1]))
 
 
 def test_infinities_and_nan_reach_just_what_they_should(device):

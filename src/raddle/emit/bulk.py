@@ -28,8 +28,8 @@ class _Mover:
         self.axes = (self.inner, *(axis for axis in reversed(seen) if axis not in (self.inner, *folded)))
         extents = tuple({self.inner: columns, self.outer: rows}.get(axis, 1) for axis in self.axes)
         self.starts, self.slid = [w.name(start) for start in window.starts(op)], list[str]()
-        for axis, start in enumerate(window.starts(op)):
-            if (op.kind == "store" or axis in stops) and start.literal is None:  # it may have wrapped, or be about to
+        for axis, value in enumerate(window.starts(op)):
+            if (op.kind == "store" or axis in stops) and value.literal is None:  # it may have wrapped, or be about to
                 self.starts[axis] = f"(int)min((u32){self.starts[axis]}, {MAX_SIZE}u)"
         swizzle = columns * array.dtype.itemsize * (self.outer >= 0 and kind != "add")
         box = Box(self.axes, extents, swizzle, op.kind == "store", next(iter(stops), None), folded, kind == "add")

@@ -17,7 +17,8 @@ class Box:
     It clips only at the end of an axis. So a clipped axis is `FAR` long, and a window is put at its end. Of two more
     axes, one goes back as far, by wrapping the address around, and the other slides that end to the `stop`. The
     map's own address has to stay in the array, since elements that are clipped touch it. Where that would make more
-    than five axes, those with integer indices are `folded` into one, in units of their strides' greatest common divisor.
+    than five axes, those with integer indices are `folded` into one, in units of their strides' greatest common
+    divisor.
     """
 
     axes: tuple[int, ...]

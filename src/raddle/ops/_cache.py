@@ -72,8 +72,8 @@ def append_to_cache(
         raise ValueError(f"the caches, k and v must have four axes, and the caches must agree on three; {shapes}")
     for name, cache, new in ("k", k_cache, k), ("v", v_cache, v):
         expect(name, new, (*k.shape[:2], *cache.shape[2:]), dtypes=FLOATS)
-        if expect(f"{name}_cache", cache, cache.shape, dtypes=FLOATS) and cache.overlaps_itself:
-            raise ValueError(f"{name}_cache is written, so its elements must not share memory")
+        expect(f"{name}_cache", cache, cache.shape, dtypes=FLOATS)
+        recipe.updated.append(cache)
     check_cache(k_cache, k.shape[0], lengths, pages)
     if check:
         check_contents(recipe, k_cache, lengths, pages, k.shape[1])

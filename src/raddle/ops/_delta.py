@@ -74,8 +74,6 @@ def gated_delta_rule(
     if slots is not None and (state is None or slots.shape != (sequences,) or slots.dtype != int32):
         raise ValueError(f"slots must be an int32 array with an index into the state for each of {sequences} sequences")
     expect("state", state, state_shape if slots is None or state is None else (*state.shape[:1], *state_shape[1:]))
-    if slots is not None and state is not None and state.overlaps_itself:
-        raise ValueError("a state that is updated in place cannot overlap itself, as an expanded array does")
     if slots is not None and state is not None and state.dtype != float32:
         raise TypeError(f"a state that is updated in place must be float32, since {state.dtype} rounds slow decay away")
     expect("a_log", a_log, (value_heads,))
@@ -94,7 +92,7 @@ def gated_delta_rule(
         recipe.check(functools.partial(check_offsets, "offsets", length), offsets)
         recipe.check(functools.partial(_check_slots, state.shape[0] if state else 0), slots)
 
-    machine = recipe.machine
+    machine, recipe.updated = recipe.machine, [state] if state and slots else []
     half = v.dtype if v.dtype.name in machine.operand_types else as_dtype(machine.operand_types[-1])
     form = _form(q, k, v, half, heads, state_v_first, normalize_qk, beta_sigmoid, lower_bound)
     results = recipe.empty(v.shape, v.dtype), state if state and slots else recipe.empty(state_shape, float32)

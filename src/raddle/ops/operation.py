@@ -21,6 +21,7 @@ from raddle.ops.recipe import Recipe
 from raddle.plan import Plan
 from raddle.runtime.arguments import View, as_numpy, describe, device_of, fingerprint, is_capturing
 from raddle.runtime.device import device
+from raddle.signature import Arguments, Guard
 
 Run = Callable[[Sequence[Any], list[int]], Any]  # takes the input arrays and their addresses
 # Whether tensors have a call's shapes, strides and types; how to get their addresses; its options; its launches.
@@ -132,7 +133,11 @@ class Operation:
     def _prepare(self, key: list[Any], rest: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Prepared:
         recipe, results, inputs, names = self._recipe(arguments, options)
         gpu, reads = device_of(names, recipe.views), Reads()
+        call = Arguments(self._name, names, inputs)
+        guard = call.guard([*map(recipe.views.index, recipe.updated)], call.views)
         run = _checked(recipe, _runner(recipe, len(inputs), results, gpu, reads))
+        if recipe.updated and gpu is not None:
+            run = functools.partial(_guarded, guard, run)
         if any(getattr(x, "requires_grad", False) for x in inputs):
             run = functools.partial(_without_gradients, run)
         if gpu is None:
@@ -219,6 +224,11 @@ def _checked(recipe: Recipe, run: Run) -> Run:
         return run(inputs, pointers)
 
     return checking if recipe.checks else run
+
+
+def _guarded(guard: Guard, run: Run, inputs: Sequence[Any], pointers: list[int]) -> Any:
+    guard(pointers)
+    return run(inputs, pointers)
 
 
 def _without_gradients(run: Run, inputs: Sequence[Any], pointers: list[int]) -> Any:

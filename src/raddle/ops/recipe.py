@@ -25,6 +25,7 @@ class Recipe:
     def __init__(self, inputs: Sequence[View], machine: Machine) -> None:
         self.views, self.machine = list(inputs), machine
         self.bases: dict[View, View] = {}  # for each view that only shows another's memory in a new way, that other
+        self.updated: list[View] = []  # the inputs that are written
         self.launches: list[Launch] = []
         self.checks: list[tuple[Callable[..., None], list[int]]] = []
 
