@@ -259,7 +259,9 @@ class Block:
     def walk(self) -> Iterator[Op]:
         """Every op in program order, each before those nested in it."""
         for op in self.ops:
-            yield from op.walk()
+            yield op
+            for block in op.blocks:
+                yield from block.walk()
 
     def blocks(self) -> Iterator[Block]:
         """This block and all within it, innermost first."""
@@ -284,7 +286,10 @@ class Op:
             value.op = self
 
     def defined(self) -> list[Value]:
-        return [*self.results, *(param for block in self.blocks for param in block.params)]
+        values = self.results[:]
+        for block in self.blocks:
+            values += block.params
+        return values
 
     @property
     def result(self) -> Value:
@@ -308,9 +313,12 @@ class Op:
         """The values from outside that this op, or anything nested in it, uses."""
         if not self.blocks:
             return self.args
-        inner = {value for op in self.walk() for value in op.defined()}
-        used = (v for op in self.walk() for group in (op.args, *(b.yields for b in op.blocks)) for v in group)
-        return [value for value in dict.fromkeys(used) if value not in inner]
+        inner, used = set(ops := list(self.walk())), list[Value]()
+        for op in ops:
+            used += op.args
+            for block in op.blocks:
+                used += block.yields
+        return [value for value in dict.fromkeys(used) if value.op not in inner]
 
 
 @dataclass(eq=False)

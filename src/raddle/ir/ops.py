@@ -4,6 +4,7 @@ Operands of an elementwise op have one element type and are scalars or tiles of 
 Ops with no meaning here are control flow, memory or synchronisation, which the simulator gives theirs.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -184,6 +185,7 @@ KINDS: dict[str, Kind] = {
 }
 REDUCTIONS = {"sum": "add", "max": "maximum", "min": "minimum"}
 VIEWS = ("broadcast", "reshape", "transpose")
+_broadcast = functools.lru_cache(maxsize=1024)(np.broadcast_shapes)
 
 
 def elementwise_type(kind: str, args: Sequence[Value]) -> tuple[DType, Shape]:
@@ -194,7 +196,7 @@ def elementwise_type(kind: str, args: Sequence[Value]) -> tuple[DType, Shape]:
         raise TypeError(f"{kind} is not defined on {' and '.join(dict.fromkeys(str(x.dtype) for x in operands))}")
     if len({len(arg.shape) for arg in args if arg.shape}) > 1:
         raise ValueError(f"the operands of {kind} differ in rank")
-    return (dtype if row.gives is None else row.gives), np.broadcast_shapes(*(arg.shape for arg in args))
+    return (dtype if row.gives is None else row.gives), _broadcast(*[arg.shape for arg in args])
 
 
 def evaluate(op: Op, operands: Sequence[Any]) -> Any:

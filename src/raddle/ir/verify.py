@@ -11,30 +11,33 @@ class InvalidProgram(AssertionError):
 
 
 def verify(program: Program) -> None:
-    inputs = {size for array in program.arrays for size in array.sizes} | set(program.scalars.values())
+    visible = {size for array in program.arrays for size in array.sizes} | set(program.scalars.values())
     defined: set[Value] = set()
 
-    def check_visible(values: list[Value], visible: set[Value], where: str) -> None:
+    def check_visible(values: list[Value], user: Op | None) -> None:
         for value in values:
-            if value.literal is None and value not in visible:
+            if value not in visible and value.literal is None:
+                where = f"{user.position}: {user.kind}" if user else program.name
                 raise InvalidProgram(f"{where} uses {value.name or 'a value'} where it is not defined")
 
-    def check(block: Block, outer: set[Value], where: str) -> None:
-        visible = outer | set(block.params)
+    def check(block: Block, owner: Op | None) -> None:
+        visible.update(block.params)
         for op in block.ops:
-            here = f"{op.position}: {op.kind}"
-            check_visible(op.args, visible, here)
-            if any(value in defined or value.op is not op for value in op.defined()):
-                raise InvalidProgram(f"{here} defines a value that another op defines")
-            defined.update(op.defined())
+            check_visible(op.args, op)
+            for value in op.defined():
+                if value in defined or value.op is not op:
+                    raise InvalidProgram(f"{op.position}: {op.kind} defines a value that another op defines")
+                defined.add(value)
             for inner in op.blocks:
-                check(inner, visible, here)
+                check(inner, op)
             if not _well_typed(op):
-                raise InvalidProgram(f"{here} has operands and results whose types or places do not agree")
+                reason = "has operands and results whose types or places do not agree"
+                raise InvalidProgram(f"{op.position}: {op.kind} {reason}")
             visible.update(op.results)
-        check_visible(block.yields, visible, where)
+        check_visible(block.yields, owner)
+        visible.difference_update(block.params, *[op.results for op in block.ops])
 
-    check(program.body, inputs, program.name)
+    check(program.body, None)
 
 
 def _well_typed(op: Op) -> bool:

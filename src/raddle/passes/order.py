@@ -127,42 +127,49 @@ def _listed(body: Block, machine: Machine, allowed: Mapping[Role, int]) -> list[
     _scale_late(body, before)
     remaining = dict.fromkeys(body.ops, 0.0)
     for op in reversed(body.ops):
+        time = remaining[op] + cycles(op, machine)
         for need in before[op]:
-            remaining[need] = max(remaining[need], remaining[op] + cycles(op, machine))
+            remaining[need] = max(remaining[need], time)
     cheap = index_tiles(body)
     lazy = {op for op in body.ops if _only_prepares(op) or cheap.intersection(op.results)}
     pressures = [Pressure(body, role) for role in allowed if not role.minor]
     limits = [(x, set(filter(x.concerns, body.ops)), max(allowed[x.role], x.need(body))) for x in pressures]
-    done: dict[Op, None] = {}
+    releases, issues = ([op for op in body.ops if op.kind == kind] for kind in ("release", "issue"))
+    done, left = dict[Op, None](), {op: before[op] for op in body.ops}
     refused: set[Op] = set()
 
-    def take(op: Op, left: list[Op]) -> bool:
+    def take(op: Op) -> list[Op]:
+        """The ops that are done with it; none if it is refused."""
         missing = _needed(before, op, done)
         steps = sorted(missing, key=position.__getitem__)
         for pressure, own, limit in limits:
-            if not own.isdisjoint(steps) and op is not left[0]:
-                order = [x for x in (*done, *steps, *(x for x in left if x not in missing)) if x in own]
-                if pressure.need(Block([], order, body.yields)) > limit:
+            if not own.isdisjoint(steps) and op is not next(iter(left)):
+                order = [*done, *steps, *itertools.filterfalse(missing.__contains__, left)]
+                if pressure.need(Block([], list(filter(own.__contains__, order)), body.yields)) > limit:
                     refused.add(op)
-                    return False
-        done.update(dict.fromkeys(steps))
-        return True
+                    return []
+        for step in steps:
+            done[step] = None
+            del left[step]
+        return steps
 
-    while left := [op for op in body.ops if op not in done]:
-        waiting = [op for op in left if op.kind == "await" or op in refused]
-        blocked = descendants({op: before[op] for op in left}, waiting)
-        ready = [op for op in left if op not in blocked and op not in lazy]
-        if releases := [op for op in ready if op.kind == "release" and all(x in done for x in before[op])]:
-            take(releases[0], left)
-        elif issues := [op for op in ready if op.kind == "issue"]:
-            take(max(issues, key=remaining.__getitem__), left)
-        elif others := [op for op in ready if op.kind != "release"]:
-            take(others[0], left)
-        else:
+    def best(ready: dict[Op, None]) -> Op | None:
+        return (
+            next((op for op in releases if op in ready and all(x in done for x in before[op])), None)
+            or max(filter(ready.__contains__, issues), key=remaining.__getitem__, default=None)
+            or next((op for op in ready if op.kind != "release"), None)
+        )
+
+    while left:
+        blocked = descendants(left, [op for op in left if op.kind == "await" or op in refused])
+        ready = {op: None for op in left if op not in blocked and op not in lazy}
+        while (chosen := best(ready)) and (steps := take(chosen)) and blocked.isdisjoint(steps):
+            for step in steps:
+                ready.pop(step, None)
+        if left and not chosen:
             issued = {ticket: i for i, op in enumerate(done) for ticket in op.results}
-            awaits = [op for op in left if op.kind == "await" and op.args[0].op not in left]
-            oldest = min(awaits, key=lambda op: issued.get(op.args[0], -1), default=left[0])
-            if not take(oldest, left):
-                take(left[0], left)
+            first, awaits = next(iter(left)), [op for op in left if op.kind == "await" and op.args[0].op not in left]
+            if not take(min(awaits, key=lambda op: issued.get(op.args[0], -1), default=first)):
+                take(first)
             refused.clear()
     return list(done)

@@ -9,6 +9,7 @@ and what remains is the math role's.
     y = dot w, ..               y = dot@math w, ..
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -96,7 +97,7 @@ def _on_vectors(program: Program, ops: list[Op]) -> list[Op]:
         or (op.kind == "load" and op.attrs["window"].array in written)
     ]
     late = dependents(body, others)
-    beside = {inner for op in program.find("for") for inner in op.walk() if any(x.kind == "dot" for x in op.body.ops)}
+    beside = {inner for op in program.find("for") if any(x.kind == "dot" for x in op.body.ops) for inner in op.walk()}
     loads = [op for op in program.find("load") if op.result.shape]
     found = [op for op in (*loads, *ops) if op in beside and op.results and op.result not in late]
     heavy = any(op.kind in ("cumsum", *REDUCTIONS) or KINDS[op.kind].unit == "special" for op in found)
@@ -181,7 +182,7 @@ def _assign_fetches(program: Program, stream: bool, copying_warps: int) -> list[
 
 def _revisited(program: Program) -> set[Array]:
     """The written arrays in which one work item may touch an element twice."""
-    accesses = [(op, around) for op, around in nesting(program.body) if op.kind in ("load", "store")]
+    accesses = {op: around for op, around in nesting(program.body) if op.kind in ("load", "store")}
 
     def moves_on(op: Op, loop: Op) -> bool:
         window = op.attrs["window"]
@@ -193,23 +194,43 @@ def _revisited(program: Program) -> set[Array]:
         return [None if x is None else range(x, x + (n or 1)) for x, n in zip(starts, window.extents)]
 
     def may_meet(a: Op, b: Op) -> bool:
-        ranges = zip(constant_ranges(a), constant_ranges(b))
-        apart = any(x and y and (x.stop <= y.start or y.stop <= x.start) for x, y in ranges)
-        return a is not b and a.attrs["window"].array is b.attrs["window"].array and not apart
+        apart = any(x and y and (x.stop <= y.start or y.stop <= x.start) for x, y in zip(ranges[a], ranges[b]))
+        return a is not b and not apart
 
-    return {
-        op.attrs["window"].array
-        for op, around in accesses
-        if op.kind == "store"
-        and "adds" not in op.attrs
-        and (any(may_meet(op, x) for x, _ in accesses) or not all(moves_on(op, x) for x in around if x.kind == "for"))
-    }
+    ranges = {op: constant_ranges(op) for op in accesses}
+    found = set()
+    for array in program.written:
+        groups = [[op for op in accesses if op.attrs["window"].array is array]]
+        for axis in range(len(array.sizes)):
+            groups = [part for group in groups for part in _overlapping({op: ranges[op][axis] for op in group})]
+        if any(
+            any(may_meet(op, x) for x in group) or not all(moves_on(op, x) for x in accesses[op] if x.kind == "for")
+            for group in groups
+            for op in group
+            if op.kind == "store" and "adds" not in op.attrs
+        ):
+            found.add(array)
+    return found
+
+
+def _overlapping(ranges: Mapping[Op, range | None]) -> list[list[Op]]:
+    """Groups of the ops whose ranges are apart from all other groups'. None may be anywhere."""
+    known = {op: x for op, x in ranges.items() if x}
+    if len(known) < len(ranges):
+        return [list(ranges)]
+    groups, end = list[list[Op]](), -math.inf
+    for op in sorted(known, key=lambda op: known[op].start):
+        if known[op].start >= end:
+            groups.append([])
+        groups[-1].append(op)
+        end = max(end, known[op].stop)
+    return groups
 
 
 def order_accesses(program: Program) -> None:
     """Another thread may have touched the same element, so all those that use the array meet first."""
     for array in sorted(_revisited(program), key=lambda array: array.index):
-        accesses = [op for op in program.find("load", "store") if op.attrs["window"].array is array]
+        accesses = {op for op in program.find("load", "store") if op.attrs["window"].array is array}
         roles = tuple(role for role in program.roles if any(op.role is role for op in accesses))
         for op, build in rebuild(program.body):
             if op in accesses:

@@ -28,6 +28,7 @@ from raddle.passes.warps import register_shares
 
 _WORTHWHILE = 0.97  # a later candidate must take at most this share of the best time so far
 _SPARE = 32  # registers; with fewer, ptxas serialises products that are moved about beside several running sums
+_LONGEST_CHAIN = 8  # loops that share a prologue, which nests a branch for each
 
 
 @dataclass
@@ -99,7 +100,7 @@ def pipeline(program: Program, schedule: Schedule, machine: Machine) -> None:
         chains: list[list[Cut]] = []
         for loop in [op for op in block.ops if op.kind == "for" and _is_innermost(op)]:
             if cut := _best_cut(loop, machine, spare):
-                if chains and _join(program, block, chains[-1], cut):
+                if chains and len(chains[-1]) < _LONGEST_CHAIN and _join(program, block, chains[-1], cut):
                     chains[-1].append(cut)
                 else:
                     chains.append([cut])

@@ -20,10 +20,10 @@ from raddle.passes.schedule import Schedule
 
 def split_products(program: Program, schedule: Schedule, machine: Machine) -> None:
     body = program.items.body
-    uses = users(body)
+    uses, homes = users(body), {op: block for block in body.blocks() for op in block.ops}
 
     def only_accumulated(value: Value, block: Block) -> bool:
-        return [user in block.ops and user.kind == "dot" and user.args[2:] == [value] for user in uses[value]] == [True]
+        return [homes[x] is block and x.kind == "dot" and x.args[2:] == [value] for x in uses[value]] == [True]
 
     chained = {
         op.result
@@ -78,6 +78,8 @@ def count_pending(program: Program, schedule: Schedule, machine: Machine) -> Non
                 if sources[0] in ends[0]
                 for v in same
             }
+            if op.kind == "if":
+                break
         return found
 
     run(program.body, {})
