@@ -2,6 +2,7 @@
 
 from raddle.emit.text import c_literal
 from raddle.emit.writer import Writer, all_of, c_type
+from raddle.ir.chains import memoised
 from raddle.ir.core import Op, Value
 from raddle.ir.layouts import Spread
 from raddle.ir.ops import KINDS, REDUCTIONS, identity_of
@@ -102,13 +103,17 @@ def _numbers_blocks(op: Op) -> Spread | None:
     )
 
 
-def _same_in_pairs(tile: Value) -> bool:
-    if not tile.shape or tile.registers.extents(tile.shape)[1] == 1:
-        return True
-    if KINDS[tile.kind].elementwise:
-        spread = _numbers_blocks(tile.source)
-        return spread.run % 2 == 0 if spread else all(map(_same_in_pairs, tile.source.args))
-    return False
+def _same_in_pairs(condition: Value) -> bool:
+    @memoised
+    def same(tile: Value) -> bool:
+        if not tile.shape or tile.registers.extents(tile.shape)[1] == 1:
+            return True
+        if KINDS[tile.kind].elementwise:
+            spread = _numbers_blocks(tile.source)
+            return spread.run % 2 == 0 if spread else all(map(same, tile.source.args))
+        return False
+
+    return same(condition)
 
 
 def _in_pairs(op: Op) -> bool:

@@ -6,11 +6,10 @@ from typing import Any, NoReturn
 
 from raddle.errors import CompileError
 from raddle.ir.core import Array, Value, Window, literal
+from raddle.ir.limits import MAX_EXTENT
 from raddle.ir.types import INTEGERS, DType, float32, int32
 from raddle.language.context import current, refuse
 from raddle.language.tiles import Tile, as_index, as_value, broadcast, common_shape, is_operand, natural_type, with_rank
-
-MAX_EXTENT = 1 << 16
 
 
 def as_extent(size: Any) -> int:
@@ -29,15 +28,17 @@ class Span:
 
 def _first_of_run(tile: Value) -> Value | None:
     """If it is a vector of consecutive integers, the first."""
-    if tile.kind == "arange":
-        return literal(0)
-    if tile.kind == "reshape":
-        return _first_of_run(tile.source.args[0])
-    if tile.kind in ("add", "sub"):
-        run, step = tile.source.args[:: 1 if tile.kind == "sub" or tile.source.args[0].shape else -1]
-        if not step.shape and (first := _first_of_run(run)):
-            return step if first.literal == 0 and tile.kind == "add" else current().build(tile.kind, first, step)
-    return None
+    offsets = []
+    while tile.kind in ("reshape", "add", "sub"):
+        kind, args = tile.kind, tile.source.args
+        tile, *steps = args[:: 1 if kind == "sub" or args[0].shape else -1]
+        offsets += [(kind, step) for step in steps]
+    if tile.kind != "arange" or any(step.shape for _, step in offsets):
+        return None
+    first = literal(0)
+    for kind, step in reversed(offsets):
+        first = step if first.literal == 0 and kind == "add" else current().build(kind, first, step)
+    return first
 
 
 class ArrayArgument:

@@ -93,8 +93,8 @@ class Loop:
 
     def __iter__(self) -> Iterator[Any]:
         if not self.dynamic:
-            return (item for item in self.iterable)
-        current().open.append(Block([*self.indices, *leaves(list(self.params.values()))]))
+            return current().unroll(iter(self.iterable))
+        current().enter(Block([*self.indices, *leaves(list(self.params.values()))]))
         sign = -1 if getattr(self.iterable, "step", 1) < 0 else 1
         current().loops += [(index, current().steps, sign) for index in self.indices]
         for index, name in zip(self.indices, self.targets):
@@ -168,7 +168,7 @@ class Branch:
         if self.dynamic:
             self.build, self.snapshot = current().build, Snapshot(variables, names)
             self.before, self.blocks = _read(variables, names), [Block(), Block()]
-            current().open.append(self.blocks[0])
+            current().enter(self.blocks[0])
 
     def runs(self, side: bool) -> bool:
         return self.dynamic or self.condition == side

@@ -1,14 +1,17 @@
 """Facts about values that several passes ask for."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
 
+from raddle.ir.chains import memoised
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.edit import carried
 from raddle.ir.ops import KINDS, VIEWS
 from raddle.ir.types import MAX_SIZE
+
+_CHEAP = {"arange", "convert", *VIEWS, *(kind for kind, row in KINDS.items() if row.elementwise and row.unit == "vector")}
+_LONGEST_CHEAP = 32  # ops in a chain that each user redoes
 
 
 def nesting(block: Block, around: tuple[Op, ...] = ()) -> Iterator[tuple[Op, tuple[Op, ...]]]:
@@ -47,6 +50,17 @@ def dependents(block: Block, seeds: Iterable[Value]) -> set[Value]:
     return found
 
 
+def connected(links: Iterable[Iterable[Value]]) -> list[set[Value]]:
+    """The sets of values that these links join."""
+    groups: dict[Value, set[Value]] = {}
+    for link in links:
+        if parts := sorted((groups.setdefault(value, {value}) for value in link), key=len):
+            for part in (part for part in parts if part is not parts[-1]):
+                parts[-1].update(part)
+                groups.update(dict.fromkeys(part, parts[-1]))
+    return list({id(group): group for group in groups.values()}.values())
+
+
 def computed_by_math(program: Program) -> set[Value]:
     """Tiles, and the scalars that another role could not recompute: those that come from a tile or a written array."""
     written = program.written
@@ -82,13 +96,13 @@ def operand_chains(block: Block) -> set[Value]:
 
 def index_tiles(block: Block) -> set[Value]:
     """Tiles that are cheap functions of coordinates and scalars, which each user can recompute."""
-    found: set[Value] = set()
+    depths: dict[Value, int] = {}
     for op in block.walk():
-        row = KINDS[op.kind]
-        cheap = op.kind in ("arange", "convert", *VIEWS) or (row.elementwise and row.unit == "vector")
-        if cheap and op.result.shape and all(arg in found or not arg.shape for arg in op.args):
-            found.add(op.result)
-    return found
+        if op.results and op.results[0].shape and op.kind in _CHEAP:
+            depth = 1 + max([depths.get(arg, _LONGEST_CHEAP) for arg in op.args if arg.shape], default=0)
+            if depth <= _LONGEST_CHEAP:
+                depths[op.result] = depth
+    return set(depths)
 
 
 def is_zero(value: Value) -> bool:
@@ -117,8 +131,7 @@ def factor(value: Value) -> int:
     """A number that divides this integer scalar; 0 if the scalar is 0."""
     assumed: dict[Value, int] = {}  # of carried values, lowered until it holds for all that flows into them
 
-    @functools.cache
-    def of(value: Value) -> int:
+    def rule(value: Value) -> int:
         if value.literal is not None:
             return abs(int(value.literal))
         if _is_index(value, "for"):
@@ -132,20 +145,20 @@ def factor(value: Value) -> int:
         return 1
 
     while True:
+        of = memoised(rule)
         before, result = dict(assumed), of(value)
         for each in list(assumed):
             sources = next(sources for same, sources in carried(each.source) if each in same)
             assumed[each] = math.gcd(assumed[each], *map(of, sources), 1 << 32)
         if assumed == before:
             return result
-        of.cache_clear()
 
 
 def never_negative(value: Value, program: Program) -> bool:
     """Whether this integer scalar is at least 0, unless its arithmetic overflows."""
     sizes = {size for array in program.arrays for size in array.sizes}
 
-    @functools.cache
+    @memoised
     def holds(value: Value) -> bool:
         if value.literal is not None:
             return bool(value.literal >= 0)
@@ -165,6 +178,7 @@ def may_wrap(loop: Op, program: Program) -> bool:
     """Whether the step that takes its index beyond the end might pass 32 bits."""
     step, sizes = loop.attrs["step"], {size for array in program.arrays for size in array.sizes}
 
+    @memoised
     def is_safe(stop: Value) -> bool:
         if stop.literal is not None:
             return abs(int(stop.literal) + step) < 2**31
@@ -177,11 +191,11 @@ def may_wrap(loop: Op, program: Program) -> bool:
 
 def advance(value: Value, loop: Op) -> int | None:
     """How much this integer scalar grows with each step of the loop, if by a constant."""
-    inside = {defined for op in loop.walk() for defined in op.defined()}
+    inside = set(loop.walk())
 
-    @functools.cache
+    @memoised
     def of(value: Value) -> int | None:
-        if value not in inside:
+        if value.op not in inside:
             return 0
         if value is loop.body.params[0]:
             return loop.attrs["step"]

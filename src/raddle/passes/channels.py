@@ -61,9 +61,12 @@ def add_channels(program: Program, schedule: Schedule, machine: Machine) -> None
         slots, old = _slots(block), block.ops
         slots = slots if machine.works_in_scratchpad else _shared(block, slots)
         ending: defaultdict[int, list[Op]] = defaultdict(list)
+        starting, fills = defaultdict(list), {op for slot in slots for op in slot.fills}
+        for slot in slots:
+            starting[slot.first].append(slot)
         block.ops = []
         for index, op in enumerate(old):
-            for slot in (slot for slot in slots if slot.first == index):
+            for slot in starting[index]:
                 channel = free_channel(slot, held, step_cycles)
                 block.ops.append(transfer := _transfer(slot, channel))
                 for role in channel.consumers:
@@ -76,7 +79,7 @@ def add_channels(program: Program, schedule: Schedule, machine: Machine) -> None
                     ):
                         release.attrs["fenced"] = True  # the copy engine is the next to write here
                     ending[max(at for at, _ in slot.by(role))].append(release)
-            if not any(op in slot.fills for slot in slots):
+            if op not in fills:
                 block.ops.append(op)
             for inner in op.blocks:
                 visit(inner, held, max(1, round(matrix_cycles(inner, machine))) if op.kind == "for" else step_cycles)
@@ -91,10 +94,10 @@ def _early_first(block: Block) -> None:
     """Addresses and the work on vectors, so that a later load or vector can share an earlier one's slot."""
     minor = {op for op in block.ops if op.role and op.role.minor and not op.role.fetches}
     needed = ancestors(block, (arg for op in block.ops if op.kind == "load" or op in minor for arg in op.args))
-    first: dict[Op, None] = {}
+    first, members = dict[Op, None](), set(block.ops)
     for op in block.ops:
         plain = not op.role and not op.blocks and needed.intersection(op.results)
-        if (plain or op in minor) and all(arg.op in first or arg.op not in block.ops for arg in op.args):
+        if (plain or op in minor) and all(arg.op in first or arg.op not in members for arg in op.args):
             first[op] = None
     block.ops = [*first, *(op for op in block.ops if op not in first)]
 

@@ -7,21 +7,28 @@
 Also, a warp skips scaling an accumulator when its factors are all 1, and `tile * a - b` is one instruction.
 """
 
+from collections import defaultdict
+
 from raddle.ir.build import Builder
 from raddle.ir.core import Block, Op, Program, Value, literal
 from raddle.ir.edit import carried, rebuild, remove_dead, users
 from raddle.ir.layouts import Spread
 from raddle.ir.types import float32
 from raddle.machines import Machine
-from raddle.passes.analysis import is_read, is_zero, nesting
+from raddle.passes.analysis import connected, is_read, is_zero, nesting
 from raddle.passes.place import with_spread
 from raddle.passes.schedule import Schedule
 
 
 def economise(program: Program, schedule: Schedule, machine: Machine) -> None:
     body = program.items.body
+    alike = defaultdict(list)
     for op in program.find("sum"):
-        _defer_sum(body, op)
+        (tile,), axis = op.args, op.attrs["axis"]
+        alike[op.result.shape, op.result.place, axis, tile.registers.spread(tile.shape, axis)].append(op.result)
+    for (shape, _, axis, spread), sums in alike.items():
+        if spread.lanes > 1 and shape[axis] == 1 and sums[0].size > 1:
+            _defer_sums(body, sums, axis, spread)
     _fuse_multiply_adds(body)
     uses = users(body)
     for op in program.find("mul"):
@@ -32,64 +39,62 @@ def economise(program: Program, schedule: Schedule, machine: Machine) -> None:
             op.args, op.attrs["skip_ones"] = [tile, factors], True
 
 
-def _defer_sum(body: Block, reduction: Op) -> None:
-    """Leaves a row sum in its lanes for as long as it is only added to, scaled and carried."""
-    (tile,), axis = reduction.args, reduction.attrs["axis"]
-    spread, shape = tile.registers.spread(tile.shape, axis), reduction.result.shape
-    if spread.lanes == 1 or shape[axis] > 1 or reduction.result.size == 1:
-        return
-    flows = [pair for op in body.walk() for pair in carried(op)]
-    candidates = {
-        v for op in body.walk() for v in op.defined() if (v.shape, v.place) == (shape, reduction.result.place)
-    }
-
-    def is_linear(value: Value) -> bool:
-        """Whether it could be computed lane by lane from the other candidates."""
-        op = value.source
-        if op.kind == "sum":
-            source = op.args[0]
-            return op.attrs["axis"] == axis and source.registers.spread(source.shape, axis) == spread
-        if op.blocks:
-            return all(candidates.issuperset(sources) for same, sources in flows if value in same)
-        inside = sum(arg in candidates for arg in op.args)
-        return is_zero(value) or (op.kind, inside) in (("add", 2), ("mul", 1), ("mul", 2))
-
-    while nonlinear := {value for value in candidates if not is_linear(value)}:
-        candidates -= nonlinear
-    # The web: the candidates that this sum reaches, and those that reach them. A product of two stays outside.
+def _defer_sums(body: Block, sums: list[Value], axis: int, spread: Spread) -> None:
+    """Leaves row sums in their lanes for as long as they are only added to, scaled and carried."""
+    flows, whole = [pair for op in body.walk() for pair in carried(op)], sums[0].like()
+    candidates = _linear(body, sums)
+    # A web: the candidates that a sum reaches, and those that reach them. A product of two stays outside.
     links = [{*same, *sources} for same, sources in flows if same[0] in candidates]
     for op in (value.source for value in candidates if value.kind in ("add", "mul")):
         if op.kind == "mul" and candidates.issuperset(op.args):
             return
         links.append({op.result, *candidates.intersection(op.args)})
-    web, size = {reduction.result}, 0
-    while size != len(web):
-        size = len(web)
-        web.update(*(link for link in links if link & web))
-    if not any(value.kind == "for" for value in web):
+    webs = {value: web for web in map(frozenset, connected(links)) for value in web}
+    kept = {web for x in sums if (web := webs.get(x))}
+    kept = {web for web in kept if any(value.kind == "for" for value in web)}
+    kept -= {webs[x] for same, sources in flows for x in sources if x in webs and same[0] not in webs[x]}
+    exits = set()
+    for op, around in nesting(body):
+        for web in (webs[x] for x in op.args if x in webs and not op.blocks and webs[x].isdisjoint(op.results)):
+            exits.add(op)
+            if any(web.intersection(outer.results) for outer in around):
+                kept.discard(web)
+    if not (deferred := {value for web in kept for value in web}):
         return
-    exits = [
-        (op, around)
-        for op, around in nesting(body)
-        if not op.blocks and web.intersection(op.args) and web.isdisjoint(op.results)
-    ]
-    leaks = any(web.intersection(sources) and same[0] not in web for same, sources in flows)
-    if leaks or any(web.intersection(outer.results) for _, around in exits for outer in around):
-        return
-    whole, parts = (
-        reduction.result.like(),
-        with_spread(reduction.result, axis, spread.lanes, Spread(1, spread.lanes, spread.lane_stride)),
-    )
-    for value in web:
+    parts = with_spread(whole, axis, spread.lanes, Spread(1, spread.lanes, spread.lane_stride))
+    for value in deferred:
         value.shape, value.place = parts.shape, parts.place
         if is_zero(value):
             value.source.kind, value.source.args = "broadcast", [literal(0, value.dtype)]
-    leaving = {op for op, _ in exits}
     for op, build in rebuild(body):
-        if op in leaving:
-            op.args = [build.op("sum", [x], [whole.like()], axis=axis).result if x in web else x for x in op.args]
+        if op in exits:
+            op.args = [build.op("sum", [x], [whole.like()], axis=axis).result if x in deferred else x for x in op.args]
         build.ops.append(op)
     remove_dead(body)
+
+
+def _linear(body: Block, sums: list[Value]) -> set[Value]:
+    """The tiles like these sums that could be computed lane by lane from them and each other."""
+    like, given = (sums[0].shape, sums[0].place), set(sums)
+    found = {x for op in body.walk() for x in op.defined() if (x.shape, x.place) == like}
+    flows = {value: sources for op in body.walk() for same, sources in carried(op) for value in same}
+    made_from = defaultdict(list)
+    for value in found:
+        for source in flows.get(value, value.source.args):
+            made_from[source].append(value)
+
+    def is_linear(value: Value) -> bool:
+        if value in flows:
+            return found.issuperset(flows[value])
+        inside = sum(arg in found for arg in value.source.args)
+        return value in given or is_zero(value) or (value.kind, inside) in (("add", 2), ("mul", 1), ("mul", 2))
+
+    work = list(found)
+    while work:
+        if (value := work.pop()) in found and not is_linear(value):
+            found.remove(value)
+            work += made_from[value]
+    return found
 
 
 def _fuse_multiply_adds(body: Block) -> None:

@@ -11,6 +11,7 @@ from raddle.passes.analysis import index_tiles, viewed
 from raddle.passes.cost import Pressure, cycles, register_need, registers_of
 
 _FEW = 2  # registers
+_STRETCH = 200  # ops; the work of ordering them grows with the cube of this
 
 
 def dependences(block: Block) -> dict[Op, list[Op]]:
@@ -73,10 +74,11 @@ def sink_waits(body: Block) -> None:
     for role in {op.role for op in body.ops}:  # its products end in turn
         for first, second in itertools.pairwise(op for op in body.ops if op.kind == "await" and op.role is role):
             before[second].append(first)
+    releases = [op for op in body.ops if op.kind == "release"]
     for op in sorted(body.ops, key=lazy.__contains__):
         for step in sorted(_needed(before, op, done), key=position.__getitem__):
             done[step] = None
-            done |= {x: None for x in body.ops if x.kind == "release" and all(need in done for need in before[x])}
+            done |= {x: None for x in releases if x not in done and all(map(done.__contains__, before[x]))}
     body.ops = list(done)
 
 
@@ -95,15 +97,14 @@ def _only_prepares(op: Op) -> bool:
     return fetches(op) or reads or op.kind in ("transpose", "reshape") or "ahead" in op.attrs or bool(widens)
 
 
-def _scale_late(body: Block, before: dict[Op, list[Op]]) -> None:
+def _scale_late(before: dict[Op, list[Op]], uses: Mapping[Value, list[Op]]) -> None:
     """An accumulator is scaled under the last product that leads to its own, but not under the first of several.
 
     Any earlier, ptxas copies it or waits for the products in flight.
     """
-    uses = users(body)
-    for op in (op for op in body.ops if op.kind == "issue" and op.args[2:]):
+    for op in (op for op in before if op.kind == "issue" and op.args[2:]):
         if (scaling := op.args[2].op) in before and scaling.kind == "mul" and uses[scaling.result] == [op]:
-            leading = sorted(_needed(before, op) - {op}, key=body.ops.index)
+            leading = list(filter((_needed(before, op) - {op}).__contains__, before))
             before[scaling] += [x for x in leading if x.kind == "issue"] + [x for x in leading if x.kind == "await"][:1]
 
 
@@ -118,24 +119,39 @@ def _needed(before: dict[Op, list[Op]], op: Op, done: Container[Op] = ()) -> set
 
 
 def _listed(body: Block, machine: Machine, allowed: Mapping[Role, int]) -> list[Op]:
-    """An op that only fetches an operand waits until something needs it.
-
-    An op goes ahead of its turn only if the registers would do were all the others then to follow in theirs.
-    """
-    before, position = dependences(body), {op: i for i, op in enumerate(body.ops)}
+    """An op that only fetches an operand waits until something needs it. A long body is ordered a stretch at a time."""
+    before, uses, cheap = dependences(body), users(body), index_tiles(body)
     _keep_operands(body, before)
-    _scale_late(body, before)
-    remaining = dict.fromkeys(body.ops, 0.0)
-    for op in reversed(body.ops):
-        time = remaining[op] + cycles(op, machine)
-        for need in before[op]:
-            remaining[need] = max(remaining[need], time)
-    cheap = index_tiles(body)
     lazy = {op for op in body.ops if _only_prepares(op) or cheap.intersection(op.results)}
     pressures = [Pressure(body, role) for role in allowed if not role.minor]
     limits = [(x, set(filter(x.concerns, body.ops)), max(allowed[x.role], x.need(body))) for x in pressures]
-    releases, issues = ([op for op in body.ops if op.kind == kind] for kind in ("release", "issue"))
-    done, left = dict[Op, None](), {op: before[op] for op in body.ops}
+    ordered, live = list[Op](), set(body.yields)
+    for start in reversed(range(0, len(body.ops), _STRETCH)):
+        members = set(ops := body.ops[start : start + _STRETCH])
+        within = {op: [need for need in before[op] if need in members] for op in ops}
+        _scale_late(within, uses)
+        ordered[:0] = _listed_stretch(within, list(live), lazy, limits, machine)
+        for op in reversed(ops) if start else ():
+            live.difference_update(op.results)
+            live.update(op.reads())
+    return ordered
+
+
+def _listed_stretch(
+    before: dict[Op, list[Op]],
+    live: list[Value],
+    lazy: set[Op],
+    limits: list[tuple[Pressure, set[Op], int]],
+    machine: Machine,
+) -> list[Op]:
+    """An op goes ahead of its turn only if the registers would do were all the others then to follow in theirs."""
+    position, remaining = {op: i for i, op in enumerate(before)}, dict.fromkeys(before, 0.0)
+    for op in reversed(before):
+        time = remaining[op] + cycles(op, machine)
+        for need in before[op]:
+            remaining[need] = max(remaining[need], time)
+    releases, issues = ([op for op in before if op.kind == kind] for kind in ("release", "issue"))
+    done, left = dict[Op, None](), before.copy()
     refused: set[Op] = set()
 
     def take(op: Op) -> list[Op]:
@@ -145,7 +161,7 @@ def _listed(body: Block, machine: Machine, allowed: Mapping[Role, int]) -> list[
         for pressure, own, limit in limits:
             if not own.isdisjoint(steps) and op is not next(iter(left)):
                 order = [*done, *steps, *itertools.filterfalse(missing.__contains__, left)]
-                if pressure.need(Block([], list(filter(own.__contains__, order)), body.yields)) > limit:
+                if pressure.need(Block([], list(filter(own.__contains__, order)), live)) > limit:
                     refused.add(op)
                     return []
         for step in steps:

@@ -12,7 +12,7 @@ from raddle.ir.edit import carried
 from raddle.ir.ops import REDUCTIONS
 from raddle.ir.types import QUARTERS
 from raddle.machines import Machine
-from raddle.passes.analysis import nesting, viewed
+from raddle.passes.analysis import connected, nesting, viewed
 from raddle.passes.cost import TYPICAL_TRIPS
 from raddle.passes.schedule import Schedule
 
@@ -22,12 +22,10 @@ _ALONG_ROWS = (*REDUCTIONS, "cumsum", "invert_blocks")
 def orient(program: Program, schedule: Schedule, machine: Machine) -> None:
     if machine.works_in_scratchpad:
         return
-    groups: dict[Value, set[Value]] = {}
+    links = []
     for op in program.body.walk():
         for values in [(*same, *sources) for same, sources in carried(op)] if op.blocks else [(*op.args, *op.results)]:
-            tiles = [value for value in values if value.shape and viewed(value).kind != "load"]
-            merged = {member for value in tiles for member in groups.get(value, (value,))}
-            groups.update(dict.fromkeys(merged, merged))
+            links.append([value for value in values if value.shape and viewed(value).kind != "load"])
     depths = {op: sum(outer.kind == "for" for outer in (*around, op)) for op, around in nesting(program.body)}
 
     def staged(operand: Value) -> int:
@@ -39,8 +37,9 @@ def orient(program: Program, schedule: Schedule, machine: Machine) -> None:
         whole = all(op.result.shape[1] % 64 == 0 and op.args[0].dtype not in QUARTERS for op in products)
         return whole and sum(staged(op.args[1]) - staged(op.args[0]) for op in products) > 0
 
-    for op in program.find("dot") if schedule.transpose is not False else ():
-        group = groups[op.result]
-        if gains([x.source for x in group if x.kind == "dot"]) and not any(x.kind in _ALONG_ROWS for x in group):
-            op.attrs["swapped"] = True
+    for group in connected(links) if schedule.transpose is not False else ():
+        products = [x.source for x in group if x.kind == "dot"]
+        if gains(products) and not any(x.kind in _ALONG_ROWS for x in group):
+            for op in products:
+                op.attrs["swapped"] = True
     schedule.transpose = any(op.left for op in program.find("dot"))

@@ -13,6 +13,7 @@ Consecutive loops whose late stages match share one prologue and one drain. Load
 inherits the order in which their tiles are needed.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
 from raddle.ir.build import Builder
@@ -28,6 +29,7 @@ from raddle.passes.warps import register_shares
 
 _WORTHWHILE = 0.97  # a later candidate must take at most this share of the best time so far
 _SPARE = 32  # registers; with fewer, ptxas serialises products that are moved about beside several running sums
+_EFFORT = 2400  # ops, over all the cuts that are tried for a role; its last products go first
 _LONGEST_CHAIN = 8  # loops that share a prologue, which nests a branch for each
 
 
@@ -98,9 +100,11 @@ def pipeline(program: Program, schedule: Schedule, machine: Machine) -> None:
     spare = {role: shares[role] - register_need(program.body, role) for role in program.math_roles}
     for block in list(program.items.body.blocks()):
         chains: list[list[Cut]] = []
-        for loop in [op for op in block.ops if op.kind == "for" and _is_innermost(op)]:
+        loops = [op for op in block.ops if op.kind == "for" and _is_innermost(op)]
+        uses = Counter([*block.yields, *(x for x, ops in users(block).items() for _ in ops)] if loops[1:] else ())
+        for loop in loops:
             if cut := _best_cut(loop, machine, spare):
-                if chains and len(chains[-1]) < _LONGEST_CHAIN and _join(program, block, chains[-1], cut):
+                if chains and len(chains[-1]) < _LONGEST_CHAIN and _join(uses, block, chains[-1], cut):
                     chains[-1].append(cut)
                 else:
                     chains.append([cut])
@@ -122,7 +126,10 @@ def _best_cut(loop: Op, machine: Machine, spare: dict[Role, int]) -> Cut | None:
     issues = [op for op in body.ops if op.kind == "issue"]
     collected = {op.args[1] for op in body.ops if op.kind == "collect"}
     allowed = {role: register_need(body, role) + max(count, 0) for role, count in spare.items()}
-    after = {op: [user for user in body.ops if op in before[user]] for op in filter(fetches, reversed(body.ops))}
+    after = {op: list[Op]() for op in filter(fetches, reversed(body.ops))}
+    for user, needs in before.items():
+        for op in after.keys() & needs:
+            after[op].append(user)
     best: Cut | None = None
     best_body, best_time = body, step_cycles(body, machine)
 
@@ -143,13 +150,14 @@ def _best_cut(loop: Op, machine: Machine, spare: dict[Role, int]) -> Cut | None:
     for role in spare:
         settled, own = list(best.late) if best else [], [op for op in body.ops if op.role is role]
         in_flight = [op for op in own if op.kind == "await" and op.args[0] not in collected]
-        for seeds in filter(None, [in_flight, *[[op] for op in own if op in issues][:0:-1]]):
+        suggested = [[op] for op in own if op.kind == "issue"][:0:-1][: max(1, _EFFORT // len(body.ops))]
+        for seeds in filter(None, [in_flight, *suggested]):
             late = descendants(before, settled + seeds)
             for op, needing in after.items():  # a tile that only the late stage needs is waited for there
                 if late.issuperset(needing):
                     late.add(op)
             # The next step's first product would overwrite an accumulator that was left in flight at the cut.
-            if not any(x.op in issues and x.op not in late for op in issues if op in late for x in op.args[2:]):
+            if not any(x.op in before and x.kind == "issue" and x.op not in late for op in issues if op in late for x in op.args[2:]):
                 consider(cut := Cut(loop, late, allowed), cut.steady_body(machine))
     if best is None:
         body.ops = best_body.ops
@@ -175,7 +183,7 @@ def _lagging(body: Block, before: dict[Op, list[Op]]) -> set[Op]:
     return set() if any(value.op in late for value in body.yields) else late
 
 
-def _join(program: Program, block: Block, chain: list[Cut], cut: Cut) -> bool:
+def _join(uses: Counter[Value], block: Block, chain: list[Cut], cut: Cut) -> bool:
     """Makes `cut`'s loop the next op after the chain, if it continues where that leaves off."""
     first, second = chain[-1].loop, cut.loop
     between = block.ops[block.ops.index(first) + 1 : block.ops.index(second)]
@@ -183,10 +191,9 @@ def _join(program: Program, block: Block, chain: list[Cut], cut: Cut) -> bool:
     collects = {op.result: op for op in between if op.kind == "collect" and op.args[0] in first.results}
     handed = [collects[value].args[0] if value in collects else value for value in second.args[2:]]
     between = [op for op in between if op not in collects.values()]
-    uses = users(program.body)
     if len(handed) != len(first.results) or set(handed) != set(first.results):
         return False
-    if any(len(uses[value]) != 1 for value in (*handed, *collects)) or any(
+    if any(uses[value] != 1 for value in (*handed, *collects)) or any(
         value not in second.args[2:] for value in collects
     ):
         return False
@@ -195,7 +202,7 @@ def _join(program: Program, block: Block, chain: list[Cut], cut: Cut) -> bool:
     select_carried(second, [handed.index(result) for result in first.results])
     if chain[-1].signature() != cut.signature():
         return False
-    block.ops = [op for op in block.ops if op not in between and op not in collects.values()]
+    del block.ops[block.ops.index(first) + 1 : block.ops.index(second)]
     at = block.ops.index(chain[0].loop)
     block.ops[at:at] = between
     return True
@@ -243,7 +250,7 @@ def _release_early(block: Block) -> None:
         tiles = set(release.args[1:])
 
         def last_use(ops: list[Op], tiles: set[Value] = tiles) -> int:
-            return max((i for i, op in enumerate(ops) if not tiles.isdisjoint(map(viewed, op.reads()))), default=-1)
+            return next((i for i in range(len(ops))[::-1] if not tiles.isdisjoint(map(viewed, ops[i].reads()))), -1)
 
         branch = block.ops[last_use(block.ops[:at])]
         if branch.kind == "if" and not tiles.isdisjoint(map(viewed, branch.reads())):

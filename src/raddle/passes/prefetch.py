@@ -8,7 +8,8 @@ The vector ops between the scratchpad and the product are redone for each slice,
 """
 
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.chains import memoised
+from raddle.ir.core import Op, Program, Value
 from raddle.ir.edit import remove_dead
 from raddle.ir.ops import KINDS, VIEWS
 from raddle.ir.types import HALVES, cdiv
@@ -24,62 +25,60 @@ def prefetch(program: Program, schedule: Schedule, machine: Machine) -> None:
     looped = in_loops(program.body)
     found = False
     for block in program.body.blocks():
+        members = set(block.ops)
         late = dependents(block, [*block.params[1:], *(op.result for op in block.ops if op.kind == "dot")])
         for op in [op for op in block.ops if op.kind == "dot" and op in looped and op.args[0].dtype in HALVES]:
-            leaves = _leaves(block, op.args[op.left], 1 - op.left)
+            leaves = _leaves(members, op.args[op.left], 1 - op.left)
             fetched = [leaf for leaf in leaves if leaf.in_scratchpad and leaf is not op.args[op.left]]
             if schedule.prefetch is not False and fetched and late.isdisjoint(set(leaves) - set(fetched)):
                 at, found = block.ops.index(op), True
-                block.ops[at : at + 1] = _sliced(block, op)
+                block.ops[at : at + 1] = _sliced(members, op)
     schedule.prefetch = found
     remove_dead(program.body)
 
 
-def _inputs(block: Block, value: Value, axis: int) -> list[tuple[Value, int | None]] | None:
+def _inputs(members: set[Op], value: Value, axis: int) -> list[tuple[Value, int | None]] | None:
     """What a slice of the value is made from, each with the axis to slice if any; None if it can only be cut out."""
     op = value.source
     pointwise = KINDS[op.kind].elementwise or op.kind in ("convert", "read", *VIEWS)
-    if value.in_scratchpad or not pointwise or op not in block.ops:
+    if value.in_scratchpad or not pointwise or op not in members:
         return None
     if op.kind in ("transpose", "reshape"):
         return [(op.args[0], 1 - axis if op.kind == "transpose" else op.args[0].shape.index(value.size))]
     return [(arg, axis if arg.shape and arg.shape[axis] > 1 else None) for arg in op.args]
 
 
-def _leaves(block: Block, operand: Value, axis: int) -> list[Value]:
+def _leaves(members: set[Op], operand: Value, axis: int) -> list[Value]:
     leaves, seen, work = [], set(), [(operand, axis)]
     while work:
         if (node := work.pop()) not in seen:
             seen.add(node)
-            if (inputs := _inputs(block, *node)) is None:
+            if (inputs := _inputs(members, *node)) is None:
                 leaves.append(node[0])
             work += [(value, axis) for value, axis in inputs or () if axis is not None]
     return leaves
 
 
-def _sliced(block: Block, product: Op) -> list[Op]:
+def _sliced(members: set[Op], product: Op) -> list[Op]:
     build, depth = Builder([], product.position, product.role), product.args[0].shape[1]
     width = DEPTH_STEP * cdiv(depth, DEPTH_STEP * _SLICES)
     if width == depth:
         return [product]
-    parts: dict[tuple[Value, int, int], Value] = {}
 
+    @memoised
     def part(value: Value, axis: int | None, start: int) -> Value:
         if axis is None:
             return value
-        if (value, axis, start) not in parts:
-            piece = value.like()
-            piece.shape = (*value.shape[:axis], min(width, depth - start), *value.shape[axis + 1 :])
-            if (inputs := _inputs(block, value, axis)) is None:
-                op = build.op("slice", [value], [piece], axis=axis, start=start)
-                piece.place = (
-                    value.scratch.from_(axis - len(value.shape), start) if value.in_scratchpad else value.place
-                )
-            else:
-                op = build.op(value.kind, [part(*each, start) for each in inputs], [piece])
-                op.position = value.source.position
-            op.attrs["ahead"], parts[value, axis, start] = True, piece
-        return parts[value, axis, start]
+        piece = value.like()
+        piece.shape = (*value.shape[:axis], min(width, depth - start), *value.shape[axis + 1 :])
+        if (inputs := _inputs(members, value, axis)) is None:
+            op = build.op("slice", [value], [piece], axis=axis, start=start)
+            piece.place = value.scratch.from_(axis - len(value.shape), start) if value.in_scratchpad else value.place
+        else:
+            op = build.op(value.kind, [part(*each, start) for each in inputs], [piece])
+            op.position = value.source.position
+        op.attrs["ahead"] = True
+        return piece
 
     onto = product.args[2:]
     for start in range(0, depth, width):

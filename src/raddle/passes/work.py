@@ -16,6 +16,7 @@ import numpy as np
 
 from raddle.errors import CompileError
 from raddle.ir.build import Builder
+from raddle.ir.chains import memoised
 from raddle.ir.core import Op, Program, Value, literal
 from raddle.ir.ops import KINDS, evaluate
 from raddle.ir.types import float32, int32
@@ -86,7 +87,7 @@ def _reaches(value: Value, index: Value) -> bool:
 def _trips(items: Op, index: Value, at: int) -> int:
     """The steps that an item takes, for made-up sizes; only how it changes with `index` matters."""
 
-    @functools.cache
+    @memoised
     def guess(value: Value) -> Any:
         if value.literal is not None:
             return value.literal

@@ -1,12 +1,14 @@
 """One thread of control on numpy. It runs a program after any pass up to the split into roles."""
 
-import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from raddle.errors import Position
 from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.limits import MAX_ITEMS
 from raddle.ir.ops import KINDS, evaluate
 from raddle.ir.records import Record
 from raddle.ir.types import Data
@@ -57,8 +59,9 @@ class Interpreter:
                 yield from self.block(side)
                 self.set(op.results, self.all(side.yields))
             case "parallel":
-                for indices in itertools.product(*map(range, args[: len(op.body.params)])):
-                    yield from self.block(op.body, list(map(np.int32, indices)))
+                extents = [max(0, int(extent)) for extent in args[: len(op.body.params)]]
+                for item in range(_checked_items(math.prod(extents), op.position)):
+                    yield from self.block(op.body, list(map(np.int32, np.unravel_index(item, extents))))
             case "transfer":
                 yield from self.block(op.body, [0] * len(op.results))
                 self.set(op.results, self.all(op.body.params))
@@ -130,9 +133,12 @@ def count_items(program: Program, arguments: Sequence[Any]) -> int:
     host = Interpreter(program, arguments)
     with np.errstate(all="ignore"):
         list(host.block(Block(ops=[op for op in program.body.ops if op.kind != "role"])))
-    count = 1
-    for extent in host.all(program.body.yields):
-        count *= int(extent)
-    if count * program.cluster >= 1 << 30:
-        raise ValueError(f"{program.name} would have {count * program.cluster:,} work items; the limit is 2^30")
+    count = math.prod(map(int, host.all(program.body.yields)))
+    _checked_items(count * program.cluster, program.body.ops[-1].position)
+    return count
+
+
+def _checked_items(count: int, position: Position) -> int:
+    if count > MAX_ITEMS:
+        raise ValueError(f"{position}: this call would have {count:,} work items; the limit is {MAX_ITEMS:,}")
     return count
