@@ -3,11 +3,15 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from raddle.errors import CompileError, Position
 from raddle.ir.core import Op, Role
+from raddle.ir.limits import MAX_PARAMETER_BYTES
+from raddle.ir.types import round_up
 
 LOG_WORDS = 1 << 26  # of records, the first two of which count the words asked for
 FAR = 1 << 30
 STAMP_LANES, STAMPS = 16, 8192  # the stamps of each lane; a stamp is a number and a clock reading, of 4 bytes each
+_BYTES, _MAP_ALIGNMENT = {"map": 128, "units": 4, "size": 4, "scalar": 4}, 64  # other parameters take 8
 
 
 @dataclass(frozen=True)
@@ -47,3 +51,16 @@ class Source:
     recorded: list[tuple[Op, int]]  # the `record` ops by number, each with the elements that a warp writes
     stamped: list[Op]  # stamp 2n + 2 follows op n; stamp 2n + 1 may come before it
     lean: int = 0
+    position: Position | None = None
+
+    def __post_init__(self) -> None:
+        end = 0
+        for parameter in self.parameters:
+            size = _BYTES.get(parameter.kind, 8)
+            end = round_up(end, min(size, _MAP_ALIGNMENT)) + size
+        if end > MAX_PARAMETER_BYTES:
+            raise CompileError(
+                f"{self.entry} takes {end:,} bytes of parameters and CUDA allows {MAX_PARAMETER_BYTES:,}; an operand's "
+                f"array takes {_BYTES['map']}, so pass many small arrays as one with another axis",
+                self.position,
+            )

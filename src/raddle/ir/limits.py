@@ -2,9 +2,9 @@
 
 MAX_OPS = 20_000
 MAX_UNROLLED = 100_000  # steps of all the loops that unroll, which need not make any op
-MAX_DEPTH = 64  # of run-time loops and branches
+MAX_DEPTH = 32  # of run-time loops and branches
 MAX_EXTENT = 1 << 16
-MAX_ELEMENTS = 1 << 24  # of a tile
+MAX_ELEMENTS = 1 << 22  # of a tile
 MAX_PER_THREAD = 2048  # elements of a tile, on Hopper, where the code for each is unrolled
 MAX_ITEMS = (1 << 30) - 1
 MAX_PARAMETER_BYTES = 32_764  # CUDA's, since 12.1

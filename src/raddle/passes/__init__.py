@@ -1,11 +1,14 @@
 """From a traced program to scheduled roles. Each pass changes the program in place, and fills in its choices."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 
 from raddle.errors import CompileError
 from raddle.ir.core import Program, Role
 from raddle.ir.edit import copy_program
+from raddle.ir.layouts import Registers
+from raddle.ir.limits import MAX_PER_THREAD
 from raddle.ir.printer import show
 from raddle.ir.verify import verify
 from raddle.machines import Machine
@@ -157,6 +160,13 @@ def _sized(simple: Program, split: list[str], wanted: Schedule, machine: Machine
             f"this tile of shape {largest.shape} alone takes {registers_of(largest)}. Use smaller tiles",
             largest.source.position,
         )
+    for op in program.body.walk():  # index tiles, and tiles that are consumed as they are read, count no registers
+        for x in op.results:
+            if isinstance(x.place, Registers) and math.prod(x.place.counts(x.shape)) > MAX_PER_THREAD:
+                reason = (
+                    f"a thread is limited to {MAX_PER_THREAD:,} elements of a tile, and shape {x.shape} gives it more"
+                )
+                raise CompileError(f"{reason}. Use smaller tiles", op.position)
     return excess, (program, schedule)
 
 

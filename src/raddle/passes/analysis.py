@@ -10,7 +10,12 @@ from raddle.ir.edit import carried
 from raddle.ir.ops import KINDS, VIEWS
 from raddle.ir.types import MAX_SIZE
 
-_CHEAP = {"arange", "convert", *VIEWS, *(kind for kind, row in KINDS.items() if row.elementwise and row.unit == "vector")}
+_CHEAP = {
+    "arange",
+    "convert",
+    *VIEWS,
+    *(kind for kind, row in KINDS.items() if row.elementwise and row.unit == "vector"),
+}
 _LONGEST_CHEAP = 32  # ops in a chain that each user redoes
 
 

@@ -10,7 +10,7 @@ Also, a warp skips scaling an accumulator when its factors are all 1, and `tile 
 from collections import defaultdict
 
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Op, Program, Value, literal
+from raddle.ir.core import Block, Program, Value, literal
 from raddle.ir.edit import carried, rebuild, remove_dead, users
 from raddle.ir.layouts import Spread
 from raddle.ir.types import float32

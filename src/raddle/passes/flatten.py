@@ -17,6 +17,8 @@ from raddle.machines import Machine
 from raddle.passes.analysis import controls
 from raddle.passes.schedule import Schedule
 
+_MOST_SCALARS = 256  # ops beside the inner region, which are copied three times for each level of a nest
+
 
 def flatten(program: Program, schedule: Schedule, machine: Machine) -> None:
     for block in list(program.items.body.blocks()) if schedule.overlap else ():
@@ -31,6 +33,8 @@ def _only_region(outer: Op) -> Op | None:
     """The loop or branch with products, if the outer loop just hands it the carried values and takes them back."""
     regions = [op for op in outer.body.ops if any(x.role or x.kind == "barrier" for x in op.walk())]
     if len(regions) != 1 or not regions[0].blocks or not any(op.kind == "dot" for op in regions[0].body.ops):
+        return None
+    if sum(1 for op in outer.body.ops if op is not regions[0] for _ in op.walk()) > _MOST_SCALARS:
         return None
     inner, uses = regions[0], users(Block(ops=[outer]))
     entering = inner.args[2:] if inner.kind == "for" else inner.blocks[1].yields

@@ -100,8 +100,10 @@ class _Fuser:
 
     def readers(self, value: Value) -> Iterator[tuple[Op, Value]]:
         """Each with the view of the value that it takes."""
-        for user in self.uses[value]:
-            yield from self.readers(user.result) if _is_view(user) else [(user, value)]
+        views = [value]
+        for view in views:
+            views += [user.result for user in self.uses[view] if _is_view(user)]
+            yield from ((user, view) for user in self.uses[view] if not _is_view(user))
 
     def is_kept(self, op: Op) -> bool:
         """Or else the one statement that uses it makes it."""
@@ -153,7 +155,7 @@ class _Fuser:
         """The homes that the value is made from, each with whether only its own elements go into each."""
         if value in self.homes:
             yield self.homes[value], in_place
-        elif value.shape:
+        elif value.shape and value not in self.cheap:
             for arg in value.source.args:
                 yield from self.reads(
                     arg, in_place and value.kind not in (*VIEWS, "slice") and arg.shape == value.shape

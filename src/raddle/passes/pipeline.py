@@ -157,7 +157,12 @@ def _best_cut(loop: Op, machine: Machine, spare: dict[Role, int]) -> Cut | None:
                 if late.issuperset(needing):
                     late.add(op)
             # The next step's first product would overwrite an accumulator that was left in flight at the cut.
-            if not any(x.op in before and x.kind == "issue" and x.op not in late for op in issues if op in late for x in op.args[2:]):
+            if not any(
+                x.op in before and x.kind == "issue" and x.op not in late
+                for op in issues
+                if op in late
+                for x in op.args[2:]
+            ):
                 consider(cut := Cut(loop, late, allowed), cut.steady_body(machine))
     if best is None:
         body.ops = best_body.ops

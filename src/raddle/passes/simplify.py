@@ -198,9 +198,13 @@ def _reduced(op: Op) -> Value | None:
     if op.kind == "convert" and op.args[0].kind == "convert" and op.args[0].dtype == float32:
         original = op.args[0].source.args[0]
         return original if original.dtype == op.result.dtype in HALVES else None
-    if op.kind in ("transpose", "reshape") and op.args[0].kind == op.kind:
-        original = op.args[0].source.args[0]
-        return original if original.shape == op.result.shape else None
+    if op.kind in ("transpose", "reshape"):
+        original, is_vector = op.args[0], op.result.size in op.result.shape
+        while original.kind == op.kind or (is_vector and original.kind in ("transpose", "reshape")):
+            if (original := original.source.args[0]).shape == op.result.shape:
+                return original
+            if not is_vector:
+                break
     return folded(op)
 
 

@@ -22,9 +22,11 @@ def sunk(op: Op) -> Value | None:
 
 
 def tree(tile: Value) -> list[Op]:
-    found = {tile.source: None}
-    for arg in filter(is_streamed, tile.source.args):
-        found |= dict.fromkeys(tree(arg))
+    found, work = dict[Op, None](), [tile.source]
+    while work:
+        if (op := work.pop()) not in found:
+            found[op] = None
+            work += [arg.source for arg in op.args[::-1] if is_streamed(arg)]
     return list(found)
 
 
