@@ -3,7 +3,7 @@
     python benchmarks/scaling.py [kernel ...]
 
 Each line is from a process of its own, with no cache. Seconds are its CPU time, and megabytes are what its peak memory
-had grown by at the end of that step.
+had grown by at the end of that step. NVRTC builds a kernel again, in other ways, for as long as registers spill.
 """
 
 import multiprocessing
@@ -17,7 +17,8 @@ from math import inf
 
 import raddle as rd
 
-TILE = 128
+TILE = 64
+PATIENCE = 100  # seconds for each line
 
 
 def start():
@@ -113,24 +114,26 @@ def usage():
 
 def compiled(name, n):
     if name == "attention":
-        return rd.ops.attention.plan(*[rd.spec((4, 4096, 16, TILE), rd.bfloat16)] * 3, causal=True)
+        return rd.ops.attention.plan(*[rd.spec((4, 4096, 16, 128), rd.bfloat16)] * 3, causal=True)
     return globals()[name].compile(*(rd.spec((1024, 4096, TILE), rd.bfloat16) for _ in range(2)), n=n)
 
 
 def measure(name, n):
     warnings.simplefilter("ignore", rd.PerformanceWarning)
-    with tempfile.TemporaryDirectory() as os.environ["RADDLE_CACHE"]:
-        before, plan, planned = usage(), compiled(name, n), usage()
-        assert plan.binary
-        built = usage()
+    before, plan, planned = usage(), compiled(name, n), usage()
     ops = sum(1 for _ in plan._traced.body.walk())
-    ours = f"{planned[0] - before[0]:10.2f}{planned[1] - before[1]:6.0f}"
-    print(f"{name:12}{n:5}{ops:7}{ours}{built[0] - planned[0]:10.2f}{built[1] - before[1]:6.0f}", flush=True)
+    print(f"{name:12}{n:5}{ops:7}{planned[0] - before[0]:10.2f}{planned[1] - before[1]:6.0f}", end="", flush=True)
+    assert plan.binary
+    built, builds = usage(), len(os.listdir(os.environ["RADDLE_CACHE"]))
+    print(f"{built[0] - planned[0]:10.2f}{built[1] - before[1]:6.0f}{builds:8}", flush=True)
 
 
 if __name__ == "__main__":
-    print(f"{'kernel':12}{'n':>5}{'ops':>7}{'Raddle s':>10}{'MB':>6}{'NVRTC s':>10}{'MB':>6}", flush=True)
-    for name in sys.argv[1:] or SIZES:
-        for n in SIZES[name]:
+    print(f"{'kernel':12}{'n':>5}{'ops':>7}{'Raddle s':>10}{'MB':>6}{'NVRTC s':>10}{'MB':>6}{'builds':>8}", flush=True)
+    for name, n in [(x, n) for x in sys.argv[1:] or SIZES for n in SIZES[x]]:
+        with tempfile.TemporaryDirectory() as os.environ["RADDLE_CACHE"]:
             (process := multiprocessing.Process(target=measure, args=(name, n))).start()
-            process.join()
+            process.join(PATIENCE)
+            if process.is_alive():
+                process.kill()
+                print(f"   stopped after {PATIENCE} s", flush=True)
