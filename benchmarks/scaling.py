@@ -18,7 +18,7 @@ from math import inf
 import raddle as rd
 
 TILE = 64
-PATIENCE = 100  # seconds for each line
+PATIENCE = 600  # seconds for each line
 
 
 def start():

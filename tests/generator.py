@@ -1,7 +1,6 @@
 """Random kernels. Their values are small integers, so any order of summation gives the same bits."""
 
 import numpy as np
-from hypothesis import strategies as st
 from support import blank, small
 
 import raddle as rd
@@ -161,6 +160,3 @@ def draw(chance, adds=False):
     edges, sums = blank(items, rows), blank(rows + 3, 64)
     arguments = [a, b, narrow, table, memory, out, edges, sums, chance.choice([0, 1, 2, 3, 5, 7])]
     return writer.source(), arguments, {"machine": rd.machine("h100").replace(multiprocessors=chance.choice([2, 132]))}
-
-
-kernels = st.randoms(use_true_random=True).map(lambda chance: draw(chance, adds=True))

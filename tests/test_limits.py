@@ -69,8 +69,11 @@ def test_parameters_beyond_cudas_limit_are_refused_before_nvrtc_runs():
     summed = kernel("out[0, 0] = sum(each[(1,) * 60] for each in x)")
     few, many = (tuple(rd.spec((1,) * 60, rd.float32) for _ in range(count)) for count in (8, 48))
     assert summed.compile(few, *arguments()[1:]).binary  # over the 4,096 bytes of older toolkits
-    with pytest.raises(rd.CompileError, match="bytes of parameters and CUDA allows 32,764"):
-        summed.compile(many, *arguments()[1:])
+    refused(summed, many, *arguments()[1:], saying="bytes of parameters and CUDA allows 32,764", at="def f")
+
+
+def test_an_expression_that_is_too_deep_for_python():
+    refused(kernel(f"out[0, 0] = n{' + n' * 500}"), *arguments(), saying="recursion", at="def f")
 
 
 CHAINS = {

@@ -1,6 +1,7 @@
+import random
+
 import pytest
-from generator import kernels
-from hypothesis import HealthCheck, Phase, given, note, reject, seed, settings
+from generator import draw
 from support import Emulator, Gpu, Simulator, kernel_from
 
 from raddle.passes.allocate import OverBudget
@@ -13,22 +14,19 @@ ON_GPU = pytest.mark.gpu, pytest.mark.long
     ("device", "batch", "count"),
     [
         *(pytest.param(Simulator(), batch, 25, id=f"simulator-{batch}") for batch in range(6)),
-        *(pytest.param(Emulator(lean=batch % 3), 100 + batch, 8, id=f"emulator-{batch}") for batch in range(6)),
+        *(pytest.param(Emulator(lean=batch % 3), batch, 8, id=f"emulator-{batch}") for batch in range(6, 12)),
         *(pytest.param(Gpu(), batch, 10, id=f"gpu-{batch}", marks=ON_GPU[: 1 + (batch >= 40)]) for batch in range(200)),
     ],
 )
 def test_a_random_kernel_means_what_its_plain_loop_means(device, batch, count):
-    @seed(batch)
-    @settings(
-        max_examples=count, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=HealthCheck
-    )
-    @given(kernels)
-    def check(drawn):
-        source, arguments, options = drawn
-        note(source)
+    chance, checked = random.Random(batch), 0
+    for _ in range(2 * count):
+        source, arguments, options = draw(chance, adds=True)
+        print(source)
         try:
             device.check(kernel_from(source), *arguments, **options)
-        except OverBudget:  # a few have too many tiles between roles; hypothesis draws another
-            reject()
-
-    check()
+        except OverBudget:  # a few have too many tiles between roles
+            continue
+        if (checked := checked + 1) == count:
+            break
+    assert checked == count

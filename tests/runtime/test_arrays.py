@@ -50,9 +50,9 @@ QUICK = {("matmul", 0), ("matmul", 2), ("matmul", 5), ("attention", 1), ("decodi
 def test_the_ops_take_any_layout(name, turn):
     (op, arguments, options), layouts = CALLS[name](70, 1), [*LAYOUTS.values()] * 3
     odd = [lay(x) if getattr(x, "dtype", None) in FLOATS else x for lay, x in zip(layouts[turn:], arguments)]
-    want = op(*(x.copy() if isinstance(x, np.ndarray) else x for x in odd), **options)
-    for mine, theirs in zip(listed(Emulator(lean=0).call(op, *odd, **options)), listed(want), strict=True):
-        assert error(mine, theirs) < 1e-2
+    plain = [x.copy() if isinstance(x, np.ndarray) else x for x in odd]
+    got, want = (listed(Emulator(lean=0).call(op, *given, **options)) for given in (odd, plain))
+    assert all(error(*pair) < 2e-3 for pair in zip(got, want, strict=True))
 
 
 @pytest.mark.parametrize("layout", list(LAYOUTS)[:5])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from raddle.emit import bulk, matrix, memory, probes, sync, vector
-from raddle.emit.parameters import Parameter, Source
+from raddle.emit.parameters import Parameter, Source, check_size
 from raddle.emit.text import c_name, for_head
 from raddle.emit.writer import Writer
 from raddle.ir.core import Block, Op, Program, Role, Value
@@ -42,6 +42,7 @@ def emit(program: Program, watchdog: bool, limited: bool, lean: int, stamping: M
                     _role(w, role, program.bodies[role])
     if program.cluster > 1:
         w.line("cluster_sync();  // a block must outlive its neighbour's signals")
+    check_size(w.parameters, program.position)
     entry = f"{c_name(program.name)}_kernel"
     bounds = f"__launch_bounds__({32 * program.warps}, {program.residents})"
     bounds = f"__maxnreg__({program.registers})" if limited else bounds

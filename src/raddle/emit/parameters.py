@@ -1,5 +1,6 @@
 """What a generated kernel takes. The emitter lists these and the runtime fills them in."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -51,16 +52,16 @@ class Source:
     recorded: list[tuple[Op, int]]  # the `record` ops by number, each with the elements that a warp writes
     stamped: list[Op]  # stamp 2n + 2 follows op n; stamp 2n + 1 may come before it
     lean: int = 0
-    position: Position | None = None
 
-    def __post_init__(self) -> None:
-        end = 0
-        for parameter in self.parameters:
-            size = _BYTES.get(parameter.kind, 8)
-            end = round_up(end, min(size, _MAP_ALIGNMENT)) + size
-        if end > MAX_PARAMETER_BYTES:
-            raise CompileError(
-                f"{self.entry} takes {end:,} bytes of parameters and CUDA allows {MAX_PARAMETER_BYTES:,}; an operand's "
-                f"array takes {_BYTES['map']}, so pass many small arrays as one with another axis",
-                self.position,
-            )
+
+def check_size(parameters: Iterable[Parameter], position: Position) -> None:
+    end = 0
+    for parameter in parameters:
+        size = _BYTES.get(parameter.kind, 8)
+        end = round_up(end, min(size, _MAP_ALIGNMENT)) + size
+    if end > MAX_PARAMETER_BYTES:
+        raise CompileError(
+            f"this kernel takes {end:,} bytes of parameters and CUDA allows {MAX_PARAMETER_BYTES:,}; an operand's "
+            f"array takes {_BYTES['map']}, so pass many small arrays as one with another axis",
+            position,
+        )

@@ -68,10 +68,9 @@ def trace(
             state.sizes.update(zip(sizes, example.shape))
             program.arrays.append(Array(name, index, example.dtype, sizes, example.storage))
             arguments.append(ArrayArgument(program.arrays[-1]))
-    traced, given = rewritten_kernel(function), iter(arguments)
-    token = active.set(state)
+    given, token = iter(arguments), active.set(state)
     try:
-        returned = traced(*mapped(outline.nesting, lambda x: x and next(given)), **constants)
+        returned = rewritten_kernel(function)(*mapped(outline.nesting, lambda x: x and next(given)), **constants)
     except CompileError:
         raise
     except Exception as error:
