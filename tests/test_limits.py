@@ -72,7 +72,8 @@ def test_parameters_beyond_cudas_limit_are_refused_before_nvrtc_runs():
     refused(summed, many, *arguments()[1:], saying="bytes of parameters and CUDA allows 32,764", at="def f")
 
 
-def test_an_expression_that_is_too_deep_for_python():
+def test_an_error_inside_a_library_is_put_at_the_users_line():
+    refused(kernel("import statistics", "statistics.mean([])"), *arguments(), saying="one data point", at="mean([])")
     refused(kernel(f"out[0, 0] = n{' + n' * 500}"), *arguments(), saying="recursion", at="def f")
 
 

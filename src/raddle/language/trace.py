@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from raddle.errors import CompileError, Position
@@ -14,7 +15,7 @@ from raddle.language.context import Trace, active, is_internal
 from raddle.language.reads import Reads, reads_of
 from raddle.language.rewrite import called, rewritten_kernel
 from raddle.language.tiles import Tile
-from raddle.language.variables import mapped
+from raddle.language.variables import is_library, mapped
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class Outline:
     nesting: tuple[Any, ...]  # the function's positional arguments, with `...` for each of the list's
 
 
+def _in_library(frame: FrameType) -> bool:
+    return is_internal(frame.f_code.co_filename) or is_library(frame.f_globals.get("__name__"))
+
+
 def trace(
     outline: Outline,
     examples: Sequence[Example],
@@ -74,8 +79,8 @@ def trace(
     except CompileError:
         raise
     except Exception as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_internal(frame.filename)]
-        position = Position(frames[-1].filename, frames[-1].lineno or 0) if frames else program.position
+        frames = [(x, line) for x, line in traceback.walk_tb(error.__traceback__) if not _in_library(x)]
+        position = Position(frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else program.position
         raise CompileError(f"{type(error).__name__}: {error}", position) from error
     finally:
         active.reset(token)
