@@ -18,11 +18,12 @@ from raddle.runtime.arguments import as_numpy
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 EACH = pytest.mark.parametrize("name", CALLS)
-ROUNDING = 6e-3  # the simulator rounds the delta rule's inverse in other places
+ROUNDING = 6e-3  # where a sum's last bit decides how a state is rounded to 16 bits, or a weight to 8
 
 
 def agree(got, want, limit):
-    assert all(error(*pair) <= limit for pair in zip(listed(got), listed(want), strict=True))
+    errors = [error(*pair) for pair in zip(listed(got), listed(want), strict=True)]
+    assert np.max(errors) <= limit
 
 
 def test_the_calls_launch_every_kernel(monkeypatch):
@@ -45,7 +46,8 @@ def test_emulated_it_gives_what_the_simulator_gives(name):
 @pytest.mark.gpu
 def test_the_emulator_agrees_with_the_gpu(name):
     op, arguments, options = CALLS[name](150, 1)
-    agree(*(device.call(op, *arguments, **options) for device in (Emulator(), Gpu())), 2e-3)
+    limit = ROUNDING if name in ("delta-segments", "fp8-attention") else 2e-3
+    agree(*(device.call(op, *arguments, **options) for device in (Emulator(), Gpu())), limit)
 
 
 @pytest.mark.gpu
