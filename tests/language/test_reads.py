@@ -1,10 +1,12 @@
 """A change to a Python value that tile code reads never runs the old code."""
 
+import array
 import collections
 import dataclasses
 import functools
 import importlib
 import itertools
+import operator
 import sys
 from types import SimpleNamespace
 
@@ -15,6 +17,7 @@ from support import blank
 
 import raddle as rd
 from raddle.cuda_plan import CudaPlan
+from raddle.language.reads import reads_of
 from raddle.ops import operation
 
 FACTOR, TABLE, ARRAY = 2, {"factors": [2]}, np.full(2000, 2)
@@ -54,6 +57,9 @@ class Layer(torch.nn.Module):
 
     def scale(self, x):
         return x * self.factor.item()
+
+    def forward(self, x):
+        return x * FACTOR
 
 
 SCALER, LAYER = Scaler(), Layer()
@@ -112,6 +118,8 @@ CHANGES = {
     "a library's item": (lambda x: x * MAPPING["factor"], lambda m: m.setitem(MAPPING, "factor", 3)),
     "an array": (lambda x: x * int(ARRAY[-1]), lambda m: ARRAY.fill(3)),
     "a module's buffer": (LAYER.scale, lambda m: LAYER.factor.fill_(3)),
+    "a module's forward": (LAYER, lambda m: m.setattr(HERE, "FACTOR", 3)),
+    "all attributes": (lambda x: (lambda **k: x * len(k))(**vars(OPTIONS)), lambda m: m.setitem(vars(OPTIONS), "a", 0)),
 }
 
 
@@ -122,6 +130,51 @@ def test_a_change_is_seen(device, monkeypatch, name):
     assert factor_of(f, device) == 2
     change(monkeypatch)
     assert factor_of(f, device) == 3
+
+
+@pytest.mark.parametrize("name", ["eq", "ne", "lt", "le", "gt", "ge", "matmul", "rmatmul"])
+def test_what_an_operator_reads_is_watched(name):
+    x = type("Operand", (), {f"__{name}__": lambda self, other: self.value})()
+    x.value = 2
+    reads, x.value = reads_of([x]), 3
+    assert not reads.unchanged()
+
+
+@pytest.mark.parametrize(
+    ("x", "change"),
+    [
+        ({"a": 2, "b": 3}, lambda x: x.update(a=x.pop("a"))),
+        (bytearray([2]), lambda x: operator.setitem(x, 0, 3)),
+        (array.array("f", [2]), lambda x: operator.setitem(x, 0, 3)),
+        (SimpleNamespace(gain=2), lambda x: setattr(x, "gain", 3)),
+    ],
+)
+def test_a_container_is_watched_whole(x, change):
+    reads = reads_of([lambda: helper(**vars(x))])
+    assert reads.unchanged()
+    change(x)
+    assert not reads.unchanged()
+
+
+def test_a_field_that_is_not_read_is_not_watched():
+    options = dataclasses.make_dataclass("Options", ["gain", "step"], namespace={"__module__": __name__})(2, 0)
+    reads, options.step = reads_of([lambda: options.gain]), 1
+    assert reads.unchanged()
+    options.gain = 3
+    assert not reads.unchanged()
+
+
+@pytest.mark.parametrize("line", ["from .config import S", "from . import config; S = config.S"])
+def test_a_relative_import(device, tmp_path, monkeypatch, request, line):
+    monkeypatch.syspath_prepend(tmp_path)
+    (folder := tmp_path / "relative").mkdir()
+    (folder / "config.py").write_text("S = 2\n")
+    (folder / "helper.py").write_text(f"def scale(x):\n    {line}\n    return x * S\n")
+    request.addfinalizer(lambda: [sys.modules.pop(name) for name in ("relative", "relative.config", "relative.helper")])
+    scale = importlib.import_module("relative.helper").scale
+    assert factor_of(scale, device) == 2
+    sys.modules["relative.config"].S = 3
+    assert factor_of(scale, device) == 3
 
 
 def test_a_reloaded_module(device, tmp_path, monkeypatch):

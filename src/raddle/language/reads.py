@@ -4,6 +4,7 @@ From some functions and constants it follows the globals and closed-over variabl
 containers, and those attributes of any object on the way whose names occur in any of that code.
 """
 
+import array
 import contextlib
 import dataclasses
 import dis
@@ -13,6 +14,7 @@ import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from importlib.util import resolve_name
 from types import CodeType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -23,9 +25,12 @@ from raddle.language.variables import captured, is_library
 Place = tuple[Any, ...]  # a function that reads a value, and its arguments
 _ABSENT = object()
 _OPERATORS = {name for name in {*dir(int), *dir(list)} - {*dir(object)} if name.startswith("__")}
-_UNNAMED = _OPERATORS | {"__call__", "__getattr__", "__wrapped__"}  # attributes that code uses without naming them
+_COMPARISONS = {"__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"}
+_CALLED = {"__call__", "forward", "__getattr__", "__wrapped__", "__matmul__", "__rmatmul__"}
+_UNNAMED = _OPERATORS | _COMPARISONS | _CALLED  # attributes that code uses without naming them
 _MODULE_PARTS = ("_modules", "_parameters", "_buffers")  # where a torch module keeps some of its attributes
 _ALL_FIELDS = {"asdict", "astuple", "replace", "vars", "__dict__"}
+_WHOLE_DICT = {("global", "vars"), ("attribute", "__dict__")}
 _HOLDERS: dict[Any, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
@@ -42,7 +47,7 @@ class Reads(dict[Any, tuple[Callable[[], Any], Any]]):
         """It is on the hot path."""
         try:
             for read, value in self.values():
-                if read() is not value and not _equal(read(), value):
+                if (now := read()) is not value and not _equal(now, value):
                     return False
         except ValueError:  # a closed-over variable has been deleted
             return False
@@ -53,7 +58,7 @@ def reads_of(roots: Iterable[Any]) -> Reads:
     reads, reached, count = Reads(), {id(x): x for x in roots}, 0
     while count < (count := len(reached)):
         codes = [x.__code__ for x in reached.values() if isinstance(x, FunctionType) and _is_users(x)]
-        names = {name for code in codes for name in _names(code)}
+        names = {name for code in codes if not _compares_fields(code) for name in _names(code)}
         for x in [*reached.values()]:
             reached |= {id(part): part for part in _parts(x)}
             for function, owner, *rest in _places(x, names):
@@ -78,12 +83,21 @@ def _is_users(x: FunctionType | ModuleType | type) -> bool:
     return not is_library(name) and not name.startswith("raddle.")
 
 
+def _compares_fields(code: CodeType) -> bool:
+    """Nearly every dataclass is given such a method. Following it would watch the fields that tile code never reads."""
+    return code.co_filename == "<string>" and code.co_name in _COMPARISONS
+
+
 @functools.lru_cache(maxsize=1024)
 def _names(code: CodeType) -> set[tuple[str, str]]:
     """Those in this code and the code inside it, each with its kind. A text may be a name for `getattr`."""
     kinds = dict.fromkeys(["LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"], "attribute")
-    kinds |= {"LOAD_GLOBAL": "global", "LOAD_NAME": "global", "IMPORT_NAME": "module"}
-    found = {(kinds[x.opname], x.argval) for x in dis.get_instructions(code) if x.opname in kinds}
+    kinds |= {"LOAD_GLOBAL": "global", "LOAD_NAME": "global"}
+    steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    found = {(kinds[x.opname], x.argval) for x in steps if x.opname in kinds}
+    found |= {
+        ("module", "." * dots.argval + x.argval) for dots, x in zip(steps, steps[2:]) if x.opname == "IMPORT_NAME"
+    }
     found |= {("text", x) for x in code.co_consts if isinstance(x, str) and x.isidentifier()}
     return found.union(*(_names(x) for x in code.co_consts if isinstance(x, CodeType)))
 
@@ -99,16 +113,23 @@ def _places(x: Any, names: set[tuple[str, str]]) -> Iterator[Place]:
     if isinstance(x, FunctionType | ModuleType | type) and not _is_users(x):
         return
     if isinstance(x, FunctionType):
-        scopes: dict[str, dict[str, Any]] = {"global": x.__globals__, "module": sys.modules}
         yield from ((getattr, x, name) for name in ("__code__", "__defaults__", "__kwdefaults__") if getattr(x, name))
         yield from ((getattr, cell, "cell_contents") for cell in x.__closure__ or ())
-        yield from ((dict.get, scopes[kind], name, _ABSENT) for kind, name in _names(x.__code__) if kind in scopes)
+        for kind, name in _names(x.__code__):
+            if kind == "global":
+                yield dict.get, x.__globals__, name, _ABSENT
+            elif kind == "module":
+                with contextlib.suppress(ImportError):  # a relative import that cannot work has not run
+                    yield dict.get, sys.modules, resolve_name(name, x.__globals__.get("__package__")), _ABSENT
     elif isinstance(x, dict | MappingProxyType):
-        yield from [(len, x), *((dict.get if isinstance(x, dict) else MappingProxyType.get, x, k, _ABSENT) for k in x)]
+        yield tuple, x
+        yield from ((dict.get if isinstance(x, dict) else MappingProxyType.get, x, key, _ABSENT) for key in x)
     elif isinstance(x, list):
         yield from [(len, x), *((operator.getitem, x, index) for index in range(len(x)))]
     elif isinstance(x, set | deque):
         yield tuple, x
+    elif isinstance(x, bytearray | array.array):
+        yield bytes, x
     elif isinstance(x, np.ndarray):
         yield np.ndarray.tobytes, x
     elif "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor) and not x.is_inference():
@@ -123,6 +144,8 @@ def _attributes(x: Any, names: set[tuple[str, str]]) -> Iterator[Place]:
         return
     if own and isinstance(item := getattr(type(x), "__getitem__", None), FunctionType) and not _is_users(item):
         yield getattr, x, "__dict__"  # a library's container, such as a UserDict or a ModuleList
+    if own and names & _WHOLE_DICT and not isinstance(x, FunctionType | ModuleType | type):
+        yield getattr, x, "__dict__"
     wanted = {name for kind, name in names if kind in ("attribute", "text")} | _UNNAMED
     if isinstance(x, type):
         wanted |= {"__init__", "__post_init__"}
