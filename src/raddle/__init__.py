@@ -1,6 +1,6 @@
 """Raddle compiles plain loops over tiles into warp-specialised, software-pipelined kernels."""
 
-from raddle.compiled import custom_op, kernel
+from raddle.compiled import kernel
 from raddle.errors import CheckError, CompileError, DeviceError, PerformanceWarning, SimulationError
 from raddle.ir.types import bfloat16, float8_e4m3, float8_e5m2, float16, float32, int8, int32, uint8
 from raddle.language.derivative import derivative
@@ -19,7 +19,6 @@ from raddle.language.functions import (
     maximum,
     minimum,
     parallel,
-    print,
     role,
     rsqrt,
     sigmoid,
@@ -28,12 +27,14 @@ from raddle.language.functions import (
     where,
     zeros,
 )
+from raddle.language.functions import print as print  # not in __all__, where it would hide Python's
 from raddle.machines import machine
 from raddle.runtime.arguments import spec
 from raddle.tuning.search import tune
 
 # isort: split
 from raddle import ops  # its kernels use the names above
+from raddle.ops.custom import custom_op
 
 __all__ = [
     "CheckError",
@@ -67,7 +68,6 @@ __all__ = [
     "minimum",
     "ops",
     "parallel",
-    "print",
     "role",
     "rsqrt",
     "sigmoid",

@@ -28,7 +28,7 @@ from raddle.signature import Arguments, flat, flattened
 from raddle.simulate.sequential import run_in_sequence
 
 OPTIONS = ("machine", "schedule", "watchdog")
-MAX_REMEMBERED = 1024  # prepared calls, each for one set of shapes and strides
+MAX_REMEMBERED = 1024  # entries of any one table of plans or prepared calls
 MAX_OUTDATED = 8  # plans or calls that are kept in case the Python values that they read come back
 Launch = Callable[[Sequence[int], Sequence[Any]], None]
 T = TypeVar("T")
@@ -147,6 +147,8 @@ class Kernel:
                 warnings.warn(f"{self._function.__name__} {reason}", PerformanceWarning, stacklevel=1)
             program, reads = trace_with_reads(self._outline, examples, constants)
             plan = _kind(target)(program, self._names, examples, wanted, target, watchdog)
+            if len(self._plans) >= MAX_REMEMBERED:
+                self._plans.clear()
             self._plans[key] = with_newest(plans, reads, plan)
             return reads, plan
 
@@ -242,32 +244,3 @@ class Kernel:
 def kernel(function: Callable[..., Any]) -> Kernel:
     """Makes a tile kernel of a function."""
     return Kernel(function)
-
-
-def custom_op(name: str, kernel: Kernel, /, *examples: Any, **constants: Any) -> Any:
-    """Registers the kernel with torch as "namespace::name", and returns that op. It takes the kernel's arguments.
-
-    The examples, which may be `rd.spec`s, show which are arrays and which scalars. The constants are fixed.
-    """
-    import torch  # here, since it is optional
-
-    if not isinstance(kernel, Kernel):
-        raise TypeError(f"custom_op takes a function decorated with @rd.kernel, not {type(kernel).__name__}")
-    if any(isinstance(x, tuple) for x in examples):
-        raise TypeError("a custom op takes arrays, scalars and None, and no tuples")
-    call, program = kernel._trace(examples, {key: x for key, x in constants.items() if key not in OPTIONS})
-    written = {array.name for array in program.written}
-    types = [
-        f"Tensor(a{index}!)"
-        if name in written
-        else "Tensor"
-        if index in call.views
-        else "Tensor?"
-        if x is None
-        else "Scalar"
-        for index, (name, x) in enumerate(zip(call.names, call.described))
-    ]
-    schema = f"({', '.join(map('{} {}'.format, types, call.names))}) -> ()"
-    return torch.library.custom_op(
-        name, lambda *given: kernel(*given, **constants), mutates_args=written, schema=schema
-    )

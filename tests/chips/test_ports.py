@@ -63,6 +63,12 @@ def test_packed_sequences_with_steep_gates_and_normalising(kda):
     assert max(error(out[:, 67:], want), error(final[2], states[-1][0]), error(final[1], state[1])) < 2e-3
 
 
+def test_an_updated_array_must_not_overlap_another():
+    cache, new = blank(1, 64, 1, 32), small(1, 3, 1, 32, dtype=rd.float32)
+    with pytest.raises(ValueError, match="k_cache is written, so it must not overlap v_cache"):
+        rd.ops.append_to_cache.run(cache, cache, new, new, np.int32([0]), machine="virgo", port="host")
+
+
 def sanitising(monkeypatch):
     build = clang.build_runner
     monkeypatch.setattr(clang, "build_runner", lambda *given: build(*given, ["-fsanitize=thread", "-O1", "-Werror"]))

@@ -4,10 +4,12 @@ import array
 import collections
 import dataclasses
 import functools
+import gc
 import importlib
 import itertools
 import operator
 import sys
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -92,7 +94,7 @@ def warm(monkeypatch):
         monkeypatch.setattr(f"{module}.device_of", lambda *_: 0)
     monkeypatch.setattr(operation, "device", lambda _: SimpleNamespace(is_current=lambda: True))
     for op in rd.ops.matmul, rd.ops.attention:
-        for name, empty in ("_prepared", {}), ("_watched", {}), ("_recent", []):
+        for name, empty in ("_prepared", {}), ("_recent", []):
             monkeypatch.setattr(op, name, empty)
     return launched
 
@@ -201,6 +203,16 @@ def test_a_warm_kernel_compiles_again_only_for_a_new_value(warm, monkeypatch):
     assert [warm.index(program) for program in warm] == [0, 0, 2, 3, 0]
 
 
+def test_a_kernel_lets_go_of_old_functions(monkeypatch):
+    monkeypatch.setattr("raddle.compiled.MAX_REMEMBERED", 2)
+    functions, x = [lambda x: x for _ in range(4)], rd.spec(8, rd.float32)
+    first = weakref.ref(functions[0])
+    while functions:
+        apply.compile(x, x, f=functions.pop(0))
+    gc.collect()
+    assert first() is None
+
+
 def test_a_value_that_keeps_changing_warns(device):
     def f(x):
         return x * factor
@@ -228,7 +240,7 @@ def test_a_warm_op_sees_its_functions_change(warm, name):
 
 def test_an_op_without_functions_has_nothing_to_check(warm):
     rd.ops.matmul(a := torch.ones(8, 8, dtype=torch.bfloat16), a, a_scale=2.0)
-    assert (len(rd.ops.matmul._prepared), rd.ops.matmul._watched) == (1, {})
+    assert [reads for known in rd.ops.matmul._prepared.values() for reads, _ in known] == [{}]
 
 
 def test_a_custom_op_sees_a_change_and_its_backward_pass_refuses_one(where):

@@ -33,7 +33,7 @@ def test_a_schedule(name, array, options):
     stored = json.loads((HERE / name).read_bytes())
     chosen = matmul.compile(array, array, array, schedule=stored, **options).schedule
     assert {key: chosen[key] for key in stored} == stored
-    with pytest.raises(rd.CompileError, match="has version 2; this release reads version 1"):
+    with pytest.raises(rd.CompileError, match="has version 2, and this release reads version 1"):
         matmul.compile(array, array, array, schedule=stored | {"version": 2, "novelty": 1}, **options)
 
 
@@ -53,10 +53,16 @@ def test_tuning_results(saved):
     assert json.loads(path.read_bytes()) == stored
 
 
-def test_newer_tuning_results_are_left_alone_even_in_the_cache(saved, tmp_path, monkeypatch):
-    monkeypatch.setenv("RADDLE_CACHE", str(tmp_path))
+def test_newer_tuning_results_are_left_alone(saved):
     before = (path := saved("tuning.json", '"version": 1', '"version": 2')).read_bytes()
-    for given in path, None:
-        with pytest.raises(ValueError, match="has version 2, and this release reads version 1"):
-            Results(given, "key", {})
+    with pytest.raises(ValueError, match="has version 2, and this release reads version 1"):
+        Results(path, "key", {})
     assert path.read_bytes() == before
+
+
+def test_each_version_has_its_own_tuning_results_in_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RADDLE_CACHE", str(tmp_path))
+    for version in 2, 1:
+        monkeypatch.setattr("raddle.tuning.results.VERSION", version)
+        Results(None, "key", {})
+    assert {path.name for path in tmp_path.iterdir()} == {"tuning-1.json", "tuning-2.json"}

@@ -130,7 +130,7 @@ def test_a_clang_build_on_a_full_disk_is_an_error(folder, monkeypatch):
 @pytest.mark.parametrize("keep", [1, 60, -3])
 def test_truncated_results_are_left_alone_unless_they_are_the_caches(folder, keep):
     Results(None, "key", {}).add("0", OUTCOME)
-    (path := folder / "tuning.json").write_bytes(cut := path.read_bytes()[:keep])
+    (path := folder / "tuning-1.json").write_bytes(cut := path.read_bytes()[:keep])
     with pytest.raises(ValueError, match="not a file of tuning results"):
         Results(path, "key", {})
     assert path.read_bytes() == cut
@@ -154,9 +154,9 @@ def test_sixteen_processes_at_once(folder):
     for child in children:
         child.start()
     assert [child.join() or child.exitcode for child in children] == [0] * 16
-    searches = json.loads((folder / "tuning.json").read_bytes())["searches"]
+    searches = json.loads((folder / "tuning-1.json").read_bytes())["searches"]
     assert [len(search["candidates"]) for search in searches.values()] == [24, 24]
-    (entry,) = set(folder.iterdir()) - {page, folder / "tuning.json"}
+    (entry,) = set(folder.iterdir()) - {page, folder / "tuning-1.json"}
     assert nvrtc._read(entry).cubin == binary.cubin
 
 
@@ -174,6 +174,14 @@ def test_a_link_a_mode_and_a_pipe_stay_what_they_are(folder):
         assert reader.read() == b"through"
 
 
+@pytest.mark.parametrize("name", ["/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"])
+def test_a_log_that_output_goes_to_is_added_to(folder, name):
+    (log := folder / "log").write_bytes(b"old ")
+    with log.open("ab") as stream:
+        in_a_child(lambda: os.dup2(stream.fileno(), 1), lambda: write_whole(Path(name), b"new"))
+    assert log.read_bytes() == b"old new"
+
+
 @pytest.mark.parametrize("form", ["pickle", "python"])
 def test_no_stored_file_is_unpickled_or_run(folder, form):
     class Marking:
@@ -182,7 +190,7 @@ def test_no_stored_file_is_unpickled_or_run(folder, form):
 
     code = pickle.dumps(Marking()) if form == "pickle" else f"__import__('os').mkdir('{folder}/ran')".encode()
     binary = nvrtc.build(SOURCE)
-    for path in *folder.iterdir(), folder / "tuning.json", folder / "machine.toml":
+    for path in *folder.iterdir(), folder / "tuning-1.json", folder / "machine.toml":
         path.write_bytes(code)
     assert nvrtc.build(SOURCE).cubin == binary.cubin
     assert Results(None, "key", {}).outcomes == {}

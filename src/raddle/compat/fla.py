@@ -6,6 +6,8 @@ import torch
 
 from raddle import ops
 
+__all__ = ["chunk_gated_delta_rule", "chunk_kda", "fused_recurrent_gated_delta_rule", "fused_recurrent_kda"]
+
 _UNSUPPORTED = ("gk", "gv", "cp_context", "return_intermediate_states", "use_graph")
 # These say how FLA's own kernels are to work, and change no result.
 _HINTS = ("chunk_size", "chunk_indices", "cu_seqlens_cpu", "disable_recompute", "max_num_seqs", "safe_gate")

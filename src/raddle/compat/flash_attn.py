@@ -6,6 +6,8 @@ import torch
 
 from raddle import ops
 
+__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+
 _UNSUPPORTED = ("dropout_p", "rotary_cos", "rotary_sin", "rotary_seqlens", "cache_leftpad", "qv", "attention_chunk")
 _UNSUPPORTED_PACKED = ("seqused_q", "cu_seqlens_k_new")
 # These say how FlashAttention's own kernels are to work, and change no result.

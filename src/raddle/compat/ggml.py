@@ -4,6 +4,8 @@ from typing import Any
 
 from raddle import ops
 
+__all__ = ["gated_delta_net"]
+
 
 def gated_delta_net(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, snapshots: int = 1) -> tuple[Any, Any]:
     """The output, and the snapshots. Shapes are ggml's, slowest axis first, so `g` and `beta` have four axes."""

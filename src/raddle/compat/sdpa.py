@@ -6,6 +6,8 @@ import torch
 
 from raddle import ops
 
+__all__ = ["scaled_dot_product_attention"]
+
 
 def attend(
     query: Any, key: Any, value: Any, mask: Any, dropout: float, causal: bool, scale: float | None, bias: Any = None,

@@ -6,6 +6,8 @@ from typing import Any
 from raddle.compat.fla import chunk_gated_delta_rule
 from raddle.compat.sdpa import attend
 
+__all__ = ["enable"]
+
 _GATED = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
 _FUNCTIONS = {
     "qwen3_next": _GATED,

@@ -12,7 +12,7 @@ from raddle.kernels.attention.scores import Mods, Terms
 from raddle.ops._attending import Attending
 from raddle.ops._cache import check_cache, check_contents
 from raddle.ops.checks import check_offsets, check_operands, checked_scale, expect, expect_functions, factor
-from raddle.ops.operation import operation
+from raddle.ops.operation import backward_of, operation
 from raddle.ops.recipe import Recipe
 from raddle.runtime.arguments import View
 
@@ -62,7 +62,7 @@ def attention(
     return out if lse is None else (out, lse)
 
 
-@attention.backward
+@backward_of(attention)
 def attention_backward(
     recipe: Recipe, x: Any, *, out: View | None = None, d_out: View | None = None, lse: View | None = None,
     d_lse: View | None = None,

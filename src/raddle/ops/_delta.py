@@ -9,7 +9,7 @@ from raddle.kernels.delta.head import Form
 from raddle.kernels.delta.recurrent import recurrent
 from raddle.ops._chunking import Chunking, Inputs
 from raddle.ops.checks import check_offsets, checked_scale, expect
-from raddle.ops.operation import operation
+from raddle.ops.operation import backward_of, operation
 from raddle.ops.recipe import Recipe
 from raddle.runtime.arguments import View
 
@@ -109,7 +109,7 @@ def gated_delta_rule(
     return (*results, *history)
 
 
-@gated_delta_rule.backward
+@backward_of(gated_delta_rule)
 def gated_delta_rule_backward(
     recipe: Recipe, x: Any, *, d_out: View | None = None, d_final: View | None = None
 ) -> tuple[View, ...]:

@@ -9,6 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import raddle as rd
+from raddle.compiled import MAX_REMEMBERED
 from raddle.language.reads import Reads
 
 Ops = Mapping[str, Any]  # each takes a dict of its arguments
@@ -20,7 +21,7 @@ def _addressable(gradient: Any) -> Any:
     return gradient if gradient.stride(-1) == 1 and 0 not in gradient.stride() else gradient.contiguous()
 
 
-@functools.cache
+@functools.lru_cache(maxsize=MAX_REMEMBERED)
 def _weighted_slope(epilogue: Callable[..., Any] | None, rank: int) -> Callable[..., Any]:
     """An epilogue that gives the gradient of the sums. Its first tables are the result's gradient and two scales."""
 

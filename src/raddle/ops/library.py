@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, get_args
 import torch
 
 from raddle import ops
+from raddle.compiled import MAX_REMEMBERED
 from raddle.ir.types import as_dtype
 from raddle.language.reads import Reads, reads_of
 from raddle.ops import autograd
@@ -19,6 +20,8 @@ from raddle.ops._attention import attention_backward
 from raddle.ops._delta import gated_delta_rule_backward
 from raddle.ops.operation import Operation
 from raddle.runtime.arguments import View
+
+__all__: list[str] = []
 
 _known: dict[str, Any] = {}
 _reads: dict[str, Reads] = {}
@@ -41,9 +44,11 @@ def _named(x: Any) -> Any:
 
 
 def _reads_now(name: str) -> Reads:
-    if name not in _reads or not _reads[name].unchanged():
-        _reads[name] = reads_of([_known[name]])
-    return _reads[name]
+    if (reads := _reads.get(name)) is None or not reads.unchanged():
+        if len(_reads) >= MAX_REMEMBERED:
+            _reads.clear()
+        reads = _reads[name] = reads_of([_known[name]])
+    return reads
 
 
 class _Form(NamedTuple):

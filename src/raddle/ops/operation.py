@@ -57,8 +57,7 @@ class Operation:
         self.__signature__ = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
         self._names = [parameter.name for parameter in parameters[:arrays]]
         self._keywords = {p.name for p in parameters[arrays:] if View in get_args(p.annotation)}
-        self._prepared: dict[Any, Prepared] = {}
-        self._watched: dict[Any, list[tuple[Reads, Prepared]]] = {}  # instead, for calls with the user's functions
+        self._prepared: dict[Any, list[tuple[Reads, Prepared]]] = {}
         self._recent: list[Guess] = []
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
@@ -91,30 +90,13 @@ class Operation:
                 return run(inputs, pointers)
         key, pointers = fingerprint(inputs)
         try:
-            prepared: Prepared | None = self._prepared[*key, rest]
-        except KeyError:
-            prepared = next((x for reads, x in self._watched.get((*key, rest), ()) if reads.unchanged()), None)
+            known = self._prepared.get((*key, rest), [])
         except TypeError:
-            prepared = None
+            known = []
+        prepared = next((x for reads, x in known if reads.unchanged()), None)
         run, guess = prepared or self._prepare(key, rest, arguments, options)
         self._recent = [*guess, *self._recent][:_GUESSES]
         return run(inputs, pointers)
-
-    def backward(self, function: Callable[..., Any]) -> "Operation":
-        """Decorates a function of a recipe, this op's arguments as a namespace, and more arrays by keyword."""
-        inherited, added = inspect.signature(self._function), [*inspect.signature(function).parameters.values()][2:]
-
-        def whole(recipe: Recipe, *arguments: Any, **options: Any) -> Any:
-            own = {parameter.name: options.pop(parameter.name, None) for parameter in added}
-            (bound := inherited.bind(recipe, *arguments, **options)).apply_defaults()
-            return function(recipe, SimpleNamespace(**bound.arguments), **own)
-
-        whole.__name__, whole.__annotations__ = (
-            function.__name__,
-            self._function.__annotations__ | function.__annotations__,
-        )
-        vars(whole)["__signature__"] = inspect.Signature([*inherited.parameters.values(), *added])
-        return Operation(whole, self._arrays)
 
     def _arrays_among(
         self, options: dict[str, Any], stand_in: Callable[[str, Any], Any]
@@ -133,8 +115,7 @@ class Operation:
     def _prepare(self, key: list[Any], rest: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Prepared:
         recipe, results, inputs, names = self._recipe(arguments, options)
         gpu, reads = device_of(names, recipe.views), Reads()
-        call = Arguments(self._name, names, inputs)
-        guard = call.guard([*map(recipe.views.index, recipe.updated)], call.views)
+        guard = self._guard(recipe, inputs, names)
         run = _checked(recipe, _runner(recipe, len(inputs), results, gpu, reads))
         if recipe.updated and gpu is not None:
             run = functools.partial(_guarded, guard, run)
@@ -146,12 +127,15 @@ class Operation:
         if all(view.library == "torch" and view.pointer % 16 == 0 for view in recipe.views[: len(inputs)] if view):
             fits, address = _guards(inputs)
             guess.append(((lambda *given: fits(*given) and reads.unchanged()) if reads else fits, address, rest, run))
-        if len(remembered := self._watched if reads else self._prepared) >= MAX_REMEMBERED:
-            remembered.clear()
-        if not reads:
-            return self._prepared.setdefault((*key, rest), (run, guess))
-        self._watched[*key, rest] = with_newest(self._watched.get((*key, rest), ()), reads, (run, guess))
+        if len(self._prepared) >= MAX_REMEMBERED:
+            self._prepared.clear()
+        self._prepared[*key, rest] = with_newest(self._prepared.get((*key, rest), ()), reads, (run, guess))
         return run, guess
+
+    def _guard(self, recipe: Recipe, inputs: list[Any], names: list[str]) -> Guard:
+        """Refuses an updated array that overlaps another input; and returns that check, for other addresses."""
+        call = Arguments(self._name, names, inputs)
+        return call.guard([*map(recipe.views.index, recipe.updated)], call.views)
 
     def plan(self, *arguments: Any, machine: Any = "h100", schedule: Any = None, **options: Any) -> Plan:
         """The plan of the op's main kernel for these arguments, which may be `rd.spec`s."""
@@ -163,6 +147,7 @@ class Operation:
         recipe, results, inputs, names = self._recipe(arguments, options, machine)
         if not recipe.machine.works_in_scratchpad or device_of(names, recipe.views) is not None:
             raise ValueError("run takes arrays on the CPU, and a machine that compiles to C; for Hopper, call the op")
+        self._guard(recipe, inputs, names)
         if schedule:
             recipe.main[2]["schedule"] = schedule
 
@@ -295,3 +280,22 @@ def _runner(recipe: Recipe, count: int, results: Any, gpu: int | None, reads: Re
 
 def operation(arrays: int) -> Callable[[Callable[..., Any]], Operation]:
     return lambda function: Operation(function, arrays)
+
+
+def backward_of(forward: Operation) -> Callable[[Callable[..., Any]], Operation]:
+    """Decorates a function of a recipe, that op's arguments as a namespace, and more arrays by keyword."""
+    return functools.partial(_backward, forward)
+
+
+def _backward(forward: Operation, function: Callable[..., Any]) -> Operation:
+    inherited, added = inspect.signature(forward._function), [*inspect.signature(function).parameters.values()][2:]
+
+    def whole(recipe: Recipe, *arguments: Any, **options: Any) -> Any:
+        own = {parameter.name: options.pop(parameter.name, None) for parameter in added}
+        (bound := inherited.bind(recipe, *arguments, **options)).apply_defaults()
+        return function(recipe, SimpleNamespace(**bound.arguments), **own)
+
+    whole.__name__ = function.__name__
+    whole.__annotations__ = forward._function.__annotations__ | function.__annotations__
+    vars(whole)["__signature__"] = inspect.Signature([*inherited.parameters.values(), *added])
+    return Operation(whole, forward._arrays)

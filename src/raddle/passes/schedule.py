@@ -48,7 +48,7 @@ class Schedule:
             raise TypeError(f"a schedule is a dict such as plan.schedule, not {type(data).__name__}")
         choices = dict(data)
         if (version := choices.pop("version", VERSION)) != VERSION:
-            raise CompileError(f"this schedule has version {version!r}; this release reads version {VERSION}")
+            raise CompileError(f"this schedule has version {version!r}, and this release reads version {VERSION}")
         known = [entry.name for entry in dataclasses.fields(Schedule)]
         for key, choice in choices.items():
             if key not in known:

@@ -2,16 +2,26 @@
 
 import contextlib
 import os
+import re
 import secrets
 import shutil
 from pathlib import Path
+
+_DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/[^/]+)/fd/\d+")  # it may lead to a log that a shell has opened
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("RADDLE_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "raddle"
 
 
 def write_whole(path: Path, data: bytes) -> None:
     """Other processes, a kill and a full disk all find the old file or the new."""
     try:
-        if path.exists() and not path.is_file():  # a device or a pipe, which must not be replaced
-            path.write_bytes(data)
+        if _DESCRIPTOR.fullmatch(os.path.abspath(path)) or (path.exists() and not path.is_file()):
+            with path.open("ab") as stream:  # a stream, a device or a pipe, which must not be replaced
+                stream.write(data)
         else:
             _replace(Path(os.path.realpath(path)), data)
     except OSError as error:

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-import os
 import re
 import warnings
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from raddle.errors import CompileError, PerformanceWarning
-from raddle.runtime.files import write_whole
+from raddle.runtime.files import cache_directory, write_whole
 
 _OPTIONS = [
     "-arch=sm_90a",
@@ -47,12 +46,6 @@ class Binary:
     def complaints(self) -> list[str]:
         """ptxas calls these information, but they mean that it serialised products or ignored a register count."""
         return list(dict.fromkeys(re.findall(r"\(C75\d\d\).*?(?= in (?:the )?function|$)", self.log, re.MULTILINE)))
-
-
-def cache_directory() -> Path:
-    if chosen := os.environ.get("RADDLE_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "raddle"
 
 
 def build(source: str) -> Binary:

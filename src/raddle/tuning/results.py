@@ -7,8 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from raddle.runtime.files import write_whole
-from raddle.runtime.nvrtc import cache_directory
+from raddle.runtime.files import cache_directory, write_whole
 
 VERSION = 1
 
@@ -22,7 +21,7 @@ class Results:
     def __init__(self, path: Path | None, key: str, about: dict[str, str]) -> None:
         if path and not path.resolve().parent.is_dir():
             raise ValueError(f"there is no folder {path.parent} to keep {path.name} in")
-        self.path, self.cached = (path or cache_directory() / "tuning.json").absolute(), path is None
+        self.path, self.cached = (path or cache_directory() / f"tuning-{VERSION}.json").absolute(), path is None
         self.key, self.about, self.saved = key, about, True
         self.outcomes: dict[str, dict[str, Any]] = {}
         self._save()  # which reads it too, so that a bad path is known before any work is done
