@@ -41,7 +41,7 @@ class CPlan(Plan):
     @property
     def items(self) -> int:
         """The work items, for the compiled sizes."""
-        return count_items(self._program, self._outline)
+        return count_items(self._program, self._model_arguments)
 
     def run(self, *arguments: Any, port: str | None = None, items: range | None = None) -> None:
         """Builds the C and runs it on arrays on the CPU, through this port or the machine's. It may do some `items`."""
@@ -60,7 +60,7 @@ class CPlan(Plan):
         return best_residents(program, self._machine, program.most_residents, max(1, self.items))
 
     def _model(self) -> Estimate:
-        return estimate(self._program, self._machine, self._outline, bool(self._schedule.dynamic))
+        return estimate(self._program, self._machine, self._model_arguments, bool(self._schedule.dynamic))
 
     def _built(self) -> dict[str, Any]:
         return {}

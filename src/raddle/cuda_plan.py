@@ -106,14 +106,14 @@ class CudaPlan(Plan):
 
     def _model(self) -> Estimate:
         persistent, dynamic = bool(self._schedule.persistent), bool(self._schedule.dynamic)
-        return estimate(self._program, self._machine, self._outline, persistent, dynamic)
+        return estimate(self._program, self._machine, self._model_arguments, persistent, dynamic)
 
     def _built(self) -> dict[str, Any]:
         return {"spilled_bytes": self._build()[1].spilled_bytes}
 
     def profile(self, *arguments: Any) -> Timeline:
         """Measures one block on the GPU, on copies of these arguments or on random arrays of the compiled sizes."""
-        given = self._accept(arguments or self._outline).values
+        given = self._accept(arguments or self._model_arguments).values
         gpu, copies = device(0), Copies(given)
         plain, stamped = (self._launcher(copies.described, 0, stamped, quiet=True) for stamped in (False, True))
         return measure(plain, stamped, copies, gpu)

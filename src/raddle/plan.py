@@ -47,7 +47,7 @@ class Plan(ABC):
         self._machine, self._watchdog = machine, watchdog
         self._program, self._schedule = lower(traced, wanted, machine)
         check(self._program)
-        self._outline: Sequence[Any] = ()
+        self._model_arguments: Sequence[Any] = ()
 
     @property
     @abstractmethod
@@ -74,7 +74,7 @@ class Plan(ABC):
     def _for(self, call: Arguments) -> "Plan":
         """The same plan and binary, modelled for the sizes of this call."""
         plan = copy.copy(self)
-        plan._outline = call.outline()
+        plan._model_arguments = call.for_model()
         return plan
 
     @property

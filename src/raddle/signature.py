@@ -53,10 +53,10 @@ class Arguments:
             found.append(Example(x.dtype, x.shape, x.storage, first if merged else None))
         return found
 
-    def outline(self) -> list[Any]:
+    def for_model(self) -> list[Any]:
         """What the timed model needs, and keeps no large array alive: scalars, shapes, and small tables on the CPU."""
 
-        def outlined(value: Any, view: Described) -> Any:
+        def kept(value: Any, view: Described) -> Any:
             if not isinstance(view, View):
                 return value
             on_cpu = view.library and view.gpu is None and not isinstance(value, View)
@@ -64,7 +64,7 @@ class Arguments:
             whole = view.strides == spec(view.shape, view.dtype).strides and view.pointer % 16 == 0
             return as_numpy(value).copy() if table and whole else replace(view, library=None, gpu=None)
 
-        return list(map(outlined, self.values, self.described))
+        return list(map(kept, self.values, self.described))
 
     def guard(self, written: Collection[int], arrays: Collection[int]) -> Guard:
         """Refuses written arrays that overlap any of these; and returns that check, for calls with other addresses."""

@@ -6,7 +6,7 @@ from support import blank, kernel_from, refused, sass, small
 
 import raddle as rd
 from raddle.kernels.matmul import matmul
-from raddle.passes.warps import plan_warps
+from raddle.passes.warps import deal_warps
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 CASES = json.loads(Path(__file__).with_name("warp_groups.json").read_text())  # as Triton's AllocateWarpGroups gives
@@ -18,8 +18,8 @@ def roles(plan, key):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
-def test_total_padding_and_starts_match_triton(case):
-    assert plan_warps(case["base"], case["regions"]) == (case["total"], case["padding"], case["starts"])
+def test_total_and_starts_match_triton(case):
+    assert deal_warps(case["base"], case["regions"]) == (case["total"], case["starts"])
 
 
 def test_the_roles_of_consecutive_loops_share_their_warps(device):

@@ -35,7 +35,7 @@ def _encoded(w: Writer, tile: Value) -> str:
 
 def _in_every_lane(w: Writer, text: str, scalar: Value) -> str:
     """Only products gain from it, and it waits for the load."""
-    return f"uniform<{c_type(scalar.dtype)}>({text})" if w.program.find("issue") and not w.role.solo else text
+    return f"uniform<{c_type(scalar.dtype)}>({text})" if w.has_products and not w.role.solo else text
 
 
 class _Runs:

@@ -20,6 +20,7 @@ class Writer(Text):
     def __init__(self, program: Program, watchdog: bool, lean: int, stamping: Mapping[str, bool]) -> None:
         super().__init__()
         self.program, self.role, self.lean = program, program.roles[-1], lean
+        self.has_products = bool(program.find("issue"))
         self.helpers: dict[str, str] = {}  # definitions that go before the kernel, by name
         self.parameters: dict[Parameter, tuple[str, str]] = {}  # their types and names
         self.names: dict[Value, str] = {}

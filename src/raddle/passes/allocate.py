@@ -1,5 +1,7 @@
 """Fixes the depth of each ring and the offset of each buffer.
 
+It assumes that every channel exists, and that transfers and releases are in their final order.
+
 Every ring starts as deep as its latency asks for, and stores leave through staging bytes by the copy engine. While that
 does not fit, the cheapest thing is given up; in the end the kernel is refused with an itemised bill.
 
@@ -16,6 +18,7 @@ from raddle.ir.edit import carried
 from raddle.ir.layouts import STAGED_COLUMNS, WARP_ROWS
 from raddle.ir.types import cdiv, round_up
 from raddle.machines import Machine
+from raddle.machines.hopper import RESERVED_BYTES
 from raddle.passes.channels import add_buffer
 from raddle.passes.lifetimes import Sharing, Tenant, possible_sharings
 from raddle.passes.schedule import Schedule
@@ -23,7 +26,6 @@ from raddle.passes.schedule import Schedule
 _DEEPEST = 6
 _SMALL = 1024  # bytes that are not worth giving anything up for
 _BARRIER_PAIR = 16  # bytes
-_RESERVED = 1024  # bytes that the driver takes for each block
 
 
 class OverBudget(CompileError):
@@ -43,7 +45,7 @@ def allocate(program: Program, schedule: Schedule, machine: Machine) -> None:
     barriers = add_buffer(program, "barriers", 0, 8)
     permitted: list[list[Sharing]] = [[]]
     sacrifices = _sacrifices(program, schedule, stagings, sums, permitted)
-    budget = (machine.scratchpad_bytes + _RESERVED) // program.residents - _RESERVED
+    budget = (machine.scratchpad_bytes + RESERVED_BYTES) // program.residents - RESERVED_BYTES
     while (allowed := _fit(program, barriers, permitted, budget)) is None:
         if (note := next(sacrifices, None)) is None:
             raise OverBudget(bill(program, schedule, machine, budget), program.position)
@@ -190,20 +192,25 @@ def _fit(program: Program, barriers: Buffer, permitted: list[list[Sharing]], bud
 
 
 def _lay_out(program: Program, barriers: Buffer, allowed: list[Sharing]) -> int:
-    """Each buffer takes the lowest offset at which it overlaps only those that it may."""
+    """Returns the bytes that it takes."""
     pairs = {frozenset(pair) for x in allowed for pair in itertools.product(x.first.buffers, x.second.buffers)}
     placed: list[Buffer] = []
     for buffer in sorted(program.buffers, key=lambda buffer: (-buffer.alignment, -buffer.bytes * bool(allowed))):
         if buffer is barriers:
             handovers = sum(len(x.first.readers) + len(x.second.readers) for x in allowed if x.overlaps)
             buffer.slot_bytes = _BARRIER_PAIR * (handovers + sum(channel.depth for channel in program.channels))
-        buffer.offset = 0
-        for other in sorted(placed, key=lambda other: other.offset):
-            if buffer.overlaps(other) and frozenset((buffer, other)) not in pairs:
-                buffer.offset = round_up(other.offset + other.bytes, buffer.alignment)
+        first_fit(buffer, 0, placed, pairs)
         placed.append(buffer)
     program.scratchpad_bytes = max(buffer.offset + buffer.bytes for buffer in placed)
     return program.scratchpad_bytes
+
+
+def first_fit(buffer: Buffer, start: int, placed: list[Buffer], pairs: set[frozenset[Buffer]]) -> None:
+    """Gives it the lowest offset from `start` at which it overlaps only those that it is paired with."""
+    buffer.offset = round_up(start, buffer.alignment)
+    for other in sorted(placed, key=lambda other: other.offset):
+        if buffer.overlaps(other) and frozenset((buffer, other)) not in pairs:
+            buffer.offset = round_up(other.offset + other.bytes, buffer.alignment)
 
 
 def bill(program: Program, schedule: Schedule, machine: Machine, budget: int, rule: str = "") -> str:

@@ -32,6 +32,11 @@ def in_loops(block: Block) -> dict[Op, None]:
     return {op: None for op, around in nesting(block) if any(outer.kind == "for" for outer in around)}
 
 
+def is_innermost(loop: Op) -> bool:
+    """Loops inside it that hold only scalars do not count."""
+    return not any(op.kind == "for" and any(inner.role for inner in op.walk()) for op in loop.body.walk())
+
+
 def controls(op: Op) -> list[Value]:
     """The values that decide how often a loop or branch runs."""
     return {"for": op.args[:2], "if": op.args, "while": op.results[:1]}.get(op.kind, [])

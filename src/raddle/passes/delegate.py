@@ -10,8 +10,9 @@ Loads that are worth a DMA go to a loader, or to the control role too if both un
 from raddle.errors import CompileError
 from raddle.ir.core import Op, Program, Role
 from raddle.machines import Machine
+from raddle.passes.accesses import order_accesses
 from raddle.passes.analysis import in_loops, viewed
-from raddle.passes.partition import WORTH_STREAMING, assignment, order_accesses
+from raddle.passes.partition import WORTH_STREAMING, assignment, clear_pins
 from raddle.passes.schedule import Schedule
 
 _FOR_REGISTERS = ("transpose", "prefetch", "turns", "hold", "staging", "register_limit", "registers")
@@ -22,10 +23,7 @@ def delegate(program: Program, schedule: Schedule, machine: Machine) -> None:
     control = Role("control", 1, fetches=True, solo=True, lockstep=True)
     loader = control if machine.shared_queue else Role("loader", 1, fetches=True, solo=True, lockstep=True)
     shares = {"math": list[Op]()} | assignment(program, [])
-    for op in program.body.walk():
-        op.role = None
-        for value in op.defined():
-            value.keeper = None
+    clear_pins(program)
     teams = [Role(name, 1, lockstep=True) for name in shares]
     for role, ops in zip(teams, shares.values()):
         for op in ops:

@@ -1,5 +1,7 @@
 """Rewrites that save vector work, given the layouts.
 
+It assumes that every tile has its layout, and that products are still single ops.
+
     for ..:                             for ..:
         t = t * f + sum(p)      =>          parts = parts * f + sum_in_each_lane(p)
     use t                               use sum_across_lanes(parts)

@@ -1,5 +1,7 @@
 """Makes one loop of a nest, or of a loop around a branch, so that one pipeline runs through all its steps.
 
+It assumes that ops have roles, and that there are no channels yet.
+
 It applies where the outer body holds only scalars beside the inner region. The steps are counted first, and each then
 seeks its indices. A role that needs no index never seeks.
 

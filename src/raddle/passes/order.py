@@ -1,4 +1,7 @@
-"""Orders the ops of a block so that products are issued early and awaited late."""
+"""Orders the ops of a block so that products are issued early and awaited late.
+
+issue a; await a; exp2 x; use a     =>      issue a; exp2 x; await a; use a
+"""
 
 import itertools
 from collections import defaultdict

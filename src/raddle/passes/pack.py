@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from raddle.ir.core import Block, Buffer, Channel, Program, Role, Value
 from raddle.ir.types import round_up
 from raddle.machines import Machine
-from raddle.passes.allocate import OverBudget, bill, settle_least_depths
+from raddle.passes.allocate import OverBudget, bill, first_fit, settle_least_depths
 from raddle.passes.schedule import Schedule
 from raddle.passes.statements import best_residents
 
@@ -93,10 +93,7 @@ def _lay_out(program: Program, pairs: Pairs, machine: Machine) -> bool:
     placed: list[Buffer] = []
     middle = machine.scratchpad_bytes // 2
     for buffer in sorted(program.buffers, key=lambda buffer: (buffer.half is None, -buffer.bytes)):
-        buffer.offset = round_up(middle, buffer.alignment) if buffer.half else 0
-        for other in sorted(placed, key=lambda other: other.offset):
-            if buffer.overlaps(other) and frozenset((buffer, other)) not in pairs:
-                buffer.offset = round_up(other.offset + other.bytes, buffer.alignment)
+        first_fit(buffer, middle if buffer.half else 0, placed, pairs)
         placed.append(buffer)
     program.scratchpad_bytes = round_up(max((x.offset + x.bytes for x in placed), default=0), _alignment(program))
     return all(buffer.offset + buffer.bytes <= middle for buffer in placed if buffer.half == 0)

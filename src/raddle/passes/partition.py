@@ -9,24 +9,22 @@ and what remains is the math role's.
     y = dot w, ..               y = dot@math w, ..
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 
 from raddle.errors import CompileError
-from raddle.ir.core import Array, Op, Program, Role, Value
-from raddle.ir.edit import carried, rebuild, users
+from raddle.ir.core import Op, Program, Role, Value
+from raddle.ir.edit import carried, users
 from raddle.ir.ops import KINDS, REDUCTIONS, VIEWS
 from raddle.ir.types import cdiv
 from raddle.machines import Machine
+from raddle.passes.accesses import order_accesses
 from raddle.passes.analysis import (
-    advance,
     ancestors,
     copy_engine_obstacle,
     dependents,
     in_loops,
     index_tiles,
-    nesting,
     operand_chains,
     viewed,
 )
@@ -143,10 +141,7 @@ def partition(program: Program, schedule: Schedule, machine: Machine) -> None:
     if schedule.roles.get("vectors", 1) > 1:
         raise CompileError("the vectors role is one warp, so its count in a schedule is 1", program.position)
     roles = {Role(name, 1 if name == "vectors" else WARP_GROUP * schedule.roles[name]): x for name, x in shares.items()}
-    for op in program.body.walk():
-        op.role = None
-        for value in op.defined():
-            value.keeper = None
+    clear_pins(program)
     roles = share_warps(program, roles)
     for role, ops in roles.items():
         for op in ops:
@@ -154,6 +149,14 @@ def partition(program: Program, schedule: Schedule, machine: Machine) -> None:
     program.roles = _assign_fetches(program, bool(schedule.stream), WARP_GROUP - 1 - sum(role.minor for role in roles))
     program.roles += [role for role, ops in roles.items() if any(op.role is role for op in ops)]
     order_accesses(program)
+
+
+def clear_pins(program: Program) -> None:
+    """Once `assignment` has read them, the roles that the source names give way to the real ones."""
+    for op in program.body.walk():
+        op.role = None
+        for value in op.defined():
+            value.keeper = None
 
 
 def _assign_fetches(program: Program, stream: bool, copying_warps: int) -> list[Role]:
@@ -178,62 +181,3 @@ def _assign_fetches(program: Program, stream: bool, copying_warps: int) -> list[
                 program.slow_paths.append(f"{op.position}: an operand is fetched by ordinary loads: {obstacle}")
     used = {op.role for op in program.find("load")}
     return [loader, copier] if copier in used else [loader] if loader in used else []
-
-
-def _revisited(program: Program) -> set[Array]:
-    """The written arrays in which one work item may touch an element twice."""
-    accesses = {op: around for op, around in nesting(program.body) if op.kind in ("load", "store")}
-
-    def moves_on(op: Op, loop: Op) -> bool:
-        window = op.attrs["window"]
-        return any(abs(advance(x, loop) or 0) >= (n or 1) for x, n in zip(window.starts(op), window.extents))
-
-    def constant_ranges(op: Op) -> list[range | None]:
-        window = op.attrs["window"]
-        starts = [None if x.literal is None else int(x.literal) for x in window.starts(op)]
-        return [None if x is None else range(x, x + (n or 1)) for x, n in zip(starts, window.extents)]
-
-    def may_meet(a: Op, b: Op) -> bool:
-        apart = any(x and y and (x.stop <= y.start or y.stop <= x.start) for x, y in zip(ranges[a], ranges[b]))
-        return a is not b and not apart
-
-    ranges = {op: constant_ranges(op) for op in accesses}
-    found = set()
-    for array in program.written:
-        groups = [[op for op in accesses if op.attrs["window"].array is array]]
-        for axis in range(len(array.sizes)):
-            groups = [part for group in groups for part in _overlapping({op: ranges[op][axis] for op in group})]
-        if any(
-            any(may_meet(op, x) for x in group) or not all(moves_on(op, x) for x in accesses[op] if x.kind == "for")
-            for group in groups
-            for op in group
-            if op.kind == "store" and "adds" not in op.attrs
-        ):
-            found.add(array)
-    return found
-
-
-def _overlapping(ranges: Mapping[Op, range | None]) -> list[list[Op]]:
-    """Groups of the ops whose ranges are apart from all other groups'. None may be anywhere."""
-    known = {op: x for op, x in ranges.items() if x}
-    if len(known) < len(ranges):
-        return [list(ranges)]
-    groups, end = list[list[Op]](), -math.inf
-    for op in sorted(known, key=lambda op: known[op].start):
-        if known[op].start >= end:
-            groups.append([])
-        groups[-1].append(op)
-        end = max(end, known[op].stop)
-    return groups
-
-
-def order_accesses(program: Program) -> None:
-    """Another thread may have touched the same element, so all those that use the array meet first."""
-    for array in sorted(_revisited(program), key=lambda array: array.index):
-        accesses = {op for op in program.find("load", "store") if op.attrs["window"].array is array}
-        roles = tuple(role for role in program.roles if any(op.role is role for op in accesses))
-        for op, build in rebuild(program.body):
-            if op in accesses:
-                build.op("barrier", roles=roles).role = None
-                op.attrs["ordered"] = True
-            build.ops.append(op)

@@ -1,5 +1,7 @@
 """Software-pipelines the innermost loops.
 
+It assumes that products are split into issues and waits, and that channels exist but have no depths yet.
+
 A cut splits a loop's body into an early stage and a late one, which then runs with the next step's early stage. Each
 product suggests a cut; each cut is list-scheduled and timed, and the fastest that fits the registers wins.
 
@@ -21,7 +23,7 @@ from raddle.ir.core import Block, Op, Program, Role, Value
 from raddle.ir.edit import clone, remove_dead, select_carried, users
 from raddle.ir.ops import has_effect
 from raddle.machines import Machine
-from raddle.passes.analysis import viewed
+from raddle.passes.analysis import is_innermost, viewed
 from raddle.passes.cost import register_need, step_cycles
 from raddle.passes.order import dependences, descendants, fetches, reorder, sink_waits
 from raddle.passes.schedule import Schedule
@@ -100,7 +102,7 @@ def pipeline(program: Program, schedule: Schedule, machine: Machine) -> None:
     spare = {role: shares[role] - register_need(program.body, role) for role in program.math_roles}
     for block in list(program.items.body.blocks()):
         chains: list[list[Cut]] = []
-        loops = [op for op in block.ops if op.kind == "for" and _is_innermost(op)]
+        loops = [op for op in block.ops if op.kind == "for" and _is_pipelined(op)]
         uses = Counter([*block.yields, *(x for x, ops in users(block).items() for _ in ops)] if loops[1:] else ())
         for loop in loops:
             if cut := _best_cut(loop, machine, spare):
@@ -114,10 +116,8 @@ def pipeline(program: Program, schedule: Schedule, machine: Machine) -> None:
     remove_dead(program.body)
 
 
-def _is_innermost(loop: Op) -> bool:
-    return any(op.kind == "issue" for op in loop.body.ops) and not any(
-        op.kind == "for" and any(inner.role for inner in op.walk()) for op in loop.body.walk()
-    )
+def _is_pipelined(loop: Op) -> bool:
+    return any(op.kind == "issue" for op in loop.body.ops) and is_innermost(loop)
 
 
 def _best_cut(loop: Op, machine: Machine, spare: dict[Role, int]) -> Cut | None:

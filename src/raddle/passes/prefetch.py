@@ -1,5 +1,7 @@
 """Slices a product whose left operand passes through registers, so that one slice is prepared under another's product.
 
+It assumes that tiles have their places, and that products are still single ops.
+
 The vector ops between the scratchpad and the product are redone for each slice, whatever else uses their results.
 `pipeline` then carries the overlap from one step to the next.
 

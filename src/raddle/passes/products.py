@@ -8,6 +8,9 @@ An accumulator that only the next product needs stays in flight, around a loop t
 
 Once the ops have their final order, `count_pending` turns each ticket into what the hardware takes: how many later
 products may still be in flight.
+
+    a, first = issue ..;  b, second = issue ..          a = issue ..;  b = issue ..
+    await first                                 =>      await pending=1
 """
 
 from raddle.ir.core import Block, Op, Program, Value

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raddle.errors import CompileError
+from raddle.machines.hopper import REGISTER_COUNTS, THREAD_REGISTERS
 
 VERSION = 1
 _NUMBERS = {
@@ -14,9 +15,9 @@ _NUMBERS = {
     "staging": range(3),
     "residents": range(1, 17),
     "queue": range(1, 17),
-    "register_limit": range(24, 256),
+    "register_limit": range(REGISTER_COUNTS.start, THREAD_REGISTERS + 1),
 }
-_TABLES = {"roles": range(1, 5), "depths": range(1, 17), "registers": range(24, 257, 8)}
+_TABLES = {"roles": range(1, 5), "depths": range(1, 17), "registers": REGISTER_COUNTS}
 
 
 @dataclass

@@ -16,6 +16,7 @@ from collections import defaultdict
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.edit import remove_dead
 from raddle.machines import Machine
+from raddle.passes.analysis import is_innermost
 from raddle.passes.pipeline import Cut, rotate
 from raddle.passes.schedule import Schedule
 from raddle.passes.statements import is_streamed
@@ -25,7 +26,7 @@ _LAST_STAGE = 4
 
 def skew(program: Program, schedule: Schedule, machine: Machine) -> None:
     for block in list(program.items.body.blocks()) if schedule.overlap and not schedule.pack else ():
-        for loop in [op for op in block.ops if op.kind == "for" and _is_innermost(op)]:
+        for loop in [op for op in block.ops if op.kind == "for" and _is_skewed(op)]:
             for op, stage in _stages(loop.body).items():
                 op.attrs["due"] = stage
             _skew(block, loop, machine)
@@ -34,9 +35,10 @@ def skew(program: Program, schedule: Schedule, machine: Machine) -> None:
     remove_dead(program.body)
 
 
-def _is_innermost(loop: Op) -> bool:
-    nested = any(op.kind == "for" and any(inner.role for inner in op.walk()) for op in loop.body.walk())
-    return not nested and any(op.kind == "transfer" and op.attrs["channel"].producer.solo for op in loop.body.ops)
+def _is_skewed(loop: Op) -> bool:
+    return is_innermost(loop) and any(
+        op.kind == "transfer" and op.attrs["channel"].producer.solo for op in loop.body.ops
+    )
 
 
 def _skew(block: Block, loop: Op, machine: Machine) -> None:

@@ -1,5 +1,7 @@
 """Adds the synchronisation that only steers timing: no result depends on it.
 
+It assumes that each role has its own program, with the ops in their final order.
+
 Warp groups take turns at issuing a step's products, so that one's vector work falls under another's products. And
 vector work that was scheduled under a product is held there, since ptxas would move the wait above it.
 

@@ -8,42 +8,36 @@ then trades registers with the rest, so that every role has about the same margi
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from raddle.errors import CompileError
 from raddle.ir.core import Op, Program, Role
 from raddle.ir.layouts import BESIDE_PRODUCT
 from raddle.ir.types import round_up
 from raddle.machines import Machine
+from raddle.machines.hopper import REGISTER_COUNTS, THREAD_REGISTERS
 from raddle.passes.schedule import Schedule
 
 WARP_GROUP = 4  # warps that issue a product, and change their register count, together
 MOST_WARPS = 32
-_FEWEST, _MOST, _STEP = 24, 248, 8  # registers that the compiler gives a thread by setmaxnreg
-_UNLIMITED = 255
+_FEWEST, _STEP = REGISTER_COUNTS.start, REGISTER_COUNTS.step
+_MOST = THREAD_REGISTERS // _STEP * _STEP  # that the compiler gives a thread by setmaxnreg
 _FETCHING = (40, 32, _FEWEST)  # what the group of the minor roles can do with, best first
 _COPYING = 56  # what ordinary loads, or many arrays, may need
 _FAVOUR = 32
 
 
-class WarpPlan(NamedTuple):
-    total: int
-    padding: list[list[int]]  # for each region, the sizes of its idle parts
-    starts: list[list[int]]  # for each region, the first warp of each role and then of each idle part
+def deal_warps(base: int, regions: Sequence[Sequence[int]]) -> tuple[int, list[list[int]]]:
+    """The total, and for each region the first warp of each role and then of each idle part.
 
-
-def plan_warps(base: int, regions: Sequence[Sequence[int]]) -> WarpPlan:
-    """Regions run one after another, so their roles, which have these numbers of warps, use the same ones."""
-    extra = round_up(max(map(sum, regions), default=0), WARP_GROUP)
-    plan = WarpPlan(base + extra, [], [])
+    Regions run one after another, so their roles, which have these numbers of warps, use the same ones.
+    """
+    extra, starts = round_up(max(map(sum, regions), default=0), WARP_GROUP), []
     for region in regions:
         short = extra - sum(region)
-        plan.padding.append([1 << bit for bit in reversed(range(short.bit_length())) if short >> bit & 1])
-        sizes = [*region, *plan.padding[-1]]
-        plan.starts.append(
-            [base + sum(n for j, n in enumerate(sizes) if (-n, j) < (-m, i)) for i, m in enumerate(sizes)]
-        )
-    return plan
+        padding = [1 << bit for bit in reversed(range(short.bit_length())) if short >> bit & 1]
+        sizes = [*region, *padding]
+        starts.append([base + sum(n for j, n in enumerate(sizes) if (-n, j) < (-m, i)) for i, m in enumerate(sizes)])
+    return base + extra, starts
 
 
 def share_warps(program: Program, roles: Mapping[Role, list[Op]]) -> dict[Role, list[Op]]:
@@ -51,8 +45,8 @@ def share_warps(program: Program, roles: Mapping[Role, list[Op]]) -> dict[Role, 
     loops = (set(op.walk()) for op in program.items.body.ops if op.kind == "for")
     sharers = [role for role in roles if role.name != "math" and not role.minor]
     regions = [[role for role in sharers if loop.issuperset(roles[role])] for loop in loops]
-    plan = plan_warps(0, [[role.warps for role in region] for region in regions])
-    starts = {role: start for region, starts in zip(regions, plan.starts) for role, start in zip(region, starts)}
+    _, dealt = deal_warps(0, [[role.warps for role in region] for region in regions])
+    starts = {role: start for region, starts in zip(regions, dealt) for role, start in zip(region, starts)}
     together = defaultdict(list)
     for role in roles:
         together[starts.get(role, role)].append(role)
@@ -67,13 +61,13 @@ def share_warps(program: Program, roles: Mapping[Role, list[Op]]) -> dict[Role, 
 def assign_warps(program: Program, schedule: Schedule, machine: Machine) -> None:
     main = max(program.math_roles, key=lambda role: (role.name == "math", role.warps))
     others = [role for role in program.roles if role is not main]
-    program.warps, _, (starts,) = plan_warps(main.warps, [[role.warps for role in others]])
+    program.warps, (starts,) = deal_warps(main.warps, [[role.warps for role in others]])
     for role, start in zip(others, starts):
         role.first_warp = start
     program.residents = schedule.residents = schedule.residents or 1
     threads = 32 * program.warps * program.residents
-    launched = min(machine.registers // threads, schedule.register_limit or _UNLIMITED, _UNLIMITED)
-    program.registers = launched if launched == _UNLIMITED else launched // _STEP * _STEP
+    launched = min(machine.registers // threads, schedule.register_limit or THREAD_REGISTERS, THREAD_REGISTERS)
+    program.registers = launched if launched == THREAD_REGISTERS else launched // _STEP * _STEP
 
 
 def least_registers(program: Program, role: Role) -> int:
@@ -87,8 +81,8 @@ def register_shares(
 ) -> dict[Role, int]:
     """For each thread of each role. They may come to more than the pool only if the least that each can have does."""
     math, minors = ([role for role in program.roles if role.minor == minor] for minor in (False, True))
-    if program.registers == _UNLIMITED and not pinned:
-        return dict.fromkeys(program.roles, _UNLIMITED)
+    if program.registers == THREAD_REGISTERS and not pinned:
+        return dict.fromkeys(program.roles, THREAD_REGISTERS)
     shares = {role: pinned.get(role.name, least_registers(program, role)) for role in math}
     asked = [pinned[role.name] for role in minors if role.name in pinned]
     spare = program.registers // _STEP * _STEP * program.warps - sum(role.warps * n for role, n in shares.items())

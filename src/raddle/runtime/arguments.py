@@ -67,11 +67,11 @@ class View:
 
     def overlaps(self, other: "View") -> bool:
         try:
-            return bool(np.shares_memory(self._outline(), other._outline(), max_work=100_000))  # type: ignore[arg-type]
+            return bool(np.shares_memory(self._footprint(), other._footprint(), max_work=100_000))  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             return True
 
-    def _outline(self) -> Data:
+    def _footprint(self) -> Data:
         """A numpy array at the same addresses, which must never be read."""
         size = self.dtype.itemsize
         strides = tuple(step * size for step in self.strides)

@@ -4,13 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from raddle.ir.core import Block, Op, Program
 from raddle.machines import Machine
 from raddle.passes.statements import command_cycles, sunk, worker_cycles
 from raddle.simulate.sequential import Steps, count_items
-from raddle.timing.model import Estimate, SharedUnits, TimedLane, always, limit_of, run_lanes, samples_of, scaled
+from raddle.timing.model import Estimate, SharedUnits, TimedLane, always, limit_of, run_samples, scaled
 from raddle.timing.timeline import Lane, Mark, Timeline
 
 UNITS = ("matrix unit", "workers", "DMA")
@@ -88,10 +86,7 @@ class _Role(TimedLane):
 
 def estimate(program: Program, machine: Machine, arguments: Sequence[Any], dynamic: bool) -> Estimate:
     total = count_items(program, arguments)
-    with np.errstate(all="ignore"):
-        samples = samples_of(program, arguments, total)
-        shared = SharedUnits(program, machine, [*samples[:1], *samples])
-        every = run_lanes(shared, arguments, _Role)
+    shared, every = run_samples(program, machine, arguments, total, _Role)
     units = (*UNITS, "matrix unit held")
     cycles, busy = scaled(every, total, True, dynamic, units) if total else (0.0, dict.fromkeys(units, 0.0))
     utilization = {unit: busy[unit] / max(cycles, 1) for unit in UNITS}

@@ -20,6 +20,7 @@ from raddle.ir.core import Block, Op, Program, Role, Value
 from raddle.ir.ops import KINDS
 from raddle.ir.types import cdiv
 from raddle.machines import Machine
+from raddle.machines.hopper import RESERVED_BYTES, RESIDENT_WARPS
 from raddle.passes.analysis import ancestors, controls, sent_scalars
 from raddle.simulate.sequential import Interpreter, Steps, count_items
 from raddle.timing.timeline import MARKED, Lane, Mark, Timeline, lanes
@@ -228,7 +229,7 @@ def _lanes(roles: Sequence[Role]) -> int:
     return sum(role.groups for role in roles)
 
 
-def run_lanes(shared: SharedUnits, arguments: Sequence[Any], kind: type[TimedLane] = TimedLane) -> list[TimedLane]:
+def _run_lanes(shared: SharedUnits, arguments: Sequence[Any], kind: type[TimedLane]) -> list[TimedLane]:
     """The lane that is furthest behind goes next, so that each unit sees its requests in the order of time."""
     program = shared.program
     setup = [op for op in program.body.ops if op.kind != "role"]
@@ -247,7 +248,7 @@ def run_lanes(shared: SharedUnits, arguments: Sequence[Any], kind: type[TimedLan
     return every
 
 
-def samples_of(program: Program, arguments: Sequence[Any], total: int) -> list[int]:
+def _samples_of(program: Program, arguments: Sequence[Any], total: int) -> list[int]:
     """Work items, longest first, that are spread evenly over the lengths that the first role's loops have."""
     if not program.uneven or total <= _SAMPLES:
         return list(range(total if program.uneven else min(total, 2)))
@@ -263,13 +264,20 @@ def samples_of(program: Program, arguments: Sequence[Any], total: int) -> list[i
     return list(items[np.argsort(-steps, kind="stable")][_SURVEYED // _SAMPLES // 2 :: _SURVEYED // _SAMPLES])
 
 
+def run_samples(
+    program: Program, machine: Machine, arguments: Sequence[Any], total: int, kind: type[TimedLane] = TimedLane
+) -> tuple[SharedUnits, list[TimedLane]]:
+    """The first item runs twice, once to fill the pipeline."""
+    with np.errstate(all="ignore"):
+        samples = _samples_of(program, arguments, total)
+        shared = SharedUnits(program, machine, [*samples[:1], *samples])
+        return shared, _run_lanes(shared, arguments, kind)
+
+
 def estimate(program: Program, machine: Machine, arguments: Sequence[Any], persistent: bool, dynamic: bool) -> Estimate:
     """Arrays need only have a shape."""
     total = count_items(program, arguments)
-    with np.errstate(all="ignore"):
-        samples = samples_of(program, arguments, total)
-        shared = SharedUnits(program, machine, [*samples[:1], *samples])
-        every = run_lanes(shared, arguments)
+    shared, every = run_samples(program, machine, arguments, total)
     cycles, busy = scaled(every, total, persistent, dynamic) if total else (0.0, dict.fromkeys(UNITS, 0.0))
     arrays = {op.attrs["window"].array for op in program.find("copy", "load", "store")}
     stored = sum(math.prod(arguments[array.index].shape) * array.dtype.itemsize for array in arrays)
@@ -309,8 +317,8 @@ def scaled(
         registers = program.registers if len(program.roles) > 1 else program.roles[0].need
         resident = min(
             machine.registers // (32 * program.warps * registers),
-            machine.scratchpad_bytes // (program.scratchpad_bytes + 1024),
-            64 // program.warps,
+            machine.scratchpad_bytes // (program.scratchpad_bytes + RESERVED_BYTES),
+            RESIDENT_WARPS // program.warps,
             cdiv(total, machine.multiprocessors),
         )
         mean, fill = (mean + fill) / max(1, resident), 0
