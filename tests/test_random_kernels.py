@@ -4,7 +4,7 @@ import pytest
 from generator import draw
 from support import Emulator, Gpu, Simulator, kernel_from
 
-from raddle.passes.allocate import OverBudget
+import raddle as rd
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 ON_GPU = pytest.mark.gpu, pytest.mark.long
@@ -25,7 +25,9 @@ def test_a_random_kernel_means_what_its_plain_loop_means(device, batch, count):
         print(source)
         try:
             device.check(kernel_from(source), *arguments, **options)
-        except OverBudget:  # a few have too many tiles between roles
+        except rd.CompileError as error:  # a few have too many tiles for the scratchpad or the registers
+            if "use smaller tiles" not in str(error).lower():
+                raise
             continue
         if (checked := checked + 1) == count:
             break

@@ -83,3 +83,27 @@ def test_only_what_was_given_up_is_listed():
 def test_a_bill_blames_a_pinned_depth():
     arguments = [rd.spec((512, 512), rd.bfloat16)] * 3
     refused(matmul, *arguments, schedule={"depths": {"a+b": 16}}, saying="leave the depths", at="@rd.kernel")
+
+
+def test_a_ring_is_deep_enough_for_the_second_side_of_a_branch(device):
+    """The pipeline holds a slot into the next step, whose `else` takes one more."""
+
+    @rd.kernel
+    def either(a, b, out, n):
+        def tile(x, row, column, rows):
+            return x[rd.span(row, rows), rd.span(column, 24)]
+
+        acc, y, row = rd.zeros((16, 24)), rd.zeros((16, 24)), rd.zeros((16, 1))
+        for k in range(n):
+            if k % 2 == 0:
+                y = rd.minimum(acc, y)
+            elif k > 1:
+                y = -y
+            else:
+                row = row + 1
+                y = rd.minimum((tile(b, k, 1, 16) * row.astype(a.dtype)) @ -tile(b, k, 2, 24).T, 1.0)
+            left = a[rd.span(k, 24), 8:24].T * 2
+            acc = y + (tile(b, 1, 8, 16) * 2) @ tile(a, k, 0, 24) + left @ -tile(b, k, 8, 24)
+        out[0, :, :], out[1, :, :] = acc, y
+
+    device.check(either, small(64, 64), small(72, 64).T, blank(2, 16, 24), 4)

@@ -211,10 +211,10 @@ def _holds(outer: CodeType, code: CodeType) -> bool:
 
 
 def _definition(code: CodeType) -> ast.FunctionDef | ast.Lambda | None:
-    file = code.co_filename
+    linecache.checkcache(file := code.co_filename)
     try:
-        tree = ast.parse(_sources.get(file) or "".join(inspect.findsource(code)[0]))
-    except (OSError, SyntaxError):
+        tree = ast.parse(_sources.get(file) or "".join(linecache.getlines(file)))
+    except SyntaxError:
         return None
     edited = os.path.isfile(file) and os.path.getmtime(file) > _STARTED
     if edited and not _holds(compile(tree, file, "exec", dont_inherit=True), code):
@@ -254,6 +254,7 @@ def rewritten(function: FunctionType) -> FunctionType | None:
     """The function with its control flow rewritten, or None if its source cannot be found."""
     called.get(set()).add(function)
     original = function.__code__
+    linecache.lazycache(original.co_filename, function.__globals__)  # for a module in a zip file
     if (code := _rewritten_code(original, original.co_filename)) is None:
         return None
     cells = dict(zip(original.co_freevars, function.__closure__ or ())) | {HOOKS: CellType(_HOOKS)}

@@ -111,9 +111,10 @@ def _find_least_depths(
         elif op.kind == "release":
             held.remove((*numbers[op.args[0]], op.role))
         elif op.kind == "if":
-            _find_least_depths(op.blocks[1], filled.copy(), numbers.copy(), held.copy())
+            _find_least_depths(op.blocks[1], otherwise := filled.copy(), numbers.copy(), held.copy())
             _find_least_depths(op.body, filled, numbers, held)
             hand_on(op.results, op.body.yields)
+            filled |= otherwise  # the larger counts
         elif op.kind in ("for", "parallel"):
             params = [same[1] for same, _ in carried(op)]
             hand_on(params, op.args[2:])
