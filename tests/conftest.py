@@ -1,9 +1,11 @@
+import gc
 import os
 
 import pytest
 from support import Emulator, Gpu, Simulator, has_hopper
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(100_000)  # compiling makes many small objects, and torch's are all in the way
 
 
 @pytest.hookimpl(tryfirst=True)

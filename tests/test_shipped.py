@@ -17,7 +17,7 @@ from raddle.runtime import launch
 from raddle.runtime.arguments import as_numpy
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
-EACH = pytest.mark.parametrize("name", CALLS)
+SLOW = "kda-gradients"  # to build; its kernels are in other calls too
 ROUNDING = 6e-3  # where a sum's last bit decides how a state is rounded to 16 bits, or a weight to 8
 
 
@@ -29,20 +29,20 @@ def agree(got, want, limit):
 def test_the_calls_launch_every_kernel(monkeypatch):
     launched, modules = set(), pkgutil.walk_packages(raddle.kernels.__path__, "raddle.kernels.")
     monkeypatch.setattr(Kernel, "__call__", lambda kernel, *_, **__: launched.add(kernel.__wrapped__))
-    for op, arguments, options in (make(150, 1) for make in CALLS.values()):
+    for op, arguments, options in (make(150, 1) for name, make in CALLS.items() if name != SLOW):
         op(*arguments, **options)
     defined = [x for module in modules for x in vars(importlib.import_module(module.name)).values()]
     assert launched == {x.__wrapped__ for x in defined if isinstance(x, Kernel)}
 
 
-@EACH
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.long] * (x == SLOW)) for x in CALLS])
 def test_emulated_it_gives_what_the_simulator_gives(name):
     op, arguments, options = CALLS[name](150, 1)
     agree((emulator := Emulator()).call(op, *arguments, **options), op(*copies(arguments), **options), ROUNDING)
     assert emulator.launched
 
 
-@EACH
+@pytest.mark.parametrize("name", CALLS)
 @pytest.mark.gpu
 def test_the_emulator_agrees_with_the_gpu(name):
     op, arguments, options = CALLS[name](150, 1)

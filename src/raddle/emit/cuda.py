@@ -120,6 +120,7 @@ def _for_head(w: Writer, loop: Op) -> str:
 
 
 def _loop(w: Writer, op: Op) -> None:
+    matrix.keep_operands(w, op)
     params = op.body.params[op.kind == "for" :]
     _declare(w, params)
     _assign(w, params, op.args[len(op.args) - len(params) :])
