@@ -185,6 +185,7 @@ def test_a_model_gives_the_logits_of_its_own_attention(transformers, where, name
     assert 0 < error(logits("raddle"), logits("eager")) < 0.005
 
 
+@pytest.mark.long
 def test_a_pretrained_model_gives_the_same_greedy_tokens(transformers):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:

@@ -73,6 +73,7 @@ def agrees(given, results=2, **options):
 
 @FORMS
 @pytest.mark.parametrize("dims", [(64, 64), (128, 128), (48, 80), (256, 256), (128, 192)], ids=str)
+@pytest.mark.long
 def test_head_sizes(where, kda, dims):
     agrees(inputs(150, kda, batch=1, dims=dims))
 

@@ -139,6 +139,7 @@ def test_a_hybrid_model_learns_as_with_torchs_own_code(where):
     assert ours[-1] < ours[0] - 0.5
 
 
+@pytest.mark.long
 def test_a_sequence_split_over_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
