@@ -34,9 +34,14 @@ Launch = Callable[[Sequence[int], Sequence[Any]], None]
 T = TypeVar("T")
 
 
-def with_newest(entries: Sequence[tuple[Reads, T]], reads: Reads, entry: T) -> list[tuple[Reads, T]]:
-    outdated = [old for old in entries if not old[0].unchanged()]
-    return [*(old for old in entries if old[0].unchanged()), (reads, entry), *outdated[:MAX_OUTDATED]]
+def remember(table: dict[Any, list[tuple[Reads, T]]], key: Any, reads: Reads, entry: T) -> None:
+    """A full table is emptied. Under one key, the entries that still stand come before the outdated ones."""
+    standing, outdated = list[tuple[Reads, T]](), list[tuple[Reads, T]]()
+    for old in table.get(key, ()):
+        (standing if old[0].unchanged() else outdated).append(old)
+    if len(table) >= MAX_REMEMBERED:
+        table.clear()
+    table[key] = [*standing, (reads, entry), *outdated[:MAX_OUTDATED]]
 
 
 def frozen(x: Any) -> Any:
@@ -105,10 +110,8 @@ class Kernel:
         gpu = device_of(self._names, call.described)
         if gpu is None:
             return self.compile(*arguments, **keywords).simulate(*arguments)
-        if len(self._launches) >= MAX_REMEMBERED:
-            self._launches.clear()
         reads, launch = self._checked_launch(call, gpu, keywords)
-        self._launches[known] = with_newest(self._launches.get(known, ()), reads, launch)
+        remember(self._launches, known, reads, launch)
         return launch(pointers, arguments)
 
     def compile(
@@ -137,8 +140,7 @@ class Kernel:
                 target,
                 watchdog,
             )
-            plans = self._plans.get(key, [])
-            fitting = [(reads, plan) for reads, plan in plans if plan._mismatch(examples) is None]
+            fitting = [(reads, plan) for reads, plan in self._plans.get(key, ()) if plan._mismatch(examples) is None]
             for reads, plan in fitting:
                 if reads.unchanged():
                     return reads, plan
@@ -147,9 +149,7 @@ class Kernel:
                 warnings.warn(f"{self._function.__name__} {reason}", PerformanceWarning, stacklevel=1)
             program, reads = trace_with_reads(self._outline, examples, constants)
             plan = _kind(target)(program, self._names, examples, wanted, target, watchdog)
-            if len(self._plans) >= MAX_REMEMBERED:
-                self._plans.clear()
-            self._plans[key] = with_newest(plans, reads, plan)
+            remember(self._plans, key, reads, plan)
             return reads, plan
 
         with self._lock:

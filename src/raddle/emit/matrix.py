@@ -52,8 +52,10 @@ def keep_operands(w: Writer, loop: Op) -> None:
     If a product in a loop is a value's only use, ptxas before 13.2 gives its registers away after the first step.
     """
     issues = {op: op.args[op.left] for op in loop.walk() if op.kind == "issue" and not op.args[op.left].in_scratchpad}
+    if not issues:
+        return
     fresh = [x for op in loop.walk() if KINDS[op.kind].unit in ("memory", "matrix") for x in op.results]
-    varying = dependents(Block(ops=[loop]), [loop.body.params[0], *fresh]) if issues else set()
+    varying = dependents(Block(ops=[loop]), [loop.body.params[0], *fresh])
     inside = {x for op in loop.walk() for x in op.defined()}
     for op, operand in issues.items():
         if operand not in varying and op not in w.steady:

@@ -15,7 +15,7 @@ import numpy as np
 
 from raddle import machines
 from raddle.c_plan import CPlan
-from raddle.compiled import MAX_REMEMBERED, Kernel, with_newest
+from raddle.compiled import Kernel, remember
 from raddle.language.reads import Reads
 from raddle.ops.recipe import Recipe
 from raddle.plan import Plan
@@ -115,7 +115,7 @@ class Operation:
     def _prepare(self, key: list[Any], rest: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Prepared:
         recipe, results, inputs, names = self._recipe(arguments, options)
         gpu, reads = device_of(names, recipe.views), Reads()
-        guard = self._guard(recipe, inputs, names)
+        guard = self._guard(recipe, names)
         run = _checked(recipe, _runner(recipe, len(inputs), results, gpu, reads))
         if recipe.updated and gpu is not None:
             run = functools.partial(_guarded, guard, run)
@@ -127,14 +127,12 @@ class Operation:
         if all(view.library == "torch" and view.pointer % 16 == 0 for view in recipe.views[: len(inputs)] if view):
             fits, address = _guards(inputs)
             guess.append(((lambda *given: fits(*given) and reads.unchanged()) if reads else fits, address, rest, run))
-        if len(self._prepared) >= MAX_REMEMBERED:
-            self._prepared.clear()
-        self._prepared[*key, rest] = with_newest(self._prepared.get((*key, rest), ()), reads, (run, guess))
+        remember(self._prepared, (*key, rest), reads, (run, guess))
         return run, guess
 
-    def _guard(self, recipe: Recipe, inputs: list[Any], names: list[str]) -> Guard:
+    def _guard(self, recipe: Recipe, names: list[str]) -> Guard:
         """Refuses an updated array that overlaps another input; and returns that check, for other addresses."""
-        call = Arguments(self._name, names, inputs)
+        call = Arguments(self._name, names, recipe.views[: len(names)])
         return call.guard([*map(recipe.views.index, recipe.updated)], call.views)
 
     def plan(self, *arguments: Any, machine: Any = "h100", schedule: Any = None, **options: Any) -> Plan:
@@ -147,7 +145,7 @@ class Operation:
         recipe, results, inputs, names = self._recipe(arguments, options, machine)
         if not recipe.machine.works_in_scratchpad or device_of(names, recipe.views) is not None:
             raise ValueError("run takes arrays on the CPU, and a machine that compiles to C; for Hopper, call the op")
-        self._guard(recipe, inputs, names)
+        self._guard(recipe, names)
         if schedule:
             recipe.main[2]["schedule"] = schedule
 
