@@ -1,5 +1,7 @@
 import gc
 import os
+from collections import defaultdict
+from itertools import count
 
 import pytest
 from support import Emulator, Gpu, Simulator, has_hopper
@@ -10,8 +12,11 @@ gc.set_threshold(100_000)  # compiling makes many small objects, and torch's are
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    cases = defaultdict(count)
     for item in items:  # a quick run emulates one call of each of the ops' kernels, in test_shipped.py
-        if item.path.parent.name == "ops" and "[emulator" in item.name:
+        emulated = item.path.parent.name == "ops" and "[emulator" in item.name
+        sampled = not item.get_closest_marker("gpu") and item.get_closest_marker("sampled")
+        if emulated or (sampled and next(cases[item.function]) % sampled.args[0]):
             item.add_marker(pytest.mark.long)
     if not has_hopper():
         for item in items:

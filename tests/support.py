@@ -189,10 +189,15 @@ def example(name):
 
 def sass(plan):
     """The binary's instructions and labels."""
+    return _disassembled(plan.binary)
+
+
+@functools.cache
+def _disassembled(binary):
     folders = importlib.import_module("nvidia").__path__
     found = [path for folder in folders for path in Path(folder).glob("*/bin/nvdisasm")]
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "kernel.cubin").write_bytes(plan.binary)
+        (Path(folder) / "kernel.cubin").write_bytes(binary)
         return subprocess.check_output([[*found, "nvdisasm"][0], "-c", f"{folder}/kernel.cubin"], text=True)
 
 

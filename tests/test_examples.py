@@ -30,7 +30,7 @@ def test_a_changed_attention_kernel_is_right(device, keys):
             "3_debugging",
             r"(?s)reference: None.*\(step=1\): least total = -4.*positive totals, first at element \(17,\)",
         ),
-        ("4_tuned_attention", "Right, and fastest with {'BM': "),
+        pytest.param("4_tuned_attention", "Right, and fastest with {'BM': ", marks=pytest.mark.long),
     ],
 )
 def test_the_tutorial(name, saying, capsys, monkeypatch, tmp_path):

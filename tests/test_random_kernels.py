@@ -18,6 +18,7 @@ ON_GPU = pytest.mark.gpu, pytest.mark.long
         *(pytest.param(Gpu(), batch, 10, id=f"gpu-{batch}", marks=ON_GPU[: 1 + (batch >= 40)]) for batch in range(200)),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_random_kernel_means_what_its_plain_loop_means(device, batch, count):
     chance, checked = random.Random(batch), 0
     for _ in range(2 * count):

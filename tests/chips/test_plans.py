@@ -90,6 +90,7 @@ def test_chunks_need_at_most_half_of_llama_cpps_bytes(heads, theirs):
 
 
 @pytest.mark.parametrize(("size", "threads", "budgets"), LLAMA["budgets"], ids=lambda x: x if type(x) is int else "")
+@pytest.mark.sampled(5)
 def test_chunks_fit_wherever_llama_cpps_do(size, threads, budgets):
     for budget in budgets[0], budgets[-1]:  # a larger one only lets more heads in
         plan = delta(size, workers=threads, scratchpad_bytes=budget)
@@ -137,6 +138,7 @@ ROOMY = [
 
 
 @pytest.mark.parametrize("batch", range(4))
+@pytest.mark.sampled(2)
 def test_a_random_kernel_means_what_its_plain_loop_means(batch):
     for seed in range(20 * batch, 20 * batch + 20):
         source, arguments, _ = draw(random.Random(seed))

@@ -38,12 +38,14 @@ def test_gemm_on_the_emulator(machine, dtype):
 
 
 @pytest.mark.parametrize(("queries", "keys", "causal"), [(64, 1024, False), (200, 330, True)])
+@pytest.mark.sampled(2)
 def test_attention_on_rv32(queries, keys, causal):
     q, k, v = (normal(1, n, 1, 64, dtype=rd.float32, seed=seed) for seed, n in enumerate([queries, keys, keys]))
     assert error(rd.ops.attention.run(q, k, v, causal, machine="virgo"), exact(q, k, v, causal)[0]) < 1e-5
 
 
 @pytest.mark.parametrize(("length", "kda", "size"), [(70, False, 128), (70, True, 32), (5, False, 128), (5, True, 20)])
+@pytest.mark.sampled(3)
 def test_the_delta_rule_on_hexagon(length, kda, size):
     given = inputs(length, rd.float32, batch=1, heads=(1, 1, 1 + (size < 128)), dims=(size, size), kda=kda, steepest=-1)
     assert rd.ops.gated_delta_rule.plan(*given, machine="hexagon").report()["kernel"] == (
@@ -54,6 +56,7 @@ def test_the_delta_rule_on_hexagon(length, kda, size):
 
 
 @pytest.mark.parametrize("kda", [False, True])
+@pytest.mark.sampled(2)
 def test_packed_sequences_with_steep_gates_and_normalising(kda):
     q, k, v, g, beta, _ = inputs(150, rd.float32, batch=1, dims=(32, 40), kda=kda, steepest=-30)
     state = inputs(1, batch=3, dims=(32, 40))[5]
@@ -215,6 +218,7 @@ def test_conversions_are_exact(dtype):
 
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
+@pytest.mark.sampled(3)
 def test_a_random_kernel_means_what_its_plain_loop_means(seed):
     source, arguments, _ = draw(random.Random(1000 + seed))
     machines = (
@@ -267,6 +271,7 @@ def test_gathers():
     Host().check(gathering, *GATHERED, machine=SMALL)
 
 
+@pytest.mark.long
 def test_attention_with_its_options_and_by_the_hand_schedule():
     q, k, v = (normal(1, 200, 2, 64, dtype=rd.float32, seed=seed) for seed in range(3))
     options = {"window": (70, 0), "alibi": np.float32([0.1, 0.2]), "mask_mod": lambda b, h, i, j: (i + j) % 3 > 0}

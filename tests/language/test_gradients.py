@@ -77,6 +77,7 @@ def split_product(a, b, c, shift, *, BM, BN, turned=False):
 
 @pytest.mark.parametrize(("BM", "BN"), [(128, 64), (64, 40), (48, 80), (64, 16), (64, 136), (40, 20)])
 @pytest.mark.parametrize("lie", ["rows", "turned", "columns", "unaligned"])
+@pytest.mark.sampled(5)
 def test_items_add_to_the_same_elements(device, BM, BN, lie):
     c = small(150, BN + (lie == "unaligned"), dtype=rd.float32)[:, :BN]
     c = {"turned": c.T, "columns": np.asfortranarray(c)}.get(lie, c)

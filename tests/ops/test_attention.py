@@ -40,6 +40,7 @@ def test_heads_before_length_and_a_broadcast_batch(device):
 
 @pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 @pytest.mark.parametrize("odd", range(3))
+@pytest.mark.sampled(3)
 def test_an_array_that_the_copy_engine_cannot_address(device, odd):
     inputs = list(normal(3, 1, 200, 2, 128))
     inputs[odd] = normal(1, 200, 2, 131)[..., 1:129]
@@ -80,6 +81,7 @@ def plan_for(dim, causal, length=4096):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.sampled(3)
 def test_machine_code(dim, causal):
     plan = plan_for(dim, causal)
     assert {"HGMMA", "UTMALDG", "USETMAXREG"} <= set(opcodes(sass(plan)))

@@ -113,6 +113,7 @@ VARIANTS = {
         *((dims, True, False) for dims in [(256, 256), (192, 128), (40, 96), (96, 8)]),
     ],
 )
+@pytest.mark.sampled(3)
 def test_head_sizes(where, dims, causal, deterministic):
     for lengths in (300, 300), (70, 401), (290, 129):
         agrees(dense(*lengths, heads=(2, 2), dims=dims), causal=causal, deterministic=deterministic)
@@ -120,6 +121,7 @@ def test_head_sizes(where, dims, causal, deterministic):
 
 @pytest.mark.parametrize(("dim", "deterministic"), [(128, False), (64, True)])
 @pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.sampled(3)
 def test_variants(where, name, dim, deterministic):
     agrees(dense(300, 300, dims=(dim, dim), dtype=torch.float16), deterministic=deterministic, **VARIANTS[name]())
 
@@ -134,6 +136,7 @@ def test_sinks_and_the_log_sum_exp(where):
 @pytest.mark.parametrize(
     "options", [{"causal": True}, {"mask_mod": striped, "window": (200, 9)}], ids=["causal", "masked"]
 )
+@pytest.mark.sampled(3)
 def test_packed_sequences(where, options, deterministic):
     arrays, offsets = packed([130, 1, 0, 260, 64], [130, 200, 7, 129, 0], dims=(128, 128))
     agrees(arrays, deterministic=deterministic, **offsets, **options)
@@ -183,6 +186,7 @@ def test_what_has_no_gradient_says_so():
 
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.sampled(3)
 def test_the_main_loop_neither_spills_nor_is_serialised(dim, causal):
     x, lse = rd.spec((4, 4096, 16, dim), rd.bfloat16), rd.spec((4, 16, 4096), rd.float32)
     plan = attention_backward.plan(x, x, x, causal, out=x, d_out=x, lse=lse)

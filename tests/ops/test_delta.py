@@ -48,6 +48,7 @@ def test_permuted_strides(device, length, kda):
 
 @pytest.mark.parametrize("dims", [(16, 16), (32, 96), (128, 128), (96, 40), (256, 64), (64, 256)], ids=str)
 @pytest.mark.parametrize("length", [3, 70])
+@pytest.mark.sampled(3)
 def test_head_sizes(device, dims, length):
     check(device, inputs(length, rd.float16, dims=dims))
 
@@ -115,6 +116,7 @@ def test_a_slow_decay_is_not_rounded_away(device):
 
 @pytest.mark.parametrize(("kda", "length"), [(False, 2047), (True, 2600)])
 @pytest.mark.parametrize("dims", [(32, 32), (64, 40)], ids=str)
+@pytest.mark.sampled(3)
 def test_a_long_sequence_is_cut_whatever_its_gates(device, kda, length, dims):
     """One head forgets nothing, one forgets all within a piece, and one is reset at a single token."""
     given = inputs(length, batch=1, heads=(1, 1, 3), dims=dims, kda=kda, steepest=-1)

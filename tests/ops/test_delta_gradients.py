@@ -94,6 +94,7 @@ def test_gates_from_none_to_steep(where, kda, fade):
 
 @FORMS
 @pytest.mark.parametrize("bound", [{}, {"lower_bound": -5.0}], ids=["softplus", "bounded"])
+@pytest.mark.sampled(3)
 def test_through_the_norms_and_activations(where, kda, bound):
     given = inputs(100, kda)
     given |= {
@@ -115,6 +116,7 @@ def test_a_beta_of_zero_has_its_gradient(where, kda):
 
 
 @FORMS
+@pytest.mark.sampled(2)
 def test_packed_sequences(where, kda):
     lengths = [70, 0, 1, 128, 65]
     offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
@@ -123,16 +125,19 @@ def test_packed_sequences(where, kda):
 
 
 @pytest.mark.parametrize("heads", ["grouped", "tiled"])
+@pytest.mark.sampled(2)
 def test_shared_heads_and_batches_and_turned_states(where, heads):
     given = inputs(70, False, heads=(1, 2, 4), dims=(64, 32))
     agrees(given | {"q": given["q"][:1], "state": given["state"].mT}, heads=heads, state_v_first=True)
 
 
 @pytest.mark.parametrize(("length", "dtype"), [(90, torch.float16), (90, torch.float32), (3, torch.bfloat16)], ids=str)
+@pytest.mark.sampled(3)
 def test_other_types_and_few_tokens(where, length, dtype):
     agrees(inputs(length, False, dtype=dtype))
 
 
+@pytest.mark.long
 def test_a_sequence_that_is_cut_into_segments(where):
     agrees(inputs(1100, False, batch=1, heads=(1, 1, 1), fade=0.01))
 

@@ -106,6 +106,7 @@ def test_opcheck(where, name):
 
 @pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 @pytest.mark.parametrize("name", library.DIFFERENTIABLE)
+@pytest.mark.sampled(3)
 def test_opcheck_with_gradients(where, name):
     q, gate = calls(where)["gated_delta_rule"][1]
     given = {"matmul": (q, q.mT), "attention": (q, -q, q * q), "gated_delta_rule": (q, -q, q * q, -gate.abs(), gate)}
@@ -142,6 +143,7 @@ def test_compiled_code_tells_a_wrapper_from_what_it_wraps(where):
     assert [compiled(a, f := twice(f)).item() for _ in range(2)] == [32, 64]
 
 
+@pytest.mark.long
 def test_the_first_use_may_be_under_torch_compile(where):
     program = f"""import torch, raddle as rd
 a = torch.ones(8, 16, dtype=torch.float16, device="{where}")

@@ -78,6 +78,7 @@ def given(length=40, dtype=torch.bfloat16):
     return torch.randn(2, length, 16).to(dtype), (torch.randn(16, 192) / 4).to(dtype), torch.randn(2, length, 2)
 
 
+@pytest.mark.long
 def test_under_torch_compile_with_sizes_that_change(where):
     torch.compiler.reset()
     compiled = torch.compile(
@@ -88,6 +89,7 @@ def test_under_torch_compile_with_sizes_that_change(where):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.sampled(2)
 def test_under_checkpointing(where, reentrant):
     inputs = [x.requires_grad_() for x in given()]
     checkpoint(block, *inputs, use_reentrant=reentrant).sum().backward()
@@ -129,6 +131,7 @@ def test_the_drop_ins(where):
     assert apart(got, want) == 0
 
 
+@pytest.mark.long
 def test_a_hybrid_model_learns_as_with_torchs_own_code(where):
     script = runpy.run_path(str(ROOT / "benchmarks" / "training.py"))
     sizes = {"steps": 6, "batch": 1, "length": 128, "heads": 1, "kinds": "DA", "device": where}

@@ -84,6 +84,7 @@ def features(queries, keys):
 @pytest.mark.parametrize(("queries", "keys"), [(270, 528), (3, 531)], ids=["prefill", "decoding"])
 @pytest.mark.parametrize("name", features(1, 1))
 @AT_FULL_SPEED
+@pytest.mark.sampled(3)
 def test_a_feature(device, name, queries, keys):
     check(device, *inputs(queries, keys), **features(queries, keys)[name])
 
@@ -92,6 +93,7 @@ def test_a_feature(device, name, queries, keys):
     "dims", [(8, 8), (40, 72), (96, 96), (160, 160), (192, 128), (192, 192), (64, 256), (248, 8)], ids=str
 )
 @AT_FULL_SPEED
+@pytest.mark.sampled(2)
 def test_head_sizes(device, dims):
     check(device, *inputs(200, 300, batch=1, dims=dims), causal=True)
     check(device, *inputs(1, 300, batch=1, dims=dims))
@@ -139,6 +141,7 @@ def cached(k, v, lengths, page=None):
 @pytest.mark.parametrize("queries", [1, 5, 150])
 @pytest.mark.parametrize("page", [None, 16, 96, 256])
 @AT_FULL_SPEED
+@pytest.mark.sampled(5)
 def test_a_cache(device, page, queries):
     q, k, v = inputs(queries, 768, batch=4, heads=(6, 2))
     arrays, cache = cached(k, v, [768, 0, 3, 531], page)
@@ -204,6 +207,7 @@ def test_appending_past_the_end_changes_no_other_page(check):
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.sampled(3)
 def test_fp8(device, dim):
     scales = {"q_scale": abs(floats(2, 2)), "k_scale": 0.7, "v_scale": np.float32(3)[None]}
     for queries, keys, causal in (300, 300, True), (130, 1001, False), (2, 700, True):
@@ -229,6 +233,7 @@ def test_fp8_runs_on_the_matrix_unit_as_it_is():
 
 @pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled(2)
 def test_features_together(device, seed):
     chance = random.Random(seed)
     queries, keys = chance.choice([1, 7, 65, 200]), chance.choice([96, 384])

@@ -21,6 +21,7 @@ def product(left, right, depth=64):
 
 @pytest.mark.parametrize("left", LEFTS)
 @pytest.mark.parametrize(("dtype", "rows", "depth"), [(rd.float8_e4m3, 128, 128), (rd.float8_e5m2, 40, 96)], ids=str)
+@pytest.mark.sampled(3)
 def test_the_left_operand_may_come_from_anywhere(device, left, dtype, rows, depth):
     given = small(128, 400, dtype=dtype), small(128, 400, dtype=dtype, seed=1).T, blank(rows, 72)
     plan = device.check(product(left, "b[k, :N]", depth), *given)

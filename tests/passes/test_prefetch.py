@@ -39,6 +39,7 @@ def arguments(depth, steps):
 
 
 @pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.sampled(3)
 def test_each_shape(device, name):
     body, depth, products = SHAPES[name]
     kernel = kernel_from(LOOP.format(body))

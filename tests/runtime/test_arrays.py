@@ -122,6 +122,7 @@ def test_attention_neither_hides_nor_spreads_what_is_not_finite(device, queries)
 
 
 @pytest.mark.parametrize("kda", [False, True])
+@pytest.mark.sampled(3)
 def test_the_delta_rule_neither_hides_nor_spreads_what_is_not_finite(device, kda):
     for index, value in itertools.product(range(5), [np.nan, np.inf]):
         given = spoilt(inputs(70, heads=(2, 2, 2), dims=(32, 32), kda=kda), index, value)

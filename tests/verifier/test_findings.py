@@ -72,6 +72,7 @@ def test_every_example_is_covered():
 
 
 @pytest.mark.parametrize("name", PLANS)
+@pytest.mark.sampled(3)
 def test_removing_any_one_wait_signal_or_fence_is_caught(name):
     program = PLANS[name]()
     assert program.find(*SYNCHRONISATION)
