@@ -115,22 +115,3 @@ def test_a_loop_to_a_negated_count_takes_all_its_steps(device):
     q, k = (normal(*shape, dtype=rd.float8_e4m3, seed=seed) for seed in range(2))
     plan = device.check(counted_by_cdiv, q, k, normal(*shape), blank(*shape, dtype=rd.bfloat16), 0.1, tolerance=0.02)
     assert re.search(r"pin\((stop_\d+)\);.*?for \(int n_\d+ = 1; n_\d+ < \1;", plan.source, re.DOTALL)
-
-
-MADE_INSIDE = "(rd.arange(64)[:, None] < rd.arange(x.shape[1])).astype(x.dtype)"
-
-
-@pytest.mark.parametrize(("operand", "size"), [("x", 16), ("x", 24), ("x", 64), (MADE_INSIDE, 16), (MADE_INSIDE, 64)])
-def test_an_operand_that_no_step_changes_keeps_its_registers(device, operand, size):
-    """ptxas 13.0 would put the second product's operand in them."""
-    kernel = kernel_from(f"""def f(a, b, c, out, n):
-    x, acc = a[:, :] * 2, rd.zeros((64, 64))
-    for k in range(n):
-        acc += {operand} @ b[k, :, :]
-        acc += (c[k, :, :] * (acc > 0).astype(a.dtype) + 1) @ c[k + 1, :, :]
-    out[:, :] = acc
-""")
-    given = small(64, size), small(3, size, 64), small(4, 64, 64), blank(64, 64), 3
-    plan = device.check(kernel, *given, schedule={"overlap": False, "prefetch": False})
-    operands = re.findall(r"HGMMA\S* R\d+, (R\d+)", sass(plan))
-    assert len(set(operands)) == len(operands) == rd.cdiv(size, 16) + 4

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from raddle.emit import bulk, matrix, memory, probes, sync, vector
 from raddle.emit.parameters import Parameter, Source, check_size
+from raddle.emit.steady import keep_operands
 from raddle.emit.text import c_name, for_head
 from raddle.emit.writer import Writer
 from raddle.ir.core import Block, Op, Program, Role, Value
@@ -120,7 +121,7 @@ def _for_head(w: Writer, loop: Op) -> str:
 
 
 def _loop(w: Writer, op: Op) -> None:
-    matrix.keep_operands(w, op)
+    keep_operands(w, op)
     params = op.body.params[op.kind == "for" :]
     _declare(w, params)
     _assign(w, params, op.args[len(op.args) - len(params) :])

@@ -10,9 +10,7 @@ from raddle.emit.writer import Writer
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.edit import flights
 from raddle.ir.layouts import BESIDE_PRODUCT, WARP_ROWS
-from raddle.ir.ops import KINDS
 from raddle.ir.types import HALVES, DType, round_up
-from raddle.passes.analysis import dependents
 
 _TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
@@ -44,24 +42,6 @@ def homes(w: Writer, loop: Op) -> dict[Value, Value]:
             if alone and flight not in found.values() and flight.op in loop.body.ops and flight.source.args[2:]:
                 found[param] = flight
     return found
-
-
-def keep_operands(w: Writer, loop: Op) -> None:
-    """Gives a second use to each operand in registers that no step changes: here, or at its product if made inside.
-
-    If a product in a loop is a value's only use, ptxas before 13.2 gives its registers away after the first step.
-    """
-    issues = {op: op.args[op.left] for op in loop.walk() if op.kind == "issue" and not op.args[op.left].in_scratchpad}
-    if not issues:
-        return
-    fresh = [x for op in loop.walk() if KINDS[op.kind].unit in ("memory", "matrix") for x in op.results]
-    varying = dependents(Block(ops=[loop]), [loop.body.params[0], *fresh])
-    inside = {x for op in loop.walk() for x in op.defined()}
-    for op, operand in issues.items():
-        if operand not in varying and op not in w.steady:
-            w.steady[op] = operand in inside
-            if operand not in inside:
-                w.line(f"hold_packed({w.name(operand)});")
 
 
 def move(w: Writer, flight: Value, tile: Value, inwards: bool) -> str:

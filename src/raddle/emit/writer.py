@@ -25,7 +25,7 @@ class Writer(Text):
         self.parameters: dict[Parameter, tuple[str, str]] = {}  # their types and names
         self.names: dict[Value, str] = {}
         self.flights: set[Value] = set()  # accumulators in named registers
-        self.steady: dict[Op, bool] = {}  # products whose operand no step changes, and whether the loop makes it
+        self.steady: dict[Op, bool] = {}  # products whose operand may not vary, and whether it is held at the product
         self.copied: Counter[Value] = Counter()  # bytes on their way to each slot
         self.named: dict[object, range] = {}  # the numbers of named barriers, by purpose
         # Channels, each with whether its empty side is meant, that have had no signal since the role's warps last met.

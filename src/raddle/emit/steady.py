@@ -1,0 +1,69 @@
+"""Works round a fault of ptxas before 13.2, with a product's operand in registers that no step of a loop changes.
+
+If the product is the only use of those registers, ptxas gives them away after the first step. NVRTC finds more such
+operands than Raddle can. So an operand gets a second use unless all of it surely varies.
+"""
+
+from raddle.emit.writer import Writer
+from raddle.ir.core import Block, Op, Value
+from raddle.ir.edit import carried
+from raddle.ir.ops import REDUCTIONS, VIEWS
+from raddle.ir.types import FLOATS
+from raddle.passes.analysis import dependents
+
+# What is known of every element of a tile. ptxas makes a literal anew in each step, so that is safe too.
+_UNSURE, _VARIES_OR_LITERAL, _VARIES = range(3)
+_FRESH = ("read", "get", "draw", "issue")
+
+
+def keep_operands(w: Writer, loop: Op) -> None:
+    """The second use is here, before the loop, or at the product if the loop makes the operand."""
+    issues = {op: op.args[op.left] for op in loop.walk() if op.kind == "issue" and not op.args[op.left].in_scratchpad}
+    if not issues:
+        return
+    known, inside = _variation(loop), {x for op in loop.walk() for x in op.defined()}
+    for op, operand in issues.items():
+        if not known.get(operand) and w.steady.get(op, True):  # an inner loop may be a better place
+            w.steady[op] = operand in inside
+            if operand not in inside:
+                w.line(f"hold_packed({w.name(operand)});")
+
+
+def _is_literal(value: Value) -> bool:
+    return _is_literal(value.source.args[0]) if value.kind in VIEWS else value.literal is not None
+
+
+def _variation(loop: Op) -> dict[Value, int]:
+    """Only what a step reads from the scratchpad or gets from a product is sure to be new. The loop's index is not."""
+    known: dict[Value, int] = {}
+    fresh = [x for op in loop.walk() if op.kind in _FRESH for x in op.results]
+    moving = dependents(Block(ops=[loop]), [loop.body.params[0], *fresh])
+
+    def either(choices: list[Value]) -> int:
+        levels = [known.get(x, _UNSURE) for x in choices if not _is_literal(x)]
+        return min(*levels, _VARIES if len(levels) == len(choices) else _VARIES_OR_LITERAL) if levels else _UNSURE
+
+    def result(op: Op) -> int:
+        if op.kind in _FRESH:
+            return _VARIES
+        if op.kind == "where":  # any other condition may be decided, element by element
+            return _VARIES if known.get(op.args[0]) == _VARIES else either(op.args[1:])
+        if op.kind in ("load", "gather"):  # what lies outside the array is 0
+            return _UNSURE if moving.isdisjoint(op.args) else _VARIES_OR_LITERAL
+        levels = [known.get(x, _UNSURE) for x in op.args if not _is_literal(x)] or [_UNSURE]
+        if op.kind in REDUCTIONS and any(levels):  # literals too are shuffled in each step
+            return _VARIES
+        if op.kind == "pad":
+            return min(*levels, _VARIES_OR_LITERAL)
+        # No float hides another operand, since that may be NaN. An integer can: 0 in a product.
+        return _VARIES if _VARIES in levels and op.args[0].dtype in FLOATS else min(levels)
+
+    before = None
+    while known != before:
+        before = dict(known)
+        for op in loop.walk():
+            if op.results and not op.blocks:
+                known.update(dict.fromkeys(op.results, result(op)))
+            for same, sources in carried(op):
+                known.update(dict.fromkeys(same, either(sources[-1:] if op is loop else sources)))
+    return known
