@@ -116,10 +116,12 @@ class Launcher:
             return
         outcome = driver.cuStreamSynchronize(stream)
         stuck = [role.waiting(op) for (role, op), flag in zip(self.source.watched, self.stuck or ()) if flag]
-        if stuck and outcome[0]:  # a wait may also end between its flag and the trap
+        if stuck and outcome[0]:
             head = f"{self.program.name} hung, and the watchdog ended it; this process can no longer use the GPU"
             raise DeviceError("\n  ".join([head, *dict.fromkeys(stuck)]))
         checked(outcome)
+        if stuck and self.stuck:  # the waits ended between their flags and the trap, so a later fault is not theirs
+            ctypes.memset(self.stuck, 0, len(self.stuck))
 
 
 def _host_flags(device: Device, source: Source) -> int:
