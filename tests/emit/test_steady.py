@@ -21,6 +21,7 @@ OPERANDS = {
     "partly-added": f"rd.where({COLUMNS} < 16, 0.0, {FRESH}) + x",
     "read-again": "d[min(k, 0), :, :] * 3",
 }
+SIZES = [16, 24, 32, 64]
 IN_ORDER = {"roles": {"math": 1}, "overlap": False, "prefetch": False}
 
 
@@ -62,7 +63,7 @@ def clobbered(plan):
 
 
 @pytest.mark.parametrize("schedule", [IN_ORDER, None], ids=["in-order", "default"])
-@pytest.mark.parametrize("size", [24, 32, 64])
+@pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("operand", OPERANDS)
 @pytest.mark.sampled(5)
 def test_an_operand_keeps_its_registers(operand, size, schedule):
@@ -70,7 +71,7 @@ def test_an_operand_keeps_its_registers(operand, size, schedule):
     assert not clobbered(kernel.compile(*given, schedule=schedule))
 
 
-@pytest.mark.parametrize("size", [32, 64])
+@pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("operand", OPERANDS)
 @pytest.mark.sampled(7)
 def test_it_means_what_its_plain_loop_means(device, operand, size):

@@ -7,9 +7,9 @@ operands than Raddle can. So an operand gets a second use unless all of it surel
 from raddle.emit.writer import Writer
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.edit import carried
-from raddle.ir.ops import REDUCTIONS, VIEWS
+from raddle.ir.ops import REDUCTIONS
 from raddle.ir.types import FLOATS
-from raddle.passes.analysis import dependents
+from raddle.passes.analysis import dependents, literal_of
 
 # What is known of every element of a tile. ptxas makes a literal anew in each step, so that is safe too.
 _UNSURE, _VARIES_OR_LITERAL, _VARIES = range(3)
@@ -29,18 +29,14 @@ def keep_operands(w: Writer, loop: Op) -> None:
                 w.line(f"hold_packed({w.name(operand)});")
 
 
-def _is_literal(value: Value) -> bool:
-    return _is_literal(value.source.args[0]) if value.kind in VIEWS else value.literal is not None
-
-
 def _variation(loop: Op) -> dict[Value, int]:
-    """Only what a step reads from the scratchpad or gets from a product is sure to be new. The loop's index is not."""
+    """Products, reads of the scratchpad and loads from moving addresses are sure to be new. The index is not."""
     known: dict[Value, int] = {}
     fresh = [x for op in loop.walk() if op.kind in _FRESH for x in op.results]
     moving = dependents(Block(ops=[loop]), [loop.body.params[0], *fresh])
 
     def either(choices: list[Value]) -> int:
-        levels = [known.get(x, _UNSURE) for x in choices if not _is_literal(x)]
+        levels = [known.get(x, _UNSURE) for x in choices if literal_of(x) is None]
         return min(*levels, _VARIES if len(levels) == len(choices) else _VARIES_OR_LITERAL) if levels else _UNSURE
 
     def result(op: Op) -> int:
@@ -50,7 +46,7 @@ def _variation(loop: Op) -> dict[Value, int]:
             return _VARIES if known.get(op.args[0]) == _VARIES else either(op.args[1:])
         if op.kind in ("load", "gather"):  # what lies outside the array is 0
             return _UNSURE if moving.isdisjoint(op.args) else _VARIES_OR_LITERAL
-        levels = [known.get(x, _UNSURE) for x in op.args if not _is_literal(x)] or [_UNSURE]
+        levels = [known.get(x, _UNSURE) for x in op.args if literal_of(x) is None] or [_UNSURE]
         if op.kind in REDUCTIONS and any(levels):  # literals too are shuffled in each step
             return _VARIES
         if op.kind == "pad":

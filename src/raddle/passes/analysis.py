@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from raddle.ir.chains import memoised
 from raddle.ir.core import Block, Op, Program, Value
@@ -115,10 +116,15 @@ def index_tiles(block: Block) -> set[Value]:
     return set(depths)
 
 
-def is_zero(value: Value) -> bool:
+def literal_of(value: Value) -> Any:
+    """The number in every element, if this is a literal or a view of one; or None."""
     while value.kind in VIEWS:
         value = value.source.args[0]
-    return value.literal is not None and bool(value.literal == 0)
+    return value.literal
+
+
+def is_zero(value: Value) -> bool:
+    return bool(literal_of(value) == 0)
 
 
 def is_read(tile: Value) -> bool:
