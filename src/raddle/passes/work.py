@@ -27,6 +27,7 @@ from raddle.passes.schedule import Schedule
 
 _L2_SHARE = 0.64  # of L2 that a band's tiles may fill
 _SHARERS = 4  # blocks that start on each of a band's rows, so that they do not all wait for memory at once
+_ADDERS = 16  # the same, if they add to the row's sums
 
 
 def order_work(program: Program, schedule: Schedule, machine: Machine) -> None:
@@ -48,19 +49,26 @@ def order_work(program: Program, schedule: Schedule, machine: Machine) -> None:
 
     def follows(op: Op, axis: int) -> bool:
         """A loop's index covers much the same range whatever its bounds are, so it does not count."""
-        return any(x in varying[axis] and _reaches(x, items.body.params[axis]) for x in op.args)
+        place = op.args[op.kind == "store" :]
+        return any(x in varying[axis] and _reaches(x, items.body.params[axis]) for x in place)
 
     majors = [axis for axis in range(len(varying)) if axis != minor]
     along_minor = [op for op in looped if not follows(op, minor)]
     along_major = [op for op in looped if majors and not follows(op, majors[-1])]
-    if schedule.band is None and along_minor and along_major:
+    adding = any("adds" in op.attrs and not follows(op, minor) for op in in_loops(items.body))
+    if schedule.band is None and adding:
+        schedule.band = 0
+    elif schedule.band is None and along_minor and along_major:
         ratio = sum(op.result.size for op in along_major) / sum(op.result.size for op in along_minor)
         schedule.band = max(1, round(math.sqrt(machine.multiprocessors * ratio)))  # the blocks cover a square
     elif schedule.band is None:
         schedule.band = 0 if uneven else 1
     build = Builder([], items.position)
     band = literal(max(1, schedule.band // (1 if program.cluster_axis == minor else program.cluster)))
-    if schedule.band == 0:  # as many as fit in L2
+    if schedule.band == 0 and adding:  # sums that leave L2 cost a read and a write, so the band's items start together
+        together = build("floordiv", machine.multiprocessors, build("maximum", items.args[minor], 1))
+        band = build("maximum", build("minimum", together, machine.multiprocessors // _ADDERS), 1)
+    elif schedule.band == 0:  # as many as fit in L2
         size = literal(1, float32)
         for array in dict.fromkeys(op.attrs["window"].array for op in along_minor):
             factors = [build.convert(x, float32) for x in (*array.sizes, literal(array.dtype.itemsize))]

@@ -14,10 +14,6 @@ from raddle.kernels.attention.item import Batch, Item, item_at, items
 from raddle.kernels.attention.scores import Mods, Terms, is_bounded, scoring, visible
 from raddle.kernels.attention.survey import Survey, stretches
 
-# Items that all see the same queries would add to the same sums at the same time, which is slow. So they start at this
-# many different tiles: few enough to share their loads in L2. Causal items are faster if they start together.
-_STAGGER = 8
-
 
 def _place(item: Item, padding: int) -> tuple[Any, Any, Any]:
     """Of an item's first row in the workspaces, where each sequence starts at a multiple of `padding`."""
@@ -84,10 +80,9 @@ def by_keys(
         held = item_at(b, key_head, n, k, q, q, batch.mirrored(), False, None, BN, BM)
         K, V = held.queries(k), held.queries(v)
         dK, dV = rd.zeros(K.shape), rd.zeros(V.shape)
-        lead = n % _STAGGER if sums is not None and batch.left is None and batch.right is None else None
         for h in range(key_head * group, (key_head + 1) * group) if group > 1 else [key_head]:
             mirror = replace(held, index=(b, h, held.index[2]), key_head=h)
-            for masked, steps, tile in stretches(mirror, survey, terms, mods, held.first + BN > held.Lq, lead):
+            for masked, steps, tile in stretches(mirror, survey, terms, mods, held.first + BN > held.Lq):
                 for step in steps:
                     i = tile(step)
                     item, Q, dO = mirror.mirrored(i, key_head), mirror.keys(q, i, True), mirror.keys(d_out, i, True)

@@ -16,13 +16,8 @@ class Survey(NamedTuple):
     ends: Any = None  # of these two lists
 
 
-def stretches(
-    item: Item, survey: Survey, terms: Terms, mods: Mods, ragged: Any = False, lead: Any = None
-) -> list[tuple[bool, Any, Any]]:
-    """Loops, each with whether it needs the mask, its steps, and the tile for a step. If `ragged`, all tiles do.
-
-    The wholly visible tiles that no survey lists start `lead` steps in, and wrap around.
-    """
+def stretches(item: Item, survey: Survey, terms: Terms, mods: Mods, ragged: Any = False) -> list[tuple[bool, Any, Any]]:
+    """Loops, each with whether it needs the mask, its steps, and the tile for a step. If `ragged`, all tiles do."""
     if survey.order is not None:
         at = [min(index, size - 1) for index, size in zip(item.index, survey.order.shape)]
         middle, end = survey.ends[*at, 0], survey.ends[*at, 1]
@@ -36,14 +31,8 @@ def stretches(
     def edge(step: Any) -> Any:
         return step if item.batch.left is None else rd.where(step < clear, step - clear + inner, step)
 
-    def whole(step: Any) -> Any:
-        if lead is None:
-            return step
-        ahead = step - min(lead, clear - inner)
-        return rd.where(ahead < inner, ahead + (clear - inner), ahead)
-
     edges = range(end - 1, clear - 1 - (inner - begin), -1)
-    return [(True, edges, edge), (False, range(clear - 1, inner - 1, -1), whole)]
+    return [(True, edges, edge), (False, range(clear - 1, inner - 1, -1), lambda step: step)]
 
 
 @rd.kernel
