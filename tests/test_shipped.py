@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from shipped import CALLS, listed
-from support import Emulator, Gpu, copies, error
+from support import Emulator, Gpu, copies, error, sass
 
 import raddle.kernels
 from raddle.compiled import Kernel
@@ -40,6 +40,15 @@ def test_emulated_it_gives_what_the_simulator_gives(name):
     op, arguments, options = CALLS[name](150, 1)
     agree((emulator := Emulator()).call(op, *arguments, **options), op(*copies(arguments), **options), ROUNDING)
     assert emulator.launched
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.long
+def test_ptxas_knows_that_the_lanes_run_together(name, monkeypatch):
+    plans, (op, arguments, options) = [], CALLS[name](150, 1)
+    monkeypatch.setattr(Kernel, "__call__", lambda kernel, *given, **more: plans.append(kernel.compile(*given, **more)))
+    op(*arguments, **options)
+    assert plans and not any("WARPSYNC" in sass(plan) for plan in plans)
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -156,6 +156,14 @@ def _branch(w: Writer, op: Op) -> None:
                 _assign(w, op.results, side.yields)
 
 
+def _store(w: Writer, op: Op) -> None:
+    """Only some lanes may store. Unless the warp meets straight after, ptxas can take a loop around it for one in which
+    the lanes part, and then keeps its descriptors out of uniform registers."""
+    (bulk.store if "staging" in op.attrs else memory.store)(w, op)
+    if not w.role.solo:
+        w.line("__syncwarp();")
+
+
 def _position_in_grid(w: Writer, op: Op) -> None:
     text = {"cluster_id": "blockIdx.x /", "clusters": "gridDim.x /", "rank": "blockIdx.x %"}[op.kind]
     w.define(op.result, lambda r, c: f"{text} {w.program.cluster}")
@@ -183,7 +191,7 @@ _EMITTERS: dict[str, Callable[[Writer, Op], None]] = {
     **dict.fromkeys(REDUCTIONS, vector.reduce),
     "load": memory.load,
     "gather": memory.gather,
-    "store": lambda w, op: (bulk.store if "staging" in op.attrs else memory.store)(w, op),
+    "store": _store,
     "copy": lambda w, op: (bulk.load if w.role.solo else memory.copy)(w, op),
     "record": probes.record,
     "read": memory.read,
