@@ -184,11 +184,20 @@ def test_what_has_no_gradient_says_so():
         rd.ops.attention(q.requires_grad_(), k, v, lengths=torch.full((2,), 9, dtype=torch.int32)).sum().backward()
 
 
-@pytest.mark.parametrize("dim", [64, 128])
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.sampled(3)
-def test_the_main_loop_neither_spills_nor_is_serialised(dim, causal):
-    x, lse = rd.spec((4, 4096, 16, dim), rd.bfloat16), rd.spec((4, 16, 4096), rd.float32)
-    plan = attention_backward.plan(x, x, x, causal, out=x, d_out=x, lse=lse)
+@pytest.mark.parametrize(("dim", "key_heads"), [(128, 4), (128, 16), (64, 16)])
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.sampled(5)
+def test_the_main_loop_neither_spills_nor_is_serialised(dim, key_heads, causal):
+    x, keys = (rd.spec((4, 4096, heads, dim), rd.bfloat16) for heads in (16, key_heads))
+    plan = attention_backward.plan(x, keys, keys, causal, out=x, d_out=x, lse=rd.spec((4, 16, 4096), rd.float32))
+    assert "WARPSYNC" not in sass(plan)  # ptxas needs it only where it thinks that the lanes have parted
     assert "0 bytes stack frame" in plan.log and "C75" not in plan.log
     assert any(loop["HGMMA"] and loop["UTMAREDG"] for loop in loops(sass(plan))) == (dim == 128)
+
+
+def test_one_turn_holds_three_of_a_steps_five_products():
+    x = rd.spec((4, 4096, 16, 128), rd.bfloat16)
+    plan = attention_backward.plan(x, x, x, out=x, d_out=x, lse=rd.spec((4, 16, 4096), rd.float32))
+    kinds = "take_turn", "issue", "pass_turn"
+    steps = {tuple(op.kind for op in loop.body.ops if op.kind in kinds) for loop in plan._program.find("for")}
+    assert steps - {()} == {("take_turn", *["issue"] * 3, "pass_turn", *["issue"] * 2)}

@@ -239,6 +239,7 @@ class Attributes(TypedDict, total=False):
     fenced: bool  # a release that needs a proxy fence
     stage: int  # how many iterations late the op runs
     due: int  # the stage that it is to have
+    lags: bool  # a product that runs a step late, so that its warp groups need not wait for each other
     pending: int  # products that may still be in flight after a wait
     multicast: bool
     ordered: bool  # the work item may touch these elements again

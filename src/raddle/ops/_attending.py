@@ -62,7 +62,8 @@ class Attending:
         inputs, rest = (self.q, self.k, self.v, given[1], notes), (self.scale, batch, terms)
         masked, constants = bool(terms.mask or self.mods.mask), self._constants(rows, 128)
         survey = self._survey(constants, True) if masked and not (batch.offsets or batch.key_offsets) else Survey()
-        constants |= {"positive": positive, "group": heads // self.k.shape[-2], "schedule": {"turns": False}}
+        turns = bool(sums) and dim == 128  # they slow the other sizes
+        constants |= {"positive": positive, "group": heads // self.k.shape[-2], "schedule": {"turns": turns}}
         for pair in [(dk, dv)] if widest <= 128 else [(None, dv), (dk, None)]:  # or they would not fit the registers
             recipe.launch(by_keys, *inputs, sums, *pair, *rest, survey, **constants)
         if sums:

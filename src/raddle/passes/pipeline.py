@@ -140,6 +140,8 @@ def _best_cut(loop: Op, machine: Machine, spare: dict[Role, int]) -> Cut | None:
             best, best_body, best_time = cut, candidate, time
 
     if lagging := _lagging(body, before):
+        for op in lagging.intersection(issues):
+            op.attrs["lags"] = True
         return Cut(loop, lagging, None, behind=True)
     if any(spare[role] < _SPARE for role in spare if _sums_held(body, role) > 1):
         sink_waits(body)

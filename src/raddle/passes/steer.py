@@ -37,7 +37,7 @@ def steer(program: Program, schedule: Schedule, machine: Machine) -> None:
         if schedule.hold:
             _hold(body)
         if schedule.turns and body in shared:
-            _take_turns(body)
+            _take_turns(body, machine)
 
 
 def _hold_packed(block: Block) -> None:
@@ -69,18 +69,26 @@ def _hold(body: Block) -> None:
             work.append(op)
 
 
-def _take_turns(body: Block) -> None:
-    """A turn holds nothing that another group could be waiting for, so it cannot deadlock."""
+def _take_turns(body: Block, machine: Machine) -> None:
+    """A turn holds nothing that another group could be waiting for, so it cannot deadlock.
+
+    Where a product lags, the groups may settle in step or apart, by luck. One turn that lasts over half the step's
+    products keeps them apart.
+    """
+    lags = any("lags" in op.attrs for op in body.ops)
 
     def may_be_in_turn(op: Op) -> bool:
         if op.kind == "wait":
             return op.attrs["channel"].producer not in op.attrs["channel"].consumers
-        plain = not op.blocks and op.results and not any(isinstance(value.place, Registers) for value in op.results)
-        return op.kind == "issue" or bool(plain)
+        vector = op.kind in ("hold", "await") or any(isinstance(x.place, Registers) for x in op.results)
+        return op.kind == "issue" or (not op.blocks and (lags if vector else bool(op.results)))
 
     runs = [list(run) for _, run in itertools.groupby(body.ops, may_be_in_turn)]
-    for issues in ([op for op in run if op.kind == "issue"] for run in runs):
-        if issues:
-            build = Builder([], issues[0].position)
-            body.ops.insert(body.ops.index(issues[0]), build.op("take_turn"))
-            body.ops.insert(body.ops.index(issues[-1]) + 1, build.op("pass_turn"))
+    turns = [issues for run in runs if (issues := [op for op in run if op.kind == "issue"])]
+    if lags:
+        times = itertools.accumulate(cycles(op, machine) for op in turns[0])
+        turns = [turns[0][: 1 + sum(2 * time <= matrix_cycles(body, machine) for time in times)]]
+    for issues in turns:
+        build = Builder([], issues[0].position)
+        body.ops.insert(body.ops.index(issues[0]), build.op("take_turn"))
+        body.ops.insert(body.ops.index(issues[-1]) + 1, build.op("pass_turn"))
