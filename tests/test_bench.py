@@ -83,7 +83,7 @@ def test_the_peers_of_the_variants_do_the_same_work(run, monkeypatch):
 @pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 @pytest.mark.long
 def test_the_backward_suites_compare_every_gradient(run, monkeypatch):
-    monkeypatch.setattr(bench, "BACKWARD_SHAPES", [(64, 128)])
+    monkeypatch.setattr(bench, "BACKWARD_SHAPES", [(64, 128, 2)])
     monkeypatch.setattr(bench, "sdpa_kernel", lambda backend: contextlib.nullcontext())
     result, suites = run("backward", "delta_backward", peer=right)
     assert result.exit_code == 0, result.output

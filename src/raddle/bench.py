@@ -19,7 +19,12 @@ from raddle.view.tables import speed_table, table
 
 MATMUL_SHAPES = [(4096, 4096, 4096), (8192, 8192, 8192), (8192, 8192, 1024), (8192, 14336, 4096)]  # M, N, K
 ATTENTION_SHAPES = [(128, 1024), (128, 4096), (128, 16384), (64, 4096), (64, 16384), (256, 4096), (256, 16384)]
-BACKWARD_SHAPES = [(128, 4096), (128, 16384), (64, 4096)]
+# Head size, length, and query heads for each key head.
+BACKWARD_SHAPES = [
+    *((128, length, 1) for length in (1024, 2048, 4096, 16384)),
+    *((128, length, 4) for length in (4096, 16384)),
+    *((dim, 4096, 1) for dim in (96, 64)),
+]
 TOKENS, CHANNELS = 16384, 2048  # of attention, over the whole batch and all heads
 THIN_ROWS, THIN_SIZE = (1, 16, 64, 128), 8192  # M; and N and K
 VARIANT_LENGTH, WINDOW, DOCUMENT, CAP = 8192, 1024, 1024, 30.0  # a document has that many tokens on average
@@ -51,7 +56,8 @@ def normal(*shape: int) -> Any:
 def cudnn_attention(q: Any, k: Any, v: Any, causal: bool) -> Any:
     """Takes and returns [batch, heads, length, dim]."""
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
+        grouped = q.shape[1] != k.shape[1]
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
 
 
 def _matmul_cases() -> Iterator[Case]:
@@ -63,12 +69,13 @@ def _matmul_cases() -> Iterator[Case]:
 
 def _attention_case(inputs: list[Any], causal: bool) -> Case:
     (_, length, _, dim), (q, k, v) = inputs[0].shape, (x.transpose(1, 2) for x in inputs)
+    groups = f"groups of {q.shape[1] // k.shape[1]}, " * (q.shape != k.shape)
     return Case(
-        f"dim {dim}, length {length}, {'causal' if causal else 'full'}",
+        f"dim {dim}, length {length}, {groups}{'causal' if causal else 'full'}",
         functools.partial(ops.attention, *inputs, causal),
         "cuDNN",
         lambda: cudnn_attention(q, k, v, causal).transpose(1, 2),
-        4 * TOKENS * CHANNELS * length / (1 + causal),
+        4 * q.numel() * length / (1 + causal),
     )
 
 
@@ -197,19 +204,22 @@ def _decode_cases() -> Iterator[Case]:
 def _differentiated(case: Case, inputs: list[Any], work: float = 0) -> Case:
     """The backward passes of a case whose inputs require gradients. `work` is their operations over the forward's."""
 
-    def backward(call: Call) -> Call:
-        out = results[0] if isinstance(results := call(), tuple) else results
-        return functools.partial(torch.autograd.grad, out, inputs, weights, retain_graph=True)
+    def output(call: Call) -> Any:
+        return results[0] if isinstance(results := call(), tuple) else results
 
-    weights = torch.randn_like(inputs[2])
+    def backward(call: Call) -> Call:
+        return functools.partial(torch.autograd.grad, output(call), inputs, weights, retain_graph=True)
+
+    weights = normal(*output(case.ours).shape)
     return replace(
         case, ours=backward(case.ours), theirs=case.theirs and backward(case.theirs), flops=case.flops * work
     )
 
 
 def _backward_cases() -> Iterator[Case]:
-    for (dim, length), causal in itertools.product(BACKWARD_SHAPES, (False, True)):
-        inputs = [normal(TOKENS // length, length, CHANNELS // dim, dim).requires_grad_() for _ in range(3)]
+    for (dim, length, group), causal in itertools.product(BACKWARD_SHAPES, (False, True)):
+        shapes = [(TOKENS // length, length, CHANNELS // dim // sharers, dim) for sharers in (1, group, group)]
+        inputs = [normal(*shape).requires_grad_() for shape in shapes]
         yield _differentiated(_attention_case(inputs, causal), inputs, 2.5)
 
 
