@@ -17,17 +17,34 @@ def summing(x, sums, *, shared=True):
             rd.atomic_add(sums, (i, t if shared else j), x[i, j, t, :])
 
 
+@rd.kernel
+def products(a, b, sums):
+    for i, j in rd.parallel(a.shape[0], b.shape[0]):
+        for t in range(a.shape[1]):
+            rd.atomic_add(sums, (i, t), a[i, t, :, :] @ b[j, t, :, :])
+
+
+def band_in_rows(kernel, *arguments, cluster=1, band=None, **constants):
+    program = copy_program(kernel.compile(*arguments, **constants)._traced)
+    every = passes.PREPARING + passes.PLACING + passes.SCHEDULING
+    schedule = Schedule(roles={"math": 1}, overlap=True, stream=True, cluster=cluster, band=band)
+    passes.run(every[: every.index(order_work) + 1], program, schedule, rd.machine("h100"))
+    list((host := Interpreter(program, arguments)).block(Block(ops=program.body.ops[:-1])))
+    return host.get(program.items.args[-1]) * (cluster if program.cluster_axis == 0 else 1)
+
+
 @pytest.mark.parametrize(
     ("shared", "items", "rows"), [(True, 0, 8), (True, 3, 8), (True, 32, 4), (True, 200, 1), (False, 32, 1)]
 )
 def test_items_that_add_to_the_same_sums_run_at_once(shared, items, rows):
-    arguments = blank(3, items, 3, 32), blank(3, 32, 32)
-    program = copy_program(summing.compile(*arguments, shared=shared)._traced)
-    every = passes.PREPARING + passes.PLACING + passes.SCHEDULING
-    schedule = Schedule(roles={"math": 1}, overlap=True)
-    passes.run(every[: every.index(order_work) + 1], program, schedule, rd.machine("h100"))
-    list((host := Interpreter(program, arguments)).block(Block(ops=program.body.ops[:-1])))
-    assert host.get(program.items.args[-1]) == rows
+    assert band_in_rows(summing, blank(3, items, 3, 32), blank(3, 32, 32), shared=shared) == rows
+
+
+@pytest.mark.parametrize("cluster", [1, 2])
+@pytest.mark.parametrize(("band", "rows"), [(None, 4), (6, 6)])
+def test_a_cluster_leaves_the_band_as_tall(cluster, band, rows):
+    arguments = small(20, 2, 64, 64), small(32, 2, 64, 128), blank(20, 2, 64, 128)
+    assert band_in_rows(products, *arguments, cluster=cluster, band=band) == rows
 
 
 def test_a_last_band_may_be_short(device):

@@ -72,8 +72,8 @@ def _hold(body: Block) -> None:
 def _take_turns(body: Block, machine: Machine) -> None:
     """A turn holds nothing that another group could be waiting for, so it cannot deadlock.
 
-    Where a product lags, the groups may settle in step or apart, by luck. One turn that lasts over half the step's
-    products keeps them apart.
+    Where a product lags, the groups may settle in step or apart, by luck. One turn keeps them apart. It lasts over
+    half the step's products, unless a slot changes hands before that.
     """
     lags = any("lags" in op.attrs for op in body.ops)
 

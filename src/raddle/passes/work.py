@@ -64,10 +64,10 @@ def order_work(program: Program, schedule: Schedule, machine: Machine) -> None:
     elif schedule.band is None:
         schedule.band = 0 if uneven else 1
     build = Builder([], items.position)
-    band = literal(max(1, schedule.band // (1 if program.cluster_axis == minor else program.cluster)))
+    band = literal(schedule.band)
     if schedule.band == 0 and adding:  # sums that leave L2 cost a read and a write, so the band's items start together
         together = build("floordiv", machine.multiprocessors, build("maximum", items.args[minor], 1))
-        band = build("maximum", build("minimum", together, machine.multiprocessors // _ADDERS), 1)
+        band = build("minimum", together, machine.multiprocessors // _ADDERS)
     elif schedule.band == 0:  # as many as fit in L2
         size = literal(1, float32)
         for array in dict.fromkeys(op.attrs["window"].array for op in along_minor):
@@ -76,7 +76,10 @@ def order_work(program: Program, schedule: Schedule, machine: Machine) -> None:
         fitting = build("div", literal(_L2_SHARE * machine.l2_bytes, float32), size)
         for axis in majors:
             fitting = build("mul", fitting, build.convert(items.args[axis], float32))
-        band = build("maximum", build("minimum", build.convert(fitting, int32), machine.multiprocessors // _SHARERS), 1)
+        band = build("minimum", build.convert(fitting, int32), machine.multiprocessors // _SHARERS)
+    if program.cluster > 1 and program.cluster_axis != minor:  # the argument counts rows of clusters
+        band = build("floordiv", band, program.cluster)
+    band = build("maximum", band, 1)
     program.body.ops[-1:-1] = build.ops
     items.args.append(band)
     index = items.body.params[minor]
