@@ -1,39 +1,18 @@
 """The state of the trace in progress."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from pathlib import Path
-from types import FrameType
 from typing import Any, Literal, NoReturn
 
 import numpy as np
 
-from raddle.errors import CompileError, Position
+from raddle.errors import CompileError
 from raddle.ir.build import Builder
 from raddle.ir.chains import memoised
 from raddle.ir.core import Block, Note, Op, Role, Value
 from raddle.ir.limits import MAX_DEPTH, MAX_ELEMENTS, MAX_OPS, MAX_UNROLLED
 from raddle.ir.ops import KINDS, evaluate
-
-_INTERNAL = tuple(str(Path(__file__).parents[1] / name / "_")[:-1] for name in ("language", "ir"))
-
-
-def is_internal(file: str) -> bool:
-    return file.startswith(_INTERNAL)
-
-
-def user_frame() -> FrameType:
-    frame = inspect.currentframe()
-    while frame is not None and is_internal(frame.f_code.co_filename):
-        frame = frame.f_back
-    assert frame is not None
-    return frame
-
-
-def user_position() -> Position:
-    frame = user_frame()
-    return Position(frame.f_code.co_filename, frame.f_lineno)
+from raddle.language.positions import user_position
 
 
 def refuse(reason: str) -> NoReturn:

@@ -11,7 +11,8 @@ from raddle.ir.core import Array, Program, Storage, Value
 from raddle.ir.types import DType, Shape, int32
 from raddle.ir.verify import verify
 from raddle.language.arrays import ArrayArgument
-from raddle.language.context import Trace, active, is_internal
+from raddle.language.context import Trace, active
+from raddle.language.positions import is_internal
 from raddle.language.reads import Reads, reads_of
 from raddle.language.rewrite import called, rewritten_kernel
 from raddle.language.tiles import Tile

@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from raddle.language.arrays import ArrayArgument, Span
-from raddle.language.context import refuse, user_frame
+from raddle.language.context import refuse
+from raddle.language.positions import user_frame
 from raddle.language.tiles import Tile, is_operand
 
 _LIBRARIES = ("raddle", "numpy", "torch")
