@@ -41,15 +41,16 @@ class Arguments:
         self.views = {index: view for index, view in enumerate(self.described) if isinstance(view, View)}
 
     def examples(self, program: Program | None = None) -> list[Example]:
-        """Given the program, an array that it writes is one array however often it is passed."""
-        written = [self.views[array.index] for array in program.written if array.index in self.views] if program else []
+        """Given the program, an array that it writes or tests with `is` is one array however often it is passed."""
+        arrays = [*program.written, *(array for array in program.arrays if array.told_apart)] if program else []
+        single = [self.views[array.index] for array in arrays if array.index in self.views]
         found = []
         for index, x in enumerate(self.described):
             if not isinstance(x, View):
                 found.append(Example(x))
                 continue
             first = next((i for i, other in self.views.items() if x.is_same(other)), index)
-            merged = first < index and 0 not in x.shape and any(map(x.is_same, written))
+            merged = first < index and 0 not in x.shape and any(map(x.is_same, single))
             found.append(Example(x.dtype, x.shape, x.storage, first if merged else None))
         return found
 

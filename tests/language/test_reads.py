@@ -20,7 +20,6 @@ from support import blank
 import raddle as rd
 from raddle.cuda_plan import CudaPlan
 from raddle.language.reads import reads_of
-from raddle.ops import operation
 
 FACTOR, TABLE, ARRAY = 2, {"factors": [2]}, np.full(2000, 2)
 OPTIONS, MAPPING = SimpleNamespace(factor=2, step=0), collections.UserDict(factor=2)
@@ -87,12 +86,12 @@ def warm(monkeypatch):
         def launch(self, *_):
             launched.append(self.program)
 
-        __call__ = launch
+        call = launch
 
     monkeypatch.setattr(CudaPlan, "_launcher", lambda plan, *_: Launcher(plan))
     for module in "raddle.compiled", "raddle.ops.operation":
         monkeypatch.setattr(f"{module}.device_of", lambda *_: 0)
-    monkeypatch.setattr(operation, "device", lambda _: SimpleNamespace(is_current=lambda: True))
+        monkeypatch.setattr(f"{module}.in_each_context", lambda gpu, prepare: prepare())
     for op in rd.ops.matmul, rd.ops.attention:
         for name, empty in ("_prepared", {}), ("_recent", []):
             monkeypatch.setattr(op, name, empty)

@@ -91,6 +91,7 @@ class Array:
     sizes: list[Value]
     example: Storage
     asked: set[str] = field(default_factory=set)
+    told_apart: bool = False  # the kernel asked whether this array `is` another
 
     def storage(self, *others: str) -> Storage:
         """The plan now depends on `inner`, `aligned` and these other fields."""

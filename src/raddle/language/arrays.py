@@ -25,6 +25,13 @@ class Span:
     size: int
     stop: Any = None
 
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Span | slice) and other is not self:
+            refuse("spans cannot be compared; compare their starts")
+        return other is self
+
+    __hash__ = object.__hash__
+
 
 def _first_of_run(tile: Value) -> Value | None:
     """If it is a vector of consecutive integers, the first."""
@@ -42,8 +49,18 @@ def _first_of_run(tile: Value) -> Value | None:
 
 
 class ArrayArgument:
+    __slots__ = ("__weakref__", "_own", "_trace")
+
     def __init__(self, array: Array) -> None:
-        self._array = array
+        self._own, self._trace = array, current()
+
+    @property
+    def _array(self) -> Array:
+        if self._trace is not current():
+            refuse(
+                f"this uses the array {self._own.name}, which Python has kept from an earlier call or another kernel"
+            )
+        return self._own
 
     @property
     def dtype(self) -> DType:
@@ -51,7 +68,7 @@ class ArrayArgument:
 
     @property
     def shape(self) -> tuple[Tile, ...]:
-        return tuple(map(Tile, self._array.sizes))
+        return tuple(Tile(size, is_python=True) for size in self._array.sizes)
 
     @property
     def ndim(self) -> int:
@@ -77,10 +94,16 @@ class ArrayArgument:
     def __iter__(self) -> NoReturn:
         refuse(f"cannot iterate over the array {self._array.name}; loop over a range and index it")
 
-    def explain(self, *_: Any) -> NoReturn:
+    def explain(self, *_: Any, **__: Any) -> NoReturn:
         refuse(f"{self._array.name} is an array; index it to load a tile, or use its .shape")
 
     __bool__ = __len__ = __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __radd__ = __rmul__ = explain
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __array__ = __reduce__ = explain
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        self._trace.descriptions.add(text := f"the array {self._own.name}")
+        return text
 
     def _gathered(self, items: tuple[Any, ...]) -> Tile:
         """Indices that count along different axes make an ordinary load."""
@@ -94,7 +117,7 @@ class ArrayArgument:
         if None in starts or len(set(axes)) < len(axes) or len(axes) > 2:
             return Tile(build.value("gather", values, self.dtype, shape, array=self._array))
         tile = self[tuple(Span(Tile(at), x.size) if x.shape else Tile(at) for x, at in zip(values, starts) if at)]
-        return Tile(build.reshape((tile if axes == sorted(axes) else tile.T).value, shape))
+        return Tile(build.reshape(as_value(tile if axes == sorted(axes) else tile.T), shape))
 
     def _window(self, index: Any) -> tuple[Window, list[Value]]:
         items = list(index) if isinstance(index, tuple) else [index]

@@ -42,7 +42,9 @@ def derivative(function: Callable[[Any], Any], x: Any) -> tuple[Any, Any]:
     """
     if not isinstance(x, Tile) or x.dtype not in FLOATS:
         refuse(f"rd.derivative needs a tile or a run-time scalar of floats, not {x!r}")
-    own = current().build.value("convert", [x.value], x.dtype, x.shape)  # the function may use `x` as a constant too
+    own = current().build.value(
+        "convert", [as_value(x)], x.dtype, x.shape
+    )  # the function may use `x` as a constant too
     if own.literal is not None:
         refuse("rd.derivative needs a tile or a run-time scalar, not a constant")
     block, slopes = current().open[-1], dict[Value, Any]({own: 1.0})

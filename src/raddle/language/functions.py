@@ -2,11 +2,15 @@
 
 from typing import Any
 
-from raddle.ir.types import as_dtype, boolean, float32, int8, int32, uint8
+from raddle.ir.types import as_dtype, boolean, float32, int32
 from raddle.language.arrays import ArrayArgument, Span, as_extent
+from raddle.language.branches import Branch
 from raddle.language.context import current, refuse
-from raddle.language.control import Branch, Parallel, Pin
-from raddle.language.tiles import Operand, Tile, apply, as_value, broadcast, common_type
+from raddle.language.loops import Parallel
+from raddle.language.pins import Pin
+from raddle.language.regions import Statement
+from raddle.language.text import unmarked
+from raddle.language.tiles import Operand, Tile, apply, as_value, broadcast, is_python_number
 
 
 def parallel(*extents: Operand) -> Any:
@@ -28,17 +32,17 @@ def role(name: str) -> Pin:
 def print(value: Operand, label: str | None = None) -> None:
     """Shows a scalar or a tile once the kernel has ended, in the order of the plain loop, with its line and indices."""
     shown = as_value(value)
-    current().record("print", shown.name if label is None else str(label), shown)
+    current().record("print", shown.name if label is None else unmarked(label), shown)
 
 
 def check(condition: Operand, message: str = "") -> None:
     """Makes the call raise `rd.CheckError` unless the scalar, or all of the tile, is true. The kernel runs on."""
     holds = Tile(as_value(condition, boolean))
-    branch = Branch(holds.min() == 0, [], {})
+    branch = Branch(holds.min() == 0, Statement())
     if branch.runs(True):
-        current().record("check", str(message), holds.value)
-    branch.switch({})
-    branch.merge({})
+        current().record("check", unmarked(message), as_value(holds))
+    branch.switch()
+    branch.merge()
 
 
 def span(start: Operand, size: Operand, stop: "Operand | None" = None) -> Span:
@@ -55,8 +59,18 @@ def atomic_add(array: Any, index: Any, tile: Operand) -> None:
 
 def cdiv(a: Any, b: Any) -> Any:
     """Division that rounds up."""
-    narrow = any(isinstance(x, Tile) and x.dtype in (int8, uint8) for x in (a, b))  # where negation would wrap
-    return a // b + (a % b != 0).astype(common_type(a, b)) if narrow else -(-a // b)
+    traced = [x for x in (a, b) if isinstance(x, Tile)]
+    if not traced or (all(x.dtype == int32 for x in traced) and _can_be_negated(a)):
+        return -(-a // b)
+    quotient, inexact = a // b, a % b != 0
+    return quotient + Tile(as_value(inexact, quotient.dtype), is_python_number(inexact))
+
+
+def _can_be_negated(x: Any) -> bool:
+    """Whether this integer is known not to be -2**31, whose negation wraps. It only saves an instruction or two."""
+    value = as_value(x)
+    candidates = value.source.args if value.kind == "maximum" else [value]
+    return any(each in current().sizes or (each.literal is not None and each.literal > -(2**31)) for each in candidates)
 
 
 def full(shape: Any, value: Operand, dtype: Any = float32) -> Tile:

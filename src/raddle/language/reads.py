@@ -7,20 +7,18 @@ containers, and those attributes of any object on the way whose names occur in a
 import array
 import contextlib
 import dataclasses
-import dis
 import functools
-import numbers
 import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from importlib.util import resolve_name
 from types import CodeType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from raddle.language.variables import captured, is_library
+from raddle.language.names import captured, imported_by, is_library, names_in
+from raddle.language.places import same_value
 
 Place = tuple[Any, ...]  # a function that reads a value, and its arguments
 _ABSENT = object()
@@ -47,7 +45,7 @@ class Reads(dict[Any, tuple[Callable[[], Any], Any]]):
         """It is on the hot path."""
         try:
             for read, value in self.values():
-                if (now := read()) is not value and not _equal(now, value):
+                if (now := read()) is not value and not same_value(now, value):
                     return False
         except ValueError:  # a closed-over variable has been deleted
             return False
@@ -58,7 +56,7 @@ def reads_of(roots: Iterable[Any]) -> Reads:
     reads, reached, count = Reads(), {id(x): x for x in roots}, 0
     while count < (count := len(reached)):
         codes = [x.__code__ for x in reached.values() if isinstance(x, FunctionType) and _is_users(x)]
-        names = {name for code in codes if not _compares_fields(code) for name in _names(code)}
+        names = {name for code in codes if not _compares_fields(code) for name in names_in(code)}
         for x in [*reached.values()]:
             reached |= {id(part): part for part in _parts(x)}
             for function, owner, *rest in _places(x, names):
@@ -67,14 +65,6 @@ def reads_of(roots: Iterable[Any]) -> Reads:
                         reads[key] = (read := functools.partial(function, owner, *rest)), (value := read())
                         reached[id(value)] = value
     return reads
-
-
-def _equal(a: Any, b: Any) -> bool:
-    if type(a) is not type(b) or not isinstance(a, tuple | numbers.Number | str | bytes):
-        return a is b
-    if isinstance(a, tuple):
-        return len(a) == len(b) and all(map(_equal, a, b))
-    return bool(a == b) if isinstance(a, int | str | bytes) else repr(a) == repr(b)  # for NaN and -0.0
 
 
 def _is_users(x: FunctionType | ModuleType | type) -> bool:
@@ -86,20 +76,6 @@ def _is_users(x: FunctionType | ModuleType | type) -> bool:
 def _compares_fields(code: CodeType) -> bool:
     """Nearly every dataclass is given such a method. Following it would watch the fields that tile code never reads."""
     return code.co_filename == "<string>" and code.co_name in _COMPARISONS
-
-
-@functools.lru_cache(maxsize=1024)
-def _names(code: CodeType) -> set[tuple[str, str]]:
-    """Those in this code and the code inside it, each with its kind. A text may be a name for `getattr`."""
-    kinds = dict.fromkeys(["LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"], "attribute")
-    kinds |= {"LOAD_GLOBAL": "global", "LOAD_NAME": "global"}
-    steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
-    found = {(kinds[x.opname], x.argval) for x in steps if x.opname in kinds}
-    found |= {
-        ("module", "." * dots.argval + x.argval) for dots, x in zip(steps, steps[2:]) if x.opname == "IMPORT_NAME"
-    }
-    found |= {("text", x) for x in code.co_consts if isinstance(x, str) and x.isidentifier()}
-    return found.union(*(_names(x) for x in code.co_consts if isinstance(x, CodeType)))
 
 
 def _parts(x: Any) -> Iterable[Any]:
@@ -115,12 +91,8 @@ def _places(x: Any, names: set[tuple[str, str]]) -> Iterator[Place]:
     if isinstance(x, FunctionType):
         yield from ((getattr, x, name) for name in ("__code__", "__defaults__", "__kwdefaults__") if getattr(x, name))
         yield from ((getattr, cell, "cell_contents") for cell in x.__closure__ or ())
-        for kind, name in _names(x.__code__):
-            if kind == "global":
-                yield dict.get, x.__globals__, name, _ABSENT
-            elif kind == "module":
-                with contextlib.suppress(ImportError):  # a relative import that cannot work has not run
-                    yield dict.get, sys.modules, resolve_name(name, x.__globals__.get("__package__")), _ABSENT
+        yield from ((dict.get, x.__globals__, name, _ABSENT) for kind, name in names_in(x.__code__) if kind == "global")
+        yield from ((dict.get, sys.modules, name, _ABSENT) for name in imported_by(x.__code__, x.__globals__))
     elif isinstance(x, dict | MappingProxyType):
         yield tuple, x
         yield from ((dict.get if isinstance(x, dict) else MappingProxyType.get, x, key, _ABSENT) for key in x)

@@ -1,41 +1,49 @@
-"""Rewrites a function's control flow into calls of `control`, in place, so that scopes and line numbers stay Python's.
+"""Rewrites a function's control flow into calls of `loops` and `branches`, keeping Python's scopes and line numbers.
 
-for k in range(n):          loop = Loop(range(n), ["k"], ["k", "acc"], locals())
+for k in range(n):          loop = Loop(callee(range)(n), Statement([lambda: (k, acc, f)], ["k", "acc"], ["k"]))
     acc += f(k)             for k in loop:
-                                k, acc = loop.enter(locals())
-                                acc = available(acc) + callee(f)(k)
-                            k, acc = loop.leave(locals())
+                                acc += callee(available(f))(available(k))
+
+The lambda is never called. It puts the variables in cells, through which a run-time loop reads and sets them.
 """
 
 import ast
 import functools
 import inspect
 import linecache
-import os
 import re
-import time
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from raddle.errors import CompileError, Position
-from raddle.language import control
+from raddle.language import branches
+from raddle.language.builtins import REPLACEMENTS, compare, making_text
 from raddle.language.context import current, refuse
-from raddle.language.tiles import Tile
-from raddle.language.variables import available, is_library
+from raddle.language.loops import Loop
+from raddle.language.names import is_library
+from raddle.language.pins import pinned
+from raddle.language.regions import Statement, delegated
+from raddle.language.snapshot import CachedFunction
+from raddle.language.source import definition
+from raddle.language.text import marked
+from raddle.language.tiles import Tile, as_value
+from raddle.language.variables import available
 
 HOOKS = "__raddle__"
-_STARTED = time.time()
-_sources: dict[str, str] = {}  # of the files that define kernels
 called: ContextVar[set[FunctionType]] = ContextVar("called")  # by the trace in progress
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _ADVICE = {
     ast.While: "`while` is not supported; use `for` over a range, with `if` inside",
     ast.Break: "`break` is not supported; shorten the range, or put the rest of the body under `if`",
     ast.Continue: "`continue` is not supported; put the rest of the body under `if`",
     ast.Try: "`try` is not supported in a kernel; catch errors around the call",
+    ast.TryStar: "`try` is not supported in a kernel; catch errors around the call",
+    ast.AsyncFunctionDef: "`async` is not supported in a kernel",
     ast.Global: "`global` is not supported in a kernel; pass values in and return them",
     ast.Match: "`match` is not supported in a kernel; use `if`",
 }
@@ -53,14 +61,28 @@ def _assigned(nodes: Iterable[ast.AST]) -> list[str]:
     for node in _own_nodes(nodes):
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
             names.append(node.id)
-        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             names.append(node.name)
+        elif isinstance(node, ast.alias):  # of an import
+            names.append(node.asname or node.name.partition(".")[0])
     return list(dict.fromkeys(names))
+
+
+def _yields(nodes: Iterable[ast.AST]) -> bool:
+    return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in _own_nodes(nodes))
+
+
+def _statement(at: ast.AST, nodes: list[Any], targets: Sequence[str] = ()) -> Any:
+    """An expression that makes the `Statement` for these parts of a `for` or an `if`."""
+    assigned, everything = _assigned(nodes), [inner for node in nodes for inner in ast.walk(node)]
+    mentioned = {*assigned, *(node.id for node in everything if isinstance(node, ast.Name))}
+    mentions = f"[lambda: [{', '.join(sorted(mentioned))}]]"
+    return _expression(f"HOOKS.Statement({mentions}, {assigned}, {list(targets)}, {_yields(nodes)})", at)
 
 
 def _template(text: str, at: ast.AST, **parts: Any) -> Any:
     """Statements from `text`, on the line of `at`. A name among `parts` stands for that expression or block."""
-    tree = ast.parse(text.replace("HOOKS", HOOKS))
+    tree = ast.parse(text.replace("HOOKS.", f"{HOOKS}."))
     for node in ast.walk(tree):
         node.lineno = node.end_lineno = at.lineno  # type: ignore[attr-defined]
         node.col_offset = node.end_col_offset = 0  # type: ignore[attr-defined]
@@ -77,6 +99,13 @@ def _template(text: str, at: ast.AST, **parts: Any) -> Any:
 
 def _expression(text: str, at: ast.AST, **parts: Any) -> Any:
     return _template(text, at, **parts)[0].value
+
+
+def _hook(name: str, at: ast.AST, *arguments: ast.expr) -> ast.Call:
+    """A call of the hook with this name, on the line of `at`."""
+    place = {"lineno": at.lineno, "end_lineno": at.lineno, "col_offset": 0, "end_col_offset": 0}  # type: ignore[attr-defined]
+    function = ast.Attribute(ast.Name(HOOKS, ast.Load(), **place), name, ast.Load(), **place)
+    return ast.Call(function, list(arguments), [], **place)
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -107,31 +136,39 @@ class _Rewriter(ast.NodeTransformer):
         self.regions = outer
         return node
 
+    def visit_ClassDef(self, node: ast.ClassDef) -> Any:
+        """A lambda cannot see a class's variables, so only the methods are rewritten."""
+        node.body = [self.visit(x) if isinstance(x, ast.FunctionDef) else x for x in node.body]
+        return node
+
     def visit_For(self, node: ast.For) -> Any:
-        loop, targets, names = self.region(), _assigned([node.target]), _assigned([node.target, *node.body])
+        loop, statement = self.region(), _statement(node, [node.target, *node.body], _assigned([node.target]))
         text = f"""
-{loop} = HOOKS.Loop(ITERABLE, {targets}, {names}, HOOKS.locals())
+{loop} = HOOKS.Loop(ITERABLE, STATEMENT)
 for TARGET in {loop}:
-    [{", ".join(names)}] = {loop}.enter(HOOKS.locals())
-    BODY
-[{", ".join(names)}] = {loop}.leave(HOOKS.locals())"""
+    BODY"""
         body = self.statements(node.body, loop)
         after = [new for old in node.orelse for new in self.statements([old], "None")]
-        return _template(text, node, ITERABLE=self.visit(node.iter), TARGET=node.target, BODY=body) + after
+        iterable = self.visit(node.iter)
+        return _template(text, node, ITERABLE=iterable, STATEMENT=statement, TARGET=node.target, BODY=body) + after
 
     def visit_If(self, node: ast.If) -> Any:
-        branch, names = self.region(), _assigned([*node.body, *node.orelse])
+        branch, statement = self.region(), _statement(node, [*node.body, *node.orelse])
         text = f"""
-{branch} = HOOKS.Branch(TEST, {names}, HOOKS.locals())
+{branch} = HOOKS.Branch(TEST, STATEMENT)
 if {branch}.runs(True):
     FIRST
-[{", ".join(names)}] = {branch}.switch(HOOKS.locals())
+{branch}.switch()
 if {branch}.runs(False):
     pass
     SECOND
-[{", ".join(names)}] = {branch}.merge(HOOKS.locals())"""
+{branch}.merge()"""
         first, second = self.statements(node.body, branch), self.statements(node.orelse, branch)
-        return _template(text, node, TEST=self.visit(node.test), FIRST=first, SECOND=second)
+        return _template(text, node, TEST=self.visit(node.test), STATEMENT=statement, FIRST=first, SECOND=second)
+
+    def visit_YieldFrom(self, node: ast.YieldFrom) -> Any:
+        node.value = _hook("delegated", node, self.visit(node.value))
+        return node
 
     def visit_Return(self, node: ast.Return | ast.Raise) -> Any:
         regions = ", ".join(region for region in self.regions if region != "None")
@@ -143,7 +180,7 @@ if {branch}.runs(False):
     def visit_With(self, node: ast.With) -> Any:
         self.generic_visit(node)
         for item in node.items:
-            item.context_expr = _expression("HOOKS.pinned(MANAGER)", node, MANAGER=item.context_expr)
+            item.context_expr = _hook("pinned", node, item.context_expr)
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
@@ -163,18 +200,22 @@ if {branch}.runs(False):
         return _template(f"HOOKS.available({name})\nUPDATE\nHOOKS.label([{name!r}], [{name}])", node, UPDATE=node)
 
     def visit_Name(self, node: ast.Name) -> Any:
-        return _expression("HOOKS.available(NAME)", node, NAME=node) if isinstance(node.ctx, ast.Load) else node
+        return _hook("available", node, node) if isinstance(node.ctx, ast.Load) else node
 
     def visit_Call(self, node: ast.Call) -> Any:
         self.generic_visit(node)
-        node.func = _expression("HOOKS.callee(FUNCTION)", node, FUNCTION=node.func)
+        node.func = _hook("callee", node, node.func)
         return node
 
     def visit_IfExp(self, node: ast.IfExp) -> Any:
         self.generic_visit(node)
+        if _yields([node.body, node.orelse]):  # it cannot move into a lambda, so Python decides
+            return node
         return _expression("HOOKS.choose(TEST, lambda: A, lambda: B)", node, TEST=node.test, A=node.body, B=node.orelse)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Any:
+        if _yields(node.values[1:]):
+            return self.generic_visit(node)
         hook = "both" if isinstance(node.op, ast.And) else "either"
         *firsts, result = map(self.visit, node.values)
         for first in reversed(firsts):
@@ -183,69 +224,52 @@ if {branch}.runs(False):
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
         self.generic_visit(node)
-        return _expression("HOOKS.negate(A)", node, A=node.operand) if isinstance(node.op, ast.Not) else node
+        return _hook("negate", node, node.operand) if isinstance(node.op, ast.Not) else node
 
     def visit_Compare(self, node: ast.Compare) -> Any:
-        if len(node.ops) == 1:
-            return self.generic_visit(node)
-        middle = self.region()  # a < b < c evaluates b once
-        name = ast.copy_location(ast.Name(middle, ast.Load()), node)
-        first = ast.copy_location(ast.Compare(node.left, node.ops[:1], [name]), node)
-        rest = ast.copy_location(ast.Compare(name, node.ops[1:], node.comparators[1:]), node)
-        parts = {"A": self.visit(first), "B": self.visit(rest), "MIDDLE": self.visit(node.comparators[0])}
-        return _expression(f"(lambda {middle}: HOOKS.both(A, lambda: B))(MIDDLE)", node, **parts)
+        if len(node.ops) == 1 or _yields(node.comparators):
+            self.generic_visit(node)
+            if len(node.ops) > 1 or isinstance(node.ops[0], _ORDERINGS):
+                return node
+            kind = type(node.ops[0]).__name__
+            return _expression(f"HOOKS.compare({kind!r}, A, B)", node, A=node.left, B=node.comparators[0])
+        names = [self.region(), self.region()]  # a < b < c evaluates a, and then b once
+        left, middle = (ast.copy_location(ast.Name(name, ast.Load()), node) for name in names)
+        first = ast.copy_location(ast.Compare(left, node.ops[:1], [middle]), node)
+        rest = ast.copy_location(ast.Compare(middle, node.ops[1:], node.comparators[1:]), node)
+        parts = {"A": first, "B": rest, "LEFT": node.left, "MIDDLE": node.comparators[0]}
+        text = f"(lambda {', '.join(names)}: HOOKS.both(A, lambda: B))(LEFT, MIDDLE)"
+        return _expression(text, node, **{name: self.visit(part) for name, part in parts.items()})
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> Any:
+        for part in node.values:
+            if isinstance(part, ast.FormattedValue):
+                part.value = self.visit(part.value)
+        return _hook("marked", node, node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> Any:
+        self.generic_visit(node)
+        return _hook("marked", node, node) if isinstance(node.op, ast.Mod) else node
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> Any:
         return _expression("HOOKS.refuse('`:=` is not supported in a kernel; assign in a statement')", node)
 
 
-def remember_source(function: FunctionType) -> None:
-    """Reads the function's file now, since it may be edited before the first call."""
-    file = function.__code__.co_filename
-    linecache.checkcache(file)
-    _sources[file] = "".join(linecache.getlines(file, function.__globals__))
-
-
-def _holds(outer: CodeType, code: CodeType) -> bool:
-    return outer == code or any(_holds(const, code) for const in outer.co_consts if isinstance(const, CodeType))
-
-
-def _definition(code: CodeType) -> ast.FunctionDef | ast.Lambda | None:
-    linecache.checkcache(file := code.co_filename)
-    try:
-        tree = ast.parse(_sources.get(file) or "".join(linecache.getlines(file)))
-    except SyntaxError:
-        return None
-    edited = os.path.isfile(file) and os.path.getmtime(file) > _STARTED
-    if edited and not _holds(compile(tree, file, "exec", dont_inherit=True), code):
-        reason = f"this file has changed since {code.co_name} was imported; import it again"
-        raise CompileError(reason, Position(file, code.co_firstlineno))
-    spots = [(line, column) for line, _, column, end in code.co_positions() if line and column is not None and end]
-    found: list[ast.FunctionDef | ast.Lambda] = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            found += [node] * (min([node.lineno, *(x.lineno for x in node.decorator_list)]) == code.co_firstlineno)
-        elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and node.lineno == code.co_firstlineno:
-            first, last = (node.body.lineno, node.body.col_offset), (node.end_lineno, node.end_col_offset)
-            found += [node] * all(first <= spot < last for spot in spots)
-    return found[-1] if found else None
-
-
 @functools.lru_cache(maxsize=1024)
 def _rewritten_code(code: CodeType, file: str) -> CodeType | None:
     """`file` is there because code objects from different files can compare equal."""
-    if (node := _definition(code)) is None:
+    if (node := definition(code)) is None:
         return None
     if isinstance(node, ast.FunctionDef):
         node.decorator_list, node.returns = [], None
     node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
-    definition = _Rewriter(code.co_qualname).visit(node)
+    result = _Rewriter(code.co_qualname).visit(node)
     if isinstance(node, ast.Lambda):
-        definition = ast.copy_location(ast.Expr(definition), node)
+        result = ast.copy_location(ast.Expr(result), node)
     # The outer function never runs. It makes the names that the original closes over free variables here too.
     scope = "pass" if code.co_name in (*code.co_freevars, "<lambda>") else f"global {code.co_name}"
     text = f"def outer({', '.join((HOOKS, *code.co_freevars))}):\n {scope}\n DEFINITION"
-    module = compile(ast.Module(_template(text, node, DEFINITION=definition), []), file, "exec", dont_inherit=True)
+    module = compile(ast.Module(_template(text, node, DEFINITION=result), []), file, "exec", dont_inherit=True)
     (outer,) = (const for const in module.co_consts if isinstance(const, CodeType))
     return next(const for const in outer.co_consts if isinstance(const, CodeType) and const.co_name == code.co_name)
 
@@ -272,23 +296,20 @@ def rewritten_kernel(function: FunctionType) -> FunctionType:
     return result
 
 
-_BUILTINS: dict[Any, Callable[..., Any]] = {
-    range: control.make_range,
-    min: control.extreme(min, "minimum"),
-    max: control.extreme(max, "maximum"),
-    **{builtin: control.cast(builtin) for builtin in (int, float, bool)},
-}
-
-
 def callee(function: Any) -> Any:
     """What to call in place of `function`: users' helpers are rewritten too."""
-    for builtin, replacement in _BUILTINS.items():
-        if function is builtin:
-            return replacement
+    if replacement := REPLACEMENTS.get(id(function)):
+        return replacement
     if isinstance(function, MethodType):
         return MethodType(callee(function.__func__), function.__self__)
     if isinstance(function, functools.partial):
         return functools.partial(callee(function.func), *function.args, **function.keywords)
+    if isinstance(function, CachedFunction):
+        return functools.partial(_call_cached, function)
+    if isinstance(function, BuiltinFunctionType) and isinstance(function.__self__, str):
+        return making_text(function)
+    if isinstance(function, BuiltinFunctionType) and function.__module__ == "torch":
+        _watch("torch's random numbers", sys.modules["torch"].default_generator)
     if not isinstance(function, FunctionType):
         method = inspect.getattr_static(type(function), "__call__", None)
         return MethodType(callee(method), function) if isinstance(method, FunctionType) else function
@@ -298,24 +319,48 @@ def callee(function: Any) -> Any:
     return function if is_library(module) or HOOKS in function.__code__.co_freevars else rewritten(function) or function
 
 
+def _call_cached(function: Any, /, *args: Any, **options: Any) -> Any:
+    """What a function under `functools.cache` returns outlives the call, so a change to it must be seen."""
+    _watch(function.__name__, result := function(*args, **options))
+    return result
+
+
+def _watch(name: str, x: Any) -> None:
+    """Adds an object that no variable reaches to the snapshots of the kernel and of the open loops and branches."""
+    for snapshot in current().snapshots:
+        if not snapshot.reaches(x):
+            snapshot.add([(name, x)])
+
+
 def _label(names: list[str], items: list[Any]) -> None:
+    """Names the values that were just assigned to these variables, and records them if the trace captures them."""
+    trace = current()
     for name, item in zip(names, items):
-        if isinstance(item, Tile) and not item.unchecked.name:
-            item.unchecked.name = name
-        if (
-            isinstance(item, Tile)
-            and item.unchecked not in current().closed
-            and current().captures(name, item.unchecked)
-        ):
-            current().record("capture", name, item.unchecked)
+        if isinstance(item, Tile):
+            item._value.name = item._value.name or name
+            if trace.captures(name, item._value):
+                trace.record("capture", name, as_value(item))
 
 
-_HOOKS = SimpleNamespace(
-    **{name: getattr(control, name) for name in ("Loop", "Branch", "choose", "both", "either", "negate", "leaving")},
+class _Hooks(SimpleNamespace):
+    """What rewritten code calls. It has a class of Raddle's own so that snapshots leave it out."""
+
+
+_HOOKS = _Hooks(
+    Branch=branches.Branch,
+    Loop=Loop,
+    Statement=Statement,
     available=available,
+    both=branches.both,
     callee=callee,
+    choose=branches.choose,
+    compare=compare,
+    delegated=delegated,
+    either=branches.either,
     label=_label,
-    pinned=control.pinned,
-    locals=locals,
+    leaving=branches.leaving,
+    marked=marked,
+    negate=branches.negate,
+    pinned=pinned,
     refuse=refuse,
 )

@@ -35,10 +35,17 @@ def as_value(x: Any, dtype: DType | None = None) -> Value:
     natural = natural_type(x)
     dtype = natural if dtype is None else dtype
     if isinstance(x, Tile):
-        return current().build.convert(x.value, dtype)
+        return current().build.convert(_in_scope(x), dtype)
     if natural == int32 and dtype in INTEGERS and not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max:
         refuse(f"{x} does not fit in {dtype}")
     return current().build.convert(literal(x, float32), dtype) if natural == float32 else literal(x, dtype)
+
+
+def _in_scope(tile: Tile) -> Value:
+    trace = current()
+    if tile._trace is trace and tile._value not in trace.closed:
+        return tile._value
+    return trace.recomputed(tile._value, is_own=tile._trace is trace)
 
 
 def as_index(x: Any, what: str) -> Value:
@@ -93,12 +100,56 @@ def broadcast(value: Value, shape: Shape) -> Value:
     return value if value.shape == shape else current().build.value("broadcast", [value], value.dtype, shape)
 
 
+def is_python_number(x: Any) -> bool | None:
+    """Whether plain Python would have an int, a float or a bool here, not one of numpy's. None if it depends."""
+    return x._is_python if isinstance(x, Tile) else not isinstance(x, np.generic)
+
+
+def operate(kind: str, *operands: Any) -> Tile:
+    """`apply`, for one of Python's operators, which gives a Python number if all its operands are such."""
+    result, answers = apply(kind, *operands), set(map(is_python_number, operands))
+    result._is_python = False if False in answers else None if None in answers else True
+    return result
+
+
+def either_of(value: Value, *choices: Any) -> Tile:
+    """A tile for a value that is one of these tiles and numbers, as decided at run time."""
+    answers = set(map(is_python_number, choices))
+    alike = len(answers) == 1 and all(natural_type(x) == value.dtype for x in choices)
+    return Tile(value, answers.pop() if alike else None)
+
+
 def _operator(kind: str, swapped: bool = False) -> Callable[[Tile, Any], Tile]:
-    return lambda self, other: apply(kind, other, self) if swapped else apply(kind, self, other)
+    def method(self: Tile, other: Any) -> Any:
+        if isinstance(other, _Inverted) and kind == "and":
+            return other & self
+        return operate(kind, other, self) if swapped else operate(kind, self, other)
+
+    return method
+
+
+class _Inverted:
+    """`~` of a Python bool. That is -1 or -2, though numpy's `not` is nearly always meant; under `&` the two agree."""
+
+    def __init__(self, flag: Tile) -> None:
+        self.flag = flag
+
+    def __and__(self, other: Any) -> Any:
+        if isinstance(other, _Inverted):
+            return _Inverted(self.flag | other.flag)
+        return operate("and", operate("not", self.flag), other) if natural_type(other) == boolean else self.explain()
+
+    def explain(self, *_: Any) -> NoReturn:
+        refuse("in Python, `~` of a bool is -1 or -2, which are both true; write `not` for a scalar condition")
+
+    __rand__ = __and__
+    __bool__ = __eq__ = __ne__ = __invert__ = __or__ = __ror__ = __getattr__ = explain
 
 
 def _positions(item: Any, extent: int) -> range:
     """Those that a constant index or slice picks from a tile's axis. As in numpy, negative ones count from the end."""
+    if isinstance(item, bool):
+        refuse(f"{item} does not index a tile's axis")
     try:
         kept = range(extent)[item]
     except CompileError:
@@ -114,30 +165,47 @@ def _positions(item: Any, extent: int) -> range:
 class Tile:
     """An immutable value in a kernel. One with no axes is a run-time scalar."""
 
+    __slots__ = ("__weakref__", "_is_python", "_trace", "_value")
     __array_ufunc__ = None  # numpy's scalars then defer to the operators here
 
-    def __init__(self, value: Value) -> None:
-        self.unchecked = value
-
-    @property
-    def value(self) -> Value:
-        if self.unchecked in current().closed:
-            refuse(
-                f"this uses a value from inside a run-time loop or branch ({self.unchecked.source.position}); "
-                "carry it out in a variable that exists before the loop, or is assigned on both sides of the branch"
-            )
-        return self.unchecked
+    def __init__(self, value: Value, is_python: bool | None = False) -> None:
+        self._value, self._trace = value, current()
+        self._is_python = False if value.shape else is_python  # see `is_python_number`
 
     @property
     def dtype(self) -> DType:
-        return self.unchecked.dtype
+        return self._value.dtype
 
     @property
     def shape(self) -> Shape:
-        return self.unchecked.shape
+        return self._value.shape
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` goes by, in code that is not rewritten too."""
+        kind, *others = plain_types(self)
+        return Tile if others else kind
+
+    @property
+    def __array__(self) -> NoReturn:
+        """numpy would otherwise take a tile for a single element, so that np.mean and np.dot would be wrong."""
+        if self.shape:
+            refuse(f"numpy's functions do not take {self!r}; use its operators and methods, and rd's functions")
+        raise AttributeError("__array__")
 
     def __repr__(self) -> str:
-        return f"a {self.dtype} tile of shape {self.shape}" if self.shape else f"a run-time {self.dtype} scalar"
+        text = f"a {self.dtype} tile of shape {self.shape}" if self.shape else f"a run-time {self.dtype} scalar"
+        self._trace.descriptions.add(text)
+        return text
+
+    def __copy__(self) -> Tile:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Tile:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        refuse(f"{self!r} cannot be pickled")
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -155,42 +223,44 @@ class Tile:
     __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
 
     def __neg__(self) -> Tile:
-        return apply("neg", self)
+        return operate("neg", self)
 
     def __pos__(self) -> Tile:
-        return self
+        return self + 0 if self.dtype == boolean and self._is_python else self
 
     def __abs__(self) -> Tile:
-        return apply("abs", self)
+        return operate("abs", self)
 
-    def __invert__(self) -> Tile:
-        return apply("not", self)
+    def __invert__(self) -> Any:
+        return _Inverted(self) if self.dtype == boolean and self._is_python else operate("not", self)
 
     def __pow__(self, exponent: Any) -> Tile:
-        if is_operand(exponent) and not isinstance(exponent, Tile):
-            if exponent == 2:
-                return self * self
-            if exponent in (0.5, -0.5):
-                return apply("rsqrt", self) if exponent < 0 else 1 / apply("rsqrt", self)
-        refuse("** takes the exponents 2, 0.5 and -0.5; use rd.exp2 and rd.log2 for others")
+        if not is_operand(exponent) or isinstance(exponent, Tile) or exponent not in (2, 0.5, -0.5):
+            refuse("** takes the exponents 2, 0.5 and -0.5; use rd.exp2 and rd.log2 for others")
+        if exponent == 2:
+            base = self.astype(common_type(self, exponent))
+            power = base * base
+        else:
+            power = apply("rsqrt", self) if exponent < 0 else 1 / apply("rsqrt", self)
+        return Tile(power._value, self._is_python if is_python_number(exponent) else False)
 
     def __matmul__(self, other: Tile) -> Tile:
         if natural_type(other) != self.dtype or self.dtype not in FLOATS:
             refuse(f"@ needs operands of one float type, not {self!r} and {other!r}; convert with .astype")
-        a, b = self.value, as_value(other)
+        a, b = as_value(self), as_value(other)
         if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
             refuse(f"@ needs shapes (m, k) and (k, n), not {a.shape} and {b.shape}")
         return Tile(current().build.value("dot", [a, b], float32, (a.shape[0], b.shape[1])))
 
     @property
     def T(self) -> Tile:
-        return Tile(current().build.transpose(self.value)) if len(self.shape) > 1 else self
+        return Tile(current().build.transpose(as_value(self))) if len(self.shape) > 1 else self
 
     def astype(self, dtype: Any) -> Tile:
         return Tile(as_value(self, as_dtype(dtype)))
 
     def __getitem__(self, index: Any) -> Tile:
-        value, build = self.value, current().build
+        value, build = as_value(self), current().build
         axes, shape = iter(range(len(self.shape))), list[int]()
         for item in index if isinstance(index, tuple) else (index,):
             if item is None:
@@ -237,18 +307,30 @@ class Tile:
         return Tile(build.reshape(value, tuple(n for i, n in enumerate(value.shape) if keepdims or i not in axes)))
 
     def __bool__(self) -> bool:
-        if self.value.literal is None:
+        if (known := as_value(self).literal) is None:
             refuse(
                 f"Python cannot decide on {self!r} here, in an `assert`, an `in`, a comparison of tuples or a function "
                 "with no source file; check sizes before the call, and branch by `if` on a scalar or by rd.where"
             )
-        return bool(self.value.literal)
+        return bool(known)
 
     def __index__(self) -> int:
         return int(current().specialise(as_index(self, "a size or a position")))
 
     def __float__(self) -> float:
-        return float(current().specialise(self.value))
+        return float(current().specialise(as_value(self)))
 
     def __iter__(self) -> NoReturn:
         refuse(f"cannot iterate over {self!r}")
+
+
+def plain_types(x: Tile) -> list[type]:
+    """The types that plain Python might find this value to have. A tile with axes has a type of its own."""
+    if x.shape:
+        return [Tile]
+    numbers_that_fit: list[type] = (
+        [bool] if x.dtype == boolean else [float, int, bool] if x.dtype in FLOATS else [int, bool]
+    )
+    if x._is_python is None:
+        return [x.dtype.type, *numbers_that_fit]
+    return numbers_that_fit[:1] if x._is_python else [x.dtype.type]

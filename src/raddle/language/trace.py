@@ -1,7 +1,10 @@
 """Runs a kernel on traced values to get its program."""
 
+import functools
+import itertools
+import operator
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -11,12 +14,19 @@ from raddle.ir.core import Array, Program, Storage, Value
 from raddle.ir.types import DType, Shape, int32
 from raddle.ir.verify import verify
 from raddle.language.arrays import ArrayArgument
-from raddle.language.context import Trace, active
+from raddle.language.context import Fill, Trace, active, current
+from raddle.language.names import is_library
 from raddle.language.positions import is_internal
 from raddle.language.reads import Reads, reads_of
+from raddle.language.regions import changed_in_place
 from raddle.language.rewrite import called, rewritten_kernel
+from raddle.language.sameness import same_programs
+from raddle.language.snapshot import Snapshot
 from raddle.language.tiles import Tile
-from raddle.language.variables import is_library, mapped
+from raddle.language.variables import mapped
+from raddle.locks import new_lock
+
+_TRACING = new_lock()  # a trace may undo changes to Python state, which another must not see
 
 
 @dataclass(frozen=True)
@@ -58,39 +68,131 @@ def trace(
     constants: Mapping[str, Any],
     captures: Callable[[str, Value], bool] = lambda name, value: False,
 ) -> Program:
-    function, code, state = outline.function, outline.function.__code__, Trace(captures)
+    """The kernel's program. If tracing it changes any Python state, it is traced again to see that this is harmless."""
+    with _TRACING:
+        before = Snapshot()
+        before.add([("", outline.function), *constants.items()])
+        program, fills, regions = _run(outline, examples, constants, captures, before)
+        if not (changes := before.changes()) and not fills:
+            return program
+
+        def is_same(undoes: Callable[[int], bool]) -> bool:
+            try:
+                return same_programs(program, _run(outline, examples, constants, captures, Snapshot(), undoes)[0])
+            except CompileError:
+                return False
+
+        after = before.retaken()
+        try:
+            if changes and not is_same(lambda region: False):
+                raise CompileError(
+                    f"this kernel changes `{changes[0].name}`, or something that it holds, so that its next call would "
+                    "not be the same code; pass a value that varies as an argument",
+                    program.position,
+                )
+            for undoes in _ways_to_skip(regions):
+                if undone := [fill for fill in fills if undoes(fill.region)]:
+                    before.restore()
+                    if not is_same(undoes):
+                        changed_in_place(undone[0].name, undone[0].position)
+        finally:
+            after.restore()
+        return program
+
+
+def _ways_to_skip(regions: int) -> Iterator[Callable[[int], bool]]:
+    """Sets of loops and sides of branches, by number, to treat as if they had not run, by undoing their fills.
+
+    The first has them all. For any two of them, the others include a set with one and not the other, each way round.
+    """
+    yield lambda region: True
+    for bit, value in itertools.product(range((regions - 1).bit_length()), (0, 1)):
+        yield functools.partial(_has_bit, bit, value)
+
+
+def _has_bit(bit: int, value: int, number: int) -> bool:
+    return number >> bit & 1 == value
+
+
+def _run(
+    outline: Outline,
+    examples: Sequence[Example],
+    constants: Mapping[str, Any],
+    captures: Callable[[str, Value], bool],
+    snapshot: Snapshot,
+    undoes: Callable[[int], bool] | None = None,
+) -> tuple[Program, list[Fill], int]:
+    """Runs the function once. Gives the program, its fills, and how many loops and sides of branches it has."""
+    function, code, state = outline.function, outline.function.__code__, Trace(captures, undoes)
     program = Program(function.__name__, Position(code.co_filename, code.co_firstlineno), [], {}, state.open[0])
+    state.snapshots.append(snapshot)
+    token = active.set(state)
+    try:
+        given = iter(_arguments(program, outline.names, examples))
+        returned = rewritten_kernel(function)(*mapped(outline.nesting, lambda x: x and next(given)), **constants)
+    except CompileError as error:
+        if error.position in _lines_of(error, _in_library):
+            error.position = _last_users_line(error, program.position)
+        raise
+    except Exception as error:
+        raise CompileError(f"{type(error).__name__}: {error}", _last_users_line(error, program.position)) from error
+    finally:
+        active.reset(token)
+        state.release()
+    if returned is not None:
+        raise CompileError("a kernel returns nothing; store its results into an array argument", program.position)
+    _check_ending(program, state)
+    verify(program)
+    for array in state.told_apart:
+        array.told_apart = True
+    return program, state.fills, state.regions
+
+
+def _lines_of(error: Exception, counts: Callable[[FrameType], bool]) -> list[Position]:
+    frames = traceback.walk_tb(error.__traceback__)
+    return [Position(frame.f_code.co_filename, line) for frame, line in frames if counts(frame)]
+
+
+def _last_users_line(error: Exception, otherwise: Position) -> Position:
+    """Where the user's code called whatever raised the error."""
+    return [otherwise, *_lines_of(error, lambda frame: not _in_library(frame))][-1]
+
+
+def _arguments(program: Program, names: Sequence[str], examples: Sequence[Example]) -> list[Any]:
+    """Adds the inputs to the program, and gives what the function gets for each."""
     arguments: list[ArrayArgument | Tile | None] = []
-    for index, (name, example) in enumerate(zip(outline.names, examples)):
+    for index, (name, example) in enumerate(zip(names, examples)):
         if example.dtype is None:
             arguments.append(None)
         elif example.shape is None:
             program.scalars[index] = Value(example.dtype, name=name)
-            arguments.append(Tile(program.scalars[index]))
+            arguments.append(Tile(program.scalars[index], is_python=True))
         elif example.same_as is not None:
             arguments.append(arguments[example.same_as])
         else:
             sizes = [Value(int32, name=f"{name}_size{axis}") for axis in range(len(example.shape))]
-            state.sizes.update(zip(sizes, example.shape))
+            current().sizes.update(zip(sizes, example.shape))
             program.arrays.append(Array(name, index, example.dtype, sizes, example.storage))
             arguments.append(ArrayArgument(program.arrays[-1]))
-    given, token = iter(arguments), active.set(state)
-    try:
-        returned = rewritten_kernel(function)(*mapped(outline.nesting, lambda x: x and next(given)), **constants)
-    except CompileError:
-        raise
-    except Exception as error:
-        frames = [(x, line) for x, line in traceback.walk_tb(error.__traceback__) if not _in_library(x)]
-        position = Position(frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else program.position
-        raise CompileError(f"{type(error).__name__}: {error}", position) from error
-    finally:
-        active.reset(token)
-    if returned is not None:
-        raise CompileError("a kernel returns nothing; store its results into an array argument", program.position)
+    return arguments
+
+
+def _check_ending(program: Program, state: Trace) -> None:
+    """Refuses what is known to be wrong only once the function has returned."""
+    if state.refusal:  # the user's code has caught it
+        raise state.refusal
     if len(state.open) > 1:
         raise CompileError("a run-time loop or branch was left unfinished, by a generator perhaps", program.position)
-    verify(program)
-    return program
+    for array, position in state.reloaded.items():
+        if array in program.written:
+            reason = f"this uses a tile of {array.name} that Python has kept from inside a run-time loop or branch"
+            raise CompileError(f"{reason}, though the kernel writes to {array.name}; load it again here", position)
+    for name, position, held, items in state.fixed_lists:
+        if len(held) != len(items) or not all(map(operator.is_, held, items)):
+            reason = (
+                f"this run-time loop or branch carries the list `{name}` as a copy, and something else holds it too"
+            )
+            raise CompileError(f"{reason}, so it must not be changed in place; use a tuple", position)
 
 
 def trace_with_reads(

@@ -1,22 +1,12 @@
 """What becomes of Python variables at the edges of a run-time loop or branch."""
 
-import gc
-import operator
-import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from types import CodeType, FunctionType, SimpleNamespace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from types import CellType
 from typing import Any, NoReturn
 
-import numpy as np
-
-from raddle.language.arrays import ArrayArgument, Span
 from raddle.language.context import refuse
-from raddle.language.positions import user_frame
-from raddle.language.tiles import Tile, is_operand
-
-_LIBRARIES = ("raddle", "numpy", "torch")
+from raddle.language.tiles import is_operand
 
 
 class Unavailable:
@@ -32,8 +22,26 @@ class Unavailable:
 
 
 def available(x: Any) -> Any:
-    """Every read of a variable that control flow assigns goes through here."""
+    """Every read of a variable goes through here."""
     return x.explain() if isinstance(x, Unavailable) else x
+
+
+@dataclass(eq=False)
+class Variable:
+    """A variable that a loop or branch assigns. The rewriter has put it in a cell, so it can be set from outside."""
+
+    name: str
+    cell: CellType = field(default_factory=CellType)
+    is_target: bool = False  # the `for` statement itself assigns it
+
+    def get(self) -> Any:
+        try:
+            return self.cell.cell_contents
+        except ValueError:
+            return Unavailable(f"`{self.name}` is used before it is assigned")
+
+    def set(self, value: Any) -> None:
+        self.cell.cell_contents = value
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -41,7 +49,13 @@ def leaves(tree: Any) -> list[Any]:
     return [leaf for item in tree for leaf in leaves(item)] if isinstance(tree, tuple | list) else [tree]
 
 
+def branches_of(tree: Any) -> list[Any]:
+    """The nested tuples and lists themselves."""
+    return [tree, *(x for item in tree for x in branches_of(item))] if isinstance(tree, tuple | list) else []
+
+
 def mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
+    """A copy of nested tuples and lists, with the function applied to each of their items."""
     if not isinstance(tree, tuple | list):
         return function(tree)
     items = [mapped(item, function) for item in tree]
@@ -49,79 +63,17 @@ def mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
 
 
 def refilled(tree: Any, items: Iterable[Any]) -> Any:
+    """A copy of nested tuples and lists, with these items in place of theirs."""
     iterator = iter(items)
     return mapped(tree, lambda _: next(iterator))
 
 
 def can_carry(*trees: Any) -> bool:
-    """Whether these are all tiles and numbers, nested alike."""
+    """Whether these are all tiles and numbers, nested alike. A plain tuple may stand for a named one."""
     outlines = [mapped(tree, lambda _: None) for tree in trees]
-    return all(map(is_operand, leaves(trees))) and all(outline == outlines[0] for outline in outlines)
-
-
-class Snapshot:
-    """Everything that some variables reach. A body is traced once, so a change to any of it would happen only once."""
-
-    def __init__(self, variables: Mapping[str, Any], assigned: Iterable[str]) -> None:
-        frame, self.assigned = user_frame(), set(assigned)
-        self.globals = _named_globals(frame.f_code, frame.f_globals)
-        self.variables = {
-            name: x for name, x in {**self.globals, **variables}.items() if not name.startswith("__raddle")
-        }
-        self.contents = {name: list(self._reach(x, set())) for name, x in self.variables.items()}
-
-    def check(self, variables: Mapping[str, Any]) -> None:
-        current = {**self.globals, **variables}
-        for name, before in self.contents.items():
-            now = list(self._reach(self.variables[name] if name in self.assigned else current.get(name), set()))
-            if len(now) != len(before) or any(a is not b for a, b in zip(now, before)):
-                refuse(
-                    f"`{name}`, or something that it holds, is changed in place inside this run-time loop or branch; "
-                    "assign to a plain variable in the body itself"
-                )
-
-    def _reach(self, x: Any, seen: set[int]) -> Iterator[Any]:
-        yield x
-        if id(x) not in seen:
-            seen.add(id(x))
-            for part in self._parts(x):
-                yield from self._reach(part, seen)
-
-    def _parts(self, x: Any) -> Iterable[Any]:
-        """State that is no object of its own is given as interned text."""
-        if isinstance(x, FunctionType):
-            scope = {} if is_library(x.__module__) else _named_globals(x.__code__, x.__globals__) | captured(x)
-            return [part for name, part in scope.items() if name not in self.assigned and "__raddle" not in name]
-        if isinstance(x, type):
-            return () if is_library(x.__module__) else vars(x).values()
-        if isinstance(x, dict):
-            return [*x, *x.values()]
-        if isinstance(x, tuple | list | set | deque):
-            return x
-        if isinstance(x, np.ndarray | bytearray):
-            return [sys.intern(str(hash(np.asarray(x).tobytes())))]
-        if isinstance(x, Tile | ArrayArgument | Span | Unavailable):
-            return ()
-        if isinstance(x, Iterator):
-            return [sys.intern(f"{x!r} {operator.length_hint(x)}"), *gc.get_referents(x)]
-        if is_library(type(x).__module__) and not isinstance(x, SimpleNamespace):
-            return ()
-        slots = [getattr(x, name, None) for name in getattr(type(x), "__slots__", ())]
-        return [*slots, *getattr(x, "__dict__", {}).values()]
-
-
-def is_library(module: str | None) -> bool:
-    package = (module or "").partition(".")[0]
-    return package in (*_LIBRARIES, *sys.stdlib_module_names) and not str(module).startswith("raddle.kernels.")
-
-
-def _named_globals(code: CodeType, scope: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: scope[name] for name in code.co_names if name in scope}
-
-
-def captured(function: Any) -> dict[str, Any]:
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        with suppress(ValueError):  # not assigned yet
-            found[name] = cell.cell_contents
-    return found
+    if not all(map(is_operand, leaves(trees))) or any(outline != outlines[0] for outline in outlines):
+        return False
+    for containers in zip(*map(branches_of, trees)):
+        if len(set(map(type, containers)) - {tuple}) > 1 or any(getattr(x, "__dict__", None) for x in containers):
+            return False
+    return True

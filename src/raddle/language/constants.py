@@ -1,0 +1,58 @@
+"""Keys for a kernel's compile-time constants. Two constants share a plan only if no code can tell them apart."""
+
+import dataclasses
+import numbers
+from collections.abc import Hashable, Mapping
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from raddle.language.names import is_library
+from raddle.language.places import places_in
+
+_EXACTLY_EQUAL = {int, bool, str, type(None), FunctionType}
+
+
+def frozen(x: Any, within: tuple[int, ...] = ()) -> Hashable:
+    """The key of a constant. Unlike `==`, it tells 1 from 1.0 and True, and 0.0 from -0.0, at any depth.
+
+    `within` has the identities of the objects whose attributes it is among.
+    """
+    kind: Any = type(x)
+    if kind in _EXACTLY_EQUAL:
+        return kind, x
+    if isinstance(x, np.generic):
+        return x.dtype, x.tobytes()
+    if isinstance(x, numbers.Number | range | slice):
+        return kind, repr(x)
+    if isinstance(x, Mapping):
+        return kind, *[frozen(pair, within) for pair in x.items()]
+    if isinstance(x, tuple | list | frozenset):
+        return kind, *[frozen(item, within) for item in x]
+    if dataclasses.is_dataclass(x) and not isinstance(x, type):
+        return kind, *[frozen(getattr(x, field.name), within) for field in dataclasses.fields(x)]
+    try:
+        hash(x)
+    except TypeError:
+        if within:
+            return _Identity(x)
+        raise TypeError(f"a compile-time constant must be hashable; pass a {kind.__name__} positionally") from None
+    if kind.__eq__ is object.__eq__ or is_library(kind.__module__) or id(x) in within:
+        return kind, x
+    # Its own `==` may overlook something that the kernel reads.
+    attributes = [list(place.read().items()) for place in places_in(x)]
+    return kind, x, frozen(attributes, (*within, id(x)))
+
+
+class _Identity:
+    """A key for an object that cannot be hashed."""
+
+    def __init__(self, x: Any) -> None:
+        self.x = x
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.x is self.x
+
+    def __hash__(self) -> int:
+        return id(self.x)

@@ -1,0 +1,25 @@
+"""`with rd.role(...)`, the only `with` that a kernel may have."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from raddle.ir.core import Role
+from raddle.language.context import current, refuse
+
+
+@dataclass
+class Pin:
+    name: str
+
+    def __enter__(self) -> None:
+        self.outer, current().role = current().role, Role(self.name)
+
+    def __exit__(self, *_: object) -> None:
+        current().role = self.outer
+
+
+def pinned(manager: Any) -> Pin:
+    """What a `with` statement enters in place of this manager."""
+    if not isinstance(manager, Pin):
+        refuse("`with` takes only rd.role(...) in a kernel")
+    return Pin(manager.name)
