@@ -1,11 +1,14 @@
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 from support import ROOT, has_hopper
 from typer.testing import CliRunner
 
 from raddle.cli import app
+from raddle.runtime import nvrtc
 
 
 def test_demo_shows_the_plan_and_checks_the_result():
@@ -42,8 +45,9 @@ def run(*words):
 
 
 def test_the_version_is_the_package_s():
-    version = run("version").output.strip()
+    version, *found = run("version").output.splitlines()
     assert f'version = "{version}"' in (ROOT / "pyproject.toml").read_text()
+    assert found[1].startswith(f"NVRTC: {nvrtc.version()} (")
 
 
 def test_explain_an_op(tmp_path):
@@ -60,6 +64,28 @@ def test_explain_a_kernel_in_a_file():
     result = run("explain", f"{ROOT}/examples/dequant_matmul.py:dequant_matmul", *arrays, "BK=128")
     assert "Given up to fit" in result.output
     assert "issue 256 x 128 x 32 product" in result.output
+
+
+@pytest.mark.parametrize(
+    ("marked", "line", "saying"),
+    [
+        (True, "from .sizes import N", "Roles"),
+        (False, "from .sizes import N", "Roles"),
+        (False, "from ..inner import sizes; N = sizes.N", "Roles"),
+        (True, "from .missing import N", "mine.py:2: ModuleNotFoundError"),
+        (False, "N = 1 / 0", "mine.py:2: ZeroDivisionError"),
+    ],
+)
+def test_a_kernel_file_may_import_relatively_and_its_errors_are_plain(tmp_path, marked, line, saying):
+    (folder := tmp_path / "project" / "inner").mkdir(parents=True)
+    for package in (folder, folder.parent) * marked:
+        (package / "__init__.py").touch()
+    (folder / "sizes.py").write_text("N = 8\n")
+    (folder / "mine.py").write_text(f"import raddle as rd\n{line}\n@rd.kernel\ndef f(x):\n    x[:N] = 1\n")
+    command = [sys.executable, "-m", "raddle", "explain", "mine.py:f", "fp32[8]"]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert saying in result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
 
 
 @pytest.mark.parametrize(("name", "present", "absent"), [("trace", "dot", "@math"), ("pipeline", "stage=1", "acquire")])
@@ -86,6 +112,9 @@ def test_tune_prints_what_it_tried(tmp_path):
         ([f"{ROOT}/examples/rms_norm.py:rms_norm", "bf16[4,8]", "-0.5"], "missing a required argument"),
         (["matmul", "bf16[4,8]", "bf16[9,4]"], "must have shapes"),
         (["matmul", "bf17[4,8]"], "bf17 is not supported"),
+        (["matmul", "bf16[1 024,64]", "bf16[64,64]"], "'1 024' in 'bf16[1 024,64]' is not a size"),
+        (["matmul", "bf16[64,,64]", "bf16[64,64]"], "is not a size"),
+        (["matmul", "bf16[1.024,64]", "bf16[64,64]"], "is not a size"),
         (["matmul", "4x8"], "neither an array"),
         (["matmul", "BX=4"], "BX"),
         (["matmul", "schedule.cluster=9"], "from 1 to 2"),

@@ -4,7 +4,7 @@ from support import ROOT
 
 SOURCE = ROOT / "src" / "raddle"
 LAYERS = """
-    errors machines ir language passes simulate verifier emit runtime timing view signature plan capture c_plan
+    errors locks machines ir language passes simulate verifier emit runtime timing view signature plan capture c_plan
     cuda_plan compiled tuning kernels ops compat bench demo target cli __main__ __init__
 """
 

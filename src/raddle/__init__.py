@@ -30,6 +30,7 @@ from raddle.language.functions import (
 from raddle.language.functions import print as print  # not in __all__, where it would hide Python's
 from raddle.machines import machine
 from raddle.runtime.arguments import spec
+from raddle.runtime.device import is_available
 from raddle.tuning.search import tune
 
 # isort: split
@@ -59,6 +60,7 @@ __all__ = [
     "int8",
     "int32",
     "inverse_lower",
+    "is_available",
     "kernel",
     "log",
     "log1p",

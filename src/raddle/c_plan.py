@@ -1,12 +1,12 @@
 """A plan for a machine whose matrix unit works in the scratchpad: its C, its object file, and runs through a port."""
 
-import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from raddle.emit.c.kernel import Source, emit
 from raddle.errors import DeviceError, PerformanceWarning
+from raddle.locks import cached_property
 from raddle.passes.statements import best_residents
 from raddle.plan import Plan
 from raddle.runtime import clang
@@ -17,7 +17,7 @@ from raddle.timing.model import Estimate
 
 
 class CPlan(Plan):
-    @functools.cached_property
+    @cached_property
     def _source(self) -> Source:
         for message in dict.fromkeys(self._program.slow_paths):
             warnings.warn(message, PerformanceWarning, stacklevel=1)

@@ -5,8 +5,8 @@ import importlib.metadata
 import importlib.util
 import json
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -15,7 +15,8 @@ from rich.console import Console
 
 from raddle.demo import demo as run_demo
 from raddle.errors import CompileError, DeviceError, PerformanceWarning
-from raddle.runtime.device import device
+from raddle.runtime import nvrtc, toolkit
+from raddle.runtime.device import checked_gpu, device, gpu_count
 from raddle.runtime.files import write_whole
 from raddle.target import target
 from raddle.tuning.search import Search, described
@@ -52,8 +53,28 @@ def _fail(reason: str) -> NoReturn:
 
 @app.command()
 def version() -> None:
-    """Print Raddle's version."""
+    """Print Raddle's version, and then the driver, the NVRTC and the GPUs that it finds."""
     typer.echo(importlib.metadata.version("raddle"))
+    supported = toolkit.driver_version()
+    typer.echo(f"Driver: for CUDA {toolkit.dotted(supported)}" if supported else "Driver: none")
+    with _line("NVRTC") as say:
+        say(f"{nvrtc.version()} ({toolkit.nvrtc().path})")
+    for package in "cuda-bindings", "torch":
+        with suppress(importlib.metadata.PackageNotFoundError):
+            typer.echo(f"{package}: {importlib.metadata.version(package)}")
+    with _line("GPUs"):
+        for index in range(gpu_count()):
+            with _line(f"GPU {index}") as say:
+                say(f"{checked_gpu(index)[1]}, which can run kernels")
+
+
+@contextmanager
+def _line(subject: str) -> Iterator[Callable[[str], None]]:
+    """Gives a function that prints a line about the subject. If the subject cannot be used, the line says why."""
+    try:
+        yield lambda words: typer.echo(f"{subject}: {words}")
+    except (CompileError, DeviceError) as error:
+        typer.echo(f"{subject}: {error}")
 
 
 @app.command()

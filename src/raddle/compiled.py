@@ -1,10 +1,8 @@
 """`@rd.kernel`: from a call to a plan, and on to the GPU or the simulator."""
 
 import copy
-import dataclasses
 import functools
 import inspect
-import threading
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import FunctionType
@@ -17,13 +15,17 @@ from raddle.cuda_plan import CudaPlan
 from raddle.errors import CompileError, PerformanceWarning, Position
 from raddle.ir.core import Program
 from raddle.ir.records import announce
+from raddle.ir.types import Shape
+from raddle.language.constants import frozen
 from raddle.language.reads import Reads
-from raddle.language.rewrite import remember_source
+from raddle.language.source import remember_source
 from raddle.language.trace import Example, Outline, trace, trace_with_reads
+from raddle.locks import new_lock
 from raddle.passes.schedule import Schedule
 from raddle.plan import Plan
 from raddle.runtime.arguments import device_of, fingerprint
 from raddle.runtime.copies import Copies
+from raddle.runtime.device import in_each_context
 from raddle.signature import Arguments, flat, flattened
 from raddle.simulate.sequential import run_in_sequence
 
@@ -31,6 +33,7 @@ OPTIONS = ("machine", "schedule", "watchdog")
 MAX_REMEMBERED = 1024  # entries of any one table of plans or prepared calls
 MAX_OUTDATED = 8  # plans or calls that are kept in case the Python values that they read come back
 Launch = Callable[[Sequence[int], Sequence[Any]], None]
+Axes = tuple[tuple[int, int], ...]  # each is an argument's position, and one of its axes
 T = TypeVar("T")
 
 
@@ -44,21 +47,16 @@ def remember(table: dict[Any, list[tuple[Reads, T]]], key: Any, reads: Reads, en
     table[key] = [*standing, (reads, entry), *outdated[:MAX_OUTDATED]]
 
 
-def frozen(x: Any) -> Any:
-    """A key for a constant, which tells 1 from 1.0 and True, and 0.0 from -0.0."""
-    if type(x) in (int, bool, str):
-        return type(x), x
-    if isinstance(x, Mapping):
-        return type(x), *((key, frozen(item)) for key, item in x.items())
-    if isinstance(x, tuple | list):
-        return type(x), *map(frozen, x)
-    if dataclasses.is_dataclass(x) and not isinstance(x, type):
-        return type(x), *(frozen(getattr(x, field.name)) for field in dataclasses.fields(x))
-    try:
-        hash(x)
-    except TypeError:
-        raise TypeError(f"a compile-time constant must be hashable; pass a {type(x).__name__} positionally") from None
-    return type(x), x.hex() if isinstance(x, float) else x
+def _fixed_axes(program: Program) -> Axes:
+    """Those whose sizes are compiled into the program."""
+    return tuple(
+        (x.index, axis) for x in program.arrays for axis, size in enumerate(x.sizes) if size.literal is not None
+    )
+
+
+def _sizes(examples: Sequence[Example], axes: Axes) -> tuple[Shape, ...]:
+    """The sizes along these axes, each as a tuple that is empty if the argument has no such axis."""
+    return tuple((examples[index].shape or ())[axis : axis + 1] for index, axis in axes)
 
 
 def _nesting(x: Any) -> Any:
@@ -89,8 +87,9 @@ class Kernel:
         self._outline = Outline(function, self._names, (...,) * len(self._names))
         self._twins: dict[Any, Kernel] = {}
         self._plans: dict[Any, list[tuple[Reads, Plan]]] = {}
+        self._fixed_axes: set[Axes] = set()  # of each plan; plans are filed by their sizes along those
         self._launches: dict[Any, list[tuple[Reads, Launch]]] = {}
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         functools.update_wrapper(self, function)
         remember_source(function)
 
@@ -140,7 +139,10 @@ class Kernel:
                 target,
                 watchdog,
             )
-            fitting = [(reads, plan) for reads, plan in self._plans.get(key, ()) if plan._mismatch(examples) is None]
+            known = [
+                entry for axes in self._fixed_axes for entry in self._plans.get((key, axes, _sizes(examples, axes)), ())
+            ]
+            fitting = [(reads, plan) for reads, plan in known if plan._mismatch(examples) is None]
             for reads, plan in fitting:
                 if reads.unchanged():
                     return reads, plan
@@ -149,7 +151,8 @@ class Kernel:
                 warnings.warn(f"{self._function.__name__} {reason}", PerformanceWarning, stacklevel=1)
             program, reads = trace_with_reads(self._outline, examples, constants)
             plan = _kind(target)(program, self._names, examples, wanted, target, watchdog)
-            remember(self._plans, key, reads, plan)
+            self._fixed_axes.add(axes := _fixed_axes(program))
+            remember(self._plans, (key, axes, _sizes(examples, axes)), reads, plan)
             return reads, plan
 
         with self._lock:
@@ -226,13 +229,14 @@ class Kernel:
             places = [inspect.Parameter(f"_{i}", inspect.Parameter.POSITIONAL_ONLY) for i in range(len(names))]
             twin._signature = inspect.Signature([*places, *[*self._signature.parameters.values()][len(arguments) :]])
             twin._names, twin._outline = names, Outline(self._function, names, nesting)
-            twin._plans, twin._launches = {}, {}
+            twin._plans, twin._fixed_axes, twin._launches = {}, set(), {}
             self._twins.setdefault(key, twin)
         return self._twins[key], flat(arguments), constants
 
     def _checked_launch(self, call: Arguments, gpu: int, keywords: Mapping[str, Any]) -> tuple[Reads, Launch]:
         reads, plan = self._compile(*call.values, **keywords)
-        guard, launcher = call.guard_for(plan._traced), plan._launcher(call.described, gpu)
+        guard, described = call.guard_for(plan._traced), call.described
+        launcher = in_each_context(gpu, lambda: plan._launcher(described, gpu).call)
 
         def launch(pointers: Sequence[int], arguments: Sequence[Any]) -> None:
             guard(pointers)

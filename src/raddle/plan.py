@@ -1,7 +1,6 @@
 """A kernel, scheduled for a machine and for the kind of arguments that it was shown."""
 
 import copy
-import functools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from raddle.ir.core import Program
 from raddle.ir.printer import show
 from raddle.ir.records import Record, announce
 from raddle.language.trace import Example
+from raddle.locks import cached_property
 from raddle.machines import Machine
 from raddle.passes import lower
 from raddle.passes.schedule import Schedule
@@ -82,7 +82,7 @@ class Plan(ABC):
         """The compiler's choices, as plain data that `schedule=` takes."""
         return self._schedule.to_data()
 
-    @functools.cached_property
+    @cached_property
     def _estimate(self) -> Estimate:
         return self._model()
 

@@ -24,6 +24,8 @@ class Fault(AssertionError):
 
 
 class Contexts(threading.local):
+    """A primary context has the number of its GPU, and any other has some thousands more."""
+
     stack = (100,)
 
 
@@ -31,6 +33,7 @@ class Driver:
     def __init__(self):
         self.contexts, self.lock, self.memories = Contexts(), threading.Lock(), {}
         self.seed, self.launched = 0, []
+        self.identities = {}  # of the contexts whose numbers have been used again
 
     def cuDeviceGetAttribute(self, attribute, gpu):
         return OK, {"MAJOR": 9, "MINOR": 0, "COUNT": MULTIPROCESSORS[gpu]}[attribute.name.split("_")[-1]]
@@ -40,6 +43,12 @@ class Driver:
 
     def cuCtxGetCurrent(self):
         return OK, self.contexts.stack[-1]
+
+    def cuCtxGetDevice(self):
+        return OK, self.contexts.stack[-1] % 1000
+
+    def cuCtxGetId(self, context):
+        return OK, self.identities.get(context, context)
 
     def cuCtxPushCurrent(self, context):
         self.contexts.stack += (context,)
@@ -51,7 +60,7 @@ class Driver:
     def cuModuleLoadData(self, cubin):
         source = cubin.decode()
         cluster = int([*re.findall(r"__cluster_dims__\((\d+)", source), 1][0])
-        return OK, SimpleNamespace(entry=ptx.entry(source), cluster=cluster, gpu=self.contexts.stack[-1])
+        return OK, SimpleNamespace(entry=ptx.entry(source), cluster=cluster, context=self.identity())
 
     def cuModuleGetFunction(self, module, name):
         module.name = name.decode()
@@ -63,10 +72,11 @@ class Driver:
         return (OK,)
 
     def cuLaunchKernel(self, function, blocks, _y, _z, threads, _ty, _tz, size, stream, table, extra):
-        assert function.gpu == self.contexts.stack[-1]
+        assert function.context == self.identity()
         assert 0 < blocks < 2**31 and blocks % function.cluster == 0 and threads <= 1024 and size <= function.most_bytes
         with self.lock:
             self.launched.append(function.name)
+            self.last_context = function.context
             if fault := ptx.machine()(function.entry, table, blocks, function.cluster, threads, size, self.seed):
                 for memory in self.memories.values():  # the work counters, for the tests that follow
                     memory[: 1 << 20] = 0
@@ -107,6 +117,9 @@ class Driver:
     def cuStreamIsCapturing(self, stream):
         return OK, 0
 
+    def identity(self):
+        return self.cuCtxGetId(self.contexts.stack[-1])[1]
+
     def same(self, x=None):
         return OK, x
 
@@ -115,7 +128,7 @@ class Driver:
 
 
 DRIVER = Driver()
-cupy.current.gpu = lambda: DRIVER.contexts.stack[-1]
+cupy.current.gpu = lambda: DRIVER.cuCtxGetDevice()[1]
 
 
 @contextmanager

@@ -101,3 +101,30 @@ matmul(a, b, c, watchdog=True)
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
     assert "DeviceError: matmul hung" in result.stderr
     assert "the loader role waits for an empty slot of channel a+b" in result.stderr
+
+
+@pytest.mark.parametrize("first", ["green", "primary"])
+def test_a_launch_follows_earlier_work_in_a_green_context(first):
+    """It is in a process of its own, since a green context outlives its use."""
+    program = f"""
+import torch, raddle as rd
+from raddle.kernels.copy import copy
+from torch.cuda.green_contexts import GreenContext
+a, eye = torch.zeros(512, 512, device="cuda", dtype=torch.bfloat16), torch.eye(512, device="cuda").bfloat16()
+copied, qkv = torch.zeros_like(a), torch.randn(3, 2, 1500, 16, 128, device="cuda").bfloat16()
+green, attended = GreenContext.create(num_sms=32, device_id=0), []
+for value, inside in enumerate([{first == "green"}, True, True, False, True, False], 1):
+    torch.cuda.synchronize()
+    if inside:
+        green.set_context()
+    torch.cuda._sleep(100_000_000)
+    a.fill_(value)
+    product = rd.ops.matmul(a, eye)
+    copy(a, copied, BM=16, BN=256)
+    attended.append(rd.ops.attention(*qkv, causal=True))
+    assert bool((product == value).all() and (copied == value).all() and torch.equal(attended[0], attended[-1]))
+    if inside:
+        green.pop_context()
+"""
+    pytest.importorskip("torch.cuda.green_contexts")
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)

@@ -1,10 +1,11 @@
 import importlib.metadata
 import os
+from pathlib import Path
 
 import pytest
 
 import raddle as rd
-from raddle.runtime import nvrtc
+from raddle.runtime import nvrtc, toolkit
 
 SOURCE = 'extern "C" __global__ void one(int* x) { *x = 1; }'
 
@@ -31,7 +32,8 @@ def test_a_damaged_entry_is_built_again(cache, keep):
 
 
 def test_the_version_has_its_patch_number():
-    assert nvrtc.version() == importlib.metadata.version("nvidia-cuda-nvrtc")
+    packages = importlib.metadata.distributions(path=[str(Path(toolkit.nvrtc().path).parents[3])])
+    assert nvrtc.version() in [package.version for package in packages if "nvrtc" in package.name]
 
 
 @pytest.mark.parametrize(("name", "other"), [("version", lambda: "13.0.1"), ("_OPTIONS", [*nvrtc._OPTIONS, "-DX"])])

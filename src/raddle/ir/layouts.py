@@ -1,9 +1,9 @@
 """Where a tile lives: dealt out to the registers of a role's threads, in a loop's vectors, or in the scratchpad."""
 
-import functools
 from dataclasses import dataclass, replace
 
 from raddle.ir.types import Shape, cdiv, round_up
+from raddle.locks import cached_property
 
 BESIDE_PRODUCT = 32  # registers that ptxas needs beside the accumulator of one instruction
 WARP_ROWS = 16  # neighbouring rows of an accumulator that one warp holds
@@ -58,7 +58,7 @@ class Registers:
         """What the matrix unit writes. Packed in pairs, it is also what it reads as the left operand."""
         return Registers(Spread(lanes=8, lane_stride=4, repeat=2, warps=warps), Spread(run=2, lanes=4))
 
-    @functools.cached_property
+    @cached_property
     def is_accumulator(self) -> bool:
         return replace(self, flipped=False, packed=False) == Registers.accumulator(self.down.warps)
 

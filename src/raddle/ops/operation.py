@@ -20,7 +20,7 @@ from raddle.language.reads import Reads
 from raddle.ops.recipe import Recipe
 from raddle.plan import Plan
 from raddle.runtime.arguments import View, as_numpy, describe, device_of, fingerprint, is_capturing
-from raddle.runtime.device import device
+from raddle.runtime.device import in_each_context
 from raddle.signature import Arguments, Guard
 
 Run = Callable[[Sequence[Any], list[int]], Any]  # takes the input arrays and their addresses
@@ -31,17 +31,33 @@ _GUESSES = 4
 
 
 def _allocator(view: View, like: View) -> Callable[[], Any]:
-    """On a GPU, it allocates on the current one."""
+    """A function that makes an array for this view, of the library of `like` and beside it."""
     if like.library == "torch":
-        torch = sys.modules["torch"]
-        # What torch's own compiled code allocates with, in half the time of torch.empty_strided.
-        make = getattr(torch._C._dynamo.guards, f"_empty_strided_{'cpu' if like.gpu is None else 'cuda'}")
-        return functools.partial(make, view.shape, view.strides, getattr(torch, view.dtype.name))
+        return _tensor_allocator(view, like.gpu)
     strides = tuple(step * view.dtype.itemsize for step in view.strides)
     if like.library == "numpy":
         return lambda: np.ndarray(view.shape, view.dtype, np.empty(view.reach[1], np.uint8), 0, strides)
-    cupy = sys.modules["cupy"]
+    cupy = sys.modules["cupy"]  # it allocates on the GPU of the current context
     return lambda: cupy.ndarray(view.shape, view.dtype, cupy.cuda.alloc(view.reach[1]), strides)
+
+
+def _tensor_allocator(view: View, gpu: int | None) -> Callable[[], Any]:
+    """It uses what torch's own compiled code allocates with, in half the time of torch.empty_strided.
+
+    That takes no device, and torch's current one need not be that of the current context.
+    """
+    torch = sys.modules["torch"]
+    shape, strides, dtype = view.shape, view.strides, getattr(torch, view.dtype.name)
+    if gpu is None:
+        return functools.partial(torch._C._dynamo.guards._empty_strided_cpu, shape, strides, dtype)
+    on_current_gpu, current_gpu = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
+
+    def allocate() -> Any:
+        if current_gpu() == gpu:
+            return on_current_gpu(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", gpu))
+
+    return allocate
 
 
 class Operation:
@@ -247,8 +263,12 @@ def _runner(recipe: Recipe, count: int, results: Any, gpu: int | None, reads: Re
     """It adds to `reads` what the launches depend on."""
     if gpu is None:
         return _on_cpu(recipe, count, results, operator.call)
+    return in_each_context(gpu, functools.partial(_on_gpu, recipe, count, results, gpu, reads))
+
+
+def _on_gpu(recipe: Recipe, count: int, results: Any, gpu: int, reads: Reads) -> Run:
     views, like, (allocators, returned) = recipe.views, recipe.views[0], _results_of(recipe, count, results)
-    target, launches = device(gpu), []
+    launches = []
     for kernel, given, constants in recipe.launches:
         described = [
             replace(x, library=like.library, gpu=gpu) if isinstance(x, View) else describe("", x) for x in given
@@ -262,9 +282,6 @@ def _runner(recipe: Recipe, count: int, results: Any, gpu: int | None, reads: Re
     address = sys.modules["torch"].Tensor.data_ptr if like.library == "torch" else operator.attrgetter("data.ptr")
 
     def run(inputs: Sequence[Any], pointers: list[int]) -> Any:
-        if not target.is_current():
-            with target.current():
-                return run(inputs, pointers)
         made = [*inputs]
         for allocate in allocators:
             made.append(array := allocate())

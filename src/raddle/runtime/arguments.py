@@ -174,9 +174,10 @@ def fingerprint(arguments: Sequence[Any]) -> tuple[list[Any], list[int]]:
 
 def is_capturing(x: Any) -> bool:
     """Whether work on this array goes into a CUDA graph now, so that its contents cannot be read."""
-    if (library := _library_of(type(x))) == "torch":
-        return bool(x.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing())
-    return library == "cupy" and bool(sys.modules["cupy"].cuda.get_current_stream().is_capturing())
+    if (library := _library_of(type(x))) == "torch" and x.is_cuda:
+        with (cuda := sys.modules["torch"].cuda).device(x.device):
+            return bool(cuda.is_current_stream_capturing())
+    return library == "cupy" and bool(sys.modules["cupy"].cuda.get_current_stream(x.device.id).is_capturing())
 
 
 def on_host(x: Any) -> Any:

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import math
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from raddle.emit.parameters import FAR, Box, Source
 from raddle.errors import DeviceError
 from raddle.ir.core import Program
 from raddle.ir.types import MAX_SIZE, DType, boolean, float32, int32, round_up
+from raddle.locks import new_lock
 from raddle.runtime.arguments import View, describe
 from raddle.runtime.device import Device, checked
 
@@ -42,7 +42,7 @@ class Launcher:
             self.stream = functools.partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, view.gpu)
         elif view.library == "cupy":
             self.stream = lambda: sys.modules["cupy"].cuda.get_current_stream(view.gpu).ptr
-        self.lock = threading.RLock()  # the driver reads the parameters while other threads may run
+        self.lock = new_lock()  # the driver reads the parameters while other threads may run
         self.memory = ctypes.create_string_buffer(128 * (len(source.parameters) + 1))
         start = round_up(ctypes.addressof(self.memory), 128)
         addresses = [start + 128 * i for i in range(len(source.parameters))]
@@ -76,9 +76,11 @@ class Launcher:
                     word.value = (argument.shape if parameter.kind == "size" else argument.strides)[parameter.axis]
 
     def __call__(self, pointers: Sequence[int], arguments: Sequence[Any]) -> None:
-        if not self.device.is_current():
-            with self.device.current():
-                return self(pointers, arguments)
+        with self.device.current():
+            self.call(pointers, arguments)
+
+    def call(self, pointers: Sequence[int], arguments: Sequence[Any]) -> None:
+        """Launches with these scalars. The device's context must be current."""
         with self.lock:
             self.set_scalars(arguments)
             return self.launch(pointers)

@@ -1,5 +1,6 @@
 """CUDA text to a cubin, through a cache on disk. It needs no GPU."""
 
+import ctypes
 import functools
 import hashlib
 import json
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from raddle.errors import CompileError, PerformanceWarning
+from raddle.locks import delaying_forks
+from raddle.runtime import toolkit
 from raddle.runtime.files import cache_directory, write_whole
 
 _OPTIONS = [
@@ -18,8 +21,8 @@ _OPTIONS = [
     "-default-device",
     "-diag-suppress=177,549,550",  # unused variables, and accumulators that a product overwrites
     "--ptxas-options=-v",
-    "--no-cache",  # a hit in the driver's own cache comes without ptxas's log
 ]
+_FIRST_WITH_A_CACHE = (12, 9)  # it is turned off, since a hit comes without ptxas's log
 _MAGIC = b"raddle cubin 1\n"
 _VERSION_PROGRAM = """
 #define QUOTED(x) #x
@@ -78,36 +81,37 @@ def _write(path: Path, binary: Binary) -> None:
 
 
 @functools.cache
-def _library() -> Any:
-    from cuda.bindings import nvrtc
-
-    return nvrtc
-
-
-def _checked(result: tuple[Any, ...]) -> Any:
-    if int(result[0]):
-        raise CompileError(f"NVRTC failed: {result[0].name}")
-    return result[-1]
-
-
-@functools.cache
 def version() -> str:
     """Of the NVRTC that is loaded, such as 13.0.88. nvrtcVersion leaves out the last number, so a program is asked."""
     return _compile(_VERSION_PROGRAM).cubin.partition(b"version=")[2].partition(b"\0")[0].decode()
 
 
 def _compile(source: str) -> Binary:
-    nvrtc = _library()
-    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), [option.encode() for option in _OPTIONS])
-        raw = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-        _checked(nvrtc.nvrtcGetProgramLog(program, raw))
-        log = raw.decode(errors="replace").replace("\0", "")
-        if int(status):
-            raise CompileError(f"NVRTC refused the code that Raddle generated, which is a fault in Raddle:\n{log}")
-        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return Binary(bytes(cubin), log)
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+    nvrtc, program = toolkit.nvrtc(), ctypes.c_void_p()
+    options = [*_OPTIONS, "--no-cache"] if nvrtc.version >= _FIRST_WITH_A_CACHE else _OPTIONS
+    texts = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
+    with delaying_forks():
+        _call("nvrtcCreateProgram", ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
+        try:
+            failed = nvrtc.library.nvrtcCompileProgram(program, len(texts), texts)
+            log = _output(program, "ProgramLog").decode(errors="replace").replace("\0", "")
+            if failed:
+                reason = "refused the code that Raddle generated, which is a fault in Raddle"
+                raise CompileError(f"NVRTC {toolkit.dotted(nvrtc.version)} {reason}:\n{log}")
+            return Binary(_output(program, "CUBIN"), log)
+        finally:
+            _call("nvrtcDestroyProgram", ctypes.byref(program))
+
+
+def _output(program: ctypes.c_void_p, name: str) -> bytes:
+    """The program's "CUBIN" or its "ProgramLog"."""
+    _call(f"nvrtcGet{name}Size", program, ctypes.byref(size := ctypes.c_size_t()))
+    _call(f"nvrtcGet{name}", program, data := ctypes.create_string_buffer(size.value))
+    return data.raw
+
+
+def _call(function: str, *arguments: Any) -> None:
+    library = toolkit.nvrtc().library
+    if status := getattr(library, function)(*arguments):
+        library.nvrtcGetErrorString.restype = ctypes.c_char_p
+        raise CompileError(f"NVRTC failed: {library.nvrtcGetErrorString(status).decode()}")

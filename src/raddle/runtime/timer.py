@@ -1,5 +1,6 @@
 """Times work on the default stream of the current GPU."""
 
+import ctypes
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -8,9 +9,17 @@ from typing import Any, TypeVar
 from cuda.bindings import driver
 
 from raddle.runtime.device import checked, device
+from raddle.runtime.toolkit import DRIVER_LIBRARY
 
 _ROUNDS, _BURST_MS, _REST_S, _MOST_CALLS = 5, 20, 0.06, 1000
 Name = TypeVar("Name")
+
+
+def _milliseconds_between(start: Any, stop: Any) -> float:
+    """The driver is called directly, since cuda-bindings 13 asks for a form of this call that came with CUDA 12.8."""
+    elapsed, events = ctypes.c_float(), (ctypes.c_void_p(int(event)) for event in (start, stop))
+    checked((driver.CUresult(ctypes.CDLL(DRIVER_LIBRARY).cuEventElapsedTime(ctypes.byref(elapsed), *events)),))
+    return elapsed.value
 
 
 def race(candidates: Mapping[Name, Callable[[], Any]]) -> dict[Name, float]:
@@ -23,7 +32,7 @@ def race(candidates: Mapping[Name, Callable[[], Any]]) -> dict[Name, float]:
             function()
         checked(driver.cuEventRecord(stop, 0))
         checked(driver.cuEventSynchronize(stop))
-        return float(checked(driver.cuEventElapsedTime(start, stop))) / calls
+        return _milliseconds_between(start, stop) / calls
 
     with device(0).current():
         start, stop = (checked(driver.cuEventCreate(0)) for _ in range(2))
