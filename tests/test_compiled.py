@@ -4,10 +4,11 @@ import sys
 
 import numpy as np
 import pytest
-from support import blank, small
+from support import blank, kernel_from, small
 
 import raddle as rd
 from raddle.kernels.matmul import matmul
+from raddle.plan import Plan
 
 
 @rd.kernel
@@ -30,6 +31,47 @@ def test_only_sizes_used_as_extents_are_specialised():
     assert plan(50, 8)._program is not plan(50, 16)._program
     with pytest.raises(ValueError, match="axis 1 of x had size 8, not 16"):
         plan(50, 8).simulate(blank(50, 16), blank(50, 16), 1.0)
+
+
+def test_a_lookup_does_not_go_through_the_plans_for_other_fixed_sizes(monkeypatch):
+    kernel, compared = kernel_from("def f(x, y):\n    y[:] = x[:]\n"), []
+    plans = [kernel.compile(blank(size), blank(size)) for size in range(1, 30)]
+    mismatch = Plan._mismatch
+    monkeypatch.setattr(Plan, "_mismatch", lambda plan, *rest: compared.append(plan._program) or mismatch(plan, *rest))
+    assert kernel.compile(blank(15), blank(15))._program is plans[14]._program
+    assert set(map(id, compared)) == {id(plans[14]._program)}
+
+
+class Careless:
+    """All are equal, whatever they hold."""
+
+    def __init__(self, value):
+        self.value = value
+
+    def __eq__(self, other):
+        return isinstance(other, Careless)
+
+    def __hash__(self):
+        return 0
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (float, "c"),
+        (np.float32, "c"),
+        (np.float64, "c"),
+        (lambda x: complex(x, 0), "c.real"),
+        (lambda x: (1, (np.float16(x),)), "c[1][0]"),
+        (lambda x: frozenset([x]), "min(c)"),
+        (Careless, "c.value"),
+    ],
+)
+def test_constants_that_are_equal_but_differ_have_plans_of_their_own(wrap, unwrap):
+    kernel = kernel_from(f"def f(out, *, c):\n    out[0] = {unwrap}\n")
+    for zero in 0.0, -0.0, 0.0:
+        kernel(out := blank(1), c=wrap(zero))
+        assert out.tobytes() == np.float32(zero).tobytes()
 
 
 def test_an_array_passed_twice_is_one_array(device):

@@ -105,6 +105,18 @@ def test_small_cases_against_python(device, body, want):
     assert kernel.compile(*arguments).binary
 
 
+def test_cdiv_rounds_up_at_both_ends_of_32_bits(device):
+    kernel = kernel_from(
+        "def f(x, out, n):\n"
+        "    out[0, :], out[1, :], out[2, :] = rd.cdiv(x[:], 2), rd.cdiv(x[:], -3), rd.cdiv(x[:], n)\n"
+        "    for i in range(x.shape[0]):\n"
+        "        out[3, i], out[4, i] = rd.cdiv(x[i], 2), rd.cdiv(max(x[i], x[0]) * 1, n)\n"
+    )
+    numbers = [-(2**31), -(2**31) + 1, -7, -1, 0, 1, 7, 2**31 - 1]
+    device.run(kernel, np.int32(numbers), out := blank(5, 8, dtype=rd.int32), 7)
+    assert out.tolist() == [[-(-x // divisor) for x in numbers] for divisor in (2, -3, 7, 2, 7)]
+
+
 @pytest.mark.parametrize(
     ("body", "saying"),
     [

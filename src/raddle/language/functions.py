@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from raddle.ir.core import Value
 from raddle.ir.types import as_dtype, boolean, float32, int32
 from raddle.language.arrays import ArrayArgument, Span, as_extent
 from raddle.language.branches import Branch
@@ -11,6 +12,8 @@ from raddle.language.pins import Pin
 from raddle.language.regions import Statement
 from raddle.language.text import unmarked
 from raddle.language.tiles import Operand, Tile, apply, as_value, broadcast, is_python_number
+
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1}  # the second operands that change nothing
 
 
 def parallel(*extents: Operand) -> Any:
@@ -60,17 +63,21 @@ def atomic_add(array: Any, index: Any, tile: Operand) -> None:
 def cdiv(a: Any, b: Any) -> Any:
     """Division that rounds up."""
     traced = [x for x in (a, b) if isinstance(x, Tile)]
-    if not traced or (all(x.dtype == int32 for x in traced) and _can_be_negated(a)):
+    if not traced or (all(x.dtype == int32 for x in traced) and _can_be_negated(as_value(a))):
         return -(-a // b)
     quotient, inexact = a // b, a % b != 0
     return quotient + Tile(as_value(inexact, quotient.dtype), is_python_number(inexact))
 
 
-def _can_be_negated(x: Any) -> bool:
+def _can_be_negated(value: Value) -> bool:
     """Whether this integer is known not to be -2**31, whose negation wraps. It only saves an instruction or two."""
-    value = as_value(x)
-    candidates = value.source.args if value.kind == "maximum" else [value]
-    return any(each in current().sizes or (each.literal is not None and each.literal > -(2**31)) for each in candidates)
+    if value.literal is not None:
+        return bool(value.literal > -(2**31))
+    if value.kind == "maximum":
+        return any(x.literal is not None and _can_be_negated(x) for x in value.source.args)
+    if value.kind in _NEUTRAL and value.source.args[1].literal == _NEUTRAL[value.kind]:
+        value = value.source.args[0]
+    return value in current().sizes
 
 
 def full(shape: Any, value: Operand, dtype: Any = float32) -> Tile:
