@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
 
-.PHONY: demo test test-long lint
+.PHONY: demo test test-long test-compilers lint
 
 demo: .venv/installed
 	$(BIN)/raddle demo
@@ -12,7 +12,10 @@ test: .venv/installed-dev .venv/toolkits/installed
 
 # With SHARE=3/8, only the third of eight equal parts.
 test-long: .venv/installed-dev .venv/toolkits/installed
-	$(PYTEST) -m "long and not gpu" $(if $(SHARE),--share $(SHARE))
+	$(PYTEST) -m "long and not gpu and not compilers" $(if $(SHARE),--share $(SHARE))
+
+test-compilers: .venv/installed-dev .venv/toolkits/installed
+	$(PYTEST) -m compilers
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -10,8 +10,26 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 gc.set_threshold(100_000)  # compiling makes many small objects, and torch's are all in the way
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--share", type=_share, metavar="N/M", help="run only the N-th of M equal parts of the tests")
+
+
+def _share(text):
+    part, parts = map(int, text.split("/"))
+    if not 1 <= part <= parts:
+        raise ValueError(text)
+    return slice(part - 1, None, parts)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    _mark(items)
+    yield  # pytest now drops what `-m` and `-k` leave out
+    if share := config.getoption("share"):
+        items[:] = items[share]
+
+
+def _mark(items):
     cases = defaultdict(count)
     for item in items:  # a quick run emulates one call of each of the ops' kernels, in test_shipped.py
         emulated = item.path.parent.name == "ops" and "[emulator" in item.name
