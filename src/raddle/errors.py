@@ -4,11 +4,18 @@ import linecache
 from typing import NamedTuple
 
 
-class Position(NamedTuple):
-    """A line of the user's source."""
-
+class _Line(NamedTuple):
     file: str
     line: int
+
+
+class Position(_Line):
+    """A line of the user's source, as the pair `(file, line)`.
+
+    A line in a helper also knows the lines that called it. They are no part of the pair, so comparisons ignore them.
+    """
+
+    callers: tuple["Position", ...] = ()  # from the kernel's own line inwards
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -16,6 +23,11 @@ class Position(NamedTuple):
     @property
     def text(self) -> str:
         return linecache.getline(self.file, self.line).strip()
+
+    @property
+    def chain(self) -> tuple["Position", ...]:
+        """The lines from the kernel's own to this one, each of which called the next."""
+        return (*self.callers, self)
 
 
 class CompileError(Exception):

@@ -1,12 +1,15 @@
-"""Finds the line of the user's source that the trace has reached."""
+"""Finds the line of the user's source that the trace has reached, and the lines that called it."""
 
 import inspect
+from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
 
 from raddle.errors import Position
+from raddle.language.names import is_library
 
 _INTERNAL = tuple(str(Path(__file__).parents[1] / name / "_")[:-1] for name in ("language", "ir"))
+_TRACER = "raddle.language.trace"  # the module that calls the kernel's function
 
 
 def is_internal(file: str) -> bool:
@@ -23,4 +26,24 @@ def user_frame() -> FrameType:
 
 def user_position() -> Position:
     frame = user_frame()
-    return Position(frame.f_code.co_filename, frame.f_lineno)
+    position = Position(frame.f_code.co_filename, frame.f_lineno)
+    if callers := [Position(*line) for line in _calling_lines(frame) if line != position]:
+        position.callers = tuple(callers)
+    return position
+
+
+def _calling_lines(frame: FrameType) -> Iterable[tuple[str, int]]:
+    """The user's lines that led to this frame, from the kernel's own inwards. There are none outside a trace.
+
+    A line comes once, though a lambda, a comprehension or recursion may give it several frames.
+    """
+    lines: list[tuple[str, int]] = []
+    caller = frame.f_back
+    while caller is not None:
+        module = str(caller.f_globals.get("__name__"))
+        if module == _TRACER:
+            return dict.fromkeys(reversed(lines))
+        if not is_library(module):
+            lines.append((caller.f_code.co_filename, caller.f_lineno))
+        caller = caller.f_back
+    return ()
