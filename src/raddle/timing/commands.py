@@ -6,10 +6,10 @@ from typing import Any
 
 from raddle.ir.core import Block, Op, Program
 from raddle.machines import Machine
-from raddle.passes.statements import command_cycles, sunk, worker_cycles
+from raddle.passes.statements import command_cycles, sunk, tree, worker_cycles
 from raddle.simulate.sequential import Steps, count_items
-from raddle.timing.model import Estimate, SharedUnits, TimedLane, always, limit_of, run_samples, scaled
-from raddle.timing.timeline import Lane, Mark, Timeline
+from raddle.timing.model import Estimate, SharedUnits, TimedLane, always, limit_of, run_samples, scaled, timeline_of
+from raddle.timing.timeline import Lane, Mark, Work
 
 UNITS = ("matrix unit", "workers", "DMA")
 
@@ -33,11 +33,12 @@ class _Role(TimedLane):
                 self.command(op)
             elif tile:
                 cycles = worker_cycles(op, tile, self.machine, self.machine.workers / self.teams)
+                self.work.append(Work([*reversed(tree(tile)), op], self.now, self.now + cycles))
                 self.now += cycles
                 self.totals.update({"workers": cycles / self.teams})
                 self.act(op, Counter(), self.now - cycles)
             elif channel and channel.consumers == [channel.producer] and not solo and not op.results:
-                continue
+                self.unsignalled.append(Mark(op, self.now, self.now))
             elif op.kind in ("acquire", "wait", "barrier"):
                 yield always, op
                 if channel and not self.is_ready(op):
@@ -76,11 +77,11 @@ class _Role(TimedLane):
     def finish(self) -> None:
         if self.flying:
             op, end = max(self.flying, key=lambda pair: pair[1])
-            self.marks.append(Mark(Op("await", [], [], op.position), self.now, max(self.now, end)))
-            self.now = max(self.now, end)
+            began, self.now = self.now, max(self.now, end)
+            self.mark(Op("await", [], [], op.position), began)
         for op, key in self.owed:
             self.shared.arrivals[key].append(self.now)
-            self.marks.append(Mark(op, self.now, self.now))
+            self.mark(op, self.now)
         self.flying, self.owed = [], []
 
 
@@ -90,7 +91,6 @@ def estimate(program: Program, machine: Machine, arguments: Sequence[Any], dynam
     units = (*UNITS, "matrix unit held")
     cycles, busy = scaled(every, total, True, dynamic, units) if total else (0.0, dict.fromkeys(units, 0.0))
     utilization = {unit: busy[unit] / max(cycles, 1) for unit in UNITS}
-    marks = {lane.lane: lane.marks for lane in every if total}
-    timeline = Timeline(program, marks, dict(shared.units), cycles / machine.clock_mhz / 1e6)
+    timeline = timeline_of(shared, every, cycles / machine.clock_mhz / 1e6)
     limit = limit_of(timeline, utilization) if total else "the launch"
     return Estimate(timeline, cycles, utilization, limit, sorted(shared.guessed))

@@ -1,9 +1,11 @@
 """The timed simulator: one block's roles on the machine's units, with real scalars and no tiles.
 
-It runs a sample of the work items, and of the steps of each long loop, and scales up. Each unit serves requests in the
-order in which they come. A scalar that it cannot know, from a tile or from an array that it was not given, is 1.
+It runs a sample of the work items, and of the steps of their loops (see `sampling.py`), and scales up. Each unit serves
+requests in the order in which they come. A scalar that it cannot know, from a tile or from an array that it was not
+given, is 1.
 """
 
+import contextlib
 import heapq
 import itertools
 import math
@@ -11,23 +13,22 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raddle.errors import Position
-from raddle.ir.core import Block, Op, Program, Role, Value
-from raddle.ir.ops import KINDS
+from raddle.ir.core import Block, Op, Program, Role
 from raddle.ir.types import cdiv
 from raddle.machines import Machine
 from raddle.machines.hopper import RESERVED_BYTES, RESIDENT_WARPS
-from raddle.passes.analysis import ancestors, controls, sent_scalars
-from raddle.simulate.sequential import Interpreter, Steps, count_items
-from raddle.timing.timeline import MARKED, Lane, Mark, Timeline, lanes
+from raddle.simulate.sequential import Steps, count_items
+from raddle.timing.loops import LoopRunner, Scalars
+from raddle.timing.nests import Nests
+from raddle.timing.sampling import SAMPLINGS, Sampler, Sampling, TooLong
+from raddle.timing.timeline import MARKED, WAITS, Lane, Mark, Timeline, Work, awaited, lanes
 from raddle.timing.work import demands
 
-STEPS = 14  # of a loop that are run
-_STEADY = 6  # of those, which are spread over the rest and stand for them
 _SAMPLES, _SURVEYED = 16, 4096  # work items that are run, and that they are picked from, where lengths differ
 _SPOKEN = {"instructions": "the issue of instructions", "L2": "the path from L2", "memory": "memory bandwidth"}
 _GOLDEN = (5**0.5 - 1) / 2
@@ -48,109 +49,105 @@ class Estimate:
 class SharedUnits:
     """What the lanes share."""
 
-    def __init__(self, program: Program, machine: Machine, items: list[int]) -> None:
-        self.program, self.machine, self.items = program, machine, items
+    def __init__(self, program: Program, machine: Machine, items: list[int], sampler: Sampler) -> None:
+        self.program, self.machine, self.items, self.sampler = program, machine, items, sampler
+        self.needed = sampler.nests.needed
         self.free: defaultdict[str, float] = defaultdict(float)
         self.arrivals: defaultdict[object, list[float]] = defaultdict(list)
         self.guessed: set[Position] = set()
         self.messages: dict[object, list[Any]] = {}
         self.units: defaultdict[str, list[Mark]] = defaultdict(list)
-        self.needed = ancestors(program.body, (value for op in program.body.walk() for value in controls(op)))
-        pairs = list(sent_scalars(program))
-        while sent := [value for value, received in pairs if received in self.needed and value not in self.needed]:
-            self.needed |= ancestors(program.body, sent)
 
     def serve(self, unit: str, cycles: float, at: float) -> float:
         self.free[unit] = max(self.free[unit], at) + cycles
         return self.free[unit]
 
 
-class _Scalars(Interpreter):
-    def get(self, value: Value) -> Any:
-        return self.values.get(value, value.dtype.type(1)) if value.literal is None else value.literal
+class _Stretch(NamedTuple):
+    """Ops that ptxas interleaves, and then perhaps a wait, a loop or a branch."""
 
-    def evaluate(self, op: Op) -> None:
-        if op.kind == "rank":
-            self.set(op.results, [np.int32(0)])
-        elif KINDS[op.kind].meaning and not any(x.shape for x in (*op.args, *op.results)):
-            self.set(op.results, self.compute(op, self.all(op.args)))
+    needs: Counter[str]
+    ops: list[Op]
+    acts: list[Op]  # those of the ops that the simulator has to carry out
+    last: Op | None
 
 
-class TimedLane(_Scalars):
+class TimedLane(LoopRunner):
     def __init__(self, shared: SharedUnits, lane: Lane, arguments: Sequence[Any]) -> None:
-        super().__init__(shared.program, arguments)
+        super().__init__(shared.program, arguments, shared.sampler)
         self.shared, self.lane, self.machine = shared, lane, shared.machine
-        self.now = self.landing = 0.0
-        self.totals: Counter[str] = Counter()  # of each unit's cycles, and "skipped" ones
+        self.landing = 0.0
         self.counts: Counter[object] = Counter()
         self.products: list[float] = []
         self.marks: list[Mark] = []
+        self.unsignalled: list[Mark] = []
+        self.work: list[Work] = []
         self.ends: list[tuple[float, Counter[str]]] = []  # of each item
-        self.plans: dict[Block, list[tuple[Counter[str], list[Op]]]] = {}
+        self.plans: dict[Block, list[_Stretch]] = {}
 
-    def plan(self, block: Block) -> list[tuple[Counter[str], list[Op]]]:
-        """Stretches of work that ptxas interleaves, each with its ops to carry out; only the last may wait."""
-        stretches: list[tuple[Counter[str], list[Op]]] = [(Counter(), [])]
+    def plan(self, block: Block) -> list[_Stretch]:
+        """Cuts the block into stretches, each of which ends where the lane meets a unit or another lane."""
+        stretches = [_Stretch(Counter(), [], [], None)]
         for op in block.ops:
-            stretches[-1][0].update(demands(op, self.lane.role, self.machine) if not op.blocks else {"instructions": 2})
-            if op.blocks or op.kind in (*MARKED, "pass_turn", "copy") or (op.kind == "load" and op.result.shape):
-                stretches[-1][1].append(op)
-                stretches.append((Counter(), []))
+            stretch = stretches[-1]
+            stretch.needs.update(demands(op, self.lane.role, self.machine) if not op.blocks else {"instructions": 2})
+            if op.blocks or op.kind in WAITS:
+                stretches[-1:] = [stretch._replace(last=op), _Stretch(Counter(), [], [], None)]
+                continue
+            stretch.ops.append(op)
+            if op.kind in (*MARKED, "pass_turn", "copy") or (op.kind == "load" and op.result.shape):
+                stretch.acts.append(op)
+                stretches.append(_Stretch(Counter(), [], [], None))
             elif op.kind in ("reserve", "receive", "put", "get") or self.shared.needed.intersection(op.results):
-                stretches[-1][1].append(op)
+                stretch.acts.append(op)
         return stretches
 
     def block(self, block: Block, params: Sequence[Any] = ()) -> Steps:
         self.set(block.params, params)
         shared = self.shared
-        for needs, ops in self.plans.get(block) or self.plans.setdefault(block, self.plan(block)):
+        for needs, ops, acts, last in self.plans.get(block) or self.plans.setdefault(block, self.plan(block)):
             if needs["instructions"] > _FEW or "matrix unit" in needs or "L2" in needs:
-                yield always, ops[-1] if ops else block.ops[-1]
+                yield always, last or ops[-1]
             self.totals.update(needs)
             began, alone = self.now, needs["instructions"] * 100 / self.machine.lone_issue_percent
             shorter, longer = sorted((alone, needs["special unit"]))
             self.now += longer + shorter * self.machine.special_serial_percent / 100
             for unit in ("instructions", "special unit") if needs["instructions"] > _FEW else ():
                 self.now = max(self.now, shared.serve(unit, needs[unit], began))
-            for op in ops:
-                if op.blocks:
-                    yield from self.op(op)
-                elif op.kind in ("acquire", "wait", "take_turn", "barrier"):
-                    yield from self.wait(op)
-                else:
-                    self.act(op, needs, began)
+            for op in acts:
+                self.act(op, needs, began)
+            self.work.append(Work(ops, began, self.now))
+            if last is None:
+                continue
+            if last.blocks:
+                yield from self.op(last)
+            elif last.kind == "await":
+                self.act(last, needs, began)
+            else:
+                yield from self.wait(last)
 
     def op(self, op: Op) -> Steps:
-        if op.kind == "while" and op in self.shared.program.bodies[self.lane.role].ops:
-            yield from self.items(op)
-        elif op.kind == "for" and any(inner.role and inner.role is self.lane.role for inner in op.body.walk()):
-            yield from self.loop(op)
-        else:
-            yield from super().op(op)
+        return self.items(op) if op in self.nests.item_loops else super().op(op)
 
     def items(self, op: Op) -> Steps:
         leads, params = self.lane.role is self.shared.program.roles[0], self.all(op.args)
         for item in self.shared.items:
+            self.indices[op.attrs["site"]] = int(item)
             yield from self.block(op.body, [np.True_, np.int32(item)] if leads else params)
             params = self.all(op.body.yields)
             self.ends.append((self.now + self.totals["skipped"], self.totals.copy()))
 
-    def loop(self, op: Op) -> Steps:
-        start, stop, *carried = self.all(op.args)
-        indices, then, before = range(start, stop, op.attrs["step"]), 0.0, Counter[str]()
-        rest = indices[STEPS - _STEADY :]  # steps that differ in length are sampled from all of these
-        spread = (
-            [rest[(2 * k + 1) * len(rest) // (2 * _STEADY)] for k in range(_STEADY)] if len(rest) > _STEADY else rest
-        )
-        for step, index in enumerate([*indices[: STEPS - _STEADY], *spread]):
-            if step == STEPS - _STEADY:
-                then, before = self.now, self.totals.copy()
-            yield from self.block(op.body, [np.int32(index), *carried])
-            carried = self.all(op.body.yields)
-        if len(indices) > STEPS:
-            steady = self.totals - before + Counter({"skipped": self.now - then})
-            self.totals.update({key: x * (len(indices) - STEPS) / _STEADY for key, x in steady.items()})
-        self.set(op.results, carried)
+    def mark(self, op: Op, start: float) -> None:
+        """Notes that the op has lasted until now. Waits are totalled too, so that they scale with their loops."""
+        self.marks.append(Mark(op, start, self.now))
+        if op.kind in WAITS:
+            self.totals.update({awaited(op): self.now - start})
+
+    def scaled_stalls(self) -> dict[str, float]:
+        """The share of the lane's time that it waits for each thing, with the steps that were left out."""
+        causes = dict.fromkeys(awaited(mark.op) for mark in self.marks if mark.op.kind in WAITS)
+        time = max(1, self.now + self.totals["skipped"])
+        return {cause: self.totals[cause] / time for cause in sorted(causes, key=lambda cause: -self.totals[cause])}
 
     def count(self, what: object) -> int:
         self.counts[what] += 1
@@ -179,7 +176,7 @@ class TimedLane(_Scalars):
             yield lambda: len(times) >= parties, op
         latency = self.machine.signal_latency / (4 if op.kind == "take_turn" else 1)
         self.now = max([began + self.machine.wait_cycles, *(time + latency for time in times)])
-        self.marks.append(Mark(op, began, self.now))
+        self.mark(op, began)
 
     def act(self, op: Op, needs: Counter[str], began: float) -> None:
         shared, machine, start = self.shared, self.machine, self.now
@@ -218,7 +215,7 @@ class TimedLane(_Scalars):
         else:
             self.evaluate(op)
         if op.kind in MARKED:
-            self.marks.append(Mark(op, began if op.kind == "store" else start, self.now))
+            self.mark(op, began if op.kind == "store" else start)
 
 
 def always() -> bool:
@@ -254,7 +251,7 @@ def _samples_of(program: Program, arguments: Sequence[Any], total: int) -> list[
         return list(range(total if program.uneven else min(total, 2)))
     items = (np.arange(_SURVEYED) * _GOLDEN % 1 * total).astype(np.int32)
     loop = next(op for op in program.bodies[program.roles[0]].ops if op.kind == "while")
-    survey = _Scalars(program, arguments)
+    survey = Scalars(program, arguments)
     survey.set(loop.body.params[1:], [items])
     steps = np.zeros(_SURVEYED)
     for op in (*program.body.ops, *loop.walk()):
@@ -267,11 +264,28 @@ def _samples_of(program: Program, arguments: Sequence[Any], total: int) -> list[
 def run_samples(
     program: Program, machine: Machine, arguments: Sequence[Any], total: int, kind: type[TimedLane] = TimedLane
 ) -> tuple[SharedUnits, list[TimedLane]]:
-    """The first item runs twice, once to fill the pipeline."""
+    """Runs some work items, with the finest sampling that ends in time. The first runs twice, to fill the pipeline."""
     with np.errstate(all="ignore"):
-        samples = _samples_of(program, arguments, total)
-        shared = SharedUnits(program, machine, [*samples[:1], *samples])
-        return shared, _run_lanes(shared, arguments, kind)
+        samples, nests = _samples_of(program, arguments, total), Nests(program)
+
+        def run(sampling: Sampling) -> tuple[SharedUnits, list[TimedLane]]:
+            shared = SharedUnits(program, machine, [*samples[:1], *samples], Sampler(sampling, nests))
+            return shared, _run_lanes(shared, arguments, kind)
+
+        for sampling in SAMPLINGS[:-1]:
+            with contextlib.suppress(TooLong):
+                return run(sampling)
+        return run(SAMPLINGS[-1])
+
+
+def timeline_of(shared: SharedUnits, every: list[TimedLane], seconds: float) -> Timeline:
+    ran = every if shared.items else []
+    timeline = Timeline(shared.program, {x.lane: x.marks for x in ran}, dict(shared.units), seconds)
+    timeline.work = {x.lane: x.work for x in ran}
+    timeline.unsignalled = {x.lane: x.unsignalled for x in ran}
+    if shared.sampler.sampling.recalls:
+        timeline.scaled_stalls = {x.lane.name: x.scaled_stalls() for x in ran}
+    return timeline
 
 
 def estimate(program: Program, machine: Machine, arguments: Sequence[Any], persistent: bool, dynamic: bool) -> Estimate:
@@ -288,7 +302,7 @@ def estimate(program: Program, machine: Machine, arguments: Sequence[Any], persi
     cycles = max(cycles, *busy.values())
     utilization = {unit: time / max(cycles, 1) for unit, time in busy.items()}
     seconds = cycles / hertz + machine.launch_ns / 1e9
-    timeline = Timeline(program, {lane.lane: lane.marks for lane in every if total}, dict(shared.units), seconds)
+    timeline = timeline_of(shared, every, seconds)
     return Estimate(
         timeline,
         cycles,
