@@ -24,7 +24,8 @@ from raddle.runtime.launch import Launcher
 from raddle.runtime.log import RecordingLauncher
 from raddle.simulate.sequential import count_items
 from raddle.timing.model import Estimate, estimate
-from raddle.timing.profile import STAMPING, measure
+from raddle.timing.profile import measure
+from raddle.timing.stamps import stamping
 from raddle.timing.timeline import Timeline
 
 
@@ -47,7 +48,7 @@ class CudaPlan(Plan):
         for role, count in registers.items():
             role.registers = count
         limited = self._schedule.register_limit is not None
-        return emit(self._program, self._watchdog, limited, lean, STAMPING if stamped else {})
+        return emit(self._program, self._watchdog, limited, lean, stamping(self._program) if stamped else {})
 
     def _build(self, stamped: bool = False) -> tuple[Source, nvrtc.Binary]:
         if stamped not in self._builds and stamped:

@@ -104,7 +104,8 @@ class Plan(ABC):
     def timeline(self, path: str | os.PathLike[str], profile: Timeline | None = None) -> None:
         """Writes the modelled timeline, or this profile, as a page; or as a Chrome trace if the path ends in .json."""
         self._built()
-        write_timeline(Path(path), profile or self._estimate.timeline)
+        timeline = profile or self._estimate.timeline
+        write_timeline(Path(path), timeline, self._estimate.limit if timeline.program is self._program else None)
 
     def simulate(self, *arguments: Any, seed: int = 0) -> None:
         """Runs the roles concurrently on arrays on the CPU, in an interleaving drawn from the seed."""

@@ -111,6 +111,12 @@ class Driver:
     def cuMemsetD32Async(self, address, word, count, stream):
         return OK, ctypes.memmove(address, struct.pack("I", word) * count, 4 * count)
 
+    def cuMemsetD8(self, address, byte, count):
+        return OK, ctypes.memset(address, byte, count)
+
+    def cuMemcpyHtoD(self, target, source, size):
+        return OK, ctypes.memmove(target, source.ctypes.data, size)
+
     def cuMemcpyDtoH(self, target, source, size):
         return OK, ctypes.memmove(target, source, size)
 

@@ -24,7 +24,7 @@ def test_stamps_are_read_across_a_wrap_of_the_clock():
     wait, issue = (next(i for i, op in enumerate(ops) if op.kind == kind) for kind in ("wait", "issue"))
     table = np.zeros((STAMPS, STAMP_LANES, 2), np.uint32)
     table[:3, 2] = [(2 * wait + 1, 2**32 - 10), (2 * wait + 2, 30), (2 * issue + 2, 90)]
-    marks = {lane.name: marks for lane, marks in read_stamps(plan._program, ops, table).items()}
+    marks = {lane.name: marks for lane, marks in read_stamps(plan._program, ops, table)[0].items()}
     assert marks == {"loader": [], "math 0": [], "math 1": [(ops[wait], 0, 40), (ops[issue], 40, 100)]}
 
 

@@ -16,7 +16,7 @@ from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.passes.analysis import may_wrap
 
 
-def emit(program: Program, watchdog: bool, limited: bool, lean: int, stamping: Mapping[str, bool]) -> Source:
+def emit(program: Program, watchdog: bool, limited: bool, lean: int, stamping: Mapping[Op, bool]) -> Source:
     """The launch's registers follow from its threads unless they are `limited`.
 
     If it is `lean`, each work item works out the threads' coordinates anew, so none holds registers for the next.
@@ -72,11 +72,11 @@ def _block(w: Writer, block: Block) -> None:
     worked = True  # since the last stamp
     for op in block.ops:
         w.position = op.position
-        if worked and w.stamping.get(op.kind):
+        if worked and w.stamping.get(op):
             probes.stamp(w, 2 * len(w.stamped) + 1)
         (vector.elementwise if KINDS[op.kind].elementwise else _EMITTERS[op.kind])(w, op)
         worked |= bool(op.blocks) or KINDS[op.kind].unit not in ("none", "sync")
-        if op.kind in w.stamping:
+        if op in w.stamping:
             worked = False
             w.stamped.append(op)
             probes.stamp(w, 2 * len(w.stamped))

@@ -17,7 +17,7 @@ def c_type(dtype: DType) -> str:
 
 
 class Writer(Text):
-    def __init__(self, program: Program, watchdog: bool, lean: int, stamping: Mapping[str, bool]) -> None:
+    def __init__(self, program: Program, watchdog: bool, lean: int, stamping: Mapping[Op, bool]) -> None:
         super().__init__()
         self.program, self.role, self.lean = program, program.roles[-1], lean
         self.has_products = bool(program.find("issue"))
@@ -31,7 +31,7 @@ class Writer(Text):
         # Channels, each with whether its empty side is meant, that have had no signal since the role's warps last met.
         self.settled: set[tuple[Channel, bool]] = set()
         self.watched: list[tuple[Role, Op]] | None = [] if watchdog else None
-        self.stamping = stamping  # the kinds of op to stamp the clock after, and whether before too
+        self.stamping = stamping  # the ops to stamp the clock after, and whether before too
         self.stamped: list[Op] = []
         self.recorded: list[tuple[Op, int]] = []
         self.inputs = {scalar: Parameter("scalar", index) for index, scalar in program.scalars.items()}

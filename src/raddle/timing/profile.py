@@ -1,8 +1,9 @@
-"""The measured timeline: block 0 stamps the clock around its waits, products and stores."""
+"""The measured timeline: block 0 stamps the clock at the places that `stamps.py` picks."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from cuda.bindings import driver
@@ -14,10 +15,16 @@ from raddle.runtime.copies import Copies
 from raddle.runtime.device import Device, checked
 from raddle.runtime.launch import Launcher
 from raddle.runtime.timer import race
-from raddle.timing.timeline import MARKED, WAITS, Lane, Mark, Timeline, lanes
+from raddle.timing.stamps import Place, is_timed, places
+from raddle.timing.timeline import MARKED, WAITS, Lane, Mark, Timeline, Work, lanes
 
-STAMPING = {kind: kind in (*WAITS, "issue", "store") for kind in MARKED}  # whether each kind takes time
 _BYTES = 8 * STAMP_LANES * STAMPS
+
+
+class _Stamp(NamedTuple):
+    op: Op
+    follows: bool  # it comes after the op, and not before
+    time: int
 
 
 def measure(plain: Launcher, stamped: Launcher, copies: Copies, gpu: Device) -> Timeline:
@@ -34,25 +41,42 @@ def measure(plain: Launcher, stamped: Launcher, copies: Copies, gpu: Device) -> 
         checked(driver.cuMemsetD8(stamps, 0, _BYTES))
         call(stamped)()
         table = gpu.read(stamps, _BYTES).view(np.uint32).reshape(STAMPS, STAMP_LANES, 2)
-    marks = read_stamps(plain.program, stamped.source.stamped, table)
-    return Timeline(plain.program, marks, _units(marks), times["plain"] / 1e3, times["stamped"] / times["plain"] - 1)
+    marks, work = read_stamps(plain.program, stamped.source.stamped, table)
+    overhead = times["stamped"] / times["plain"] - 1
+    return Timeline(plain.program, marks, _units(marks), times["plain"] / 1e3, overhead, work)
 
 
-def read_stamps(program: Program, ops: Sequence[Op], table: Data) -> dict[Lane, list[Mark]]:
-    """Times count from the first stamp. If a lane ran out of room, all end where it does."""
+def read_stamps(
+    program: Program, ops: Sequence[Op], table: Data
+) -> tuple[dict[Lane, list[Mark]], dict[Lane, list[Work]]]:
+    """Each lane's marks and work, timed from the first stamp. If a lane ran out of room, all end where it does."""
     used = table[..., 0] > 0
     times = (table[..., 1] - table[0, used[0].argmax(), 1]).view(np.int32).astype(np.int64)  # the clock wraps
     times -= times[used].min(initial=0)
     end = times[-1][used[-1]].min(initial=np.iinfo(np.int64).max)
-    found: dict[Lane, list[Mark]] = {lane: [] for lane in lanes(program)}
-    for column, marks in enumerate(found.values()):
+    marks, work, around = {}, {}, places(program)
+    for column, lane in enumerate(lanes(program)):
         rows = used[:, column] & (times[:, column] <= end)
-        stamps = zip(table[rows, column, 0].tolist(), times[rows, column].tolist())
-        for (_, before), (number, time) in itertools.pairwise([(0, 0), *stamps]):
-            if number % 2 == 0:
-                op = ops[number // 2 - 1]
-                marks.append(Mark(op, before if STAMPING[op.kind] else time, time))
-    return found
+        numbers, own_times = table[rows, column, 0].tolist(), times[rows, column].tolist()
+        stamps = [_Stamp(ops[(number - 1) // 2], number % 2 == 0, time) for number, time in zip(numbers, own_times)]
+        marks[lane], work[lane] = list(_marks(stamps)), list(_work(stamps, around))
+    return marks, work
+
+
+def _marks(stamps: list[_Stamp]) -> Iterator[Mark]:
+    for before, (op, follows, time) in zip([0, *(stamp.time for stamp in stamps)], stamps):
+        if follows and op.kind in MARKED:
+            yield Mark(op, before if is_timed(op) else time, time)
+
+
+def _work(stamps: list[_Stamp], around: dict[Op, Place]) -> Iterator[Work]:
+    """What ran between each two stamps, unless it was a wait."""
+    for last, stamp in itertools.pairwise(stamps):
+        if stamp.follows and stamp.op.kind in WAITS:
+            continue
+        leading = [*around[last.op].after, *around[stamp.op].before] if last.follows else []
+        own = list(stamp.op.walk()) if stamp.follows else []
+        yield Work([*leading, *own], last.time, stamp.time)
 
 
 def _units(marks: dict[Lane, list[Mark]]) -> dict[str, list[Mark]]:

@@ -1,6 +1,7 @@
 """What the compiler chose, as plain data."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from raddle.errors import Position
@@ -50,6 +51,11 @@ def report(program: Program, machine: Machine, estimate: Estimate) -> dict[str, 
         "given_up": list(program.notes),
         "slow_paths": list(dict.fromkeys(program.slow_paths)),
     }
+
+
+def main_waits(waits: Mapping[str, float]) -> dict[str, float]:
+    """Those of a lane's waits that take 1% of its time or more."""
+    return {cause: share for cause, share in waits.items() if share >= 0.01}
 
 
 def _lines(program: Program) -> list[dict[str, Any]]:

@@ -12,6 +12,8 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from raddle.view.report import main_waits
+
 _BAR, _GAP = 40, 12  # characters in a bar; lines without a role that are still shown
 
 
@@ -69,10 +71,7 @@ def _sources(report: Mapping[str, Any]) -> Iterator[Table]:
 
 def stall_table(title: str, stalls: Mapping[str, Mapping[str, float]]) -> Table:
     rows = [
-        (lane, f"{share:.0%}", cause)
-        for lane, waits in stalls.items()
-        for cause, share in waits.items()
-        if share >= 0.01
+        (lane, f"{share:.0%}", cause) for lane, waits in stalls.items() for cause, share in main_waits(waits).items()
     ]
     return table(title, ["lane", "of its time", "for"], rows)
 
