@@ -43,7 +43,7 @@ def _appending(n, heads):
 
 
 def _packed(n, heads):
-    ends, arrays = np.int32([0, 1, 1, n // 3, n]), (x[0] for x in _qkv(n, heads, 64))
+    ends, arrays = np.int32([0, 1, 1, max(1, n // 3), n - n // 8]), (x[0] for x in _qkv(n, heads, 64))
     return call(rd.ops.attention, *arrays, offsets=ends, key_offsets=ends, window=(40, 0), softcap=9.0, check=False)
 
 
@@ -55,14 +55,14 @@ def _attention_gradients(n, heads, dim):
     return call(gradients, *_qkv(n, heads, dim), normal(1, n, 2 * heads, dim, seed=3), normal(2 * heads))
 
 
-def _delta(n, heads, kda=False):
-    return inputs(n, batch=1, heads=(heads, heads, 2 * heads), kda=kda, steepest=-0.01)
+def _delta(n, heads, kda=False, dtype=rd.bfloat16):
+    return inputs(n, dtype, batch=1, heads=(heads, heads, 2 * heads), kda=kda, steepest=-0.01)
 
 
 def _packed_delta(n, heads):
-    """Its slots are padding, so that the pool stays as it is."""
-    tables = {"offsets": np.int32([0, n // 3, n]), "slots": np.int32([-1, -1])}
-    return call(rd.ops.gated_delta_rule, *_delta(n, heads), **tables, check=False)
+    """Its slots are padding, so that the pool stays as it is. Its last rows are spare."""
+    tables = {"offsets": np.int32([0, n // 3, n - n // 8]), "slots": np.int32([-1, -1])}
+    return call(rd.ops.gated_delta_rule, *_delta(n, heads, dtype=rd.float16), **tables, check=False)
 
 
 def _delta_gradients(n, heads, kda):

@@ -1,5 +1,7 @@
 """Attention's plain formula, for one sequence at a time."""
 
+import itertools
+
 import numpy as np
 
 import raddle as rd
@@ -59,6 +61,9 @@ def exact(q, k, v, causal=False, offsets=None, key_offsets=None, lengths=None, p
     def rounded(x):
         return x if dtype is None else x.astype(dtype).astype(np.float64)
 
-    queries = q if offsets is None else np.split(q, offsets[1:-1])
+    queries = q if offsets is None else [q[start:end] for start, end in itertools.pairwise(offsets)]
     outs, lses = zip(*(_one(x, keys(k, b), keys(v, b), b, rounded, causal, **options) for b, x in enumerate(queries)))
-    return (np.stack(outs), np.stack(lses)) if offsets is None else (np.concatenate(outs), np.concatenate(lses, 1))
+    if offsets is None:
+        return np.stack(outs), np.stack(lses)
+    spare = (0, len(q) - offsets[-1])
+    return np.pad(np.concatenate(outs), [spare, (0, 0), (0, 0)]), np.pad(np.concatenate(lses, 1), [(0, 0), spare])

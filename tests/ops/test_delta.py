@@ -1,4 +1,5 @@
 import itertools
+import shutil
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from raddle.kernels.delta.chunked import find_erasures
 from raddle.kernels.delta.head import Form
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
+NEEDS_CLANG = pytest.mark.skipif(not shutil.which("clang-19"), reason="needs clang-19")
 LIMITS = {rd.bfloat16: 6e-3, rd.float16: 1.5e-3, rd.float32: 3.2e-4}
 
 
@@ -280,13 +282,13 @@ def test_real_shapes_get_their_roles_and_do_not_spill(batch, length, kda, wanted
         ({"v": inputs(5, rd.float16, batch=1)[2]}, "one type"),
         ({"v": inputs(5, batch=1, dims=(64, 8))[2]}, "from 16 to 256"),
         ({"beta": None}, "beta must be an array"),
-        ({"offsets": np.int32([0, 4])}, r"from 0 to the 5 tokens.*\[0, 4\]"),
+        ({"offsets": np.int32([0, 6])}, r"from 0 to the 5 tokens.*\[0, 6\]"),
         ({"offsets": np.int32([0, 4, 3, 5])}, "never fall"),
         ({"offsets": np.float32([0, 5])}, "int32"),
         ({"dt_bias": np.zeros(2, np.float32)}, "needs a_log"),
         ({"heads": "interleaved"}, "'grouped' or 'tiled'"),
         ({"lower_bound": -np.inf}, "a finite number"),
-        ({"offsets": np.int32([0])}, "from 0 to the 5 tokens"),
+        ({"offsets": np.int32([1, 5])}, "from 0 to the 5 tokens"),
         ({"state": np.zeros((1, 2, 64, 64), rd.bfloat16), "slots": np.int32([0])}, "in place must be float32"),
         ({"snapshots": -1}, "a count"),
     ],
@@ -294,3 +296,82 @@ def test_real_shapes_get_their_roles_and_do_not_spill(batch, length, kda, wanted
 def test_bad_arguments(change, saying):
     with pytest.raises((TypeError, ValueError), match=saying):
         rd.ops.gated_delta_rule(**dict(zip(["q", "k", "v", "g", "beta"], inputs(5, batch=1))) | change)
+
+
+def huge_state(length, kda, size=65536.0, **sizes):
+    """The state of one head is past float16's range, but the outputs are within it."""
+    given = inputs(length, rd.float16, kda=kda, **sizes)
+    given[5][0, -1] = np.sign(given[5][0, -1]) * size
+    return given
+
+
+def each_head_agrees(got, want, axis):
+    """A huge head would hide the others' errors."""
+    pairs = zip(*(np.moveaxis(x, axis, 1).reshape(len(x) * x.shape[axis], -1) for x in (got, want)))
+    assert np.max([error(*pair) for pair in pairs]) < LIMITS[rd.bfloat16]
+
+
+def check_each_head(device, given, plain=None, **options):
+    out, final = device.call(rd.ops.gated_delta_rule, *given, **options)
+    want, states = recurrence(*plain or given)
+    assert abs(want).max() < 65504
+    each_head_agrees(out, want, 2)
+    each_head_agrees(final, states[-1], 1)
+
+
+@pytest.mark.parametrize("kda", [False, True])
+def test_a_state_past_float16s_range(device, kda):
+    for length, size in (3, 65536.0), (70, 65400.0), (70, 65536.0), (130, 1e5):
+        check_each_head(device, huge_state(length, kda, size))
+
+
+@pytest.mark.parametrize("kda", [False, True])
+def test_a_huge_state_that_the_first_gate_erases(device, kda):
+    given = huge_state(70, kda, 1e30)
+    given[3][:, 0] = -np.inf
+    check_each_head(device, given)
+
+
+@pytest.mark.parametrize("kda", [False, True])
+def test_a_value_less_its_prediction_past_float16s_range(device, kda):
+    _, k, v, g, beta, state = given = inputs(70, rd.float16, kda=kda)
+    state[..., 5], v[:, 0, :, 5], g[:, 0], beta[:, 0] = -4e4 * np.float32(k[:, 0]), 6e4, 0, 1
+    check_each_head(device, given)
+
+
+def test_an_overflow_that_only_the_final_state_sees(device):
+    """The last two tokens have one key and opposite values, so that the second's u is 120,000."""
+    _, k, v, g, beta, _ = given = inputs(70, rd.float16)
+    k[:, -1], g[:, -2:], beta[:, -2:] = k[:, -2], 0, 1
+    v[:, -2, :, 5], v[:, -1, :, 5] = 6e4, -6e4
+    check_each_head(device, given)
+
+
+@pytest.mark.parametrize(("kda", "length"), [(False, 1100), (True, 2600)])
+@pytest.mark.sampled(2)
+def test_an_overflow_that_only_the_first_segment_sees(device, kda, length):
+    given = huge_state(length, kda, batch=1, heads=(1, 1, 1), dims=(32, 32), steepest=-1)
+    assert "summarise" in kernels(*given)
+    check_each_head(device, given)
+
+
+def test_an_overflow_in_a_pool_of_turned_states_for_packed_sequences(device):
+    q, k, v, g, beta, _ = inputs(150, rd.float16, batch=1, dims=(32, 48))
+    before = inputs(1, batch=3, dims=(32, 48))[5] * np.float32([1, 1, 3e4])[:, None, None, None]
+    tables = {"offsets": np.int32([0, 70, 140]), "slots": np.int32([2, 0])}
+    options = {"state_v_first": True, "normalize_qk": True, **tables}
+    out, pool = device.call(rd.ops.gated_delta_rule, 4 * q, 4 * k, v, g, beta, before.mT.copy(), **options)
+    want, states = recurrence(*(x[0, :140].reshape(2, 70, *x.shape[2:]) for x in (q, k, v, g, beta)), before[[2, 0]])
+    each_head_agrees(out[0, :140].reshape(want.shape), want, 2)
+    each_head_agrees(pool.mT, np.stack([states[-1][1], before[1], states[-1][0]]), 1)
+    assert not out[:, 140:].any()
+
+
+@NEEDS_CLANG
+def test_hexagons_float16_products_take_float32_of_any_size():
+    given = inputs(70, rd.float32, batch=1, dims=(32, 32))
+    given[2][:, :, 0] *= 1e9
+    out, final = rd.ops.gated_delta_rule.run(*given, machine="hexagon", port="host")
+    want, states = recurrence(*given)
+    each_head_agrees(out, want, 2)
+    each_head_agrees(final, states[-1], 1)

@@ -148,6 +148,46 @@ def test_a_cache(device, page, queries):
     check(device, q, *arrays, causal=True, **cache)
 
 
+@pytest.mark.parametrize("queries", [1, 150])
+@pytest.mark.parametrize("page", [16, 96, 256])
+@pytest.mark.sampled(3)
+def test_pages_behind_the_window_may_be_anything(device, page, queries):
+    q, k, v = inputs(queries, 768, batch=4, heads=(6, 2))
+    (k, v), cache = cached(k, v, [768, 0, 3, 531], page)
+    options, pages = {"causal": True, "window": (106, 0), **cache}, cache["pages"]
+    want = exact(q, k, v, **options)[0]
+    behind = (np.arange(pages.shape[1]) + 1) * page <= cache["lengths"][:, None] - queries - 106
+    k[pages[behind]], v[pages[behind]] = np.nan, np.nan
+    for entries in pages[behind], -1, 2**31 - 1:
+        pages[behind] = entries
+        assert error(device.call(rd.ops.attention, q, k, v, **options), want) < 4e-3
+    pages[0, behind[0].sum()] = -1
+    with pytest.raises(ValueError, match=rf"pages\[0, {behind[0].sum()}\] is -1"):
+        device.call(rd.ops.attention, q, k, v, **options)
+
+
+def test_the_pages_that_packed_queries_need_follow_from_their_count(device):
+    """The second sequence asks nothing. The first query of the third sees one key of its second page."""
+    q, offsets = inputs(8, 1, batch=1)[0][0], np.int32([0, 1, 1, 6])
+    arrays, cache = cached(*inputs(1, 64, batch=3)[1:], [53, 64, 56], 16)
+    options, pages = {"window": (20, 0), "offsets": offsets, **cache}, cache["pages"]
+    want = exact(q, *arrays, **options)[0]
+    pages[0, :2], pages[1], pages[2, 0] = -1, -1, -1
+    assert error(device.call(rd.ops.attention, q, *arrays, **options), want) < 4e-3
+    pages[2, 1] = -1
+    with pytest.raises(ValueError, match=r"pages\[2, 1\] is -1"):
+        device.call(rd.ops.attention, q, *arrays, **options)
+
+
+def test_appending_needs_only_the_pages_that_it_writes():
+    cache, new = np.zeros((2, 16, 1, 8), rd.float16), np.ones((1, 2, 1, 8), rd.float16)
+    arguments = cache, cache.copy(), new, new, np.int32([47])
+    with pytest.raises(ValueError, match=r"pages\[0, 2\] is -1"):
+        rd.ops.append_to_cache(*arguments, np.int32([[0, 0, -1, 1]]))
+    assert rd.ops.append_to_cache(*arguments, np.int32([[-1, 99, 1, 0]])).tolist() == [49]
+    assert np.argwhere(cache[..., 0, 0]).tolist() == [[0, 0], [1, 15]]
+
+
 def test_a_cache_with_heads_first_and_many_parts(device):
     q, k, v = inputs(1, 4000, heads=(71, 1), dims=(64, 64))
     check(device, q, k, v, lengths=np.int32([4000, 1111]))

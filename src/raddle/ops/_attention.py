@@ -10,7 +10,7 @@ from raddle.ir.types import HALVES, bfloat16, boolean, float8_e4m3, float32, int
 from raddle.kernels.attention.item import Batch
 from raddle.kernels.attention.scores import Mods, Terms
 from raddle.ops._attending import Attending
-from raddle.ops._cache import check_cache, check_contents
+from raddle.ops._cache import check_cache, check_reading
 from raddle.ops.checks import check_offsets, check_operands, checked_scale, expect, expect_functions, factor
 from raddle.ops.operation import backward_of, operation
 from raddle.ops.recipe import Recipe
@@ -91,7 +91,7 @@ def _checked(recipe: Recipe, x: Any) -> Attending:
     if x.check:
         recipe.check(functools.partial(check_offsets, "offsets", q.shape[0]), x.offsets)
         recipe.check(functools.partial(check_offsets, "key_offsets", k.shape[0]), x.key_offsets)
-        check_contents(recipe, k, x.lengths, x.pages, 0)
+        recipe.check(functools.partial(check_reading, k, q.shape[-3], batch.left), x.lengths, x.pages, x.offsets)
 
     (*_, queries, heads, dim), each = q.shape, (sequences, k.shape[-2])
     scores = sequences, heads, queries, keys

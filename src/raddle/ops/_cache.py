@@ -1,5 +1,6 @@
 """Caches of keys and values: [batch, capacity, heads, dim], or [pages, page size, heads, dim] with a table."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -29,24 +30,47 @@ def check_cache(k: View, sequences: int, lengths: View | None, pages: View | Non
     return k.shape[1] * pages.shape[1]
 
 
-def check_contents(recipe: Recipe, k: View, lengths: View | None, pages: View | None, added: int) -> None:
-    count, size = k.shape[:2]
+def check_reading(cache: View, queries: int, left: int | None, lengths: Any, pages: Any, offsets: Any) -> None:
+    """Refuses lengths that do not fit the cache, and bad entries for the pages of the keys that some query sees.
 
-    def check(given: Any, table: Any = None) -> None:
-        have, room = on_host(given).astype(np.int64), size * (1 if table is None else table.shape[1])
-        for b in np.flatnonzero((have < 0) | (have + added > room)):
-            more = f" and gets {added} more" * bool(added)
-            raise ValueError(f"sequence {b} has {have[b]} keys{more}, but the cache holds 0 to {room}")
-        if table is not None:
-            table = on_host(table)
-            used = np.arange(table.shape[1]) * size < have[:, None] + added
-            for b, place in np.argwhere(used & ((table < 0) | (table >= count))):
-                raise ValueError(f"pages[{b}, {place}] is {table[b, place]}, but the cache has {count} pages")
-            written = table[used & (np.arange(1, table.shape[1] + 1) * size > have[:, None])] if added else []
-            for page in np.flatnonzero(np.bincount(written) > 1):
-                raise ValueError(f"page {page} would be appended to twice")
+    Each sequence has so many `queries`, unless there are `offsets`. Each query sees `left` keys before its own.
+    """
+    have = _checked_lengths(cache, lengths, pages, 0)
+    if pages is None:
+        return
+    asking = queries if offsets is None else np.diff(on_host(offsets))
+    first = 0 if left is None else have - asking - left
+    _checked_pages(cache, pages, np.where(asking > 0, first, have), have)
 
-    recipe.check(check, lengths, pages)
+
+def _check_appending(cache: View, added: int, lengths: Any, pages: Any) -> None:
+    """Refuses lengths that leave no room, and bad entries for the pages that are written."""
+    have = _checked_lengths(cache, lengths, pages, added)
+    if pages is None:
+        return
+    written = _checked_pages(cache, pages, have, have + added)
+    for page in np.flatnonzero(np.bincount(written) > 1):
+        raise ValueError(f"page {page} would be appended to twice")
+
+
+def _checked_lengths(cache: View, lengths: Any, pages: Any, added: int) -> Any:
+    """The lengths, on the host. Each must leave room for so many more keys."""
+    have = on_host(lengths).astype(np.int64)
+    room = cache.shape[1] * (1 if pages is None else pages.shape[1])
+    for b in np.flatnonzero((have < 0) | (have + added > room)):
+        more = f" and gets {added} more" if added else ""
+        raise ValueError(f"sequence {b} has {have[b]} keys{more}, but the cache holds 0 to {room}")
+    return have
+
+
+def _checked_pages(cache: View, pages: Any, first: Any, end: Any) -> Any:
+    """The pages that hold the keys of each sequence b from `first[b]` up to `end[b]`. Other entries may be anything."""
+    (count, size), table = cache.shape[:2], on_host(pages)
+    starts = np.arange(table.shape[1]) * size
+    needed = np.maximum(starts, first[:, None]) < np.minimum(starts + size, end[:, None])
+    for b, place in np.argwhere(needed & ((table < 0) | (table >= count))):
+        raise ValueError(f"pages[{b}, {place}] is {table[b, place]}, but the cache has {count} pages")
+    return table[needed]
 
 
 @operation(arrays=6)
@@ -76,7 +100,7 @@ def append_to_cache(
         recipe.updated.append(cache)
     check_cache(k_cache, k.shape[0], lengths, pages)
     if check:
-        check_contents(recipe, k_cache, lengths, pages, k.shape[1])
+        recipe.check(functools.partial(_check_appending, k_cache, k.shape[1]), lengths, pages)
     if 0 in (k_scale, v_scale):
         raise ValueError("k and v are divided by their scales, so neither can be 0")
     scales = [

@@ -8,14 +8,24 @@ from raddle.kernels.copy import copy
 from raddle.kernels.delta.chunked import PIECES, chain, chunked, find_erasures, normalise, summarise
 from raddle.kernels.delta.gradients import LEAST_BETA, Notes, chunk_gradients, finish_gates, pool
 from raddle.kernels.delta.head import Form, sequences
+from raddle.kernels.delta.overflow import redo, save_states
 from raddle.kernels.delta.prepare import prepare
 from raddle.kernels.delta.sweeps import backwards, forwards
 from raddle.kernels.total import total
+from raddle.machines import Machine
 from raddle.ops.recipe import Recipe
 from raddle.runtime.arguments import View
 
 _SEGMENT, _MOST_SEGMENTS = 512, 32  # tokens below which a segment does not pay for its summary
 _PREPARED_SEGMENTS = 4  # up to which it is faster to split the values, once the chunks are solved
+_STEPS_AT_ONCE = 5  # blocks on a multiprocessor, whose states in flight then fill the memory's bandwidth
+
+
+def token_tiles(machine: Machine, keys: int, values: int) -> dict[str, Any]:
+    """The constants of a kernel that goes token by token."""
+    if machine.works_in_scratchpad:
+        return {"BV": cdiv(values, 4)}
+    return {"BV": 32 if keys <= 128 else 16, "schedule": {"residents": _STEPS_AT_ONCE}}
 
 
 class Inputs(NamedTuple):
@@ -42,9 +52,28 @@ class Chunking:
 
     def launch(self, initial: tuple[Any, Any], outputs: tuple[Any, ...]) -> None:
         """`initial` is the state and the slots, and `outputs` the output, the final state and the scale."""
-        recipe, norms = self.recipe, list[Any]([None] * 2)
-        if recipe.machine.works_in_scratchpad:
+        if self.recipe.machine.works_in_scratchpad:
             self.C, self.BV = 64, self.values
+        if self.form.half == float16:
+            self._by_chunks_and_mend(initial, outputs)
+        else:
+            self._by_chunks(initial, outputs)
+        if self.inputs.offsets:
+            self.recipe.clear_spare(self.inputs.offsets, outputs[0])
+
+    def _by_chunks_and_mend(self, initial: tuple[Any, Any], outputs: tuple[Any, ...]) -> None:
+        """The heads whose chunks overflow float16 start again, token by token, from the inputs as they were given."""
+        recipe, form, inputs, (state, slots) = self.recipe, self.form, self.inputs, initial
+        if slots:
+            state = recipe.empty((self.sequences, *state.shape[1:]), float32)
+            recipe.launch(save_states, *initial, state, main=False)
+        segments = self._by_chunks(initial, outputs)
+        tiles = token_tiles(recipe.machine, self.keys, self.values)
+        recipe.launch(redo, inputs, state, slots, segments, *outputs, form=form, C=self.C, **tiles, main=False)
+
+    def _by_chunks(self, initial: tuple[Any, Any], outputs: tuple[Any, ...]) -> int:
+        """Returns the number of segments into which it cuts each sequence."""
+        recipe, norms = self.recipe, list[Any]([None] * 2)
         if self.form.normalize and not self.kda:
             if self.form.half == float16:  # whose range is too small to carry the norms as factors
                 self._normalise()
@@ -55,6 +84,7 @@ class Chunking:
         prepared = self._prepare()
         starts = self._cut(initial, norms[1], prepared)
         recipe.launch(chunked, *self.inputs, *norms, *prepared, *initial, starts, *outputs, **self._constants(starts))
+        return 1 if starts is None else starts.shape[1]
 
     def gradients(self, state: View | None, d_out: Any, d_final: View | None, scale: float, found: list[View]) -> None:
         """Of q, k, v, g, beta, the state, a_log and dt_bias."""
@@ -79,6 +109,8 @@ class Chunking:
             if part is not dx:
                 recipe.launch(pool, part, x, dx, form=form, main=False)
         self._finish_gates(notes, found[3], found[4], found[6:])
+        if given.offsets:
+            recipe.clear_spare(given.offsets, *found[:5])
 
     def _sweep(self, state: Any, d_out: View, d_final: Any, scale: float, dv: View, d_state: Any) -> list[View]:
         """Each chunk's first state, the gradient of its last, and its u."""

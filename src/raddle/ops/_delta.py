@@ -4,10 +4,10 @@ import math
 import numbers
 from typing import Any
 
-from raddle.ir.types import HALVES, DType, as_dtype, bfloat16, cdiv, float32, int32
+from raddle.ir.types import HALVES, DType, as_dtype, bfloat16, float32, int32
 from raddle.kernels.delta.head import Form
 from raddle.kernels.delta.recurrent import recurrent
-from raddle.ops._chunking import Chunking, Inputs
+from raddle.ops._chunking import Chunking, Inputs, token_tiles
 from raddle.ops.checks import check_offsets, checked_scale, expect
 from raddle.ops.operation import backward_of, operation
 from raddle.ops.recipe import Recipe
@@ -15,7 +15,6 @@ from raddle.runtime.arguments import View
 
 _HEAD_SIZES = range(16, 257)
 _SHORT = 16  # tokens a sequence, up to which chunks do not pay
-_STEPS_AT_ONCE = 5  # blocks on a multiprocessor, whose states in flight then fill the memory's bandwidth
 
 
 def _check_slots(count: int, slots: Any) -> None:
@@ -44,7 +43,7 @@ def gated_delta_rule(
     heads: str = "grouped",
     state_v_first: bool = False,
     normalize_qk: bool = False,
-    beta_sigmoid: int = 0,
+    beta_sigmoid: int | bool = 0,
     lower_bound: float | None = None,
     snapshots: int = 0,
     check: bool = True,
@@ -103,9 +102,10 @@ def gated_delta_rule(
         if recipe.fits("the chunked delta rule does not fit, so it goes token by token"):
             return results
     history = [recipe.empty((snapshots, *state_shape), float32)] if snapshots else []
-    tiles = {"BV": 32 if keys <= 128 else 16, "schedule": {"residents": _STEPS_AT_ONCE}}
-    tiles = {"BV": cdiv(values, 4)} if machine.works_in_scratchpad else tiles
+    tiles = token_tiles(machine, keys, values)
     recipe.launch(recurrent, *inputs, state, slots, *history or [None], *results, scale, form=form, **tiles)
+    if offsets and sequences == 0:  # that kernel has no work items then
+        recipe.clear_spare(offsets, results[0])
     return (*results, *history)
 
 

@@ -60,7 +60,8 @@ def factor(recipe: Recipe, name: str, x: View | float | None, shape: Shape) -> V
 
 
 def check_offsets(name: str, tokens: int, offsets: Any) -> None:
+    """Refuses offsets that do not cut the tokens into sequences. They may leave spare ones at the end."""
     ends = offsets.tolist()
-    if ends[0] != 0 or ends[-1] != tokens or any(a > b for a, b in itertools.pairwise(ends)):
+    if ends[0] != 0 or ends[-1] > tokens or any(a > b for a, b in itertools.pairwise(ends)):
         shown = ends if len(ends) <= 8 else f"{len(ends)} from {ends[0]} to {ends[-1]}"
-        raise ValueError(f"{name} must rise from 0 to the {tokens} tokens and never fall, but they are {shown}")
+        raise ValueError(f"{name} must rise from 0 to the {tokens} tokens or fewer, and never fall, but are {shown}")

@@ -219,7 +219,7 @@ def _checked(recipe: Recipe, run: Run) -> Run:
 
     def checking(inputs: Sequence[Any], pointers: list[int]) -> Any:
         for check, places in () if is_capturing(inputs[0]) else recipe.checks:
-            check(*[inputs[place] for place in places])
+            check(*[None if place is None else inputs[place] for place in places])
         return run(inputs, pointers)
 
     return checking if recipe.checks else run

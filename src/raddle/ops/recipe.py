@@ -9,6 +9,7 @@ from typing import Any
 from raddle.compiled import Kernel
 from raddle.errors import PerformanceWarning
 from raddle.ir.types import HALVES, DType, Shape, float32, round_up
+from raddle.kernels.clear import clear_spare
 from raddle.kernels.copy import copy
 from raddle.machines import Machine
 from raddle.passes.allocate import OverBudget
@@ -27,7 +28,7 @@ class Recipe:
         self.bases: dict[View, View] = {}  # for each view that only shows another's memory in a new way, that other
         self.updated: list[View] = []  # the inputs that are written
         self.launches: list[Launch] = []
-        self.checks: list[tuple[Callable[..., None], list[int]]] = []
+        self.checks: list[tuple[Callable[..., None], list[int | None]]] = []
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape | None = None) -> View:
         view = spec(shape, dtype)
@@ -44,6 +45,12 @@ class Recipe:
 
     def permuted(self, x: View, *axes: int) -> View:
         return self._shown(x, *(tuple(each[axis] for axis in axes) for each in (x.shape, x.strides)))
+
+    def clear_spare(self, offsets: View, *arrays: View) -> None:
+        """Sets the rows after the last sequence to 0, in contiguous arrays of [1, tokens, ...]."""
+        widths = [math.prod(x.shape[2:]) for x in arrays]
+        matrices = [self._shown(x, (x.shape[1], width), (width, 1)) for x, width in zip(arrays, widths)]
+        self.launch(clear_spare, tuple(matrices), offsets, main=False)
 
     def broadcast(
         self, name: str, x: View | None, shape: Shape, dtypes: tuple[DType, ...] = (float32, *HALVES)
@@ -63,9 +70,9 @@ class Recipe:
             self.main = self.launches[-1]
 
     def check(self, function: Callable[..., None], *inputs: View | None) -> None:
-        """Before each call writes anything, the function gets those of these arrays that there are, if any."""
-        if places := [self.views.index(x) for x in inputs if x]:
-            self.checks.append((function, places))
+        """Has each call pass these arrays to the function before it writes anything, unless the first is None."""
+        if inputs[0] is not None:
+            self.checks.append((function, [None if x is None else self.views.index(x) for x in inputs]))
 
     def fits(self, otherwise: str) -> bool:
         """If the launches so far do not, they are dropped, with this warning. Those for Hopper always do."""

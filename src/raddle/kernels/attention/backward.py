@@ -41,7 +41,7 @@ def weigh(
         if sums is not None:
             sums[*item.index] = 0.0
         if sinks is not None:
-            d_sinks[h, b, item.index[2]] = -(rd.exp(sinks[h] - log_total) * delta).sum()
+            d_sinks[h, b, item.index[2]] = item.unless_spare(-(rd.exp(sinks[h] - log_total) * delta).sum())
 
 
 def _notes(item: Item, notes: Any, padding: int) -> Any:

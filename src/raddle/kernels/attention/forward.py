@@ -5,7 +5,7 @@ from typing import Any
 
 import raddle as rd
 from raddle.kernels.attention.item import Batch, item_at, items
-from raddle.kernels.attention.scores import Mods, Terms, is_bounded, scoring, visible, with_sinks
+from raddle.kernels.attention.scores import Mods, Terms, is_bounded, scoring, visible, with_sinks, with_spare_rows
 from raddle.kernels.attention.survey import Survey, stretches
 
 
@@ -45,4 +45,5 @@ def attention(
 
         factor, log_total = rd.where(total > 0, 1 / total, 0.0), top * unit + (rd.log2(total) - lift) * log(2)
         factor, log_total = with_sinks(factor * item.scale(terms.v_scale), log_total, item, terms)
+        factor, log_total = with_spare_rows(factor, log_total, item)
         item.store(out, acc * factor, lse, log_total[:, 0])

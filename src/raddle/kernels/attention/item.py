@@ -1,4 +1,7 @@
-"""A work item: a tile of one sequence's queries, and where the keys that they see are."""
+"""A work item: a tile of one sequence's queries, and where the keys that they see are.
+
+The spare rows of a packed batch, which follow its last sequence, count as one more sequence. It has no keys.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -36,11 +39,11 @@ def capacity(cache: Any, pages: Any) -> Any:
 
 
 def items(q: Any, out: Any, batch: Batch, group: int | None, BM: int) -> tuple[Any, Any, Any]:
-    """Each packed sequence starts a tile, so it may leave one unused."""
+    """The extents of the work items. Each packed sequence starts a tile, and so do the spare rows."""
     rows = q.shape[-3] * (group or 1)
     if batch.offsets is None:
         return q.shape[0], out.shape[-2], rd.cdiv(rows, BM)
-    return 1, out.shape[-2], rows // BM + batch.offsets.shape[0] - 1
+    return 1, out.shape[-2], rows // BM + batch.offsets.shape[0]
 
 
 @dataclass
@@ -63,6 +66,11 @@ class Item:
         """If this is an item of a mirrored batch, the real one for tile n of what it takes for keys."""
         places = n * self.BN, self.key_start, self.start, self.Lk, self.Lq
         return Item(self.batch.mirrored(), self.index, self.b, key_head, *places, None, self.part, self.BN, self.BM)
+
+    def unless_spare(self, x: Any, otherwise: Any = 0.0) -> Any:
+        """`x` if the item's rows belong to a sequence, and `otherwise` if they are spare."""
+        offsets = self.batch.offsets
+        return x if offsets is None else rd.where(_is_spare(offsets, self.b), otherwise, x)
 
     def rows(self) -> Any:
         return self.first + rd.arange(self.BM)[:, None]
@@ -148,9 +156,13 @@ class Item:
             lse[*outer, self.index[1], rows] = log_total
 
 
+def _is_spare(offsets: Any, b: Any) -> Any:
+    return b == offsets.shape[0] - 1
+
+
 def _sequence_of(tile: Any, offsets: Any, group: int, BM: int) -> Any:
-    """By bisection."""
-    count, b = offsets.shape[0] - 1, rd.zeros((), rd.int32)
+    """The sequence that has this tile, found by bisection."""
+    count, b = offsets.shape[0], rd.zeros((), rd.int32)
     for bit in range(int(rd.log2(count) + 0.01), -1, -1):
         later = b + (1 << bit)
         b = rd.where((later < count) & (offsets[later] * group // BM + later <= tile), later, b)
@@ -160,7 +172,8 @@ def _sequence_of(tile: Any, offsets: Any, group: int, BM: int) -> Any:
 def _part(offsets: Any, b: Any, size: Any) -> tuple[Any, Any]:
     """A start and a length that stay in the array, whatever the offsets."""
     start = clamp(offsets[b], 0, size)
-    return start, clamp(offsets[b + 1], start, size) - start
+    end = rd.where(_is_spare(offsets, b), size, offsets[b + 1])
+    return start, clamp(end, start, size) - start
 
 
 def item_at(
@@ -180,7 +193,8 @@ def item_at(
         Lk = Lk if batch.lengths is None else clamp(batch.lengths[b], 0, Lk)
     else:
         key_start, Lk = _part(batch.key_offsets, b, k.shape[0])
-    Lk = Lk if batch.offsets is None else rd.where(first < Lq * rows, Lk, 0)
+    if batch.offsets is not None:  # an unused tile and the spare rows see no keys
+        Lk = rd.where((first >= Lq * rows) | _is_spare(batch.offsets, b), 0, Lk)
     sharers = out.shape[-2] // k.shape[-2]
     batch = batch._replace(right=0) if causal else batch
     return Item(batch, index, b, h // sharers, first, start, key_start, Lq, Lk, group, (h % sharers, sharers), BM, BN)

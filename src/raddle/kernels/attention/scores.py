@@ -94,3 +94,11 @@ def with_sinks(factor: Any, log_total: Any, item: Item, terms: Terms) -> tuple[A
     sink = sink if item.group is None else rd.where(item.part[0] == 0, sink, -inf)
     lead = rd.where(log_total == sink, 0.0, log_total - sink)
     return factor * rd.sigmoid(lead), rd.maximum(log_total, sink) + rd.log1p(rd.exp(-abs(lead)))
+
+
+def with_spare_rows(factor: Any, log_total: Any, item: Item) -> tuple[Any, Any]:
+    """Gives spare rows an output and a log-sum-exp of 0. Where the keys are split, only the first part counts."""
+    if item.batch.offsets is None:
+        return factor, log_total
+    nothing = 0.0 if item.group is None else rd.where(item.part[0] == 0, 0.0, -inf)
+    return item.unless_spare(factor), item.unless_spare(log_total, nothing)

@@ -22,11 +22,16 @@ def _piece(head: Head, index: Any, size: int, pieces: Any, C: int) -> tuple[Any,
     return head.start + index * length, rd.minimum(head.start + (index + size) * length, head.end)
 
 
+def segment_bounds(head: Head, s: Any, segments: Any, C: int) -> tuple[Any, Any]:
+    """The start and the end of segment s, of a sequence that has so many."""
+    return _piece(head, s * PIECES, PIECES, segments * PIECES, C)
+
+
 def segment(head: Head, s: Any, C: int, values: Any, initial: Any, slot: Any, starts: Any) -> tuple[Any, Any, Any]:
     """The state at its start, its start and its end."""
     if starts is None:
         return head.form.load(initial, (slot, head.h), values, head.k.shape[3]), head.start, head.end
-    return starts[head.n, s, head.h, values, :], *_piece(head, s * PIECES, PIECES, starts.shape[1] * PIECES, C)
+    return starts[head.n, s, head.h, values, :], *segment_bounds(head, s, starts.shape[1], C)
 
 
 @rd.kernel
