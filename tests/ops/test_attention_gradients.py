@@ -201,3 +201,9 @@ def test_one_turn_holds_three_of_a_steps_five_products():
     kinds = "take_turn", "issue", "pass_turn"
     steps = {tuple(op.kind for op in loop.body.ops if op.kind in kinds) for loop in plan._program.find("for")}
     assert steps - {()} == {("take_turn", *["issue"] * 3, "pass_turn", *["issue"] * 2)}
+
+
+@pytest.mark.parametrize("heads", [(2, 2), (4, 2)], ids=str)
+@pytest.mark.long
+def test_a_mask_mod_may_invert_a_condition_on_the_head(where, heads):
+    agrees(dense(70, 70, heads), mask_mod=lambda b, h, i, j: ~(h == 1) | (j <= i))

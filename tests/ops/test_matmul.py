@@ -141,3 +141,13 @@ def test_calls_that_differ_only_in_strides_type_or_alignment():
     plain, shifted = memory[:-8].view(64, 64), memory[1:-7].view(64, 64)
     for a in (plain, plain, plain.T, shifted, plain.half(), plain) * 2:
         assert torch.equal(rd.ops.matmul(a, a), a @ a)
+
+
+@pytest.mark.parametrize("k", [16, 2048], ids=["whole", "split"])
+def test_an_epilogue_may_invert_a_condition_on_the_batch(device, k):
+    def first_is_triangular(x, n, i, j):
+        return rd.where(~(n == 0) | (j <= i), x, 0.0)
+
+    a, b = small(2, 8, k), small(k, 8, seed=1)
+    c, want = device.call(rd.ops.matmul, a, b, epilogue=first_is_triangular, out_dtype=rd.float32), exact(a, b)
+    np.testing.assert_array_equal(c, [np.tril(want[0]), want[1]])

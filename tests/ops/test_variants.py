@@ -375,3 +375,23 @@ def test_a_page_past_2_to_the_31_elements():
     lengths = rd.ops.append_to_cache(*caches, k[:, :30], v[:, :30], lengths, pages)
     want = exact(*(x[:, :30].cpu().numpy() for x in (q, k, v)))[0]
     assert error(rd.ops.attention(q, *caches, lengths=lengths, pages=pages).cpu(), want) < 1e-3
+
+
+def first_head_sees_all(b, h, i, j):
+    return ~(h > 0) | ~(b == 0) | (j <= i)
+
+
+def later_heads_are_steeper(s, b, h, i, j):
+    return s * (1 + (~(h == 0) | ~(b == 0)))
+
+
+@pytest.mark.parametrize("queries", [20, 1])
+@pytest.mark.sampled(2)
+def test_mods_may_invert_conditions_on_the_sequence_and_the_head(device, queries):
+    def with_numpys_b(mod, place):
+        return lambda *given: mod(*given[:place], np.int32(given[place]), *given[place + 1 :])
+
+    given = inputs(queries, 30, heads=(2, 2), dims=(32, 32))
+    out = device.call(rd.ops.attention, *given, mask_mod=first_head_sees_all, score_mod=later_heads_are_steeper)
+    mods = {"mask_mod": with_numpys_b(first_head_sees_all, 0), "score_mod": with_numpys_b(later_heads_are_steeper, 1)}
+    assert error(out, exact(*given, **mods)[0]) < 4e-3

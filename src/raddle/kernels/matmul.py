@@ -24,6 +24,7 @@ class Finish(NamedTuple):
 def _finish(c: Any, acc: Any, at: list[Any], row: Any, column: Any, finish: Finish, epilogue: Any) -> None:
     (rows, columns), (a_scale, b_scale) = acc.shape, finish.scales
     i, j = row + rd.arange(rows)[:, None], column + rd.arange(columns)[None, :]
+    at = [index.astype(rd.int32) for index in at]  # as numpy's integers, so that an epilogue may write `~(b == 0)`
     for scale, index in (a_scale, (i, 0)), (b_scale, (0, j)):
         if scale is not None:
             acc *= scale[*at, *index] if hasattr(scale, "ndim") else scale

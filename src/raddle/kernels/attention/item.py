@@ -85,8 +85,12 @@ class Item:
         return self.key_head * self.group + (self.rows() % self.group if self.group > 1 else 0)
 
     def indices(self, n: Any) -> tuple[Any, Any, Any, Any]:
-        """Of the sequence, the head, the query and the key, for the scores with tile n of the keys."""
-        return self.b, self.heads(), self.token(self.rows()), n * self.BN + rd.arange(self.BN)[None, :]
+        """Of the sequence, the head, the query and the key, for the scores with tile n of the keys.
+
+        All behave as numpy's integers do, and not as Python's, so that a mod may write `~(h == 0)`.
+        """
+        b, h = self.b.astype(rd.int32), self.heads().astype(rd.int32)
+        return b, h, self.token(self.rows()), n * self.BN + rd.arange(self.BN)[None, :]
 
     def scale(self, given: Any) -> Any:
         """A number, an array of [sequences, key heads], or None."""
