@@ -209,9 +209,7 @@ def drop_in(name, ends):
 
 @pytest.mark.parametrize("name", ["attention", "delta rule"])
 @pytest.mark.sampled(2)
-def test_160_of_192_tokens_under_autograd(where, name):
-    """The case of flash-attention's report 1228."""
-
+def test_flash_attention_1228_offsets_that_end_at_160_of_192_tokens(where, name):
     def results(given):
         leaves = [x.clone().requires_grad_() for x in given]
         out = drop_in(name, torch.tensor([0, 60, 160], dtype=torch.int32))(*leaves)

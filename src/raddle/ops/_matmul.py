@@ -16,6 +16,7 @@ from raddle.runtime.arguments import View
 # Tiles, each with the time that it takes per element of the result, relative to the first.
 _TILES = {(128, 256): 1.0, (128, 128): 1.25, (64, 128): 1.8}
 _NARROW_TILES = {(192, 128): 1.0, (128, 128): 1.08, (64, 128): 1.6}  # each step's sum needs registers of its own
+MOST_AXES = 5  # of an operand
 _THIN = 128  # rows
 _ALONE = 64 << 20  # bytes of operands up to which blocks do as well without sharing their loads
 _PART, _MOST_PARTS = 1024, 16  # of K, below which a part does not pay
@@ -37,7 +38,7 @@ def matmul(
     machine, narrow = recipe.machine, a.dtype == b.dtype and a.dtype in QUARTERS and recipe.machine.multiplies_fp8
     if not narrow:
         check_operands(machine, ", or of one 8-bit float" * machine.multiplies_fp8, a=a, b=b)
-    if not all(2 <= len(x.shape) <= 5 for x in (a, b)) or a.shape[-1] != b.shape[-2]:
+    if not all(2 <= len(x.shape) <= MOST_AXES for x in (a, b)) or a.shape[-1] != b.shape[-2]:
         raise ValueError(
             f"a and b must have shapes (M, K) and (K, N), after up to 3 more axes, not {a.shape} and {b.shape}"
         )

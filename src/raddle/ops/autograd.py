@@ -76,30 +76,39 @@ _FORMULAS: dict[str, tuple[Callable[..., Found], int]] = {
 }
 
 
-def register(ops: Ops, name: str, differentiable: tuple[str, ...]) -> None:
-    op, (formula, kept) = ops[name], _FORMULAS[name]
-    names = [key for key, form in op.forms.items() for _ in form.declarations]
+class Gradients:
+    """The two halves of autograd's work for one custom op. Inputs are in the order of its schema."""
 
-    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        leaves, ctx.tree = pytree.tree_flatten((inputs, pytree.tree_leaves(output)[:kept]))
+    def __init__(self, ops: Ops, name: str, differentiable: tuple[str, ...]) -> None:
+        self._ops, self._op, self._name, self._differentiable = ops, ops[name], name, differentiable
+        self._formula, self._kept = _FORMULAS[name]
+        self._names = [key for key, form in self._op.forms.items() for _ in form.declarations]
+
+    def register(self) -> None:
+        def backward(ctx: Any, *gradients: Any) -> Found:
+            return self.backward(ctx, ctx.needs_input_grad, gradients)
+
+        self._op.definition.register_autograd(backward, setup_context=self.remember)
+
+    def remember(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        leaves, ctx.tree = pytree.tree_flatten((inputs, pytree.tree_leaves(output)[: self._kept]))
         ctx.others = [None if torch.is_tensor(leaf) else leaf for leaf in leaves]
         ctx.save_for_backward(*[leaf if torch.is_tensor(leaf) else None for leaf in leaves])
-        ctx.reads = op.reads(inputs)
-        ctx.set_materialize_grads(op.results == 1)
+        ctx.reads = self._op.reads(inputs)
+        ctx.set_materialize_grads(self._op.results == 1)
 
-    def backward(ctx: Any, *gradients: Any) -> Found:
+    def backward(self, ctx: Any, needs: tuple[Any, ...], gradients: Found) -> Found:
+        """From the results' gradients, those of the inputs. `needs` says which of them are wanted."""
         if not all(map(Reads.unchanged, ctx.reads)):
             raise RuntimeError(
-                f"a function given to {name} reads a Python value that has changed since the forward pass, so the "
-                "gradients would be wrong; pass that value in `tables`, or make one function for each value"
+                f"a function given to {self._name} reads a Python value that has changed since the forward pass, so "
+                "the gradients would be wrong; pass that value in `tables`, or make one function for each value"
             )
         leaves = [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others)]
         inputs, results = pytree.tree_unflatten(leaves, ctx.tree)
-        needed = {key for key, need in zip(names, ctx.needs_input_grad) if any(pytree.tree_leaves(need))}
-        if lacking := sorted(needed - set(differentiable)):
-            raise NotImplementedError(f"{name} has no gradient for {' or '.join(lacking)}; detach it")
-        found = dict(zip(differentiable, formula(ops, op.decoded(inputs), needed, *results, *gradients)))
-        nothing = pytree.tree_map(lambda _: None, ctx.needs_input_grad)
-        return tuple(found[key] if key in needed else none for key, none in zip(names, nothing))
-
-    op.definition.register_autograd(backward, setup_context=remember)
+        needed = {key for key, need in zip(self._names, needs) if any(pytree.tree_leaves(need))}
+        if lacking := sorted(needed - set(self._differentiable)):
+            raise NotImplementedError(f"{self._name} has no gradient for {' or '.join(lacking)}; detach it")
+        computed = self._formula(self._ops, self._op.decoded(inputs), needed, *results, *gradients)
+        found, nothing = dict(zip(self._differentiable, computed)), pytree.tree_map(lambda _: None, needs)
+        return tuple(found[key] if key in needed else none for key, none in zip(self._names, nothing))

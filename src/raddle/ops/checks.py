@@ -4,7 +4,10 @@ import inspect
 import itertools
 import math
 import numbers
+from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from raddle.ir.types import HALVES, DType, Shape, float32
 from raddle.machines import Machine
@@ -40,6 +43,28 @@ def check_operands(machine: Machine, others: str = "", **views: View) -> None:
     if {view.dtype.name for view in views.values()} not in ({name} for name in allowed):
         found = ", ".join(f"{name} is {view.dtype}" for name, view in views.items())
         raise TypeError(f"the inputs must all be {' or all '.join(allowed)}{others}, but {found}")
+
+
+def refuse_bool_scales(arguments: Mapping[str, Any]) -> None:
+    """A bool there is nearly always a flag such as `causal`, given in the wrong position."""
+    for name, x in arguments.items():
+        if name.endswith("scale") and isinstance(x, (bool, np.bool_)):
+            raise TypeError(f"{name} must be a number, not {x}; are the arguments in the right order?")
+
+
+class _NoBool(float):
+    """A number that differs from True and False, although Python's 1 and 0 equal them."""
+
+    __hash__ = float.__hash__
+    __array_ufunc__ = None  # so that numpy's bools ask `__eq__` too
+
+    def __eq__(self, other: Any) -> Any:
+        return not isinstance(other, (bool, np.bool_)) and float(self) == other
+
+
+def strict_scale(name: str, x: Any) -> Any:
+    """An option's value, to compare later calls with. If it is a scale, no bool equals it."""
+    return _NoBool(x) if name.endswith("scale") and isinstance(x, numbers.Real) and float(x) in (0, 1) else x
 
 
 def checked_scale(scale: Any, dim: int) -> float:

@@ -12,6 +12,8 @@ def custom_op(name: str, kernel: Kernel, /, *examples: Any, **constants: Any) ->
     """
     import torch  # here, since it is optional
 
+    from raddle.ops import transforms
+
     if not isinstance(kernel, Kernel):
         raise TypeError(f"custom_op takes a function decorated with @rd.kernel, not {type(kernel).__name__}")
     if any(isinstance(x, tuple) for x in examples):
@@ -29,6 +31,11 @@ def custom_op(name: str, kernel: Kernel, /, *examples: Any, **constants: Any) ->
         for index, (name, x) in enumerate(zip(call.names, call.described))
     ]
     schema = f"({', '.join(map('{} {}'.format, types, call.names))}) -> ()"
-    return torch.library.custom_op(
-        name, lambda *given: kernel(*given, **constants), mutates_args=written, schema=schema
-    )
+
+    def run(*given: Any) -> None:
+        transforms.refuse_tangents(name, given)
+        kernel(*given, **constants)
+
+    definition = torch.library.custom_op(name, run, mutates_args=written, schema=schema)
+    transforms.register(definition)
+    return definition

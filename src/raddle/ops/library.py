@@ -4,6 +4,7 @@ A schema has no unions, functions or optional results. So a scale is a tensor an
 function or a type is the text that it is known by here, and a result that was not asked for is empty.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -15,9 +16,10 @@ from raddle import ops
 from raddle.compiled import MAX_REMEMBERED
 from raddle.ir.types import as_dtype
 from raddle.language.reads import Reads, reads_of
-from raddle.ops import autograd
+from raddle.ops import autograd, batching, transforms
 from raddle.ops._attention import attention_backward
 from raddle.ops._delta import gated_delta_rule_backward
+from raddle.ops.checks import refuse_bool_scales
 from raddle.ops.operation import Operation
 from raddle.runtime.arguments import View
 
@@ -143,6 +145,7 @@ class _Registered:
         return tuple(results) if self.results > 1 else results[0]
 
     def run(self, *given: Any) -> Any:
+        transforms.refuse_tangents(self.custom.name(), given)
         options = self.decoded(given)
         with torch.no_grad():
             made = self.op._eagerly((), options)
@@ -177,8 +180,20 @@ OPS = {
     "attention_backward": _backward(attention_backward, *DIFFERENTIABLE["attention"]),
     "gated_delta_rule_backward": _backward(gated_delta_rule_backward, *DIFFERENTIABLE["gated_delta_rule"]),
 }
-for _name, _arguments in DIFFERENTIABLE.items():
-    autograd.register(OPS, _name, _arguments)
+
+
+def _register_rules(name: str) -> None:
+    """Teaches autograd and the function transforms about an op."""
+    op, gradients = OPS[name], None
+    if name in DIFFERENTIABLE:
+        gradients = autograd.Gradients(OPS, name, DIFFERENTIABLE[name])
+        gradients.register()
+    at_once = batching.matmuls if name == "matmul" else batching.sequences
+    transforms.register(op.definition, gradients, functools.partial(at_once, op.custom))
+
+
+for _name in OPS:
+    _register_rules(_name)
 
 
 def call(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -188,6 +203,9 @@ def call(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         raise TypeError(f"{name} takes {', '.join(OPS[name].forms)}, not {', '.join(given)}")
     if not isinstance(first := given[next(iter(OPS[name].forms))], torch.Tensor):  # torch has no say in the call
         return OPS[name].op._eagerly(arguments, options)
+    refuse_bool_scales(given)  # the schema would make numbers of them
+    if not torch.compiler.is_compiling():
+        transforms.refuse_tangents(f"raddle::{name}", given)
     pooled = given.get("slots") is not None
     trained = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in given.values())
     if trained and (pooled or name not in DIFFERENTIABLE):

@@ -17,6 +17,7 @@ from raddle import machines
 from raddle.c_plan import CPlan
 from raddle.compiled import Kernel, remember
 from raddle.language.reads import Reads
+from raddle.ops.checks import refuse_bool_scales, strict_scale
 from raddle.ops.recipe import Recipe
 from raddle.plan import Plan
 from raddle.runtime.arguments import View, as_numpy, describe, device_of, fingerprint, is_capturing
@@ -78,7 +79,11 @@ class Operation:
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         torch = sys.modules.get("torch")
-        watched = torch and (torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled())
+        watched = torch and (
+            torch.compiler.is_compiling()
+            or torch._C._is_any_autocast_enabled()
+            or torch.autograd.forward_ad._current_level >= 0  # tensors may have tangents
+        )
         if not watched and (results := self._eagerly(arguments, options)) is not NotImplemented:
             return results
         from raddle.ops import library  # here, since it needs torch
@@ -88,7 +93,8 @@ class Operation:
     def _eagerly(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         """Torch checks its tensors against a guess in a fraction of the time that their fingerprint takes.
 
-        If autograd has to see the call, nothing runs, and the result is NotImplemented.
+        If autograd or a transform such as `torch.vmap` has to see the call, nothing runs, and the result is
+        NotImplemented. No guess fits under a transform, since torch's check covers the thread's dispatch state too.
         """
         if len(arguments) < self._arrays:
             options = options.copy()
@@ -104,6 +110,8 @@ class Operation:
                 break
             if same and math.gcd(16, *(pointers := [*map(address, inputs)])) == 16:
                 return run(inputs, pointers)
+        if _is_transformed(inputs[0]):
+            return NotImplemented
         key, pointers = fingerprint(inputs)
         try:
             known = self._prepared.get((*key, rest), [])
@@ -140,11 +148,23 @@ class Operation:
         if gpu is None:
             return run, []
         guess: list[Guess] = []
+        rest = self._strict(rest)
         if all(view.library == "torch" and view.pointer % 16 == 0 for view in recipe.views[: len(inputs)] if view):
             fits, address = _guards(inputs)
             guess.append(((lambda *given: fits(*given) and reads.unchanged()) if reads else fits, address, rest, run))
         remember(self._prepared, (*key, rest), reads, (run, guess))
         return run, guess
+
+    def _strict(self, rest: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A call's options, as later calls are compared with them: a scale of 1 must not let one of True through."""
+        names = list(self.__signature__.parameters)[self._arrays :]
+        strict = []
+        for name, option in zip(names, rest):
+            if isinstance(option, tuple):  # it was given by keyword
+                strict.append((option[0], strict_scale(*option)))
+            else:
+                strict.append(strict_scale(name, option))
+        return tuple(strict)
 
     def _guard(self, recipe: Recipe, names: list[str]) -> Guard:
         """Refuses an updated array that overlaps another input; and returns that check, for other addresses."""
@@ -185,6 +205,7 @@ class Operation:
             return cast(View, views[-1])
 
         bound.apply_defaults()
+        refuse_bool_scales(bound.arguments)
         given = list(map(viewed, self._names, bound.args))
         arrays, keywords = self._arrays_among({name: options[name] for name in options if name in bound.kwargs}, viewed)
         for name in self._keywords & keywords.keys():
@@ -192,6 +213,12 @@ class Operation:
         recipe = Recipe(views, machines.machine(machine))
         results = self._function(recipe, *given, *bound.args[self._arrays :], **keywords)
         return recipe, results, [*bound.args[: self._arrays], *arrays], names
+
+
+def _is_transformed(x: Any) -> bool:
+    """Whether it is a tensor, and `torch.vmap` or a transform of `torch.func` is active."""
+    torch = sys.modules.get("torch")
+    return bool(torch and torch._C._are_functorch_transforms_active() and isinstance(x, torch.Tensor))
 
 
 def _check_kind(name: str, x: Any, kinds: tuple[Any, ...]) -> None:

@@ -127,6 +127,7 @@ def _view(x: Any) -> View:
             raise ValueError(f"Raddle runs on CUDA and CPU tensors, not on {x.device}")
         if x.layout != sys.modules["torch"].strided or x.is_nested or x.is_neg():
             raise TypeError("only plain dense tensors are supported")
+        _check_untransformed(x)
         gpu = x.device.index if x.is_cuda else None
         return View(tuple(x.shape), as_dtype(x.dtype), x.stride(), x.data_ptr(), "torch", gpu)
     if library is None:
@@ -138,6 +139,26 @@ def _view(x: Any) -> View:
     if library == "cupy":
         return View(x.shape, dtype, strides, x.data.ptr, "cupy", x.device.id)
     return View(x.shape, dtype, strides, x.ctypes.data, "numpy")
+
+
+def has_tangent(x: Any) -> bool:
+    """Whether forward-mode differentiation is following this tensor."""
+    torch = sys.modules["torch"]
+    level = torch.autograd.forward_ad._current_level
+    if level < 0 or torch._C._functorch.is_batchedtensor(x):  # torch cannot tell for a mapped one
+        return False
+    return torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+
+
+def _check_untransformed(x: Any) -> None:
+    """A kernel sees only a tensor's memory, so it would lose whatever torch's transforms keep beside that."""
+    if has_tangent(x):
+        raise TypeError("it has a forward-mode tangent, which a kernel would drop; detach it")
+    if sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(x):
+        raise TypeError(
+            "it belongs to torch.vmap or a transform of torch.func, and so has no memory of its own; call the kernel "
+            "through rd.custom_op, or inside a torch.autograd.Function"
+        )
 
 
 def device_of(names: Sequence[str], described: Sequence[Described]) -> int | None:
@@ -154,14 +175,24 @@ def device_of(names: Sequence[str], described: Sequence[Described]) -> int | Non
 
 
 def fingerprint(arguments: Sequence[Any]) -> tuple[list[Any], list[int]]:
-    """What tells apart calls that need different preparation, and each argument's address. It is on the hot path."""
+    """What tells apart calls that need different preparation, and each argument's address. It is on the hot path.
+
+    A tensor that `describe` refuses for a tangent or a transform gets a key that no accepted one has.
+    """
+    forward_mode = sys.modules.get("torch.autograd.forward_ad")
+    tangents = forward_mode and forward_mode._current_level >= 0
     key: list[Any] = []
     pointers = []
     for x in arguments:
         library = _library_of(kind := type(x))
         if library == "torch" and x.is_cuda:
-            pointer = x.data_ptr()
-            key += x.shape, x.stride(), x.dtype, x.get_device(), pointer & 15, x.requires_grad
+            try:
+                pointer = x.data_ptr()
+            except RuntimeError:  # it has no memory
+                pointer = 0
+            key += x.shape, x.stride(), x.dtype, x.get_device(), pointer & 15 if pointer else None, x.requires_grad
+            if tangents and has_tangent(x):
+                key.append("tangent")
         elif library == "cupy":
             pointer = x.data.ptr
             key += x.shape, x.strides, x.dtype, x.device.id, pointer & 15
@@ -190,5 +221,6 @@ def as_numpy(x: Any) -> Any:
     """The same memory, for an array on the CPU."""
     if _library_of(type(x)) != "torch":
         return x
-    torch, x = sys.modules["torch"], x.detach()
-    return x.view(getattr(torch, f"int{8 * x.itemsize}")).numpy().view(as_dtype(x.dtype))
+    torch = sys.modules["torch"]
+    with torch._C._DisableFuncTorch():  # a transform would wrap these views
+        return x.detach().view(getattr(torch, f"int{8 * x.itemsize}")).numpy().view(as_dtype(x.dtype))
