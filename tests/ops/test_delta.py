@@ -348,13 +348,14 @@ def test_an_overflow_that_only_the_final_state_sees(device):
 
 
 @pytest.mark.parametrize(("kda", "length"), [(False, 1100), (True, 2600)])
-@pytest.mark.sampled(2)
+@pytest.mark.long
 def test_an_overflow_that_only_the_first_segment_sees(device, kda, length):
     given = huge_state(length, kda, batch=1, heads=(1, 1, 1), dims=(32, 32), steepest=-1)
     assert "summarise" in kernels(*given)
     check_each_head(device, given)
 
 
+@pytest.mark.long
 def test_an_overflow_in_a_pool_of_turned_states_for_packed_sequences(device):
     q, k, v, g, beta, _ = inputs(150, rd.float16, batch=1, dims=(32, 48))
     before = inputs(1, batch=3, dims=(32, 48))[5] * np.float32([1, 1, 3e4])[:, None, None, None]

@@ -57,7 +57,7 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_attention(device, name):
     for ends, tokens in ([0, 60, 160], 192), ([0, 192, 192], 193), ([0, 1, 70], 700), ([0, 0, 0], 40):
         given = [padded(x, tokens) for x in qkv(ends[-1], ends[-1])]
@@ -91,7 +91,7 @@ def attention_and_gradients(q, k, v, d_out, d_lse, **options):
 
 
 @pytest.mark.parametrize("dim", [128, 64, 256])
-@pytest.mark.sampled(3)
+@pytest.mark.long
 def test_attentions_gradients_are_as_without_the_spare_rows(device, dim):
     options = {"offsets": np.int32([0, 60, 160]), "key_offsets": np.int32([0, 128, 150]), "sinks": normal(4)}
     given = [*qkv(160, 150, dim), normal(160, 4, dim, seed=3), normal(4, 160, dtype=rd.float32)]
@@ -155,7 +155,7 @@ def test_the_delta_rule_in_segments_and_other_types(device, dtype):
 
 
 @pytest.mark.parametrize("kda", [False, True])
-@pytest.mark.sampled(2)
+@pytest.mark.long
 def test_the_delta_rules_gradients_are_as_without_the_spare_rows(device, kda):
     def gradients(arrays, ends):
         *given, d_out = arrays
@@ -208,7 +208,6 @@ def drop_in(name, ends):
 
 
 @pytest.mark.parametrize("name", ["attention", "delta rule"])
-@pytest.mark.sampled(2)
 def test_flash_attention_1228_offsets_that_end_at_160_of_192_tokens(where, name):
     def results(given):
         leaves = [x.clone().requires_grad_() for x in given]

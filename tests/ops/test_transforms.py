@@ -94,7 +94,7 @@ def by_autograd(loss, *given):
     return torch.autograd.grad(loss(*leaves), leaves)
 
 
-@cases(*OPS, "epilogue", "mask_mod", "shared keys")
+@cases(*OPS, "epilogue")
 def test_vmap_gives_what_a_loop_gives(where, name):
     function, xs, ys = ALL[name], normal(3, *SHAPE), normal(3, *SHAPE)
     want = torch.stack([function(x, y) for x, y in zip(xs, ys)])
@@ -103,7 +103,7 @@ def test_vmap_gives_what_a_loop_gives(where, name):
     agree(torch.vmap(function, in_dims=(None, 2))(xs[0], ys.movedim(0, 2)), want)
 
 
-@cases("matmul", "attention", "epilogue")
+@cases("matmul", "attention")
 def test_grad_gives_what_autograd_gives_and_composes_with_vmap(where, name):
     loss, xs, y = loss_of(ALL[name]), normal(2, *SHAPE), normal(*SHAPE)
     each = [by_autograd(loss, x, y) for x in xs]

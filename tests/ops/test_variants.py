@@ -150,7 +150,7 @@ def test_a_cache(device, page, queries):
 
 @pytest.mark.parametrize("queries", [1, 150])
 @pytest.mark.parametrize("page", [16, 96, 256])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_pages_behind_the_window_may_be_anything(device, page, queries):
     q, k, v = inputs(queries, 768, batch=4, heads=(6, 2))
     (k, v), cache = cached(k, v, [768, 0, 3, 531], page)
