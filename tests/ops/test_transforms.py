@@ -72,9 +72,10 @@ ALL = OPS | VARIANTS
 
 
 def cases(*quick):
-    """Those that are not named take long to compile for the simulator."""
+    """Each compiles several kernels, so most are long: on the CPU all but these, and on a GPU the other variants."""
     on_cpu = [pytest.param("cpu", name, marks=() if name in quick else pytest.mark.long) for name in ALL]
-    on_gpu = [pytest.param("cuda", name, marks=pytest.mark.gpu) for name in ALL]
+    gpu, gpu_and_long = [pytest.mark.gpu], [pytest.mark.gpu, pytest.mark.long]
+    on_gpu = [pytest.param("cuda", name, marks=gpu if name in (*OPS, *quick) else gpu_and_long) for name in ALL]
     return pytest.mark.parametrize(("where", "name"), on_cpu + on_gpu, indirect=["where"])
 
 
