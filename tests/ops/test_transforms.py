@@ -226,6 +226,12 @@ def test_arguments_without_tangents_are_constants(where):
     agree(by_jvp(lambda x: x * rd.ops.matmul(a, b), x)[1], product)
     agree(in_dual_level(lambda x: forward_ad.unpack_dual(x * rd.ops.matmul(a, b)).tangent, x), product)
     ones, out = torch.ones(8), torch.zeros(8)
+    with torch.inference_mode():
+        frozen = torch.ones(8)
+    for constant in ones, frozen:
+        assert by_jvp(lambda x, c=constant: x * doubled(c, DOUBLE), ones)[1].tolist() == [2] * 8
+        with forward_ad.dual_level(), torch.inference_mode():
+            assert doubled(constant).tolist() == [2] * 8
     assert torch.func.grad(lambda x: (double(ones, out), (x * out).sum())[1])(ones).tolist() == [2] * 8
 
 

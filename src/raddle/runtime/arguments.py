@@ -147,7 +147,9 @@ def has_tangent(x: Any) -> bool:
     level = torch.autograd.forward_ad._current_level
     if level < 0 or torch._C._functorch.is_batchedtensor(x):  # torch cannot tell for a mapped one
         return False
-    return torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+    # Unpacking makes a view. Inside a custom op that works in place, torch 2.11 has switched those off.
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return torch.autograd.forward_ad.unpack_dual(x).tangent is not None
 
 
 def _check_untransformed(x: Any) -> None:
