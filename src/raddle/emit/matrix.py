@@ -58,7 +58,11 @@ def move(w: Writer, flight: Value, tile: Value, inwards: bool) -> str:
 
 
 def _instruction(w: Writer, dtype: DType, columns: int, in_registers: bool) -> str:
-    """64 rows by 32 bytes of the contracted axis. A left operand in registers is a thread's two rows."""
+    """64 rows by 32 bytes of the contracted axis. A left operand in registers is a thread's two rows.
+
+    Whether it adds to the accumulator is an immediate. ptxas 13.5 does not see that a register holds 0 there, and so
+    keeps an accumulator that is about to be overwritten alive round the whole loop.
+    """
     kind, turnable = _TYPES[dtype.name], dtype in HALVES
     macro = f"MMA_{kind.upper()}_N{columns}{'_REGISTERS' * in_registers}"
     sums = ", ".join(f'" D "{i}' for i in range(columns // 2))
@@ -67,11 +71,11 @@ def _instruction(w: Writer, dtype: DType, columns: int, in_registers: bool) -> s
         inputs = '"r"((a0)[0]), "r"((a1)[0]), "r"((a0)[1]), "r"((a1)[1])'
     else:
         left, operands, inputs = "a, A_BY_ROWS", "%3, %0, p, 1, 1" + ", %4" * turnable, '"l"(a), "n"(A_BY_ROWS)'
-    w.helpers[macro] = f"""#define {macro}(D, {left}, b, B_BY_ROWS, add) \\
+    w.helpers[macro] = f"""#define {macro}(D, {left}, b, B_BY_ROWS, ADD) \\
   asm volatile("{{.reg .pred p; setp.ne.u32 p, %1, 0;" \\
                "wgmma.mma_async.sync.aligned.m64n{columns}k{32 // dtype.itemsize}.f32.{kind}.{kind}" \\
                "{{{sums}}}, {operands}{", %2" * turnable};}}" \\
-               :: "l"(b), "r"((u32)(add)), "n"(B_BY_ROWS), {inputs})"""
+               :: "l"(b), "n"(ADD), "n"(B_BY_ROWS), {inputs})"""
     return macro
 
 
@@ -117,7 +121,10 @@ def issue(w: Writer, op: Op) -> None:
                 else:
                     first = f"{w.name(a)}[{row}] + 2 * k, {w.name(a)}[{row + 1}] + 2 * k"
                 macro = _instruction(w, a.dtype, columns, left is None)
-                w.line(f"{macro}({name}, {first}, {right.at('b', column)}, {'true' if onto else 'k > 0'});")
+                overwrite, add = (f"{macro}({name}, {first}, {right.at('b', column)}, {flag});" for flag in (0, 1))
+                if not onto:
+                    w.line(f"if (k == 0) {overwrite}")
+                w.line(add if onto else f"else {add}")
         w.line("mma_commit();")
 
 
