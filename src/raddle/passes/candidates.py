@@ -25,7 +25,7 @@ _SACRIFICES = {  # cheapest first
 }
 _HOPELESS = 3  # times the registers that a thread can have
 _TIGHT = 1.1  # up to here, ptxas may well find a way
-_WORTH_A_ROLE = 0.9  # of the modelled time without it
+_WORTH_A_GROUP = 0.9  # of the modelled time, for each warp group that is split off: it thins out the registers
 
 
 def attempts(wanted: Schedule) -> Iterator[tuple[Schedule, list[str]]]:
@@ -55,7 +55,8 @@ def best_partition(
             excess = max(excess, _TIGHT)
             if excess <= best_score[0]:
                 scheduling(program, schedule)
-                time = item_cycles(program.items.body, machine) / _WORTH_A_ROLE ** len(split) if names else 0
+                added = sum(schedule.roles.get(name, 1) for name in split)
+                time = item_cycles(program.items.body, machine) / _WORTH_A_GROUP**added if names else 0
                 if (excess, time) < best_score:
                     best, best_score = (program, schedule), (excess, time)
                     _count_needs(program)
