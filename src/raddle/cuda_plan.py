@@ -63,7 +63,7 @@ class CudaPlan(Plan):
         program, tried = self._program, dict[str, tuple[nvrtc.Binary, Mapping[Role, int], int]]()
         splits = list(register_splits(program, self._schedule.registers))
         attempts = [(registers, int(bool(self._schedule.persistent))) for registers in splits]
-        if (looped := any(op.kind == "issue" for op in in_loops(program.body))) or not program.find("issue"):
+        if any(op.kind == "issue" for op in in_loops(program.body)) or not program.find("issue"):
             attempts.insert(0, (splits[0], 0))  # a long item without a loop always has too many constants to hold
 
         def best() -> tuple[nvrtc.Binary, Mapping[Role, int], int]:
@@ -74,7 +74,7 @@ class CudaPlan(Plan):
                 tried[text] = nvrtc.build(text), registers, lean
             return bool(tried[text][0].spilled_bytes)
 
-        if all(spills(*attempt) for attempt in attempts) and looped:
+        if all(spills(*attempt) for attempt in attempts):
             spills(best()[1], 2)
         binary, registers, lean = best()
         source = self._emit(registers, lean)
