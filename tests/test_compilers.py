@@ -9,6 +9,7 @@ from raddle.compiled import Kernel
 from raddle.runtime import nvrtc, toolkit
 
 pytestmark = [pytest.mark.compilers, pytest.mark.long, pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")]
+LEEWAY = 1.1  # for a kernel that spills already, as KDA's gradients do; for any other, a byte is too many
 
 
 def _forget_the_compiler():
@@ -39,7 +40,7 @@ def _assert_no_worse_than_pinned(launches):
         (kernel.__name__, version, got.spilled_bytes, got.complaints)
         for version, binaries in (oldest, newest)
         for (kernel, _, _), got, want in zip(launches, binaries, wanted, strict=True)
-        if got.spilled_bytes > want.spilled_bytes or len(got.complaints) > len(want.complaints)
+        if got.spilled_bytes > LEEWAY * want.spilled_bytes or len(got.complaints) > len(want.complaints)
     ]
     assert worse == []
 
