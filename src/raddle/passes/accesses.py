@@ -69,3 +69,8 @@ def order_accesses(program: Program) -> None:
                 build.op("barrier", roles=roles).role = None
                 op.attrs["ordered"] = True
             build.ops.append(op)
+
+
+def has_ordered_access(op: Op) -> bool:
+    """Whether the op is, or holds, a load or store that must stay behind its barrier and in order with the others."""
+    return any("ordered" in inner.attrs for inner in op.walk())

@@ -23,6 +23,7 @@ from raddle.ir.core import Block, Op, Program, Role, Value
 from raddle.ir.edit import clone, remove_dead, select_carried, users
 from raddle.ir.ops import has_effect
 from raddle.machines import Machine
+from raddle.passes.accesses import has_ordered_access
 from raddle.passes.analysis import is_innermost, viewed
 from raddle.passes.cost import register_need, step_cycles
 from raddle.passes.order import dependences, descendants, fetches, reorder, sink_waits
@@ -182,12 +183,18 @@ def _lagging(body: Block, before: dict[Op, list[Op]]) -> set[Op]:
     """The products that need rows from all the groups of their role, and what follows, if the next step needs none.
 
     Done a step late, they let the groups drift apart, so that one's vector work falls under another's products.
+    What is late then runs after the next step's early stage. So the loads and stores that must keep their order have
+    to be all late or all early, and a late one takes its barrier along.
     """
     channels = {op: op.attrs["channel"] for op in body.ops if op.kind == "transfer"}
     shared = {x for op, ring in channels.items() if ring.consumers == [ring.producer] for x in op.results}
     issues = [op for op in body.ops if op.kind == "issue" and op.role and op.role.groups > 1]
     late = descendants(before, [op for op in issues if shared.intersection(map(viewed, op.args))])
-    return set() if any(value.op in late for value in body.yields) else late
+    accesses = {op for op in body.ops if has_ordered_access(op)}
+    if any(value.op in late for value in body.yields) or (accesses & late and accesses - late):
+        return set()
+    barriers = {need for access in accesses & late for need in before[access] if need.kind == "barrier"}
+    return late | barriers
 
 
 def _join(uses: Counter[Value], block: Block, chain: list[Cut], cut: Cut) -> bool:
@@ -204,7 +211,7 @@ def _join(uses: Counter[Value], block: Block, chain: list[Cut], cut: Cut) -> boo
         value not in second.args[2:] for value in collects
     ):
         return False
-    if any(has_effect(op) or any("ordered" in inner.attrs for inner in op.walk()) for op in between):
+    if any(has_effect(op) or has_ordered_access(op) for op in between):
         return False
     select_carried(second, [handed.index(result) for result in first.results])
     if chain[-1].signature() != cut.signature():
