@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from support import blank, kernel_from, small
 
+import raddle as rd
+
 HEAD = """
 def f(a, b, table, out, n, m):
     for item in rd.parallel(3):
@@ -41,3 +43,20 @@ def test_each_nest(device, name):
         assert (
             sum(op.kind == "for" and any(x.kind == "issue" for x in op.walk()) for op in plan._program.body.walk()) == 1
         )
+
+
+def test_the_loader_gets_every_scalar_that_seeking_the_next_step_needs(device):
+    """Only the math role uses `k`, but the loader seeks too, and that starts `k` from a tile's sum."""
+
+    @rd.kernel
+    def counting(a, b, out, n):
+        acc, first = rd.zeros((64, 64)), int(a[0, :, :].sum())
+        for i in range(n):
+            k = first + i
+            for j in range(i):
+                acc += a[i, :, :] @ b[j, :, :]
+                acc += k
+                k += 1
+        out[:, :] = acc
+
+    device.check(counting, small(4, 64, 32), small(4, 32, 64), blank(64, 64), 4)

@@ -59,7 +59,8 @@ def _sources(around: dict[Op, tuple[Op, ...]], role: Role) -> set[Op]:
         seen.add(node)
         if isinstance(node, Op):
             work += [*(controls(node) if node.blocks else node.args), *around.get(node, ())]
-            work += node.results if node.role is role and node.blocks else []
+            if node.kind == "while" or (node.role is role and node.blocks):  # these keep all that they carry
+                work += node.results
         elif node.op and node.kind not in ("transfer", "issue") and (node.op.blocks or not node.shape):
             if node.op.role and node in node.op.results:
                 found.add(node.op)
