@@ -177,6 +177,14 @@ def test_refusals(options, saying, at):
     refused(matmul, *ARRAYS, saying=saying, at=at, **options)
 
 
+@pytest.mark.parametrize("machine", ROOMY[:2], ids=lambda machine: machine.name)
+@pytest.mark.parametrize(("band", "rows"), [(0, 1), (2, 2)])
+def test_a_band_of_any_height(machine, band, rows):
+    arguments, tiles = (small(96, 32), small(32, 64), blank(96, 64)), {"BM": 32, "BN": 32, "BK": 32}
+    plan = Simulator().check(matmul, *arguments, machine=machine, schedule={"band": band}, **tiles)
+    assert plan.schedule["band"] == rows
+
+
 def test_a_pinned_count_that_does_not_fit_is_refused():
     with pytest.raises(OverBudget, match="for each of 8 residents"):
         delta(scratchpad_bytes=1 << 20, schedule={"residents": 8})

@@ -37,7 +37,8 @@ def delegate(program: Program, schedule: Schedule, machine: Machine) -> None:
         raise CompileError(reason, program.position)
     program.roles = [*(role for role in dict.fromkeys([loader, control]) if role in used), *teams]
     order_accesses(program)
-    schedule.persistent, schedule.cluster, schedule.band = True, 1, schedule.band or 1
+    schedule.persistent, schedule.cluster = True, 1
+    schedule.band = schedule.band or 1  # 0 asks for the rows that fit in L2, and there is no L2
     if schedule.dynamic is None:  # the residents' teams may differ in size
         schedule.dynamic = program.roles[0].solo and machine.most_residents > 1
     if schedule.pack is None:
@@ -47,7 +48,7 @@ def delegate(program: Program, schedule: Schedule, machine: Machine) -> None:
 
 def _check_choices(program: Program, schedule: Schedule, machine: Machine) -> None:
     unmet = [choice for choice in ("roles", *_FOR_REGISTERS) if getattr(schedule, choice)]
-    unmet += ["cluster"] * (schedule.cluster == 2) + ["band"] * (schedule.band == 0)
+    unmet += ["cluster"] * (schedule.cluster == 2)
     if unmet := unmet + ["persistent"] * (schedule.persistent is False):
         reason = f"{machine.name} has no such choice as {unmet[0]}={getattr(schedule, unmet[0])!r}"
         raise CompileError(reason, program.position)
