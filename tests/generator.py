@@ -10,7 +10,7 @@ HEAD = """
 def clip(x):
     return rd.minimum(rd.maximum(x, -4.0), 4.0)
 
-def f(a, b, narrow, table, memory, out, edges, sums, n, *, R={0}, C={1}, K={2}):
+def f(a, b, narrow, table, memory, out, edges, sums, log, n, *, R={0}, C={1}, K={2}):
     for item in rd.parallel(out.shape[0]):
         def tile(array, row, column, rows, columns):
             return array[rd.span(row, rows), rd.span(column, columns)]
@@ -21,10 +21,13 @@ def f(a, b, narrow, table, memory, out, edges, sums, n, *, R={0}, C={1}, K={2}):
 
 
 class Writer:
+    EXTENTS = [64, 64, 128, 16, 40], [64, 64, 16, 24], [16, 32, 64, 24]  # of R, C and K
+    ROLES = [], [], ["p"], ["p", "q"], ["p", "q", "math"]
+
     def __init__(self, chance, adds):
         self.chance, self.pick, self.adds = chance, chance.choice, adds
-        self.sizes = self.pick([64, 64, 128, 16, 40]), self.pick([64, 64, 16, 24]), self.pick([16, 32, 64, 24])
-        self.roles = self.pick([[], [], ["p"], ["p", "q"], ["p", "q", "math"]])
+        self.sizes = [self.pick(extents) for extents in self.EXTENTS]
+        self.roles = self.pick(self.ROLES)
         self.indices, self.budget = [], chance.randint(2, 10)
 
     def scalar(self):
@@ -148,9 +151,81 @@ class Writer:
         return HEAD.format(*self.sizes) + "".join(f"        {line}\n" for line in lines)
 
 
-def draw(chance, adds=False):
-    """The text of a kernel `f`, and arguments and options for it."""
-    writer = Writer(chance, adds)
+class WideWriter(Writer):
+    """Also writes tiles of odd extents, stores that touch an element again, and more forms of atomic add."""
+
+    EXTENTS = [128, 128, 128, 64, 64, 192, 100, 72, 65, 33, 7], [64, 64, 64, 128, 72, 33, 8, 5], [64, 16, 72, 72, 33, 7]
+    ROLES = [], [], [], ["p"], ["p", "q"], ["p", "storer", "math"], ["ahead", "converter"]
+
+    def result(self):
+        """An R x C tile of fp32. A product's result can leave by TMA."""
+        return self.pick([self.product(), self.product(), self.pick(TILES), f"clip({self.pick(TILES)})"])
+
+    def store(self):
+        step, half = self.pick(self.indices[-1:] or ["0", "1"]), self.pick("01")
+        shifted = f"rd.span({self.scalar()} - 1, R), rd.span({self.scalar()} * {self.pick('18')}, C)"
+        return self.pick(
+            [
+                f"out[item, {half}, :, :] = {self.result()}",
+                f"out[item, {half}, :, :] = {self.result()}",
+                f"out[item, {self.scalar()} % 2, {shifted}] = {self.result()}",
+                f"out[item, {half}, rd.span(0, C), rd.span(0, R)] = ({self.result()}).T",
+                f"out[item, {half}, :, :] = clip(out[item, {self.pick('01')}, :, :] * 1.0) + {self.result()}",
+                f"log[item, {step}, :, :] = {self.result()}",
+                f"log[item, {step}, :, :] = {self.result()}",
+                f"log[item, {step}, rd.span(0, R, {self.scalar()} * 19), :] = {self.result()}",
+                f"log[item, 0, rd.span({step} * {self.pick(['R', '8'])}, R), :] = {self.result()}",
+                f"{self.stored()} = clip({self.result()})",
+                "edges[item, :] = row[:, 0]",
+                f"edges[item, {self.scalar()}] = {self.scalar()}",
+                f"s = int(edges[item, {self.scalar()}]) % 4",
+            ]
+        )
+
+    def add(self):
+        """What it adds is small, so the sums are exact in any order."""
+        down, across = f"{self.scalar()} * {self.pick(['5 - 3', '8'])}", self.pick(["0", "8", self.scalar()])
+        tile = self.pick([self.product(), self.product(), f"clip({self.pick(TILES)})"])
+        index, added = self.pick(
+            [
+                (f"rd.span({down}, R), rd.span({across}, C)", tile),
+                (f"rd.span({down}, R), rd.span({across}, C)", tile),
+                (f"rd.span({down}, R, {self.scalar()} * 19), rd.span({across}, C)", tile),
+                (f"rd.span({down}, C), rd.span({across}, R)", f"({tile}).T"),
+                (f"rd.span({down}, R), {across}", "clip(row)[:, 0]"),
+                (f"rd.span({down}, 1), rd.span({across}, C)", "clip(column)"),
+                (f"{down}, {across}", "1.0"),
+            ]
+        )
+        return f"rd.atomic_add(sums, ({index}), {added})"
+
+    def simple(self):
+        kind = self.chance.random()
+        if kind < 0.3:
+            return self.store()
+        return self.add() if kind < 0.45 and self.adds else super().simple()
+
+    def nest(self):
+        """Two loops with only scalars between them, which can become one. The inner may carry an index of its own."""
+        outer, inner, own = (f"i{len(self.indices) + i}" for i in range(3))
+        lines = [f"for {outer} in range({self.pick(['n', '3'])}):"]
+        self.indices.append(outer)
+        lines += [f"    {own} = {self.scalar()}", f"    for {inner} in range({self.pick(['n', self.scalar()])}):"]
+        self.indices += [inner, own]
+        steps = [f"acc += {self.product()}", self.simple(), f"{own} = ({own} + 1) % 3"]
+        del self.indices[-3:]
+        return lines + [f"        {line}" for line in steps]
+
+    def block(self, depth, length):
+        lines = super().block(depth, length + (self.chance.random() < 0.3))
+        if depth == 0 and self.chance.random() < 0.15:
+            lines += [f"s = int(clip({self.pick(TILES)}).sum()) % 4"] * self.pick([0, 1]) + self.nest()
+        return lines
+
+
+def draw(chance, adds=False, wide=False):
+    """The text of a kernel `f`, and arguments and options for it. Only Hopper has atomic `adds`."""
+    writer = WideWriter(chance, adds) if wide else Writer(chance, adds)
     (rows, columns, _), items = writer.sizes, chance.choice([1, 3, 5])
     a, b = small(150, 136, most=1), small(136, chance.choice([152, 152, 149]), seed=1, most=1)
     table = np.array([chance.randrange(4) for _ in range(8)], np.int32)
@@ -158,5 +233,6 @@ def draw(chance, adds=False):
     memory, b = small(items, rows + 8, columns), b.T if chance.random() < 0.3 else b
     narrow = small(140, 192, most=1, dtype=chance.choice([rd.int8, rd.float8_e4m3]))
     edges, sums = blank(items, rows), blank(rows + 3, 64)
-    arguments = [a, b, narrow, table, memory, out, edges, sums, chance.choice([0, 1, 2, 3, 5, 7])]
+    log = blank(items, 5, rows, columns, dtype=rd.bfloat16)
+    arguments = [a, b, narrow, table, memory, out, edges, sums, log, chance.choice([0, 1, 2, 3, 5, 7])]
     return writer.source(), arguments, {"machine": rd.machine("h100").replace(multiprocessors=chance.choice([2, 132]))}

@@ -1,4 +1,5 @@
 import random
+import re
 
 import pytest
 from generator import draw
@@ -8,6 +9,23 @@ import raddle as rd
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 ON_GPU = pytest.mark.gpu, pytest.mark.long
+TOO_LARGE = re.compile("[Uu]se smaller tiles|the roles need at least")  # for the scratchpad or the registers
+
+
+def check_batch(device, batch, count, wide):
+    chance, checked = random.Random(batch), 0
+    for _ in range(2 * count):
+        source, arguments, options = draw(chance, adds=True, wide=wide)
+        print(source)
+        try:
+            device.check(kernel_from(source), *arguments, **options)
+        except rd.CompileError as error:
+            if not TOO_LARGE.search(str(error)):
+                raise
+            continue
+        if (checked := checked + 1) == count:
+            break
+    assert checked == count
 
 
 @pytest.mark.parametrize(
@@ -20,16 +38,17 @@ ON_GPU = pytest.mark.gpu, pytest.mark.long
 )
 @pytest.mark.sampled(2)
 def test_a_random_kernel_means_what_its_plain_loop_means(device, batch, count):
-    chance, checked = random.Random(batch), 0
-    for _ in range(2 * count):
-        source, arguments, options = draw(chance, adds=True)
-        print(source)
-        try:
-            device.check(kernel_from(source), *arguments, **options)
-        except rd.CompileError as error:  # a few have too many tiles for the scratchpad or the registers
-            if "use smaller tiles" not in str(error).lower():
-                raise
-            continue
-        if (checked := checked + 1) == count:
-            break
-    assert checked == count
+    check_batch(device, batch, count, wide=False)
+
+
+@pytest.mark.parametrize(
+    ("device", "batch", "count"),
+    [
+        *(pytest.param(Simulator(), batch, 20, id=f"simulator-{batch}") for batch in range(10)),
+        *(pytest.param(Emulator(lean=batch % 3), batch, 8, id=f"emulator-{batch}") for batch in range(10, 20)),
+        *(pytest.param(Gpu(), batch, 10, id=f"gpu-{batch}", marks=ON_GPU[: 1 + (batch >= 10)]) for batch in range(50)),
+    ],
+)
+@pytest.mark.sampled(10)
+def test_with_odd_extents_repeated_stores_and_atomic_adds(device, batch, count):
+    check_batch(device, batch, count, wide=True)

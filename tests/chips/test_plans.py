@@ -147,6 +147,14 @@ def test_a_random_kernel_means_what_its_plain_loop_means(batch):
         )
 
 
+@pytest.mark.parametrize("batch", range(6))
+@pytest.mark.sampled(6)
+def test_random_kernels_with_odd_extents_and_repeated_stores(batch):
+    for seed in range(12 * batch, 12 * batch + 12):
+        source, arguments, _ = draw(random.Random(seed), wide=True)
+        Simulator().check(kernel_from(source), *arguments, machine=ROOMY[seed % 3])
+
+
 def test_a_schedule_can_be_passed_back():
     for plan, again in (attention(), attention), (delta(), lambda schedule: delta(schedule=schedule)):
         assert again(plan.schedule).source == plan.source

@@ -216,11 +216,11 @@ def test_conversions_are_exact(dtype):
         Host().check(kernel_from(source), x, every, np.zeros(len(x), dtype), blank(len(every)), machine=SMALL)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(18))
 @pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 @pytest.mark.sampled(3)
 def test_a_random_kernel_means_what_its_plain_loop_means(seed):
-    source, arguments, _ = draw(random.Random(1000 + seed))
+    source, arguments, _ = draw(random.Random(1000 + seed), wide=seed >= 12)
     machines = (
         SMALL.replace(scratchpad_bytes=1 << 22, workers=5),
         HEXAGON.replace(operand_types=["bfloat16"], workers=7),
