@@ -9,7 +9,8 @@ import raddle as rd
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 ON_GPU = pytest.mark.gpu, pytest.mark.long
-TOO_LARGE = re.compile("[Uu]se smaller tiles|the roles need at least")  # for the scratchpad or the registers
+# A few kernels are too large for the scratchpad or the registers. Sometimes only ptxas finds that out.
+TOO_LARGE = re.compile("[Uu]se smaller tiles|the roles need at least|Register allocation failed")
 
 
 def check_batch(device, batch, count, wide):
