@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from raddle import ops
+from raddle.compat._arguments import check_scale, check_tensor
 
 __all__ = ["chunk_gated_delta_rule", "chunk_kda", "fused_recurrent_gated_delta_rule", "fused_recurrent_kda"]
 
@@ -12,6 +13,19 @@ _UNSUPPORTED = ("gk", "gv", "cp_context", "return_intermediate_states", "use_gra
 # These say how FLA's own kernels are to work, and change no result.
 _HINTS = ("chunk_size", "chunk_indices", "cu_seqlens_cpu", "disable_recompute", "max_num_seqs", "safe_gate")
 _GATE = ("use_gate_in_kernel", "A_log", "dt_bias")
+_ORDERS = "The chunk_ and fused_recurrent_ functions of raddle.compat.fla order their arguments differently"
+
+
+def _check_order(given: dict[str, Any]) -> None:
+    """Refuses what shows that a call has another function's order of arguments."""
+    check_scale("scale", given["scale"], _ORDERS)
+    for name in ("beta", "initial_state", "A_log", "dt_bias", "cu_seqlens"):
+        check_tensor(name, given.get(name), _ORDERS)
+    if given.get("dt_bias") is not None and given["dt_bias"].ndim == 4 and not given.get("use_gate_in_kernel"):
+        raise TypeError(f"dt_bias has the four axes of an initial_state. {_ORDERS}")
+    for name in ("output_final_state", "use_qk_l2norm_in_kernel"):
+        if isinstance(given[name], torch.Tensor) and given[name].ndim:
+            raise TypeError(f"{name} must be True or False, not a tensor. {_ORDERS}")
 
 
 def _call(given: dict[str, Any], *extras: str) -> tuple[Any, Any]:
@@ -21,7 +35,9 @@ def _call(given: dict[str, Any], *extras: str) -> tuple[Any, Any]:
         raise TypeError(f"Raddle does not support {', '.join(unknown)}")
     given |= kwargs
     if used := [name for name in _UNSUPPORTED if given.get(name) is not None and given[name] is not False]:
-        raise NotImplementedError(f"Raddle does not support {', '.join(used)}")
+        advice = f". {_ORDERS}" if "gk" in used else ""  # it stands where the others have beta
+        raise NotImplementedError(f"Raddle does not support {', '.join(used)}{advice}")
+    _check_order(given)
     if given["allow_neg_eigval"] and not given["use_beta_sigmoid_in_kernel"]:
         raise ValueError("allow_neg_eigval needs use_beta_sigmoid_in_kernel")
     v, offsets = given["v"], given["cu_seqlens"]

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from raddle import ops
+from raddle.compat._arguments import FLASH_ORDERS, check_flag, check_scale, check_tensor
 
 __all__ = ["scaled_dot_product_attention"]
 
@@ -30,6 +31,12 @@ def scaled_dot_product_attention(
     query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, is_causal: bool = False,
     scale: float | None = None, enable_gqa: bool = False,
 ) -> Any:  # fmt: skip
+    """Attends over tensors of [..., heads, length, dim], as torch's function of this name does."""
+    check_tensor("attn_mask", attn_mask)
+    if dropout_p is True:
+        raise TypeError(f"dropout_p must be a number, not bool. {FLASH_ORDERS}")
+    check_flag("is_causal", is_causal)
+    check_scale("scale", scale)
     rank = max(query.ndim, key.ndim, value.ndim)
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise ValueError("query, key and value need at least two axes, [length, dim]")
