@@ -1,5 +1,3 @@
-import importlib
-
 import numpy as np
 import pytest
 import torch
@@ -7,7 +5,7 @@ from delta_rule import inputs, recurrence
 from support import error
 
 import raddle as rd
-from raddle.compat import fla, ggml, transformers
+from raddle.compat import fla, ggml
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 FLA = [fla.chunk_gated_delta_rule, fla.fused_recurrent_gated_delta_rule, fla.chunk_kda, fla.fused_recurrent_kda]
@@ -76,44 +74,3 @@ def test_ggml(kda, snapshots):
     out, taken = ggml.gated_delta_net(*given, snapshots)
     want, states = recurrence(q[[0, 0, 1, 1]], k[[0] * 4], v, g, beta, state, tiled=True)
     assert max(error(out, want), error(taken.swapaxes(3, 4), np.array(states[::-1][:snapshots]))) < 3.2e-4
-
-
-SHARED = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "initializer_range": 0.1, "pad_token_id": 0}
-SHARED |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "num_attention_heads": 2}
-QWEN = {"num_key_value_heads": 1, "head_dim": 32, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
-QWEN |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
-KIMI = {"num_key_value_heads": 2, "linear_num_heads": 2, "linear_head_dim": 32, "mlp_layer_types": ["dense"] * 2}
-KIMI |= {"kv_lora_rank": 32, "bos_token_id": 1, "eos_token_id": 2}
-
-
-@pytest.mark.parametrize(
-    ("name", "sizes"), [("Qwen3Next", QWEN | {"mlp_only_layers": [0, 1]}), ("Qwen3_5", QWEN), ("KimiLinear", KIMI)]
-)
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_model_gives_the_same_logits(monkeypatch, device, name, sizes):
-    kind = getattr(pytest.importorskip("transformers"), f"{name}ForCausalLM")
-    torch.manual_seed(0)
-    model = kind(kind.config_class(**SHARED, **sizes)).to(device, torch.bfloat16).eval()
-    tokens = torch.randint(64, (2, 73), device=device)
-
-    @torch.no_grad()
-    def logits():
-        steps = [model(tokens[:, :70], use_cache=True)]
-        for t in range(70, 73):
-            steps.append(model(tokens[:, t : t + 1], cache=steps[-1].cache, use_cache=True))
-        return [step.logits.float().cpu() for step in steps]
-
-    before, lengths, original = logits(), [], transformers.chunk_gated_delta_rule
-    for family, functions in transformers._FUNCTIONS.items():
-        module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-        for function in functions:
-            monkeypatch.setattr(module, function, getattr(module, function))  # so that it is put back
-
-    def counted(q, *arrays, **options):
-        lengths.append(q.shape[1])
-        return original(q, *arrays, **options)
-
-    monkeypatch.setattr(transformers, "chunk_gated_delta_rule", counted)
-    transformers.enable()
-    assert max(map(error, logits(), before)) < 0.03
-    assert lengths == [70, 1, 1, 1]

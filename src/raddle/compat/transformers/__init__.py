@@ -1,0 +1,75 @@
+"""Makes Hugging Face transformers 5 run its attention and delta-rule layers on Raddle.
+
+`enable` lists all that is changed in transformers. The parts are:
+
+    _attention   the attention function and the mask functions that are registered
+    _layers      what a layer's code does with its mask, and whether Raddle computes what the layer would
+    _loading     which implementation each part of a model gets, from those facts
+    _calling     what happens around each call of a model
+    _packing     the boundaries in a packed batch
+    _delta       the delta rule and its short convolution
+    _devices     which tensors Raddle can serve
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from raddle.compat.transformers import _attention, _calling, _delta, _loading, _packing
+
+__all__ = ["disable", "enable"]
+
+_undo: list[Callable[[], object]] = []
+
+
+def enable() -> None:
+    """Offers `attn_implementation="raddle"`, and takes over the delta rule. A second call changes nothing."""
+    if _undo:
+        return
+    transformers = importlib.import_module("transformers")
+    masking = importlib.import_module("transformers.masking_utils")
+    model = transformers.PreTrainedModel
+    functions = transformers.AttentionInterface._global_mapping
+    masks = masking.AttentionMaskInterface._global_mapping
+    try:
+        _set_item(functions, _attention.COMPACT, _attention.with_compact_mask)
+        _set_item(functions, _attention.ADDITIVE, _attention.with_additive_mask)
+        _set_item(masks, _attention.COMPACT, _packing.separating(masking.sdpa_mask))
+        _set_item(masks, _attention.ADDITIVE, _packing.separating(_attention.never_left_out(masking.eager_mask)))
+        for name in ("eager", "sdpa", "flex_attention"):  # for the attention layers between delta-rule layers
+            _set_item(masks, name, _packing.separating(masks[name]))
+        _wrap(model, "get_correct_attn_implementation", _loading.before_building)
+        _wrap(model, "post_init", _loading.then_settle)
+        _wrap(model, "set_attn_implementation", _loading.then_settle)
+        _wrap(model, "__call__", _calling.around_call)
+        for module, name, wrapper in _delta.replacements():
+            _wrap(module, name, wrapper)
+    except BaseException:
+        disable()
+        raise
+
+
+def disable() -> None:
+    """Puts back all that `enable` changed. A model that is still set to "raddle" then needs another implementation."""
+    while _undo:
+        _undo.pop()()
+
+
+def _set_item(table: dict[str, Any], name: str, value: Any) -> None:
+    """Sets an entry until `disable`."""
+    if name in table:
+        _undo.append(functools.partial(table.__setitem__, name, table[name]))
+    else:
+        _undo.append(functools.partial(table.pop, name, None))
+    table[name] = value
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
+    """Replaces a function of a class or module by `wrapper(function)`, until `disable`."""
+    original, inherited = getattr(owner, name), name not in vars(owner)
+    setattr(owner, name, wrapper(original))
+    if inherited:
+        _undo.append(functools.partial(delattr, owner, name))
+    else:
+        _undo.append(functools.partial(setattr, owner, name, original))

@@ -1,0 +1,130 @@
+"""The attention function that transformers calls, under two names that differ in the masks that they ask for.
+
+COMPACT masks are boolean, and are left out where they would be plainly causal or all true. They are fast, but are
+right only if all of a model's code expects them. ADDITIVE masks are those of eager attention, which any model expects.
+"""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from raddle.compat.sdpa import attend
+from raddle.compat.transformers import _packing
+from raddle.compat.transformers._devices import is_served
+from raddle.errors import PerformanceWarning
+
+COMPACT, ADDITIVE = "raddle", "raddle_additive"
+OURS = (COMPACT, ADDITIVE)
+SPARSE = ("indices", "block_indices")
+UNSUPPORTED = ("output_attentions", "head_mask")
+_HEAD_MULTIPLE, _LARGEST_HEAD = 8, 256
+
+
+def never_left_out(eager_mask: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a mask function that also makes a mask that hides nothing, so that no layer's `is_causal` counts."""
+
+    def additive_mask(*arguments: Any, **keywords: Any) -> Any:
+        return eager_mask(*arguments, **{**keywords, "allow_is_bidirectional_skip": False})
+
+    return additive_mask
+
+
+def with_compact_mask(
+    module: Any, query: Any, key: Any, value: Any, attention_mask: Any, dropout: float = 0.0,
+    scaling: float | None = None, is_causal: bool | None = None, **keywords: Any,
+) -> tuple[Any, None]:  # fmt: skip
+    """Attends from [batch, heads, length, dim] to [batch, length, heads, dim]. With no mask, `is_causal` decides."""
+    if used := [x for x in (*UNSUPPORTED, *SPARSE) if keywords.get(x) is not None and keywords[x] is not False]:
+        raise NotImplementedError(f"Raddle does not support {', '.join(used)}")
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    causal = bool(causal and attention_mask is None and query.shape[2] > 1)
+    if attention_mask is None:
+        attention_mask = _packing.mask_from_keywords(query, key, causal, keywords)
+        causal = causal and attention_mask is None
+    scale = query.shape[3] ** -0.5 if scaling is None else float(scaling)
+    terms = {
+        "bias": keywords.get("position_bias"),
+        "softcap": keywords.get("softcap") or None,
+        "sinks": keywords.get("s_aux", keywords.get("sinks")),
+    }
+    if not is_served(query.device, simulate=True) or _has_large_heads(query, value):
+        return in_torch(query, key, value, attention_mask, dropout, causal, scale, **terms), None
+    return _in_raddle(query, key, value, attention_mask, dropout, causal, scale, **terms), None
+
+
+def with_additive_mask(
+    module: Any, query: Any, key: Any, value: Any, attention_mask: Any, dropout: float = 0.0,
+    scaling: float | None = None, is_causal: bool | None = None, **keywords: Any,
+) -> tuple[Any, None]:  # fmt: skip
+    """Attends for a model with eager's masks. These hold any sparse selection, and no layer is causal unasked."""
+    if attention_mask is not None:
+        keywords = {name: x for name, x in keywords.items() if name not in SPARSE}
+    causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    return with_compact_mask(module, query, key, value, attention_mask, dropout, scaling, causal, **keywords)
+
+
+def _has_large_heads(query: Any, value: Any) -> bool:
+    """Whether the heads are too large for the op, of which it then warns."""
+    size = max(query.shape[3], value.shape[3])
+    if size > _LARGEST_HEAD and not torch.compiler.is_compiling():
+        message = f"Raddle's heads have a size of up to {_LARGEST_HEAD}, so a layer with {size} runs in plain torch"
+        warnings.warn(message, PerformanceWarning, stacklevel=1)
+    return bool(size > _LARGEST_HEAD)
+
+
+def _in_raddle(
+    query: Any, key: Any, value: Any, mask: Any, dropout: float, causal: bool, scale: float, bias: Any,
+    softcap: float | None, sinks: Any,
+) -> Any:  # fmt: skip
+    """Fits what eager attention accepts to the op, and calls that."""
+    if mask is not None and mask.is_floating_point():
+        # The lowest finite number stands for a hidden key. As a mere bias, it would swamp a padded query's gradients.
+        bias = mask if bias is None else mask + bias
+        mask = mask > torch.finfo(mask.dtype).min / 2
+    batch, size = max(len(query), len(key)), value.shape[3]
+    query, key, value = [_padded(x).expand(batch, -1, -1, -1) for x in (query, key, value)]
+    if sinks is None or sinks.ndim == 1:
+        out = attend(query, key, value, mask, dropout, causal, scale, bias, softcap=softcap, sinks=sinks)
+    else:  # each query has its own sink, which takes its share from the keys
+        out, lse = attend(query, key, value, mask, dropout, causal, scale, bias, softcap=softcap, return_lse=True)
+        share = torch.sigmoid(lse[..., None] - sinks)
+        out = (out * share.transpose(1, 2)).to(out.dtype)
+    return out if out.shape[3] == size else out[..., :size].contiguous()
+
+
+def _padded(x: Any) -> Any:
+    """Adds zeros to each head, up to a size that the op takes."""
+    missing = -x.shape[3] % _HEAD_MULTIPLE
+    return torch.nn.functional.pad(x, (0, missing)) if missing else x
+
+
+def in_torch(
+    query: Any, key: Any, value: Any, mask: Any, dropout: float, causal: bool, scale: float, bias: Any = None,
+    softcap: float | None = None, sinks: Any = None,
+) -> Any:  # fmt: skip
+    """Computes the same in plain torch, on any device."""
+    group = query.shape[1] // key.shape[1]
+    key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    if bias is None and softcap is None and sinks is None:
+        if mask is not None and mask.is_floating_point():
+            mask = mask.to(query.dtype)
+        out = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale=scale)
+        return out.transpose(1, 2).contiguous()
+    scores = (query @ key.transpose(2, 3)).float() * scale
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if bias is not None:
+        scores = scores + bias
+    if causal:
+        mask = torch.ones(scores.shape[2:], dtype=torch.bool, device=scores.device).tril()
+    if mask is not None:
+        scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -math.inf)
+    scores = scores.clamp(min=torch.finfo(scores.dtype).min)  # a query that sees no key must give no NaN
+    if sinks is not None:
+        sinks = sinks[:, None, None] if sinks.ndim == 1 else sinks
+        scores = torch.cat([scores, sinks.expand(*scores.shape[:3], 1)], 3)
+    weights = torch.nn.functional.dropout(scores.softmax(3)[..., : key.shape[2]], dropout)
+    return (weights.to(value.dtype) @ value).transpose(1, 2).contiguous()

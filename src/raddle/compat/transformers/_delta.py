@@ -1,0 +1,170 @@
+"""Stands in for the delta rule in transformers' model files, and for the short convolution before it."""
+
+import functools
+import importlib
+import inspect
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from raddle.compat import fla
+from raddle.compat.transformers import _packing
+from raddle.compat.transformers._devices import is_readable, is_served
+from raddle.errors import PerformanceWarning
+
+# Keywords that are added to a model's own, which it hands down to every layer, also when that is recomputed.
+SIMULATE, SEQUENCES = "raddle_simulate", "raddle_sequences"
+_BOUNDARIES = ("cu_seqlens", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
+_MEANT = ("initial_state", "output_final_state", "use_qk_l2norm_in_kernel")
+_PARAMETERS = ["query", "key", "value", "g", "beta"]
+_DEFINITION = re.compile(r"\ndef (\w+)\(\s*" + r"\b[^,()]*,\s*".join(_PARAMETERS) + r"\b")
+_HEAD_SIZES = range(16, 257)
+_FORGET = -40.0  # a gate that leaves nothing of the state, yet does not swamp the sum of a chunk's gates
+
+_files: set[str] = set()
+
+
+def is_in(kind: type) -> bool:
+    """Whether a class of model comes from a file whose delta rule is taken over."""
+    return any(base.__module__ in _files for base in kind.__mro__)
+
+
+def replacements() -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
+    """Yields a model file, the name of a function in it, and what makes a stand-in from that function."""
+    for file, names in _definitions():
+        module = importlib.import_module(file)
+        functions = {name: _as_written(getattr(module, name)) for name in names}
+        if others := [name for name, function in functions.items() if not _is_delta_rule(function)]:
+            message = f"{file}.{others[0]} is not the delta rule that Raddle knows, so that file is left as it is"
+            warnings.warn(message, PerformanceWarning, stacklevel=1)
+            continue
+        _files.add(file)
+        for name, function in functions.items():
+            yield module, name, functools.partial(_delta_rule, tuple(inspect.signature(function).parameters))
+        if hasattr(module, "causal_conv1d_fn"):
+            yield module, "causal_conv1d_fn", _convolution
+
+
+@functools.cache
+def _definitions() -> list[tuple[str, list[str]]]:
+    """Returns the model files that define functions of a delta rule's arguments. To import all would take a minute."""
+    root = Path(str(importlib.import_module("transformers").__file__)).parent
+    found = []
+    for path in sorted(root.glob("models/*/modeling_*.py")):
+        if names := _DEFINITION.findall(path.read_text(encoding="utf-8")):
+            found.append((f"transformers.models.{path.parent.name}.{path.stem}", names))
+    return found
+
+
+def _as_written(function: Any) -> Any:
+    """Returns the torch code behind the wrappers that pick other packages' kernels."""
+    if isinstance(function, torch.nn.Module):  # the `kernels` package makes one of it
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
+    return inspect.unwrap(function)
+
+
+def _is_delta_rule(function: Any) -> bool:
+    """Whether a function has no options but those of Raddle, and gives the recurrence on a small example."""
+    if not set(inspect.signature(function).parameters) <= {*_PARAMETERS, *_MEANT, "chunk_size", "kwargs"}:
+        return False
+    numbers = torch.arange(4 * 3 * 2 * 4, dtype=torch.float32, device="cpu").square().sin()
+    q, k, v, raw = numbers.view(4, 1, 3, 2, 4)
+    beta, state = raw[..., 1].sigmoid(), numbers[:32].view(1, 2, 4, 4)
+    options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    for g in -raw[..., 0].abs(), -raw.abs():  # a gate for each head, or for each channel as in KDA
+        try:
+            with torch.autocast("cpu", enabled=False):
+                results = zip(function(q, k, v, g=g, beta=beta, **options), _recurrence(q, k, v, g, beta, state))
+                if all(torch.allclose(got, want, atol=1e-4) for got, want in results):
+                    return True
+        except (IndexError, RuntimeError, ValueError):
+            continue
+    return False
+
+
+def _recurrence(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any) -> tuple[Any, Any]:
+    """Returns the output and the final state, token by token, with normalised queries and keys."""
+    q, k = torch.nn.functional.normalize(q, dim=3), torch.nn.functional.normalize(k, dim=3)
+    decay, outs = g.exp().reshape(*beta.shape, -1, 1), []
+    for t in range(q.shape[1]):
+        state = decay[:, t] * state
+        update = beta[:, t, :, None] * (v[:, t] - torch.einsum("bhkv,bhk->bhv", state, k[:, t]))
+        state = state + torch.einsum("bhk,bhv->bhkv", k[:, t], update)
+        outs.append(torch.einsum("bhkv,bhk->bhv", state, q[:, t]) * q.shape[3] ** -0.5)
+    return torch.stack(outs, 1), state
+
+
+def _told(keywords: dict[str, Any], tokens: Any) -> tuple[bool, Any]:
+    """Takes two facts out of a layer's keywords: whether Raddle serves it, and its sequences if they are packed."""
+    served = is_served(tokens.device, keywords.pop(SIMULATE, False))
+    sequences = keywords.pop(SEQUENCES, None)
+    if sequences is None and served and tokens.shape[1] > 1:  # the layer is called on its own
+        ends = keywords.get("cu_seq_lens_q") if keywords.get("cu_seqlens") is None else keywords["cu_seqlens"]
+        sequences = _packing.from_keywords({"cu_seq_lens_q": ends, "seq_idx": keywords.get("seq_idx")}, tokens)
+    if sequences is None:
+        return served, None
+    for name in _BOUNDARIES:
+        keywords.pop(name, None)
+    return served, sequences.to(tokens.device)
+
+
+def _delta_rule(parameters: tuple[str, ...], original: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a stand-in for a function with those parameters. It calls the original where Raddle cannot serve."""
+
+    def delta_rule(*arguments: Any, **keywords: Any) -> Any:
+        keywords.update(zip(parameters, arguments))
+        q, k, v, g, beta = [keywords.pop(name) for name in _PARAMETERS]
+        served, sequences = _told(keywords, q)
+        served = served and k.shape[3] in _HEAD_SIZES and v.shape[3] in _HEAD_SIZES and v.dtype != torch.float64
+        options = {name: keywords[name] for name in _MEANT if name in keywords}  # the rest is for other layers
+        if sequences is not None:
+            if sequences.shape != q.shape[:2]:
+                raise NotImplementedError("Raddle does not support packed sequences that a layer takes in pieces")
+            starts = _packing.starts(sequences)
+            if served and len(q) == 1 and options.get("initial_state") is None and is_readable(starts):
+                out, states = fla.chunk_gated_delta_rule(q, k, v, g, beta, cu_seqlens=_offsets(starts[0]), **options)
+                return out, None if states is None else states[-1:]
+            g = g.masked_fill(starts[..., None] if g.ndim == 3 else starts[..., None, None], _FORGET)
+        if served:
+            return fla.chunk_gated_delta_rule(q, k, v, g, beta, **options)
+        return original(q, k, v, g=g, beta=beta, **keywords)
+
+    return delta_rule
+
+
+def _offsets(starts: Any) -> Any:
+    """Returns 0, the places where later sequences start, and the length."""
+    inner = starts.nonzero().flatten()
+    return torch.cat([inner.new_zeros(1), inner, inner.new_full((1,), len(starts))])
+
+
+def _convolution(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a stand-in for `causal_conv1d_fn` that does not reach across the boundaries of packed sequences."""
+    activations = importlib.import_module("transformers.activations").ACT2FN
+
+    def convolution(hidden_states: Any, weight: Any, bias: Any = None, activation: Any = None, **keywords: Any) -> Any:
+        _, sequences = _told(keywords, hidden_states.transpose(1, 2))
+        if sequences is None:
+            return original(hidden_states, weight, bias, activation=activation, **keywords)
+        out = _convolved(hidden_states, weight, sequences, keywords.get("dilation", 1))
+        out = out if bias is None else out + bias[:, None]
+        return (out if activation is None else activations[activation](out)).to(hidden_states.dtype)
+
+    return convolution
+
+
+def _convolved(x: Any, weight: Any, sequences: Any, dilation: int) -> Any:
+    """Convolves each channel of [batch, channels, length] in fp32, leaving out the tokens of other sequences."""
+    pad, length, taps = torch.nn.functional.pad, x.shape[2], weight.shape[1]
+    sequences = pad(sequences, (length - sequences.shape[1], 0))  # a cache puts its state before the first sequence
+    out = x * weight[:, -1, None].float()
+    for back in range(1, taps):
+        distance = back * dilation
+        is_own = pad(sequences, (distance, 0), value=-1)[:, :length] == sequences
+        earlier = pad(x, (distance, 0))[..., :length].masked_fill(~is_own[:, None], 0)
+        out = out + earlier * weight[:, -1 - back, None].float()
+    return out

@@ -1,0 +1,33 @@
+"""Says which tensors Raddle can serve, and which it can read."""
+
+import importlib
+from typing import Any
+
+import torch
+
+from raddle.runtime.device import is_available
+
+_available: dict[int, bool] = {}  # by GPU, since every layer asks at every step
+
+
+def _is_available(gpu: int) -> bool:
+    if gpu not in _available:
+        _available[gpu] = is_available(gpu)
+    return _available[gpu]
+
+
+_is_available = torch.compiler.assume_constant_result(_is_available)  # torch.compile cannot follow it into the driver
+
+
+def is_served(device: Any, simulate: bool) -> bool:
+    """Whether Raddle runs on a torch device: on a Hopper GPU, and with `simulate` on the CPU too."""
+    if device.type == "cpu":
+        return simulate
+    return bool(device.type == "cuda" and _is_available(device.index))
+
+
+def is_readable(x: Any) -> bool:
+    """Whether a tensor has contents that can be read now, which is not so while a graph is traced or captured."""
+    if torch.compiler.is_compiling() or x.is_meta:
+        return False
+    return not importlib.import_module("transformers.utils.import_utils").is_tracing(x)

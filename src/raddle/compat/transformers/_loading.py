@@ -1,0 +1,141 @@
+"""Gives each part of a model that asks for Raddle the fastest implementation that is right for it.
+
+    COMPACT    all of its layers expect boolean masks, and to be causal where there is none
+    ADDITIVE   some layer reads the mask itself, or is written for eager attention's masks alone
+    "eager"    no layer would call Raddle, or Raddle would compute something else; the user is warned
+
+A part is all that shares one config, since that is where transformers keeps the implementation's name.
+"""
+
+import functools
+import importlib
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from raddle.compat.transformers._attention import ADDITIVE, OURS
+from raddle.compat.transformers._layers import Layer, forward_of, layer_of, only_hands_on_mask
+from raddle.errors import PerformanceWarning
+
+_settled: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # the name that each model was called under
+
+
+class _Member(NamedTuple):
+    """A module of a model."""
+
+    module: Any
+    layer: Layer
+    model: Any  # the nearest `PreTrainedModel` that holds it
+    configs: tuple[Any, ...]  # those of all that hold it, and last its own
+
+
+def is_model(module: Any) -> bool:
+    """Whether a module is a `PreTrainedModel`."""
+    return hasattr(type(module), "set_attn_implementation")
+
+
+def before_building(get_implementation: Callable[..., str]) -> Callable[..., str]:
+    """Wraps the check of a name that a model makes before it has layers. Some then look their classes up by it."""
+
+    @functools.wraps(get_implementation)
+    def checked(model: Any, *arguments: Any, **keywords: Any) -> str:
+        name = get_implementation(model, *arguments, **keywords)
+        if name not in OURS:
+            return name
+        for kind in type(model).__mro__:
+            for table in vars(sys.modules.get(kind.__module__, object)).values():
+                if isinstance(table, dict) and isinstance(table.get("eager"), type) and name not in table:
+                    _warn(model, "it picks its attention layers from a table of its own")
+                    model.config._attn_implementation = "eager"  # for its sub-configs too
+                    return "eager"
+        return name
+
+    return checked
+
+
+def then_settle(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a method after which a model may have new layers, or a new implementation."""
+
+    @functools.wraps(method)
+    def settling(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        results = method(model, *arguments, **keywords)
+        _settle(model)
+        return results
+
+    return settling
+
+
+def settle_once(model: Any) -> None:
+    """Settles a model at its first call, since its layers or its config may have been changed by hand."""
+    if _settled.get(model) != model.config._attn_implementation:
+        _settle(model)
+        for part in filter(is_model, model.modules()):
+            _settled[part] = part.config._attn_implementation
+
+
+def _settle(model: Any) -> None:
+    """Moves each config that asks for Raddle down to the implementation that its layers need."""
+    configs = {id(config): config for config in map(_config_of, model.modules()) if config is not None}
+    asking = [config for config in configs.values() if config._attn_implementation in OURS]
+    everyone = list(_members(model, model, ())) if asking else []
+    for config in asking:
+        members = [member for member in everyone if any(config is x for x in member.configs)]
+        if reason := _obstacle(members, config):
+            _warn(members[0].module, reason)
+            config._attn_implementation_internal = "eager"
+        elif any(map(_needs_additive_masks, members)):
+            config._attn_implementation_internal = ADDITIVE
+
+
+def _config_of(module: Any) -> Any:
+    config = vars(module).get("config")
+    return config if isinstance(config, importlib.import_module("transformers").PreTrainedConfig) else None
+
+
+def _members(module: Any, model: Any, configs: tuple[Any, ...]) -> Iterator[_Member]:
+    """Yields a module and all that it holds."""
+    model = module if is_model(module) else model
+    if (config := _config_of(module)) is not None:
+        configs = (*configs, config)
+    yield _Member(module, layer_of(module), model, configs)
+    for child in module.children():
+        yield from _members(child, model, configs)
+
+
+def _obstacle(members: list[_Member], config: Any) -> str | None:
+    """Returns why a config must stay with eager attention, if it must."""
+    if not any(x.layer.calls_interface for x in members) and any(x.layer.attends_itself for x in members):
+        return "its attention layers do not use transformers' AttentionInterface"
+    layers = [member.layer for member in members if member.configs[-1] is config]
+    if any(x.is_sparse for x in layers) and any(x.asks_for("eager") for x in layers):
+        return "it gives sparse indices in place of a mask"
+    return next((layer.obstacle for layer in layers if layer.obstacle), None)
+
+
+def _needs_additive_masks(member: _Member) -> bool:
+    """Whether a module may go wrong with a boolean mask, or with none in place of a causal one."""
+    module, layer, model, _ = member
+    if layer.is_sparse or layer.obstacle or layer.asks_for("sdpa"):
+        return True
+    if layer.calls_interface:
+        knows_causality = hasattr(module, "is_causal") or "is_causal" in layer.words
+        if not knows_causality or not (model._supports_sdpa or model._supports_flash_attn):
+            return True
+    # Transformers tests its own code with sdpa, which has such masks. Other code may only have inherited the flag.
+    if model._supports_sdpa and str(getattr(forward_of(module), "__module__", "")).startswith("transformers."):
+        return False
+    if layer.attends_itself:
+        return True
+    if not layer.takes_mask:
+        return False
+    has_taker = any(layer_of(part).takes_mask for part in module.modules() if part is not module)
+    if is_model(module):  # it has the padding mask, and makes the others from that
+        return not has_taker and not layer.calls_interface
+    return not (layer.calls_interface or has_taker) or not only_hands_on_mask(forward_of(module))
+
+
+def _warn(module: Any, reason: str) -> None:
+    message = f"{type(module).__name__} runs its own eager attention, and not Raddle's, because {reason}"
+    warnings.warn(message, PerformanceWarning, stacklevel=1)

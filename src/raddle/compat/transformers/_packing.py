@@ -1,0 +1,138 @@
+"""Finds the boundaries in a packed batch, and puts them into the masks.
+
+`DataCollatorWithFlattening` has three forms for them. All become `sequences`, a number for each token:
+
+    position_ids    0 1 2 0 1
+    cu_seq_lens_q   0     3   5
+    seq_idx         0 0 0 1 1     which is `sequences` already
+"""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from raddle.compat.transformers._devices import is_readable
+
+
+@dataclass
+class Packed:
+    """A call of a model on a packed batch."""
+
+    sequences: Any
+    configs: tuple[Any, ...]  # those whose masks are for these tokens, and not for an image's
+    is_masked: bool = False  # whether a mask has had the boundaries put in
+
+
+class _Current(threading.local):
+    call: Packed | None = None
+
+
+current = _Current()
+
+
+def from_keywords(keywords: dict[str, Any], tokens: Any) -> Any:
+    """Returns the `sequences` that `cu_seq_lens_q` or `seq_idx` give, or None. `tokens` is [batch, length, ...]."""
+    batch, length = tokens.shape[:2]
+    ends, key_ends, numbers = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k"), keywords.get("seq_idx")
+    if ends is not None:
+        if is_readable(ends):
+            _check_ends(ends, key_ends, batch * length)
+        places = torch.arange(batch * length, device=tokens.device)
+        return torch.searchsorted(ends[1:].to(tokens.device), places, right=True).view(batch, length)
+    if numbers is not None and numbers.shape != (batch, length):
+        raise ValueError(f"seq_idx must have the tokens' shape {(batch, length)}, not {tuple(numbers.shape)}")
+    return None if numbers is None else _numbered(starts(numbers.to(tokens.device)))
+
+
+def _check_ends(ends: Any, key_ends: Any, tokens: int) -> None:
+    """Tokens after the last end are padding, and count as one more sequence."""
+    listed = ends.tolist()
+    if ends.ndim != 1 or listed[:1] != [0] or listed != sorted(listed) or listed[-1] > tokens:
+        raise ValueError(f"cu_seq_lens_q must rise from 0 to at most the {tokens} tokens, but it is {listed}")
+    if key_ends is not None and key_ends.tolist() != listed:
+        raise NotImplementedError("Raddle does not support a cu_seq_lens_k that differs from cu_seq_lens_q")
+
+
+def from_positions(positions: Any, tokens: Any) -> Any:
+    """Returns the `sequences` that `position_ids` give, or None if they have another shape than the tokens.
+
+    Packed positions count up in ones, and go back to their lowest value. A row that does anything else is one sequence.
+    """
+    if positions is not None and positions.ndim == 3 and len(positions) == 4:
+        positions = positions[0]  # the text's, before three for the axes of a video
+    if positions is None or positions.shape not in ((1, tokens.shape[1]), tokens.shape[:2]):
+        return None
+    restarts = positions[:, 1:] == positions.amin(1, keepdim=True)
+    is_packed = (restarts | (positions.diff() == 1)).all(1, keepdim=True)
+    begins = torch.nn.functional.pad(restarts & is_packed, (1, 0))
+    return _numbered(begins).to(tokens.device).expand(tokens.shape[:2])
+
+
+def starts(sequences: Any) -> Any:
+    """Returns whether each token begins another sequence than that of the token before it."""
+    return torch.nn.functional.pad(sequences[:, 1:] != sequences[:, :-1], (1, 0))
+
+
+def _numbered(begins: Any) -> Any:
+    return begins.cumsum(1)
+
+
+def mask_from_keywords(query: Any, key: Any, causal: bool, keywords: dict[str, Any]) -> Any:
+    """Returns the mask for an attention layer that is given boundaries but no mask, or None if there are none."""
+    ends, numbers = keywords.get("cu_seq_lens_q"), keywords.get("seq_idx")
+    if ends is None and numbers is None:
+        return None
+    tokens = query.transpose(1, 2)
+    if not causal:  # a model hands the text's keywords to its vision and audio layers too
+        count = len(tokens) * tokens.shape[1]
+        if ends is not None and is_readable(ends) and ends[-1] != count:
+            return None
+        if ends is None and numbers is not None and numbers.shape != tokens.shape[:2]:
+            return None
+    sequences = from_keywords(keywords, tokens)
+    if is_readable(sequences) and not starts(sequences).any():
+        return None
+    if key.shape[2] != query.shape[2]:
+        raise NotImplementedError("Raddle does not support packed sequences with more or fewer keys than queries")
+    mask = sequences[:, None, :, None] == sequences[:, None, None, :]
+    return mask.tril() if causal else mask
+
+
+def separating(make_mask: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps one of transformers' mask functions, so that during a packed call each token sees only its own sequence."""
+
+    def separated_mask(*arguments: Any, **keywords: Any) -> Any:
+        call = current.call
+        if call is None or not _is_for(call, keywords):
+            return make_mask(*arguments, **keywords)
+        _check_chunks(keywords)
+        call.is_masked = True
+        unpacked = keywords["mask_function"]
+        spare = keywords["kv_length"] - keywords["q_length"]  # a static cache has room for later tokens
+        sequences = torch.nn.functional.pad(call.sequences, (0, spare), value=-1)
+
+        def is_seen(batch: Any, head: Any, query: Any, key: Any) -> Any:
+            return unpacked(batch, head, query, key) & (sequences[batch, query] == sequences[batch, key])
+
+        changes = {"mask_function": is_seen, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        return make_mask(*arguments, **{**keywords, **changes})
+
+    return separated_mask
+
+
+def _is_for(call: Packed, keywords: dict[str, Any]) -> bool:
+    """Whether a mask is that of the call's tokens."""
+    if not any(keywords.get("config") is config for config in call.configs):
+        return False
+    shape = keywords["batch_size"], keywords["q_length"]
+    return bool(shape == call.sequences.shape and keywords["kv_length"] >= keywords["q_length"])
+
+
+def _check_chunks(keywords: dict[str, Any]) -> None:
+    """Chunks must start anew with each sequence. They do only if transformers has seen the boundaries itself."""
+    chunk = getattr(keywords["config"], "attention_chunk_size", None)
+    if chunk and chunk == keywords.get("local_size") < keywords["q_length"] and keywords.get("allow_is_causal_skip"):
+        raise NotImplementedError("packed sequences under chunked attention need position_ids and use_cache=False")

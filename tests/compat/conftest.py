@@ -1,0 +1,142 @@
+"""Tiny models of any architecture, and plain torch in place of the ops where only the way to them is tested."""
+
+import copy
+import math
+import re
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import raddle as rd
+from raddle.compat.transformers import disable, enable
+
+# The first pattern that matches the name of a whole number in a config gives its largest value.
+LIMITS = {
+    r"(vocab|codebook)_size$|^vocab_size|num_embeddings$": 128,
+    r"^linear_(key_|value_)?head_dim$": 16,
+    r"(qk_rope|qk_nope)_head_dim$|rotary_dim$": 8,
+    r"head_(dim|size)$|^d_(kv|head)$|kv_channels$|dim_head$|lora_rank$": 16,
+    r"(key_value|kv|key)_heads$|query_groups$": 2,
+    r"heads?$": 4,
+    r"layers?$|depth$|num_blocks$|n_blocks$": 2,
+    r"experts_per_tok|top_?k$|moe_k$": 2,
+    r"(^|_)(n|num|topk)_groups?$|shared_experts?$": 1,
+    r"experts$": 4,
+    r"sliding_window(_size)?$|^local_attention$": 4,
+    r"chunk_size$|state_size$|d_state$": 16,
+    r"(hidden|intermediate|embed|embedding|ffn|ff|mlp|model|inner|proj|projection)_(size|dim)|^(d_model|d_ff|d_inner)$"
+    r"|^(n_embd|dim|dff|width|emb_dim|hidden_size.*)$|_width$": 64,
+}
+FULL_VOCABULARY = 128
+
+
+def shrunk(config):
+    """Returns the keywords that make a config, and its sub-configs, small."""
+    options = {}
+    for name, x in vars(config).items():
+        if hasattr(x, "to_dict") and hasattr(x, "sub_configs"):
+            options[name] = type(x)(**shrunk(x))
+        elif re.search(r"token_(id|index)$", name) and type(x) is int and x >= FULL_VOCABULARY:
+            options[name] = 0 if "pad" in name else 100 + len(options) % 28
+        elif type(x) is int and not name.startswith("_"):
+            limit = next((limit for pattern, limit in LIMITS.items() if re.search(pattern, name)), x)
+            if x > limit:
+                options[name] = limit
+    if vars(config).get("num_key_value_heads", 0) == vars(config).get("num_attention_heads"):
+        options["num_key_value_heads"] = options.get("num_attention_heads", config.num_attention_heads)
+    depth = next((vars(config)[name] for name in options if re.fullmatch(r"(num|n)_(hidden_)?layers?", name)), None)
+    for name, x in vars(config).items():
+        if isinstance(x, list) and len(x) == depth:  # an entry for each layer, of which two kinds stay
+            options[name] = [x[0], next((other for other in x if other != x[0]), x[0])]
+        elif name == "rope_parameters" and isinstance(x, dict) and "mrope_section" in x:
+            options[name] = x | {"mrope_section": [1, 1, int(8 * x.get("partial_rotary_factor", 1)) - 2]}
+    return options
+
+
+def build(kind, config, implementation):
+    """Returns a model whose weights are the same each time, and large enough for every layer to matter."""
+    torch.manual_seed(0)
+    model = kind._from_config(copy.deepcopy(config), attn_implementation=implementation, dtype=torch.float32).eval()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.is_floating_point() and weight.ndim > 1:
+                weight.normal_(std=max(weight.shape[-1], weight[0].numel() if weight.ndim == 4 else 1) ** -0.5)
+            elif weight.is_floating_point():
+                weight.add_(0.2 * torch.randn_like(weight))
+    return model
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    return SimpleNamespace(shrunk=shrunk, build=build)
+
+
+@pytest.fixture
+def transformers():
+    """The package, with Raddle enabled."""
+    package = pytest.importorskip("transformers")
+    enable()
+    yield package
+    disable()
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    """Puts plain torch behind the two ops, and returns their counts of calls. It refuses what they do, but float32."""
+    calls, attention = SimpleNamespace(attention=0, delta_rule=0), rd.ops.attention
+
+    def check(op, *arguments, **options):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", rd.PerformanceWarning)
+            op._recipe(arguments, options)
+
+    def plain_attention(q, k, v, causal, scale, **options):
+        all_wide = q.dtype == k.dtype == v.dtype == torch.float32
+        check(attention, *[x.half() if all_wide else x for x in (q, k, v)], causal, scale, **options)
+        calls.attention += 1
+        return attend(q, k, v, causal, scale, **options)
+
+    def plain_delta_rule(q, k, v, g, beta, state, offsets, *activation, **options):
+        calls.delta_rule += 1
+        assert activation == (None, None) and options["scale"] is None
+        return recur(q, k, v, g, beta, state, offsets, options["normalize_qk"])
+
+    monkeypatch.setattr(rd.ops, "attention", plain_attention)
+    monkeypatch.setattr(rd.ops, "gated_delta_rule", plain_delta_rule)
+    return calls
+
+
+def attend(q, k, v, causal, scale, *, mask, bias, softcap, sinks=None, window=(None, None), return_lse=False):
+    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2).float() for x in (k, v))
+    scores = scale * torch.einsum("bqhd,bkhd->bhqk", q.float(), k)
+    scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
+    scores = scores if bias is None else scores + bias
+    ahead = torch.arange(k.shape[1]) - torch.arange(q.shape[1])[:, None] - (k.shape[1] - q.shape[1])
+    seen = ahead <= (0 if causal else math.inf if window[1] is None else window[1])
+    scores = scores.masked_fill(~(seen if mask is None else seen & mask), -math.inf)
+    lse = scores.logsumexp(3) if sinks is None else scores.logsumexp(3).logaddexp(sinks[:, None])
+    weights = (scores - lse[..., None].clamp(min=-1e38)).exp()
+    out = torch.einsum("bhqk,bkhd->bqhd", weights, v).to(q.dtype).contiguous()
+    return (out, lse) if return_lse else out
+
+
+def recur(q, k, v, g, beta, state, offsets, normalize):
+    dtype, (batch, length, heads, values) = v.dtype, v.shape
+    q, k = (x.repeat_interleave(heads // x.shape[2], 2).float() for x in (q, k))
+    if normalize:
+        q, k = (x * (x.square().sum(3, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    state = torch.zeros(batch, heads, k.shape[3], values) if state is None else state.float()
+    outs, finals = [], []
+    for t in range(length):
+        if offsets is not None and t in offsets[1:]:
+            finals.append(state)
+            state = torch.zeros_like(state)
+        state = state * g[:, t].float().exp().view(batch, heads, -1, 1)
+        update = beta[:, t, :, None] * (v[:, t] - (state * k[:, t, :, :, None]).sum(2))
+        state = state + k[:, t, :, :, None] * update[:, :, None]
+        outs.append((state * q[:, t, :, :, None]).sum(2) * k.shape[3] ** -0.5)
+    out = torch.stack(outs, 1) if outs else v
+    return out.to(dtype), torch.cat([*finals, state])

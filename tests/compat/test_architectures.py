@@ -1,0 +1,208 @@
+"""Every architecture in transformers, tiny and random, under Raddle and under its own eager attention.
+
+Each one must be right, on every input that it runs on under eager. `pytest -m long -s` prints the counts.
+"""
+
+import collections
+import functools
+import inspect
+import warnings
+
+import pytest
+import torch
+
+import raddle as rd
+
+auto = pytest.importorskip("transformers.models.auto.modeling_auto")
+pytestmark = pytest.mark.long
+CLASSES = dict(auto.MODEL_MAPPING_NAMES)
+for table in sorted(name for name in vars(auto) if name.endswith("_MAPPING_NAMES") and name.startswith("MODEL")):
+    CLASSES = dict(getattr(auto, table)) | CLASSES
+LARGEST = 20_000_000  # weights
+LENGTH, CUTS = 12, [5, 1, 6]
+outcomes = {}
+
+
+def text_cases(model):
+    """Yields a name, and a function from a model to its outputs."""
+    tokens = torch.randint(3, 64, (2, LENGTH))
+    left = torch.arange(LENGTH) >= torch.tensor([[0], [5]])
+    takes = inspect.signature(model.forward).parameters
+    target = {"decoder_input_ids": tokens[:, :7].flip(1)} if "decoder_input_ids" in takes else {}
+    yield "plain", lambda model: outputs(model(input_ids=tokens, **target))
+    for name, real in ("left", left), ("right", left.flip(1)):
+        yield name, functools.partial(padded, tokens=tokens, real=real, **target)
+    for name, real in ("cached", torch.ones_like(left)), ("cached left", left):
+        yield name, functools.partial(decoded, tokens=tokens, real=real)
+
+
+def padded(model, tokens, real, **others):
+    found = outputs(model(input_ids=tokens, attention_mask=real.long(), **others))
+    return [x[real] if x.shape[:2] == real.shape else x for x in found]
+
+
+def decoded(model, tokens, real):
+    """A prompt, then three tokens at once, and then one."""
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    cache, found = None, []
+    for start, end in (0, 8), (8, 11), (11, 12):
+        inputs = {"input_ids": tokens[:, start:end], "attention_mask": real[:, :end].long()}
+        if model.config.is_encoder_decoder:
+            inputs = {"input_ids": tokens, "attention_mask": real.long(), "decoder_input_ids": tokens[:, start:end]}
+        results = model(**inputs, **{name: cache}, use_cache=True)
+        cache = getattr(results, name)
+        assert cache is not None
+        found.append(outputs(results)[0][:, -1])
+    return found
+
+
+def other_cases(model):
+    """The same for images and sound. Most guesses at their shapes do not fit a given model."""
+    config, takes = model.config, inspect.signature(model.forward).parameters
+    others = {"decoder_input_ids": torch.randint(3, 64, (2, 7))} if "decoder_input_ids" in takes else {}
+    size = getattr(config, "image_size", 64)
+    size = (size, size) if isinstance(size, int) else (64, 64)
+    bins = getattr(config, "num_mel_bins", getattr(config, "feature_size", 80))
+    frames = 2 * getattr(config, "max_source_positions", 32)
+    shapes = {
+        "pixel_values": [(2, 3, *size), (2, getattr(config, "num_frames", 2), 3, *size)],
+        "input_values": [(2, 4000), (2, 1, 4000)],
+        "input_features": [(2, bins, frames), (2, 64, bins)],
+    }
+    for name in shapes.keys() & takes.keys():
+        for shape in shapes[name]:
+            inputs = {name: torch.randn(shape), **others}
+            yield f"{name} {shape}", functools.partial(called, inputs=inputs)
+            if name != "pixel_values" and "attention_mask" in takes:
+                length = frames if shape[1:] == (bins, frames) else max(shape[1:]) if name == "input_values" else 64
+                real = torch.arange(length) < torch.tensor([[length], [length // 2]])
+                yield (
+                    f"{name} {shape} padded",
+                    functools.partial(called, inputs=inputs | {"attention_mask": real.long()}),
+                )
+    if "grid_thw" in takes and isinstance(patch := getattr(config, "patch_size", None), int):
+        width = 3 * getattr(config, "temporal_patch_size", 1) * patch**2
+        inputs = {next(iter(takes)): torch.randn(24, width), "grid_thw": torch.tensor([[1, 4, 4], [1, 2, 4]])}
+        yield "patches", functools.partial(called, inputs=inputs)
+
+
+def called(model, inputs):
+    floats = {name: x.to(model.dtype) for name, x in inputs.items() if torch.is_tensor(x) and x.is_floating_point()}
+    return outputs(model(**inputs | floats))
+
+
+def outputs(results):
+    results = [results] if torch.is_tensor(results) else results.values() if hasattr(results, "values") else results
+    return [x.float() for x in results if torch.is_tensor(x) and x.is_floating_point()][:2]
+
+
+def attempt(case, model):
+    """Returns a case's outputs, or None if the model does not take it."""
+    try:
+        found = run(case, model)
+    except Exception:
+        return None
+    return found if found and all(x.isfinite().all() for x in found) else None
+
+
+def run(case, model):
+    torch.manual_seed(0)  # some models drop patches at random
+    with torch.no_grad():
+        return case(model)
+
+
+def distance(got, want):
+    return max(float((a - b).norm() / b.norm().clamp(min=1e-9)) for a, b in zip(got, want, strict=True))
+
+
+def check_packing(transformers, eager, ours):
+    """Each form of boundaries gives what the sequences give alone, or is refused. Returns whether all were honoured."""
+    pieces = torch.randint(3, 64, (1, LENGTH)).split(CUTS, 1)
+    features = [{"input_ids": piece[0]} for piece in pieces]
+    batch = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)(features)
+    places = batch["position_ids"].split(CUTS, 1)
+
+    def alone(model):
+        return [torch.cat([outputs(model(input_ids=x, position_ids=p))[0] for x, p in zip(pieces, places)], 1)]
+
+    want, honoured = attempt(alone, eager), True
+    if (
+        want is None
+        or want[0].shape[:2] != (1, LENGTH)
+        or "position_ids" not in inspect.signature(eager.forward).parameters
+    ):
+        return None
+    for names in [], ["seq_idx"], ["cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"]:
+        inputs = {name: batch[name] for name in ["input_ids", "position_ids", *names]}
+        try:
+            got = run(functools.partial(called, inputs=inputs), ours)
+        except (NotImplementedError, ValueError) as reason:
+            assert "packed sequences" in str(reason)
+            honoured = False
+        else:
+            assert distance(got[:1], want) < 1e-3, f"packed, with {names}"
+    return honoured
+
+
+def small_eager_model(transformers, tiny, architecture):
+    """Returns its class, its config and the model, or skips the test."""
+    try:
+        name = CLASSES[architecture]
+        kind = getattr(transformers, name if isinstance(name, str) else name[0])
+        default = transformers.AutoConfig.for_model(architecture)
+        config = type(default)(**tiny.shrunk(default))
+        with torch.device("meta"):
+            weights = kind._from_config(config, attn_implementation="eager").num_parameters()
+        assert weights < LARGEST, f"it has {weights} weights"
+        return kind, config, tiny.build(kind, config, "eager")
+    except Exception as reason:
+        outcomes[architecture] = ["not constructible"]
+        pytest.skip(f"no tiny {architecture} can be built: {reason!r:.150}")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("architecture", sorted(CLASSES))
+def test_an_architecture_is_right(transformers, tiny, stand_ins, architecture):
+    kind, config, eager = small_eager_model(transformers, tiny, architecture)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", rd.PerformanceWarning)
+        ours = tiny.build(kind, config, "raddle")
+    warned = any(x.category is rd.PerformanceWarning for x in caught)
+    passed, tags = [], []
+    for path, part in eager.named_modules():  # the model, and its towers on their own
+        if not isinstance(part, transformers.PreTrainedModel):
+            continue
+        cases = [*other_cases(part), *(text_cases(part) if part is eager or not passed else [])]
+        for name, case in cases:
+            if (want := attempt(case, part)) is not None:
+                assert distance(run(case, ours.get_submodule(path)), want) < 1e-3, f"{path} {name}"
+                passed.append((path, case))
+    if stand_ins.attention and ours.config._attn_implementation != "eager":
+        tags += {None: [], True: ["packing honoured"], False: ["packing refused"]}[
+            check_packing(transformers, eager, ours)
+        ]
+    eager, ours = eager.bfloat16(), ours.bfloat16()
+    for path, case in dict(reversed(passed)).items():  # no layer may hand the op types that it refuses
+        if attempt(case, eager.get_submodule(path)) is not None:
+            run(case, ours.get_submodule(path))
+    if not passed:
+        outcomes[architecture] = ["no input fits"]
+        pytest.skip(f"none of the inputs fits {architecture}")
+    outcome = "right through Raddle" if stand_ins.attention else "left on eager" if warned else "calls no attention"
+    outcomes[architecture] = [outcome, *tags]
+    print(
+        "OUT",
+        architecture,
+        outcomes[architecture],
+        ours.config._attn_implementation,
+        len(passed),
+        [str(x.message) for x in caught if x.category is rd.PerformanceWarning][:1],
+    )
+
+
+def test_the_sweep_was_not_empty():
+    if len(outcomes) < len(CLASSES):
+        pytest.skip("this needs the whole sweep to have passed in this process")
+    counts = collections.Counter(tag for tags in outcomes.values() for tag in tags)
+    print(dict(counts))
+    assert counts["right through Raddle"] >= 300

@@ -1,0 +1,110 @@
+"""Batches from `DataCollatorWithFlattening` give what their sequences give alone."""
+
+import pytest
+import torch
+from support import error
+
+hf = pytest.importorskip("transformers")
+CUTS = [9, 1, 2, 11]
+FORMS = {
+    "positions": {},
+    "offsets": {"return_position_ids": False, "return_flash_attn_kwargs": True},
+    "numbers": {"return_position_ids": False, "return_seq_idx": True},
+    "all": {"return_flash_attn_kwargs": True, "return_seq_idx": True},
+}
+
+
+def small(tiny, architecture, implementation, **options):
+    default = hf.AutoConfig.for_model(architecture)
+    config = type(default)(**tiny.shrunk(default) | options)
+    return tiny.build(hf.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, implementation)
+
+
+def flattened(form):
+    """Returns the sequences, and the batch that packs them."""
+    pieces = torch.randint(3, 64, (1, sum(CUTS))).split(CUTS, 1)
+    batch = hf.DataCollatorWithFlattening(**FORMS[form])([{"input_ids": piece[0]} for piece in pieces])
+    return pieces, batch
+
+
+def alone(model, pieces):
+    return torch.cat([model(piece).logits for piece in pieces], 1).float().cpu()
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("architecture", "implementation"),
+    [("mistral", "raddle"), ("qwen3_5_moe_text", "raddle"), ("kimi_linear", "raddle"), ("qwen3_next", "sdpa")],
+)
+@torch.no_grad()
+def test_every_form_of_boundaries(transformers, tiny, stand_ins, architecture, implementation, form):
+    pieces, batch = flattened(form)
+    want, model = alone(small(tiny, architecture, "eager"), pieces), small(tiny, architecture, implementation)
+    for use_cache in None, False:
+        assert error(model(**batch, use_cache=use_cache).logits, want) < 1e-4
+    assert bool(stand_ins.attention) == (implementation == "raddle")
+
+
+@pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
+@pytest.mark.parametrize("architecture", ["qwen3_5_text", "kimi_linear"])
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.sampled(4)
+@torch.no_grad()
+def test_on_the_real_ops(transformers, tiny, where, architecture, rows):
+    """One row goes to the op as offsets, and more as gates that forget."""
+    dense = {"mlp_layer_types": ["dense"] * 2} if architecture == "kimi_linear" else {}
+    model, (pieces, batch) = small(tiny, architecture, "raddle", **dense).half(), flattened("positions")
+    got = model(**{name: x.expand(rows, -1) for name, x in batch.items()}).logits[-1:].float().cpu()
+    assert error(got, alone(model, pieces)) < 0.02
+
+
+def test_gradients_when_layers_are_recomputed(transformers, tiny, stand_ins):
+    pieces, batch = flattened("positions")
+    ours, eager = (small(tiny, "qwen3_5_text", name).train() for name in ("raddle", "eager"))
+    ours.gradient_checkpointing_enable()
+    ours(**batch).logits.square().sum().backward()
+    alone(eager, pieces).square().sum().backward()
+    for got, want in zip(ours.parameters(), eager.parameters()):
+        assert error(got.grad, want.grad) < 1e-3
+
+
+@torch.no_grad()
+def test_tokens_after_the_last_offset_are_padding(transformers, tiny, stand_ins):
+    model, (pieces, batch) = small(tiny, "qwen3_5_text", "raddle"), flattened("offsets")
+    ends = batch["cu_seq_lens_q"][:-1]
+    got = model(batch["input_ids"], cu_seq_lens_q=ends, cu_seq_lens_k=ends).logits
+    assert error(got[:, : ends[-1]], alone(model, pieces[:-1])) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("positions", "mask"), [([0, 1, 2, 0, 0, 3, 4], [1, 1, 1, 0, 0, 1, 1]), ([0, 1, 2, 7, 8, 9, 10], None)]
+)
+@torch.no_grad()
+def test_positions_with_padding_or_gaps_are_no_boundaries(transformers, tiny, stand_ins, positions, mask):
+    inputs = {"input_ids": torch.randint(3, 64, (1, 7)), "position_ids": torch.tensor([positions])}
+    inputs["attention_mask"] = None if mask is None else torch.tensor([mask])
+    assert error(*(small(tiny, "llama", name)(**inputs).logits for name in ("raddle", "eager"))) < 1e-5
+
+
+@pytest.mark.parametrize("form", ["offsets", "numbers"])
+def test_an_attention_layer_that_gets_boundaries_and_no_mask(transformers, stand_ins, form):
+    q, (_, batch) = torch.randn(1, 2, sum(CUTS), 16), flattened(form)
+    out, _ = hf.AttentionInterface()["raddle"](None, q, q, q, None, **batch)
+    want = [torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True) for x in q.split(CUTS, 2)]
+    assert error(out, torch.cat(want, 2).transpose(1, 2)) < 1e-5
+
+
+@torch.no_grad()
+def test_what_cannot_be_kept_apart_is_refused(transformers, tiny, stand_ins):
+    model, (_, batch) = small(tiny, "llama", "raddle"), flattened("offsets")
+    tokens, ends = batch["input_ids"], batch["cu_seq_lens_q"]
+    with pytest.raises(ValueError, match="cu_seq_lens_q must rise from 0 to at most the 23 tokens"):
+        model(tokens, cu_seq_lens_q=2 * ends)
+    with pytest.raises(ValueError, match="seq_idx must have the tokens' shape"):
+        model(tokens, seq_idx=ends)
+    cache = hf.DynamicCache(config=model.config)
+    model(tokens, past_key_values=cache)
+    with pytest.raises(NotImplementedError, match="packed sequences after cached tokens"):
+        model(**batch, past_key_values=cache)
+    with pytest.raises(NotImplementedError, match="packed sequences under chunked attention"):
+        small(tiny, "llama4_text", "raddle", moe_layers=[], no_rope_layers=[1, 1])(**batch)
