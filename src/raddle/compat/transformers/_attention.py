@@ -5,7 +5,6 @@ right only if all of a model's code expects them. ADDITIVE masks are those of ea
 """
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +12,7 @@ import torch
 
 from raddle.compat.sdpa import attend
 from raddle.compat.transformers import _packing
-from raddle.compat.transformers._devices import is_served
-from raddle.errors import PerformanceWarning
+from raddle.compat.transformers._devices import is_served, warn_of_torch
 
 COMPACT, ADDITIVE = "raddle", "raddle_additive"
 OURS = (COMPACT, ADDITIVE)
@@ -50,7 +48,8 @@ def with_compact_mask(
         "softcap": keywords.get("softcap") or None,
         "sinks": keywords.get("s_aux", keywords.get("sinks")),
     }
-    if not is_served(query.device, simulate=True) or _has_large_heads(query, value):
+    if reason := _why_not_in_raddle(query, value):
+        warn_of_torch("attention", reason, query)
         return in_torch(query, key, value, attention_mask, dropout, causal, scale, **terms), None
     return _in_raddle(query, key, value, attention_mask, dropout, causal, scale, **terms), None
 
@@ -66,13 +65,13 @@ def with_additive_mask(
     return with_compact_mask(module, query, key, value, attention_mask, dropout, scaling, causal, **keywords)
 
 
-def _has_large_heads(query: Any, value: Any) -> bool:
-    """Whether the heads are too large for the op, of which it then warns."""
-    size = max(query.shape[3], value.shape[3])
-    if size > _LARGEST_HEAD and not torch.compiler.is_compiling():
-        message = f"Raddle's heads have a size of up to {_LARGEST_HEAD}, so a layer with {size} runs in plain torch"
-        warnings.warn(message, PerformanceWarning, stacklevel=1)
-    return bool(size > _LARGEST_HEAD)
+def _why_not_in_raddle(query: Any, value: Any) -> str | None:
+    """Returns what keeps the op from these tensors, if anything does."""
+    if not is_served(query.device, simulate=True):
+        return f"Raddle cannot run on {query.device}"
+    if max(query.shape[3], value.shape[3]) > _LARGEST_HEAD:
+        return f"Raddle's heads have a size of up to {_LARGEST_HEAD}"
+    return None
 
 
 def _in_raddle(

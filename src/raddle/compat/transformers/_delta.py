@@ -13,7 +13,7 @@ import torch
 
 from raddle.compat import fla
 from raddle.compat.transformers import _packing
-from raddle.compat.transformers._devices import is_readable, is_served
+from raddle.compat.transformers._devices import is_readable, is_served, warn_of_torch
 from raddle.errors import PerformanceWarning
 
 # Keywords that are added to a model's own, which it hands down to every layer, also when that is recomputed.
@@ -36,7 +36,10 @@ def is_in(kind: type) -> bool:
 def replacements() -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
     """Yields a model file, the name of a function in it, and what makes a stand-in from that function."""
     for file, names in _definitions():
-        module = importlib.import_module(file)
+        try:
+            module = importlib.import_module(file)
+        except ImportError:  # it needs a package that is missing, so nobody can load its models either
+            continue
         functions = {name: _as_written(getattr(module, name)) for name in names}
         if others := [name for name, function in functions.items() if not _is_delta_rule(function)]:
             message = f"{file}.{others[0]} is not the delta rule that Raddle knows, so that file is left as it is"
@@ -119,7 +122,9 @@ def _delta_rule(parameters: tuple[str, ...], original: Callable[..., Any]) -> Ca
         keywords.update(zip(parameters, arguments))
         q, k, v, g, beta = [keywords.pop(name) for name in _PARAMETERS]
         served, sequences = _told(keywords, q)
-        served = served and k.shape[3] in _HEAD_SIZES and v.shape[3] in _HEAD_SIZES and v.dtype != torch.float64
+        if served and not _fits_op(k, v):
+            warn_of_torch("the delta rule", "Raddle takes heads of 16 to 256, and no float64", q)
+            served = False
         options = {name: keywords[name] for name in _MEANT if name in keywords}  # the rest is for other layers
         if sequences is not None:
             if sequences.shape != q.shape[:2]:
@@ -134,6 +139,10 @@ def _delta_rule(parameters: tuple[str, ...], original: Callable[..., Any]) -> Ca
         return original(q, k, v, g=g, beta=beta, **keywords)
 
     return delta_rule
+
+
+def _fits_op(k: Any, v: Any) -> bool:
+    return k.shape[3] in _HEAD_SIZES and v.shape[3] in _HEAD_SIZES and v.dtype != torch.float64
 
 
 def _offsets(starts: Any) -> Any:

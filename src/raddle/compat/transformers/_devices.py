@@ -1,10 +1,12 @@
 """Says which tensors Raddle can serve, and which it can read."""
 
 import importlib
+import warnings
 from typing import Any
 
 import torch
 
+from raddle.errors import PerformanceWarning
 from raddle.runtime.device import is_available
 
 _available: dict[int, bool] = {}  # by GPU, since every layer asks at every step
@@ -24,6 +26,12 @@ def is_served(device: Any, simulate: bool) -> bool:
     if device.type == "cpu":
         return simulate
     return bool(device.type == "cuda" and _is_available(device.index))
+
+
+def warn_of_torch(layer: str, reason: str, x: Any) -> None:
+    """Tells the user that a layer does not run on Raddle. A warning would break a graph that torch is compiling."""
+    if not torch.compiler.is_compiling() and not x.is_meta:
+        warnings.warn(f"{layer} runs in plain torch, because {reason}", PerformanceWarning, stacklevel=1)
 
 
 def is_readable(x: Any) -> bool:
