@@ -14,6 +14,9 @@ from raddle.compat.transformers import disable, enable
 
 # The first pattern that matches the name of a whole number in a config gives its largest value.
 LIMITS = {
+    r"feat_extract_layers$": math.inf,
+    r"^image_size$": 224,
+    r"^max_source_positions$": 64,
     r"(vocab|codebook)_size$|^vocab_size|num_embeddings$": 128,
     r"^linear_(key_|value_)?head_dim$": 16,
     r"(qk_rope|qk_nope)_head_dim$|rotary_dim$": 8,
@@ -30,6 +33,24 @@ LIMITS = {
     r"|^(n_embd|dim|dff|width|emb_dim|hidden_size.*)$|_width$": 64,
 }
 FULL_VOCABULARY = 128
+# Where a config has no default for one of these, it gets this.
+MISSING = {"head_dim": 16, "num_key_value_heads": 2, "vocab_size": 128, "num_experts_per_tok": 2}
+MISSING |= {"n_routed_experts": 4, "n_shared_experts": 1}
+# These are set whatever their default, to fit the sizes above.
+FIXED = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_ssm": 128, "upsample_groups": 64, "index_topk": 8}
+FIXED |= {"num_kv_shared_layers": 0, "first_k_dense_replace": 1, "index_kpool": 2}
+FIXED |= {"attn_layer_indices": [1], "attn_layer_period": 2, "attn_layer_offset": 1, "full_attn_idxs": [1]}
+# What single architectures need beyond that.
+SPECIAL = {
+    "deepseek_v4": {"head_dim": 16},
+    "esm": {"pad_token_id": 0},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "longcat_flash": {"head_dim": 8},
+    "mobilebert": {"intra_bottleneck_size": 64},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+}
 
 
 def shrunk(config):
@@ -40,19 +61,26 @@ def shrunk(config):
             options[name] = type(x)(**shrunk(x))
         elif re.search(r"token_(id|index)$", name) and type(x) is int and x >= FULL_VOCABULARY:
             options[name] = 0 if "pad" in name else 100 + len(options) % 28
+        elif name in FIXED:
+            options[name] = FIXED[name]
+        elif x is None and name in MISSING:
+            options[name] = MISSING[name]
         elif type(x) is int and not name.startswith("_"):
             limit = next((limit for pattern, limit in LIMITS.items() if re.search(pattern, name)), x)
             if x > limit:
                 options[name] = limit
     if vars(config).get("num_key_value_heads", 0) == vars(config).get("num_attention_heads"):
         options["num_key_value_heads"] = options.get("num_attention_heads", config.num_attention_heads)
+    if "qk_rope_head_dim" in options:  # the config works out the other sizes of a head from this
+        options = {name: x for name, x in options.items() if name not in ("head_dim", "qk_head_dim")}
+    has_video_axes = re.fullmatch(r"(glm4v|glm_ocr|glm_image|qwen2.*_(vl|omni)|paddleocr).*text", config.model_type)
     depth = next((vars(config)[name] for name in options if re.fullmatch(r"(num|n)_(hidden_)?layers?", name)), None)
     for name, x in vars(config).items():
-        if isinstance(x, list) and len(x) == depth:  # an entry for each layer, of which two kinds stay
+        if isinstance(x, list) and len(x) == depth and name not in FIXED:  # an entry for each layer, of which two kinds stay
             options[name] = [x[0], next((other for other in x if other != x[0]), x[0])]
-        elif name == "rope_parameters" and isinstance(x, dict) and "mrope_section" in x:
+        elif name == "rope_parameters" and isinstance(x, dict) and ("mrope_section" in x or has_video_axes):
             options[name] = x | {"mrope_section": [1, 1, int(8 * x.get("partial_rotary_factor", 1)) - 2]}
-    return options
+    return options | SPECIAL.get(config.model_type, {})
 
 
 def build(kind, config, implementation):

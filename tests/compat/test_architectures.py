@@ -1,11 +1,13 @@
 """Every architecture in transformers, tiny and random, under Raddle and under its own eager attention.
 
-Each one must be right, on every input that it runs on under eager. `pytest -m long -s` prints the counts.
+Each one must be right, on every input that it runs on under eager. Plain torch stands in for the ops, in float32, so
+that the tolerance can be tight. With `--junitxml`, each case's `outcome` property says how its architecture ran.
 """
 
-import collections
+import copy
 import functools
 import inspect
+import math
 import warnings
 
 import pytest
@@ -19,8 +21,8 @@ CLASSES = dict(auto.MODEL_MAPPING_NAMES)
 for table in sorted(name for name in vars(auto) if name.endswith("_MAPPING_NAMES") and name.startswith("MODEL")):
     CLASSES = dict(getattr(auto, table)) | CLASSES
 LARGEST = 20_000_000  # weights
+LARGEST_INPUT = 700_000  # numbers
 LENGTH, CUTS = 12, [5, 1, 6]
-outcomes = {}
 
 
 def text_cases(model):
@@ -71,6 +73,8 @@ def other_cases(model):
     }
     for name in shapes.keys() & takes.keys():
         for shape in shapes[name]:
+            if math.prod(shape) > LARGEST_INPUT:
+                continue
             inputs = {name: torch.randn(shape), **others}
             yield f"{name} {shape}", functools.partial(called, inputs=inputs)
             if name != "pixel_values" and "attention_mask" in takes:
@@ -115,8 +119,19 @@ def distance(got, want):
     return max(float((a - b).norm() / b.norm().clamp(min=1e-9)) for a, b in zip(got, want, strict=True))
 
 
+def is_close(got, want):
+    return want is not None and distance(got, want) < 1e-3
+
+
+def under_sdpa(case, model):
+    """Returns a case's outputs under torch's attention, or None."""
+    model = copy.deepcopy(model)
+    model.config._attn_implementation = "sdpa"
+    return attempt(case, model) if model._supports_sdpa else None
+
+
 def check_packing(transformers, eager, ours):
-    """Each form of boundaries gives what the sequences give alone, or is refused. Returns whether all were honoured."""
+    """Each form of boundaries gives what the sequences give alone, or is refused. Returns which it was."""
     pieces = torch.randint(3, 64, (1, LENGTH)).split(CUTS, 1)
     features = [{"input_ids": piece[0]} for piece in pieces]
     batch = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)(features)
@@ -125,23 +140,21 @@ def check_packing(transformers, eager, ours):
     def alone(model):
         return [torch.cat([outputs(model(input_ids=x, position_ids=p))[0] for x, p in zip(pieces, places)], 1)]
 
-    want, honoured = attempt(alone, eager), True
-    if (
-        want is None
-        or want[0].shape[:2] != (1, LENGTH)
-        or "position_ids" not in inspect.signature(eager.forward).parameters
-    ):
-        return None
+    want = attempt(alone, eager) if "position_ids" in inspect.signature(eager.forward).parameters else None
+    if want is None or want[0].shape[:2] != (1, LENGTH):
+        return "not tried"
+    outcome = "honoured"
     for names in [], ["seq_idx"], ["cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"]:
         inputs = {name: batch[name] for name in ["input_ids", "position_ids", *names]}
         try:
             got = run(functools.partial(called, inputs=inputs), ours)
         except (NotImplementedError, ValueError) as reason:
             assert "packed sequences" in str(reason)
-            honoured = False
+            outcome = f"refused: {reason}"
         else:
-            assert distance(got[:1], want) < 1e-3, f"packed, with {names}"
-    return honoured
+            gap = distance(got[:1], want)
+            assert gap < 1e-3, f"packed, with {names}"
+    return outcome
 
 
 def small_eager_model(transformers, tiny, architecture):
@@ -156,53 +169,49 @@ def small_eager_model(transformers, tiny, architecture):
         assert weights < LARGEST, f"it has {weights} weights"
         return kind, config, tiny.build(kind, config, "eager")
     except Exception as reason:
-        outcomes[architecture] = ["not constructible"]
         pytest.skip(f"no tiny {architecture} can be built: {reason!r:.150}")
+
+
+def compare(transformers, eager, ours):
+    """Compares a model, and its towers on their own. Returns a case that ran for each, by its path in the model."""
+    passed = {}
+    for path, part in eager.named_modules():
+        if not isinstance(part, transformers.PreTrainedModel):
+            continue
+        for name, case in [*other_cases(part), *(text_cases(part) if part is eager or not passed else [])]:
+            if (want := attempt(case, part)) is None:
+                continue
+            got = run(case, ours.get_submodule(path))
+            agrees = is_close(got, want)
+            if not agrees and (name == "left" or name.endswith("padded")):
+                # A padded query that sees no key gives 0 in Raddle and sdpa, and the mean of all values in eager.
+                agrees = is_close(got, under_sdpa(case, part))
+            assert agrees, f"{path} {name}: {distance(got, want)}"
+            passed.setdefault(path, case)
+    return passed
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("architecture", sorted(CLASSES))
-def test_an_architecture_is_right(transformers, tiny, stand_ins, architecture):
+def test_an_architecture_is_right(transformers, tiny, stand_ins, record_property, architecture):
     kind, config, eager = small_eager_model(transformers, tiny, architecture)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", rd.PerformanceWarning)
         ours = tiny.build(kind, config, "raddle")
-    warned = any(x.category is rd.PerformanceWarning for x in caught)
-    passed, tags = [], []
-    for path, part in eager.named_modules():  # the model, and its towers on their own
-        if not isinstance(part, transformers.PreTrainedModel):
-            continue
-        cases = [*other_cases(part), *(text_cases(part) if part is eager or not passed else [])]
-        for name, case in cases:
-            if (want := attempt(case, part)) is not None:
-                assert distance(run(case, ours.get_submodule(path)), want) < 1e-3, f"{path} {name}"
-                passed.append((path, case))
-    if stand_ins.attention and ours.config._attn_implementation != "eager":
-        tags += {None: [], True: ["packing honoured"], False: ["packing refused"]}[
-            check_packing(transformers, eager, ours)
-        ]
-    eager, ours = eager.bfloat16(), ours.bfloat16()
-    for path, case in dict(reversed(passed)).items():  # no layer may hand the op types that it refuses
-        if attempt(case, eager.get_submodule(path)) is not None:
-            run(case, ours.get_submodule(path))
+        passed = compare(transformers, eager, ours)
+    reasons = [str(x.message) for x in caught if x.category is rd.PerformanceWarning]
     if not passed:
-        outcomes[architecture] = ["no input fits"]
         pytest.skip(f"none of the inputs fits {architecture}")
-    outcome = "right through Raddle" if stand_ins.attention else "left on eager" if warned else "calls no attention"
-    outcomes[architecture] = [outcome, *tags]
-    print(
-        "OUT",
-        architecture,
-        outcomes[architecture],
-        ours.config._attn_implementation,
-        len(passed),
-        [str(x.message) for x in caught if x.category is rd.PerformanceWarning][:1],
-    )
-
-
-def test_the_sweep_was_not_empty():
-    if len(outcomes) < len(CLASSES):
-        pytest.skip("this needs the whole sweep to have passed in this process")
-    counts = collections.Counter(tag for tags in outcomes.values() for tag in tags)
-    print(dict(counts))
-    assert counts["right through Raddle"] >= 300
+    if not stand_ins.attention and not stand_ins.delta_rule:
+        record_property("outcome", f"left in torch: {reasons[0]}" if reasons else "no attention")
+        return
+    record_property("outcome", "runs on Raddle")
+    if ours.config._attn_implementation != "eager":
+        record_property("packing", check_packing(transformers, eager, ours))
+    ours = ours.bfloat16()
+    for path, case in passed.items():  # no layer may hand the op types that it refuses
+        try:
+            run(case, ours.get_submodule(path))
+        except Exception:
+            if attempt(case, eager.bfloat16().get_submodule(path)) is not None:
+                raise

@@ -9,8 +9,8 @@ import torch
 from raddle.compat.transformers import _delta, _loading, _packing
 from raddle.compat.transformers._attention import OURS
 from raddle.compat.transformers._devices import is_readable, is_served
-
-_CACHES = ("cache", "past_key_values", "cache_params")
+from raddle.compat.transformers._layers import CACHES, is_model
+from raddle.compat.transformers._mixing import leaking_layer
 
 
 def around_call(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,8 +31,10 @@ def around_call(call: Callable[..., Any]) -> Callable[..., Any]:
         sequences = _sequences(model, given, tokens)
         if sequences is None:
             return call(model, *arguments, **keywords)
-        if _is_innermost(model):
-            keywords.update(_for_layers(model, given, sequences, has_delta))
+        _check_layers(model, sequences)
+        if has_delta and _is_innermost(model):
+            keywords[_delta.SEQUENCES] = sequences
+            keywords["seq_idx"] = sequences.int()  # for a convolution from another package
         return _call_packed(lambda: call(model, *arguments, **keywords), model, given, sequences)
 
     return call_model
@@ -46,7 +48,7 @@ def _by_name(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -
 
 def _is_innermost(model: Any) -> bool:
     """Whether a model runs the layers itself, and has no other model to hand its inputs to."""
-    return not any(_loading.is_model(child) for child in model.children())
+    return not any(is_model(child) for child in model.children())
 
 
 def _sequences(model: Any, given: dict[str, Any], tokens: Any) -> Any:
@@ -72,21 +74,26 @@ def _sequences(model: Any, given: dict[str, Any], tokens: Any) -> Any:
 
 def _has_no_past(given: dict[str, Any]) -> bool:
     """Whether the call is known to have no cached tokens."""
-    for name in _CACHES:
+    for name in CACHES:
         if hasattr(given.get(name), "get_seq_length"):
             length = given[name].get_seq_length()
             return bool((not torch.is_tensor(length) or is_readable(length)) and length == 0)
     return True
 
 
-def _for_layers(model: Any, given: dict[str, Any], sequences: Any, has_delta: bool) -> dict[str, Any]:
-    """Returns keywords that bring the boundaries to the layers that take no mask, such as convolutions."""
-    keywords = {_delta.SEQUENCES: sequences} if has_delta else {}
-    if given.get("seq_idx") is None and (has_delta or is_readable(sequences)):
-        parameters = inspect.signature(type(model).forward).parameters.values()
-        if any(x.kind == x.VAR_KEYWORD for x in parameters):
-            keywords["seq_idx"] = sequences.int()
-    return keywords
+def _check_layers(model: Any, sequences: Any) -> None:
+    """Refuses a packed batch if the model has a layer that knows nothing of its boundaries."""
+    is_compiling = torch.compiler.is_compiling()
+    if layer := getattr(model, "_raddle_leaking_layer", None) if is_compiling else leaking_layer(model):
+        _refuse_packing(model, sequences, f"its {layer} would mix them")
+
+
+def _refuse_packing(model: Any, sequences: Any, reason: str) -> None:
+    """Raises an error. In a graph, where it is not yet known whether the batch is packed, the graph will."""
+    message = f"{type(model).__name__} cannot keep packed sequences apart, since {reason}; pad them instead"
+    if is_readable(sequences):
+        raise NotImplementedError(message)
+    torch._assert_async(~_packing.starts(sequences).any(), message)
 
 
 def _call_packed(call: Callable[[], Any], model: Any, given: dict[str, Any], sequences: Any) -> Any:
@@ -100,9 +107,8 @@ def _call_packed(call: Callable[[], Any], model: Any, given: dict[str, Any], seq
         _packing.current.call = outer
     if outer is not None:
         outer.is_masked = outer.is_masked or packed.is_masked
-    elif not packed.is_masked and is_readable(sequences) and not _needs_no_mask(model, given, sequences):
-        name = type(model).__name__
-        raise NotImplementedError(f"{name} cannot keep packed sequences apart, so pad them instead")
+    elif not packed.is_masked and not _needs_no_mask(model, given, sequences):
+        _refuse_packing(model, sequences, "it makes its own masks")
     return results
 
 

@@ -25,12 +25,18 @@ _DEFINITION = re.compile(r"\ndef (\w+)\(\s*" + r"\b[^,()]*,\s*".join(_PARAMETERS
 _HEAD_SIZES = range(16, 257)
 _FORGET = -40.0  # a gate that leaves nothing of the state, yet does not swamp the sum of a chunk's gates
 
-_files: set[str] = set()
+_files: set[str] = set()  # those that are taken over
+_names: set[str] = set()  # of the functions in them
 
 
 def is_in(kind: type) -> bool:
     """Whether a class of model comes from a file whose delta rule is taken over."""
     return any(base.__module__ in _files for base in kind.__mro__)
+
+
+def keeps_apart(words: frozenset[str]) -> bool:
+    """Whether code with these words is a delta-rule layer whose convolution is taken over too."""
+    return not words.isdisjoint(_names) and any(word.startswith("causal_conv1d") for word in words)
 
 
 def replacements() -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
@@ -46,6 +52,7 @@ def replacements() -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
             warnings.warn(message, PerformanceWarning, stacklevel=1)
             continue
         _files.add(file)
+        _names.update(names)
         for name, function in functions.items():
             yield module, name, functools.partial(_delta_rule, tuple(inspect.signature(function).parameters))
         if hasattr(module, "causal_conv1d_fn"):

@@ -14,6 +14,7 @@ import torch
 from raddle.compat.transformers._attention import SPARSE, UNSUPPORTED, in_torch
 from raddle.compat.transformers._devices import is_readable
 
+CACHES = ("cache", "past_key_values", "cache_params")  # the names that a cache goes by
 _SOFTMAXES = {"softmax", "Softmax", "scaled_dot_product_attention", "multi_head_attention_forward"}
 _KEYWORDS = {"scaling", "dropout", "softcap", "position_bias", "s_aux", "sinks", "sliding_window", *UNSUPPORTED}
 _HEADS, _LENGTH, _DIM = 2, 6, 8  # of the trial of an eager function
@@ -26,6 +27,7 @@ class Layer(NamedTuple):
     calls_interface: bool  # whether it gets its attention function from an `AttentionInterface`
     attends_itself: bool
     takes_mask: bool
+    takes_cache: bool
     obstacle: str | None  # why Raddle cannot stand in for its eager attention
 
     @property
@@ -35,6 +37,11 @@ class Layer(NamedTuple):
     def asks_for(self, implementation: str) -> bool:
         """Whether it does something else under that implementation's name."""
         return {"_attn_implementation", implementation} <= self.words
+
+
+def is_model(module: Any) -> bool:
+    """Whether a module is a `PreTrainedModel`."""
+    return hasattr(type(module), "set_attn_implementation")
 
 
 def layer_of(module: Any) -> Layer:
@@ -55,11 +62,12 @@ def _described(kind: type, forward: Any) -> Layer:
     used = [function.__globals__.get(word) for function in functions for word in _words(function.__code__)]
     calls_interface = "ALL_ATTENTION_FUNCTIONS" in words or any(type(x).__name__ == "AttentionInterface" for x in used)
     takes_mask = bool(_mask_parameters(forward))
+    takes_cache = not _parameters(forward).isdisjoint(CACHES)
     looks_like_attention = takes_mask or "attention" in kind.__name__.lower()
     attends_itself = not calls_interface and looks_like_attention and not words.isdisjoint(_SOFTMAXES)
     eager = _eager_functions([*functions[1:], *used]) if calls_interface else []
     obstacle = next(filter(None, (_obstacle(function, words) for function in eager)), None)
-    return Layer(words, calls_interface, attends_itself, takes_mask, obstacle)
+    return Layer(words, calls_interface, attends_itself, takes_mask, takes_cache, obstacle)
 
 
 def _reached(kind: type, forward: Any) -> list[FunctionType]:
@@ -90,10 +98,12 @@ def _words(code: CodeType) -> Iterator[str]:
             yield constant
 
 
+def _parameters(function: Any) -> set[str]:
+    return set(inspect.signature(function).parameters) if isinstance(function, FunctionType) else set()
+
+
 def _mask_parameters(function: Any) -> set[str]:
-    if not isinstance(function, FunctionType):
-        return set()
-    return {name for name in inspect.signature(function).parameters if "mask" in name}
+    return {name for name in _parameters(function) if "mask" in name}
 
 
 @functools.lru_cache(maxsize=4096)

@@ -15,8 +15,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from raddle.compat.transformers import _delta
 from raddle.compat.transformers._attention import ADDITIVE, OURS
-from raddle.compat.transformers._layers import Layer, forward_of, layer_of, only_hands_on_mask
+from raddle.compat.transformers._layers import Layer, forward_of, is_model, layer_of, only_hands_on_mask
+from raddle.compat.transformers._mixing import leaking_layer
 from raddle.errors import PerformanceWarning
 
 _settled: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # the name that each model was called under
@@ -29,11 +31,6 @@ class _Member(NamedTuple):
     layer: Layer
     model: Any  # the nearest `PreTrainedModel` that holds it
     configs: tuple[Any, ...]  # those of all that hold it, and last its own
-
-
-def is_model(module: Any) -> bool:
-    """Whether a module is a `PreTrainedModel`."""
-    return hasattr(type(module), "set_attn_implementation")
 
 
 def before_building(get_implementation: Callable[..., str]) -> Callable[..., str]:
@@ -87,6 +84,9 @@ def _settle(model: Any) -> None:
             config._attn_implementation_internal = "eager"
         elif any(map(_needs_additive_masks, members)):
             config._attn_implementation_internal = ADDITIVE
+    if asking or _delta.is_in(type(model)):
+        for part in filter(is_model, model.modules()):
+            part._raddle_leaking_layer = leaking_layer(part)  # for torch.compile, which cannot follow the search
 
 
 def _config_of(module: Any) -> Any:
