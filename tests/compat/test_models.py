@@ -1,5 +1,6 @@
 """Models of transformers under `attn_implementation="raddle"`. test_architectures.py has them all."""
 
+import contextlib
 import sys
 import warnings
 
@@ -219,10 +220,10 @@ def test_what_a_users_eager_function_does_is_not_dropped(transformers, tiny, sta
     assert stand_ins.attention == (0 if saying else 6)
 
 
-@pytest.mark.filterwarnings("ignore:Raddle's heads have a size of up to 256")
 @pytest.mark.parametrize(("size", "calls"), [(12, 6), (272, 0)])
 def test_a_head_size_that_the_op_refuses(transformers, tiny, stand_ins, size, calls):
-    got, want = (states(small(tiny, "gpt_oss", name, head_dim=size)) for name in ("raddle", "eager"))
+    with contextlib.nullcontext() if calls else pytest.warns(rd.PerformanceWarning, match="a size of up to 256"):
+        got, want = (states(small(tiny, "gpt_oss", name, head_dim=size)) for name in ("raddle", "eager"))
     assert error(got, want) < 1e-5
     assert stand_ins.attention == calls
 
@@ -242,6 +243,21 @@ def test_a_model_on_another_device_runs_in_torch(transformers, tiny, stand_ins, 
     model = small(tiny, architecture, "raddle", **{"mlp_only_layers": [0, 1]}).to("meta")
     assert model(input_ids=torch.zeros(2, 10, dtype=torch.long, device="meta"))[0].shape == (2, 10, 64)
     assert (stand_ins.attention, stand_ins.delta_rule) == (0, 0)
+
+
+def test_a_device_that_is_not_served_is_right_and_is_named(transformers, tiny, stand_ins, monkeypatch):
+    monkeypatch.setattr("raddle.compat.transformers._attention.is_served", lambda device, simulate: False)
+    with pytest.warns(rd.PerformanceWarning, match="attention runs in plain torch, because Raddle cannot run on cpu"):
+        got = states(small(tiny, "gemma2", "raddle"))
+    assert error(got, states(small(tiny, "gemma2", "eager"))) < 1e-5
+    assert stand_ins.attention == 0
+
+
+def test_a_float_mask_that_hides_every_key_gives_what_eager_does(transformers, stand_ins):
+    q, k, v = torch.randn(3, 2, 2, 6, 16)
+    mask = torch.where(torch.rand(2, 1, 6, 1) < 0.5, torch.finfo(q.dtype).min, torch.randn(6))
+    out, _ = hf.AttentionInterface()["raddle"](None, q, k, v, mask, scaling=0.25)
+    assert error(out, plain(None, q, k, v, mask, 0.25)[0]) < 1e-5
 
 
 def test_only_a_hopper_gpu_is_served(monkeypatch):

@@ -108,3 +108,25 @@ def test_what_cannot_be_kept_apart_is_refused(transformers, tiny, stand_ins):
         model(**batch, past_key_values=cache)
     with pytest.raises(NotImplementedError, match="packed sequences under chunked attention"):
         small(tiny, "llama4_text", "raddle", moe_layers=[], no_rope_layers=[1, 1])(**batch)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "layer"), [("lfm2", "Conv"), ("minimax", "LightningAttention"), ("bamba", "Mixer")]
+)
+@torch.no_grad()
+def test_a_layer_that_knows_no_boundaries_is_named(transformers, tiny, stand_ins, architecture, layer):
+    model, (pieces, batch) = small(tiny, architecture, "raddle"), flattened("positions")
+    with pytest.raises(NotImplementedError, match=f"cannot keep packed sequences apart, since its .*{layer}"):
+        model(**batch)
+    assert error(alone(model, pieces[:1]), alone(small(tiny, architecture, "eager"), pieces[:1])) < 1e-4
+
+
+@pytest.mark.long
+@torch.no_grad()
+def test_a_compiled_model_refuses_too(transformers, tiny):
+    model, (_, batch) = small(tiny, "lfm2", "raddle").half(), flattened("positions")
+    compiled, tokens = torch.compile(model, fullgraph=True, backend="eager"), batch["input_ids"]
+    unpacked = {"position_ids": torch.arange(tokens.shape[1])[None], "use_cache": False}
+    assert error(compiled(tokens, **unpacked).logits, model(tokens, **unpacked).logits) < 0.005
+    with pytest.raises(RuntimeError, match="cannot keep packed sequences apart"):
+        compiled(tokens, position_ids=batch["position_ids"], use_cache=False)

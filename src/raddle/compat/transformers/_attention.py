@@ -79,7 +79,8 @@ def _in_raddle(
     softcap: float | None, sinks: Any,
 ) -> Any:  # fmt: skip
     """Fits what eager attention accepts to the op, and calls that."""
-    if mask is not None and mask.is_floating_point():
+    additive = mask if mask is not None and mask.is_floating_point() else None
+    if additive is not None:
         # The lowest finite number stands for a hidden key. As a mere bias, it would swamp a padded query's gradients.
         bias = mask if bias is None else mask + bias
         mask = mask > torch.finfo(mask.dtype).min / 2
@@ -91,7 +92,20 @@ def _in_raddle(
         out, lse = attend(query, key, value, mask, dropout, causal, scale, bias, softcap=softcap, return_lse=True)
         share = torch.sigmoid(lse[..., None] - sinks)
         out = (out * share.transpose(1, 2)).to(out.dtype)
+    if additive is not None and sinks is None:
+        out = _with_eager_padding(out, value, additive)
     return out if out.shape[3] == size else out[..., :size].contiguous()
+
+
+def _with_eager_padding(out: Any, value: Any, mask: Any) -> Any:
+    """Gives a query whose keys all have the lowest finite number the mean of the values, as a softmax does.
+
+    The op gives it 0. Such a query is padding, but a convolution after the attention may still read it.
+    """
+    highest = mask[(None,) * (4 - mask.ndim)].amax(3, keepdim=True).transpose(1, 2)
+    sees_no_key = highest.isfinite() & (highest <= torch.finfo(mask.dtype).min / 2)
+    mean = value.mean(2).repeat_interleave(out.shape[2] // value.shape[1], 1)
+    return torch.where(sees_no_key, mean[:, None].to(out.dtype), out)
 
 
 def _padded(x: Any) -> Any:
