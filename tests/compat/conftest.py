@@ -16,6 +16,7 @@ from raddle.compat.transformers import disable, enable
 LIMITS = {
     r"feat_extract_layers$": math.inf,
     r"^image_size$": 224,
+    r"^num_frames$": 2,
     r"^max_source_positions$": 64,
     r"(vocab|codebook)_size$|^vocab_size|num_embeddings$": 128,
     r"^linear_(key_|value_)?head_dim$": 16,
@@ -42,14 +43,22 @@ FIXED |= {"num_kv_shared_layers": 0, "first_k_dense_replace": 1, "index_kpool": 
 FIXED |= {"attn_layer_indices": [1], "attn_layer_period": 2, "attn_layer_offset": 1, "full_attn_idxs": [1]}
 # What single architectures need beyond that.
 SPECIAL = {
+    "bailing_hybrid": {"n_group": 1, "topk_group": 1},
     "deepseek_v4": {"head_dim": 16},
+    "dory": {"num_hidden_layers": 3, "n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1},
     "esm": {"pad_token_id": 0},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "kolibri1_1": {"index_num_heads": 1},
+    "layoutlmv3": {"coordinate_size": 8, "shape_size": 16},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "lilt": {"hidden_size": 96},
     "longcat_flash": {"head_dim": 8},
     "mobilebert": {"intra_bottleneck_size": 64},
+    "qwen4_exp_text": {"index_n_heads": 2, "index_kv_heads": 1, "index_head_dim": 16},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "xmod": {"default_language": "en_XX"},
+    "zamba2": {"attention_hidden_size": 128},
 }
 
 

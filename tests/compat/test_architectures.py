@@ -4,7 +4,6 @@ Each one must be right, on every input that it runs on under eager. Plain torch 
 that the tolerance can be tight. With `--junitxml`, each case's `outcome` property says how its architecture ran.
 """
 
-import copy
 import functools
 import inspect
 import math
@@ -22,6 +21,7 @@ for table in sorted(name for name in vars(auto) if name.endswith("_MAPPING_NAMES
     CLASSES = dict(getattr(auto, table)) | CLASSES
 LARGEST = 20_000_000  # weights
 LARGEST_INPUT = 700_000  # numbers
+TOLERANCE = 1e-3
 LENGTH, CUTS = 12, [5, 1, 6]
 
 
@@ -66,10 +66,12 @@ def other_cases(model):
     size = (size, size) if isinstance(size, int) else (64, 64)
     bins = getattr(config, "num_mel_bins", getattr(config, "feature_size", 80))
     frames = 2 * getattr(config, "max_source_positions", 32)
+    video = (1, getattr(config, "num_frames", 2), 3, *size)
     shapes = {
-        "pixel_values": [(2, 3, *size), (2, getattr(config, "num_frames", 2), 3, *size)],
-        "input_values": [(2, 4000), (2, 1, 4000)],
+        "pixel_values": [(2, 3, *size), video],
+        "input_values": [(2, 4000), (2, 1, 4000), (2, getattr(config, "max_length", 64), bins)],
         "input_features": [(2, bins, frames), (2, 64, bins)],
+        "pixel_values_videos": [video],
     }
     for name in shapes.keys() & takes.keys():
         for shape in shapes[name]:
@@ -77,7 +79,7 @@ def other_cases(model):
                 continue
             inputs = {name: torch.randn(shape), **others}
             yield f"{name} {shape}", functools.partial(called, inputs=inputs)
-            if name != "pixel_values" and "attention_mask" in takes:
+            if not name.startswith("pixel") and "attention_mask" in takes:
                 length = frames if shape[1:] == (bins, frames) else max(shape[1:]) if name == "input_values" else 64
                 real = torch.arange(length) < torch.tensor([[length], [length // 2]])
                 yield (
@@ -119,15 +121,16 @@ def distance(got, want):
     return max(float((a - b).norm() / b.norm().clamp(min=1e-9)) for a, b in zip(got, want, strict=True))
 
 
-def is_close(got, want):
-    return want is not None and distance(got, want) < 1e-3
+def without_padding(case, eager, got, want):
+    """Leaves out the numbers that, under eager, change with the tokens in the padding.
 
-
-def under_sdpa(case, model):
-    """Returns a case's outputs under torch's attention, or None."""
-    model = copy.deepcopy(model)
-    model.config._attn_implementation = "sdpa"
-    return attempt(case, model) if model._supports_sdpa else None
+    `padded` cannot tell all of them by their place: a model may add a token, or pool from one that is padding.
+    """
+    tokens, real = case.keywords["tokens"], case.keywords["real"]
+    changed = run(functools.partial(case, tokens=torch.where(real, tokens, tokens + 1)), eager)
+    meant = [torch.isclose(a, b, atol=1e-5) for a, b in zip(want, changed)]
+    assert all(x.float().mean() >= 0.5 for x in meant)
+    return [[x[where] for x, where in zip(found, meant)] for found in (got, want)]
 
 
 def check_packing(transformers, eager, ours):
@@ -153,15 +156,14 @@ def check_packing(transformers, eager, ours):
             outcome = f"refused: {reason}"
         else:
             gap = distance(got[:1], want)
-            assert gap < 1e-3, f"packed, with {names}"
+            assert gap < TOLERANCE, f"packed, with {names}"
     return outcome
 
 
 def small_eager_model(transformers, tiny, architecture):
     """Returns its class, its config and the model, or skips the test."""
     try:
-        name = CLASSES[architecture]
-        kind = getattr(transformers, name if isinstance(name, str) else name[0])
+        kind = class_of(transformers, architecture)
         default = transformers.AutoConfig.for_model(architecture)
         config = type(default)(**tiny.shrunk(default))
         with torch.device("meta"):
@@ -169,7 +171,28 @@ def small_eager_model(transformers, tiny, architecture):
         assert weights < LARGEST, f"it has {weights} weights"
         return kind, config, tiny.build(kind, config, "eager")
     except Exception as reason:
+        check_loading(transformers, architecture)
         pytest.skip(f"no tiny {architecture} can be built: {reason!r:.150}")
+
+
+def check_loading(transformers, architecture):
+    """If a model of full size can be built, with no weights, then it can be with Raddle too."""
+
+    def build(implementation):
+        config = transformers.AutoConfig.for_model(architecture)
+        with torch.device("meta"):
+            return class_of(transformers, architecture)._from_config(config, attn_implementation=implementation)
+
+    try:
+        build("eager")
+    except Exception:
+        return
+    build("raddle")
+
+
+def class_of(transformers, architecture):
+    name = CLASSES[architecture]
+    return getattr(transformers, name if isinstance(name, str) else name[0])
 
 
 def compare(transformers, eager, ours):
@@ -182,11 +205,10 @@ def compare(transformers, eager, ours):
             if (want := attempt(case, part)) is None:
                 continue
             got = run(case, ours.get_submodule(path))
-            agrees = is_close(got, want)
-            if not agrees and (name == "left" or name.endswith("padded")):
-                # A padded query that sees no key gives 0 in Raddle and sdpa, and the mean of all values in eager.
-                agrees = is_close(got, under_sdpa(case, part))
-            assert agrees, f"{path} {name}: {distance(got, want)}"
+            if name == "left" and distance(got, want) >= TOLERANCE:  # a padded query there may see no key
+                got, want = without_padding(case, part, got, want)
+            gap = distance(got, want)
+            assert gap < TOLERANCE, f"{path} {name}"
             passed.setdefault(path, case)
     return passed
 

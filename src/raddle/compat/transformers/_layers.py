@@ -26,9 +26,16 @@ class Layer(NamedTuple):
     words: frozenset[str]  # the names and strings in its `forward`, and in the code of its own that this calls
     calls_interface: bool  # whether it gets its attention function from an `AttentionInterface`
     attends_itself: bool
-    takes_mask: bool
-    takes_cache: bool
+    parameters: frozenset[str]  # those of its `forward`
     obstacle: str | None  # why Raddle cannot stand in for its eager attention
+
+    @property
+    def takes_mask(self) -> bool:
+        return any("mask" in name for name in self.parameters)
+
+    @property
+    def takes_cache(self) -> bool:
+        return not self.parameters.isdisjoint(CACHES)
 
     @property
     def is_sparse(self) -> bool:
@@ -61,13 +68,11 @@ def _described(kind: type, forward: Any) -> Layer:
     words = frozenset(word for function in functions for word in _words(function.__code__))
     used = [function.__globals__.get(word) for function in functions for word in _words(function.__code__)]
     calls_interface = "ALL_ATTENTION_FUNCTIONS" in words or any(type(x).__name__ == "AttentionInterface" for x in used)
-    takes_mask = bool(_mask_parameters(forward))
-    takes_cache = not _parameters(forward).isdisjoint(CACHES)
-    looks_like_attention = takes_mask or "attention" in kind.__name__.lower()
+    looks_like_attention = bool(_mask_parameters(forward)) or "attention" in kind.__name__.lower()
     attends_itself = not calls_interface and looks_like_attention and not words.isdisjoint(_SOFTMAXES)
     eager = _eager_functions([*functions[1:], *used]) if calls_interface else []
     obstacle = next(filter(None, (_obstacle(function, words) for function in eager)), None)
-    return Layer(words, calls_interface, attends_itself, takes_mask, takes_cache, obstacle)
+    return Layer(words, calls_interface, attends_itself, frozenset(_parameters(forward)), obstacle)
 
 
 def _reached(kind: type, forward: Any) -> list[FunctionType]:

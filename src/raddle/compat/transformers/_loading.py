@@ -106,12 +106,16 @@ def _members(module: Any, model: Any, configs: tuple[Any, ...]) -> Iterator[_Mem
 
 def _obstacle(members: list[_Member], config: Any) -> str | None:
     """Returns why a config must stay with eager attention, if it must."""
-    if not any(x.layer.calls_interface for x in members) and any(x.layer.attends_itself for x in members):
+    if not any(x.layer.calls_interface for x in members) and any(map(_is_attention, members)):
         return "its attention layers do not use transformers' AttentionInterface"
     layers = [member.layer for member in members if member.configs[-1] is config]
     if any(x.is_sparse for x in layers) and any(x.asks_for("eager") for x in layers):
         return "it gives sparse indices in place of a mask"
     return next((layer.obstacle for layer in layers if layer.obstacle), None)
+
+
+def _is_attention(member: _Member) -> bool:
+    return member.layer.attends_itself or type(member.module).__name__.endswith("Attention")
 
 
 def _needs_additive_masks(member: _Member) -> bool:

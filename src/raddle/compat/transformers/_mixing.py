@@ -1,7 +1,7 @@
 """Finds layers that would carry one packed sequence into the next, such as Mamba's and short convolutions.
 
 Attention and the delta rule are told the boundaries. Any other layer that looks at earlier tokens gives itself away:
-it takes the cache, to keep them while decoding, or it is a convolution.
+it takes the cache to keep them while decoding, or it is a convolution, or it shifts the tokens as it embeds them.
 """
 
 from typing import Any
@@ -10,6 +10,8 @@ import torch
 
 from raddle.compat.transformers import _delta
 from raddle.compat.transformers._layers import is_model, layer_of
+
+_SHIFTS = ("pad", "roll", "unfold")
 
 
 def leaking_layer(model: Any) -> str | None:
@@ -24,6 +26,8 @@ def _leak(module: Any, sees_tokens: bool) -> str | None:
         return None
     if isinstance(module, torch.nn.Conv1d) and sees_tokens and module.kernel_size != (1,):
         return type(module).__name__
+    if "input_ids" in layer.parameters and not layer.words.isdisjoint(_SHIFTS):
+        return type(module).__name__
     if layer.takes_cache and not _explains_cache(module):
         return type(module).__name__
     sees_tokens = sees_tokens or layer.takes_cache or layer.takes_mask
@@ -32,8 +36,5 @@ def _leak(module: Any, sees_tokens: bool) -> str | None:
 
 def _explains_cache(module: Any) -> bool:
     """Whether a module takes the cache for its attention, or only to hand it on."""
-    layer = layer_of(module)
-    if layer.calls_interface or layer.attends_itself:
-        return True
     parts = [layer_of(part) for part in module.modules() if part is not module]
-    return any(part.takes_cache or part.calls_interface for part in parts)
+    return layer_of(module).calls_interface or any(part.takes_cache or part.calls_interface for part in parts)
