@@ -1,6 +1,8 @@
 """Tiny models of any architecture, and plain torch in place of the ops where only the way to them is tested."""
 
 import copy
+import inspect
+import itertools
 import math
 import re
 import warnings
@@ -45,7 +47,7 @@ FIXED |= {"attn_layer_indices": [1], "attn_layer_period": 2, "attn_layer_offset"
 SPECIAL = {
     "bailing_hybrid": {"n_group": 1, "topk_group": 1},
     "deepseek_v4": {"head_dim": 16},
-    "dory": {"num_hidden_layers": 3, "n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 0},
     "esm": {"pad_token_id": 0},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "kolibri1_1": {"index_num_heads": 1},
@@ -55,7 +57,8 @@ SPECIAL = {
     "lilt": {"hidden_size": 96},
     "longcat_flash": {"head_dim": 8},
     "mobilebert": {"intra_bottleneck_size": 64},
-    "qwen4_exp_text": {"index_n_heads": 2, "index_kv_heads": 1, "index_head_dim": 16},
+    "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+    | {"indexer_budget": 8, "indexer_compress_ratio": 2},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "xmod": {"default_language": "en_XX"},
     "zamba2": {"attention_hidden_size": 128},
@@ -85,7 +88,9 @@ def shrunk(config):
     has_video_axes = re.fullmatch(r"(glm4v|glm_ocr|glm_image|qwen2.*_(vl|omni)|paddleocr).*text", config.model_type)
     depth = next((vars(config)[name] for name in options if re.fullmatch(r"(num|n)_(hidden_)?layers?", name)), None)
     for name, x in vars(config).items():
-        if isinstance(x, list) and len(x) == depth and name not in FIXED:  # an entry for each layer, of which two kinds stay
+        if (
+            isinstance(x, list) and len(x) == depth and name not in FIXED
+        ):  # an entry for each layer, of which two kinds stay
             options[name] = [x[0], next((other for other in x if other != x[0]), x[0])]
         elif name == "rope_parameters" and isinstance(x, dict) and ("mrope_section" in x or has_video_axes):
             options[name] = x | {"mrope_section": [1, 1, int(8 * x.get("partial_rotary_factor", 1)) - 2]}
@@ -106,9 +111,26 @@ def build(kind, config, implementation):
     return model
 
 
+def cache_name(model):
+    """Returns the keyword for a model's cache, which differs between versions of transformers."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+@torch.no_grad()
+def decode(model, tokens, prompt, real=None):
+    """Returns the logits of the first `prompt` tokens, and then those of each later token, from the cache."""
+    name, cache, logits = cache_name(model), None, []
+    for start, end in itertools.pairwise([0, *range(prompt, tokens.shape[1] + 1)]):
+        mask = None if real is None else real[:, :end]
+        step = model(tokens[:, start:end], attention_mask=mask, use_cache=True, **{name: cache})
+        cache = step[name]
+        logits.append(step.logits.float())
+    return logits
+
+
 @pytest.fixture(scope="session")
 def tiny():
-    return SimpleNamespace(shrunk=shrunk, build=build)
+    return SimpleNamespace(shrunk=shrunk, build=build, cache_name=cache_name, decode=decode)
 
 
 @pytest.fixture

@@ -124,7 +124,8 @@ def distance(got, want):
 def without_padding(case, eager, got, want):
     """Leaves out the numbers that, under eager, change with the tokens in the padding.
 
-    `padded` cannot tell all of them by their place: a model may add a token, or pool from one that is padding.
+    `padded` cannot tell all of them by their place: a model may add a token, pool from one that is padding, or take
+    padding on one side only.
     """
     tokens, real = case.keywords["tokens"], case.keywords["real"]
     changed = run(functools.partial(case, tokens=torch.where(real, tokens, tokens + 1)), eager)
@@ -205,7 +206,7 @@ def compare(transformers, eager, ours):
             if (want := attempt(case, part)) is None:
                 continue
             got = run(case, ours.get_submodule(path))
-            if name == "left" and distance(got, want) >= TOLERANCE:  # a padded query there may see no key
+            if name in ("left", "right") and distance(got, want) >= TOLERANCE:  # a padded query may see no key
                 got, want = without_padding(case, part, got, want)
             gap = distance(got, want)
             assert gap < TOLERANCE, f"{path} {name}"

@@ -31,18 +31,14 @@ KIMI |= {"kv_lora_rank": 32, "bos_token_id": 1, "eos_token_id": 2}
     ],
 )
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_model_gives_the_same_logits(monkeypatch, request, device, name, sizes):
+def test_a_model_gives_the_same_logits(monkeypatch, request, tiny, device, name, sizes):
     kind = getattr(hf, f"{name}ForCausalLM")
     torch.manual_seed(0)
     model = kind(kind.config_class(**SHARED, **sizes)).to(device, torch.bfloat16).eval()
     tokens = torch.randint(64, (2, 73), device=device)
 
-    @torch.no_grad()
     def logits():
-        steps = [model(tokens[:, :70], use_cache=True)]
-        for t in range(70, 73):
-            steps.append(model(tokens[:, t : t + 1], cache=steps[-1].cache, use_cache=True))
-        return [step.logits.float().cpu() for step in steps]
+        return [step.cpu() for step in tiny.decode(model, tokens, 70)]
 
     before, lengths, op = logits(), [], rd.ops.gated_delta_rule
 

@@ -26,20 +26,14 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "i
 )
 @pytest.mark.parametrize("padding", [0, 11])
 @pytest.mark.sampled(2)
-def test_a_model_gives_the_logits_of_its_own_attention(transformers, where, name, sizes, padding):
+def test_a_model_gives_the_logits_of_its_own_attention(transformers, tiny, where, name, sizes, padding):
     kind = getattr(transformers, f"{name}ForCausalLM")
     model = kind(kind.config_class(**SIZES, **sizes)).half().eval()
     tokens, real = torch.randint(1, 64, (2, 32)), torch.arange(32) >= torch.tensor([[0], [padding]])
 
-    @torch.no_grad()
     def logits(implementation):
         model.set_attn_implementation(implementation)
-        steps = [model(tokens[:, :30], attention_mask=real[:, :30], use_cache=True)]
-        for t in 30, 31:
-            steps.append(
-                model(tokens[:, t : t + 1], attention_mask=real[:, : t + 1], cache=steps[-1].cache, use_cache=True)
-            )
-        return torch.cat([step.logits for step in steps], 1)[real].float().cpu()
+        return torch.cat(tiny.decode(model, tokens, 30, real), 1)[real].cpu()
 
     assert 0 < error(logits("raddle"), logits("eager")) < 0.005
 
@@ -82,6 +76,21 @@ def states(model):
     left = torch.arange(10) >= torch.tensor([[0], [4]])
     found = [model(input_ids=tokens, attention_mask=real.long())[0][real] for real in (left, left.flip(1))]
     return torch.cat([model(input_ids=tokens)[0].flatten(0, 1), *found]).float()
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
+@pytest.mark.parametrize("architecture", ["bert", "t5", "deepseek_v3", "layoutlm"])
+@torch.no_grad()
+def test_other_kinds_of_mask_on_the_real_op(transformers, tiny, where, architecture):
+    """Padding alone, a position bias, values of another size than the keys, and eager's masks."""
+    tokens, real = torch.randint(3, 64, (2, 24)), torch.arange(24) < torch.tensor([[24], [13]])
+    inputs = {"input_ids": tokens, "attention_mask": real.long()}
+    inputs |= {"decoder_input_ids": tokens} if architecture == "t5" else {}
+    dense = {"first_k_dense_replace": 2} if architecture == "deepseek_v3" else {}
+    ours, eager = (small(tiny, architecture, name, **dense).half() for name in ("raddle", "eager"))
+    assert ours.config._attn_implementation.startswith("raddle")
+    assert error(*(model(**inputs)[0][real].float().cpu() for model in (ours, eager))) < 0.02
 
 
 @pytest.mark.parametrize("architecture", ["bloom", "mpnet", "mpt"])

@@ -102,10 +102,10 @@ def test_what_cannot_be_kept_apart_is_refused(transformers, tiny, stand_ins):
         model(tokens, cu_seq_lens_q=2 * ends)
     with pytest.raises(ValueError, match="seq_idx must have the tokens' shape"):
         model(tokens, seq_idx=ends)
-    cache = hf.DynamicCache(config=model.config)
-    model(tokens, past_key_values=cache)
+    cache = {tiny.cache_name(model): hf.DynamicCache(config=model.config)}
+    model(tokens, **cache)
     with pytest.raises(NotImplementedError, match="packed sequences after cached tokens"):
-        model(**batch, past_key_values=cache)
+        model(**batch, **cache)
     with pytest.raises(NotImplementedError, match="packed sequences under chunked attention"):
         small(tiny, "llama4_text", "raddle", moe_layers=[], no_rope_layers=[1, 1])(**batch)
 

@@ -87,7 +87,7 @@ def _is_delta_rule(function: Any) -> bool:
     options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
     for g in -raw[..., 0].abs(), -raw.abs():  # a gate for each head, or for each channel as in KDA
         try:
-            with torch.autocast("cpu", enabled=False):
+            with torch.device("cpu"), torch.autocast("cpu", enabled=False):
                 results = zip(function(q, k, v, g=g, beta=beta, **options), _recurrence(q, k, v, g, beta, state))
                 if all(torch.allclose(got, want, atol=1e-4) for got, want in results):
                     return True

@@ -1,7 +1,11 @@
 """Finds layers that would carry one packed sequence into the next, such as Mamba's and short convolutions.
 
-Attention and the delta rule are told the boundaries. Any other layer that looks at earlier tokens gives itself away:
-it takes the cache to keep them while decoding, or it is a convolution, or it shifts the tokens as it embeds them.
+Attention and the delta rule are told the boundaries. Any other layer that looks at other tokens gives itself away:
+
+    it takes the cache, to keep them while decoding      Mamba, lightning attention
+    it takes the attention mask, to choose among them    a sparse indexer
+    it is a convolution
+    it shifts the tokens as it embeds them               MobileBERT's trigrams
 """
 
 from typing import Any
@@ -16,25 +20,33 @@ _SHIFTS = ("pad", "roll", "unfold")
 
 def leaking_layer(model: Any) -> str | None:
     """Returns the name of such a layer's class, if a model has one. The models inside it answer for themselves."""
-    return next(filter(None, (_leak(child, False) for child in model.children())), None)
+    return next(filter(None, (_search(child, False) for child in model.children())), None)
 
 
-def _leak(module: Any, sees_tokens: bool) -> str | None:
-    """Searches a module. `sees_tokens` says that it is in a layer of the text, and not in a projector of sound."""
+def _search(module: Any, in_block: bool) -> str | None:
+    """Searches a module. `in_block` says that it is in a block of the text, and not in a projector of sound, say."""
     layer = layer_of(module)
     if is_model(module) or _delta.keeps_apart(layer.words):
         return None
-    if isinstance(module, torch.nn.Conv1d) and sees_tokens and module.kernel_size != (1,):
+    if _leaks(module, in_block):
         return type(module).__name__
+    in_block = in_block or layer.takes_cache or layer.takes_mask
+    return next(filter(None, (_search(child, in_block) for child in module.children())), None)
+
+
+def _leaks(module: Any, in_block: bool) -> bool:
+    """Whether a module's own code looks at other tokens."""
+    layer = layer_of(module)
+    if isinstance(module, torch.nn.Conv1d):
+        return in_block and module.kernel_size != (1,)
     if "input_ids" in layer.parameters and not layer.words.isdisjoint(_SHIFTS):
-        return type(module).__name__
-    if layer.takes_cache and not _explains_cache(module):
-        return type(module).__name__
-    sees_tokens = sees_tokens or layer.takes_cache or layer.takes_mask
-    return next(filter(None, (_leak(child, sees_tokens) for child in module.children())), None)
+        return True
+    if layer.takes_cache or (in_block and "attention_mask" in layer.parameters):
+        return not layer.calls_interface and not _hands_on(module)
+    return False
 
 
-def _explains_cache(module: Any) -> bool:
-    """Whether a module takes the cache for its attention, or only to hand it on."""
-    parts = [layer_of(part) for part in module.modules() if part is not module]
-    return layer_of(module).calls_interface or any(part.takes_cache or part.calls_interface for part in parts)
+def _hands_on(module: Any) -> bool:
+    """Whether a module has a part for which it may be taking the cache and the mask."""
+    parts = (layer_of(part) for part in module.modules() if part is not module)
+    return any(part.takes_cache or part.calls_interface for part in parts)
