@@ -31,7 +31,7 @@ def text_cases(model):
     left = torch.arange(LENGTH) >= torch.tensor([[0], [5]])
     takes = inspect.signature(model.forward).parameters
     target = {"decoder_input_ids": tokens[:, :7].flip(1)} if "decoder_input_ids" in takes else {}
-    yield "plain", lambda model: outputs(model(input_ids=tokens, **target))
+    yield "plain", functools.partial(called, inputs={"input_ids": tokens, **target})
     for name, real in ("left", left), ("right", left.flip(1)):
         yield name, functools.partial(padded, tokens=tokens, real=real, **target)
     for name, real in ("cached", torch.ones_like(left)), ("cached left", left):
@@ -208,6 +208,9 @@ def compare(transformers, eager, ours):
             got = run(case, ours.get_submodule(path))
             if name in ("left", "right") and distance(got, want) >= TOLERANCE:  # a padded query may see no key
                 got, want = without_padding(case, part, got, want)
+            if name == "plain" and distance(got, want) >= TOLERANCE:  # some eager decoders are causal only with a mask
+                inputs = case.keywords["inputs"] | {"attention_mask": torch.ones(2, LENGTH, dtype=torch.long)}
+                want = run(functools.partial(called, inputs=inputs), part)
             gap = distance(got, want)
             assert gap < TOLERANCE, f"{path} {name}"
             passed.setdefault(path, case)

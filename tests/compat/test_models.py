@@ -132,9 +132,17 @@ def test_each_part_of_a_saved_model_gets_what_it_needs(transformers, tiny, stand
     assert stand_ins.attention == 4
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt_oss", "gpt2", "bert", "opt", "qwen3_next"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt_oss", "gpt2", "bert", "opt", "t5", "qwen3_next"])
 def test_a_common_model_gets_the_fast_masks(transformers, tiny, architecture):
     assert small(tiny, architecture, "raddle").config._attn_implementation == "raddle"
+
+
+def test_a_decoder_whose_layers_do_not_say_that_they_are_causal(transformers, tiny, stand_ins):
+    model = small(tiny, "llama", "raddle")
+    for layer in model.layers:
+        layer.self_attn.is_causal = False
+    assert error(states(model), states(small(tiny, "llama", "eager"))) < 1e-5
+    assert stand_ins.attention == 6
 
 
 def plain(module, query, key, value, attention_mask, scaling, **keywords):

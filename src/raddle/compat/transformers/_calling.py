@@ -23,7 +23,7 @@ def around_call(call: Callable[..., Any]) -> Callable[..., Any]:
         if not is_ours and not has_delta:
             return call(model, *arguments, **keywords)
         given = _by_name(model, arguments, keywords)
-        tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+        tokens: Any = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
         if not torch.is_tensor(tokens) or tokens.ndim < 2 or not (is_ours or is_served(tokens.device, simulate=True)):
             return call(model, *arguments, **keywords)
         if has_delta and is_ours and tokens.is_cpu and _is_innermost(model):

@@ -53,7 +53,8 @@ def is_model(module: Any) -> bool:
 
 def layer_of(module: Any) -> Layer:
     """Describes a module's code."""
-    return _described(type(module), forward_of(module))
+    kind: type = type(module)
+    return _described(kind, forward_of(module))
 
 
 def forward_of(module: Any) -> Any:

@@ -82,7 +82,7 @@ def _settle(model: Any) -> None:
         if reason := _obstacle(members, config):
             _warn(members[0].module, reason)
             config._attn_implementation_internal = "eager"
-        elif any(map(_needs_additive_masks, members)):
+        elif any(map(_needs_additive_masks, members)) or _is_causal_only_by_mask(members, config):
             config._attn_implementation_internal = ADDITIVE
     if asking or _delta.is_in(type(model)):
         for part in filter(is_model, model.modules()):
@@ -138,6 +138,16 @@ def _needs_additive_masks(member: _Member) -> bool:
     if is_model(module):  # it has the padding mask, and makes the others from that
         return not has_taker and not layer.calls_interface
     return not (layer.calls_interface or has_taker) or not only_hands_on_mask(forward_of(module))
+
+
+def _is_causal_only_by_mask(members: list[_Member], config: Any) -> bool:
+    """Whether a decoder asks for a causal mask, but has no layer that would be causal if that were left out."""
+    own = [member for member in members if member.configs[-1] is config]
+    if not getattr(config, "is_decoder", True) or not any("create_causal_mask" in x.layer.words for x in own):
+        return False
+    if not any(x.layer.calls_interface for x in own):
+        return False
+    return not any(getattr(x.module, "is_causal", False) or "is_causal" in x.layer.words for x in own)
 
 
 def _warn(module: Any, reason: str) -> None:
