@@ -11,7 +11,7 @@ from support import Emulator, blank, small
 
 import raddle as rd
 from raddle.kernels.matmul import matmul
-from raddle.ops import operation
+from raddle.ops.allocation import makers
 from raddle.runtime import device
 
 
@@ -53,7 +53,8 @@ def test_results_are_allocated_on_the_inputs_gpu_whichever_torch_has_current(mon
     monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", lambda *_: torch.device("cuda", current))
     monkeypatch.setattr(torch, "empty_strided", lambda *_, dtype, device: device)
     view = rd.spec((4, 4), rd.float32)
-    assert operation._allocator(view, replace(view, library="torch", gpu=1))() == torch.device("cuda:1")
+    (make,) = makers([view], replace(view, library="torch", gpu=1))()
+    assert make() == torch.device("cuda:1")
 
 
 FORKING = """

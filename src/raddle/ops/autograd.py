@@ -2,11 +2,10 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 import raddle as rd
 from raddle.compiled import MAX_REMEMBERED
@@ -14,6 +13,7 @@ from raddle.language.reads import Reads
 
 Ops = Mapping[str, Any]  # each takes a dict of its arguments
 Found = tuple[Any, ...]
+_LISTS = (list, tuple)
 
 
 def _addressable(gradient: Any) -> Any:
@@ -76,6 +76,26 @@ _FORMULAS: dict[str, tuple[Callable[..., Found], int]] = {
 }
 
 
+def _taken_out(values: Sequence[Any], tensors: list[Any]) -> list[Any]:
+    """The values with `...` for each tensor, which goes into `tensors`.
+
+    Torch's pytrees could do this, but on a short sequence they would make the GPU wait for the host.
+    """
+    outline: list[Any] = []
+    for x in values:
+        if isinstance(x, torch.Tensor):
+            tensors.append(x)
+            outline.append(...)
+        else:
+            outline.append(_taken_out(x, tensors) if isinstance(x, _LISTS) else x)
+    return outline
+
+
+def _put_back(outline: list[Any], tensors: Iterator[Any]) -> list[Any]:
+    """Undoes `_taken_out`."""
+    return [next(tensors) if x is ... else _put_back(x, tensors) if isinstance(x, list) else x for x in outline]
+
+
 class Gradients:
     """The two halves of autograd's work for one custom op. Inputs are in the order of its schema."""
 
@@ -91,9 +111,10 @@ class Gradients:
         self._op.definition.register_autograd(backward, setup_context=self.remember)
 
     def remember(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        leaves, ctx.tree = pytree.tree_flatten((inputs, pytree.tree_leaves(output)[: self._kept]))
-        ctx.others = [None if torch.is_tensor(leaf) else leaf for leaf in leaves]
-        ctx.save_for_backward(*[leaf if torch.is_tensor(leaf) else None for leaf in leaves])
+        results = output if isinstance(output, _LISTS) else [output]
+        tensors: list[Any] = []
+        ctx.inputs, ctx.results = _taken_out(inputs, tensors), _taken_out(results[: self._kept], tensors)
+        ctx.save_for_backward(*tensors)
         ctx.reads = self._op.reads(inputs)
         ctx.set_materialize_grads(self._op.results == 1)
 
@@ -104,11 +125,12 @@ class Gradients:
                 f"a function given to {self._name} reads a Python value that has changed since the forward pass, so "
                 "the gradients would be wrong; pass that value in `tables`, or make one function for each value"
             )
-        leaves = [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others)]
-        inputs, results = pytree.tree_unflatten(leaves, ctx.tree)
-        needed = {key for key, need in zip(self._names, needs) if any(pytree.tree_leaves(need))}
+        tensors = iter(ctx.saved_tensors)
+        inputs, results = _put_back(ctx.inputs, tensors), _put_back(ctx.results, tensors)
+        needed = {key for key, need in zip(self._names, needs) if (any(need) if isinstance(need, _LISTS) else need)}
         if lacking := sorted(needed - set(self._differentiable)):
             raise NotImplementedError(f"{self._name} has no gradient for {' or '.join(lacking)}; detach it")
         computed = self._formula(self._ops, self._op.decoded(inputs), needed, *results, *gradients)
-        found, nothing = dict(zip(self._differentiable, computed)), pytree.tree_map(lambda _: None, needs)
+        found = dict(zip(self._differentiable, computed))
+        nothing = [type(need)([None] * len(need)) if isinstance(need, _LISTS) else None for need in needs]
         return tuple(found[key] if key in needed else none for key, none in zip(self._names, nothing))

@@ -6,7 +6,7 @@ function or a type is the text that it is known by here, and a result that was n
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, get_args
 
@@ -114,14 +114,19 @@ class _Registered:
         results: int,
         written: tuple[str, ...] = (),
     ) -> None:
-        self.op, self.results = op, results
+        self.op, self.results, self.name = op, results, f"raddle::{name}"
         parameters = list(inspect.signature(self.op._function).parameters.values())[1:]
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self.forms = {p.name: _form(p, f"({p.name[0]}!)" * (p.name in written)) for p in parameters}
+        self._places: list[tuple[str, Callable[..., Any], int, int]] = []  # of each option's parts in the schema
+        start = 0
+        for option, form in self.forms.items():
+            self._places.append((option, form.decode, start, start + len(form.declarations)))
+            start += len(form.declarations)
         declared = ", ".join(text.format(name) for name, form in self.forms.items() for text in form.declarations)
         self._texts = [place for place, text in enumerate(declared.split(", ")) if text.startswith("str? ")]
         schema = f"({declared}) -> ({', '.join(['Tensor'] * results)})"
-        custom = torch.library.custom_op(f"raddle::{name}", self.run, mutates_args=written, schema=schema)
+        custom = torch.library.custom_op(self.name, self.run, mutates_args=written, schema=schema)
         custom.register_fake(lambda *given: self.packed([*fakes(SimpleNamespace(**self.decoded(given)))]))
         self.definition, self.custom = custom, getattr(torch.ops.raddle, name).default
 
@@ -129,12 +134,13 @@ class _Registered:
         given = self.defaults | options
         return self.custom(*[x for name, form in self.forms.items() for x in form.encode(given[name])])
 
-    def decoded(self, given: tuple[Any, ...]) -> dict[str, Any]:
-        """Torch leaves out the last arguments if they have their defaults."""
-        options, rest = dict(self.defaults), list(given)
-        for name, form in self.forms.items():
-            if rest:
-                options[name] = form.decode(*[rest.pop(0) if rest else None for _ in form.declarations])
+    def decoded(self, given: Sequence[Any]) -> dict[str, Any]:
+        """The op's options, from the custom op's arguments. Torch leaves out the last if they have their defaults."""
+        options, padded = dict(self.defaults), [*given, None]
+        for name, decode, start, stop in self._places:
+            if start >= len(given):
+                break
+            options[name] = decode(*padded[start:stop])
         return options
 
     def reads(self, given: tuple[Any, ...]) -> list[Reads]:
@@ -145,7 +151,7 @@ class _Registered:
         return tuple(results) if self.results > 1 else results[0]
 
     def run(self, *given: Any) -> Any:
-        transforms.refuse_tangents(self.custom.name(), given)
+        transforms.refuse_tangents(self.name, given)
         options = self.decoded(given)
         with torch.no_grad():
             made = self.op._eagerly((), options)

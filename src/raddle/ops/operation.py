@@ -17,6 +17,7 @@ from raddle import machines
 from raddle.c_plan import CPlan
 from raddle.compiled import Kernel, remember
 from raddle.language.reads import Reads
+from raddle.ops.allocation import Maker, makers
 from raddle.ops.checks import refuse_bool_scales, strict_scale
 from raddle.ops.recipe import Recipe
 from raddle.plan import Plan
@@ -29,36 +30,6 @@ Run = Callable[[Sequence[Any], list[int]], Any]  # takes the input arrays and th
 Guess = tuple[Callable[..., bool], Callable[[Any], int], Any, Run]
 Prepared = tuple[Run, list[Guess]]
 _GUESSES = 4
-
-
-def _allocator(view: View, like: View) -> Callable[[], Any]:
-    """A function that makes an array for this view, of the library of `like` and beside it."""
-    if like.library == "torch":
-        return _tensor_allocator(view, like.gpu)
-    strides = tuple(step * view.dtype.itemsize for step in view.strides)
-    if like.library == "numpy":
-        return lambda: np.ndarray(view.shape, view.dtype, np.empty(view.reach[1], np.uint8), 0, strides)
-    cupy = sys.modules["cupy"]  # it allocates on the GPU of the current context
-    return lambda: cupy.ndarray(view.shape, view.dtype, cupy.cuda.alloc(view.reach[1]), strides)
-
-
-def _tensor_allocator(view: View, gpu: int | None) -> Callable[[], Any]:
-    """It uses what torch's own compiled code allocates with, in half the time of torch.empty_strided.
-
-    That takes no device, and torch's current one need not be that of the current context.
-    """
-    torch = sys.modules["torch"]
-    shape, strides, dtype = view.shape, view.strides, getattr(torch, view.dtype.name)
-    if gpu is None:
-        return functools.partial(torch._C._dynamo.guards._empty_strided_cpu, shape, strides, dtype)
-    on_current_gpu, current_gpu = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
-
-    def allocate() -> Any:
-        if current_gpu() == gpu:
-            return on_current_gpu(shape, strides, dtype)
-        return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", gpu))
-
-    return allocate
 
 
 class Operation:
@@ -99,10 +70,12 @@ class Operation:
         if len(arguments) < self._arrays:
             options = options.copy()
             arguments += tuple([options.pop(name, None) for name in self._names[len(arguments) :]])
-        inputs, rest = arguments[: self._arrays], (*arguments[self._arrays :], *options.items())
-        if options and not self._keywords.isdisjoint(options):
+        inputs, rest = arguments[: self._arrays], arguments[self._arrays :]
+        if options and self._keywords.isdisjoint(options):
+            rest += (*options.items(),)
+        elif options:
             arrays, others = self._arrays_among(options, lambda name, x: ...)
-            inputs, rest = (*inputs, *arrays), (*arguments[self._arrays :], *others.items())
+            inputs, rest = (*inputs, *arrays), (*rest, *others.items())
         for fits, address, expected, run in self._recent:
             try:
                 same = rest == expected and fits(*inputs)
@@ -261,10 +234,9 @@ def _without_gradients(run: Run, inputs: Sequence[Any], pointers: list[int]) -> 
     return NotImplemented if sys.modules["torch"].is_grad_enabled() else run(inputs, pointers)
 
 
-def _results_of(recipe: Recipe, count: int, results: Any) -> tuple[list[Callable[[], Any]], Callable[[list[Any]], Any]]:
+def _results_of(recipe: Recipe, count: int, results: Any) -> tuple[Callable[[], list[Maker]], Callable[..., Any]]:
     """The first `count` of the recipe's views are the inputs. How to make the others, and to pick the results."""
-    allocators = [_allocator(view, recipe.views[0]) for view in recipe.views[count:]]
-    return allocators, operator.itemgetter(
+    return makers(recipe.views[count:], recipe.views[0]), operator.itemgetter(
         *map(recipe.views.index, results if isinstance(results, tuple) else [results])
     )
 
@@ -273,7 +245,7 @@ def _on_cpu(recipe: Recipe, count: int, results: Any, call: Callable[..., None])
     allocators, returned = _results_of(recipe, count, results)
 
     def run(inputs: Sequence[Any], pointers: list[int]) -> Any:
-        made = [*inputs, *(allocate() for allocate in allocators)]
+        made = [*inputs, *(allocate() for allocate in allocators())]
         arrays = dict(zip(recipe.views, made))
         for view, base in recipe.bases.items():
             bits = as_numpy(arrays[base]).view(f"u{view.dtype.itemsize}")  # as_strided loses numpy's added types
@@ -310,7 +282,7 @@ def _on_gpu(recipe: Recipe, count: int, results: Any, gpu: int, reads: Reads) ->
 
     def run(inputs: Sequence[Any], pointers: list[int]) -> Any:
         made = [*inputs]
-        for allocate in allocators:
+        for allocate in allocators():
             made.append(array := allocate())
             pointers.append(address(array))
         for launch in launches:
