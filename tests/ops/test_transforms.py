@@ -220,6 +220,36 @@ def test_a_tangent_is_refused_by_whatever_way_it_comes(where, forward_mode):
             forward_mode(way, a)
 
 
+def test_a_tangent_made_in_compiled_code_is_refused(where):
+    a = normal(8, 8)
+
+    def tangent(function, x):
+        return in_dual_level(lambda dual: forward_ad.unpack_dual(function(dual) + dual).tangent, x)
+
+    compiled = torch.compile(tangent, backend="eager")
+    whole = torch.compile(tangent, backend="eager", fullgraph=True)
+    agree(whole(lambda x: rd.ops.matmul(a, a), a), torch.ones_like(a))
+    for function, x in (lambda x: rd.ops.matmul(x, a), a), (lambda x: doubled(x, DOUBLE), torch.ones(8)):
+        torch.compiler.reset()
+        with pytest.raises(RuntimeError, match=NO_FORWARD_MODE):
+            compiled(function, x)
+
+
+def test_a_batch_of_gradients_through_matmul(where):
+    a, b, gradients = normal(2, 4, 8).requires_grad_(), normal(8, 8).requires_grad_(), normal(3, 2, 4, 8)
+    products = rd.ops.matmul(a, b), a @ b
+    agree(*(torch.autograd.grad(c, (a, b), gradients, is_grads_batched=True) for c in products))
+
+
+def test_a_scale_that_is_symbolic_in_compiled_code(where):
+    def product(a, scale):
+        return rd.ops.matmul(a, a, a_scale=scale)
+
+    compiled, a = torch.compile(product, backend="eager", fullgraph=True, dynamic=True), normal(8, 8)
+    for scale in 0.3, 0.7:
+        agree(compiled(a, scale), product(a, scale))
+
+
 def test_arguments_without_tangents_are_constants(where):
     a, b = normal(8, 16), normal(16, 8)
     product, x = rd.ops.matmul(a, b), normal(8, 8)

@@ -49,7 +49,8 @@ def _matmul(ops: Ops, x: dict[str, Any], needed: set[str], d_c: Any) -> Found:
     d_c = _addressable(d_c.to(a.dtype))
     d_a = ops["matmul"]({"a": d_c, "b": b.mT} | last) if "a" in needed else None
     if b.ndim == 2:  # one product then sums over the batch too
-        a, d_c = a.flatten(0, -2), d_c.flatten(0, -2)
+        count = math.prod(a.shape[:-1])  # `flatten` would fail under `is_grads_batched`
+        a, d_c = a.reshape(count, a.shape[-1]), d_c.reshape(count, d_c.shape[-1])
     return d_a, ops["matmul"]({"a": a.mT, "b": d_c} | last) if "b" in needed else None
 
 

@@ -37,5 +37,6 @@ def custom_op(name: str, kernel: Kernel, /, *examples: Any, **constants: Any) ->
         kernel(*given, **constants)
 
     definition = torch.library.custom_op(name, run, mutates_args=written, schema=schema)
+    definition.register_fake(lambda *given: transforms.refuse_fake_tangents(name, given))
     transforms.register(definition)
     return definition

@@ -127,7 +127,7 @@ class _Registered:
         self._texts = [place for place, text in enumerate(declared.split(", ")) if text.startswith("str? ")]
         schema = f"({declared}) -> ({', '.join(['Tensor'] * results)})"
         custom = torch.library.custom_op(self.name, self.run, mutates_args=written, schema=schema)
-        custom.register_fake(lambda *given: self.packed([*fakes(SimpleNamespace(**self.decoded(given)))]))
+        custom.register_fake(functools.partial(self._fake, fakes))
         self.definition, self.custom = custom, getattr(torch.ops.raddle, name).default
 
     def __call__(self, options: dict[str, Any]) -> Any:
@@ -149,6 +149,10 @@ class _Registered:
 
     def packed(self, results: list[Any]) -> Any:
         return tuple(results) if self.results > 1 else results[0]
+
+    def _fake(self, fakes: Callable[[Any], Iterator[Any]], *given: Any) -> Any:
+        transforms.refuse_fake_tangents(self.name, given)
+        return self.packed([*fakes(SimpleNamespace(**self.decoded(given)))])
 
     def run(self, *given: Any) -> Any:
         transforms.refuse_tangents(self.name, given)
@@ -210,10 +214,9 @@ def call(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     if not isinstance(first := given[next(iter(OPS[name].forms))], torch.Tensor):  # torch has no say in the call
         return OPS[name].op._eagerly(arguments, options)
     refuse_bool_scales(given)  # the schema would make numbers of them
-    if not torch.compiler.is_compiling():
-        transforms.refuse_tangents(f"raddle::{name}", given)
+    transforms.refuse_tangents(f"raddle::{name}", given)
     pooled = given.get("slots") is not None
-    trained = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in given.values())
+    trained = torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in given.values())
     if trained and (pooled or name not in DIFFERENTIABLE):
         raise NotImplementedError(f"{name} works in place here, and so has no gradients; call it under torch.no_grad()")
     if torch.is_autocast_enabled(first.device.type):

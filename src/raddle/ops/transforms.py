@@ -23,10 +23,22 @@ AtOnce = Callable[[dict[str, Any], set[str]], Results | None]
 
 
 def refuse_tangents(name: str, arguments: Any) -> None:
+    """Raises an error if forward-mode differentiation is following any tensor among the arguments."""
     if torch.autograd.forward_ad._current_level >= 0:
-        tensors = filter(torch.is_tensor, pytree.tree_leaves(arguments))
-        if any(map(has_tangent, tensors)):
+        is_dual = _has_traced_tangent if torch.compiler.is_dynamo_compiling() else has_tangent
+        if any(is_dual(x) for x in pytree.tree_leaves(arguments) if torch.is_tensor(x)):
             _refuse_forward_mode(name)
+
+
+def refuse_fake_tangents(name: str, arguments: Any) -> None:
+    """Does the same inside an op's fake implementation, which is all that torch.compile traces of a custom op."""
+    with torch._C._DisableTorchDispatch():  # a fake tensor cannot be unpacked through its mode
+        refuse_tangents(name, arguments)
+
+
+def _has_traced_tangent(x: Any) -> bool:
+    """`has_tangent`, in a form that torch.compile can follow. Once a graph runs, its tangents cannot be seen."""
+    return not torch._C._functorch.is_batchedtensor(x) and torch.autograd.forward_ad.unpack_dual(x).tangent is not None
 
 
 def _refuse_forward_mode(name: str) -> NoReturn:
