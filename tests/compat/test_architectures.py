@@ -147,9 +147,12 @@ def check_packing(transformers, eager, ours):
     want = attempt(alone, eager) if "position_ids" in inspect.signature(eager.forward).parameters else None
     if want is None or want[0].shape[:2] != (1, LENGTH):
         return "not tried"
-    outcome = "honoured"
-    for names in [], ["seq_idx"], ["cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"]:
-        inputs = {name: batch[name] for name in ["input_ids", "position_ids", *names]}
+    outcome, offsets = "honoured", ["cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"]
+    forms = [(["position_ids", *names], want) for names in ([], ["seq_idx"], offsets)]
+    if unplaced := attempt(lambda model: [torch.cat([outputs(model(input_ids=x))[0] for x in pieces], 1)], eager):
+        forms.append((offsets, unplaced))  # each sequence must get the positions that the model would give it
+    for names, want in forms:
+        inputs = {name: batch[name] for name in ["input_ids", *names]}
         try:
             got = run(functools.partial(called, inputs=inputs), ours)
         except (NotImplementedError, ValueError) as reason:

@@ -113,6 +113,12 @@ def test_sdpa_refuses_flash_attentions_orders(rest):
         scaled_dot_product_attention(*SHARED["flash_attn_func"], *rest)
 
 
+@pytest.mark.parametrize("option", [{"is_causal": None}, {"scale": torch.tensor(0.5)}])
+def test_sdpa_blames_no_order_for_a_mistake_of_its_own(option):
+    with pytest.raises(TypeError, match=r"must be .*, not (this NoneType|Tensor)\.$"):
+        scaled_dot_product_attention(*SHARED["flash_attn_func"], **option)
+
+
 @pytest.mark.parametrize("flag", [True, False, np.True_])
 def test_a_bool_is_no_scale(flag):
     q, gate = normal(1, 4, 1, 16), -torch.ones(1, 4, 1)

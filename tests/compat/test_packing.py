@@ -4,6 +4,8 @@ import pytest
 import torch
 from support import error
 
+from raddle.compat.transformers import _calling, disable
+
 hf = pytest.importorskip("transformers")
 CUTS = [9, 1, 2, 11]
 FORMS = {
@@ -37,7 +39,8 @@ def alone(model, pieces):
     [("mistral", "raddle"), ("qwen3_5_moe_text", "raddle"), ("kimi_linear", "raddle"), ("qwen3_next", "sdpa")],
 )
 @torch.no_grad()
-def test_every_form_of_boundaries(transformers, tiny, stand_ins, architecture, implementation, form):
+def test_every_form_of_boundaries(transformers, tiny, stand_ins, monkeypatch, architecture, implementation, form):
+    monkeypatch.setattr(_calling, "is_served", lambda device, simulate: True)  # as on a GPU, where "sdpa" is served too
     pieces, batch = flattened(form)
     want, model = alone(small(tiny, architecture, "eager"), pieces), small(tiny, architecture, implementation)
     for use_cache in None, False:
@@ -86,6 +89,114 @@ def test_positions_with_padding_or_gaps_are_no_boundaries(transformers, tiny, st
     assert error(*(small(tiny, "llama", name)(**inputs).logits for name in ("raddle", "eager"))) < 1e-5
 
 
+@pytest.mark.parametrize("ends", [[0, 4, 7, 10], [0, 6, 9, 12], [0, 4, 10]])
+@pytest.mark.parametrize("side", ["left", "right"])
+@torch.no_grad()
+def test_offsets_of_a_padded_batch(transformers, tiny, stand_ins, ends, side):
+    """They may count the real tokens or all of them."""
+    model, tokens = small(tiny, "qwen3_5_text", "raddle"), torch.randint(3, 64, (2, 6))
+    real = torch.ones(2, 6, dtype=torch.bool)
+    real[0, slice(0, 2) if side == "left" else slice(4, 6)] = False
+    got = model(tokens, real.long(), None, cu_seq_lens_q=torch.tensor(ends)).logits[real]
+    assert error(got[None], alone(model, tokens[real][None].split([4, 3, 3] if len(ends) == 4 else [4, 6], 1))) < 1e-4
+    with pytest.raises(NotImplementedError, match="must end at the count of real tokens, or of all tokens"):
+        model(tokens, real.long(), cu_seq_lens_q=torch.tensor([0, 4, 8]))
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "opt", "bert", "roberta"])
+@torch.no_grad()
+def test_absolute_positions_restart_at_the_boundaries(transformers, tiny, stand_ins, architecture):
+    model = small(tiny, architecture, "raddle")
+    for form in "offsets", "numbers":
+        pieces, batch = flattened(form)
+        assert error(model(**batch).logits, alone(model, pieces)) < 1e-4
+
+
+def test_absolute_positions_that_cannot_be_given_are_refused(transformers, tiny, stand_ins):
+    with pytest.raises(NotImplementedError, match="it takes no position_ids for its embed_positions"):
+        small(tiny, "bart", "raddle")(**flattened("offsets")[1])
+
+
+@pytest.mark.parametrize("padding", [[0, 0], [1, 1], [-1, -1]])
+@torch.no_grad()
+def test_positions_that_end_in_padding(transformers, tiny, stand_ins, padding):
+    model, tokens = small(tiny, "qwen3_5_text", "raddle"), torch.randint(3, 64, (1, 8))
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, *padding]])
+    got = model(tokens, position_ids=positions, use_cache=False).logits
+    assert error(got[:, :6], alone(model, tokens[:, :6].split(3, 1))) < 1e-4
+    if padding != [0, 0]:
+        with pytest.raises(NotImplementedError, match="start again, but are not those of packed sequences"):
+            model(tokens, position_ids=positions, use_cache=True)
+
+
+@pytest.mark.parametrize("positions", [[0, 0, 0, 0, 0, 0], [0, 0, 1, 2, 3, 4], [0, 1, 2, 1, 2, 3]])
+@torch.no_grad()
+def test_doubtful_positions_agree_with_eager(transformers, tiny, stand_ins, positions):
+    ours, eager = (small(tiny, "llama", name) for name in ("raddle", "eager"))
+    inputs = {"input_ids": torch.randint(3, 64, (1, 6)), "position_ids": torch.tensor([positions])}
+    with pytest.warns(UserWarning, match="taken for one sequence"):
+        assert error(ours(**inputs).logits, eager(**inputs).logits) < 1e-5
+    for more in {"use_cache": False}, {"attention_mask": torch.ones(1, 6)}:
+        assert error(ours(**inputs, **more).logits, eager(**inputs, **more).logits) < 1e-5
+
+
+@pytest.mark.parametrize("cuts", [[1, 5], [1, 1, 1]])
+@torch.no_grad()
+def test_a_collated_batch_that_begins_with_single_tokens(transformers, tiny, stand_ins, cuts):
+    model, pieces = small(tiny, "qwen3_5_text", "raddle"), torch.randint(3, 64, (1, sum(cuts))).split(cuts, 1)
+    batch = hf.DataCollatorWithFlattening()([{"input_ids": piece[0]} for piece in pieces])
+    assert error(model(**batch).logits, alone(model, pieces)) < 1e-4
+    assert error(model(**batch | {"labels": None}, use_cache=False).logits, alone(model, pieces)) < 1e-4
+
+
+@torch.no_grad()
+def test_a_model_that_is_not_served_is_left_as_it_was(transformers, tiny):
+    model, (_, batch) = small(tiny, "qwen3_5_text", "sdpa"), flattened("positions")
+    enabled = model(**batch).logits
+    disable()
+    assert torch.equal(enabled, model(**batch).logits)
+
+
+@torch.no_grad()
+def test_a_subclass_that_takes_no_other_keywords(transformers, tiny, stand_ins):
+    class Narrow(hf.Qwen3_5TextModel):
+        def forward(self, input_ids, position_ids=None):
+            return super().forward(input_ids=input_ids, position_ids=position_ids)
+
+    config, (pieces, batch) = small(tiny, "qwen3_5_text", "eager").config, flattened("positions")
+    ours, eager = (tiny.build(Narrow, config, name) for name in ("raddle", "eager"))
+    assert error(ours(pieces[0])[0], eager(pieces[0])[0]) < 1e-4
+    with pytest.raises(NotImplementedError, match=r"does not hand \*\*kwargs to its layers"):
+        ours(batch["input_ids"], batch["position_ids"])
+
+
+def test_a_model_with_no_config_is_left_alone(transformers):
+    class Bare(hf.PreTrainedModel):
+        def __init__(self):
+            torch.nn.Module.__init__(self)
+
+        def forward(self, x):
+            return x + 1
+
+    assert Bare()(1) == 2
+
+
+@pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
+@pytest.mark.parametrize("second", [[0, 1, 2, 3], [0, 1, 0, 1]])
+def test_gradients_of_each_sample_with_its_own_positions(transformers, tiny, second):
+    model = small(tiny, "llama", "raddle", num_hidden_layers=1).half()
+    tokens, positions = torch.randint(3, 64, (2, 1, 4)), torch.tensor([[[0, 1, 2, 3]], [second]])
+
+    @torch.func.grad
+    def gradient(weight, tokens, positions):
+        results = torch.func.functional_call(model, {"lm_head.weight": weight}, tokens, {"position_ids": positions})
+        return results.logits.float().square().sum()
+
+    weight = model.lm_head.weight
+    got = torch.vmap(gradient, (None, 0, 0))(weight, tokens, positions)[1]
+    assert error(got.detach(), gradient(weight, tokens[1], positions[1]).detach()) < 0.01
+
+
 @pytest.mark.parametrize("form", ["offsets", "numbers"])
 def test_an_attention_layer_that_gets_boundaries_and_no_mask(transformers, stand_ins, form):
     q, (_, batch) = torch.randn(1, 2, sum(CUTS), 16), flattened(form)
@@ -119,6 +230,20 @@ def test_a_layer_that_knows_no_boundaries_is_named(transformers, tiny, stand_ins
     with pytest.raises(NotImplementedError, match=f"cannot keep packed sequences apart, since its .*{layer}"):
         model(**batch)
     assert error(alone(model, pieces[:1]), alone(small(tiny, architecture, "eager"), pieces[:1])) < 1e-4
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
+@pytest.mark.parametrize("architecture", ["roberta", "qwen3_5_text"])
+@torch.no_grad()
+def test_a_compiled_model_finds_the_boundaries(transformers, tiny, architecture):
+    model = small(tiny, architecture, "raddle").half()
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    for form in "positions", "offsets":
+        batch = flattened(form)[1]
+        if form == "offsets":
+            batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+        assert error(compiled(**batch).logits, model(**batch).logits) < 0.01
 
 
 @pytest.mark.long

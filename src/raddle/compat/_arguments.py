@@ -20,13 +20,13 @@ def is_used(option: Any) -> bool:
 def check_scale(name: str, scale: Any, advice: str = FLASH_ORDERS) -> None:
     """Refuses what is no number, and a bool, which Python would take for 0 or 1."""
     if isinstance(scale, bool) or not (scale is None or isinstance(scale, numbers.Real)):
-        raise TypeError(f"{name} must be a number or None, not {type(scale).__name__}. {advice}")
+        raise TypeError(f"{name} must be a number or None, not {type(scale).__name__}. {advice}".rstrip())
 
 
 def check_flag(name: str, flag: Any, advice: str = FLASH_ORDERS) -> None:
     """Refuses all but True, False, 1 and 0."""
     if not isinstance(flag, numbers.Integral | np.bool_) or flag not in (0, 1):
-        raise TypeError(f"{name} must be True or False, not this {type(flag).__name__}. {advice}")
+        raise TypeError(f"{name} must be True or False, not this {type(flag).__name__}. {advice}".rstrip())
 
 
 def check_tensor(name: str, tensor: Any, advice: str = FLASH_ORDERS) -> None:

@@ -35,8 +35,8 @@ def scaled_dot_product_attention(
     check_tensor("attn_mask", attn_mask)
     if dropout_p is True:
         raise TypeError(f"dropout_p must be a number, not bool. {FLASH_ORDERS}")
-    check_flag("is_causal", is_causal)
-    check_scale("scale", scale)
+    check_flag("is_causal", is_causal, advice=FLASH_ORDERS if isinstance(is_causal, float) else "")  # a scale
+    check_scale("scale", scale, advice="")
     rank = max(query.ndim, key.ndim, value.ndim)
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise ValueError("query, key and value need at least two axes, [length, dim]")

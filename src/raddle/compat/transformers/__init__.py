@@ -7,6 +7,7 @@
     _loading     which implementation each part of a model gets, from those facts
     _calling     what happens around each call of a model
     _packing     the boundaries in a packed batch
+    _positions   which `position_ids` mean such boundaries, and which go with them
     _mixing      the layers that would cross those boundaries
     _delta       the delta rule and its short convolution
     _devices     which tensors Raddle can serve

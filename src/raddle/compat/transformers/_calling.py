@@ -1,14 +1,15 @@
 """Runs around each call of a model, where all of its inputs can be seen, and tells its layers what they cannot see."""
 
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from raddle.compat.transformers import _delta, _loading, _packing
+from raddle.compat.transformers import _delta, _loading, _packing, _positions
 from raddle.compat.transformers._attention import OURS
-from raddle.compat.transformers._devices import is_readable, is_served
+from raddle.compat.transformers._devices import is_readable, is_served, may_hold
 from raddle.compat.transformers._layers import CACHES, is_model
 from raddle.compat.transformers._mixing import leaking_layer
 
@@ -17,33 +18,76 @@ def around_call(call: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps `PreTrainedModel.__call__`. A model with neither Raddle's attention nor a delta rule is left alone."""
 
     def call_model(model: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if not hasattr(getattr(model, "config", None), "_attn_implementation"):
+            return call(model, *arguments, **keywords)
         if model.config._attn_implementation in OURS and not torch.compiler.is_compiling():
             _loading.settle_once(model)
         is_ours, has_delta = model.config._attn_implementation in OURS, _delta.is_in(type(model))
         if not is_ours and not has_delta:
             return call(model, *arguments, **keywords)
-        given = _by_name(model, arguments, keywords)
+        names = _positional_names(model, arguments)
+        given = {**dict(zip(names, arguments)), **keywords}
         tokens: Any = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
-        if not torch.is_tensor(tokens) or tokens.ndim < 2 or not (is_ours or is_served(tokens.device, simulate=True)):
+        if not torch.is_tensor(tokens) or tokens.ndim < 2 or not (is_ours or _is_on_served_gpu(model, tokens)):
             return call(model, *arguments, **keywords)
-        if has_delta and is_ours and tokens.is_cpu and _is_innermost(model):
-            keywords[_delta.SIMULATE] = True
         sequences = _sequences(model, given, tokens)
+        changes = _without_padded_offsets(given, tokens)
+        if sequences is not None:
+            _check_layers(model, sequences)
+            changes.update(_missing_positions(model, given, tokens, sequences))
+        if has_delta:
+            changes.update(_for_delta_rule(model, is_ours and tokens.is_cpu, sequences))
+        if changes:
+            arguments = (*[changes.pop(name, x) for name, x in zip(names, arguments)], *arguments[len(names) :])
+            keywords.update(changes)
         if sequences is None:
             return call(model, *arguments, **keywords)
-        _check_layers(model, sequences)
-        if has_delta and _is_innermost(model):
-            keywords[_delta.SEQUENCES] = sequences
-            keywords["seq_idx"] = sequences.int()  # for a convolution from another package
         return _call_packed(lambda: call(model, *arguments, **keywords), model, given, sequences)
 
     return call_model
 
 
-def _by_name(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-    """Returns all of a call's arguments by name."""
-    names = list(inspect.signature(type(model).forward).parameters)[1:] if arguments else []
-    return {**dict(zip(names, arguments)), **keywords}
+def _positional_names(model: Any, arguments: tuple[Any, ...]) -> list[str]:
+    """Returns the parameters that a call's positional arguments stand for."""
+    return list(inspect.signature(type(model).forward).parameters)[1:] if arguments else []
+
+
+def _is_on_served_gpu(model: Any, tokens: Any) -> bool:
+    """Whether a model runs on a GPU that Raddle serves. Its hooks may have yet to move the tokens there."""
+    if is_served(tokens.device, simulate=False):
+        return True
+    return any(is_served(weight.device, simulate=False) for weight in itertools.islice(model.parameters(), 1))
+
+
+def _without_padded_offsets(given: dict[str, Any], tokens: Any) -> dict[str, Any]:
+    """Returns keywords that hide a padded batch's offsets from the layers, which cannot tell what those count."""
+    real = None if given.get("cu_seq_lens_q") is None else _packing.real_tokens(given, tokens)
+    if real is None or not may_hold(~real):
+        return {}
+    return {name: None for name in ("cu_seq_lens_q", "cu_seq_lens_k") if name in given}
+
+
+def _missing_positions(model: Any, given: dict[str, Any], tokens: Any, sequences: Any) -> dict[str, Any]:
+    """Returns the keyword that restarts the positions with each sequence, unless the caller has given it."""
+    counting = _positions.counting(model)
+    if counting.own_table is not None:
+        _packing.refuse(sequences, type(model).__name__, f"it takes no position_ids for its {counting.own_table}")
+    if given.get("position_ids") is not None or not counting.takes_positions or not _has_no_past(given):
+        return {}
+    starts, real = _packing.starts(sequences), _packing.real_tokens(given, tokens)
+    return {"position_ids": _positions.made(starts, real, given.get("input_ids"), counting.padding_id)}
+
+
+def _for_delta_rule(model: Any, simulate: bool, sequences: Any) -> dict[str, Any]:
+    """Returns the keywords that a model is to hand down to its delta rule, if its `forward` can take them."""
+    told: dict[str, Any] = {_delta.SIMULATE: True} if simulate else {}
+    if sequences is not None:
+        told[_delta.SEQUENCES] = sequences
+        told["seq_idx"] = sequences.int()  # for a convolution from another package
+    if not told or not _is_innermost(model):
+        return {}
+    parameters = inspect.signature(type(model).forward).parameters.values()
+    return told if any(x.kind == inspect.Parameter.VAR_KEYWORD for x in parameters) else {}
 
 
 def _is_innermost(model: Any) -> bool:
@@ -56,15 +100,17 @@ def _sequences(model: Any, given: dict[str, Any], tokens: Any) -> Any:
     mask, outer = given.get("attention_mask"), _packing.current.call
     if tokens.shape[1] < 2:
         return None
-    sequences = _packing.from_keywords(given, tokens)
+    real = None if given.get("cu_seq_lens_q") is None else _packing.real_tokens(given, tokens)
+    sequences = _packing.from_keywords(given, tokens, real)
     if sequences is None and outer is not None and outer.sequences.shape == tokens.shape[:2]:
         sequences = outer.sequences if any(model.config is config for config in outer.configs) else None
     if sequences is None and mask is None and given.get("position_ids") is not None and _has_no_past(given):
-        sequences = _packing.from_positions(given["position_ids"], tokens)
-    if sequences is None or not is_readable(sequences):
-        return sequences
-    if not _packing.starts(sequences).any():
+        begins = _positions.boundaries(model, given, tokens)
+        sequences = None if begins is None else begins.cumsum(1)
+    if sequences is None or not may_hold(_packing.starts(sequences)):
         return None
+    if not is_readable(sequences):
+        return sequences
     if not _has_no_past(given):
         raise NotImplementedError("Raddle does not support packed sequences after cached tokens")
     if model.config.is_encoder_decoder or given.get("encoder_hidden_states") is not None:
@@ -85,15 +131,7 @@ def _check_layers(model: Any, sequences: Any) -> None:
     """Refuses a packed batch if the model has a layer that knows nothing of its boundaries."""
     is_compiling = torch.compiler.is_compiling()
     if layer := getattr(model, "_raddle_leaking_layer", None) if is_compiling else leaking_layer(model):
-        _refuse_packing(model, sequences, f"its {layer} would mix them")
-
-
-def _refuse_packing(model: Any, sequences: Any, reason: str) -> None:
-    """Raises an error. In a graph, where it is not yet known whether the batch is packed, the graph will."""
-    message = f"{type(model).__name__} cannot keep packed sequences apart, since {reason}; pad them instead"
-    if is_readable(sequences):
-        raise NotImplementedError(message)
-    torch._assert_async(~_packing.starts(sequences).any(), message)
+        _packing.refuse(sequences, type(model).__name__, f"its {layer} would mix them")
 
 
 def _call_packed(call: Callable[[], Any], model: Any, given: dict[str, Any], sequences: Any) -> Any:
@@ -108,7 +146,7 @@ def _call_packed(call: Callable[[], Any], model: Any, given: dict[str, Any], seq
     if outer is not None:
         outer.is_masked = outer.is_masked or packed.is_masked
     elif not packed.is_masked and not _needs_no_mask(model, given, sequences):
-        _refuse_packing(model, sequences, "it makes its own masks")
+        _packing.refuse(sequences, type(model).__name__, "it makes its own masks")
     return results
 
 
@@ -117,5 +155,7 @@ def _needs_no_mask(model: Any, given: dict[str, Any], sequences: Any) -> bool:
     mask = given.get("attention_mask")
     if mask is not None and getattr(mask, "ndim", None) != 2:
         return True
+    if mask is not None and is_readable(mask) and not mask.all():  # FlashAttention then reads the mask alone
+        return False
     has_boundaries = given.get("position_ids") is not None or given.get("cu_seq_lens_q") is not None
     return "flash" in model.config._attn_implementation and has_boundaries and len(sequences) == 1

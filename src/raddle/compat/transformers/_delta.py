@@ -129,6 +129,8 @@ def _delta_rule(parameters: tuple[str, ...], original: Callable[..., Any]) -> Ca
         keywords.update(zip(parameters, arguments))
         q, k, v, g, beta = [keywords.pop(name) for name in _PARAMETERS]
         served, sequences = _told(keywords, q)
+        if sequences is None and (call := _packing.current.call) is not None:
+            _packing.refuse(call.sequences, "the model", "its forward does not hand **kwargs to its layers")
         if served and not _fits_op(k, v):
             warn_of_torch("the delta rule", "Raddle takes heads of 16 to 256, and no float64", q)
             served = False

@@ -35,7 +35,32 @@ def warn_of_torch(layer: str, reason: str, x: Any) -> None:
 
 
 def is_readable(x: Any) -> bool:
-    """Whether a tensor has contents that can be read now, which is not so while a graph is traced or captured."""
+    """Whether a tensor has contents that can be read now: not while a graph is traced or captured, nor under vmap."""
     if torch.compiler.is_compiling() or x.is_meta:
         return False
+    functorch = torch._C._functorch
+    if functorch.is_functorch_wrapped_tensor(x):
+        return not functorch.is_batchedtensor(x) and is_readable(functorch.get_unwrapped(x))
     return not importlib.import_module("transformers.utils.import_utils").is_tracing(x)
+
+
+def _of_all_samples(x: Any) -> Any:
+    """Returns the plain tensor behind one that `torch.vmap` or another transform has wrapped."""
+    while not torch.compiler.is_compiling() and torch._C._functorch.is_functorch_wrapped_tensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    return x
+
+
+def may_hold(condition: Any) -> bool:
+    """Whether any element is true, or may turn out so when a graph runs."""
+    condition = _of_all_samples(condition)
+    return not is_readable(condition) or bool(condition.any())
+
+
+def refuse_if(condition: Any, message: str) -> None:
+    """Raises an error if any element is true. In a graph, where that is not yet known, the graph will."""
+    condition = _of_all_samples(condition)
+    if not is_readable(condition):
+        torch._assert_async(~condition.any(), message)
+    elif condition.any():
+        raise NotImplementedError(message)

@@ -19,6 +19,7 @@ from raddle.compat.transformers import _delta
 from raddle.compat.transformers._attention import ADDITIVE, OURS
 from raddle.compat.transformers._layers import Layer, forward_of, is_model, layer_of, only_hands_on_mask
 from raddle.compat.transformers._mixing import leaking_layer
+from raddle.compat.transformers._positions import counting_of
 from raddle.errors import PerformanceWarning
 
 _settled: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # the name that each model was called under
@@ -68,7 +69,7 @@ def settle_once(model: Any) -> None:
     """Settles a model at its first call, since its layers or its config may have been changed by hand."""
     if _settled.get(model) != model.config._attn_implementation:
         _settle(model)
-        for part in filter(is_model, model.modules()):
+        for part in _parts(model):
             _settled[part] = part.config._attn_implementation
 
 
@@ -85,8 +86,13 @@ def _settle(model: Any) -> None:
         elif any(map(_needs_additive_masks, members)) or _is_causal_only_by_mask(members, config):
             config._attn_implementation_internal = ADDITIVE
     if asking or _delta.is_in(type(model)):
-        for part in filter(is_model, model.modules()):
-            part._raddle_leaking_layer = leaking_layer(part)  # for torch.compile, which cannot follow the search
+        for part in _parts(model):  # for torch.compile, which cannot follow these searches
+            part._raddle_leaking_layer, part._raddle_counting = leaking_layer(part), tuple(counting_of(part))
+
+
+def _parts(model: Any) -> list[Any]:
+    """Returns a model and those inside it, if they have configs."""
+    return [part for part in model.modules() if is_model(part) and _config_of(part) is not None]
 
 
 def _config_of(module: Any) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from raddle.compat.transformers._devices import is_readable
+from raddle.compat.transformers._devices import is_readable, refuse_if
 
 
 @dataclass
@@ -33,18 +33,41 @@ class _Current(threading.local):
 current = _Current()
 
 
-def from_keywords(keywords: dict[str, Any], tokens: Any) -> Any:
+def real_tokens(keywords: dict[str, Any], tokens: Any) -> Any:
+    """Returns whether each token is no padding, or None if there is no `attention_mask` of [batch, length] to say."""
+    mask, (batch, length) = keywords.get("attention_mask"), tokens.shape[:2]
+    if mask is None or getattr(mask, "ndim", None) != 2 or len(mask) != batch or mask.shape[1] < length:
+        return None
+    return mask[:, -length:].to(tokens.device) != 0
+
+
+def from_keywords(keywords: dict[str, Any], tokens: Any, real: Any = None) -> Any:
     """Returns the `sequences` that `cu_seq_lens_q` or `seq_idx` give, or None. `tokens` is [batch, length, ...]."""
     batch, length = tokens.shape[:2]
     ends, key_ends, numbers = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k"), keywords.get("seq_idx")
     if ends is not None:
         if is_readable(ends):
             _check_ends(ends, key_ends, batch * length)
-        places = torch.arange(batch * length, device=tokens.device)
-        return torch.searchsorted(ends[1:].to(tokens.device), places, right=True).view(batch, length)
+        ends, places = ends.to(tokens.device), torch.arange(batch * length, device=tokens.device)
+        sequences = torch.searchsorted(ends[1:], places, right=True).view(batch, length)
+        return sequences if real is None else _with_padding(sequences, ends, real)
     if numbers is not None and numbers.shape != (batch, length):
         raise ValueError(f"seq_idx must have the tokens' shape {(batch, length)}, not {tuple(numbers.shape)}")
-    return None if numbers is None else _numbered(starts(numbers.to(tokens.device)))
+    return None if numbers is None else starts(numbers.to(tokens.device)).cumsum(1)
+
+
+def _with_padding(counting_all: Any, ends: Any, real: Any) -> Any:
+    """Returns the `sequences` of a padded batch. The last of the `ends` shows whether they count the padding.
+
+    FlashAttention's do not. Padding then joins the sequence before it, or at the start of a row the one after it.
+    """
+    counts = real.flatten().cumsum(0).view(real.shape)
+    first_of_row = counts[:, :1] - real[:, :1].long()
+    counting_real = torch.searchsorted(ends[1:], torch.maximum(counts - 1, first_of_row), right=True)
+    is_all, is_real = ends[-1] == real.numel(), ends[-1] == real.sum()
+    message = "cu_seq_lens_q of packed sequences with padding must end at the count of real tokens, or of all tokens"
+    refuse_if(~is_all & ~is_real & real & (counting_real != counting_all), message)
+    return torch.where(is_all, counting_all, counting_real)
 
 
 def _check_ends(ends: Any, key_ends: Any, tokens: int) -> None:
@@ -56,28 +79,14 @@ def _check_ends(ends: Any, key_ends: Any, tokens: int) -> None:
         raise NotImplementedError("Raddle does not support a cu_seq_lens_k that differs from cu_seq_lens_q")
 
 
-def from_positions(positions: Any, tokens: Any) -> Any:
-    """Returns the `sequences` that `position_ids` give, or None if they have another shape than the tokens.
-
-    Packed positions count up in ones, and go back to their lowest value. A row that does anything else is one sequence.
-    """
-    if positions is not None and positions.ndim == 3 and len(positions) == 4:
-        positions = positions[0]  # the text's, before three for the axes of a video
-    if positions is None or positions.shape not in ((1, tokens.shape[1]), tokens.shape[:2]):
-        return None
-    restarts = positions[:, 1:] == positions.amin(1, keepdim=True)
-    is_packed = (restarts | (positions.diff() == 1)).all(1, keepdim=True)
-    begins = torch.nn.functional.pad(restarts & is_packed, (1, 0))
-    return _numbered(begins).to(tokens.device).expand(tokens.shape[:2])
-
-
 def starts(sequences: Any) -> Any:
     """Returns whether each token begins another sequence than that of the token before it."""
     return torch.nn.functional.pad(sequences[:, 1:] != sequences[:, :-1], (1, 0))
 
 
-def _numbered(begins: Any) -> Any:
-    return begins.cumsum(1)
+def refuse(sequences: Any, model: str, reason: str) -> None:
+    """Raises an error if the batch is packed."""
+    refuse_if(starts(sequences), f"{model} cannot keep packed sequences apart, since {reason}; pad them instead")
 
 
 def mask_from_keywords(query: Any, key: Any, causal: bool, keywords: dict[str, Any]) -> Any:
