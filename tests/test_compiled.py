@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import subprocess
 import sys
@@ -55,6 +56,22 @@ class Careless:
         return 0
 
 
+@dataclasses.dataclass
+class Derived:
+    """It has no fields."""
+
+    given: dataclasses.InitVar[float]
+
+    def __post_init__(self, given):
+        self.value = given
+
+
+class Tagged(tuple):
+    def __new__(cls, value):
+        (self := super().__new__(cls)).value = value
+        return self
+
+
 @pytest.mark.parametrize(
     ("wrap", "unwrap"),
     [
@@ -65,6 +82,8 @@ class Careless:
         (lambda x: (1, (np.float16(x),)), "c[1][0]"),
         (lambda x: frozenset([x]), "min(c)"),
         (Careless, "c.value"),
+        (Derived, "c.value"),
+        (Tagged, "c.value"),
     ],
 )
 def test_constants_that_are_equal_but_differ_have_plans_of_their_own(wrap, unwrap):

@@ -10,10 +10,11 @@ import pytest
 from support import blank, kernel_from, refused
 
 import raddle as rd
+from raddle.language.snapshot import Snapshot
 
 HEAD = """
 import array, collections, contextvars, copy, dataclasses, enum, functools, io, itertools, logging, math
-import numbers, queue, random, re, types, typing, warnings, weakref
+import numbers, operator, queue, random, re, threading, types, typing, warnings, weakref
 import numpy as np
 import torch
 
@@ -81,6 +82,36 @@ def bounded(k):
 def settings():
     return Total()
 
+class Counted:
+    made = 0
+    def __init__(self):
+        self.known, self.hits, self.asked = {}, 0, collections.Counter()
+    def get(self, k):
+        self.asked[k] += 1
+        Counted.made += 1
+        if k in self.known:
+            self.hits += 1
+        return self.known.setdefault(k, k * 0.5)
+
+def noting():
+    notes, calls = [], 0
+    def note(x):
+        nonlocal calls
+        calls += 1
+        notes.append(x)
+        return x
+    return note, lambda: len(notes) + calls
+
+COUNTED, NOTE, (NOTE_TOO, NOTED), ALIAS = Counted(), noting()[0], noting(), {'log': MISSES}
+
+class Ticking(torch.nn.Module):
+    ticks = 0
+    def forward(self):
+        self.ticks += 1
+        return self.ticks
+
+TICKING = Ticking()
+
 def counting(state=[0]):
     state[0] += 1
     return state[0]
@@ -124,6 +155,13 @@ for k, s in enumerate(sums()): out[k] = s""",
     "a cached tile": "if n > 1: out[0:4] = ramp(4)\nfor i in range(n): out[4:8] += ramp(4)",
     "a bounded cache": "for i in rd.parallel(n): out[i] = bounded(1) + bounded(2)",
     "lazy attributes": "for i in range(n): out[i] = LAZY.third + LAZY.get()",
+    "a sentinel": """
+missing = object()
+box = [missing]
+def get():
+    if box[0] is missing: box[0] = 2.0
+    return box[0]
+for i in range(n): out[i] = get()""",
     "a cached load": "first = functools.cache(lambda: a[0:4] * n)\nfor i in range(n): out[0:4] += first()",
     "a defaultdict": "d = collections.defaultdict(float)\nfor i in range(n): out[i] = d['x'] + 1",
     "a library's caches": """
@@ -142,6 +180,8 @@ for i in range(n):
     total, r = Total(), random.Random(0)
     for x in (1, 2): total.add(x * r.randrange(9))
     out[i] = total.value""",
+    "a cache that counts its hits": "get = COUNTED.get\nfor i in range(n): out[i] = get(3) + get(4)",
+    "a log that nothing reads": "for i in range(n):\n    MISSES.append(0)\n    out[i] = NOTE(2.0)",
     "a size that is fixed halfway": "for i in range(n):\n    half = a.shape[0] // 2\n    out[:] += a[:] * half",
     # Variables
     "nonlocal in a helper's loop": """
@@ -171,6 +211,8 @@ for k, x in enumerate(xs): out[k] = isinstance(x, int) + 2 * isinstance(x, float
     "hasattr": "for k, x in enumerate([n, a[0], a[0:2]]): out[k] = hasattr(x, 'shape') + 2 * hasattr(x, '__len__')",
     "is, of a bool": "out[0] = (n > 2) is True\nout[1] = (n > 2) is not False\nout[2] = n is True",
     "is, of tiles and arrays": "t = a[0:2]\nout[0] = t is t\nout[1] = t is -t\nout[2] = a is out\nout[3] = n is None",
+    "arrays among None": "out[0] = None in (a, out)\nout[1] = a != 'auto'\nout[2] = type(a) in (tuple, list)",
+    "operator.is_": "out[0] = operator.is_(n > 2, True)",
     "copies": "out[0] = copy.deepcopy([n])[0]\nout[1] = dataclasses.astuple(Checked(a[1]))[0]",
     "a float exponent": "out[0] = (n * 100000) ** 2.0 / 1e10",
     "~ of a bool under &": "out[:] = rd.where(~(n > 2) & (a[:] > 2), 1, 0)",
@@ -214,7 +256,42 @@ REFUSED = {
         "second step",
     ),
     "a cached object": ("if n > 2: settings().value = 2.0\nout[0] = settings().value", IN_PLACE),
+    "a function's defaults": ("def g(k=1): return k\nif n > 2: g.__defaults__ = (2,)\nout[0] = g()", IN_PLACE),
+    "an object's class": ("t = Total()\nif n > 2: t.__class__ = Lazy\nout[0] = isinstance(t, Lazy)", IN_PLACE),
+    "globals()": ("if n > 2: globals()['LAZY'] = None\nout[0] = LAZY is None", IN_PLACE),
+    "an event": ("e = threading.Event()\nif n > 2: e.set()\nout[0] = e.is_set()", IN_PLACE),
+    "an attribute with a computed name": (
+        "t = Total()\nfor i in range(n): setattr(t, 'VALUE'.lower(), 1)\nout[0] = t.value",
+        IN_PLACE,
+    ),
+    "a module among torch's children": (
+        "class M(torch.nn.Module): pass\nm = M()\nc = M()\nm.add_module('0', c)\nc.k = 0\n"
+        "def bump():\n    for child in m.children(): child.k += 1\nfor i in range(n): bump()\nout[0] = c.k > 4",
+        IN_PLACE,
+    ),
+    "a module that counts its calls": ("for i in range(n): out[i] = TICKING() > 4", IN_PLACE),
+    # What looks as if nothing read it
+    "hits that are read later": ("for i in range(n): COUNTED.get(1)\nout[0] = COUNTED.hits > 4", IN_PLACE),
+    "hits that are read by a computed name": (
+        "for i in range(n): COUNTED.get(1)\nout[0] = getattr(COUNTED, 'HITS'.lower()) > 4",
+        IN_PLACE,
+    ),
+    "a class's count": ("for i in range(n): COUNTED.get(1)\nout[0] = COUNTED.made > 4", IN_PLACE),
+    "a log with a second name": ("for i in range(n): MISSES.append(0)\nout[0] = len(ALIAS['log']) > 4", IN_PLACE),
+    "a log that another closure reads": ("for i in range(n): NOTE_TOO(1)\nout[0] = NOTED() > 9", IN_PLACE),
+    "a log that a local holds": (
+        "t, log = Total(), []\nt.log = log\nfor i in range(n): t.log.append(1)\nout[0] = len(log) > 4",
+        IN_PLACE,
+    ),
     # Additions that are no cache
+    "a cached function of a variable": (
+        "x = 1.0\ng = functools.cache(lambda: x * 2)\nif n > 2: out[0] = g()\nx = 5.0\nout[1] = g()",
+        IN_PLACE,
+    ),
+    "exactly one of four flags": (
+        "seen = set()\nfor k in (0, 2, 4, 5):\n    if n > k: seen.add(k)\nout[0] = len(seen) == 1",
+        IN_PLACE,
+    ),
     "a flag for the first step": (
         "seen = set()\nfor i in range(n):\n    out[i] = 1 in seen\n    seen.add(1)",
         "second step",
@@ -263,6 +340,7 @@ REFUSED = {
     "an array among others": ("out[0] = a in (3, out)", "a is an array"),
     "a copy of an array": ("b = copy.copy(out)\nb[0] = 1", "out is an array"),
     "an array's class": ("out[0] = isinstance(a, np.ndarray)", "every library"),
+    "an array's type": ("out[0] = type(a) in (np.ndarray, tuple)", "every library"),
     "the type of a carried scalar": ("s = 0\nfor i in range(n): s += i\nout[0] = isinstance(s, int)", "at run time"),
     "is, of numbers": ("out[0] = (n + 0) is n", "write =="),
     "is, of carried tiles": ("t = u = a[0:2]\nfor i in range(n): t = -t\nout[0] = t is u", "at run time"),
@@ -318,8 +396,30 @@ def test_the_checks_of_a_fill_leave_the_state_as_one_trace_does(capsys):
     )
     kernel.compile(blank(8), blank(8), 3)
     scope = kernel.__wrapped__.__globals__
-    assert (scope["MEMO"], scope["MISSES"]) == ({3: 1.5}, [3, 4])
+    assert scope["MEMO"] == {3: 1.5}
     assert capsys.readouterr().out == "traced\nbody\n"
+
+
+def test_what_the_code_does_not_mention_is_left_alone(monkeypatch):
+    """A score function may close over a whole model or server, which other threads are changing."""
+    kernel = kernel_from(
+        "import torch\nclass Model(torch.nn.Module): pass\n"
+        "model, memo = Model(), {}\nmodel.scale, model.requests, model.layer = 2.0, [], torch.nn.Linear(2, 2)\n"
+        "def f(out, n):\n    for i in range(n):\n        out[i] = memo.setdefault(0, model.scale)\n"
+    )
+    model, sent, visited, visit = kernel.__wrapped__.__globals__["model"], [], [], Snapshot._visit
+
+    def meanwhile(snapshot, name, x):
+        visited.append(x)
+        for each in model.requests, sent:
+            each.append(len(each))
+        visit(snapshot, name, x)
+
+    monkeypatch.setattr(Snapshot, "_visit", meanwhile)
+    kernel(out := blank(3), 2)
+    assert out.tolist() == [2, 2, 77]
+    assert model.requests == sent
+    assert not any(x is model.layer for x in visited)
 
 
 def test_a_cache_cannot_hand_one_call_the_run_time_values_of_another():

@@ -22,7 +22,7 @@ class Tally:
 
 def bump():
     COUNTS["n"] += 1
-    return 1.0
+    return float(COUNTS["n"] > 99)
 
 
 @pytest.mark.parametrize(

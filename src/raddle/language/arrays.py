@@ -98,8 +98,14 @@ class ArrayArgument:
         refuse(f"{self._array.name} is an array; index it to load a tile, or use its .shape")
 
     __bool__ = __len__ = __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __radd__ = __rmul__ = explain
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __array__ = __reduce__ = explain
+    __lt__ = __le__ = __gt__ = __ge__ = __array__ = __reduce__ = explain
     __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        """No element equals None or a text, as when `None in arrays` is asked. Any other answer needs the elements."""
+        if other is None or isinstance(other, str):
+            return False
+        self.explain()
 
     def __repr__(self) -> str:
         self._trace.descriptions.add(text := f"the array {self._own.name}")

@@ -4,7 +4,7 @@ import operator
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -73,8 +73,12 @@ def _isinstance(x: Any, kinds: Any, /) -> bool:
     if _is_scalar(x):
         return bool(_about_type(x, lambda number: isinstance(number, kinds)))
     if isinstance(x, ArrayArgument) and any(issubclass(kind, kinds) for kind in _array_types() if kinds is not object):
-        refuse("one compiled kernel serves the arrays of every library; ask hasattr(x, 'ndim') to tell an array")
+        _refuse_class_of_array()
     return isinstance(x, kinds)
+
+
+def _refuse_class_of_array() -> NoReturn:
+    refuse("one compiled kernel serves the arrays of every library; ask hasattr(x, 'ndim') to tell an array")
 
 
 def _array_types() -> list[type]:
@@ -85,8 +89,6 @@ def _array_types() -> list[type]:
 def _type(*args: Any, **options: Any) -> Any:
     if len(args) == 1 and _is_scalar(args[0]):
         return _about_type(args[0], type)
-    if len(args) == 1 and isinstance(args[0], ArrayArgument):
-        refuse("one compiled kernel serves the arrays of every library; ask hasattr(x, 'ndim') to tell an array")
     return range if len(args) == 1 and isinstance(args[0], Range) else type(*args, **options)
 
 
@@ -129,6 +131,8 @@ REPLACEMENTS: dict[int, Callable[..., Any]] = {
     id(type): _type,
     id(hasattr): _hasattr,
     id(getattr): _getattr,
+    id(operator.is_): lambda a, b, /: compare("Is", a, b),
+    id(operator.is_not): lambda a, b, /: compare("IsNot", a, b),
     id(print): _print,
     id(warnings.warn): _warn,
     **{id(builtin): _cast(builtin) for builtin in (int, float, bool)},
@@ -169,6 +173,10 @@ def _is_in(x: Any, items: Any) -> Any:
 
 def compare(kind: str, a: Any, b: Any) -> Any:
     """`kind` is the name of the comparison's class in `ast`."""
+    if a is ArrayArgument or b is ArrayArgument:  # what `type` gave for an array
+        others = b if isinstance(b, tuple | list | set | frozenset | dict) else (a, b)
+        if any(other is array for other in others for array in _array_types()):
+            _refuse_class_of_array()
     if kind in ("In", "NotIn"):
         return _is_in(a, b) if kind == "In" else not _is_in(a, b)
     if isinstance(a, np.dtype) or isinstance(b, np.dtype):

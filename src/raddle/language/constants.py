@@ -1,8 +1,9 @@
 """Keys for a kernel's compile-time constants. Two constants share a plan only if no code can tell them apart."""
 
 import dataclasses
+import functools
 import numbers
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -25,13 +26,14 @@ def frozen(x: Any, within: tuple[int, ...] = ()) -> Hashable:
     if isinstance(x, np.generic):
         return x.dtype, x.tobytes()
     if isinstance(x, numbers.Number | range | slice):
-        return kind, repr(x)
+        return kind, repr(x), _attributes(x, within)
     if isinstance(x, Mapping):
         return kind, *[frozen(pair, within) for pair in x.items()]
     if isinstance(x, tuple | list | frozenset):
-        return kind, *[frozen(item, within) for item in x]
+        return kind, _attributes(x, within), *[frozen(item, within) for item in x]
     if dataclasses.is_dataclass(x) and not isinstance(x, type):
-        return kind, *[frozen(getattr(x, field.name), within) for field in dataclasses.fields(x)]
+        fields = {field.name: getattr(x, field.name, None) for field in dataclasses.fields(x)}
+        return kind, *[frozen(value, within) for value in fields.values()], _attributes(x, within, fields)
     try:
         hash(x)
     except TypeError:
@@ -43,6 +45,18 @@ def frozen(x: Any, within: tuple[int, ...] = ()) -> Hashable:
     # Its own `==` may overlook something that the kernel reads.
     attributes = [list(place.read().items()) for place in places_in(x)]
     return kind, x, frozen(attributes, (*within, id(x)))
+
+
+def _attributes(x: Any, within: tuple[int, ...], known: Collection[str] = ()) -> Hashable:
+    """The key of whatever else has been put on the object. A `cached_property` only repeats the rest."""
+    if not type(x).__dictoffset__ or id(x) in within:
+        return None
+    others = [
+        (name, value)
+        for name, value in vars(x).items()
+        if name not in known and not isinstance(getattr(type(x), name, None), functools.cached_property)
+    ]
+    return frozen(others, (*within, id(x)))
 
 
 class _Identity:

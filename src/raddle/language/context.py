@@ -1,10 +1,9 @@
 """The state of the trace in progress."""
 
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
@@ -58,7 +57,9 @@ class _Limited(Builder):
 class Trace:
     """`undoes` is given if this trace only checks another. It picks, by number, the regions whose fills are undone."""
 
-    def __init__(self, captures: Callable[[str, Value], bool], undoes: Callable[[int], bool] | None = None) -> None:
+    def __init__(
+        self, captures: Callable[[str, Value], bool], kernel: Snapshot, undoes: Callable[[int], bool] | None = None
+    ) -> None:
         self.captures = captures  # whether to record an assignment of this value to this name
         self.loops: list[tuple[Value, int, int]] = []  # the open ones' indices, numbers and directions
         self.open = [Block()]
@@ -71,11 +72,15 @@ class Trace:
         self.reloaded: dict[Array, Position] = {}  # arrays from which a cached tile was loaded again
         self.descriptions: set[str] = set()  # that run-time values have given of themselves
         self.told_apart: set[Array] = set()  # by `is`
-        self.root: FrameType | None = sys._getframe(1)  # the frame that calls the kernel
+        self.root: FrameType | None = None  # the frame that calls the kernel
         self.undoes = undoes
         self.repeating = False  # a loop's body is being traced for the second time
         self.regions = 0
-        self.snapshots: list[Snapshot] = []  # the kernel's, and those of the open loops and branches
+        self.kernel = kernel  # of all that the kernel could reach when its first trace began
+        self.snapshots: list[Snapshot] = []  # of the open loops and branches
+        self.memos: dict[Any, dict[Any, Any]] = {}  # for each function under `functools.cache`, what it has added
+        self.missed: set[CodeType] = set()  # those of them that added something inside a loop or branch
+        self.imitated: Collection[CodeType] = ()  # those whose memos stand in for their caches, so as to be undone
         self.fills: list[Fill] = []
         self.fixed_lists: list[FixedList] = []
         self.consumers: dict[FrameType, Any] = {}  # for each generator's frame, who takes what it yields
@@ -132,7 +137,9 @@ class Trace:
     def release(self) -> None:
         """Lets go of the user's objects, since a cached tile keeps its trace alive."""
         self.root = None
+        self.kernel = Snapshot()
         self.snapshots.clear()
+        self.memos.clear()
         self.consumers.clear()
 
     def specialise(self, value: Value) -> Any:

@@ -28,6 +28,7 @@ class Place(NamedTuple):
 
     read: Callable[[], Contents]
     write: Callable[[Contents], None] | None = None
+    by_name: bool = False  # code gets at what it holds only by mentioning the keys
 
 
 def same_value(a: Any, b: Any) -> bool:
@@ -56,19 +57,20 @@ def places_in(x: Any) -> Iterator[Place]:
         yield place
 
 
-def namespace(variables: dict[str, Any], names: Collection[str]) -> Place:
-    """Some of a module's variables. Submodules are left out, since an import may add one at any time."""
+def namespace(variables: dict[str, Any], names: Collection[str], is_module: bool) -> Place:
+    """Some variables of a module or an object. A module's submodules are left out, since any import may add one."""
+    left_out = ModuleType if is_module else ()
 
     def read() -> Contents:
         present = sorted(variables.keys() & names)
-        return {name: variables[name] for name in present if not issubclass(type(variables[name]), ModuleType)}
+        return {name: variables[name] for name in present if not issubclass(type(variables[name]), left_out)}
 
     def write(contents: Contents) -> None:
         for name in read().keys() - contents.keys():
             del variables[name]
         variables.update(contents)
 
-    return Place(read, write)
+    return Place(read, write, by_name=True)
 
 
 def class_attributes(kind: type) -> Place:
@@ -79,14 +81,23 @@ def class_attributes(kind: type) -> Place:
             if name not in vars(kind) or vars(kind)[name] is not value:
                 type.__setattr__(kind, name, value)
 
-    return Place(lambda: dict(vars(kind)), write)
+    return Place(lambda: dict(vars(kind)), write, by_name=True)
+
+
+def is_written_in_python(kind: type) -> bool:
+    return not kind.__flags__ & _IMMUTABLE_TYPE and not isinstance(vars(kind).get("__new__"), BuiltinFunctionType)
+
+
+def is_plain_class(kind: type) -> bool:
+    """Whether its instances keep all their state in their `__dict__`."""
+    return _native_base(kind) is object and not _slots_of(kind)
 
 
 @functools.lru_cache(maxsize=1024)
 def _native_base(kind: type) -> Any:
     """The nearest base class that is written in C."""
     for base in kind.__mro__:
-        if base.__flags__ & _IMMUTABLE_TYPE or isinstance(vars(base).get("__new__"), BuiltinFunctionType):
+        if not is_written_in_python(base):
             return base
 
 

@@ -17,6 +17,7 @@ from raddle.language.context import Fill, FixedList, current, refuse
 from raddle.language.names import cells_of
 from raddle.language.positions import is_internal, user_frame
 from raddle.language.snapshot import Change, Snapshot
+from raddle.language.unread import those_that_matter
 from raddle.language.variables import Variable, branches_of
 
 
@@ -109,8 +110,9 @@ class Region:
         self.trace.snapshots.append(snapshot)
 
     def changes(self) -> list[Change]:
-        """Ends the watch, and gives what has changed since it began."""
-        return self.trace.snapshots.pop().changes()
+        """Ends the watch, and gives what has changed since it began, but for state that nothing reads."""
+        changes = self.trace.snapshots.pop().changes()
+        return those_that_matter(changes, self.trace.kernel)
 
     def begin_body(self) -> None:
         """A body that is traced again needs no watch of its own, since the loop that repeats it allows no change."""

@@ -21,6 +21,7 @@ from typing import Any
 from raddle.errors import CompileError, Position
 from raddle.language import branches
 from raddle.language.builtins import REPLACEMENTS, compare, making_text
+from raddle.language.caches import call_cached, watch
 from raddle.language.context import current, refuse
 from raddle.language.loops import Loop
 from raddle.language.names import is_library
@@ -305,11 +306,14 @@ def callee(function: Any) -> Any:
     if isinstance(function, functools.partial):
         return functools.partial(callee(function.func), *function.args, **function.keywords)
     if isinstance(function, CachedFunction):
-        return functools.partial(_call_cached, function)
+        return functools.partial(call_cached, function)
     if isinstance(function, BuiltinFunctionType) and isinstance(function.__self__, str):
         return making_text(function)
     if isinstance(function, BuiltinFunctionType) and function.__module__ == "torch":
-        _watch("torch's random numbers", sys.modules["torch"].default_generator)
+        watch("torch's random numbers", sys.modules["torch"].default_generator)
+    if "torch" in sys.modules and isinstance(function, sys.modules["torch"].nn.Module):
+        for module in function.modules():  # torch calls this method, though no code mentions it
+            watch(type(module).__name__, type(module).forward)
     if not isinstance(function, FunctionType):
         method = inspect.getattr_static(type(function), "__call__", None)
         return MethodType(callee(method), function) if isinstance(method, FunctionType) else function
@@ -317,19 +321,6 @@ def callee(function: Any) -> Any:
     if module in ("raddle.compiled", "raddle.ops.operation") and function.__name__ == "__call__":
         refuse("a kernel cannot launch a kernel or an op; share tile code through a plain Python function")
     return function if is_library(module) or HOOKS in function.__code__.co_freevars else rewritten(function) or function
-
-
-def _call_cached(function: Any, /, *args: Any, **options: Any) -> Any:
-    """What a function under `functools.cache` returns outlives the call, so a change to it must be seen."""
-    _watch(function.__name__, result := function(*args, **options))
-    return result
-
-
-def _watch(name: str, x: Any) -> None:
-    """Adds an object that no variable reaches to the snapshots of the kernel and of the open loops and branches."""
-    for snapshot in current().snapshots:
-        if not snapshot.reaches(x):
-            snapshot.add([(name, x)])
 
 
 def _label(names: list[str], items: list[Any]) -> None:

@@ -1,43 +1,62 @@
 """All the Python state that some code can reach, as it was at one moment, to tell later what has changed.
 
-It follows everything that an object holds. Of modules and classes, which hold far too much, it follows the names that
-the user's code on the way mentions.
+It follows everything that a container or a library's object holds. Modules, classes and the user's own objects may hold
+far too much, so of those it follows the names that the user's code on the way mentions.
 """
 
+import abc
 import builtins
 import functools
 import io
 import logging
 import sys
 import threading
+import typing
 import weakref
 from collections.abc import Iterable, Mapping
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from raddle.language.names import cells_of, imported_by, is_library, names_in
-from raddle.language.places import Contents, Place, class_attributes, namespace, places_in, same_contents, same_value
+from raddle.language.places import (
+    Contents,
+    Place,
+    class_attributes,
+    is_plain_class,
+    is_written_in_python,
+    namespace,
+    places_in,
+    same_contents,
+    same_value,
+)
 
 CachedFunction = type(functools.cache(len))
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, CodeType, FrameType}
-_STATELESS = (np.dtype, np.generic, np.ufunc, logging.Logger)  # to tile code, which never reads a log
+# To tile code, which never reads a log, and finds a lock as it left it.
+_STATELESS = (np.dtype, np.generic, np.ufunc, logging.Logger, threading.Condition)
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+# Code that mentions one of these may get at attributes that it does not name.
+_REFLECTION = {"__dict__", "__getattribute__", "__setattr__", "asdict", "astuple", "attrgetter", "methodcaller"}
+_REFLECTION |= {"delattr", "getattr", "globals", "setattr", "vars"}
+_MODULE_PARTS = ("_modules", "_parameters", "_buffers")  # where a torch.nn.Module keeps some of its attributes
 
 
 class Change(NamedTuple):
     name: str  # of the nearest variable through which the place was reached
+    owner: Any  # the object, or the dict of variables, that has the place
     place: Place
     before: Contents
     after: Contents
 
     @property
     def is_fill(self) -> bool:
-        """Whether it can be undone, and only adds items or replaces None or False, as filling a cache does."""
+        """Whether it can be undone, and only adds items or replaces placeholders, as filling a cache does."""
         if self.place.write is None:
             return False
         return all(
-            key in self.after and (old is None or old is False or same_value(old, self.after[key]))
+            key in self.after and (_is_placeholder(old) or same_value(old, self.after[key]))
             for key, old in self.before.items()
         )
 
@@ -46,35 +65,67 @@ class Change(NamedTuple):
             self.place.write(self.before)
 
 
+def _is_placeholder(x: Any) -> bool:
+    return x is None or x is False or type(x) is object
+
+
+class _Variables(NamedTuple):
+    """Those of one of the user's modules or objects, of which only the mentioned ones are held."""
+
+    name: str
+    variables: dict[str, Any]
+    held: set[str]
+    is_module: bool
+
+
 class Snapshot:
     """`ignored` are objects that it does not look into."""
 
     def __init__(self, ignored: Iterable[Any] = ()) -> None:
         self._reached = {id(x): x for x in ignored}
-        self._roots: list[tuple[str, Any]] = []
-        self._held: list[tuple[str, Place, Contents]] = []
+        self.roots: list[tuple[str, Any]] = []
+        self._held: list[tuple[str, Any, Place, Contents]] = []
         self._pending: list[tuple[str, Any]] = []
         self._mentioned: set[str] = set()  # attributes, by the code that has been reached
-        self._namespaces: list[Mapping[str, Any]] = []  # of the modules and classes that have been reached
-        self._modules: list[tuple[ModuleType, set[str]]] = []  # the user's, with the names in each that are held
+        self._loaded: set[str] = set()  # those that it does more with than assign to
+        self._reflects = False  # that code may use attributes that it does not mention
+        self._namespaces: list[Mapping[str, Any]] = []  # of modules and classes
+        self._attributes: list[tuple[str, Mapping[str, Any]]] = []  # of objects, each after its name
+        self._variables: list[_Variables] = []
+        self._narrowed: list[tuple[str, Any, frozenset[str]]] = []  # objects, with their library's methods
 
     def add(self, roots: Iterable[tuple[str, Any]]) -> None:
         """Takes in these named objects and all that they reach. What it has already stays as it was."""
         self._pending += (roots := list(roots))
-        self._roots += roots
-        while self._pending:
+        self.roots += roots
+        while True:
             while self._pending:
                 name, x = self._pending.pop()
                 if self._is_new(x):
                     self._reached[id(x)] = x
                     self._visit(name, x)
-            for variables in self._namespaces:
-                mentioned = sorted(variables.keys() & self._mentioned)
-                self._pending += [(name, variables[name]) for name in mentioned if self._is_new(variables[name])]
-        for module, held in self._modules:
+            self._follow_mentioned()
+            if not self._pending:
+                break
+        for name, variables, held, is_module in self._variables:
             if names := self._mentioned - held:
                 held |= names
-                self._hold(module.__name__, namespace(vars(module), names))
+                self._hold(name, variables, namespace(variables, names, is_module))
+
+    def _follow_mentioned(self) -> None:
+        """Follows the names that have been mentioned so far, and all of any object that may be used in other ways."""
+        for variables in self._namespaces:
+            mentioned = sorted(variables.keys() & self._mentioned)
+            self._pending += [(name, variables[name]) for name in mentioned if self._is_new(variables[name])]
+        for owner, variables in self._attributes:
+            loaded = sorted(variables.keys() & self._loaded)
+            self._pending += [(owner, variables[name]) for name in loaded if self._is_new(variables[name])]
+        narrowed, self._narrowed = self._narrowed, []
+        for name, x, methods in narrowed:
+            if self._reflects or methods & self._loaded:
+                self._visit_whole(name, x)
+            else:
+                self._narrowed.append((name, x, methods))
 
     def add_frame(self, frame: FrameType) -> None:
         """Takes in what the running function can reach through globals and imports."""
@@ -86,40 +137,35 @@ class Snapshot:
 
     def changes(self) -> list[Change]:
         found = []
-        for name, place, before in self._held:
+        for name, owner, place, before in self._held:
             if not same_contents(before, now := place.read()):
-                found.append(Change(name, place, before, now))
+                found.append(Change(name, owner, place, before, now))
         return found
-
-    def restore(self) -> None:
-        """Undoes every change that can be undone."""
-        for change in self.changes():
-            change.undo()
 
     def retaken(self) -> "Snapshot":
         """A new snapshot of the objects that were given to `add`."""
         later = Snapshot()
-        later.add(self._roots)
+        later.add(self.roots)
         return later
 
     def _is_new(self, x: Any) -> bool:
         return type(x) not in _PLAIN and id(x) not in self._reached
 
-    def _hold(self, name: str, place: Place) -> Contents:
-        self._held.append((name, place, contents := place.read()))
+    def _hold(self, name: str, owner: Any, place: Place) -> Contents:
+        self._held.append((name, owner, place, contents := place.read()))
         return contents
 
     def _follow(self, name: str, parts: Iterable[Any]) -> None:
         self._pending += [(name, part) for part in parts if type(part) not in _PLAIN]
 
     def _visit(self, name: str, x: Any) -> None:
-        kind = type(x)  # `isinstance` would believe a proxy, or a run-time scalar
+        kind: Any = type(x)  # `isinstance` would believe a proxy, or a run-time scalar
         if kind is FunctionType:
             self._visit_function(name, x)
         elif issubclass(kind, ModuleType):
             self._namespaces.append(vars(x))
             if not is_library(vars(x).get("__name__")):
-                self._modules.append((x, set()))
+                self._variables.append(_Variables(x.__name__, vars(x), set(), is_module=True))
         elif issubclass(kind, type):
             self._visit_class(name, x)
         elif kind is CachedFunction:  # its results are taken in as they are returned; its counters mean nothing
@@ -128,48 +174,97 @@ class Snapshot:
             self._follow(name, [weakref.ref.__call__(x)])
         elif not _is_stateless(x):
             self._follow(name, [kind])
-            for place in places_in(x):
-                contents = self._hold(name, place)
-                self._follow(name, [*contents, *contents.values()])
+            if not _is_from_library(kind):
+                self._hold(name, x, Place(lambda: {"class": type(x)}))
+            if (methods := _library_methods(kind)) is None:
+                self._visit_whole(name, x)
+            else:
+                self._visit_by_name(name, x, methods)
+
+    def _visit_whole(self, name: str, x: Any) -> None:
+        for place in places_in(x):
+            contents = self._hold(name, x, place)
+            self._follow(name, [*contents, *contents.values()])
+
+    def _visit_by_name(self, name: str, x: Any, methods: frozenset[str]) -> None:
+        own = object.__getattribute__(x, "__dict__")
+        for variables in own, *(own[part] for part in _MODULE_PARTS if isinstance(own.get(part), dict)):
+            self._attributes.append((name, variables))
+            self._variables.append(_Variables(name, variables, set(), is_module=False))
+        self._narrowed.append((name, x, methods))
 
     def _visit_function(self, name: str, function: FunctionType) -> None:
         """A library's function, such as a decorator's wrapper, may hold the user's."""
-        self._pending += cells_of(function).items()
+        self._pending += self._cells_used_by(function).items()
         self._follow(name, [vars(function)])
         if not is_library(function.__globals__.get("__name__")):
-            self._follow(name, [function.__defaults__, function.__kwdefaults__])
+            defaults = Place(lambda: {"positional": function.__defaults__, "keyword": function.__kwdefaults__})
+            self._follow(name, self._hold(name, function, defaults).values())
             self._visit_code(function.__code__, function.__globals__)
 
     def _visit_code(self, code: CodeType, scope: dict[str, Any]) -> None:
-        for kind, name in sorted(names_in(code)):
+        for kind, name in sorted(self._names_used_by(code, scope)):
+            self._reflects |= name in _REFLECTION and kind != "text"
             if kind != "global":
                 self._mentioned.add(name)
+                if kind != "assigned":
+                    self._loaded.add(name)
             elif name in scope or name not in vars(builtins):
-                self._hold(name, namespace(scope, {name}))
+                self._hold(name, scope, namespace(scope, {name}, is_module=True))
                 self._follow(name, [scope.get(name)])
+        if ("global", "globals") in names_in(code) and not any(x is scope for x in self._namespaces):
+            self._namespaces.append(scope)
+            self._variables.append(_Variables("globals()", scope, set(), is_module=True))
         for module in imported_by(code, scope):  # `import a.b` gives a
             self._follow(module, [sys.modules.get(module), sys.modules.get(module.partition(".")[0])])
 
+    def _cells_used_by(self, function: FunctionType) -> dict[str, CellType]:
+        return cells_of(function)
+
+    def _names_used_by(self, code: CodeType, scope: dict[str, Any]) -> set[tuple[str, str]]:
+        return names_in(code)
+
     def _visit_class(self, name: str, kind: type) -> None:
-        if not is_library(kind.__module__):
-            members = self._hold(kind.__name__, class_attributes(kind))
+        if not _is_from_library(kind):
+            members = self._hold(kind.__name__, kind, class_attributes(kind))
             self._namespaces.append(members)
             self._follow(name, [x for key, x in members.items() if _is_called_unnamed(key, x)])
             self._follow(name, [*kind.__bases__, type(kind)])
 
 
+@functools.lru_cache(maxsize=1024)
+def _library_methods(kind: type) -> frozenset[str] | None:
+    """The methods by which a library's code may get at the attributes of the user's object, if it has only attributes.
+
+    It is None for any other kind of object, all of which has to be followed.
+    """
+    if kind is SimpleNamespace:
+        return frozenset()
+    torch = sys.modules.get("torch")
+    bases = {base for base in kind.__mro__ if _is_from_library(base)} - {object, abc.ABC, typing.Generic}
+    own = [base for base in kind.__mro__ if not _is_from_library(base)]
+    if not own or not kind.__dictoffset__ or not all(map(is_plain_class, own)):
+        return None
+    if torch and bases == {torch.nn.Module}:
+        return frozenset(name for name in vars(torch.nn.Module) if not name.startswith("__") and name != "forward")
+    return None if bases else frozenset()
+
+
+def _is_from_library(kind: type) -> bool:
+    """A class that `exec` made, in a scope with no name, says that it is built in."""
+    return is_library(kind.__module__) and not (kind.__module__ == "builtins" and is_written_in_python(kind))
+
+
 def _is_called_unnamed(name: str, member: Any) -> bool:
-    """Whether Python or torch may call this member of a class although no code mentions it."""
+    """Whether Python may call this member of a class although no code mentions it."""
     is_method = type(member) in (FunctionType, CachedFunction, staticmethod, classmethod)
-    return is_method and (name.startswith("__") or name == "forward")
+    return is_method and name.startswith("__")
 
 
 def _is_stateless(x: Any) -> bool:
     """Whether tile code can learn nothing from a change to it: Raddle's own objects, logs, locks and output streams."""
     kind, module = type(x), str(type(x).__module__)
-    if issubclass(kind, _STATELESS) or x is sys.stdout or x is sys.stderr:
-        return True
-    if module in ("threading", "_thread") and kind is not threading.local:
+    if issubclass(kind, _STATELESS + _LOCKS) or kind is threading.Thread or x is sys.stdout or x is sys.stderr:
         return True
     if issubclass(kind, io.TextIOWrapper | io.BufferedWriter):
         return bool(x.closed or not x.readable())

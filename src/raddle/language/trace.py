@@ -3,10 +3,11 @@
 import functools
 import itertools
 import operator
+import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from raddle.errors import CompileError, Position
@@ -14,7 +15,7 @@ from raddle.ir.core import Array, Program, Storage, Value
 from raddle.ir.types import DType, Shape, int32
 from raddle.ir.verify import verify
 from raddle.language.arrays import ArrayArgument
-from raddle.language.context import Fill, Trace, active, current
+from raddle.language.context import Trace, active, current
 from raddle.language.names import is_library
 from raddle.language.positions import is_internal
 from raddle.language.reads import Reads, reads_of
@@ -23,10 +24,12 @@ from raddle.language.rewrite import called, rewritten_kernel
 from raddle.language.sameness import same_programs
 from raddle.language.snapshot import Snapshot
 from raddle.language.tiles import Tile
+from raddle.language.unread import those_that_matter
 from raddle.language.variables import mapped
 from raddle.locks import new_lock
 
 _TRACING = new_lock()  # a trace may undo changes to Python state, which another must not see
+_FEW = 5  # loops and branches that fill caches: each mixture of them costs a trace
 
 
 @dataclass(frozen=True)
@@ -72,17 +75,22 @@ def trace(
     with _TRACING:
         before = Snapshot()
         before.add([("", outline.function), *constants.items()])
-        program, fills, regions = _run(outline, examples, constants, captures, before)
-        if not (changes := before.changes()) and not fills:
-            return program
+        program = _run(outline, examples, constants, first := Trace(captures, before))
 
-        def is_same(undoes: Callable[[int], bool]) -> bool:
+        def is_same(undoes: Callable[[int], bool], imitated: Collection[CodeType] = ()) -> bool:
+            again = Trace(captures, before, undoes)
+            again.imitated = imitated
             try:
-                return same_programs(program, _run(outline, examples, constants, captures, Snapshot(), undoes)[0])
+                return same_programs(program, _run(outline, examples, constants, again))
             except CompileError:
                 return False
 
-        after = before.retaken()
+        def restore(snapshot: Snapshot) -> None:
+            for change in those_that_matter(snapshot.changes(), before):
+                change.undo()
+
+        changes = those_that_matter(before.changes(), before)
+        after = before.retaken() if first.fills else Snapshot()
         try:
             if changes and not is_same(lambda region: False):
                 raise CompileError(
@@ -90,42 +98,38 @@ def trace(
                     "not be the same code; pass a value that varies as an argument",
                     program.position,
                 )
-            for undoes in _ways_to_skip(regions):
-                if undone := [fill for fill in fills if undoes(fill.region)]:
-                    before.restore()
-                    if not is_same(undoes):
+            for undoes in _ways_to_skip(first.regions, [fill.region for fill in first.fills]):
+                if undone := [fill for fill in first.fills if undoes(fill.region)]:
+                    restore(before)
+                    if not is_same(undoes, first.missed):
                         changed_in_place(undone[0].name, undone[0].position)
         finally:
-            after.restore()
+            restore(after)
         return program
 
 
-def _ways_to_skip(regions: int) -> Iterator[Callable[[int], bool]]:
+def _ways_to_skip(regions: int, filling: list[int]) -> Iterator[Callable[[int], bool]]:
     """Sets of loops and sides of branches, by number, to treat as if they had not run, by undoing their fills.
 
-    The first has them all. For any two of them, the others include a set with one and not the other, each way round.
+    The first has them all. For any two of them, the next include a set with one and not the other, each way round.
+    If a few of them are `filling`, every mixture of those follows.
     """
     yield lambda region: True
     for bit, value in itertools.product(range((regions - 1).bit_length()), (0, 1)):
         yield functools.partial(_has_bit, bit, value)
+    if 2 < len(filling) <= _FEW:
+        for count in range(1, len(filling)):
+            yield from (chosen.__contains__ for chosen in itertools.combinations(filling, count))
 
 
 def _has_bit(bit: int, value: int, number: int) -> bool:
     return number >> bit & 1 == value
 
 
-def _run(
-    outline: Outline,
-    examples: Sequence[Example],
-    constants: Mapping[str, Any],
-    captures: Callable[[str, Value], bool],
-    snapshot: Snapshot,
-    undoes: Callable[[int], bool] | None = None,
-) -> tuple[Program, list[Fill], int]:
-    """Runs the function once. Gives the program, its fills, and how many loops and sides of branches it has."""
-    function, code, state = outline.function, outline.function.__code__, Trace(captures, undoes)
+def _run(outline: Outline, examples: Sequence[Example], constants: Mapping[str, Any], state: Trace) -> Program:
+    """Runs the function once, recording into `state`, and gives its program."""
+    function, code, state.root = outline.function, outline.function.__code__, sys._getframe()
     program = Program(function.__name__, Position(code.co_filename, code.co_firstlineno), [], {}, state.open[0])
-    state.snapshots.append(snapshot)
     token = active.set(state)
     try:
         given = iter(_arguments(program, outline.names, examples))
@@ -145,7 +149,7 @@ def _run(
     verify(program)
     for array in state.told_apart:
         array.told_apart = True
-    return program, state.fills, state.regions
+    return program
 
 
 def _lines_of(error: Exception, counts: Callable[[FrameType], bool]) -> list[Position]:
