@@ -10,7 +10,7 @@ import raddle as rd
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 ON_GPU = pytest.mark.gpu, pytest.mark.long
 # A few kernels are too large for the scratchpad or the registers. Sometimes only ptxas finds that out.
-TOO_LARGE = re.compile("[Uu]se smaller tiles|the roles need at least|Register allocation failed")
+TOO_LARGE = re.compile("[Uu]se smaller tiles|the roles need at least")
 
 
 def check_batch(device, batch, count, wide):

@@ -1,5 +1,6 @@
 """A plan for Hopper: its CUDA, its cubin and its launches."""
 
+import contextlib
 import functools
 import hashlib
 import warnings
@@ -71,11 +72,14 @@ class CudaPlan(Plan):
 
         def spills(registers: Mapping[Role, int], lean: int) -> bool:
             if (text := self._emit(registers, lean).text) not in tried:
-                tried[text] = nvrtc.build(text), registers, lean
-            return bool(tried[text][0].spilled_bytes)
+                with contextlib.suppress(nvrtc.OutOfRegisters):
+                    tried[text] = nvrtc.build(text), registers, lean
+            return text not in tried or bool(tried[text][0].spilled_bytes)
 
         if all(spills(*attempt) for attempt in attempts):
-            spills(best()[1], 2)
+            spills(best()[1] if tried else splits[0], 2)
+        if not tried:
+            raise CompileError("ptxas cannot fit this kernel into the registers; use smaller tiles", program.position)
         binary, registers, lean = best()
         source = self._emit(registers, lean)
         if max(registers.values()) > program.registers > binary.registers:

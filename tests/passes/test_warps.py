@@ -99,6 +99,18 @@ def test_a_spill_moves_registers_to_the_role_that_needs_them(monkeypatch):
     assert roles(rd.kernel(matmul.__wrapped__).compile(*BIG), "registers") == {"loader": 24, "math": 240}
 
 
+def test_a_kernel_that_ptxas_cannot_fit_is_refused_at_its_line(monkeypatch):
+    from raddle.runtime import nvrtc
+
+    def build(source):
+        raise nvrtc.OutOfRegisters("Register allocation failed")
+
+    monkeypatch.setattr(nvrtc, "build", build)
+    with pytest.raises(rd.CompileError, match="use smaller tiles") as caught:
+        rd.kernel(matmul.__wrapped__).compile(*BIG).report()
+    assert caught.value.position.file.endswith("matmul.py")
+
+
 @pytest.mark.parametrize(
     ("schedule", "saying"),
     [

@@ -31,6 +31,10 @@ __device__ char text[] = "version=" DOTTED(__CUDACC_VER_MAJOR__, __CUDACC_VER_MI
 """
 
 
+class OutOfRegisters(CompileError):
+    """ptxas gave up, since even spilling did not make the code fit."""
+
+
 @dataclass(frozen=True)
 class Binary:
     cubin: bytes
@@ -95,6 +99,8 @@ def _compile(source: str) -> Binary:
         try:
             failed = nvrtc.library.nvrtcCompileProgram(program, len(texts), texts)
             log = _output(program, "ProgramLog").decode(errors="replace").replace("\0", "")
+            if failed and "Register allocation failed" in log:
+                raise OutOfRegisters(log)
             if failed:
                 reason = "refused the code that Raddle generated, which is a fault in Raddle"
                 raise CompileError(f"NVRTC {toolkit.dotted(nvrtc.version)} {reason}:\n{log}")
