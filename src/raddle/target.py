@@ -68,6 +68,8 @@ def _name_in_package(file: Path, dots: int) -> str:
         if level >= dots and not (folder / "__init__.py").is_file():
             break
         parts.insert(0, folder.name)
+    if unfit := [part for part in parts if "." in part] or sys.stdlib_module_names.intersection(parts[:1]):
+        raise ImportError(f"a relative import needs a package, and Python cannot import one named {min(unfit)!r}")
     sys.path.insert(0, str(folder))
     return ".".join(parts)
 
