@@ -4,7 +4,9 @@ import pytest
 import real_sizes
 import shipped
 import toolkits
+from delta_rule import inputs
 
+import raddle as rd
 from raddle.compiled import Kernel
 from raddle.runtime import nvrtc, toolkit
 
@@ -56,3 +58,9 @@ def test_no_new_spill_or_serialised_product_in_any_kernel(name, monkeypatch):
     monkeypatch.setattr(Kernel, "__call__", lambda kernel, *given, **more: launches.append(kernel._flat(given, more)))
     op(*arguments, **options)
     _assert_no_worse_than_pinned(launches)
+
+
+def test_a_crash_of_the_oldest_costs_only_that_attempt():
+    """Its ptxas crashes on six of the eight texts that are tried for this kernel."""
+    launch = rd.ops.gated_delta_rule._recipe(inputs(70, rd.float16, dims=(256, 64)), {})[0].main
+    assert _built_by(toolkits.nvrtc("nvrtc-12.8"), [launch])[1][0].cubin.startswith(b"\x7fELF")

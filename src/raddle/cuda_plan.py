@@ -1,6 +1,5 @@
 """A plan for Hopper: its CUDA, its cubin and its launches."""
 
-import contextlib
 import functools
 import hashlib
 import warnings
@@ -62,7 +61,7 @@ class CudaPlan(Plan):
     def _build_without_spills(self) -> tuple[Source, nvrtc.Binary]:
         """If ptxas spills, lean code is tried, then the other ways to split the registers, then leaner code."""
         program, tried = self._program, dict[str, tuple[nvrtc.Binary, Mapping[Role, int], int]]()
-        splits = list(register_splits(program, self._schedule.registers))
+        splits, failures = list(register_splits(program, self._schedule.registers)), list[str]()
         attempts = [(registers, int(bool(self._schedule.persistent))) for registers in splits]
         if any(op.kind == "issue" for op in in_loops(program.body)) or not program.find("issue"):
             attempts.insert(0, (splits[0], 0))  # a long item without a loop always has too many constants to hold
@@ -72,14 +71,16 @@ class CudaPlan(Plan):
 
         def spills(registers: Mapping[Role, int], lean: int) -> bool:
             if (text := self._emit(registers, lean).text) not in tried:
-                with contextlib.suppress(nvrtc.OutOfRegisters):
+                try:
                     tried[text] = nvrtc.build(text), registers, lean
+                except nvrtc.GaveUp as error:
+                    failures.append(error.reason)
             return text not in tried or bool(tried[text][0].spilled_bytes)
 
         if all(spills(*attempt) for attempt in attempts):
             spills(best()[1] if tried else splits[0], 2)
         if not tried:
-            raise CompileError("ptxas cannot fit this kernel into the registers; use smaller tiles", program.position)
+            raise CompileError(f"{failures[0]}; use smaller tiles", program.position)
         binary, registers, lean = best()
         source = self._emit(registers, lean)
         if max(registers.values()) > program.registers > binary.registers:

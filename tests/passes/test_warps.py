@@ -103,7 +103,7 @@ def test_a_kernel_that_ptxas_cannot_fit_is_refused_at_its_line(monkeypatch):
     from raddle.runtime import nvrtc
 
     def build(source):
-        raise nvrtc.OutOfRegisters("Register allocation failed")
+        raise nvrtc.GaveUp("Register allocation failed")
 
     monkeypatch.setattr(nvrtc, "build", build)
     with pytest.raises(rd.CompileError, match="use smaller tiles") as caught:

@@ -1,18 +1,19 @@
 """CUDA text to a cubin, through a cache on disk. It needs no GPU."""
 
-import ctypes
 import functools
 import hashlib
 import json
 import re
+import signal
+import subprocess
+import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from raddle.errors import CompileError, PerformanceWarning
 from raddle.locks import delaying_forks
-from raddle.runtime import toolkit
+from raddle.runtime import nvrtc_call, toolkit
 from raddle.runtime.files import cache_directory, write_whole
 
 _OPTIONS = [
@@ -23,6 +24,7 @@ _OPTIONS = [
     "--ptxas-options=-v",
 ]
 _FIRST_WITH_A_CACHE = (12, 9)  # it is turned off, since a hit comes without ptxas's log
+_FIRST_THAT_DOES_NOT_CRASH = (13, 0)  # an earlier one runs in a process of its own
 _MAGIC = b"raddle cubin 1\n"
 _VERSION_PROGRAM = """
 #define QUOTED(x) #x
@@ -31,8 +33,8 @@ __device__ char text[] = "version=" DOTTED(__CUDACC_VER_MAJOR__, __CUDACC_VER_MI
 """
 
 
-class OutOfRegisters(CompileError):
-    """ptxas gave up, since even spilling did not make the code fit."""
+class GaveUp(CompileError):
+    """ptxas ran out of registers, or crashed. It may still build another text for the same kernel."""
 
 
 @dataclass(frozen=True)
@@ -91,33 +93,23 @@ def version() -> str:
 
 
 def _compile(source: str) -> Binary:
-    nvrtc, program = toolkit.nvrtc(), ctypes.c_void_p()
+    nvrtc = toolkit.nvrtc()
+    name = f"NVRTC {toolkit.dotted(nvrtc.version)}"
     options = [*_OPTIONS, "--no-cache"] if nvrtc.version >= _FIRST_WITH_A_CACHE else _OPTIONS
-    texts = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
-    with delaying_forks():
-        _call("nvrtcCreateProgram", ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
-        try:
-            failed = nvrtc.library.nvrtcCompileProgram(program, len(texts), texts)
-            log = _output(program, "ProgramLog").decode(errors="replace").replace("\0", "")
-            if failed and "Register allocation failed" in log:
-                raise OutOfRegisters(log)
-            if failed:
-                reason = "refused the code that Raddle generated, which is a fault in Raddle"
-                raise CompileError(f"NVRTC {toolkit.dotted(nvrtc.version)} {reason}:\n{log}")
-            return Binary(_output(program, "CUBIN"), log)
-        finally:
-            _call("nvrtcDestroyProgram", ctypes.byref(program))
-
-
-def _output(program: ctypes.c_void_p, name: str) -> bytes:
-    """The program's "CUBIN" or its "ProgramLog"."""
-    _call(f"nvrtcGet{name}Size", program, ctypes.byref(size := ctypes.c_size_t()))
-    _call(f"nvrtcGet{name}", program, data := ctypes.create_string_buffer(size.value))
-    return data.raw
-
-
-def _call(function: str, *arguments: Any) -> None:
-    library = toolkit.nvrtc().library
-    if status := getattr(library, function)(*arguments):
-        library.nvrtcGetErrorString.restype = ctypes.c_char_p
-        raise CompileError(f"NVRTC failed: {library.nvrtcGetErrorString(status).decode()}")
+    if nvrtc.version >= _FIRST_THAT_DOES_NOT_CRASH:
+        with delaying_forks():
+            written, cubin = nvrtc_call.run(nvrtc.library, source.encode(), options)
+    else:
+        command = [sys.executable, "-I", "-S", nvrtc_call.__file__, nvrtc.path, *options]
+        child = subprocess.run(command, input=source.encode(), capture_output=True)
+        if child.returncode == -signal.SIGSEGV:
+            raise GaveUp(f"{name} crashes on this kernel, though NVRTC 13 may build it")
+        if child.returncode:
+            raise CompileError(f"{name} ended with status {child.returncode}:\n{child.stderr.decode(errors='replace')}")
+        written, _, cubin = child.stdout.partition(b"\0")
+    log = written.decode(errors="replace")
+    if not cubin and "Register allocation failed" in log:
+        raise GaveUp("ptxas cannot fit this kernel into the registers")
+    if not cubin:
+        raise CompileError(f"{name} refused the code that Raddle generated, which is a fault in Raddle:\n{log}")
+    return Binary(cubin, log)

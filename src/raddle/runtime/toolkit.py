@@ -15,6 +15,7 @@ from typing import NamedTuple
 from cuda.bindings import driver
 
 from raddle.errors import CompileError, DeviceError
+from raddle.runtime import nvrtc_call
 
 Version = tuple[int, int]
 DRIVER_LIBRARY = "libcuda.so.1"
@@ -113,9 +114,5 @@ def _installed() -> Iterator[Nvrtc]:
 
 
 def _loaded(path: str) -> Nvrtc:
-    library, major, minor = ctypes.CDLL(path), ctypes.c_int(), ctypes.c_int()
-    library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-    builtins = Path(path).with_name(f"libnvrtc-builtins.so.{major.value}.{minor.value}")
-    if builtins.is_absolute() and builtins.is_file():  # NVRTC opens this by name, and may not look beside itself
-        ctypes.CDLL(str(builtins))
-    return Nvrtc(library, path, (major.value, minor.value))
+    library, version = nvrtc_call.load(path)
+    return Nvrtc(library, path, version)
