@@ -259,7 +259,7 @@ REFUSED = {
     "a function's defaults": ("def g(k=1): return k\nif n > 2: g.__defaults__ = (2,)\nout[0] = g()", IN_PLACE),
     "an object's class": ("t = Total()\nif n > 2: t.__class__ = Lazy\nout[0] = isinstance(t, Lazy)", IN_PLACE),
     "globals()": ("if n > 2: globals()['LAZY'] = None\nout[0] = LAZY is None", IN_PLACE),
-    "an event": ("e = threading.Event()\nif n > 2: e.set()\nout[0] = e.is_set()", IN_PLACE),
+    "a thread's own variable": ("t = threading.local()\nif n > 2: t.k = 1\nout[0] = hasattr(t, 'k')", IN_PLACE),
     "an attribute with a computed name": (
         "t = Total()\nfor i in range(n): setattr(t, 'VALUE'.lower(), 1)\nout[0] = t.value",
         IN_PLACE,

@@ -34,9 +34,7 @@ from raddle.language.places import (
 
 CachedFunction = type(functools.cache(len))
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, CodeType, FrameType}
-# To tile code, which never reads a log, and finds a lock as it left it.
-_STATELESS = (np.dtype, np.generic, np.ufunc, logging.Logger, threading.Condition)
-_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_STATELESS = (np.dtype, np.generic, np.ufunc, logging.Logger)  # to tile code, which never reads a log
 # Code that mentions one of these may get at attributes that it does not name.
 _REFLECTION = {"__dict__", "__getattribute__", "__setattr__", "asdict", "astuple", "attrgetter", "methodcaller"}
 _REFLECTION |= {"delattr", "getattr", "globals", "setattr", "vars"}
@@ -264,7 +262,9 @@ def _is_called_unnamed(name: str, member: Any) -> bool:
 def _is_stateless(x: Any) -> bool:
     """Whether tile code can learn nothing from a change to it: Raddle's own objects, logs, locks and output streams."""
     kind, module = type(x), str(type(x).__module__)
-    if issubclass(kind, _STATELESS + _LOCKS) or kind is threading.Thread or x is sys.stdout or x is sys.stderr:
+    if issubclass(kind, _STATELESS) or x is sys.stdout or x is sys.stderr:
+        return True
+    if module in ("threading", "_thread") and kind is not threading.local:  # other threads change these at any time
         return True
     if issubclass(kind, io.TextIOWrapper | io.BufferedWriter):
         return bool(x.closed or not x.readable())
