@@ -25,11 +25,11 @@ def check_scale(name: str, scale: Any, advice: str = FLASH_ORDERS) -> None:
 
 def check_flag(name: str, flag: Any, advice: str = FLASH_ORDERS) -> None:
     """Refuses all but True, False, 1 and 0."""
-    if not isinstance(flag, numbers.Integral | np.bool_) or flag not in (0, 1):
+    if not isinstance(flag, (numbers.Integral, np.bool_)) or flag not in (0, 1):
         raise TypeError(f"{name} must be True or False, not this {type(flag).__name__}. {advice}".rstrip())
 
 
 def check_tensor(name: str, tensor: Any, advice: str = FLASH_ORDERS) -> None:
     """Refuses a number, a bool or a sequence where a tensor or None belongs."""
-    if isinstance(tensor, numbers.Real | np.bool_ | tuple | list):
+    if isinstance(tensor, (numbers.Real, np.bool_, tuple, list)):
         raise TypeError(f"{name} must be a tensor or None, not {type(tensor).__name__}. {advice}")

@@ -6,6 +6,7 @@ import torch
 
 from raddle import ops
 from raddle.compat._arguments import check_scale, check_tensor
+from raddle.compat._signatures import implemented_by
 
 __all__ = ["chunk_gated_delta_rule", "chunk_kda", "fused_recurrent_gated_delta_rule", "fused_recurrent_kda"]
 
@@ -69,26 +70,29 @@ def _call(given: dict[str, Any], *extras: str) -> tuple[Any, Any]:
     return out, state if given["output_final_state"] else None
 
 
+@implemented_by(_call, *_GATE, *_HINTS)
 def chunk_gated_delta_rule(
     q: Any, k: Any, v: Any, g: Any, beta: Any, scale: float | None = None, initial_state: Any = None,
     output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False, use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False, state_v_first: bool = False, cu_seqlens: Any = None, cu_seqlens_cpu: Any = None,
     chunk_indices: Any = None, cp_context: Any = None, return_intermediate_states: bool = False,
     disable_recompute: bool = False, use_graph: bool = False, max_num_seqs: int | None = None, **kwargs: Any,
-) -> tuple[Any, Any]:  # fmt: skip
-    return _call(locals(), *_GATE, *_HINTS)
+) -> Any:  # fmt: skip
+    """Gated DeltaNet. Returns the output, and the final state or None."""
 
 
+@implemented_by(_call)
 def fused_recurrent_gated_delta_rule(
     q: Any, k: Any, v: Any, g: Any = None, gk: Any = None, gv: Any = None, beta: Any = None,
     scale: float | None = None, initial_state: Any = None, output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False, use_gate_in_kernel: bool = False, A_log: Any = None, dt_bias: Any = None,
     use_beta_sigmoid_in_kernel: bool = False, allow_neg_eigval: bool = False, state_v_first: bool = False,
     cu_seqlens: Any = None, **kwargs: Any,
-) -> tuple[Any, Any]:  # fmt: skip
-    return _call(locals())
+) -> Any:  # fmt: skip
+    """Gated DeltaNet. Returns the output, and the final state or None."""
 
 
+@implemented_by(_call, *_GATE, *_HINTS)
 def chunk_kda(
     q: Any, k: Any, v: Any, g: Any, beta: Any, scale: float | None = None, initial_state: Any = None,
     output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False, use_gate_in_kernel: bool = False,
@@ -96,14 +100,15 @@ def chunk_kda(
     lower_bound: float | None = None, disable_recompute: bool = False, return_intermediate_states: bool = False,
     state_v_first: bool = False, cu_seqlens: Any = None, cu_seqlens_cpu: Any = None, cp_context: Any = None,
     use_graph: bool = False, max_num_seqs: int | None = None, **kwargs: Any,
-) -> tuple[Any, Any]:  # fmt: skip
-    return _call(locals(), *_GATE, *_HINTS)
+) -> Any:  # fmt: skip
+    """KDA. Returns the output, and the final state or None."""
 
 
+@implemented_by(_call)
 def fused_recurrent_kda(
     q: Any, k: Any, v: Any, g: Any, beta: Any, A_log: Any = None, dt_bias: Any = None, scale: float | None = None,
     initial_state: Any = None, output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
     use_gate_in_kernel: bool = False, use_beta_sigmoid_in_kernel: bool = False, allow_neg_eigval: bool = False,
     lower_bound: float | None = None, state_v_first: bool = False, cu_seqlens: Any = None, **kwargs: Any,
-) -> tuple[Any, Any]:  # fmt: skip
-    return _call(locals())
+) -> Any:  # fmt: skip
+    """KDA. Returns the output, and the final state or None."""

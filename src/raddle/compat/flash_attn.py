@@ -4,6 +4,7 @@ from typing import Any
 
 from raddle.compat import _flash
 from raddle.compat._flash_order import checks_order
+from raddle.compat._signatures import implemented_by
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
@@ -19,18 +20,32 @@ def _by_name(given: dict[str, Any], *extras: str) -> dict[str, Any]:
     return {**given, **given["kwargs"]}
 
 
+def _batched(given: dict[str, Any]) -> Any:
+    results = _flash.batched(_by_name(given))
+    return (*results, None) if given["return_attn_probs"] else results
+
+
+def _packed(given: dict[str, Any]) -> Any:
+    results = _flash.packed(_by_name(given))
+    return (*results, None) if given["return_attn_probs"] else results
+
+
+def _cached(given: dict[str, Any]) -> Any:
+    return _flash.cached(_by_name(given, "page_table", "cu_seqlens_q"))
+
+
 @checks_order(shared=3)
+@implemented_by(_batched)
 def flash_attn_func(
     q: Any, k: Any, v: Any, dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
     window_size: tuple[int, int] = (-1, -1), softcap: float = 0.0, alibi_slopes: Any = None,
     deterministic: bool = False, return_attn_probs: bool = False, **kwargs: Any,
 ) -> Any:  # fmt: skip
     """Attends within sequences of one length. With `return_attn_probs`, returns `(out, lse, None)`."""
-    results = _flash.batched(_by_name(locals()))
-    return (*results, None) if return_attn_probs else results
 
 
 @checks_order(shared=7)
+@implemented_by(_packed)
 def flash_attn_varlen_func(
     q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None, dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
@@ -39,11 +54,10 @@ def flash_attn_varlen_func(
     **kwargs: Any,
 ) -> Any:  # fmt: skip
     """Attends within packed sequences. With `return_attn_probs`, returns `(out, lse, None)`."""
-    results = _flash.packed(_by_name(locals()))
-    return (*results, None) if return_attn_probs else results
 
 
 @checks_order(shared=5)
+@implemented_by(_cached)
 def flash_attn_with_kvcache(
     q: Any, k_cache: Any, v_cache: Any, k: Any = None, v: Any = None, rotary_cos: Any = None, rotary_sin: Any = None,
     cache_seqlens: Any = None, cache_batch_idx: Any = None, cache_leftpad: Any = None, block_table: Any = None,
@@ -52,4 +66,3 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False, **kwargs: Any,
 ) -> Any:  # fmt: skip
     """Appends `k` and `v` to the caches, and attends to those. With `return_softmax_lse`, returns `(out, lse)`."""
-    return _flash.cached(_by_name(locals(), "page_table", "cu_seqlens_q"))

@@ -4,11 +4,21 @@ from typing import Any
 
 from raddle.compat import _flash
 from raddle.compat._flash_order import checks_order
+from raddle.compat._signatures import implemented_by
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
 
+def _cached(given: dict[str, Any]) -> Any:
+    results = _flash.cached(given)
+    if not given["return_softmax_lse"]:
+        return results
+    out, lse = results
+    return out, lse, lse.new_empty(0), lse.new_empty(0)
+
+
 @checks_order(shared=3)
+@implemented_by(_flash.batched)
 def flash_attn_func(
     q: Any, k: Any, v: Any, softmax_scale: float | None = None, causal: bool = False, qv: Any = None,
     q_descale: Any = None, k_descale: Any = None, v_descale: Any = None, window_size: tuple[int, int] = (-1, -1),
@@ -16,10 +26,10 @@ def flash_attn_func(
     deterministic: bool = False, sm_margin: int = 0, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
     """Attends within sequences of one length. With `return_attn_probs`, returns `(out, lse)`."""
-    return _flash.batched(locals())
 
 
 @checks_order(shared=7)
+@implemented_by(_flash.packed)
 def flash_attn_varlen_func(
     q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, max_seqlen_q: int, max_seqlen_k: int,
     seqused_q: Any = None, seqused_k: Any = None, softmax_scale: float | None = None, causal: bool = False,
@@ -28,10 +38,10 @@ def flash_attn_varlen_func(
     pack_gqa: bool | None = None, deterministic: bool = False, sm_margin: int = 0, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
     """Attends within packed sequences. With `return_attn_probs`, returns `(out, lse)`."""
-    return _flash.packed(locals())
 
 
 @checks_order(shared=5)
+@implemented_by(_cached)
 def flash_attn_with_kvcache(
     q: Any, k_cache: Any, v_cache: Any, k: Any = None, v: Any = None, qv: Any = None, rotary_cos: Any = None,
     rotary_sin: Any = None, cache_seqlens: Any = None, cache_batch_idx: Any = None, cache_leftpad: Any = None,
@@ -46,8 +56,3 @@ def flash_attn_with_kvcache(
     With `return_softmax_lse`, returns the output, the log-sum-exp and two empty tensors. FlashAttention has the partial
     sums of its splits in their place.
     """
-    results = _flash.cached(locals())
-    if not return_softmax_lse:
-        return results
-    out, lse = results
-    return out, lse, lse.new_empty(0), lse.new_empty(0)

@@ -27,7 +27,8 @@ class Packed:
 
 
 class _Current(threading.local):
-    call: Packed | None = None
+    def __init__(self) -> None:
+        self.call: Packed | None = None  # torch.compile cannot guard a class's default that the call replaces
 
 
 current = _Current()
