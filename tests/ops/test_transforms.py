@@ -6,6 +6,7 @@ from torch.autograd import forward_ad
 
 import raddle as rd
 from raddle.compiled import Kernel
+from raddle.language.reads import Reads
 from raddle.ops import library, operation
 from raddle.runtime.arguments import fingerprint
 
@@ -294,10 +295,21 @@ def test_a_kernel_inside_an_autograd_function_or_a_custom_op(where):
 
 def test_no_remembered_call_fits_under_a_transform():
     """An op on a GPU tries these guards first, and only then asks whether a transform is active."""
-    fits, seen = operation._guards([x := torch.ones(2)])[0], []
+    addresses, seen = operation._addresses_if_alike([x := torch.ones(2)], Reads()), []
     for transform in torch.vmap, torch.func.grad, torch.func.functionalize:
-        transform(lambda y: (seen.extend([fits(x), fits(y)]), y.sum())[1])(x)
-    assert fits(x) and seen == [False] * 6
+        transform(lambda y: (seen.extend([addresses([x]), addresses([y])]), y.sum())[1])(x)
+    assert addresses([x]) and seen == [None] * 6
+
+
+def test_a_remembered_call_fits_only_like_tensors_in_the_same_places():
+    x, y, state = torch.ones(2), torch.ones(3), {"scale": 1}
+    reads = Reads(scale=(lambda: state["scale"], 1))
+    addresses = operation._addresses_if_alike([None, x.clone(), None, None, y.clone(), None], reads)
+    assert addresses((None, x, None, None, y, None)) == [0, x.data_ptr(), 0, 0, y.data_ptr(), 0]
+    for second, third, fifth in (y, None, x), (x, y, None), (x, y, y.clone()), (None, None, y), (x.half(), None, y):
+        assert addresses((None, second, third, None, fifth, None)) is None
+    state["scale"] = 2
+    assert addresses((None, x, None, None, y, None)) is None
 
 
 def test_no_remembered_launch_fits_a_tensor_that_is_refused(monkeypatch):

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import math
 import numbers
 import operator
@@ -26,8 +27,8 @@ from raddle.runtime.device import in_each_context
 from raddle.signature import Arguments, Guard
 
 Run = Callable[[Sequence[Any], list[int]], Any]  # takes the input arrays and their addresses
-# Whether tensors have a call's shapes, strides and types; how to get their addresses; its options; its launches.
-Guess = tuple[Callable[..., bool], Callable[[Any], int], Any, Run]
+Addresses = Callable[[Sequence[Any]], list[int] | None]  # of tensors, if they have a call's shapes, strides and types
+Guess = tuple[Addresses, Any, Run]  # with that call's options and launches
 Prepared = tuple[Run, list[Guess]]
 _GUESSES = 4
 
@@ -67,7 +68,9 @@ class Operation:
         If autograd or a transform such as `torch.vmap` has to see the call, nothing runs, and the result is
         NotImplemented. No guess fits under a transform, since torch's check covers the thread's dispatch state too.
         """
-        if len(arguments) < self._arrays:
+        if len(arguments) < self._arrays and not options:
+            arguments += (None,) * (self._arrays - len(arguments))
+        elif len(arguments) < self._arrays:
             options = options.copy()
             arguments += tuple([options.pop(name, None) for name in self._names[len(arguments) :]])
         inputs, rest = arguments[: self._arrays], arguments[self._arrays :]
@@ -76,13 +79,13 @@ class Operation:
         elif options:
             arrays, others = self._arrays_among(options, lambda name, x: ...)
             inputs, rest = (*inputs, *arrays), (*rest, *others.items())
-        for fits, address, expected, run in self._recent:
+        for addresses, expected, run in self._recent:
             try:
-                same = rest == expected and fits(*inputs)
+                found = addresses(inputs) if rest == expected else None
             except (RuntimeError, ValueError):  # an array in place of an option, which is refused below
                 break
-            if same and math.gcd(16, *(pointers := [*map(address, inputs)])) == 16:
-                return run(inputs, pointers)
+            if found and math.gcd(16, *found) == 16:
+                return run(inputs, found)
         if _is_transformed(inputs[0]):
             return NotImplemented
         key, pointers = fingerprint(inputs)
@@ -123,8 +126,7 @@ class Operation:
         guess: list[Guess] = []
         rest = self._strict(rest)
         if all(view.library == "torch" and view.pointer % 16 == 0 for view in recipe.views[: len(inputs)] if view):
-            fits, address = _guards(inputs)
-            guess.append(((lambda *given: fits(*given) and reads.unchanged()) if reads else fits, address, rest, run))
+            guess.append((_addresses_if_alike(inputs, reads), rest, run))
         remember(self._prepared, (*key, rest), reads, (run, guess))
         return run, guess
 
@@ -202,16 +204,26 @@ def _check_kind(name: str, x: Any, kinds: tuple[Any, ...]) -> None:
         raise TypeError(f"{name} must be an array{' or a number' * (float in kinds)}, not {type(x).__name__}")
 
 
-def _guards(inputs: Sequence[Any]) -> tuple[Callable[..., bool], Callable[[Any], int]]:
-    torch, absent = sys.modules["torch"], [x is None for x in inputs]
-    present = [x for x in inputs if x is not None]
-    check = torch._C._dynamo.guards.TensorGuards(*present, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    if not any(absent):
-        return check, torch.Tensor.data_ptr
-    return (
-        lambda *given: [x is None for x in given] == absent and check(*[x for x in given if x is not None]),
-        lambda x: 0 if x is None else x.data_ptr(),
-    )
+def _addresses_if_alike(inputs: Sequence[Any], reads: Reads) -> Addresses:
+    """A function that gives the addresses of other inputs, if they are like these and `reads` are unchanged."""
+    torch, is_given = sys.modules["torch"], [x is not None for x in inputs]
+    tensors = itertools.compress(inputs, is_given)
+    fit = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    absent, address = [place for place, x in enumerate(inputs) if x is None], torch.Tensor.data_ptr
+
+    def addresses(others: Sequence[Any]) -> list[int] | None:
+        for place in absent:
+            if others[place] is not None:
+                return None
+        tensors = [*itertools.compress(others, is_given)] if absent else others
+        if not fit(*tensors) or (reads and not reads.unchanged()):
+            return None
+        found = [*map(address, tensors)]
+        for place in absent:
+            found.insert(place, 0)
+        return found
+
+    return addresses
 
 
 def _checked(recipe: Recipe, run: Run) -> Run:
