@@ -396,8 +396,15 @@ def test_the_checks_of_a_fill_leave_the_state_as_one_trace_does(capsys):
     )
     kernel.compile(blank(8), blank(8), 3)
     scope = kernel.__wrapped__.__globals__
-    assert scope["MEMO"] == {3: 1.5}
+    assert (scope["MEMO"], scope["MISSES"]) == ({3: 1.5}, [3, 4])
     assert capsys.readouterr().out == "traced\nbody\n"
+
+
+def test_a_count_that_nothing_reads_is_of_one_trace():
+    kernel = kernel_from(source_of("for i in range(n):\n    MISSES.append(0)\n    out[i] = COUNTED.get(1)"))
+    kernel.compile(blank(8), blank(8), 3)
+    scope = kernel.__wrapped__.__globals__
+    assert (scope["MISSES"], scope["COUNTED"].asked, scope["COUNTED"].hits) == ([0], {1: 1}, 0)
 
 
 def test_what_the_code_does_not_mention_is_left_alone(monkeypatch):

@@ -110,9 +110,16 @@ class Region:
         self.trace.snapshots.append(snapshot)
 
     def changes(self) -> list[Change]:
-        """Ends the watch, and gives what has changed since it began, but for state that nothing reads."""
+        """Ends the watch, and gives what has changed since it began, but for state that nothing reads.
+
+        A body's second trace is only a check, so what it changes is undone.
+        """
         changes = self.trace.snapshots.pop().changes()
-        return those_that_matter(changes, self.trace.kernel)
+        mattering = those_that_matter(changes, self.trace.kernel)
+        if self.trace.repeating:
+            for change in changes:
+                change.undo()
+        return mattering
 
     def begin_body(self) -> None:
         """A body that is traced again needs no watch of its own, since the loop that repeats it allows no change."""

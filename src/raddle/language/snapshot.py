@@ -140,6 +140,11 @@ class Snapshot:
                 found.append(Change(name, owner, place, before, now))
         return found
 
+    def restore(self) -> None:
+        """Undoes every change that can be undone."""
+        for change in self.changes():
+            change.undo()
+
     def retaken(self) -> "Snapshot":
         """A new snapshot of the objects that were given to `add`."""
         later = Snapshot()

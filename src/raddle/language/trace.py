@@ -85,12 +85,8 @@ def trace(
             except CompileError:
                 return False
 
-        def restore(snapshot: Snapshot) -> None:
-            for change in those_that_matter(snapshot.changes(), before):
-                change.undo()
-
         changes = those_that_matter(before.changes(), before)
-        after = before.retaken() if first.fills else Snapshot()
+        after = before.retaken() if changes or first.fills else Snapshot()
         try:
             if changes and not is_same(lambda region: False):
                 raise CompileError(
@@ -100,11 +96,11 @@ def trace(
                 )
             for undoes in _ways_to_skip(first.regions, [fill.region for fill in first.fills]):
                 if undone := [fill for fill in first.fills if undoes(fill.region)]:
-                    restore(before)
+                    before.restore()
                     if not is_same(undoes, first.missed):
                         changed_in_place(undone[0].name, undone[0].position)
         finally:
-            restore(after)
+            after.restore()
         return program
 
 

@@ -98,11 +98,13 @@ def _only_written(code: CodeType, file: str) -> frozenset[str]:
 
 
 def _targets(node: ast.AST) -> Iterator[ast.expr]:
-    """What a statement writes to, without learning anything from it."""
+    """What a statement or a lambda writes to, without learning anything from it."""
     if isinstance(node, ast.Assign | ast.AugAssign):
         for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
             for part in target.elts if isinstance(target, ast.Tuple) else [target]:
                 yield part.value if isinstance(part, ast.Subscript) else part
     match node:
-        case ast.Expr(value=ast.Call(func=ast.Attribute(value=container, attr=method))) if method in _ADDING:
-            yield container
+        case ast.Expr(value=ast.Call(func=ast.Attribute() as method)) if method.attr in _ADDING:
+            yield method.value
+        case ast.Lambda(body=ast.Call(func=ast.Attribute() as method)) if method.attr in _ADDING:
+            yield method.value
