@@ -5,6 +5,7 @@ import inspect
 import itertools
 import math
 import re
+import sys
 import warnings
 from types import SimpleNamespace
 
@@ -199,3 +200,10 @@ def recur(q, k, v, g, beta, state, offsets, normalize):
         outs.append((state * q[:, t, :, :, None]).sum(2) * k.shape[3] ** -0.5)
     out = torch.stack(outs, 1) if outs else v
     return out.to(dtype), torch.cat([*finals, state])
+
+
+@pytest.fixture(autouse=True)
+def _nothing_compiled():
+    """Torch limits the recompilations of a function, and every model's call begins in the same one."""
+    if "torch._dynamo" in sys.modules:
+        sys.modules["torch"].compiler.reset()
