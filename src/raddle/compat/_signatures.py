@@ -12,7 +12,7 @@ Parameters = ParamSpec("Parameters")
 
 
 def implemented_by(
-    run: Callable[..., Any], *extras: str
+    run: Callable[..., Any], *extras: Any
 ) -> Callable[[Callable[Parameters, Any]], Callable[Parameters, Any]]:
     """Decorates a function that has no body. A call of it becomes `run(given, *extras)`.
 

@@ -1,5 +1,6 @@
 """Attention as FlashAttention 2 spells it, with the keywords that version 3 adds. They take torch tensors."""
 
+from collections.abc import Callable
 from typing import Any
 
 from raddle.compat import _flash
@@ -20,13 +21,8 @@ def _by_name(given: dict[str, Any], *extras: str) -> dict[str, Any]:
     return {**given, **given["kwargs"]}
 
 
-def _batched(given: dict[str, Any]) -> Any:
-    results = _flash.batched(_by_name(given))
-    return (*results, None) if given["return_attn_probs"] else results
-
-
-def _packed(given: dict[str, Any]) -> Any:
-    results = _flash.packed(_by_name(given))
+def _attend(given: dict[str, Any], run: Callable[[dict[str, Any]], Any]) -> Any:
+    results = run(_by_name(given))
     return (*results, None) if given["return_attn_probs"] else results
 
 
@@ -35,7 +31,7 @@ def _cached(given: dict[str, Any]) -> Any:
 
 
 @checks_order(shared=3)
-@implemented_by(_batched)
+@implemented_by(_attend, _flash.batched)
 def flash_attn_func(
     q: Any, k: Any, v: Any, dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
     window_size: tuple[int, int] = (-1, -1), softcap: float = 0.0, alibi_slopes: Any = None,
@@ -45,7 +41,7 @@ def flash_attn_func(
 
 
 @checks_order(shared=7)
-@implemented_by(_packed)
+@implemented_by(_attend, _flash.packed)
 def flash_attn_varlen_func(
     q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None, dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,

@@ -3,6 +3,7 @@
 from typing import Any
 
 from raddle.language.context import current
+from raddle.language.snapshot import Snapshot
 
 
 def call_cached(function: Any, /, *args: Any, **options: Any) -> Any:
@@ -12,9 +13,7 @@ def call_cached(function: Any, /, *args: Any, **options: Any) -> Any:
     """
     trace, name, code = current(), function.__name__, getattr(function.__wrapped__, "__code__", None)
     memo, key = trace.memos.setdefault(function, {}), (args, *options.items(), *map(type, args))
-    for snapshot in trace.snapshots:
-        if not snapshot.reaches(memo):
-            snapshot.add([(name, memo)])
+    _add_to(trace.snapshots, name, memo)
     if code in trace.imitated:
         if key not in memo:
             memo[key] = function.__wrapped__(*args, **options)
@@ -31,6 +30,10 @@ def call_cached(function: Any, /, *args: Any, **options: Any) -> Any:
 
 def watch(name: str, x: Any) -> None:
     """Adds an object that no variable reaches to the snapshots of the kernel and of the open loops and branches."""
-    for snapshot in current().kernel, *current().snapshots:
+    _add_to([current().kernel, *current().snapshots], name, x)
+
+
+def _add_to(snapshots: list[Snapshot], name: str, x: Any) -> None:
+    for snapshot in snapshots:
         if not snapshot.reaches(x):
             snapshot.add([(name, x)])

@@ -58,7 +58,11 @@ class Trace:
     """`undoes` is given if this trace only checks another. It picks, by number, the regions whose fills are undone."""
 
     def __init__(
-        self, captures: Callable[[str, Value], bool], kernel: Snapshot, undoes: Callable[[int], bool] | None = None
+        self,
+        captures: Callable[[str, Value], bool],
+        kernel: Snapshot,
+        undoes: Callable[[int], bool] | None = None,
+        imitated: Collection[CodeType] = (),
     ) -> None:
         self.captures = captures  # whether to record an assignment of this value to this name
         self.loops: list[tuple[Value, int, int]] = []  # the open ones' indices, numbers and directions
@@ -80,7 +84,7 @@ class Trace:
         self.snapshots: list[Snapshot] = []  # of the open loops and branches
         self.memos: dict[Any, dict[Any, Any]] = {}  # for each function under `functools.cache`, what it has added
         self.missed: set[CodeType] = set()  # those of them that added something inside a loop or branch
-        self.imitated: Collection[CodeType] = ()  # those whose memos stand in for their caches, so as to be undone
+        self.imitated = imitated  # those whose memos stand in for their caches, so as to be undone
         self.fills: list[Fill] = []
         self.fixed_lists: list[FixedList] = []
         self.consumers: dict[FrameType, Any] = {}  # for each generator's frame, who takes what it yields

@@ -9,6 +9,15 @@ from importlib.util import resolve_name
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+MODULE_PARTS = ("_modules", "_parameters", "_buffers")  # where a torch.nn.Module keeps some of its attributes
+
+# Code that mentions one of these may get at attributes that it does not name.
+WHOLE_DICT = {("global", "vars"), ("attribute", "__dict__")}  # at all of any object's; each is after its kind
+_WHOLE_OBJECT = {"asdict", "astuple", *(name for _, name in WHOLE_DICT)}
+ALL_FIELDS = _WHOLE_OBJECT | {"replace"}  # at all of a dataclass's
+REFLECTION = _WHOLE_OBJECT | {"__getattribute__", "__setattr__", "attrgetter", "methodcaller"}  # at any
+REFLECTION |= {"delattr", "getattr", "globals", "setattr"}
+
 _LIBRARIES = ("raddle", "numpy", "torch")
 _KINDS = {
     **dict.fromkeys(["LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"], "attribute"),

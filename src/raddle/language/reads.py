@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from raddle.language.names import captured, imported_by, is_library, names_in
+from raddle.language.names import ALL_FIELDS, MODULE_PARTS, WHOLE_DICT, captured, imported_by, is_library, names_in
 from raddle.language.places import same_value
 
 Place = tuple[Any, ...]  # a function that reads a value, and its arguments
@@ -26,9 +26,6 @@ _OPERATORS = {name for name in {*dir(int), *dir(list)} - {*dir(object)} if name.
 _COMPARISONS = {"__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"}
 _CALLED = {"__call__", "forward", "__getattr__", "__wrapped__", "__matmul__", "__rmatmul__"}
 _UNNAMED = _OPERATORS | _COMPARISONS | _CALLED  # attributes that code uses without naming them
-_MODULE_PARTS = ("_modules", "_parameters", "_buffers")  # where a torch module keeps some of its attributes
-_ALL_FIELDS = {"asdict", "astuple", "replace", "vars", "__dict__"}
-_WHOLE_DICT = {("global", "vars"), ("attribute", "__dict__")}
 _HOLDERS: dict[Any, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
@@ -116,12 +113,12 @@ def _attributes(x: Any, names: set[tuple[str, str]]) -> Iterator[Place]:
         return
     if own and isinstance(item := getattr(type(x), "__getitem__", None), FunctionType) and not _is_users(item):
         yield getattr, x, "__dict__"  # a library's container, such as a UserDict or a ModuleList
-    if own and names & _WHOLE_DICT and not isinstance(x, FunctionType | ModuleType | type):
+    if own and names & WHOLE_DICT and not isinstance(x, FunctionType | ModuleType | type):
         yield getattr, x, "__dict__"
     wanted = {name for kind, name in names if kind in ("attribute", "text")} | _UNNAMED
     if isinstance(x, type):
         wanted |= {"__init__", "__post_init__"}
-    elif dataclasses.is_dataclass(x) and any(name in _ALL_FIELDS for _, name in names):
+    elif dataclasses.is_dataclass(x) and any(name in ALL_FIELDS for _, name in names):
         wanted |= {field.name for field in dataclasses.fields(x)}
     for name in wanted:
         owners = [owner for owner in classes if name in vars(owner)]
@@ -130,7 +127,7 @@ def _attributes(x: Any, names: set[tuple[str, str]]) -> Iterator[Place]:
             yield getattr, x, name, _ABSENT
         elif own and (owners or name in vars(x) or ("text", name) in names):
             yield _member, x, name
-        elif own and any(name in vars(x).get(part, ()) for part in _MODULE_PARTS):
+        elif own and any(name in vars(x).get(part, ()) for part in MODULE_PARTS):
             yield getattr, x, name, _ABSENT
 
 

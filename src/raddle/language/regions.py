@@ -1,9 +1,13 @@
 """What run-time loops and branches share: the variables that they assign, and a watch on all other Python state.
 
 A body is traced once, but it runs any number of times, or not at all. That is right only if the trace changes no Python
-state but those variables, which become values of the program. So every other change is refused, except a fill, which
-only adds to some state, as a helper does that fills a cache. Two checks show that fills change no result: `loops.py`
-traces each body a second time, and `trace.py` traces the kernel again with the fills undone.
+state but those variables, which become values of the program. So every other change is refused, but for two kinds:
+
+- A fill only adds to some state, as a helper does that fills a cache.
+- A change to unread state, such as a count or a log, is one that none of the kernel's code looks at; see `unread.py`.
+
+Two checks show that fills change no result: `loops.py` traces each body a second time, and `trace.py` traces the kernel
+again with the fills undone.
 """
 
 import inspect

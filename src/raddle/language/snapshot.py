@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raddle.language.names import cells_of, imported_by, is_library, names_in
+from raddle.language.names import MODULE_PARTS, REFLECTION, cells_of, imported_by, is_library, names_in
 from raddle.language.places import (
     Contents,
     Place,
@@ -35,10 +35,6 @@ from raddle.language.places import (
 CachedFunction = type(functools.cache(len))
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, CodeType, FrameType}
 _STATELESS = (np.dtype, np.generic, np.ufunc, logging.Logger)  # to tile code, which never reads a log
-# Code that mentions one of these may get at attributes that it does not name.
-_REFLECTION = {"__dict__", "__getattribute__", "__setattr__", "asdict", "astuple", "attrgetter", "methodcaller"}
-_REFLECTION |= {"delattr", "getattr", "globals", "setattr", "vars"}
-_MODULE_PARTS = ("_modules", "_parameters", "_buffers")  # where a torch.nn.Module keeps some of its attributes
 
 
 class Change(NamedTuple):
@@ -191,7 +187,7 @@ class Snapshot:
 
     def _visit_by_name(self, name: str, x: Any, methods: frozenset[str]) -> None:
         own = object.__getattribute__(x, "__dict__")
-        for variables in own, *(own[part] for part in _MODULE_PARTS if isinstance(own.get(part), dict)):
+        for variables in own, *(own[part] for part in MODULE_PARTS if isinstance(own.get(part), dict)):
             self._attributes.append((name, variables))
             self._variables.append(_Variables(name, variables, set(), is_module=False))
         self._narrowed.append((name, x, methods))
@@ -207,7 +203,7 @@ class Snapshot:
 
     def _visit_code(self, code: CodeType, scope: dict[str, Any]) -> None:
         for kind, name in sorted(self._names_used_by(code, scope)):
-            self._reflects |= name in _REFLECTION and kind != "text"
+            self._reflects |= name in REFLECTION and kind != "text"
             if kind != "global":
                 self._mentioned.add(name)
                 if kind != "assigned":

@@ -78,8 +78,7 @@ def trace(
         program = _run(outline, examples, constants, first := Trace(captures, before))
 
         def is_same(undoes: Callable[[int], bool], imitated: Collection[CodeType] = ()) -> bool:
-            again = Trace(captures, before, undoes)
-            again.imitated = imitated
+            again = Trace(captures, before, undoes, imitated)
             try:
                 return same_programs(program, _run(outline, examples, constants, again))
             except CompileError:

@@ -104,7 +104,6 @@ def _targets(node: ast.AST) -> Iterator[ast.expr]:
             for part in target.elts if isinstance(target, ast.Tuple) else [target]:
                 yield part.value if isinstance(part, ast.Subscript) else part
     match node:
-        case ast.Expr(value=ast.Call(func=ast.Attribute() as method)) if method.attr in _ADDING:
-            yield method.value
-        case ast.Lambda(body=ast.Call(func=ast.Attribute() as method)) if method.attr in _ADDING:
-            yield method.value
+        case ast.Expr(value=ast.Call(func=method)) | ast.Lambda(body=ast.Call(func=method)):
+            if isinstance(method, ast.Attribute) and method.attr in _ADDING:
+                yield method.value
