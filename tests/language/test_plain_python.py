@@ -104,6 +104,12 @@ def noting():
 
 COUNTED, NOTE, (NOTE_TOO, NOTED), ALIAS = Counted(), noting()[0], noting(), {'log': MISSES}
 
+@functools.cache
+def journal():
+    return []
+
+SERVER = types.SimpleNamespace(log=journal(), calls=0)
+
 class Ticking(torch.nn.Module):
     ticks = 0
     def forward(self):
@@ -281,6 +287,14 @@ REFUSED = {
     "a log that another closure reads": ("for i in range(n): NOTE_TOO(1)\nout[0] = NOTED() > 9", IN_PLACE),
     "a log that a local holds": (
         "t, log = Total(), []\nt.log = log\nfor i in range(n): t.log.append(1)\nout[0] = len(log) > 4",
+        IN_PLACE,
+    ),
+    "a log that a cached function returns": (
+        "log = journal()\nfor i in range(n): SERVER.log.append(1)\nout[0] = len(log) > 4",
+        IN_PLACE,
+    ),
+    "a log that a cached function returns later": (
+        "for i in range(n): SERVER.log.append(1)\nout[0] = len(journal()) > 4",
         IN_PLACE,
     ),
     # Additions that are no cache

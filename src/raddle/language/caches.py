@@ -30,7 +30,10 @@ def call_cached(function: Any, /, *args: Any, **options: Any) -> Any:
 
 def watch(name: str, x: Any) -> None:
     """Adds an object that no variable reaches to the snapshots of the kernel and of the open loops and branches."""
-    _add_to([current().kernel, *current().snapshots], name, x)
+    trace = current()
+    if id(x) not in trace.kernel.roots:  # even if it is reached: that may be only to write to it
+        trace.kernel.add([(name, x)])
+    _add_to(trace.snapshots, name, x)
 
 
 def _add_to(snapshots: list[Snapshot], name: str, x: Any) -> None:

@@ -15,7 +15,7 @@ from raddle.ir.core import Array, Block, Note, Op, Role, Value, literal
 from raddle.ir.limits import MAX_DEPTH, MAX_ELEMENTS, MAX_OPS, MAX_UNROLLED
 from raddle.ir.ops import KINDS, evaluate
 from raddle.language.positions import user_position
-from raddle.language.snapshot import Snapshot
+from raddle.language.snapshot import Change, Snapshot
 
 
 def refuse(reason: str) -> NoReturn:
@@ -86,6 +86,7 @@ class Trace:
         self.missed: set[CodeType] = set()  # those of them that added something inside a loop or branch
         self.imitated = imitated  # those whose memos stand in for their caches, so as to be undone
         self.fills: list[Fill] = []
+        self.excused: list[tuple[Change, Position]] = []  # changes that are allowed only while nothing reads them
         self.fixed_lists: list[FixedList] = []
         self.consumers: dict[FrameType, Any] = {}  # for each generator's frame, who takes what it yields
 
@@ -144,6 +145,7 @@ class Trace:
         self.kernel = Snapshot()
         self.snapshots.clear()
         self.memos.clear()
+        self.excused.clear()
         self.consumers.clear()
 
     def specialise(self, value: Value) -> Any:

@@ -68,6 +68,13 @@ def changed_in_place(name: str, position: Position) -> NoReturn:
     )
 
 
+def check_excused() -> None:
+    """Refuses a change that was unread when it was made, but is not now. A cached function may bring in a reader."""
+    trace = current()
+    if read := those_that_matter([change for change, _ in trace.excused], trace.kernel):
+        changed_in_place(read[0].name, next(position for change, position in trace.excused if change is read[0]))
+
+
 class Region:
     """A run-time loop or branch. If it yields, the bodies of the loops that take the items run inside it too."""
 
@@ -120,6 +127,7 @@ class Region:
         """
         changes = self.trace.snapshots.pop().changes()
         mattering = those_that_matter(changes, self.trace.kernel)
+        self.trace.excused += [(x, self.build.position) for x in changes if self.trace.repeating or not x.is_fill]
         if self.trace.repeating:
             for change in changes:
                 change.undo()

@@ -77,7 +77,7 @@ class Snapshot:
 
     def __init__(self, ignored: Iterable[Any] = ()) -> None:
         self._reached = {id(x): x for x in ignored}
-        self.roots: list[tuple[str, Any]] = []
+        self.roots: dict[int, tuple[str, Any]] = {}  # what was given to `add`, by identity
         self._held: list[tuple[str, Any, Place, Contents]] = []
         self._pending: list[tuple[str, Any]] = []
         self._mentioned: set[str] = set()  # attributes, by the code that has been reached
@@ -91,7 +91,7 @@ class Snapshot:
     def add(self, roots: Iterable[tuple[str, Any]]) -> None:
         """Takes in these named objects and all that they reach. What it has already stays as it was."""
         self._pending += (roots := list(roots))
-        self.roots += roots
+        self.roots |= {id(x): (name, x) for name, x in roots}
         while True:
             while self._pending:
                 name, x = self._pending.pop()
@@ -144,7 +144,7 @@ class Snapshot:
     def retaken(self) -> "Snapshot":
         """A new snapshot of the objects that were given to `add`."""
         later = Snapshot()
-        later.add(self.roots)
+        later.add(self.roots.values())
         return later
 
     def _is_new(self, x: Any) -> bool:

@@ -19,7 +19,7 @@ from raddle.language.context import Trace, active, current
 from raddle.language.names import is_library
 from raddle.language.positions import is_internal
 from raddle.language.reads import Reads, reads_of
-from raddle.language.regions import changed_in_place
+from raddle.language.regions import changed_in_place, check_excused
 from raddle.language.rewrite import called, rewritten_kernel
 from raddle.language.sameness import same_programs
 from raddle.language.snapshot import Snapshot
@@ -129,6 +129,7 @@ def _run(outline: Outline, examples: Sequence[Example], constants: Mapping[str, 
     try:
         given = iter(_arguments(program, outline.names, examples))
         returned = rewritten_kernel(function)(*mapped(outline.nesting, lambda x: x and next(given)), **constants)
+        check_excused()
     except CompileError as error:
         if error.position in _lines_of(error, _in_library):
             error.position = _last_users_line(error, program.position)

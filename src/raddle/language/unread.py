@@ -31,7 +31,7 @@ def those_that_matter(changes: list[Change], kernel: Snapshot) -> list[Change]:
     if not changes:
         return changes
     read = _WhatIsRead()
-    read.add(kernel.roots)
+    read.add(kernel.roots.values())
     return [change for change in changes if not read.leaves_out(change, kernel)]
 
 
