@@ -109,6 +109,11 @@ def journal():
     return []
 
 SERVER = types.SimpleNamespace(log=journal(), calls=0)
+ONCE = types.SimpleNamespace(log=[], calls=1)
+HITS, CALLS = operator.attrgetter("hits"), functools.partial(getattr, SERVER, "calls")
+
+def serve():
+    SERVER.calls += 1
 
 class Ticking(torch.nn.Module):
     ticks = 0
@@ -295,6 +300,18 @@ REFUSED = {
     ),
     "a log that a cached function returns later": (
         "for i in range(n): SERVER.log.append(1)\nout[0] = len(journal()) > 4",
+        IN_PLACE,
+    ),
+    "hits that an attrgetter reads": ("for i in range(n): COUNTED.get(1)\nout[0] = HITS(COUNTED) > 4", IN_PLACE),
+    "calls that a partial reads": ("for i in range(n): serve()\nout[0] = CALLS() > 4", IN_PLACE),
+    "calls that eval reads": ("for i in range(n): serve()\nout[0] = eval('SERVER.calls') > 4", IN_PLACE),
+    "calls that format reads": ("for i in range(n): serve()\nout[0] = int('{0.calls}'.format(SERVER))", "`SERVER`"),
+    "a namespace that is compared": (
+        "def mark(): SERVER.calls = 1\nif n > 2: mark()\nout[0] = SERVER == ONCE",
+        IN_PLACE,
+    ),
+    "hasattr with a computed name": (
+        "def mark(): SERVER.seen = 1\nif n > 2: mark()\nout[0] = hasattr(SERVER, 'SEEN'.lower())",
         IN_PLACE,
     ),
     # Additions that are no cache

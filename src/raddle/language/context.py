@@ -32,6 +32,7 @@ class Fill(NamedTuple):
     region: int  # its number among the trace's run-time loops and sides of branches
     name: str  # of the variable that reaches the state
     position: Position
+    is_unread: bool = False  # it only changed state that no code mentions, which a library's might still read
 
 
 class FixedList(NamedTuple):

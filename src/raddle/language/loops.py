@@ -136,7 +136,7 @@ class _RunTimeLoop(Region):
                 self.watch()
                 yield self._open()
                 self.check_finished()
-                changes, again = self.changes(), self._close()[0]
+                (_, changes), again = self.changes(), self._close()[0]
             if changes:
                 changed_in_place(changes[0].name, self.build.position)
             if not same_blocks(body, again, trace.reloaded):

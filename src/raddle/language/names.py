@@ -16,7 +16,7 @@ WHOLE_DICT = {("global", "vars"), ("attribute", "__dict__")}  # at all of any ob
 _WHOLE_OBJECT = {"asdict", "astuple", *(name for _, name in WHOLE_DICT)}
 ALL_FIELDS = _WHOLE_OBJECT | {"replace"}  # at all of a dataclass's
 REFLECTION = _WHOLE_OBJECT | {"__getattribute__", "__setattr__", "attrgetter", "methodcaller"}  # at any
-REFLECTION |= {"delattr", "getattr", "globals", "setattr"}
+REFLECTION |= {"delattr", "eval", "exec", "getattr", "getattr_static", "getmembers", "globals", "setattr"}
 
 _LIBRARIES = ("raddle", "numpy", "torch")
 _KINDS = {

@@ -6,8 +6,8 @@ state but those variables, which become values of the program. So every other ch
 - A fill only adds to some state, as a helper does that fills a cache.
 - A change to unread state, such as a count or a log, is one that none of the kernel's code looks at; see `unread.py`.
 
-Two checks show that fills change no result: `loops.py` traces each body a second time, and `trace.py` traces the kernel
-again with the fills undone.
+Two checks show that these change no result: `loops.py` traces each body a second time, and `trace.py` traces the kernel
+again with the changes undone.
 """
 
 import inspect
@@ -120,8 +120,8 @@ class Region:
         snapshot.add([*((x.name, x.get()) for x in self.variables), *(("", x) for x in self._mentions)])
         self.trace.snapshots.append(snapshot)
 
-    def changes(self) -> list[Change]:
-        """Ends the watch, and gives what has changed since it began, but for state that nothing reads.
+    def changes(self) -> tuple[list[Change], list[Change]]:
+        """Ends the watch. Gives all that has changed since it began, and those changes that are not to unread state.
 
         A body's second trace is only a check, so what it changes is undone.
         """
@@ -131,7 +131,7 @@ class Region:
         if self.trace.repeating:
             for change in changes:
                 change.undo()
-        return mattering
+        return changes, mattering
 
     def begin_body(self) -> None:
         """A body that is traced again needs no watch of its own, since the loop that repeats it allows no change."""
@@ -144,12 +144,13 @@ class Region:
         self.check_finished()
         if trace.repeating:
             return
-        number, trace.regions, changes = trace.regions, trace.regions + 1, self.changes()
-        for change in changes:
+        number, trace.regions = trace.regions, trace.regions + 1
+        changes, mattering = self.changes()
+        for change in mattering:
             if not change.is_fill:
                 changed_in_place(change.name, self.build.position)
         if changes:
-            trace.fills.append(Fill(number, changes[0].name, self.build.position))
+            trace.fills.append(Fill(number, (mattering or changes)[0].name, self.build.position, not mattering))
         if trace.undoes and trace.undoes(number):
             for change in changes:
                 change.undo()

@@ -9,6 +9,7 @@ import builtins
 import functools
 import io
 import logging
+import operator
 import sys
 import threading
 import typing
@@ -35,6 +36,7 @@ from raddle.language.places import (
 CachedFunction = type(functools.cache(len))
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, CodeType, FrameType}
 _STATELESS = (np.dtype, np.generic, np.ufunc, logging.Logger)  # to tile code, which never reads a log
+_REFLECTORS = {id(x) for x in (getattr, hasattr, vars, operator.attrgetter, operator.methodcaller)}
 
 
 class Change(NamedTuple):
@@ -159,6 +161,7 @@ class Snapshot:
 
     def _visit(self, name: str, x: Any) -> None:
         kind: Any = type(x)  # `isinstance` would believe a proxy, or a run-time scalar
+        self._reflects |= id(x) in _REFLECTORS or id(kind) in _REFLECTORS  # under another name, or made beforehand
         if kind is FunctionType:
             self._visit_function(name, x)
         elif issubclass(kind, ModuleType):

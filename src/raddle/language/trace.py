@@ -84,16 +84,18 @@ def trace(
             except CompileError:
                 return False
 
-        changes = those_that_matter(before.changes(), before)
+        changes = before.changes()
         after = before.retaken() if changes or first.fills else Snapshot()
         try:
             if changes and not is_same(lambda region: False):
+                name = (those_that_matter(changes, before) or changes)[0].name
                 raise CompileError(
-                    f"this kernel changes `{changes[0].name}`, or something that it holds, so that its next call would "
+                    f"this kernel changes `{name}`, or something that it holds, so that its next call would "
                     "not be the same code; pass a value that varies as an argument",
                     program.position,
                 )
-            for undoes in _ways_to_skip(first.regions, [fill.region for fill in first.fills]):
+            filling = [fill.region for fill in first.fills if not fill.is_unread]
+            for undoes in _ways_to_skip(first.regions, filling):
                 if undone := [fill for fill in first.fills if undoes(fill.region)]:
                     before.restore()
                     if not is_same(undoes, first.missed):
