@@ -112,6 +112,18 @@ SERVER = types.SimpleNamespace(log=journal(), calls=0)
 ONCE = types.SimpleNamespace(log=[], calls=1)
 HITS, CALLS = operator.attrgetter("hits"), functools.partial(getattr, SERVER, "calls")
 
+def tallied(function):
+    @functools.wraps(function)
+    def wrapper(*arguments):
+        wrapper.tally += 1
+        return function(*arguments)
+    wrapper.tally = 0
+    return wrapper
+
+@tallied
+def twice(x):
+    return x * 2
+
 def serve():
     SERVER.calls += 1
 
@@ -192,6 +204,7 @@ for i in range(n):
     for x in (1, 2): total.add(x * r.randrange(9))
     out[i] = total.value""",
     "a cache that counts its hits": "get = COUNTED.get\nfor i in range(n): out[i] = get(3) + get(4)",
+    "a decorator that counts its calls": "for i in range(n): out[i] = twice(a[i])",
     "a log that nothing reads": "for i in range(n):\n    MISSES.append(0)\n    out[i] = NOTE(2.0)",
     "a size that is fixed halfway": "for i in range(n):\n    half = a.shape[0] // 2\n    out[:] += a[:] * half",
     # Variables
@@ -285,6 +298,11 @@ REFUSED = {
     "hits that are read later": ("for i in range(n): COUNTED.get(1)\nout[0] = COUNTED.hits > 4", IN_PLACE),
     "hits that are read by a computed name": (
         "for i in range(n): COUNTED.get(1)\nout[0] = getattr(COUNTED, 'HITS'.lower()) > 4",
+        IN_PLACE,
+    ),
+    "a function's count": ("for i in range(n): twice(1)\nout[0] = twice.tally > 4", IN_PLACE),
+    "a function's count, in its dict": (
+        "for i in range(n): twice(1)\nout[0] = [*vars(twice).values()][-1] > 4",
         IN_PLACE,
     ),
     "a class's count": ("for i in range(n): COUNTED.get(1)\nout[0] = COUNTED.made > 4", IN_PLACE),

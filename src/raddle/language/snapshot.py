@@ -184,6 +184,9 @@ class Snapshot:
                 self._visit_by_name(name, x, methods)
 
     def _visit_whole(self, name: str, x: Any) -> None:
+        if type(x) is FunctionType:  # all but its attributes has been followed
+            self._follow(name, [vars(x)])
+            return
         for place in places_in(x):
             contents = self._hold(name, x, place)
             self._follow(name, [*contents, *contents.values()])
@@ -198,8 +201,11 @@ class Snapshot:
     def _visit_function(self, name: str, function: FunctionType) -> None:
         """A library's function, such as a decorator's wrapper, may hold the user's."""
         self._pending += self._cells_used_by(function).items()
-        self._follow(name, [vars(function)])
-        if not is_library(function.__globals__.get("__name__")):
+        if is_library(function.__globals__.get("__name__")):
+            self._follow(name, [vars(function)])
+        else:
+            self._visit_by_name(name, function, frozenset())
+            self._follow(name, [vars(function).get("__wrapped__")])
             defaults = Place(lambda: {"positional": function.__defaults__, "keyword": function.__kwdefaults__})
             self._follow(name, self._hold(name, function, defaults).values())
             self._visit_code(function.__code__, function.__globals__)
