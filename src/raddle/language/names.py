@@ -16,7 +16,8 @@ WHOLE_DICT = {("global", "vars"), ("attribute", "__dict__")}  # at all of any ob
 _WHOLE_OBJECT = {"asdict", "astuple", *(name for _, name in WHOLE_DICT)}
 ALL_FIELDS = _WHOLE_OBJECT | {"replace"}  # at all of a dataclass's
 REFLECTION = _WHOLE_OBJECT | {"__getattribute__", "__setattr__", "attrgetter", "methodcaller"}  # at any
-REFLECTION |= {"delattr", "eval", "exec", "getattr", "getattr_static", "getmembers", "globals", "setattr"}
+REFLECTION |= {"delattr", "getattr", "getattr_static", "getmembers", "globals", "setattr"}
+EVALUATION = {("global", "eval"), ("global", "exec")}  # at anything; a model's `.eval()` is not among them
 
 _LIBRARIES = ("raddle", "numpy", "torch")
 _KINDS = {

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raddle.language.names import MODULE_PARTS, REFLECTION, cells_of, imported_by, is_library, names_in
+from raddle.language.names import EVALUATION, MODULE_PARTS, REFLECTION, cells_of, imported_by, is_library, names_in
 from raddle.language.places import (
     Contents,
     Place,
@@ -212,7 +212,7 @@ class Snapshot:
 
     def _visit_code(self, code: CodeType, scope: dict[str, Any]) -> None:
         for kind, name in sorted(self._names_used_by(code, scope)):
-            self._reflects |= name in REFLECTION and kind != "text"
+            self._reflects |= (name in REFLECTION and kind != "text") or (kind, name) in EVALUATION
             if kind != "global":
                 self._mentioned.add(name)
                 if kind != "assigned":
