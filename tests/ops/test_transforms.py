@@ -1,5 +1,7 @@
 """The ops and plain kernels under `torch.vmap`, under the transforms of `torch.func`, and in forward mode."""
 
+from typing import NamedTuple
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -310,6 +312,35 @@ def test_a_remembered_call_fits_only_like_tensors_in_the_same_places():
         assert addresses((None, second, third, None, fifth, None)) is None
     state["scale"] = 2
     assert addresses((None, x, None, None, y, None)) is None
+
+
+class Times(NamedTuple):
+    number: float
+
+    def __call__(self, x, i, j):
+        return x * self.number
+
+
+class Plus(NamedTuple):
+    number: float
+
+    def __call__(self, x, i, j):
+        return x + self.number
+
+
+def test_a_remembered_call_does_not_fit_an_epilogue_that_is_merely_equal():
+    expected = rd.ops.matmul._strict((("epilogue", Times(0.0)),))
+    for other, fits in (Times(0.0), True), (Plus(0.0), False), (Times(-0.0), False), (None, False):
+        rest = (("epilogue", other),)
+        assert (expected == rest) is fits
+        assert (rest in {expected: 1}) is fits
+
+
+def test_epilogues_that_are_merely_equal_have_gradients_of_their_own():
+    a, b = torch.ones(16, 16, dtype=torch.bfloat16, requires_grad=True), torch.ones(16, 16, dtype=torch.bfloat16)
+    for epilogue, slope in (Times(2.0), 2), (Plus(2.0), 1):
+        (gradient,) = torch.autograd.grad(rd.ops.matmul(a, b, epilogue=epilogue).sum(), a)
+        assert gradient.unique().tolist() == [16 * slope]
 
 
 def test_no_remembered_launch_fits_a_tensor_that_is_refused(monkeypatch):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Collection, Hashable, Mapping
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,27 @@ def _attributes(x: Any, within: tuple[int, ...], known: Collection[str] = ()) ->
         if name not in known and not isinstance(getattr(type(x), name, None), functools.cached_property)
     ]
     return frozen(others, (*within, id(x)))
+
+
+class _Strict:
+    """Stands for a constant in a table. It equals only what has the same key."""
+
+    def __init__(self, x: Any) -> None:
+        self.x = x
+
+    def __eq__(self, other: object) -> bool:
+        other = other.x if isinstance(other, _Strict) else other
+        return other is self.x or (type(other) is type(self.x) and frozen(other) == frozen(self.x))
+
+    def __hash__(self) -> int:
+        return hash(self.x)
+
+
+def strict_function(x: Any) -> Any:
+    """What to compare later arguments with. Callable objects may be equal and yet compute different things."""
+    kind: Any = type(x)
+    is_exact = kind.__eq__ is object.__eq__ or kind is MethodType
+    return _Strict(x) if callable(x) and not is_exact else x
 
 
 class _Identity:

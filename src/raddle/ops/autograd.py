@@ -9,6 +9,7 @@ import torch
 
 import raddle as rd
 from raddle.compiled import MAX_REMEMBERED
+from raddle.language.constants import strict_function
 from raddle.language.reads import Reads
 
 Ops = Mapping[str, Any]  # each takes a dict of its arguments
@@ -22,8 +23,11 @@ def _addressable(gradient: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=MAX_REMEMBERED)
-def _weighted_slope(epilogue: Callable[..., Any] | None, rank: int) -> Callable[..., Any]:
-    """An epilogue that gives the gradient of the sums. Its first tables are the result's gradient and two scales."""
+def _weighted_slope(epilogue: Callable[..., Any] | None, rank: int, key: Any) -> Callable[..., Any]:
+    """An epilogue that gives the gradient of the sums. Its first tables are the result's gradient and two scales.
+
+    `key` tells apart epilogues that are equal.
+    """
 
     def slope(sums: Any, *rest: Any) -> Any:
         (*at, i, j), (gradient, a_scale, b_scale, *tables) = rest[:rank], rest[rank:]
@@ -44,7 +48,7 @@ def _matmul(ops: Ops, x: dict[str, Any], needed: set[str], d_c: Any) -> Found:
     if x["epilogue"] is not None or any(map(torch.is_tensor, scales)):
         rows, columns = (scale if torch.is_tensor(scale) else torch.ones((), device=a.device) for scale in scales)
         tables = d_c, rows.expand(*d_c.shape[:-1], 1), columns.expand(*d_c.shape[:-2], 1, d_c.shape[-1]), *x["tables"]
-        slope = _weighted_slope(x["epilogue"], d_c.ndim)
+        slope = _weighted_slope(x["epilogue"], d_c.ndim, strict_function(x["epilogue"]))
         d_c = ops["matmul"]({"a": a, "b": b, "epilogue": slope, "tables": tables} | last)
     d_c = _addressable(d_c.to(a.dtype))
     d_a = ops["matmul"]({"a": d_c, "b": b.mT} | last) if "a" in needed else None

@@ -17,6 +17,7 @@ import numpy as np
 from raddle import machines
 from raddle.c_plan import CPlan
 from raddle.compiled import Kernel, remember
+from raddle.language.constants import strict_function
 from raddle.language.reads import Reads
 from raddle.ops.allocation import Maker, makers
 from raddle.ops.checks import refuse_bool_scales, strict_scale
@@ -81,7 +82,7 @@ class Operation:
             inputs, rest = (*inputs, *arrays), (*rest, *others.items())
         for addresses, expected, run in self._recent:
             try:
-                found = addresses(inputs) if rest == expected else None
+                found = addresses(inputs) if expected == rest else None
             except (RuntimeError, ValueError):  # an array in place of an option, which is refused below
                 break
             if found and math.gcd(16, *found) == 16:
@@ -131,14 +132,17 @@ class Operation:
         return run, guess
 
     def _strict(self, rest: tuple[Any, ...]) -> tuple[Any, ...]:
-        """A call's options, as later calls are compared with them: a scale of 1 must not let one of True through."""
+        """A call's options, as later calls are compared with them.
+
+        A scale of 1 must not let one of True through, nor an epilogue another that merely equals it.
+        """
         names = list(self.__signature__.parameters)[self._arrays :]
         strict = []
         for name, option in zip(names, rest):
-            if isinstance(option, tuple):  # it was given by keyword
-                strict.append((option[0], strict_scale(*option)))
+            if type(option) is tuple:  # it was given by keyword
+                strict.append((option[0], strict_function(strict_scale(*option))))
             else:
-                strict.append(strict_scale(name, option))
+                strict.append(strict_function(strict_scale(name, option)))
         return tuple(strict)
 
     def _guard(self, recipe: Recipe, names: list[str]) -> Guard:
