@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from raddle.bench import normal
-from raddle.runtime.timer import race
+from raddle.cli.bench import normal
+from raddle.targets.nvidia.runtime.timer import race
 
 
 def example(name):

@@ -8,7 +8,7 @@ import time
 import torch
 
 import raddle as rd
-from raddle.bench import normal
+from raddle.cli.bench import normal
 from raddle.kernels.matmul import matmul
 
 

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 
 import raddle as rd
-from raddle.bench import ATTENTION_SHAPES, CHANNELS, MATMUL_SHAPES, TOKENS, normal
-from raddle.runtime.timer import race
-from raddle.target import target
+from raddle.cli.bench import ATTENTION_SHAPES, CHANNELS, MATMUL_SHAPES, TOKENS, normal
+from raddle.cli.subject import target
+from raddle.targets.nvidia.runtime.timer import race
 from raddle.tuning.search import Search, described
 
 

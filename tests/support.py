@@ -17,7 +17,7 @@ from emulator import cupy, driver
 
 import raddle as rd
 from raddle.language.variables import mapped
-from raddle.runtime.device import device
+from raddle.targets.nvidia.runtime.device import device
 
 ROOT = Path(__file__).parents[1]
 
@@ -124,7 +124,7 @@ class Gpu(Device):
                 _bytes(x)[:] = memories[id(_owner(x))].cpu().numpy()
 
     def call(self, op, *arguments, **options):
-        from raddle.runtime.arguments import as_numpy
+        from raddle.api.arguments import as_numpy
 
         arguments, options = self.placed(arguments, options)
         results = op(*arguments, **options)

@@ -12,7 +12,8 @@ from support import ROOT
 from typer.testing import CliRunner
 
 import raddle as rd
-from raddle import bench, cli
+from raddle.cli import bench
+from raddle.cli import commands as cli
 
 MODULES = "flash_qla", "fla", "fla.ops.kda", "fla.ops.gated_delta_rule"
 

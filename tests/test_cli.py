@@ -7,8 +7,8 @@ import pytest
 from support import ROOT, has_hopper
 from typer.testing import CliRunner
 
-from raddle.cli import app
-from raddle.runtime import nvrtc
+from raddle.cli.commands import app
+from raddle.targets.nvidia.runtime import nvrtc
 
 
 def test_demo_shows_the_plan_and_checks_the_result():

@@ -8,8 +8,8 @@ import pytest
 from support import blank, kernel_from, small
 
 import raddle as rd
+from raddle.api.plan import Plan
 from raddle.kernels.matmul import matmul
-from raddle.plan import Plan
 
 
 @rd.kernel

@@ -7,8 +7,8 @@ import toolkits
 from delta_rule import inputs
 
 import raddle as rd
-from raddle.compiled import Kernel
-from raddle.runtime import nvrtc, toolkit
+from raddle.api.kernel import Kernel
+from raddle.targets.nvidia.runtime import nvrtc, toolkit
 
 pytestmark = [pytest.mark.compilers, pytest.mark.long, pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")]
 LEEWAY = 1.1  # for a kernel that spills already, as KDA's gradients do; for any other, a byte is too many

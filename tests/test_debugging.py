@@ -5,12 +5,13 @@ import pytest
 from support import blank, small
 
 import raddle as rd
-from raddle import passes
-from raddle.emit.parameters import Source
 from raddle.ir.build import Builder
 from raddle.kernels.attention import attention
 from raddle.kernels.matmul import matmul
-from raddle.runtime.log import decode
+from raddle.passes.manager import Pass
+from raddle.targets.nvidia.emit.parameters import Source
+from raddle.targets.nvidia.runtime.log import decode
+from raddle.targets.nvidia.target import HopperTarget
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 
@@ -86,7 +87,7 @@ BOTH = pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.ma
 @pytest.fixture
 def place(gpu, monkeypatch):
     if not gpu:
-        monkeypatch.setattr("raddle.capture.hopper", lambda: None)
+        monkeypatch.setattr("raddle.api.capture.hopper", lambda: None)
 
 
 @BOTH
@@ -99,7 +100,7 @@ def test_a_right_kernel_never_departs(place):
 @BOTH
 @pytest.mark.parametrize("names", [None, ["p", "acc"]])
 def test_a_planted_wrong_tile_is_located(place, monkeypatch, names):
-    def plant(program, schedule, machine):
+    def plant(program, schedule, target):
         """In step 1 of the item with h = 1 and i = 2, the exponentials double."""
         loop, (_, h, i) = program.find("for")[-1], program.items.body.params
         op = next(op for op in loop.body.ops if op.kind == "exp2")
@@ -110,7 +111,7 @@ def test_a_planted_wrong_tile_is_located(place, monkeypatch, names):
         op.args[0] = build("add", op.args[0], build.convert(chosen, rd.float32))
         loop.body.ops[loop.body.ops.index(op) : 0] = build.ops
 
-    monkeypatch.setattr(passes, "PREPARING", [*passes.PREPARING, plant])
+    monkeypatch.setattr(HopperTarget, "preparing", [*HopperTarget.preparing, Pass(plant)])
     departure = attention.compare(*attention_arguments(), causal=False, names=names)
     assert (departure.name, departure.iteration) == ("p", {"b": 0, "h": 1, "i": 2, "step": 1})
     assert departure.position.text.startswith("p = rd.exp2(")
@@ -119,11 +120,11 @@ def test_a_planted_wrong_tile_is_located(place, monkeypatch, names):
 
 @BOTH
 def test_a_wrong_store_is_located(place, monkeypatch):
-    def plant(program, schedule, machine):
+    def plant(program, schedule, target):
         (store,) = program.find("store")
         store.args[1:] = store.args[:0:-1]
 
-    monkeypatch.setattr(passes, "PREPARING", [*passes.PREPARING, plant])
+    monkeypatch.setattr(HopperTarget, "preparing", [*HopperTarget.preparing, Pass(plant)])
     departure = matmul.compare(small(256, 64), small(64, 256), blank(256, 256), BN=128)
     assert (departure.name, departure.position.text) == ("c", "c[rows, columns] = acc")
 

@@ -102,7 +102,7 @@ def test_a_long_chain_means_what_its_plain_loop_means(name, machine):
 
 
 def test_a_loop_that_is_ordered_in_stretches(device, monkeypatch):
-    monkeypatch.setattr("raddle.passes.order._STRETCH", 7)
+    monkeypatch.setattr("raddle.targets.nvidia.passes.order._STRETCH", 7)
     lines = [
         "acc, total = rd.zeros((64, 64)), rd.zeros((64, 1))",
         "for k in range(n):",

@@ -12,9 +12,9 @@ from shipped import CALLS, listed
 from support import Emulator, Gpu, copies, error, sass
 
 import raddle.kernels
-from raddle.compiled import Kernel
-from raddle.runtime import launch
-from raddle.runtime.arguments import as_numpy
+from raddle.api.arguments import as_numpy
+from raddle.api.kernel import Kernel
+from raddle.targets.nvidia.runtime import launch
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 SLOW = "kda-gradients"  # to build; its kernels are in other calls too

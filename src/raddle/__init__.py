@@ -1,6 +1,7 @@
 """Raddle compiles plain loops over tiles into warp-specialised, software-pipelined kernels."""
 
-from raddle.compiled import kernel
+from raddle.api.arguments import spec
+from raddle.api.kernel import kernel
 from raddle.errors import CheckError, CompileError, DeviceError, PerformanceWarning, SimulationError
 from raddle.ir.types import bfloat16, float8_e4m3, float8_e5m2, float16, float32, int8, int32, uint8
 from raddle.language.derivative import derivative
@@ -29,8 +30,7 @@ from raddle.language.functions import (
 )
 from raddle.language.functions import print as print  # not in __all__, where it would hide Python's
 from raddle.machines import machine
-from raddle.runtime.arguments import spec
-from raddle.runtime.device import is_available
+from raddle.targets.nvidia.runtime.device import is_available
 from raddle.tuning.search import tune
 
 # isort: split

@@ -1,3 +1,3 @@
-from raddle.cli import app
+from raddle.cli.commands import app
 
 app(prog_name="raddle")

@@ -15,7 +15,7 @@ from support import Device, blank, copies, error, kernel_from, normal, small
 
 import raddle as rd
 from raddle.kernels.matmul import matmul
-from raddle.runtime import clang
+from raddle.targets.chips import clang
 
 TOOLS = ("clang-19", "ld.lld-19", "qemu-riscv32", "qemu-hexagon")
 pytestmark = pytest.mark.skipif(not all(map(shutil.which, TOOLS)), reason=f"needs {', '.join(TOOLS)}")

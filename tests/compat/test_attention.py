@@ -4,9 +4,9 @@ import torch
 from softmax import exact
 from support import error
 
+from raddle.api.arguments import on_host
 from raddle.compat import flash_attn
 from raddle.compat.sdpa import scaled_dot_product_attention
-from raddle.runtime.arguments import on_host
 
 
 def normal(*shape):

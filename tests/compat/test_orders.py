@@ -8,9 +8,9 @@ import torch
 from softmax import exact
 from support import error
 
+from raddle.api.arguments import on_host
 from raddle.compat import fla, flash_attn, flash_attn_3
 from raddle.compat.sdpa import scaled_dot_product_attention
-from raddle.runtime.arguments import on_host
 
 BOTH_MODULES = r"raddle\.compat\.flash_attn, .* raddle\.compat\.flash_attn_3"
 REFUSALS = (TypeError, ValueError, NotImplementedError)

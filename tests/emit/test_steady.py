@@ -7,7 +7,7 @@ import pytest
 from support import blank, kernel_from, sass, small
 
 import raddle as rd
-from raddle.emit import cuda
+from raddle.targets.nvidia.emit import cuda
 
 COLUMNS, FRESH = "rd.arange(x.shape[1])", "acc[:, : x.shape[1]]"
 PEAK, INF = "acc.max(axis=1, keepdims=True)", "float('inf')"

@@ -12,8 +12,8 @@ import pytest
 from cuda.bindings import driver
 
 from emulator import cupy, ptx
-from raddle.cuda_plan import CudaPlan
-from raddle.runtime import launch, nvrtc
+from raddle.targets.nvidia.plan import CudaPlan
+from raddle.targets.nvidia.runtime import launch, nvrtc
 
 MULTIPROCESSORS = {100: 4, 101: 6}  # by GPU; no real one has such a number
 OK = driver.CUresult.CUDA_SUCCESS

@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from raddle.runtime.files import cache_directory
+from raddle.files import cache_directory
 
 HERE = Path(__file__).parent
 TENSOR = r"cp(?:\.reduce)?\.async\.bulk\.tensor\.(\d)d"

@@ -18,8 +18,8 @@ import torch
 from support import blank
 
 import raddle as rd
-from raddle.cuda_plan import CudaPlan
 from raddle.language.reads import reads_of
+from raddle.targets.nvidia.plan import CudaPlan
 
 FACTOR, TABLE, ARRAY = 2, {"factors": [2]}, np.full(2000, 2)
 OPTIONS, MAPPING = SimpleNamespace(factor=2, step=0), collections.UserDict(factor=2)
@@ -89,7 +89,7 @@ def warm(monkeypatch):
         call = launch
 
     monkeypatch.setattr(CudaPlan, "_launcher", lambda plan, *_: Launcher(plan))
-    for module in "raddle.compiled", "raddle.ops.operation":
+    for module in "raddle.api.kernel", "raddle.ops.operation":
         monkeypatch.setattr(f"{module}.device_of", lambda *_: 0)
         monkeypatch.setattr(f"{module}.in_each_context", lambda gpu, prepare: prepare())
     for op in rd.ops.matmul, rd.ops.attention:
@@ -203,7 +203,7 @@ def test_a_warm_kernel_compiles_again_only_for_a_new_value(warm, monkeypatch):
 
 
 def test_a_kernel_lets_go_of_old_functions(monkeypatch):
-    monkeypatch.setattr("raddle.compiled.MAX_REMEMBERED", 2)
+    monkeypatch.setattr("raddle.api.kernel.MAX_REMEMBERED", 2)
     functions, x = [lambda x: x for _ in range(4)], rd.spec(8, rd.float32)
     first = weakref.ref(functions[0])
     while functions:

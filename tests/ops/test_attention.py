@@ -110,7 +110,7 @@ def test_a_new_length_compiles_nothing():
 def test_error_is_within_half_again_of_cudnn(dim, causal, record_property):
     import torch
 
-    from raddle import bench
+    from raddle.cli import bench
 
     for length in 63, 1000, 4096:
         inputs = [bench.normal(2, length, 4, dim) * scale for scale in (4, 1, 1)]

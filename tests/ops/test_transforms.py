@@ -7,10 +7,10 @@ import torch
 from torch.autograd import forward_ad
 
 import raddle as rd
-from raddle.compiled import Kernel
+from raddle.api.arguments import fingerprint
+from raddle.api.kernel import Kernel
 from raddle.language.reads import Reads
 from raddle.ops import library, operation
-from raddle.runtime.arguments import fingerprint
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 NO_FORWARD_MODE = "no forward-mode derivative"

@@ -2,11 +2,12 @@ import numpy as np
 from support import blank, copies, normal
 
 import raddle as rd
-from raddle import passes
 from raddle.ir.edit import copy_program
 from raddle.kernels.attention import attention
+from raddle.passes.manager import run
 from raddle.passes.schedule import Schedule
 from raddle.simulate.sequential import run_in_sequence
+from raddle.targets.nvidia.target import HopperTarget
 
 
 def test_each_pass_before_the_split_keeps_the_meaning():
@@ -14,10 +15,13 @@ def test_each_pass_before_the_split_keeps_the_meaning():
     want = copies(arguments)
     attention.reference(*want, causal=True)
     program = copy_program(attention.compile(*arguments, causal=True)._traced)
-    schedule, every = Schedule(roles={"math": 2}, overlap=True), passes.PREPARING + passes.PLACING + passes.SCHEDULING
+    schedule, every = (
+        Schedule(roles={"math": 2}, overlap=True),
+        HopperTarget.preparing + HopperTarget.placing + HopperTarget.scheduling,
+    )
     for each in every:
-        passes.run([each], program, schedule, rd.machine("h100"))
+        run([each], program, schedule, HopperTarget(rd.machine("h100")))
         got = copies(arguments)
         run_in_sequence(program, got)
         for index in 3, 4:
-            np.testing.assert_allclose(got[index], want[index], atol=5e-3, err_msg=each.__name__)
+            np.testing.assert_allclose(got[index], want[index], atol=5e-3, err_msg=each.name)

@@ -6,7 +6,7 @@ from support import blank, kernel_from, refused, sass, small
 
 import raddle as rd
 from raddle.kernels.matmul import matmul
-from raddle.passes.warps import deal_warps
+from raddle.targets.nvidia.passes.warps import deal_warps
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 CASES = json.loads(Path(__file__).with_name("warp_groups.json").read_text())  # as Triton's AllocateWarpGroups gives
@@ -89,7 +89,7 @@ def test_pinned_counts_reach_the_machine_code():
 
 
 def test_a_spill_moves_registers_to_the_role_that_needs_them(monkeypatch):
-    from raddle.runtime import nvrtc
+    from raddle.targets.nvidia.runtime import nvrtc
 
     def build(source):
         spilled = 0 if "registers_grow<240>" in source else 64
@@ -100,7 +100,7 @@ def test_a_spill_moves_registers_to_the_role_that_needs_them(monkeypatch):
 
 
 def test_a_kernel_that_ptxas_cannot_fit_is_refused_at_its_line(monkeypatch):
-    from raddle.runtime import nvrtc
+    from raddle.targets.nvidia.runtime import nvrtc
 
     def build(source):
         raise nvrtc.GaveUp("Register allocation failed")

@@ -2,12 +2,13 @@ import pytest
 from support import blank, small
 
 import raddle as rd
-from raddle import passes
 from raddle.ir.core import Block
 from raddle.ir.edit import copy_program
+from raddle.passes.loops.items import order_work
+from raddle.passes.manager import run
 from raddle.passes.schedule import Schedule
-from raddle.passes.work import order_work
 from raddle.simulate.sequential import Interpreter
+from raddle.targets.nvidia.target import HopperTarget
 
 
 @rd.kernel
@@ -26,9 +27,9 @@ def products(a, b, sums):
 
 def band_in_rows(kernel, *arguments, cluster=1, band=None, **constants):
     program = copy_program(kernel.compile(*arguments, **constants)._traced)
-    every = passes.PREPARING + passes.PLACING + passes.SCHEDULING
+    every = HopperTarget.preparing + HopperTarget.placing + HopperTarget.scheduling
     schedule = Schedule(roles={"math": 1}, overlap=True, stream=True, cluster=cluster, band=band)
-    passes.run(every[: every.index(order_work) + 1], program, schedule, rd.machine("h100"))
+    run(every[: every.index(order_work) + 1], program, schedule, HopperTarget(rd.machine("h100")))
     list((host := Interpreter(program, arguments)).block(Block(ops=program.body.ops[:-1])))
     return host.get(program.items.args[-1]) * (cluster if program.cluster_axis == 0 else 1)
 

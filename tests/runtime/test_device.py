@@ -12,7 +12,7 @@ from support import Emulator, blank, small
 import raddle as rd
 from raddle.kernels.matmul import matmul
 from raddle.ops.allocation import makers
-from raddle.runtime import device
+from raddle.targets.nvidia.runtime import device
 
 
 def test_a_gpu_that_is_not_hopper_is_refused(monkeypatch):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import raddle as rd
-from raddle.runtime import nvrtc, toolkit
+from raddle.targets.nvidia.runtime import nvrtc, toolkit
 
 SOURCE = 'extern "C" __global__ void one(int* x) { *x = 1; }'
 

@@ -9,7 +9,7 @@ from support import Emulator, blank, small
 
 import raddle as rd
 from raddle.kernels.matmul import matmul
-from raddle.runtime.device import device
+from raddle.targets.nvidia.runtime.device import device
 
 
 @pytest.mark.parametrize(("recovers", "saying"), [(False, "matmul hung"), (True, "CUDA_ERROR_LAUNCH_FAILED")])

@@ -15,9 +15,9 @@ import pytest
 from support import ROOT
 
 import raddle as rd
+from raddle.files import write_whole
 from raddle.kernels.matmul import matmul
-from raddle.runtime import nvrtc
-from raddle.runtime.files import write_whole
+from raddle.targets.nvidia.runtime import nvrtc
 from raddle.tuning.results import Results
 
 FORK = multiprocessing.get_context("fork")

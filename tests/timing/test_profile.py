@@ -5,9 +5,9 @@ import pytest
 from support import blank, small
 
 import raddle as rd
-from raddle.emit.parameters import STAMP_LANES, STAMPS
 from raddle.kernels.matmul import matmul
-from raddle.timing.profile import read_stamps
+from raddle.targets.nvidia.emit.parameters import STAMP_LANES, STAMPS
+from raddle.targets.nvidia.runtime.profile import read_stamps
 
 
 def test_stamps_neither_spill_nor_serialise_the_products():
@@ -34,7 +34,7 @@ def test_a_profile_has_every_step_and_changes_no_argument(tmp_path):
     plan = matmul.compile(*arguments, schedule={"cluster": 1})
     profile = plan.profile(*arguments)
     for lane, marks in profile.marks.items():
-        assert sum(op.kind == ("acquire" if lane.role.solo else "issue") for op, _, _ in marks) >= 10
+        assert sum(op.kind == ("acquire" if lane.role.is_one_thread else "issue") for op, _, _ in marks) >= 10
         assert all(a.start <= a.end <= b.start for a, b in itertools.pairwise(marks))
     assert len(profile.units["matrix unit"]) == 20
     assert profile.overhead is not None

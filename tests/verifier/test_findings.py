@@ -4,10 +4,11 @@ import pytest
 from support import example
 
 import raddle as rd
-from raddle import passes
 from raddle.ir.core import Block, Op
 from raddle.kernels.attention import attention
 from raddle.kernels.matmul import matmul
+from raddle.passes.manager import Pass
+from raddle.targets.nvidia.target import HopperTarget
 from raddle.verifier import findings
 
 SYNCHRONISATION = ("acquire", "wait", "await", "publish", "release", "fence", "drain", "barrier")
@@ -175,10 +176,10 @@ def test_each_barrier_between_a_store_and_a_load_is_needed():
 
 
 def test_a_compile_with_a_faulty_pass_is_refused(monkeypatch):
-    def lose_waits(program, schedule, machine):
+    def lose_waits(program, schedule, target):
         for block in program.body.blocks():
             block.ops = [op for op in block.ops if op.kind != "wait"]
 
-    monkeypatch.setattr(passes, "FINISHING", [*passes.FINISHING, lose_waits])
+    monkeypatch.setattr(HopperTarget, "finishing", [*HopperTarget.finishing, Pass(lose_waits)])
     with pytest.raises(rd.CompileError, match=r"(?s)verifier rejects.*math role's.*matmul\.py:\d+.*loader role's"):
         PLANS["matmul"]()

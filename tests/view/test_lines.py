@@ -8,9 +8,9 @@ from emulator import driver
 from support import blank, small
 
 import raddle as rd
-from raddle import cuda_plan
-from raddle.runtime.device import device
-from raddle.timing import profile
+from raddle.targets.nvidia import plan as cuda_plan
+from raddle.targets.nvidia.runtime import profile
+from raddle.targets.nvidia.runtime.device import device
 from raddle.view.spans import buffer_spans, lane_spans
 
 

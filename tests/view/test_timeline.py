@@ -9,7 +9,7 @@ import pytest
 from support import blank, kernel_from, small
 
 import raddle as rd
-from raddle.target import target
+from raddle.cli.subject import subject
 from raddle.view.timeline import write_timeline
 
 
@@ -128,7 +128,7 @@ def test_a_measured_page_has_its_own_waits_and_the_models_limit(page_of):
 
 
 def test_every_buffer_has_a_name_and_a_row_of_its_own(visit, tmp_path):
-    kernel, arguments, constants, _ = target("gated_delta_rule", [])
+    kernel, arguments, constants, _ = subject("gated_delta_rule", [])
     plan = kernel.compile(*arguments, **constants)
     write_timeline(tmp_path / "page.html", plan._estimate.timeline, None)  # which spares building it
     page = visit(tmp_path / "page.html")

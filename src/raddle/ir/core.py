@@ -10,6 +10,8 @@ from typing import Any, Literal, TypedDict
 import numpy as np
 
 from raddle.errors import Position
+from raddle.ir.copying import Completion, CopyMethod, Issuer
+from raddle.ir.facts import Fact
 from raddle.ir.layouts import Lanes, Registers, Scratch
 from raddle.ir.types import DType, Shape, int32
 
@@ -137,20 +139,44 @@ class Window:
 
 @dataclass(eq=False)
 class Role:
-    """Warps with one program. A role that `fetches` only has the scratchpad filled; a `solo` one is one thread.
+    """Warps with one program. A role with a `copy_method` fills the scratchpad by it, and does no vector work.
 
     Where the matrix unit works in the scratchpad, roles are in `lockstep`: a worker counts as a warp, a team's workers
-    meet after each statement, and a solo role's signals take effect once its commands have. So each acts as one party.
+    meet after each statement, and a commanding role's signals wait for its commands. So each acts as one party.
     """
 
     name: str
     warps: int = 0
-    fetches: bool = False
-    solo: bool = False
+    copy_method: CopyMethod | None = None
     lockstep: bool = False
     first_warp: int = 0
     need: int = 0  # modelled registers
     registers: int = 0
+
+    @property
+    def fetches(self) -> bool:
+        """Whether its job is to fill the scratchpad."""
+        return self.copy_method is not None
+
+    @property
+    def is_one_thread(self) -> bool:
+        """Whether a single thread runs its program, so that it needs no synchronisation within itself."""
+        return self.copy_method is not None and self.copy_method.issuer is Issuer.ONE_THREAD
+
+    @property
+    def copies_asynchronously(self) -> bool:
+        """Whether it goes on before the bytes of its copies have arrived, and so can run far ahead."""
+        return self.copy_method is not None and self.copy_method.is_asynchronous
+
+    @property
+    def copies_need_fence(self) -> bool:
+        """Whether a thread that has read some bytes must fence before this role may copy over them."""
+        return self.copy_method is not None and self.copy_method.needs_fence
+
+    @property
+    def commands_units(self) -> bool:
+        """Whether it puts copies and products in a queue, in which its signals wait their turn too."""
+        return self.copy_method is not None and self.copy_method.completion is Completion.BY_QUEUE
 
     @property
     def groups(self) -> int:
@@ -344,9 +370,10 @@ class Program:
     scratchpad_bytes: int = 0  # of each resident
     most_residents: int = 1  # that would fit
     port_bytes: int = 0  # more, that the residents share
-    queue: int = 0  # commands that a solo role in lockstep may have in flight
+    queue: int = 0  # commands that a role that commands the units may have in flight
     notes: list[str] = field(default_factory=list)  # what was given up
     slow_paths: list[str] = field(default_factory=list)  # what the user is warned of
+    facts: set[Fact] = field(default_factory=set)  # what the passes so far have established
     history: dict[str, str] | None = None  # if it is wanted: the program's text after each pass
 
     def find(self, *kinds: str) -> list[Op]:

@@ -28,7 +28,15 @@ def clone(ops: Iterable[Op], renamed: dict[Value, Value]) -> list[Op]:
 def copy_program(program: Program) -> Program:
     """A copy of a program that has no roles yet."""
     body = Block(ops=clone(program.body.ops, {}))
-    return Program(program.name, program.position, program.arrays, program.scalars, body, history=program.history)
+    return Program(
+        program.name,
+        program.position,
+        program.arrays,
+        program.scalars,
+        body,
+        facts=set(program.facts),
+        history=program.history,
+    )
 
 
 def substitute(block: Block, replacements: Mapping[Value, Value]) -> None:

@@ -157,7 +157,7 @@ KINDS: dict[str, Kind] = {
     "transfer": Kind("sync", effect=True),  # -> slot, tiles; its body, which takes the same, is the producer's part
     "reserve": Kind("sync", effect=True),  # -> the producer's next slot, tiles
     "acquire": Kind("sync", effect=True),  # slot; waits until it is empty
-    "copy": Kind("memory", effect=True),  # slot, tile, indices; asynchronous if a solo role does it
+    "copy": Kind("memory", effect=True),  # slot, tile, indices; done by the role's copy method
     "write": Kind("memory", effect=True),  # tile in the scratchpad, tile in registers
     "put": Kind("memory", effect=True),  # tile, scalars
     "get": Kind("memory"),  # tile -> scalars

@@ -318,7 +318,7 @@ def callee(function: Any) -> Any:
         method = inspect.getattr_static(type(function), "__call__", None)
         return MethodType(callee(method), function) if isinstance(method, FunctionType) else function
     module = function.__globals__.get("__name__", "")
-    if module in ("raddle.compiled", "raddle.ops.operation") and function.__name__ == "__call__":
+    if module in ("raddle.api.kernel", "raddle.ops.operation") and function.__name__ == "__call__":
         refuse("a kernel cannot launch a kernel or an op; share tile code through a plain Python function")
     return function if is_library(module) or HOOKS in function.__code__.co_freevars else rewritten(function) or function
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from raddle.analysis.flow import dependents
+from raddle.api.arguments import View, spec
 from raddle.ir.types import HALVES, cdiv, float8_e4m3, float16, float32, int32, round_up
 from raddle.kernels.attention import attention
 from raddle.kernels.attention.backward import by_keys, by_queries, finish, weigh
@@ -12,8 +14,6 @@ from raddle.kernels.attention.scores import LEAST_SCALE, Mods, Terms, is_bounded
 from raddle.kernels.attention.survey import Survey, classify, list_tiles
 from raddle.kernels.total import total
 from raddle.ops.recipe import Recipe, addressable, square_tile
-from raddle.passes.analysis import dependents
-from raddle.runtime.arguments import View, spec
 
 _FEW = 16  # queries a sequence, up to which a group's heads share a tile and the keys are split
 _PART, _MOST_PARTS = 256, 128  # keys below which a part does not pay

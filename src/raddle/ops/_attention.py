@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from raddle.api.arguments import View
 from raddle.ir.types import HALVES, bfloat16, boolean, float8_e4m3, float32, int32
 from raddle.kernels.attention.item import Batch
 from raddle.kernels.attention.scores import Mods, Terms
@@ -14,7 +15,6 @@ from raddle.ops._cache import check_cache, check_reading
 from raddle.ops.checks import check_offsets, check_operands, checked_scale, expect, expect_functions, factor
 from raddle.ops.operation import backward_of, operation
 from raddle.ops.recipe import Recipe
-from raddle.runtime.arguments import View
 
 _HEAD_SIZES = range(8, 257, 8)
 _FAR = 1 << 30

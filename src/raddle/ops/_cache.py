@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from raddle.api.arguments import View, on_host
 from raddle.ir.types import FLOATS, int32
 from raddle.kernels.attention.cache import append
 from raddle.ops.checks import expect, factor
 from raddle.ops.operation import operation
 from raddle.ops.recipe import Recipe
-from raddle.runtime.arguments import View, on_host
 
 _PAGE_STEP = 16  # keys
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from raddle.api.arguments import View
 from raddle.ir.types import bfloat16, cdiv, float16, float32, int32, round_up
 from raddle.kernels.copy import copy
 from raddle.kernels.delta.chunked import PIECES, chain, chunked, find_erasures, normalise, summarise
@@ -14,7 +15,6 @@ from raddle.kernels.delta.sweeps import backwards, forwards
 from raddle.kernels.total import total
 from raddle.machines import Machine
 from raddle.ops.recipe import Recipe
-from raddle.runtime.arguments import View
 
 _SEGMENT, _MOST_SEGMENTS = 512, 32  # tokens below which a segment does not pay for its summary
 _PREPARED_SEGMENTS = 4  # up to which it is faster to split the values, once the chunks are solved

@@ -4,6 +4,7 @@ import math
 import numbers
 from typing import Any
 
+from raddle.api.arguments import View
 from raddle.ir.types import HALVES, DType, as_dtype, bfloat16, float32, int32
 from raddle.kernels.delta.head import Form
 from raddle.kernels.delta.recurrent import recurrent
@@ -11,7 +12,6 @@ from raddle.ops._chunking import Chunking, Inputs, token_tiles
 from raddle.ops.checks import check_offsets, checked_scale, expect
 from raddle.ops.operation import backward_of, operation
 from raddle.ops.recipe import Recipe
-from raddle.runtime.arguments import View
 
 _HEAD_SIZES = range(16, 257)
 _SHORT = 16  # tokens a sequence, up to which chunks do not pay

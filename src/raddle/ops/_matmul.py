@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from raddle.api.arguments import View
 from raddle.ir.types import QUARTERS, as_dtype, bfloat16, cdiv, float32, round_up
 from raddle.kernels.matmul import Finish, add_parts, fused_matmul
 from raddle.kernels.matmul import matmul as plain
@@ -11,7 +12,6 @@ from raddle.machines import Machine
 from raddle.ops.checks import check_operands, expect_functions, factor
 from raddle.ops.operation import operation
 from raddle.ops.recipe import Recipe, addressable, square_tile
-from raddle.runtime.arguments import View
 
 # Tiles, each with the time that it takes per element of the result, relative to the first.
 _TILES = {(128, 256): 1.0, (128, 128): 1.25, (64, 128): 1.8}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from raddle.runtime.arguments import View
+from raddle.api.arguments import View
 
 Maker = Callable[[], Any]  # makes one new array
 

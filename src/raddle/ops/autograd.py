@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import raddle as rd
-from raddle.compiled import MAX_REMEMBERED
+from raddle.api.kernel import MAX_REMEMBERED
 from raddle.language.constants import strict_function
 from raddle.language.reads import Reads
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from raddle.api.arguments import View
 from raddle.ir.types import HALVES, DType, Shape, float32
 from raddle.machines import Machine
 from raddle.ops.recipe import Recipe
-from raddle.runtime.arguments import View
 
 _LARGEST_SCALE = 1e30
 

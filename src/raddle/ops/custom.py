@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from raddle.compiled import OPTIONS, Kernel
+from raddle.api.kernel import OPTIONS, Kernel
 
 
 def custom_op(name: str, kernel: Kernel, /, *examples: Any, **constants: Any) -> Any:

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, get_args
 import torch
 
 from raddle import ops
-from raddle.compiled import MAX_REMEMBERED
+from raddle.api.arguments import View
+from raddle.api.kernel import MAX_REMEMBERED
 from raddle.ir.types import as_dtype
 from raddle.language.reads import Reads, reads_of
 from raddle.ops import autograd, batching, transforms
@@ -21,7 +22,6 @@ from raddle.ops._attention import attention_backward
 from raddle.ops._delta import gated_delta_rule_backward
 from raddle.ops.checks import refuse_bool_scales
 from raddle.ops.operation import Operation
-from raddle.runtime.arguments import View
 
 __all__: list[str] = []
 

@@ -15,17 +15,17 @@ from typing import Any, cast, get_args
 import numpy as np
 
 from raddle import machines
-from raddle.c_plan import CPlan
-from raddle.compiled import Kernel, remember
+from raddle.api.arguments import View, as_numpy, describe, device_of, fingerprint, is_capturing
+from raddle.api.kernel import Kernel, remember
+from raddle.api.plan import Plan
+from raddle.api.signature import Arguments, Guard
 from raddle.language.constants import strict_function
 from raddle.language.reads import Reads
 from raddle.ops.allocation import Maker, makers
 from raddle.ops.checks import refuse_bool_scales, strict_scale
 from raddle.ops.recipe import Recipe
-from raddle.plan import Plan
-from raddle.runtime.arguments import View, as_numpy, describe, device_of, fingerprint, is_capturing
-from raddle.runtime.device import in_each_context
-from raddle.signature import Arguments, Guard
+from raddle.targets.chips.plan import CPlan
+from raddle.targets.nvidia.runtime.device import in_each_context
 
 Run = Callable[[Sequence[Any], list[int]], Any]  # takes the input arrays and their addresses
 Addresses = Callable[[Sequence[Any]], list[int] | None]  # of tensors, if they have a call's shapes, strides and types

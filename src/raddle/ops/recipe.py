@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from raddle.compiled import Kernel
+from raddle.api.arguments import View, spec
+from raddle.api.kernel import Kernel
 from raddle.errors import PerformanceWarning
 from raddle.ir.types import HALVES, DType, Shape, float32, round_up
 from raddle.kernels.clear import clear_spare
 from raddle.kernels.copy import copy
 from raddle.machines import Machine
-from raddle.passes.allocate import OverBudget
-from raddle.runtime.arguments import View, spec
+from raddle.passes.memory.allocate import OverBudget
 
 Launch = tuple[Kernel, tuple[Any, ...], dict[str, Any]]
 

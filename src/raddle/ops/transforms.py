@@ -13,8 +13,8 @@ from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
 from torch.utils import _pytree as pytree
 
+from raddle.api.arguments import has_tangent
 from raddle.ops.autograd import Gradients
-from raddle.runtime.arguments import has_tangent
 
 Results = tuple[Any, ...]
 # Takes an op's arguments and the names of the mapped tensors, whose first axis has the samples. It gives the results

@@ -113,7 +113,7 @@ class _Thread(Interpreter):
 
     def _copy(self, op: Op, slot: int, target: Reference) -> None:
         channel, data = op.attrs["channel"], self.load(op)
-        if not self.role.solo:
+        if not self.role.copies_asynchronously:
             self.home.tile(target)[...] = data
             return
         blocks = self.home.cluster if op.attrs.get("multicast") else [self.home]

@@ -23,11 +23,11 @@ from raddle.ir.types import cdiv
 from raddle.machines import Machine
 from raddle.machines.hopper import RESERVED_BYTES, RESIDENT_WARPS
 from raddle.simulate.sequential import Steps, count_items
+from raddle.targets.nvidia.demands import demands
 from raddle.timing.loops import LoopRunner, Scalars
 from raddle.timing.nests import Nests
 from raddle.timing.sampling import SAMPLINGS, Sampler, Sampling, TooLong
 from raddle.timing.timeline import MARKED, WAITS, Lane, Mark, Timeline, Work, awaited, lanes
-from raddle.timing.work import demands
 
 _SAMPLES, _SURVEYED = 16, 4096  # work items that are run, and that they are picked from, where lengths differ
 _SPOKEN = {"instructions": "the issue of instructions", "L2": "the path from L2", "memory": "memory bandwidth"}
@@ -204,7 +204,7 @@ class TimedLane(LoopRunner):
         elif "L2" in needs and op.kind in ("copy", "load", "store") and any(x.shape for x in (*op.args, *op.results)):
             end = shared.serve("L2", needs["L2"], began)
             shared.units["L2"].append(Mark(op, end - needs["L2"], end))
-            if self.lane.role.solo:
+            if self.lane.role.copies_asynchronously:
                 self.landing = end + machine.copy_latency
             elif op.kind != "store":
                 self.now = max(start, end + machine.copy_latency)
@@ -348,7 +348,10 @@ def limit_of(timeline: Timeline, utilization: dict[str, float]) -> str:
     if utilization[unit] >= _SATURATED:
         return f"{_SPOKEN.get(unit, f'the {unit}')}, busy {utilization[unit]:.0%} of the time"
     stalls = timeline.stalls()
-    lane = min((x for x in timeline.marks if not x.role.solo), key=lambda lane: sum(stalls[lane.name].values()))
+    lane = min(
+        (x for x in timeline.marks if not x.role.copies_asynchronously),
+        key=lambda lane: sum(stalls[lane.name].values()),
+    )
     waits = stalls[lane.name]
     worst = f" and waits {next(iter(waits.values())):.0%} for {next(iter(waits))}" if waits else ""
     return f"the {lane.role.name} role, which works {1 - sum(waits.values()):.0%} of the time{worst}"

@@ -7,10 +7,11 @@ leave out the same steps. Every fact that decides this is therefore kept by site
 from collections import defaultdict
 from collections.abc import Iterable
 
+from raddle.analysis.flow import ancestors, sent_scalars
+from raddle.analysis.nesting import controls, nesting
 from raddle.ir.chains import memoised
 from raddle.ir.core import Op, Program, Value
 from raddle.ir.edit import carried
-from raddle.passes.analysis import ancestors, controls, nesting, sent_scalars
 
 
 class Nests:

@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from raddle.runtime.files import cache_directory, write_whole
+from raddle.files import cache_directory, write_whole
 
 VERSION = 1
 

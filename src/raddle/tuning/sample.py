@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from raddle.capture import difference
+from raddle.api.capture import difference
 from raddle.ir.core import Array, Op, Program
 from raddle.simulate.sequential import Interpreter, Steps
 

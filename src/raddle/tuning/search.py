@@ -11,18 +11,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from raddle.capture import difference
-from raddle.compiled import OPTIONS, Kernel
-from raddle.cuda_plan import CudaPlan
+from raddle.api.arguments import View, describe
+from raddle.api.capture import difference
+from raddle.api.kernel import OPTIONS, Kernel
 from raddle.errors import CompileError, DeviceError, PerformanceWarning
 from raddle.ir.records import in_order
 from raddle.ir.types import FLOATS
-from raddle.passes.partition import PARTS
-from raddle.runtime import nvrtc
-from raddle.runtime.arguments import View, describe
-from raddle.runtime.copies import Copies
-from raddle.runtime.device import hopper
-from raddle.runtime.timer import race
+from raddle.passes.roles.parts import PARTS
+from raddle.targets.nvidia.plan import CudaPlan
+from raddle.targets.nvidia.runtime import nvrtc
+from raddle.targets.nvidia.runtime.copies import Copies
+from raddle.targets.nvidia.runtime.device import hopper
+from raddle.targets.nvidia.runtime.timer import race
 from raddle.tuning.results import Results
 from raddle.tuning.sample import TOLERANCE, Sample
 

@@ -61,7 +61,7 @@ class _Cell(NamedTuple):
 
 
 def _agents(role: Role) -> int:
-    return 1 if role.solo or role.lockstep else 2
+    return 1 if role.is_one_thread or role.lockstep else 2
 
 
 class _Run:
@@ -167,7 +167,7 @@ class _Agent:
     def act(self, step: Step) -> None:
         op, run, clock = step.op, self.run, self.clock
         for slot, buffer in step.tiles:
-            if op.kind == "copy" and self.role.solo and not self.role.lockstep:
+            if op.kind == "copy" and self.role.copies_need_fence:
                 for block in run.blocks(slot.channel, self.block) if op.attrs.get("multicast") else [self.block]:
                     copy = _Event((self, block, slot.channel, slot.index), slot.lap + 1, self.role, op, slot.lap)
                     run.access(_Cell(block, buffer, slot.index), copy, clock, writes=True)

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from raddle.analysis.flow import dependents, sent_scalars
+from raddle.analysis.nesting import controls, nesting
 from raddle.ir.core import Op, Program, Role, Value
-from raddle.passes.analysis import controls, dependents, nesting, sent_scalars
 from raddle.verifier.findings import Finding, Party
 
 

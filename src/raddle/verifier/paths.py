@@ -165,7 +165,7 @@ class Path:
         if slot and op.kind in ("publish", "release"):
             self._open.pop(slot, None)
         # Each release answers for its own slot, even where another ring's fence happens to cover it.
-        if op.kind == "read" and tiles[0].slot.channel.producer.solo and not self.role.lockstep:
+        if op.kind == "read" and tiles[0].slot.channel.producer.copies_need_fence:
             self._unfenced[tiles[0].slot] = op
         elif op.kind == "fence":
             self._unfenced.clear()

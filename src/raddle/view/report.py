@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from raddle.analysis.nesting import in_loops
+from raddle.analysis.statements import sunk
 from raddle.errors import Position
 from raddle.ir.core import Op, Program
 from raddle.ir.ops import KINDS
 from raddle.machines import Machine
-from raddle.passes.analysis import in_loops
-from raddle.passes.statements import sunk
 from raddle.timing.model import Estimate
 
 

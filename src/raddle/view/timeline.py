@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from raddle.errors import Position
+from raddle.files import write_whole
 from raddle.ir.core import Buffer, Program
-from raddle.runtime.files import write_whole
 from raddle.timing.timeline import Timeline
 from raddle.view.report import main_waits
 from raddle.view.spans import Span, buffer_spans, lane_spans

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from raddle.errors import PerformanceWarning
-from raddle.runtime.device import is_available
+from raddle.targets.nvidia.runtime.device import is_available
 
 _available: dict[int, bool] = {}  # by GPU, since every layer asks at every step
 

@@ -1,0 +1,1 @@
+"""What users call: kernels, their arguments and their plans."""

@@ -1,0 +1,5 @@
+"""The `raddle` command."""
+
+from raddle.cli.commands import app
+
+__all__ = ["app"]

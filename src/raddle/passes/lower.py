@@ -1,0 +1,52 @@
+"""From a traced program to scheduled roles, by the passes of a target."""
+
+from collections.abc import Iterator
+
+from raddle.ir.core import Program
+from raddle.ir.edit import copy_program
+from raddle.passes.manager import run
+from raddle.passes.memory.allocate import NoSuchChannel, OverBudget
+from raddle.passes.schedule import Schedule
+from raddle.targets.target import Target
+
+Candidate = tuple[Program, Schedule]
+
+# What may be given up so that a kernel fits the scratchpad, cheapest first: the choice, its lesser value, and a note.
+_SACRIFICES = (
+    ("stream", False, "loading tiles ahead for vector work"),
+    ("overlap", False, "overlap between steps"),
+    ("cluster", 1, "loads shared between blocks"),
+)
+
+
+def lower(traced: Program, wanted: Schedule, target: Target, history: dict[str, str] | None = None) -> Candidate:
+    """The best schedule that agrees with `wanted` and fits the machine. `history` receives the text after each pass."""
+    prepared, wanted = copy_program(traced), wanted.but()
+    prepared.history = history
+    run(target.preparing, prepared, wanted, target)
+    misfits: list[OverBudget | NoSuchChannel] = []
+    for attempt, given_up in _attempts(wanted):
+        try:
+            program, schedule = target.schedule(prepared, attempt)
+        except (OverBudget, NoSuchChannel) as error:
+            misfits.append(error)
+            continue
+        program.notes = given_up + program.notes
+        program.slow_paths = prepared.slow_paths + program.slow_paths
+        run(target.finishing, program, schedule, target)
+        return program, schedule
+    # The last bill is the one for the leanest attempt.
+    bills = [error for error in misfits if isinstance(error, OverBudget)]
+    raise bills[-1] if bills else misfits[0]
+
+
+def _attempts(wanted: Schedule) -> Iterator[tuple[Schedule, list[str]]]:
+    """Schedules that need less and less of the scratchpad, each with notes on what it gives up.
+
+    Only choices that the user left open are given up. A costly one goes only after every set of the cheaper ones.
+    """
+    best = wanted.but(stream=wanted.stream is not False, overlap=wanted.overlap is not False)
+    possible = [(choice, less, note) for choice, less, note in _SACRIFICES if getattr(wanted, choice) is None]
+    for subset in range(2 ** len(possible)):  # counting in binary gives that order
+        made = [sacrifice for bit, sacrifice in enumerate(possible) if subset & (1 << bit)]
+        yield best.but(**{choice: less for choice, less, _ in made}), [note for _, _, note in made]

@@ -1,0 +1,1 @@
+"""Passes that put tiles in the scratchpad."""

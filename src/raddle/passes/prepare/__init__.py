@@ -1,0 +1,1 @@
+"""Passes that put a traced program into the form that the others expect."""

@@ -1,0 +1,1 @@
+"""Passes that give ops to roles, and give each role its own program."""

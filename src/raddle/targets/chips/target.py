@@ -1,0 +1,45 @@
+"""The compiler for Virgo and Hexagon: its passes in order, its units and its limits."""
+
+from raddle.ir.core import Program
+from raddle.ir.edit import copy_program
+from raddle.machines import Machine
+from raddle.passes.loops.items import order_work
+from raddle.passes.manager import run
+from raddle.passes.memory.channels import add_channels
+from raddle.passes.prepare.expand import expand
+from raddle.passes.prepare.simplify import simplify
+from raddle.passes.roles.distribute import distribute
+from raddle.passes.roles.scalars import send_scalars
+from raddle.passes.roles.split import split_roles
+from raddle.passes.schedule import Schedule
+from raddle.targets.chips.passes.delegate import delegate
+from raddle.targets.chips.passes.fuse import fuse
+from raddle.targets.chips.passes.pack import pack
+from raddle.targets.chips.passes.skew import skew
+from raddle.targets.chips.plan import CPlan
+from raddle.targets.chips.units import DMA, matrix_command
+from raddle.targets.target import Target
+
+
+class ChipTarget(Target):
+    """Chips whose matrix unit writes its results to the scratchpad, and whose workers hold no tile in registers."""
+
+    preparing = (expand, simplify)
+    scheduling = (delegate, fuse, order_work, add_channels, skew, send_scalars, pack)
+    finishing = (split_roles, distribute)
+    plan_class = CPlan
+
+    copy_methods = (DMA,)
+    reserved_bytes = 0
+    adds_atomically = False
+    bundles_tiles = False
+
+    def __init__(self, machine: Machine) -> None:
+        super().__init__(machine)
+        self.matrix = matrix_command(machine)
+
+    def schedule(self, prepared: Program, wanted: Schedule) -> tuple[Program, Schedule]:
+        """There is one set of roles, so there is nothing to search."""
+        program, schedule = copy_program(prepared), wanted.but()
+        run(self.scheduling, program, schedule, self)
+        return program, schedule

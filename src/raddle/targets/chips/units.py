@@ -1,0 +1,25 @@
+"""The DMA engine and the matrix unit of a chip. One thread commands each, through a queue."""
+
+from raddle.ir.copying import Completion, CopyMethod, Issuer
+from raddle.ir.types import as_dtype
+from raddle.machines import Machine
+from raddle.targets.matrix import MatrixInstruction, Memory, ProductCompletion
+
+DMA = CopyMethod("DMA", Issuer.ONE_THREAD, Completion.BY_QUEUE)
+
+
+def matrix_command(machine: Machine) -> MatrixInstruction:
+    """The product of square tiles that this machine's matrix unit does, from the scratchpad back to it."""
+    side = machine.matrix_tile
+    types = tuple(as_dtype(name) for name in machine.operand_types)
+    return MatrixInstruction(
+        name="matrix command",
+        rows=side,
+        columns=range(side, side + 1),
+        depth_bytes=side * types[0].itemsize,
+        operand_types=types,
+        left=frozenset({Memory.SCRATCHPAD}),
+        right=frozenset({Memory.SCRATCHPAD}),
+        result=Memory.SCRATCHPAD,
+        completion=ProductCompletion.BY_QUEUE,
+    )

@@ -1,0 +1,1 @@
+"""NVIDIA's Hopper GPUs."""

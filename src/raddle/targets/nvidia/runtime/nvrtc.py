@@ -1,0 +1,115 @@
+"""CUDA text to a cubin, through a cache on disk. It needs no GPU."""
+
+import functools
+import hashlib
+import json
+import re
+import signal
+import subprocess
+import sys
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+from raddle.errors import CompileError, PerformanceWarning
+from raddle.files import cache_directory, write_whole
+from raddle.locks import delaying_forks
+from raddle.targets.nvidia.runtime import nvrtc_call, toolkit
+
+_OPTIONS = [
+    "-arch=sm_90a",
+    "-std=c++17",
+    "-default-device",
+    "-diag-suppress=177,549,550",  # unused variables, and accumulators that a product overwrites
+    "--ptxas-options=-v",
+]
+_FIRST_WITH_A_CACHE = (12, 9)  # it is turned off, since a hit comes without ptxas's log
+_FIRST_THAT_DOES_NOT_CRASH = (13, 0)  # an earlier one runs in a process of its own
+_MAGIC = b"raddle cubin 1\n"
+_VERSION_PROGRAM = """
+#define QUOTED(x) #x
+#define DOTTED(major, minor, patch) QUOTED(major) "." QUOTED(minor) "." QUOTED(patch)
+__device__ char text[] = "version=" DOTTED(__CUDACC_VER_MAJOR__, __CUDACC_VER_MINOR__, __CUDACC_VER_BUILD__);
+"""
+
+
+class GaveUp(CompileError):
+    """ptxas ran out of registers, or crashed. It may still build another text for the same kernel."""
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes
+    log: str
+
+    @property
+    def spilled_bytes(self) -> int:
+        return sum(map(int, re.findall(r"(\d+) bytes stack frame", self.log)))
+
+    @property
+    def registers(self) -> int:
+        """Per thread, at launch."""
+        return max(map(int, re.findall(r"Used (\d+) registers", self.log)))
+
+    @property
+    def complaints(self) -> list[str]:
+        """ptxas calls these information, but they mean that it serialised products or ignored a register count."""
+        return list(dict.fromkeys(re.findall(r"\(C75\d\d\).*?(?= in (?:the )?function|$)", self.log, re.MULTILINE)))
+
+
+def build(source: str) -> Binary:
+    key = hashlib.sha256(json.dumps([source, _OPTIONS, version()]).encode()).hexdigest()
+    path = cache_directory() / f"{key}.bin"
+    if (binary := _read(path)) is None:
+        binary = _compile(source)
+        _write(path, binary)
+    return binary
+
+
+def _read(path: Path) -> Binary | None:
+    """An entry is the magic line, the SHA-256 of the rest, the log, a zero byte and the cubin."""
+    try:
+        data = path.read_bytes().removeprefix(_MAGIC)
+    except OSError:
+        return None
+    log, _, cubin = data[32:].partition(b"\0")
+    return Binary(cubin, log.decode()) if hashlib.sha256(data[32:]).digest() == data[:32] else None
+
+
+def _write(path: Path, binary: Binary) -> None:
+    payload = binary.log.encode() + b"\0" + binary.cubin
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, _MAGIC + hashlib.sha256(payload).digest() + payload)
+    except OSError as error:
+        reason = f"compiled kernels cannot be kept in {path.parent} ({error.strerror}); set RADDLE_CACHE"
+        warnings.warn(reason, PerformanceWarning, stacklevel=1)
+
+
+@functools.cache
+def version() -> str:
+    """Of the NVRTC that is loaded, such as 13.0.88. nvrtcVersion leaves out the last number, so a program is asked."""
+    return _compile(_VERSION_PROGRAM).cubin.partition(b"version=")[2].partition(b"\0")[0].decode()
+
+
+def _compile(source: str) -> Binary:
+    nvrtc = toolkit.nvrtc()
+    name = f"NVRTC {toolkit.dotted(nvrtc.version)}"
+    options = [*_OPTIONS, "--no-cache"] if nvrtc.version >= _FIRST_WITH_A_CACHE else _OPTIONS
+    if nvrtc.version >= _FIRST_THAT_DOES_NOT_CRASH:
+        with delaying_forks():
+            written, cubin = nvrtc_call.run(nvrtc.library, source.encode(), options)
+    else:
+        command = [sys.executable, "-I", "-S", nvrtc_call.__file__, nvrtc.path, *options]
+        child = subprocess.run(command, input=source.encode(), capture_output=True)
+        if child.returncode == -signal.SIGSEGV:
+            raise GaveUp(f"{name} crashes on this kernel, though NVRTC 13 may build it")
+        if child.returncode:
+            raise CompileError(f"{name} ended with status {child.returncode}:\n{child.stderr.decode(errors='replace')}")
+        written, _, cubin = child.stdout.partition(b"\0")
+    log = written.decode(errors="replace")
+    if not cubin and "Register allocation failed" in log:
+        raise GaveUp("ptxas cannot fit this kernel into the registers")
+    if not cubin:
+        raise CompileError(f"{name} refused the code that Raddle generated, which is a fault in Raddle:\n{log}")
+    return Binary(cubin, log)

@@ -1,0 +1,74 @@
+"""The compiler for Hopper: its passes in order, its units and its limits."""
+
+import dataclasses
+from functools import partial
+
+from raddle.ir.core import Program
+from raddle.ir.types import QUARTERS, as_dtype
+from raddle.machines import Machine
+from raddle.machines.hopper import RESERVED_BYTES
+from raddle.passes.loops.flatten import flatten
+from raddle.passes.loops.items import order_work
+from raddle.passes.manager import run
+from raddle.passes.memory.allocate import allocate
+from raddle.passes.memory.channels import add_channels
+from raddle.passes.prepare.expand import expand
+from raddle.passes.prepare.simplify import simplify
+from raddle.passes.roles.cross import cross_roles
+from raddle.passes.roles.distribute import distribute
+from raddle.passes.roles.scalars import send_scalars
+from raddle.passes.roles.split import split_roles
+from raddle.passes.schedule import Schedule
+from raddle.targets.nvidia.copying import PLAIN_LOADS, TMA
+from raddle.targets.nvidia.passes.candidates import best_partition
+from raddle.targets.nvidia.passes.economise import economise
+from raddle.targets.nvidia.passes.orient import orient
+from raddle.targets.nvidia.passes.partition import partition
+from raddle.targets.nvidia.passes.pipeline import pipeline
+from raddle.targets.nvidia.passes.place import place
+from raddle.targets.nvidia.passes.prefetch import prefetch
+from raddle.targets.nvidia.passes.products import count_pending, split_products
+from raddle.targets.nvidia.passes.steer import steer
+from raddle.targets.nvidia.passes.warps import assign_warps
+from raddle.targets.nvidia.plan import CudaPlan
+from raddle.targets.nvidia.wgmma import WGMMA
+from raddle.targets.target import Target
+
+
+class HopperTarget(Target):
+    """GPUs with wgmma and TMA, such as the H100."""
+
+    preparing = (expand, simplify, orient)
+    # These two lists run once for each candidate set of roles.
+    placing = (partition, assign_warps, cross_roles, place)
+    scheduling = (
+        economise,
+        order_work,
+        flatten,
+        prefetch,
+        split_products,
+        add_channels,
+        pipeline,
+        send_scalars,
+        allocate,
+    )
+    finishing = (split_roles, distribute, steer, count_pending)
+    plan_class = CudaPlan
+
+    copy_methods = (TMA, PLAIN_LOADS)
+    reserved_bytes = RESERVED_BYTES
+    adds_atomically = True
+    bundles_tiles = True
+
+    def __init__(self, machine: Machine) -> None:
+        super().__init__(machine)
+        types = [as_dtype(name) for name in machine.operand_types]
+        if machine.multiplies_fp8:
+            types += QUARTERS
+        self.matrix = dataclasses.replace(WGMMA, operand_types=tuple(types))
+
+    def schedule(self, prepared: Program, wanted: Schedule) -> tuple[Program, Schedule]:
+        """Tries each candidate set of roles, and keeps the one that the cost model likes best."""
+        placing = partial(run, self.placing, target=self)
+        scheduling = partial(run, self.scheduling, target=self)
+        return best_partition(prepared, wanted, self.machine, placing, scheduling)

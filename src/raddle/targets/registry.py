@@ -1,0 +1,14 @@
+"""Which target compiles for which machine."""
+
+import functools
+
+from raddle.machines import Machine
+from raddle.targets.chips.target import ChipTarget
+from raddle.targets.nvidia.target import HopperTarget
+from raddle.targets.target import Target
+
+
+@functools.lru_cache(maxsize=64)
+def target_for(machine: Machine) -> Target:
+    """The target that compiles for this machine."""
+    return ChipTarget(machine) if machine.works_in_scratchpad else HopperTarget(machine)
