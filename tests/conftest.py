@@ -12,6 +12,7 @@ gc.set_threshold(100_000)  # compiling makes many small objects, and torch's are
 
 def pytest_addoption(parser):
     parser.addoption("--share", type=_share, metavar="N/M", help="run only the N-th of M equal parts of the tests")
+    parser.addoption("--update-golden", action="store_true", help="rewrite the files in tests/golden/expected")
 
 
 def _share(text):
