@@ -56,7 +56,7 @@ def where(request):
 @pytest.fixture(
     params=[
         pytest.param(Simulator(), id="simulator"),
-        pytest.param(Emulator(lean=0), id="emulator"),
+        pytest.param(Emulator(recompute=0), id="emulator"),
         pytest.param(Gpu(), id="gpu", marks=pytest.mark.gpu),
     ]
 )

@@ -33,7 +33,7 @@ def check_batch(device, batch, count, wide):
     ("device", "batch", "count"),
     [
         *(pytest.param(Simulator(), batch, 25, id=f"simulator-{batch}") for batch in range(6)),
-        *(pytest.param(Emulator(lean=batch % 3), batch, 8, id=f"emulator-{batch}") for batch in range(6, 12)),
+        *(pytest.param(Emulator(recompute=batch % 3), batch, 8, id=f"emulator-{batch}") for batch in range(6, 12)),
         *(pytest.param(Gpu(), batch, 10, id=f"gpu-{batch}", marks=ON_GPU[: 1 + (batch >= 40)]) for batch in range(200)),
     ],
 )
@@ -46,7 +46,7 @@ def test_a_random_kernel_means_what_its_plain_loop_means(device, batch, count):
     ("device", "batch", "count"),
     [
         *(pytest.param(Simulator(), batch, 20, id=f"simulator-{batch}") for batch in range(10)),
-        *(pytest.param(Emulator(lean=batch % 3), batch, 8, id=f"emulator-{batch}") for batch in range(10, 20)),
+        *(pytest.param(Emulator(recompute=batch % 3), batch, 8, id=f"emulator-{batch}") for batch in range(10, 20)),
         *(pytest.param(Gpu(), batch, 10, id=f"gpu-{batch}", marks=ON_GPU[: 1 + (batch >= 10)]) for batch in range(50)),
     ],
 )

@@ -18,7 +18,7 @@ def chained(a, b, c, out):
 
 def check(edit):
     given = small(170, 1024), small(1024, 64), small(64, 64), blank(170, 64, dtype=rd.bfloat16)
-    Emulator(lean=0, edit=edit).check(rd.kernel(chained), *given)
+    Emulator(recompute=0, edit=edit).check(rd.kernel(chained), *given)
 
 
 def test_the_text_as_it_is_passes():

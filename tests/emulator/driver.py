@@ -138,15 +138,15 @@ cupy.current.gpu = lambda: DRIVER.cuCtxGetDevice()[1]
 
 
 @contextmanager
-def installed(seed=0, lean=None, edit=str):
+def installed(seed=0, recompute=None, edit=str):
     """Yields the names of the kernels that get launched. They are the text that ptxas built, after `edit`.
 
-    Or, to save ptxas's time, they are the text that it would get at this level of `lean`.
+    Or, to save ptxas's time, they are the text that it would get at this level of `recompute`.
     """
     build = CudaPlan._build
 
     def built(plan, stamped=False):
-        source = build(plan, stamped)[0] if lean is None else plan._emit({}, lean)
+        source = build(plan, stamped)[0] if recompute is None else plan._emit({}, recompute)
         return source, nvrtc.Binary(edit(source.text).encode(), "")
 
     DRIVER.seed, DRIVER.launched = seed, []

@@ -51,7 +51,7 @@ def test_the_ops_take_any_layout(name, turn):
     (op, arguments, options), layouts = CALLS[name](70, 1), [*LAYOUTS.values()] * 3
     odd = [lay(x) if getattr(x, "dtype", None) in FLOATS else x for lay, x in zip(layouts[turn:], arguments)]
     plain = [x.copy() if isinstance(x, np.ndarray) else x for x in odd]
-    got, want = (listed(Emulator(lean=0).call(op, *given, **options)) for given in (odd, plain))
+    got, want = (listed(Emulator(recompute=0).call(op, *given, **options)) for given in (odd, plain))
     assert all(error(*pair) < 2e-3 for pair in zip(got, want, strict=True))
 
 
@@ -134,7 +134,7 @@ def test_the_delta_rule_neither_hides_nor_spreads_what_is_not_finite(device, kda
 def test_unchecked_indices_touch_nothing_outside_the_arrays(name):
     """In the emulator, such an access is a fault."""
     op, arguments, options = CALLS[name](150, 1)
-    chance, emulator = np.random.default_rng(0), Emulator(lean=0)
+    chance, emulator = np.random.default_rng(0), Emulator(recompute=0)
     tables = [x for x in (*arguments, *options.values()) if getattr(x, "dtype", None) == np.int32]
     for _ in range(12):
         for table in tables:
@@ -149,7 +149,7 @@ def test_offsets_past_32_bits():
 
     memory, eye = cupy.alloc(2**33 + 1024, fill=None), Emulator().tensors([np.eye(64, dtype=rd.bfloat16)])[0][0]
     columns(0).host[:] = want = small(3, 64, most=100)
-    with driver.installed(lean=0):
+    with driver.installed(recompute=0):
         matmul(columns(0), eye, columns(64))
         copy(columns(64), columns(129), BM=16, BN=256)
     np.testing.assert_array_equal(columns(129).get(), want)
@@ -165,11 +165,11 @@ def test_threads_share_an_op_and_a_kernel_on_two_gpus():
             assert c.device.id == given[0].device.id
             np.testing.assert_array_equal([np.float32(c.get()), given[2].get()], [want, want])
 
-    with driver.installed(lean=0), ThreadPoolExecutor(4) as pool:
+    with driver.installed(recompute=0), ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(8)))
 
 
 def test_arrays_on_two_gpus_are_refused():
     (a,), (b,) = (Emulator().tensors([small(64, 64)], gpu)[0] for gpu in (100, 101))
-    with pytest.raises(ValueError, match=r"a is on GPU 100 \(cupy\), b is on GPU 101"), driver.installed(lean=0):
+    with pytest.raises(ValueError, match=r"a is on GPU 100 \(cupy\), b is on GPU 101"), driver.installed(recompute=0):
         rd.ops.matmul(a, b)

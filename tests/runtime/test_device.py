@@ -33,7 +33,7 @@ def test_a_call_runs_in_the_context_that_is_current_on_its_gpu(monkeypatch):
     """Context 1100 is on GPU 100, as a green one would be. It is destroyed, and a new one gets its number."""
     a, b, c = Emulator().tensors([small(40, 64), small(64, 64), blank(40, 64)])[0]
     steps = [(1100, 1, 1), (100, 1, 100), (1100, 1, 1), (1100, 2, 2), (1101, 2, 100), (101, 2, 100), (0, 2, 100)]
-    with emulated.installed(lean=0):
+    with emulated.installed(recompute=0):
         for context, identity, want in steps:
             monkeypatch.setitem(emulated.DRIVER.identities, 1100, identity)
             monkeypatch.setattr(emulated.DRIVER.contexts, "stack", (context,))

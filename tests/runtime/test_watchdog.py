@@ -15,7 +15,7 @@ from raddle.targets.nvidia.runtime.device import device
 @pytest.mark.parametrize(("recovers", "saying"), [(False, "matmul hung"), (True, "CUDA_ERROR_LAUNCH_FAILED")])
 def test_a_fault_is_a_hang_only_if_its_own_launch_was_stuck(recovers, saying):
     arrays, _ = Emulator().tensors([small(64, 64), small(64, 64), blank(64, 64)])
-    with driver.installed(lean=0), pytest.MonkeyPatch.context() as patch:
+    with driver.installed(recompute=0), pytest.MonkeyPatch.context() as patch:
         patch.setattr(device(100), "flags", {})
         kernel = rd.kernel(matmul.__wrapped__)
         kernel(*arrays, watchdog=True)

@@ -1,17 +1,17 @@
 """The statements that `fuse` makes: what each consists of, and its modelled time."""
 
 from raddle.ir.core import Op, Value
-from raddle.ir.layouts import Lanes
+from raddle.ir.layouts import Fused
 from raddle.ir.ops import REDUCTIONS
 
 
-def is_streamed(value: Value) -> bool:
-    return isinstance(value.place, Lanes)
+def is_fused(value: Value) -> bool:
+    return isinstance(value.place, Fused)
 
 
 def sunk(op: Op) -> Value | None:
     """If the op ends a statement, the tile that it takes."""
-    return None if any(map(is_streamed, op.results)) else next(filter(is_streamed, op.args), None)
+    return None if any(map(is_fused, op.results)) else next(filter(is_fused, op.args), None)
 
 
 def tree(tile: Value) -> list[Op]:
@@ -19,7 +19,7 @@ def tree(tile: Value) -> list[Op]:
     while work:
         if (op := work.pop()) not in found:
             found[op] = None
-            work += [arg.source for arg in op.args[::-1] if is_streamed(arg)]
+            work += [arg.source for arg in op.args[::-1] if is_fused(arg)]
     return list(found)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from raddle.errors import Position
 from raddle.ir.copying import Completion, CopyMethod, Issuer
 from raddle.ir.facts import Fact
-from raddle.ir.layouts import Lanes, Registers, Scratch
+from raddle.ir.layouts import Fused, Registers, Scratch
 from raddle.ir.types import DType, Shape, int32
 
 
@@ -23,7 +23,7 @@ class Value:
     dtype: DType
     shape: Shape = ()
     name: str = ""
-    place: Registers | Lanes | Scratch | None = None
+    place: Registers | Fused | Scratch | None = None
     literal: Any = None
     op: Op | None = field(default=None, repr=False)
     keeper: Role | None = None  # of a tile that a loop or branch carries

@@ -92,7 +92,7 @@ def source_lists(op: Op) -> list[list[Value]]:
     return [block.yields for block in op.blocks] if op.kind == "if" else [op.args, op.body.yields]
 
 
-def flights(block: Block) -> list[list[Value]]:
+def accumulator_chains(block: Block) -> list[list[Value]]:
     """The accumulators in flight: for each, the values that pass it on from product to product."""
     issues = [op for op in block.walk() if op.kind == "issue"]
     links = [(op.args[2], op.result) for op in issues if op.args[2:]]

@@ -83,11 +83,11 @@ class Registers:
 
 
 @dataclass(frozen=True)
-class Lanes:
+class Fused:
     """It exists a vector at a time, within one statement."""
 
     def __str__(self) -> str:
-        return "lanes"
+        return "fused"
 
 
 @dataclass(frozen=True)

@@ -127,7 +127,7 @@ KINDS: dict[str, Kind] = {
     "rsqrt": Kind("special", lambda x: 1 / np.sqrt(x), (float32,)),
     # Tiles. A reshape only adds or drops axes of extent 1, and a reduction keeps its axis.
     "convert": Kind("vector", _convert),
-    "pack": Kind("vector", _convert),  # to 8 bits, as the matrix unit takes a left operand from registers
+    "make_operand": Kind("vector", _convert),  # to 8 bits, as the matrix unit takes a left operand from registers
     "arange": Kind("none", lambda op: np.arange(op.result.size)),
     "broadcast": Kind("none", lambda op, x: np.broadcast_to(x, op.result.shape)),
     "reshape": Kind("none", lambda op, x: x.reshape(op.result.shape)),

@@ -16,7 +16,7 @@ import numpy as np
 
 from raddle.errors import SimulationError
 from raddle.ir.core import Block, Channel, Op, Program, Role
-from raddle.ir.edit import flights
+from raddle.ir.edit import accumulator_chains
 from raddle.ir.records import Record
 from raddle.ir.types import Data
 from raddle.simulate.hardware import Reference, ThreadBlock
@@ -43,7 +43,7 @@ class _Thread(Interpreter):
         super().__init__(launch.program, launch.arguments)
         self.launch, self.home, self.role = launch, block, role
         self.identity = {"cluster_id": cluster_id, "clusters": launch.clusters, "rank": block.rank}
-        self.aliases = {value: web[0] for web in flights(body) for value in web}  # they share registers
+        self.aliases = {value: web[0] for web in accumulator_chains(body) for value in web}  # they share registers
         self.uses: Counter[tuple[str, Channel]] = Counter()
         self.products: deque[_Product] = deque()  # not yet awaited
         self.queue: deque[Callable[[], None]] = deque()  # of the matrix unit, which works in order

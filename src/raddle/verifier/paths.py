@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from raddle.ir.core import Block, Buffer, Channel, Op, Program, Role, Value
-from raddle.ir.edit import flights
+from raddle.ir.edit import accumulator_chains
 from raddle.ir.ops import KINDS
 from raddle.verifier.findings import Fault, Finding, Party
 
@@ -103,7 +103,7 @@ class Path:
         self._reading: dict[_Product, None] = {}  # products whose operand no wait has kept in its registers yet
         self._issued: list[_Product] = []
         self._done = 0
-        self._webs = {value: web[0] for web in flights(body) for value in web}  # they share registers
+        self._webs = {value: web[0] for web in accumulator_chains(body) for value in web}  # they share registers
         self._latest: dict[Value, _Product] = {}
         self._relevant = {block: [op for op in block.ops if _matters(op)] for block in body.blocks()}
         self._run(body)

@@ -11,7 +11,7 @@ from raddle.machines import Machine
 
 # What ptxas makes of one element, where that is not one instruction; and then of one whole op.
 _PER_ELEMENT = {
-    "pack": 1.25,
+    "make_operand": 1.25,
     "div": 6,
     "exp": 2,
     "log": 2,

@@ -44,22 +44,22 @@ class CudaPlan(Plan):
         self._digest = hashlib.sha256(f"{draft.text}{self.schedule}".encode(errors="replace")).hexdigest()[:16]
         self._builds: dict[bool, tuple[Source, nvrtc.Binary]] = {}
 
-    def _emit(self, registers: Mapping[Role, int], lean: int = 0, stamped: bool = False) -> Source:
+    def _emit(self, registers: Mapping[Role, int], recompute: int = 0, stamped: bool = False) -> Source:
         for role, count in registers.items():
             role.registers = count
         limited = self._schedule.register_limit is not None
-        return emit(self._program, self._watchdog, limited, lean, stamping(self._program) if stamped else {})
+        return emit(self._program, self._watchdog, limited, recompute, stamping(self._program) if stamped else {})
 
     def _build(self, stamped: bool = False) -> tuple[Source, nvrtc.Binary]:
         if stamped not in self._builds and stamped:
-            lean = self._build()[0].lean  # that settles the registers too
-            self._builds[stamped] = (source := self._emit({}, lean, stamped)), nvrtc.build(source.text)
+            recompute = self._build()[0].recompute  # that settles the registers too
+            self._builds[stamped] = (source := self._emit({}, recompute, stamped)), nvrtc.build(source.text)
         elif stamped not in self._builds:
             self._builds[stamped] = self._build_without_spills()
         return self._builds[stamped]
 
     def _build_without_spills(self) -> tuple[Source, nvrtc.Binary]:
-        """If ptxas spills, lean code is tried, then the other ways to split the registers, then leaner code."""
+        """If ptxas spills, it tries code that recomputes more, and other ways to split the registers."""
         program, tried = self._program, dict[str, tuple[nvrtc.Binary, Mapping[Role, int], int]]()
         splits, failures = list(register_splits(program, self._schedule.registers)), list[str]()
         attempts = [(registers, int(bool(self._schedule.persistent))) for registers in splits]
@@ -69,10 +69,10 @@ class CudaPlan(Plan):
         def best() -> tuple[nvrtc.Binary, Mapping[Role, int], int]:
             return min(tried.values(), key=lambda x: (len(x[0].complaints), x[0].spilled_bytes))
 
-        def spills(registers: Mapping[Role, int], lean: int) -> bool:
-            if (text := self._emit(registers, lean).text) not in tried:
+        def spills(registers: Mapping[Role, int], recompute: int) -> bool:
+            if (text := self._emit(registers, recompute).text) not in tried:
                 try:
-                    tried[text] = nvrtc.build(text), registers, lean
+                    tried[text] = nvrtc.build(text), registers, recompute
                 except nvrtc.GaveUp as error:
                     failures.append(error.reason)
             return text not in tried or bool(tried[text][0].spilled_bytes)
@@ -81,8 +81,8 @@ class CudaPlan(Plan):
             spills(best()[1] if tried else splits[0], 2)
         if not tried:
             raise CompileError(f"{failures[0]}; use smaller tiles", program.position)
-        binary, registers, lean = best()
-        source = self._emit(registers, lean)
+        binary, registers, recompute = best()
+        source = self._emit(registers, recompute)
         if max(registers.values()) > program.registers > binary.registers:
             reason = "the roles ask for more registers than the launch has, so it would hang"
             raise CompileError(reason, program.position)

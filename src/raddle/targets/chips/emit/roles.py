@@ -1,7 +1,7 @@
 """The function of one role: its control flow, its channels and its commands."""
 
 from raddle.analysis.integers import may_wrap
-from raddle.analysis.statements import is_streamed, sunk
+from raddle.analysis.statements import is_fused, sunk
 from raddle.analysis.values import is_zero
 from raddle.errors import CompileError
 from raddle.ir.core import Block, Channel, Op, Role, Value
@@ -34,7 +34,7 @@ class RoleWriter:
                 (self.branch if op.kind == "if" else self.loop)(op)
             elif "channel" in op.attrs and op.kind != "copy":
                 self.channel(op, op.attrs["channel"])
-            elif not any(map(is_streamed, op.results)):
+            elif not any(map(is_fused, op.results)):
                 self.other(op)
 
     def declare(self, values: list[Value], sources: list[Value]) -> None:

@@ -19,7 +19,7 @@ from raddle.ir.build import Builder
 from raddle.ir.core import Block, Op, Program, Role, Value, literal
 from raddle.ir.edit import carried, remove_dead, select_carried, users
 from raddle.ir.facts import Fact
-from raddle.ir.layouts import Lanes, Scratch
+from raddle.ir.layouts import Fused, Scratch
 from raddle.ir.ops import REDUCTIONS, VIEWS
 from raddle.ir.types import round_up
 from raddle.machines import Machine
@@ -226,7 +226,7 @@ class _Fuser:
         return Scratch(rows, width, 1, size, False, flipped, aligned=self.machine.vector_bytes)
 
     def streamed(self, kind: str, args: list[Value], like: Value, role: Role, source: Op | None = None) -> Value:
-        result, position = Value(like.dtype, like.shape, like.name, Lanes()), (source or self.build).position
+        result, position = Value(like.dtype, like.shape, like.name, Fused()), (source or self.build).position
         self.build.ops.append(Op(kind, args, [result], position, source.attrs.copy() if source else {}, role=role))
         return result
 

@@ -14,7 +14,7 @@ import itertools
 from collections import defaultdict
 
 from raddle.analysis.nesting import is_innermost
-from raddle.analysis.statements import is_streamed
+from raddle.analysis.statements import is_fused
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.edit import remove_dead
 from raddle.ir.facts import Fact
@@ -88,7 +88,7 @@ def _constraints(body: Block) -> dict[Op, set[Op]]:
         for value in op.reads():
             if value.op in later:
                 later[value.op].add(op)
-                later[op].update([value.source] * is_streamed(value))
+                later[op].update([value.source] * is_fused(value))
             if op.kind == "release":
                 for reader in (x for x in readers[value] if any(inner.role is op.role for inner in x.walk())):
                     later[reader].add(op)

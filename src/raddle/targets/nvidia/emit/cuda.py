@@ -17,13 +17,13 @@ from raddle.targets.nvidia.emit.steady import keep_operands
 from raddle.targets.nvidia.emit.writer import Writer
 
 
-def emit(program: Program, watchdog: bool, limited: bool, lean: int, stamping: Mapping[Op, bool]) -> Source:
+def emit(program: Program, watchdog: bool, limited: bool, recompute: int, stamping: Mapping[Op, bool]) -> Source:
     """The launch's registers follow from its threads unless they are `limited`.
 
-    If it is `lean`, each work item works out the threads' coordinates anew, so none holds registers for the next.
+    With `recompute`, each work item works out the threads' coordinates anew, so none holds registers for the next.
     At 2, so does each step of a loop with products.
     """
-    w = Writer(program, watchdog, lean, stamping)
+    w = Writer(program, watchdog, recompute, stamping)
     w.line("const u32 block_warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;")
     sync.set_up(w)
     _block(w, Block(ops=program.body.ops[: -len(program.roles)]))
@@ -53,7 +53,7 @@ def emit(program: Program, watchdog: bool, limited: bool, lean: int, stamping: M
     prelude = Path(__file__).with_name("prelude.cuh").read_text(encoding="utf-8")
     head = f'\nextern "C" __global__ {bounds} void {entry}(\n    {parameters}) {{'
     text = "\n".join([prelude, *w.helpers.values(), head, *w.lines, "}\n"])
-    return Source(text, entry, list(w.parameters), w.watched or [], w.recorded, w.stamped, lean)
+    return Source(text, entry, list(w.parameters), w.watched or [], w.recorded, w.stamped, recompute)
 
 
 def _role(w: Writer, role: Role, body: Block) -> None:
@@ -87,8 +87,8 @@ def _block(w: Writer, block: Block) -> None:
 def _assign(w: Writer, targets: list[Value], sources: list[Value]) -> None:
     """All at once: a source that is another of the targets is read before it changes."""
     moves = [(target, source) for target, source in zip(targets, sources) if w.name(target) != w.name(source)]
-    statements = [matrix.move(w, target, source, inwards=True) for target, source in moves if target in w.flights]
-    pairs = [(target, w.name(source)) for target, source in moves if target not in w.flights]
+    statements = [matrix.move(w, target, source, inwards=True) for target, source in moves if target in w.in_flight]
+    pairs = [(target, w.name(source)) for target, source in moves if target not in w.in_flight]
     changing = {w.name(target) for target, _ in pairs}
     for target, source in pairs:
         if source in changing:
@@ -105,7 +105,7 @@ def _assign(w: Writer, targets: list[Value], sources: list[Value]) -> None:
 
 
 def _declare(w: Writer, values: list[Value]) -> None:
-    if declarations := [f"{w.declaration(value)};" for value in values if value not in w.flights]:
+    if declarations := [f"{w.declaration(value)};" for value in values if value not in w.in_flight]:
         w.line(" ".join(declarations))
 
 
@@ -136,7 +136,7 @@ def _loop(w: Writer, op: Op) -> None:
     move(inwards=True)
     with w.block(f'_Pragma("unroll 1") {head}'):
         item = op in w.program.bodies[w.role].ops and not w.role.is_one_thread
-        if (item and w.lean) or (w.lean > 1 and any(inner.kind == "issue" for inner in op.body.ops)):
+        if (item and w.recompute) or (w.recompute > 1 and any(inner.kind == "issue" for inner in op.body.ops)):
             w.line(f"u32 place[2] = {{warp, lane}}; {'pin(place[0]); ' * item}pin(place[1]);")
             w.line(f"const u32 warp = place[0] % {w.role.warps}, lane = place[1] % 32;")
         move(inwards=False)
@@ -199,7 +199,7 @@ _EMITTERS: dict[str, Callable[[Writer, Op], None]] = {
     "write": memory.write,
     "put": memory.put,
     "get": memory.get,
-    "pack": matrix.pack,
+    "make_operand": matrix.pack,
     "issue": matrix.issue,
     "await": matrix.wait,
     "collect": matrix.collect,

@@ -7,7 +7,7 @@ copies values at the edges of loops and branches, and ptxas would have to wait f
 from collections.abc import Iterator
 
 from raddle.ir.core import Block, Op, Value
-from raddle.ir.edit import flights
+from raddle.ir.edit import accumulator_chains
 from raddle.ir.layouts import BESIDE_PRODUCT, WARP_ROWS
 from raddle.ir.types import HALVES, DType, round_up
 from raddle.targets.nvidia.emit.writer import Writer
@@ -27,8 +27,8 @@ def _pieces(w: Writer, flight: Value) -> Iterator[tuple[str, int, int, int]]:
 
 def declare(w: Writer, body: Block) -> None:
     """Values that pass one accumulator on share its registers."""
-    for web in flights(body):
-        w.flights.update(web)
+    for web in accumulator_chains(body):
+        w.in_flight.update(web)
         w.names.update(dict.fromkeys(web, w.name(web[0])))
         w.line(" ".join(f"SUMS({name}, {columns // 2});" for name, _, _, columns in _pieces(w, web[0])))
 
@@ -38,7 +38,7 @@ def homes(w: Writer, loop: Op) -> dict[Value, Value]:
     found: dict[Value, Value] = {}
     for param, passed in zip(loop.body.params[1:], loop.body.yields) if loop.kind == "for" else ():
         if passed.kind == "collect" and (flight := passed.source.args[0]).kind == "issue":
-            alone = sum(w.name(x) == w.name(flight) for x in w.flights) == 1
+            alone = sum(w.name(x) == w.name(flight) for x in w.in_flight) == 1
             if alone and flight not in found.values() and flight.op in loop.body.ops and flight.source.args[2:]:
                 found[param] = flight
     return found
@@ -104,9 +104,9 @@ class _Operand:
 def issue(w: Writer, op: Op) -> None:
     a, b, onto = op.args[op.left], op.args[1 - op.left], op.args[2:]
     left, right = _Operand(op, op.left) if a.in_scratchpad else None, _Operand(op, 1 - op.left)
-    if onto and onto[0] not in w.flights:
+    if onto and onto[0] not in w.in_flight:
         w.line(move(w, op.result, onto[0], inwards=True))
-    anew = "anew" * (w.lean > 1)
+    anew = "anew" * (w.recompute > 1)
     with w.block(""):
         if left:
             w.line(f"const u64 a = {anew}({left.descriptor}({w.name(a)} + warp / 4 * {left.offset(64)}));")
@@ -146,7 +146,7 @@ def wait(w: Writer, op: Op) -> None:
 
 
 def collect(w: Writer, op: Op) -> None:
-    if op.args[0] in w.flights:
+    if op.args[0] in w.in_flight:
         w.line(f"{w.declaration(op.result)}; {move(w, op.args[0], op.result, inwards=False)}")
     else:
         w.names[op.result] = w.name(op.args[0])

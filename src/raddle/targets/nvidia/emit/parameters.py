@@ -51,7 +51,7 @@ class Source:
     watched: list[tuple[Role, Op]]  # with the watchdog on, the wait behind each flag of the `stuck` parameter
     recorded: list[tuple[Op, int]]  # the `record` ops by number, each with the elements that a warp writes
     stamped: list[Op]  # stamp 2n + 2 follows op n; stamp 2n + 1 may come before it
-    lean: int = 0
+    recompute: int = 0
 
 
 def check_size(parameters: Iterable[Parameter], position: Position) -> None:

@@ -17,14 +17,14 @@ def c_type(dtype: DType) -> str:
 
 
 class Writer(Text):
-    def __init__(self, program: Program, watchdog: bool, lean: int, stamping: Mapping[Op, bool]) -> None:
+    def __init__(self, program: Program, watchdog: bool, recompute: int, stamping: Mapping[Op, bool]) -> None:
         super().__init__()
-        self.program, self.role, self.lean = program, program.roles[-1], lean
+        self.program, self.role, self.recompute = program, program.roles[-1], recompute
         self.has_products = bool(program.find("issue"))
         self.helpers: dict[str, str] = {}  # definitions that go before the kernel, by name
         self.parameters: dict[Parameter, tuple[str, str]] = {}  # their types and names
         self.names: dict[Value, str] = {}
-        self.flights: set[Value] = set()  # accumulators in named registers
+        self.in_flight: set[Value] = set()  # accumulators in named registers
         self.steady: dict[Op, bool] = {}  # products whose operand may not vary, and whether it is held at the product
         self.copied: Counter[Value] = Counter()  # bytes on their way to each slot
         self.named: dict[object, range] = {}  # the numbers of named barriers, by purpose

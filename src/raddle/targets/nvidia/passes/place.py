@@ -282,7 +282,7 @@ def _pack_operands(body: Block) -> None:
         if op.kind == "dot" and (left := op.args[0]).dtype in QUARTERS and not _in_scratchpad(left):
             packed = Value(left.dtype, left.shape, left.name, replace(left.registers, packed=True))
             floats = left.kind == "convert" and left.source.args[0].dtype in FLOATS
-            op.args[0] = build.op("pack", left.source.args if floats else [left], [packed]).result
+            op.args[0] = build.op("make_operand", left.source.args if floats else [left], [packed]).result
         build.ops.append(op)
 
 
@@ -310,7 +310,7 @@ def _hoist_stashes(body: Block) -> None:
         if op.kind == "for":
             inside = {value for inner in op.walk() for value in inner.defined()}
             for inner in list(op.body.ops):
-                free = inner.kind in (*VIEWS, "pad", "pack", "stash") and inside.isdisjoint(inner.args)
+                free = inner.kind in (*VIEWS, "pad", "make_operand", "stash") and inside.isdisjoint(inner.args)
                 if free and inner.result.shape and not _in_scratchpad(inner.args[0]):
                     op.body.ops.remove(inner)
                     build.ops.append(inner)
