@@ -15,15 +15,21 @@ from raddle.kernels.delta.sweeps import backwards, forwards
 from raddle.kernels.total import total
 from raddle.machines import Machine
 from raddle.ops.recipe import Recipe
+from raddle.targets.registry import target_for
+from raddle.targets.target import Target
 
 _SEGMENT, _MOST_SEGMENTS = 512, 32  # tokens below which a segment does not pay for its summary
 _PREPARED_SEGMENTS = 4  # up to which it is faster to split the values, once the chunks are solved
 _STEPS_AT_ONCE = 5  # blocks on a multiprocessor, whose states in flight then fill the memory's bandwidth
 
 
-def token_tiles(machine: Machine, keys: int, values: int) -> dict[str, Any]:
+def token_tiles(machine: Machine, keys: int, values: int) -> dict[str, Any]:  # TEMPORARY: use token_constants
+    return token_constants(target_for(machine), keys, values)
+
+
+def token_constants(target: Target, keys: int, values: int) -> dict[str, Any]:
     """The constants of a kernel that goes token by token."""
-    if machine.works_in_scratchpad:
+    if not target.holds_tiles_in_registers:
         return {"BV": cdiv(values, 4)}
     return {"BV": 32 if keys <= 128 else 16, "schedule": {"residents": _STEPS_AT_ONCE}}
 

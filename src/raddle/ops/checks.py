@@ -13,6 +13,8 @@ from raddle.api.arguments import View
 from raddle.ir.types import HALVES, DType, Shape, float32
 from raddle.machines import Machine
 from raddle.ops.recipe import Recipe
+from raddle.targets.registry import target_for
+from raddle.targets.target import Target
 
 _LARGEST_SCALE = 1e30
 
@@ -38,8 +40,14 @@ def expect_functions(tables: tuple[View, ...], **functions: tuple[Any, list[str]
             raise TypeError(f"{name} must take {', '.join(before)} and {len(tables)} tables: {error}") from None
 
 
-def check_operands(machine: Machine, others: str = "", **views: View) -> None:
-    allowed = ("float32", "bfloat16", "float16") if "float32" in machine.operand_types else machine.operand_types
+def check_operands(machine: Machine, others: str = "", **views: View) -> None:  # TEMPORARY: use expect_operands
+    expect_operands(target_for(machine), others, **views)
+
+
+def expect_operands(target: Target, others: str = "", **views: View) -> None:
+    """Refuses arrays that do not all have one type that the target multiplies. `others` joins the message's list."""
+    names = tuple(dtype.name for dtype in target.wide_operand_types)
+    allowed = ("float32", "bfloat16", "float16") if "float32" in names else names
     if {view.dtype.name for view in views.values()} not in ({name} for name in allowed):
         found = ", ".join(f"{name} is {view.dtype}" for name, view in views.items())
         raise TypeError(f"the inputs must all be {' or all '.join(allowed)}{others}, but {found}")

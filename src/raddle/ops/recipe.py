@@ -14,6 +14,7 @@ from raddle.kernels.clear import clear_spare
 from raddle.kernels.copy import copy
 from raddle.machines import Machine
 from raddle.passes.memory.allocate import OverBudget
+from raddle.targets.registry import target_for
 
 Launch = tuple[Kernel, tuple[Any, ...], dict[str, Any]]
 
@@ -25,6 +26,7 @@ class Recipe:
 
     def __init__(self, inputs: Sequence[View], machine: Machine) -> None:
         self.views, self.machine = list(inputs), machine
+        self.target = target_for(machine)
         self.bases: dict[View, View] = {}  # for each view that only shows another's memory in a new way, that other
         self.updated: list[View] = []  # the inputs that are written
         self.launches: list[Launch] = []
@@ -87,6 +89,8 @@ class Recipe:
 
 def addressable(recipe: Recipe, x: View, by_columns: bool | None = None) -> View:
     """The matrices, or a padded copy if the copy engine cannot address them, or they do not lie as is asked."""
+    if recipe.target.copy_alignment == 1 and by_columns is None:
+        return x
     rank, storage = len(x.shape), x.storage
     by_columns = storage.inner == rank - 2 if by_columns is None else by_columns
     if storage.aligned and storage.inner == rank - 1 - by_columns:
@@ -100,7 +104,7 @@ def addressable(recipe: Recipe, x: View, by_columns: bool | None = None) -> View
     return padded
 
 
-def square_tile(machine: Machine) -> int:
+def square_tile(machine: Machine) -> int:  # TEMPORARY: use recipe.target.square_tile
     """For products in the scratchpad: the largest extent of which that holds 16 squares, to 256."""
     return max(
         (n for n in (32, 64, 128, 256) if 16 * 4 * n * n * machine.most_residents <= machine.scratchpad_bytes),

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from raddle.ir.copying import CopyMethod
 from raddle.ir.core import Program
+from raddle.ir.types import QUARTERS, DType
 from raddle.machines import Machine
-from raddle.targets.matrix import MatrixInstruction
+from raddle.targets.matrix import MatrixInstruction, Memory
 
 if TYPE_CHECKING:
     from raddle.api.plan import Plan
@@ -23,11 +24,19 @@ class Target(ABC):
     # Its units.
     matrix: MatrixInstruction
     copy_methods: Sequence[CopyMethod]  # the fastest first
+    multiprocessors: int  # that share a kernel's work items
 
     # Its limits.
     reserved_bytes: int  # of the scratchpad, that the system takes for each block
     adds_atomically: bool  # to arrays, as `rd.atomic_add` does
     bundles_tiles: bool  # tiles that are needed together gain from sharing a slot and its barriers
+    copy_alignment: int  # in bytes, at which an array's rows must start for the fastest copy method; 1 if anywhere
+    runs_through_ports: bool  # its plans have `run`, which takes arrays on the CPU and the name of a port
+
+    # What suits it, for those who choose a kernel and its tiles.
+    square_tile: int | None  # the side of the tiles that suit its products; None if the best shape depends on the work
+    splits_sums: bool  # where work items are few, it pays to cut a long sum into parts that run side by side
+    prefers_products: bool  # to work on vectors, even if float32 inputs must be rounded for the matrix unit
 
     # Its compiler: `preparing` runs once, `schedule` for each attempt to fit the machine, and `finishing` once.
     preparing: Sequence[Pass]
@@ -36,6 +45,21 @@ class Target(ABC):
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
+
+    @property
+    def holds_tiles_in_registers(self) -> bool:
+        """Whether products leave their results in registers. If not, every tile takes room in the scratchpad."""
+        return self.matrix.result is Memory.REGISTERS
+
+    @property
+    def wide_operand_types(self) -> tuple[DType, ...]:
+        """The types of 16 bits or more that its matrix unit multiplies, in the order that the machine lists them."""
+        return tuple(dtype for dtype in self.matrix.operand_types if dtype not in QUARTERS)
+
+    @property
+    def multiplies_fp8(self) -> bool:
+        """Whether its matrix unit multiplies 8-bit floats."""
+        return any(dtype in QUARTERS for dtype in self.matrix.operand_types)
 
     @abstractmethod
     def schedule(self, prepared: Program, wanted: Schedule) -> tuple[Program, Schedule]:

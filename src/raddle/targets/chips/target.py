@@ -2,6 +2,7 @@
 
 from raddle.ir.core import Program
 from raddle.ir.edit import copy_program
+from raddle.ir.types import float32
 from raddle.machines import Machine
 from raddle.passes.loops.items import order_work
 from raddle.passes.manager import run
@@ -20,6 +21,9 @@ from raddle.targets.chips.plan import CPlan
 from raddle.targets.chips.units import DMA, matrix_command
 from raddle.targets.target import Target
 
+_SIDES = (16, 32, 64, 128, 256)  # of the square tiles to choose from
+_TILES_AT_ONCE = 16  # of float32, for which each resident should have room
+
 
 class ChipTarget(Target):
     """Chips whose matrix unit writes its results to the scratchpad, and whose workers hold no tile in registers."""
@@ -30,16 +34,30 @@ class ChipTarget(Target):
     plan_class = CPlan
 
     copy_methods = (DMA,)
+    multiprocessors = 1
+
     reserved_bytes = 0
     adds_atomically = False
     bundles_tiles = False
+    copy_alignment = 1
+    runs_through_ports = True
+
+    splits_sums = False
+    prefers_products = True
 
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine)
         self.matrix = matrix_command(machine)
+        self.square_tile = _square_tile(machine)
 
     def schedule(self, prepared: Program, wanted: Schedule) -> tuple[Program, Schedule]:
         """There is one set of roles, so there is nothing to search."""
         program, schedule = copy_program(prepared), wanted.but()
         run(self.scheduling, program, schedule, self)
         return program, schedule
+
+
+def _square_tile(machine: Machine) -> int:
+    """The largest side at which each resident's share of the scratchpad holds enough tiles, or else the smallest."""
+    elements = machine.scratchpad_bytes // (machine.most_residents * _TILES_AT_ONCE * float32.itemsize)
+    return max((side for side in _SIDES if side * side <= elements), default=_SIDES[0])

@@ -59,9 +59,16 @@ class HopperTarget(Target):
     reserved_bytes = RESERVED_BYTES
     adds_atomically = True
     bundles_tiles = True
+    copy_alignment = 16  # TMA's
+    runs_through_ports = False
+
+    square_tile = None
+    splits_sums = True
+    prefers_products = False
 
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine)
+        self.multiprocessors = machine.multiprocessors
         types = [as_dtype(name) for name in machine.operand_types]
         if machine.multiplies_fp8:
             types += QUARTERS
