@@ -24,7 +24,6 @@ from raddle.language.trace import Example, Outline, trace, trace_with_reads
 from raddle.locks import new_lock
 from raddle.passes.schedule import Schedule
 from raddle.simulate.sequential import run_in_sequence
-from raddle.targets.chips.plan import CPlan
 from raddle.targets.nvidia.runtime.copies import Copies
 from raddle.targets.nvidia.runtime.device import in_each_context
 from raddle.targets.registry import target_for
@@ -155,12 +154,8 @@ class Kernel:
             examples = call.examples(plan_for(call.examples())[1]._traced)
             reads, plan = plan_for(examples)
             plan = plan._for(call)
-            if (
-                isinstance(plan, CPlan)
-                and not wanted.residents
-                and plan._best_residents() != plan.schedule["residents"]
-            ):
-                wanted = wanted.but(residents=plan._best_residents())
+            if better := plan._better_for_sizes(wanted):
+                wanted = better
                 reads, plan = plan_for(examples)
                 plan = plan._for(call)
             return reads, plan

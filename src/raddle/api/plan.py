@@ -1,11 +1,13 @@
 """A kernel, scheduled for a machine and for the kind of arguments that it was shown."""
 
+from __future__ import annotations
+
 import copy
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from raddle.api.arguments import Described
 from raddle.api.signature import Arguments
@@ -17,10 +19,6 @@ from raddle.locks import cached_property
 from raddle.passes.lower import lower
 from raddle.passes.schedule import Schedule
 from raddle.simulate.concurrent import run_concurrently
-from raddle.targets.nvidia.runtime.copies import Copies
-from raddle.targets.nvidia.runtime.device import Device
-from raddle.targets.nvidia.runtime.launch import Launcher
-from raddle.targets.nvidia.runtime.log import RecordingLauncher
 from raddle.targets.target import Target
 from raddle.timing.model import Estimate
 from raddle.timing.timeline import Timeline
@@ -28,11 +26,22 @@ from raddle.verifier import check
 from raddle.view.report import report
 from raddle.view.timeline import write_timeline
 
+if TYPE_CHECKING:
+    from raddle.targets.nvidia.runtime.copies import Copies
+    from raddle.targets.nvidia.runtime.device import Device
+    from raddle.targets.nvidia.runtime.launch import Launcher
+
 
 class Plan(ABC):
-    """Made by `kernel.compile`. The binary is built when it is first needed."""
+    """A kernel as the compiler has scheduled it for one machine. `kernel.compile` and an op's `plan` give one.
 
-    _digest: str  # of its code
+    Making a plan needs no GPU. Its binary is built when it is first needed.
+    """
+
+    # Each target has a subclass, which sets these.
+    _runs_on_gpu: ClassVar[bool]  # it takes arrays on a GPU, where it can be timed; or else `run` takes them on the CPU
+    _skipped_passes: ClassVar[Mapping[str, str]] = {}  # passes that `ir` knows, each with the one that runs before it
+    _digest: str  # of its code and schedule, if it runs on a GPU
 
     def __init__(
         self,
@@ -43,104 +52,155 @@ class Plan(ABC):
         target: Target,
         watchdog: bool,
     ) -> None:
-        self._traced, self._names, self._examples = traced, names, examples
-        self._target, self._machine, self._watchdog = target, target.machine, watchdog
+        """Schedules and verifies a program that was traced for these examples of the arguments with these names."""
+        self._traced = traced
+        self._names = names
+        self._examples = examples
+        self._target = target
+        self._machine = target.machine
+        self._watchdog = watchdog
+        self._model_arguments: Sequence[Any] = ()  # see `_for`
         self._program, self._schedule = lower(traced, wanted, target)
         check(self._program)
-        self._model_arguments: Sequence[Any] = ()
-
-    @property
-    @abstractmethod
-    def source(self) -> str:
-        """The text of the binary."""
-
-    @property
-    @abstractmethod
-    def binary(self) -> bytes: ...
-
-    @abstractmethod
-    def _model(self) -> Estimate: ...
-
-    @abstractmethod
-    def _built(self) -> dict[str, Any]:
-        """What the report says of the binary."""
-
-    @abstractmethod
-    def profile(self, *arguments: Any) -> Timeline: ...
-
-    @abstractmethod
-    def _launcher(self, described: Sequence[Described], gpu: int) -> Launcher: ...
-
-    def _for(self, call: Arguments) -> "Plan":
-        """The same plan and binary, modelled for the sizes of this call."""
-        plan = copy.copy(self)
-        plan._model_arguments = call.for_model()
-        return plan
 
     @property
     def schedule(self) -> dict[str, Any]:
         """The compiler's choices, as plain data that `schedule=` takes."""
         return self._schedule.to_data()
 
-    @cached_property
-    def _estimate(self) -> Estimate:
-        return self._model()
+    @property
+    @abstractmethod
+    def source(self) -> str:
+        """The generated code: CUDA for a GPU, and C for Virgo and Hexagon."""
+
+    @property
+    @abstractmethod
+    def binary(self) -> bytes:
+        """The built code: a cubin for a GPU, and an ELF object for Virgo and Hexagon."""
+
+    @property
+    def log(self) -> str:
+        """What ptxas said of the binary, such as its registers and spills. Only a plan for a GPU has one."""
+        raise AttributeError(f"a plan for {self._machine.name} has no log, since ptxas does not build it")
+
+    @property
+    def header(self) -> str:
+        """The C header that a host includes to call the kernel. Only a plan that compiles to C has one."""
+        raise AttributeError(f"a plan for {self._machine.name} has no header, since it does not compile to C")
+
+    @property
+    def items(self) -> int:
+        """The number of work items for the compiled sizes, for `run`. Only a plan that compiles to C has it."""
+        raise AttributeError(f"a plan for {self._machine.name} has no items to share out; its launch does that")
+
+    def run(self, *arguments: Any, port: str | None = None, items: range | None = None) -> None:
+        """Builds the C and runs it on arrays on the CPU. Only a plan that compiles to C can.
+
+        `port` stands in for the machine's own port. With `items`, only those work items are done.
+        """
+        raise ValueError(f"run takes a plan that compiles to C; for {self._machine.name}, call the kernel")
+
+    def simulate(self, *arguments: Any, seed: int = 0) -> None:
+        """Runs the roles concurrently on arrays on the CPU, in an interleaving drawn from the seed."""
+        announce(self._simulate(arguments, seed))
+
+    @abstractmethod
+    def profile(self, *arguments: Any) -> Timeline:
+        """Measures one block on the GPU, on copies of these arguments or on random arrays of the compiled sizes.
+
+        Pass the result to `timeline` to see it.
+        """
 
     def report(self) -> dict[str, Any]:
         """Roles, stages, channels, memory, and the modelled time for the compiled sizes, ready for JSON."""
-        built = self._built() | {"schedule": self.schedule}
-        return report(self._program, self._machine, self._estimate) | built
-
-    def ir(self, after: str | None = None) -> str:
-        """The program as text: in the end, as traced (`"trace"`), or after the pass of this name."""
-        if after is None:
-            return show(self._program)
-        history = {"trace": show(self._traced)}
-        lower(self._traced, self._schedule, self._target, history)
-        if after not in history:
-            raise ValueError(f"there is no pass {after!r}; the passes are {', '.join(history)}")
-        return history[after]
+        built = self._built()  # first, since building settles the registers and may find slow paths
+        return report(self._program, self._machine, self._estimate) | built | {"schedule": self.schedule}
 
     def timeline(self, path: str | os.PathLike[str], profile: Timeline | None = None) -> None:
         """Writes the modelled timeline, or this profile, as a page; or as a Chrome trace if the path ends in .json."""
         self._built()
         timeline = profile or self._estimate.timeline
-        write_timeline(Path(path), timeline, self._estimate.limit if timeline.program is self._program else None)
+        is_ours = timeline.program is self._program
+        write_timeline(Path(path), timeline, self._estimate.limit if is_ours else None)
 
-    def simulate(self, *arguments: Any, seed: int = 0) -> None:
-        """Runs the roles concurrently on arrays on the CPU, in an interleaving drawn from the seed."""
-        announce(run_concurrently(self._program, self._accept(arguments).on_cpu(self._traced), seed))
+    def ir(self, after: str | None = None) -> str:
+        """The program as text: in the end, as traced (`after="trace"`), or after the pass of this name."""
+        if after is None:
+            return show(self._program)
+        history = {"trace": show(self._traced)}
+        lower(self._traced, self._schedule, self._target, history)
+        after = self._skipped_passes.get(after, after)
+        if after not in history:
+            raise ValueError(f"there is no pass {after!r}; the passes are {', '.join(history)}")
+        return history[after]
 
     def __str__(self) -> str:
         return self.ir()
 
     def _repr_html_(self) -> str:
+        """What a notebook shows: the tables of `raddle explain`."""
         from raddle.view.tables import as_html, explanation  # here, to keep rich out of `import raddle`
 
         return as_html(explanation(self.report()))
 
+    @abstractmethod
+    def _model(self) -> Estimate:
+        """Runs the timed model for the compiled sizes."""
+
+    @abstractmethod
+    def _built(self) -> dict[str, Any]:
+        """Builds whatever the report depends on, and gives what the report says of the binary."""
+
+    @abstractmethod
+    def _launcher(
+        self, described: Sequence[Described], gpu: int, stamped: bool = False, quiet: bool = False
+    ) -> Launcher:
+        """What launches the binary on this GPU, for arguments of these shapes and strides.
+
+        A `stamped` one records clocks for a profile. A `quiet` one drops what the kernel prints and checks.
+        """
+
+    @cached_property
+    def _estimate(self) -> Estimate:
+        """The timed model's result for the compiled sizes."""
+        return self._model()
+
+    def _for(self, call: Arguments) -> Plan:
+        """The same plan and binary, modelled for the sizes of this call."""
+        plan = copy.copy(self)
+        plan._model_arguments = call.for_model()
+        return plan
+
+    def _better_for_sizes(self, wanted: Schedule) -> Schedule | None:
+        """What to ask for in place of `wanted`, if the sizes of this call make other choices better."""
+        return None
+
+    def _mismatch(self, examples: Sequence[Example]) -> str | None:
+        """Why this plan cannot serve such arguments, or None if it can."""
+        for name, mine, theirs in zip(self._names, self._examples, examples):
+            if mine.kind != theirs.kind:
+                return f"{name} was {mine}, not {theirs}"
+        for array in self._traced.arrays:
+            given = examples[array.index]
+            if reason := array.mismatch(given.shape or (), given.storage):
+                return reason
+        return None
+
     def _accept(self, arguments: Sequence[Any]) -> Arguments:
+        """The arguments as a call, if this plan serves them."""
         call = Arguments(self._program.name, self._names, arguments)
         if reason := self._mismatch(call.examples(self._traced)):
             raise ValueError(f"this plan was compiled for other arguments: {reason}")
         return call
 
-    def _run_on_copies(self, copies: Copies, gpu: Device | None) -> tuple[list[Any], list[Record]]:
-        """The arguments after a run, and its records. The copies are on the GPU already, if there is one."""
-        written, records = [array.index for array in self._program.written], list[Record]()
-        if gpu is None:
-            arrays = copies.on_host(written)
-            return arrays, run_concurrently(self._program, self._accept(arrays).on_cpu(self._traced), seed=0)
-        launcher = self._launcher(copies.described, 0)
-        if isinstance(launcher, RecordingLauncher):
-            launcher.receive = records.extend
-        copies.upload(written)
-        launcher(copies.pointers, copies.arguments)
-        return copies.download(gpu, written), records
+    def _simulate(self, arguments: Sequence[Any], seed: int) -> list[Record]:
+        """Runs the roles in the simulator, and gives what they recorded."""
+        return run_concurrently(self._program, self._accept(arguments).on_cpu(self._traced), seed)
 
-    def _mismatch(self, examples: Sequence[Example]) -> str | None:
-        for name, mine, theirs in zip(self._names, self._examples, examples):
-            if mine.kind != theirs.kind:
-                return f"{name} was {mine}, not {theirs}"
-        reasons = (a.mismatch(examples[a.index].shape or (), examples[a.index].storage) for a in self._traced.arrays)
-        return next(filter(None, reasons), None)
+    def _run_on_copies(self, copies: Copies, gpu: Device | None) -> tuple[list[Any], list[Record]]:
+        """Runs on copies of some arguments, and gives them as they are afterwards, with what the kernel recorded.
+
+        With a `gpu`, the copies must be on it already. Without one, this runs in the simulator.
+        """
+        arrays = copies.on_host([array.index for array in self._program.written])
+        return arrays, self._simulate(arrays, seed=0)

@@ -1,0 +1,83 @@
+"""Finds the form of a kernel's CUDA in which ptxas spills least.
+
+Only ptxas knows how many registers some code needs. So a scheduled program is emitted in several forms, which differ
+in how the roles split the registers and in how much the code recomputes, until one of them does not spill.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from raddle.analysis.nesting import in_loops
+from raddle.errors import CompileError
+from raddle.ir.core import Program, Role
+from raddle.passes.schedule import Schedule
+from raddle.targets.nvidia.emit.parameters import Source
+from raddle.targets.nvidia.passes.warps import register_splits
+from raddle.targets.nvidia.runtime import nvrtc
+
+_NOTHING, _EACH_ITEM, _EACH_STEP = range(3)  # how often the code works out its threads' coordinates anew
+
+
+class Form(NamedTuple):
+    """One way to emit a scheduled program."""
+
+    registers: Mapping[Role, int]  # of each thread
+    recompute: int
+
+
+class Build(NamedTuple):
+    """A form, and what ptxas made of it."""
+
+    form: Form
+    binary: nvrtc.Binary
+
+
+class _Trials:
+    """The texts that have been given to ptxas for one program."""
+
+    def __init__(self, emit: Callable[[Form], Source]) -> None:
+        self.emit = emit
+        self.builds: dict[str, Build] = {}
+        self.failures: dict[str, str] = {}  # why ptxas gave up on a text
+
+    def fits(self, form: Form) -> bool:
+        """Builds this form, unless another had the same text, and says whether it is free of spills."""
+        text = self.emit(form).text
+        if text not in self.builds and text not in self.failures:
+            try:
+                self.builds[text] = Build(form, nvrtc.build(text))
+            except nvrtc.GaveUp as error:
+                self.failures[text] = error.reason
+        return text in self.builds and not self.builds[text].binary.spilled_bytes
+
+    def best(self) -> Build:
+        """The build with the fewest serialised products, and among those the one that spills least."""
+        return min(self.builds.values(), key=lambda build: (len(build.binary.complaints), build.binary.spilled_bytes))
+
+
+def least_spilling(program: Program, schedule: Schedule, emit: Callable[[Form], Source]) -> Build:
+    """Builds forms of the program in turn until one does not spill, and gives the best that it has seen."""
+    trials = _Trials(emit)
+    forms = _forms(program, schedule)
+    if not any(trials.fits(form) for form in forms):
+        closest = trials.best().form if trials.builds else forms[0]
+        trials.fits(Form(closest.registers, _EACH_STEP))
+    if not trials.builds:
+        first_reason = next(iter(trials.failures.values()))
+        raise CompileError(f"{first_reason}; use smaller tiles", program.position)
+    return trials.best()
+
+
+def _forms(program: Program, schedule: Schedule) -> list[Form]:
+    """The forms to try, fastest first."""
+    splits = list(register_splits(program, schedule.registers))
+    recompute = _EACH_ITEM if schedule.persistent else _NOTHING
+    forms = [Form(registers, recompute) for registers in splits]
+    if not _is_one_long_run(program):
+        forms.insert(0, Form(splits[0], _NOTHING))
+    return forms
+
+
+def _is_one_long_run(program: Program) -> bool:
+    """Whether it has products, but none in a loop. Such a work item always has too many constants to hold."""
+    return bool(program.find("issue")) and not any(op.kind == "issue" for op in in_loops(program.body))
