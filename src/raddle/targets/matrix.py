@@ -1,8 +1,9 @@
 """How a target describes the instruction, or the command, with which its matrix unit multiplies tiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from raddle.ir.layouts import AxisLayout, Digit, Registers
 from raddle.ir.types import DType
 
 
@@ -34,6 +35,11 @@ class MatrixInstruction:
     result: Memory
     completion: ProductCompletion
     warps: int = 1  # that issue it together, and share the rows of a result in registers
+    # A fragment is the layout of one warp's part of a tile in registers.
+    result_fragment: Registers | None = None
+    left_fragments: tuple[tuple[DType, Registers], ...] = ()  # for each type of operand
+    reads_swizzled: bool = False  # operands in the scratchpad have a swizzled layout
+    staged_columns: int = 0  # of a result in registers, that a warp hands to the copy engine at a time
 
     def depth(self, dtype: DType) -> int:
         """How many elements of this type one instruction sums over."""
@@ -43,3 +49,19 @@ class MatrixInstruction:
     def rows_per_warp(self) -> int | None:
         """The neighbouring rows of a result that one warp holds, or None if no warp holds any."""
         return self.rows // self.warps if self.result is Memory.REGISTERS else None
+
+    def result_layout(self, warps: int) -> Registers:
+        """Returns the layout of a result in the registers of a role of so many warps."""
+        assert self.result_fragment is not None
+        return _stacked(self.result_fragment, warps)
+
+    def left_layout(self, dtype: DType, warps: int) -> Registers:
+        """Returns the layout in which a role of so many warps must hold a left operand of this type."""
+        return _stacked(dict(self.left_fragments)[dtype], warps)
+
+
+def _stacked(fragment: Registers, warps: int) -> Registers:
+    """Returns the layout in which each warp's fragment lies below that of the warp before."""
+    rows, columns = fragment.axes
+    rows = AxisLayout.of(*rows.digits, Digit(warps, "warp"))
+    return replace(fragment, axes=(rows, columns), of_matrix_unit=True)

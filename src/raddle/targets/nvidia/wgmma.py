@@ -1,7 +1,16 @@
 """Hopper's matrix instruction. The figures are from the PTX ISA, on `wgmma.mma_async`."""
 
+from raddle.ir.layouts import AxisLayout, Digit, Registers
 from raddle.ir.types import bfloat16, float8_e4m3, float8_e5m2, float16
 from raddle.targets.matrix import MatrixInstruction, Memory, ProductCompletion
+
+BESIDE_PRODUCT = 32  # registers that ptxas needs beside the accumulator of one instruction
+
+# In every fragment, four neighbouring lanes share a row, and have the row 8 further down too.
+_ROWS = AxisLayout.of(Digit(8, "lane", stride=4), Digit(2, "register"))
+# Each of the four has 2 neighbouring columns of an accumulator, or of a 16-bit operand, and 4 of an 8-bit operand.
+_PAIRS = Registers((_ROWS, AxisLayout.of(Digit(2, "register"), Digit(4, "lane"))))
+_FOURS = Registers((_ROWS, AxisLayout.of(Digit(4, "register"), Digit(4, "lane"))), packing=4)
 
 WGMMA = MatrixInstruction(
     name="wgmma",
@@ -14,4 +23,16 @@ WGMMA = MatrixInstruction(
     result=Memory.REGISTERS,
     completion=ProductCompletion.BY_COUNT,
     warps=4,
+    result_fragment=_PAIRS,
+    left_fragments=((bfloat16, _PAIRS), (float16, _PAIRS), (float8_e4m3, _FOURS), (float8_e5m2, _FOURS)),
+    reads_swizzled=True,
+    staged_columns=64,
 )
+
+WARP_ROWS = _ROWS.period  # neighbouring rows of an accumulator that one warp holds
+THREAD_ROWS = _ROWS.registers_per_period  # those of them that one thread has a part of
+
+
+def is_accumulator(layout: Registers) -> bool:
+    """Whether it is the layout of wgmma's result, for some number of warps, or the transpose of that."""
+    return layout.axes == WGMMA.result_layout(layout.outermost.warps).axes

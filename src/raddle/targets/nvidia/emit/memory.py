@@ -43,7 +43,7 @@ class _Runs:
 
     def __init__(self, tile: Value, contiguous_axis: int | None, start: int = 0) -> None:
         self.width = 1
-        if contiguous_axis is not None and tile.registers.goes_across(tile.shape, contiguous_axis):
+        if contiguous_axis is not None and tile.registers.is_innermost(tile.shape, contiguous_axis):
             self.width = math.gcd(
                 tile.registers.across.run, 16 // tile.dtype.itemsize, tile.shape[contiguous_axis], start
             )

@@ -2,11 +2,11 @@
 
 from raddle.ir.chains import memoised
 from raddle.ir.core import Op, Value
-from raddle.ir.layouts import Spread
+from raddle.ir.layouts import AxisLayout
 from raddle.ir.ops import KINDS, REDUCTIONS, identity_of
 from raddle.ir.types import FLOATS, HALVES, QUARTERS, DType, boolean, int8, uint8
 from raddle.targets.emit.text import c_literal
-from raddle.targets.nvidia.emit.writer import Writer, all_of, c_type
+from raddle.targets.nvidia.emit.writer import Writer, all_of, c_type, spread_arguments
 
 _SPELLINGS = {
     "add": "{0} + {1}",
@@ -93,14 +93,10 @@ def elementwise(w: Writer, op: Op) -> None:
     w.line(f"if (__any_sync(~0u, {differs})) {{ {w.filling(op.result, element)} }}")
 
 
-def _numbers_blocks(op: Op) -> Spread | None:
+def _numbers_blocks(op: Op) -> AxisLayout | None:
     """The spread of the coordinates that it divides, if by so much that all lanes agree. NVRTC would not see that."""
     spread, divisor = op.kind == "floordiv" and _coordinates_in(op.args[0]), op.args[-1].literal
-    return (
-        spread
-        if spread and divisor is not None and divisor > 0 and divisor % (spread.run * spread.lanes) == 0
-        else None
-    )
+    return spread if spread and divisor is not None and divisor > 0 and divisor % spread.lane_span == 0 else None
 
 
 def _same_in_pairs(condition: Value) -> bool:
@@ -135,7 +131,7 @@ def _pairwise(w: Writer, op: Op) -> None:
     w.line(f"{w.declaration(tile)}; EACH(c, {across // 2}) EACH(r, {down}) {statement}")
 
 
-def _coordinates_in(tile: Value) -> Spread | None:
+def _coordinates_in(tile: Value) -> AxisLayout | None:
     """If the tile is a row or a column of coordinates, how they are dealt out."""
     if tile.shape and (tile.source.args[0] if tile.kind == "reshape" else tile).kind == "arange":
         return tile.registers.spread(tile.shape, tile.shape.index(tile.size))
@@ -186,8 +182,8 @@ def part(w: Writer, op: Op) -> None:
     if tile.in_scratchpad:
         return view(w, op)
     spread = tile.registers.spread(tile.shape, axis)
-    skipped = op.attrs["start"] // spread.period * spread.run * spread.repeat
-    down, across = (0, skipped) if tile.registers.goes_across(tile.shape, axis) else (skipped, 0)
+    skipped = op.attrs["start"] // spread.period * spread.registers_per_period
+    down, across = (0, skipped) if tile.registers.is_innermost(tile.shape, axis) else (skipped, 0)
     return w.define(op.result, lambda r, c: w.element(tile, f"{r} + {down}", f"{c} + {across}"))
 
 
@@ -206,7 +202,7 @@ def reduce(w: Writer, op: Op) -> None:
     """Within each thread, and then over the lanes that do not keep their own parts."""
     (tile,), result, axis = op.args, op.result, op.attrs["axis"]
     layout, combine = tile.registers, _spelling(REDUCTIONS[op.kind], tile.dtype)
-    across, spread = layout.goes_across(tile.shape, axis), layout.spread(tile.shape, axis)
+    across, spread = layout.is_innermost(tile.shape, axis), layout.spread(tile.shape, axis)
     kept, count = layout.counts(tile.shape)[:: 1 if across else -1]
 
     def term(index: str) -> str:
@@ -226,7 +222,7 @@ def reduce(w: Writer, op: Op) -> None:
         for chain in range(1, chains):
             w.line(f"part[0] = {combine.format('part[0]', f'part[{chain}]')};")
         for level in range(0 if keeps_lanes else spread.lanes.bit_length() - 1):
-            other = f"__shfl_xor_sync(~0u, part[0], {spread.lane_stride << level})"
+            other = f"__shfl_xor_sync(~0u, part[0], {spread_arguments(spread)[2] << level})"
             w.line(f"part[0] = {combine.format('part[0]', other)};")
         w.line(f"{w.name(result)}{'[j][0]' if across else '[0][j]'} = part[0];")
 
@@ -234,12 +230,12 @@ def reduce(w: Writer, op: Op) -> None:
 def cumsum(w: Writer, op: Op) -> None:
     (tile,), axis = op.args, op.attrs["axis"]
     layout, spread = tile.registers, tile.registers.spread(tile.shape, axis)
-    across = layout.goes_across(tile.shape, axis)
+    across = layout.is_innermost(tile.shape, axis)
     kept, count = layout.counts(tile.shape)[:: 1 if across else -1]
     at = "[j][i]" if across else "[i][j]"
     w.line(f"{w.declaration(op.result)};")
     with w.block(f"EACH(j, {kept})"):
         w.line(f"{c_type(tile.dtype)} line[{count}]; EACH(i, {count}) line[i] = {w.name(tile)}{at};")
         if tile.shape[axis] > 1:
-            w.line(f"scan<{spread.run}, {spread.lanes}, {spread.lane_stride}>(line, lane);")
+            w.line(f"scan<{spread.run}, {spread.lanes}, {spread_arguments(spread)[2]}>(line, lane);")
         w.line(f"EACH(i, {count}) {w.name(op.result)}{at} = line[i];")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 
 from raddle.ir.core import Channel, Op, Program, Role, Value
-from raddle.ir.layouts import Scratch, Spread
+from raddle.ir.layouts import AxisLayout, Scratch
 from raddle.ir.types import FLOATS, HALVES, DType, boolean, cdiv
 from raddle.targets.emit.text import Text, c_literal
 from raddle.targets.nvidia.emit.parameters import Parameter
@@ -14,6 +14,15 @@ Element = Callable[[str, str], str]  # an expression for a thread's element, giv
 
 def c_type(dtype: DType) -> str:
     return "float" if dtype in FLOATS else "bool" if dtype == boolean else "int"
+
+
+def spread_arguments(axis: AxisLayout) -> list[int]:
+    """Returns the arguments of the prelude's `Spread` for this axis."""
+    digits, arguments = list(axis.digits), []
+    for level in ("register", "lane", "register", "warp"):
+        size, _, stride = digits.pop(0) if digits and digits[0].level == level else (1, level, 1)
+        arguments += [size] if level == "register" else [size, stride]
+    return arguments
 
 
 class Writer(Text):
@@ -95,13 +104,13 @@ class Writer(Text):
             text, across = f"{value.dtype}::pack({element('r', '(2 * c)')}, {element('r', second)})", cdiv(across, 2)
         return f"EACH(c, {across}) EACH(r, {down}) {self.name(value)}[r][c] = {text};"
 
-    def coordinate(self, spread: Spread, extent: int, index: str, call: str = "at(warp, lane, ") -> str:
-        return "0" if extent == 1 else f"{self.alias('Axis', 'Spread', *vars(spread).values())}::{call}{index})"
+    def coordinate(self, spread: AxisLayout, extent: int, index: str, call: str = "at(warp, lane, ") -> str:
+        return "0" if extent == 1 else f"{self.alias('Axis', 'Spread', *spread_arguments(spread))}::{call}{index})"
 
     def coordinates(self, value: Value, r: str, c: str, *call: str) -> list[str]:
         """Where a thread's element lies along each axis of the tile."""
         layout, shape = value.registers, value.shape
-        indices = (c if layout.goes_across(shape, axis) else r for axis in range(len(shape)))
+        indices = (c if layout.is_innermost(shape, axis) else r for axis in range(len(shape)))
         return [
             self.coordinate(layout.spread(shape, axis), shape[axis], index, *call) for axis, index in enumerate(indices)
         ]

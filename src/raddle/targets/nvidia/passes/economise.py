@@ -18,7 +18,7 @@ from raddle.ir.build import Builder
 from raddle.ir.core import Block, Program, Value, literal
 from raddle.ir.edit import carried, rebuild, remove_dead, users
 from raddle.ir.facts import Fact
-from raddle.ir.layouts import Spread
+from raddle.ir.layouts import AxisLayout
 from raddle.ir.types import float32
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
@@ -50,7 +50,7 @@ def economise(program: Program, schedule: Schedule, target: Target) -> None:
             op.args, op.attrs["skip_ones"] = [tile, factors], True
 
 
-def _defer_sums(body: Block, sums: list[Value], axis: int, spread: Spread) -> None:
+def _defer_sums(body: Block, sums: list[Value], axis: int, spread: AxisLayout) -> None:
     """Leaves row sums in their lanes for as long as they are only added to, scaled and carried."""
     flows, whole = [pair for op in body.walk() for pair in carried(op)], sums[0].like()
     candidates = _linear(body, sums)
@@ -72,7 +72,7 @@ def _defer_sums(body: Block, sums: list[Value], axis: int, spread: Spread) -> No
                 kept.discard(web)
     if not (deferred := {value for web in kept for value in web}):
         return
-    parts = with_spread(whole, axis, spread.lanes, Spread(1, spread.lanes, spread.lane_stride))
+    parts = with_spread(whole, axis, spread.lanes, AxisLayout.of(*spread.digits_at("lane")))
     for value in deferred:
         value.shape, value.place = parts.shape, parts.place
         if is_zero(value):

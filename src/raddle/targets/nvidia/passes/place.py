@@ -18,13 +18,14 @@ from raddle.ir.build import Builder
 from raddle.ir.core import Block, Op, Program, Role, Value
 from raddle.ir.edit import rebuild, remove_dead, substitute, users
 from raddle.ir.facts import Fact
-from raddle.ir.layouts import STAGED_COLUMNS, WARP_ROWS, Registers, Scratch, Spread
+from raddle.ir.layouts import BY_COLUMNS, BY_ROWS, STAGED_COLUMNS, WARP_ROWS, AxisLayout, Digit, Registers, Scratch
 from raddle.ir.ops import KINDS, REDUCTIONS, VIEWS
 from raddle.ir.types import FLOATS, HALVES, QUARTERS, cdiv, float32, round_up
 from raddle.passes.manager import compiler_pass
 from raddle.passes.roles.cross import uses_by
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.copying import clipping_obstacle, copy_engine_obstacle
+from raddle.targets.nvidia.wgmma import WGMMA
 from raddle.targets.target import Target
 
 DEPTH_STEP = 16  # the matrix unit contracts this many elements at a time
@@ -198,9 +199,9 @@ class _Axes:
             role = tiles[0].role
             assert role is not None
             multiplied = root is self.accumulators[role]
-            layout = Registers.accumulator(role.warps) if multiplied else self._plain(tiles, accesses[root], role.warps)
+            layout = WGMMA.result_layout(role.warps) if multiplied else self._plain(tiles, accesses[root], role.warps)
             for tile in tiles:
-                tile.place = replace(layout, flipped=layout.flipped ^ self.find(tile)[1])
+                tile.place = layout.transposed() if self.find(tile)[1] else layout
 
     def _plain(self, tiles: list[Value], accesses: list[tuple[Value, bool]], warps: int) -> Registers:
         """Neighbouring lanes take neighbouring 16-byte runs of the largest tile that is loaded or stored."""
@@ -208,7 +209,10 @@ class _Axes:
         main, by_columns = max(accesses, key=lambda pair: pair[0].size, default=(largest, False))
         axis = 0 if by_columns else max(range(len(main.shape)), key=lambda axis: (main.shape[axis] > 1, axis))
         flipped = (axis != len(main.shape) - 1) ^ self.find(main)[1]
-        sizes = [Registers(Spread(), Spread(), flipped ^ self.find(tile)[1]).extents(tile.shape) for tile in tiles]
+        sizes = [
+            Registers((), order=BY_COLUMNS if flipped ^ self.find(tile)[1] else BY_ROWS).extents(tile.shape)
+            for tile in tiles
+        ]
         down, across = map(max, zip(*sizes))
         run = min(8, 16 // min((tile.dtype.itemsize for tile, _ in accesses if tile.size == main.size), default=4))
         while run > 1 and (across % run or down * across < run * 32 * warps):
@@ -216,9 +220,11 @@ class _Axes:
         lanes = min(32, 1 << (cdiv(across, run) - 1).bit_length())
         stacked = max(n for n in range(1, warps + 1) if warps % n == 0 and n <= cdiv(down, 32 // lanes))
         return Registers(
-            Spread(lanes=32 // lanes, lane_stride=lanes, warps=stacked, warp_stride=warps // stacked),
-            Spread(run=run, lanes=lanes, warps=warps // stacked),
-            flipped,
+            (
+                AxisLayout.of(Digit(32 // lanes, "lane", lanes), Digit(stacked, "warp", warps // stacked)),
+                AxisLayout.of(Digit(run, "register"), Digit(lanes, "lane"), Digit(warps // stacked, "warp")),
+            ),
+            order=BY_COLUMNS if flipped else BY_ROWS,
         )
 
 
@@ -239,10 +245,10 @@ def _turns(op: Op) -> bool:
     return op.kind == "transpose"
 
 
-def with_spread(like: Value, axis: int, extent: int, spread: Spread) -> Value:
+def with_spread(like: Value, axis: int, extent: int, spread: AxisLayout) -> Value:
     """A tile like this one but for the extent and the layout of one axis."""
     layout = like.registers
-    layout = replace(layout, across=spread) if layout.goes_across(like.shape, axis) else replace(layout, down=spread)
+    layout = layout.with_axis(like.shape, axis, spread)
     return Value(like.dtype, (*like.shape[:axis], extent, *like.shape[axis + 1 :]), like.name, layout)
 
 
@@ -253,12 +259,10 @@ def _reduce_across_warps(body: Block) -> None:
             (tile,), axis = op.args, op.attrs["axis"]
             spread = tile.registers.spread(tile.shape, axis)
             if spread.warps > 1:
-                parts = with_spread(
-                    tile, axis, spread.warps, Spread(warps=spread.warps, warp_stride=spread.warp_stride)
-                )
+                parts = with_spread(tile, axis, spread.warps, AxisLayout.of(*spread.digits_at("warp")))
                 build.op(op.kind, [tile], [parts], axis=axis)
                 op.args = build.op(
-                    "read", [_stash(build, parts)], [with_spread(tile, axis, spread.warps, Spread())]
+                    "read", [_stash(build, parts)], [with_spread(tile, axis, spread.warps, AxisLayout())]
                 ).results[:]
         build.ops.append(op)
 
@@ -270,7 +274,8 @@ def _scan_within_warps(body: Block) -> None:
             (tile,), axis = op.args, op.attrs["axis"]
             spread = tile.registers.spread(tile.shape, axis)
             if spread.warps > 1 and tile.shape[axis] > 1:
-                whole = with_spread(tile, axis, tile.shape[axis], replace(spread, warps=1))
+                whole = with_spread(tile, axis, tile.shape[axis], spread.within_a_warp())
+                whole.place = replace(whole.registers, of_matrix_unit=tile.registers.of_matrix_unit)
                 build.op("read", [_stash(build, tile)], [whole])
                 sums = build.op("cumsum", [whole], [whole.like()], axis=axis).result
                 op.kind, op.args, op.attrs = "read", [_stash(build, sums)], {}
@@ -280,7 +285,12 @@ def _scan_within_warps(body: Block) -> None:
 def _pack_operands(body: Block) -> None:
     for op, build in rebuild(body):
         if op.kind == "dot" and (left := op.args[0]).dtype in QUARTERS and not _in_scratchpad(left):
-            packed = Value(left.dtype, left.shape, left.name, replace(left.registers, packed=True))
+            packed = Value(
+                left.dtype,
+                left.shape,
+                left.name,
+                replace(WGMMA.left_layout(left.dtype, left.registers.outermost.warps), order=left.registers.order),
+            )
             floats = left.kind == "convert" and left.source.args[0].dtype in FLOATS
             op.args[0] = build.op("make_operand", left.source.args if floats else [left], [packed]).result
         build.ops.append(op)
@@ -348,9 +358,9 @@ def _lay_out_scratchpad(body: Block) -> None:
 
     for op in body.walk():
         if op.kind == "transpose" and op.args[0].in_scratchpad:
-            op.result.place = replace(op.args[0].scratch, flipped=not op.args[0].scratch.flipped)
+            op.result.place = op.args[0].scratch.transposed()
         elif op.kind == "slice":
-            op.result.place = op.args[0].scratch.from_(op.attrs["axis"] - len(op.result.shape), op.attrs["start"])
+            op.result.place = op.args[0].scratch.sliced(op.result.shape, op.attrs["axis"], op.attrs["start"])
         elif op.kind in ("load", "stash") and _in_scratchpad(op.result):
             if op.kind == "load":
                 window = op.attrs["window"]
@@ -360,7 +370,9 @@ def _lay_out_scratchpad(body: Block) -> None:
                 swizzled = op.result in operands
                 flipped = op.args[0].registers.flipped and len(op.result.shape) == 2
             layout, bare = (
-                Scratch.holding(tuple(shape), op.result.dtype.itemsize, flipped=flipped, swizzled=swizzled)
+                Scratch.holding(
+                    tuple(shape), op.result.dtype.itemsize, order=BY_COLUMNS if flipped else BY_ROWS, swizzled=swizzled
+                )
                 for shape in (padded(op.result), op.result.shape)
             )
             op.result.place = replace(layout, spare_rows=layout.rows - bare.rows)

@@ -79,7 +79,7 @@ def _sliced(members: set[Op], product: Op) -> list[Op]:
         piece.shape = (*value.shape[:axis], min(width, depth - start), *value.shape[axis + 1 :])
         if (inputs := _inputs(members, value, axis)) is None:
             op = build.op("slice", [value], [piece], axis=axis, start=start)
-            piece.place = value.scratch.from_(axis - len(value.shape), start) if value.in_scratchpad else value.place
+            piece.place = value.scratch.sliced(value.shape, axis, start) if value.in_scratchpad else value.place
         else:
             op = build.op(value.kind, [part(*each, start) for each in inputs], [piece])
             op.position = value.source.position
