@@ -4,7 +4,9 @@ import raddle as rd
 
 
 @rd.kernel
-def block_sparse_matmul(a, b, mask, out, *, BM=128, BN=256, BK=64):
+def block_sparse_matmul(
+    a: rd.Array, b: rd.Array, mask: rd.Array, out: rd.Array, *, BM: int = 128, BN: int = 256, BK: int = 64
+) -> None:
     """`mask` has a flag for each BM x BK block of `a`."""
     for i, j in rd.parallel(rd.cdiv(a.shape[0], BM), rd.cdiv(b.shape[1], BN)):
         rows, columns = rd.span(i * BM, BM), rd.span(j * BN, BN)

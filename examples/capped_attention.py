@@ -9,7 +9,18 @@ import raddle as rd
 
 
 @rd.kernel
-def capped_attention(q, k, v, bias, out, scale, cap, *, BM=128, BN=128):
+def capped_attention(
+    q: rd.Array,
+    k: rd.Array,
+    v: rd.Array,
+    bias: rd.Array,
+    out: rd.Array,
+    scale: rd.Scalar,
+    cap: rd.Scalar,
+    *,
+    BM: int = 128,
+    BN: int = 128,
+) -> None:
     """`bias` is [heads, queries, keys] and the other arrays are [batch, length, heads, dim]."""
     (B, Lq, H, _), (_, Lk, _, DV) = q.shape, v.shape
     for b, h, i in rd.parallel(B, H, rd.cdiv(Lq, BM)):

@@ -4,7 +4,9 @@ import raddle as rd
 
 
 @rd.kernel
-def chained_products(x, first, second, out, *, BM=128, BH=128):
+def chained_products(
+    x: rd.Array, first: rd.Array, second: rd.Array, out: rd.Array, *, BM: int = 128, BH: int = 128
+) -> None:
     """The input and the output have at most 256 features; the hidden layer has any number."""
     for i in rd.parallel(rd.cdiv(x.shape[0], BM)):
         rows = rd.span(i * BM, BM)

@@ -7,7 +7,17 @@ import raddle as rd
 
 
 @rd.kernel
-def dequant_matmul(x, w, scales, out, *, GROUP=128, BM=256, BN=128, BK=64):
+def dequant_matmul(
+    x: rd.Array,
+    w: rd.Array,
+    scales: rd.Array,
+    out: rd.Array,
+    *,
+    GROUP: int = 128,
+    BM: int = 256,
+    BN: int = 128,
+    BK: int = 64,
+) -> None:
     """`x` is [M, K], `w` is [N, K] and `scales` is [K / GROUP, N]."""
     (M, K), N = x.shape, w.shape[0]
     for i, j in rd.parallel(rd.cdiv(M, BM), rd.cdiv(N, BN)):

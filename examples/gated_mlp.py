@@ -4,7 +4,9 @@ import raddle as rd
 
 
 @rd.kernel
-def gated_mlp(x, gate, up, out, *, BM=128, BN=128, BK=64):
+def gated_mlp(
+    x: rd.Array, gate: rd.Array, up: rd.Array, out: rd.Array, *, BM: int = 128, BN: int = 128, BK: int = 64
+) -> None:
     (M, K), N = x.shape, gate.shape[1]
     for i, j in rd.parallel(rd.cdiv(M, BM), rd.cdiv(N, BN)):
         rows, columns = rd.span(i * BM, BM), rd.span(j * BN, BN)

@@ -4,7 +4,9 @@ import raddle as rd
 
 
 @rd.kernel
-def grouped_matmul(x, w, sizes, out, *, BM=128, BN=256, BK=64):
+def grouped_matmul(
+    x: rd.Array, w: rd.Array, sizes: rd.Array, out: rd.Array, *, BM: int = 128, BN: int = 256, BK: int = 64
+) -> None:
     """`x` is [rows, K], sorted by group; `w` is [groups, K, N]; `sizes` is [groups]."""
     groups, K, N = w.shape
     for i, j in rd.parallel(x.shape[0] // BM + groups, rd.cdiv(N, BN)):  # each group may end in a partial tile

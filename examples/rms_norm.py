@@ -4,7 +4,7 @@ import raddle as rd
 
 
 @rd.kernel
-def rms_norm(x, weight, out, epsilon):
+def rms_norm(x: rd.Array, weight: rd.Array, out: rd.Array, epsilon: rd.Scalar) -> None:
     for i in rd.parallel(x.shape[0]):
         row = x[i, :].astype(rd.float32)
         out[i, :] = row * rd.rsqrt((row * row).sum() / x.shape[1] + epsilon) * weight[:]

@@ -2,8 +2,10 @@
 
 from raddle.api.arguments import spec
 from raddle.api.kernel import kernel
+from raddle.api.plan import Plan
 from raddle.errors import CheckError, CompileError, DeviceError, PerformanceWarning, SimulationError
 from raddle.ir.types import bfloat16, float8_e4m3, float8_e5m2, float16, float32, int8, int32, uint8
+from raddle.language.arrays import Array
 from raddle.language.derivative import derivative
 from raddle.language.functions import (
     arange,
@@ -29,6 +31,7 @@ from raddle.language.functions import (
     zeros,
 )
 from raddle.language.functions import print as print  # not in __all__, where it would hide Python's
+from raddle.language.tiles import Scalar, Tile
 from raddle.machines import machine
 from raddle.targets.nvidia.runtime.device import is_available
 from raddle.tuning.search import tune
@@ -38,11 +41,15 @@ from raddle import ops  # its kernels use the names above
 from raddle.ops.custom import custom_op
 
 __all__ = [
+    "Array",
     "CheckError",
     "CompileError",
     "DeviceError",
     "PerformanceWarning",
+    "Plan",
+    "Scalar",
     "SimulationError",
+    "Tile",
     "arange",
     "atomic_add",
     "bfloat16",

@@ -2,14 +2,27 @@
 
 import operator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, overload
 
 from raddle.errors import CompileError
-from raddle.ir.core import Array, Value, Window, literal
+from raddle.ir import core
+from raddle.ir.core import Value, Window, literal
 from raddle.ir.limits import MAX_EXTENT
 from raddle.ir.types import INTEGERS, DType, float32, int32
 from raddle.language.context import current, refuse
-from raddle.language.tiles import Tile, as_index, as_value, broadcast, common_shape, is_operand, natural_type, with_rank
+from raddle.language.tiles import (
+    Operand,
+    Scalar,
+    Tile,
+    as_index,
+    as_value,
+    broadcast,
+    common_shape,
+    is_operand,
+    natural_type,
+    with_rank,
+)
 
 
 def as_extent(size: Any) -> int:
@@ -21,9 +34,9 @@ def as_extent(size: Any) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Span:
-    start: Any
+    start: Scalar
     size: int
-    stop: Any = None
+    stop: Scalar | None = None
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Span | slice) and other is not self:
@@ -31,6 +44,10 @@ class Span:
         return other is self
 
     __hash__ = object.__hash__
+
+
+AxisIndex: TypeAlias = int | Span | slice | Tile | EllipsisType
+Index: TypeAlias = AxisIndex | tuple[AxisIndex, ...]
 
 
 def _first_of_run(tile: Value) -> Value | None:
@@ -48,14 +65,14 @@ def _first_of_run(tile: Value) -> Value | None:
     return first
 
 
-class ArrayArgument:
+class Array:
     __slots__ = ("__weakref__", "_own", "_trace")
 
-    def __init__(self, array: Array) -> None:
+    def __init__(self, array: core.Array) -> None:
         self._own, self._trace = array, current()
 
     @property
-    def _array(self) -> Array:
+    def _array(self) -> core.Array:
         if self._trace is not current():
             refuse(
                 f"this uses the array {self._own.name}, which Python has kept from an earlier call or another kernel"
@@ -67,21 +84,25 @@ class ArrayArgument:
         return self._array.dtype
 
     @property
-    def shape(self) -> tuple[Tile, ...]:
+    def shape(self) -> tuple[Scalar, ...]:
         return tuple(Tile(size, is_python=True) for size in self._array.sizes)
 
     @property
     def ndim(self) -> int:
         return len(self._array.sizes)
 
-    def __getitem__(self, index: Any) -> Tile:
+    @overload
+    def __getitem__(self, index: int | tuple[int, ...]) -> Scalar: ...
+    @overload
+    def __getitem__(self, index: Index) -> Tile: ...
+    def __getitem__(self, index: Index) -> Tile:
         if any(getattr(item, "shape", ()) for item in (index if isinstance(index, tuple) else [index])):
             return self._gathered(index if isinstance(index, tuple) else (index,))
         window, indices = self._window(index)
         tile = current().build.value("load", indices, self.dtype, window.shape, window=window)
         return Tile(tile)
 
-    def __setitem__(self, index: Any, tile: Any) -> None:
+    def __setitem__(self, index: Index, tile: Operand) -> None:
         window, indices = self._window(index)
         current().build.op("store", [broadcast(as_value(tile, self.dtype), window.shape), *indices], window=window)
 
@@ -97,8 +118,9 @@ class ArrayArgument:
     def explain(self, *_: Any, **__: Any) -> NoReturn:
         refuse(f"{self._array.name} is an array; index it to load a tile, or use its .shape")
 
-    __bool__ = __len__ = __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __radd__ = __rmul__ = explain
-    __lt__ = __le__ = __gt__ = __ge__ = __array__ = __reduce__ = explain
+    if not TYPE_CHECKING:  # so that a type checker refuses these too
+        __bool__ = __len__ = __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __radd__ = __rmul__ = explain
+        __lt__ = __le__ = __gt__ = __ge__ = __array__ = __reduce__ = explain
     __hash__ = object.__hash__
 
     def __eq__(self, other: object) -> bool:
@@ -140,7 +162,7 @@ class ArrayArgument:
         return Window(self._array, extents, tuple(stops)), [*starts, *stops.values()]
 
     @staticmethod
-    def _span(item: slice, size: Tile) -> Span:
+    def _span(item: slice, size: Scalar) -> Span:
         if item.step is not None:
             refuse("a slice of an array cannot have a step; pass a strided view of the array")
         try:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from raddle.ir.types import DTYPES
-from raddle.language.arrays import ArrayArgument
+from raddle.language.arrays import Array
 from raddle.language.branches import negate, truth
 from raddle.language.context import current, refuse
 from raddle.language.loops import Range
@@ -72,7 +72,7 @@ def _is_scalar(x: Any) -> bool:
 def _isinstance(x: Any, kinds: Any, /) -> bool:
     if _is_scalar(x):
         return bool(_about_type(x, lambda number: isinstance(number, kinds)))
-    if isinstance(x, ArrayArgument) and any(issubclass(kind, kinds) for kind in _array_types() if kinds is not object):
+    if isinstance(x, Array) and any(issubclass(kind, kinds) for kind in _array_types() if kinds is not object):
         _refuse_class_of_array()
     return isinstance(x, kinds)
 
@@ -96,13 +96,13 @@ def _hasattr(x: Any, name: str, /) -> bool:
     """An attribute that numpy has and Raddle lacks counts too, so that its use is refused and not skipped."""
     if _is_scalar(x):
         return bool(_about_type(x, lambda number: hasattr(number, name)))
-    if isinstance(x, Tile | ArrayArgument):
+    if isinstance(x, Tile | Array):
         return hasattr(np.ndarray, name)
     return hasattr(range if isinstance(x, Range) else x, name)
 
 
 def _getattr(x: Any, name: str, /, *default: Any) -> Any:
-    if default and isinstance(x, Tile | ArrayArgument | Range):
+    if default and isinstance(x, Tile | Array | Range):
         return getattr(x, name) if _hasattr(x, name) else default[0]
     return getattr(x, name, *default)
 
@@ -142,7 +142,7 @@ REPLACEMENTS: dict[int, Callable[..., Any]] = {
 
 def _is(a: Any, b: Any) -> Any:
     """Which objects are the same may be decided at run time, and for numbers it is CPython's own affair."""
-    if isinstance(a, ArrayArgument) and isinstance(b, ArrayArgument):
+    if isinstance(a, Array) and isinstance(b, Array):
         current().told_apart |= {a._array, b._array}
     if a is b:
         return True
@@ -173,7 +173,7 @@ def _is_in(x: Any, items: Any) -> Any:
 
 def compare(kind: str, a: Any, b: Any) -> Any:
     """`kind` is the name of the comparison's class in `ast`."""
-    if a is ArrayArgument or b is ArrayArgument:  # what `type` gave for an array
+    if a is Array or b is Array:  # what `type` gave for an array
         others = b if isinstance(b, tuple | list | set | frozenset | dict) else (a, b)
         if any(other is array for other in others for array in _array_types()):
             _refuse_class_of_array()

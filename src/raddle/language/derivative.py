@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from math import log
-from typing import Any
+from typing import Any, overload
 
 from raddle.errors import CompileError
 from raddle.ir.core import Block, Op, Value
@@ -11,7 +11,7 @@ from raddle.ir.ops import KINDS
 from raddle.ir.types import FLOATS, float32
 from raddle.language.context import current, refuse
 from raddle.language.rewrite import callee
-from raddle.language.tiles import Tile, apply, as_value, broadcast
+from raddle.language.tiles import Number, Operand, Scalar, Tile, apply, as_value, broadcast
 
 # The derivatives by each operand, from the result and the operands.
 _PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
@@ -35,6 +35,12 @@ _WITH_POLES = ("div", "log", "log2", "log1p", "rsqrt")
 _CHOICES = ("where", "maximum", "minimum")
 
 
+@overload
+def derivative(function: Callable[[Scalar], Operand], x: Number) -> tuple[Scalar, Scalar]: ...
+@overload
+def derivative(function: Callable[[Tile], Operand], x: Tile) -> tuple[Tile, Tile]: ...
+@overload  # TEMPORARY: until the kernels are typed
+def derivative(function: Callable[[Any], Any], x: Any) -> tuple[Any, Any]: ...
 def derivative(function: Callable[[Any], Any], x: Any) -> tuple[Any, Any]:
     """`function(x)`, and its derivative in fp32, for a function that treats each element alone.
 

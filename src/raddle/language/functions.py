@@ -1,22 +1,27 @@
 """The functions that kernels call as `rd.name`."""
 
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, overload
 
 from raddle.ir.core import Value
 from raddle.ir.types import as_dtype, boolean, float32, int32
-from raddle.language.arrays import ArrayArgument, Span, as_extent
+from raddle.language.arrays import Array, Index, Span, as_extent
 from raddle.language.branches import Branch
 from raddle.language.context import current, refuse
 from raddle.language.loops import Parallel
 from raddle.language.pins import Pin
 from raddle.language.regions import Statement
 from raddle.language.text import unmarked
-from raddle.language.tiles import Operand, Tile, apply, as_value, broadcast, is_python_number
+from raddle.language.tiles import Number, Operand, Scalar, Tile, apply, as_value, broadcast, is_python_number
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1}  # the second operands that change nothing
 
 
-def parallel(*extents: Operand) -> Any:
+@overload
+def parallel(extent: int, /) -> Iterable[Scalar]: ...
+@overload
+def parallel(*extents: int) -> Iterable[tuple[Scalar, ...]]: ...
+def parallel(*extents: int) -> Iterable[Any]:
     """Independent work items, as tuples of indices (a bare index for one axis), in no particular order."""
     if not extents:
         refuse("rd.parallel needs at least one extent")
@@ -48,18 +53,24 @@ def check(condition: Operand, message: str = "") -> None:
     branch.merge()
 
 
-def span(start: Operand, size: Operand, stop: "Operand | None" = None) -> Span:
+def span(start: int, size: int, stop: int | None = None) -> Span:
     """A slice with a run-time start and a fixed size. From `stop` on, reads give 0 and writes are dropped."""
     return Span(start, as_extent(size), stop)
 
 
-def atomic_add(array: Any, index: Any, tile: Operand) -> None:
+def atomic_add(array: Array, index: Index, tile: Operand) -> None:
     """`array[index] += tile`, where other work items may add to the same elements, in any order."""
-    if not isinstance(array, ArrayArgument):
+    if not isinstance(array, Array):
         refuse(f"rd.atomic_add takes an array, an index and a tile, not {array!r} first")
     array._add(index, tile)
 
 
+@overload
+def cdiv(a: int, b: int) -> int: ...
+@overload
+def cdiv(a: Tile, b: Operand) -> Tile: ...
+@overload
+def cdiv(a: Operand, b: Tile) -> Tile: ...
 def cdiv(a: Any, b: Any) -> Any:
     """Division that rounds up."""
     traced = [x for x in (a, b) if isinstance(x, Tile)]
@@ -80,16 +91,24 @@ def _can_be_negated(value: Value) -> bool:
     return value in current().sizes
 
 
+@overload
+def full(shape: tuple[()], value: Operand, dtype: Any = float32) -> Scalar: ...
+@overload
+def full(shape: int | Sequence[int], value: Operand, dtype: Any = float32) -> Tile: ...
 def full(shape: Any, value: Operand, dtype: Any = float32) -> Tile:
     extents = tuple(map(as_extent, shape if isinstance(shape, tuple | list) else (shape,)))
     return Tile(broadcast(as_value(value, as_dtype(dtype)), extents))
 
 
-def zeros(shape: Any, dtype: Any = float32) -> Tile:
+@overload
+def zeros(shape: tuple[()], dtype: Any = float32) -> Scalar: ...
+@overload
+def zeros(shape: int | Sequence[int], dtype: Any = float32) -> Tile: ...
+def zeros(shape: int | Sequence[int], dtype: Any = float32) -> Tile:
     return full(shape, 0, dtype)
 
 
-def arange(size: Operand) -> Tile:
+def arange(size: int) -> Tile:
     """The int32 tile 0, 1, ... size - 1."""
     return Tile(current().build.value("arange", [], int32, (as_extent(size),)))
 
@@ -102,46 +121,90 @@ def inverse_lower(lower: Tile) -> Tile:
     return Tile(current().build.value("inverse_lower", [value], float32, value.shape))
 
 
+@overload
+def where(condition: Number, a: Number, b: Number) -> Scalar: ...
+@overload
+def where(condition: Operand, a: Operand, b: Operand) -> Tile: ...
 def where(condition: Operand, a: Operand, b: Operand) -> Tile:
     return apply("where", condition, a, b)
 
 
+@overload
+def maximum(a: Number, b: Number) -> Scalar: ...
+@overload
+def maximum(a: Operand, b: Operand) -> Tile: ...
 def maximum(a: Operand, b: Operand) -> Tile:
     return apply("maximum", a, b)
 
 
+@overload
+def minimum(a: Number, b: Number) -> Scalar: ...
+@overload
+def minimum(a: Operand, b: Operand) -> Tile: ...
 def minimum(a: Operand, b: Operand) -> Tile:
     return apply("minimum", a, b)
 
 
+@overload
+def exp(x: Number) -> Scalar: ...
+@overload
+def exp(x: Tile) -> Tile: ...
 def exp(x: Operand) -> Tile:
     return apply("exp", x)
 
 
+@overload
+def exp2(x: Number) -> Scalar: ...
+@overload
+def exp2(x: Tile) -> Tile: ...
 def exp2(x: Operand) -> Tile:
     return apply("exp2", x)
 
 
+@overload
+def log(x: Number) -> Scalar: ...
+@overload
+def log(x: Tile) -> Tile: ...
 def log(x: Operand) -> Tile:
     return apply("log", x)
 
 
+@overload
+def log2(x: Number) -> Scalar: ...
+@overload
+def log2(x: Tile) -> Tile: ...
 def log2(x: Operand) -> Tile:
     return apply("log2", x)
 
 
+@overload
+def log1p(x: Number) -> Scalar: ...
+@overload
+def log1p(x: Tile) -> Tile: ...
 def log1p(x: Operand) -> Tile:
     return apply("log1p", x)
 
 
+@overload
+def tanh(x: Number, rough: bool = False) -> Scalar: ...
+@overload
+def tanh(x: Tile, rough: bool = False) -> Tile: ...
 def tanh(x: Operand, rough: bool = False) -> Tile:
     """A `rough` one may be off by 5e-4 of its value, and is one instruction on Hopper."""
     return apply("rough_tanh" if rough else "tanh", x)
 
 
+@overload
+def sigmoid(x: Number) -> Scalar: ...
+@overload
+def sigmoid(x: Tile) -> Tile: ...
 def sigmoid(x: Operand) -> Tile:
     return apply("sigmoid", x)
 
 
+@overload
+def rsqrt(x: Number) -> Scalar: ...
+@overload
+def rsqrt(x: Tile) -> Tile: ...
 def rsqrt(x: Operand) -> Tile:
     return apply("rsqrt", x)

@@ -52,6 +52,8 @@ _ADVICE = {
 
 def _own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     for node in nodes:
+        if isinstance(node, ast.AnnAssign) and node.value is None:  # it assigns nothing
+            continue
         yield node
         if not isinstance(node, _SCOPES + _COMPREHENSIONS):
             yield from _own_nodes(ast.iter_child_nodes(node))
@@ -192,6 +194,11 @@ if {branch}.runs(False):
     def visit_Assign(self, node: ast.Assign) -> Any:
         names = _assigned(node.targets)
         return [self.generic_visit(node), *_template(f"HOOKS.label({names}, [{', '.join(names)}])", node)]
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
+        if node.value is None:
+            return node
+        return self.visit(ast.copy_location(ast.Assign([node.target], node.value), node))
 
     def visit_AugAssign(self, node: ast.AugAssign) -> Any:
         self.generic_visit(node)

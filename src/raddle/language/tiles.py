@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, TypeAlias, overload
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from raddle.ir.ops import KINDS
 from raddle.ir.types import FLOATS, INTEGERS, QUARTERS, DType, Shape, as_dtype, boolean, float32, int32
 from raddle.language.context import current, refuse
 
-Operand: TypeAlias = "Tile | int | float"
+Number: TypeAlias = float | np.generic  # to a type checker, ints, bools and run-time scalars are floats too
+Operand: TypeAlias = "Tile | Number"
 
 
 def is_operand(x: object) -> bool:
@@ -119,7 +120,7 @@ def either_of(value: Value, *choices: Any) -> Tile:
     return Tile(value, answers.pop() if alike else None)
 
 
-def _operator(kind: str, swapped: bool = False) -> Callable[[Tile, Any], Tile]:
+def _operator(kind: str, swapped: bool = False) -> Callable[[Tile, Operand], Tile]:
     def method(self: Tile, other: Any) -> Any:
         if isinstance(other, _Inverted) and kind == "and":
             return other & self
@@ -231,10 +232,12 @@ class Tile:
     def __abs__(self) -> Tile:
         return operate("abs", self)
 
-    def __invert__(self) -> Any:
-        return _Inverted(self) if self.dtype == boolean and self._is_python else operate("not", self)
+    def __invert__(self) -> Tile:
+        if self.dtype == boolean and self._is_python:
+            return _Inverted(self)  # type: ignore[return-value]
+        return operate("not", self)
 
-    def __pow__(self, exponent: Any) -> Tile:
+    def __pow__(self, exponent: float) -> Tile:
         if not is_operand(exponent) or isinstance(exponent, Tile) or exponent not in (2, 0.5, -0.5):
             refuse("** takes the exponents 2, 0.5 and -0.5; use rd.exp2 and rd.log2 for others")
         if exponent == 2:
@@ -259,6 +262,10 @@ class Tile:
     def astype(self, dtype: Any) -> Tile:
         return Tile(as_value(self, as_dtype(dtype)))
 
+    @overload
+    def __getitem__(self, index: int | tuple[int, ...]) -> Scalar: ...
+    @overload
+    def __getitem__(self, index: slice | tuple[int | slice | None, ...] | None) -> Tile: ...
     def __getitem__(self, index: Any) -> Tile:
         value, build = as_value(self), current().build
         axes, shape = iter(range(len(self.shape))), list[int]()
@@ -278,12 +285,24 @@ class Tile:
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         refuse("tiles are immutable; make a new one with rd.where")
 
+    @overload
+    def sum(self, axis: None = None, keepdims: Literal[False] = False) -> Scalar: ...
+    @overload
+    def sum(self, axis: int | None = None, keepdims: bool = False) -> Tile: ...
     def sum(self, axis: int | None = None, keepdims: bool = False) -> Tile:
         return self._reduce("sum", axis, keepdims)
 
+    @overload
+    def max(self, axis: None = None, keepdims: Literal[False] = False) -> Scalar: ...
+    @overload
+    def max(self, axis: int | None = None, keepdims: bool = False) -> Tile: ...
     def max(self, axis: int | None = None, keepdims: bool = False) -> Tile:
         return self._reduce("max", axis, keepdims)
 
+    @overload
+    def min(self, axis: None = None, keepdims: Literal[False] = False) -> Scalar: ...
+    @overload
+    def min(self, axis: int | None = None, keepdims: bool = False) -> Tile: ...
     def min(self, axis: int | None = None, keepdims: bool = False) -> Tile:
         return self._reduce("min", axis, keepdims)
 
@@ -322,6 +341,65 @@ class Tile:
 
     def __iter__(self) -> NoReturn:
         refuse(f"cannot iterate over {self!r}")
+
+
+if TYPE_CHECKING:
+
+    class _ScalarOperator(Protocol):
+        """A scalar's operator, which gives a scalar unless the other operand is a tile."""
+
+        @overload
+        def __call__(self, other: Number, /) -> Scalar: ...
+        @overload
+        def __call__(self, other: Tile, /) -> Tile: ...
+
+    class RunTimeScalar(Tile, bool, float):  # type: ignore[misc]
+        """A tile with no axes, as a type checker sees it: it may go wherever a bool, an int or a float may."""
+
+        __add__: _ScalarOperator
+        __radd__: _ScalarOperator
+        __sub__: _ScalarOperator
+        __rsub__: _ScalarOperator
+        __mul__: _ScalarOperator
+        __rmul__: _ScalarOperator
+        __truediv__: _ScalarOperator
+        __rtruediv__: _ScalarOperator
+        __floordiv__: _ScalarOperator
+        __rfloordiv__: _ScalarOperator
+        __mod__: _ScalarOperator
+        __rmod__: _ScalarOperator
+        __and__: _ScalarOperator
+        __rand__: _ScalarOperator
+        __or__: _ScalarOperator
+        __ror__: _ScalarOperator
+        __xor__: _ScalarOperator
+        __rxor__: _ScalarOperator
+        __lshift__: _ScalarOperator
+        __rlshift__: _ScalarOperator
+        __rshift__: _ScalarOperator
+        __rrshift__: _ScalarOperator
+        __lt__: _ScalarOperator
+        __le__: _ScalarOperator
+        __gt__: _ScalarOperator
+        __ge__: _ScalarOperator
+        __eq__: _ScalarOperator  # type: ignore[assignment]
+        __ne__: _ScalarOperator  # type: ignore[assignment]
+
+        def __neg__(self) -> Scalar: ...
+        def __pos__(self) -> Scalar: ...
+        def __abs__(self) -> Scalar: ...
+        def __invert__(self) -> Scalar: ...
+        def __pow__(self, exponent: float) -> Scalar: ...  # type: ignore[override]
+        def astype(self, dtype: Any) -> Scalar: ...
+
+    # A scalar has the members of `RunTimeScalar`. The `Any` lets a Python number be given for one. Naming `float` there
+    # instead would forbid `range(n)`.
+    Scalar: TypeAlias = RunTimeScalar | Any
+
+else:
+
+    class Scalar:
+        """A single number in a kernel, which may be known only at run time."""
 
 
 def plain_types(x: Tile) -> list[type]:

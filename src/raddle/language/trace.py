@@ -11,10 +11,11 @@ from types import CodeType, FrameType
 from typing import Any
 
 from raddle.errors import CompileError, Position
-from raddle.ir.core import Array, Program, Storage, Value
+from raddle.ir import core
+from raddle.ir.core import Program, Storage, Value
 from raddle.ir.types import DType, Shape, int32
 from raddle.ir.verify import verify
-from raddle.language.arrays import ArrayArgument
+from raddle.language.arrays import Array
 from raddle.language.context import Trace, active, current
 from raddle.language.names import is_library
 from raddle.language.positions import is_internal
@@ -162,7 +163,7 @@ def _last_users_line(error: Exception, otherwise: Position) -> Position:
 
 def _arguments(program: Program, names: Sequence[str], examples: Sequence[Example]) -> list[Any]:
     """Adds the inputs to the program, and gives what the function gets for each."""
-    arguments: list[ArrayArgument | Tile | None] = []
+    arguments: list[Array | Tile | None] = []
     for index, (name, example) in enumerate(zip(names, examples)):
         if example.dtype is None:
             arguments.append(None)
@@ -174,8 +175,8 @@ def _arguments(program: Program, names: Sequence[str], examples: Sequence[Exampl
         else:
             sizes = [Value(int32, name=f"{name}_size{axis}") for axis in range(len(example.shape))]
             current().sizes.update(zip(sizes, example.shape))
-            program.arrays.append(Array(name, index, example.dtype, sizes, example.storage))
-            arguments.append(ArrayArgument(program.arrays[-1]))
+            program.arrays.append(core.Array(name, index, example.dtype, sizes, example.storage))
+            arguments.append(Array(program.arrays[-1]))
     return arguments
 
 
