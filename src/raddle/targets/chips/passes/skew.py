@@ -1,7 +1,10 @@
 """Software-pipelines the innermost loops of a control role that shares one queue between its copies and products.
 
+It assumes that channels exist but have no depths yet.
+It guarantees that, as far as the loop's recurrences allow, no role waits for what another makes in the same step.
+
 Each tile that changes role, outside a recurrence, starts a new stage, and a load comes one stage before its first use.
-A step runs the last stage first, so no role waits for what another makes in the same step.
+A step runs the last stage first.
 
     for t:                                  for t:
         k = load;  s = dot q, k     =>          acc = f(acc, y[t - 4]);  y[t - 3] = dot p[t - 3], v[t - 3]
@@ -10,106 +13,94 @@ A step runs the last stage first, so no role waits for what another makes in the
         acc = f(acc, y)                         k[t] = load
 """
 
-import itertools
-from collections import defaultdict
+from typing import NamedTuple
 
+from raddle.analysis.dependences import BETWEEN_STAGES, DependenceGraph, reachable
 from raddle.analysis.nesting import is_innermost
-from raddle.analysis.statements import is_fused
-from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.core import Block, Op, Program
 from raddle.ir.edit import remove_dead
 from raddle.ir.facts import Fact
-from raddle.machines import Machine
 from raddle.passes.loops.rotate import Cut, rotate
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
 from raddle.targets.target import Target
 
-_LAST_STAGE = 4
+_LAST_STAGE = 4  # no op runs more steps late than this
+
+
+class _Gap(NamedTuple):
+    """A demand that `second` be at least `stages` later than `first`."""
+
+    first: Op
+    second: Op
+    stages: int
 
 
 @compiler_pass(needs=[Fact.CHANNELS], before=[Fact.SCALARS_SENT], gives=[Fact.PIPELINED])
 def skew(program: Program, schedule: Schedule, target: Target) -> None:
-    for block in list(program.items.body.blocks()) if schedule.overlap and not schedule.pack else ():
-        for loop in [op for op in block.ops if op.kind == "for" and _is_skewed(op)]:
-            for op, stage in _stages(loop.body).items():
-                op.attrs["due"] = stage
-            _skew(block, loop, target.machine)
+    """Cuts loops into stages. A packed kernel is left as it is, since its residents overlap each other instead."""
+    if schedule.overlap and not schedule.pack:
+        for block in list(program.items.body.blocks()):
+            for loop in [op for op in block.ops if _is_worth_skewing(op)]:
+                _skew_loop(block, loop)
     for op in program.body.walk():
         op.attrs.pop("due", None)
     remove_dead(program.body)
 
 
-def _is_skewed(loop: Op) -> bool:
-    return is_innermost(loop) and any(
-        op.kind == "transfer" and op.attrs["channel"].producer.commands_units for op in loop.body.ops
-    )
+def _is_worth_skewing(op: Op) -> bool:
+    """Whether it is an innermost loop in which a DMA or the matrix unit makes a tile."""
+    if op.kind != "for" or not is_innermost(op):
+        return False
+    return any(inner.kind == "transfer" and inner.attrs["channel"].producer.commands_units for inner in op.body.ops)
 
 
-def _skew(block: Block, loop: Op, machine: Machine) -> None:
-    for stage in range(max(op.attrs["due"] for op in loop.body.ops), 0, -1):
-        branch = rotate(block, [Cut(loop, {op for op in loop.body.ops if op.attrs["due"] >= stage}, None)], machine)
-        block, loop = branch.body, next(op for op in branch.body.ops if op.kind == "for" and "due" not in op.attrs)
+def _skew_loop(block: Block, loop: Op) -> None:
+    """Rotates the loop once for each stage but the first, starting with the last."""
+    stages = _stages(loop.body)
+    for op, stage in stages.items():
+        op.attrs["due"] = stage  # each rotation copies the ops, and an attribute goes along
+    for stage in range(max(stages.values()), 0, -1):
+        late = {op for op in loop.body.ops if op.attrs["due"] >= stage}
+        block = rotate(block, [Cut(loop, late)]).body
+        # The steady loop is the new one. Any other was copied from the body, and so has a stage.
+        loop = next(op for op in block.ops if op.kind == "for" and "due" not in op.attrs)
 
 
 def _stages(body: Block) -> dict[Op, int]:
-    later = _constraints(body)
-    reach = {op: _reachable(later, op) for op in body.ops}
+    """How many steps late each op of a loop's body is to run."""
+    after = DependenceGraph(body).successors(BETWEEN_STAGES)
+    gaps = []
+    for op, followers in after.items():
+        for follower in followers:
+            new_stage = _hands_tile_over(op, follower) and op not in reachable(after, follower)  # a cycle cannot be cut
+            gaps.append(_Gap(op, follower, 1 if new_stage else 0))
+
     stages = dict.fromkeys(body.ops, 0)
-
-    def crosses(op: Op, user: Op) -> bool:
-        if (
-            op.kind != "transfer"
-            or user.kind == "release"
-            or op in reach[user]
-            or set(op.results).isdisjoint(user.reads())
-        ):
-            return False
-        channel = op.attrs["channel"]
-        return channel.fetched or any(inner.role not in (None, channel.producer) for inner in user.walk())
-
-    def settle() -> None:
-        while behind := [(y, n) for x, y, gap in gaps if (n := min(stages[x] + gap, _LAST_STAGE)) > stages[y]]:
-            stages.update(sorted(behind, key=lambda pair: pair[1]))
-
-    gaps = [(op, user, int(crosses(op, user))) for op in body.ops for user in later[op]]
-    settle()
+    _keep_gaps(stages, gaps)
     for op in body.ops:
-        if op.kind == "transfer" and op.attrs["channel"].fetched:
-            stages[op] = max(stages[op], min(stages[user] for user in later[op]) - 1)
-    settle()
+        if op.kind == "transfer" and op.attrs["channel"].fetched:  # an earlier load would only hold more slots
+            first_use = min(stages[follower] for follower in after[op])
+            stages[op] = max(stages[op], first_use - 1)
+    _keep_gaps(stages, gaps)
     return stages
 
 
-def _constraints(body: Block) -> dict[Op, set[Op]]:
-    """For each op, those whose stage may be no earlier."""
-    later: dict[Op, set[Op]] = {op: set() for op in body.ops}
-    readers: defaultdict[Value, list[Op]] = defaultdict(list)
-    for op in body.ops:
-        for value in op.reads():
-            if value.op in later:
-                later[value.op].add(op)
-                later[op].update([value.source] * is_fused(value))
-            if op.kind == "release":
-                for reader in (x for x in readers[value] if any(inner.role is op.role for inner in x.walk())):
-                    later[reader].add(op)
-            else:
-                readers[value].append(op)
-    written = {inner.args[0] for inner in body.walk() if inner.kind == "write"}
-    together = [readers[home] for home in written]
-    together += [[*readers[x], *([y.op] if y.op in later else [])] for x, y in zip(body.params[1:], body.yields)]
-    together.append(
-        [op for op in body.ops if any(x.kind in ("store", "barrier") or "ordered" in x.attrs for x in op.walk())]
-    )
-    for first, second in (pair for ops in together for pair in itertools.pairwise(ops)):
-        later[first].add(second)
-        later[second].add(first)
-    return later
+def _hands_tile_over(op: Op, user: Op) -> bool:
+    """Whether `op` is a transfer for which `user` would have to wait: a load, or a tile from another role."""
+    if op.kind != "transfer" or user.kind == "release" or set(op.results).isdisjoint(user.reads()):
+        return False
+    channel = op.attrs["channel"]
+    return channel.fetched or any(inner.role not in (None, channel.producer) for inner in user.walk())
 
 
-def _reachable(later: dict[Op, set[Op]], start: Op) -> set[Op]:
-    found, work = set[Op](), [start]
-    while work:
-        new = later[work.pop()] - found
-        found |= new
-        work += new
-    return found
+def _keep_gaps(stages: dict[Op, int], gaps: list[_Gap]) -> None:
+    """Puts ops off, by as little as possible, until each gap is kept or its second op is in the last stage."""
+    changed = True
+    while changed:
+        changed = False
+        for gap in gaps:
+            earliest = min(stages[gap.first] + gap.stages, _LAST_STAGE)
+            if stages[gap.second] < earliest:
+                stages[gap.second] = earliest
+                changed = True
