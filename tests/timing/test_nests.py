@@ -7,7 +7,7 @@ import pytest
 from support import kernel_from
 
 import raddle as rd
-from raddle.timing.model import TimedLane
+from raddle.timing.tracks import TimedTrack
 
 TILE = "x[rd.span({} * 64, 64), 0:64]"
 ADD, PRODUCT = f"total += {TILE}", f"total += {TILE} @ x[0:64, 0:64]"
@@ -33,13 +33,13 @@ def compiled(kernel, n, machine="h100"):
 @pytest.fixture
 def budget(monkeypatch):
     """Fails the test as soon as the model has assigned scalars 200,000 times. Each step of a loop does so."""
-    count, set_values = itertools.count(), TimedLane.set
+    count, set_values = itertools.count(), TimedTrack.set
 
-    def counted(lane, targets, values):
+    def counted(track, targets, values):
         assert next(count) < 200_000
-        set_values(lane, targets, values)
+        set_values(track, targets, values)
 
-    monkeypatch.setattr(TimedLane, "set", counted)
+    monkeypatch.setattr(TimedTrack, "set", counted)
 
 
 @pytest.mark.parametrize(

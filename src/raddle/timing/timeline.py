@@ -8,33 +8,41 @@ from typing import NamedTuple
 from raddle.ir.core import Op, Program, Role
 from raddle.ir.ops import KINDS
 
-WAITS = ("acquire", "wait", "await", "take_turn", "barrier")
-MARKED = (*WAITS, "issue", "publish", "release", "store")
+WAITS = ("acquire", "wait", "await", "take_turn", "barrier")  # the kinds of op at which a track can stall
+MARKED = (*WAITS, "issue", "publish", "release", "store")  # the kinds whose times a timeline keeps
+
+_AWAITED = {"await": "a product", "take_turn": "its turn", "barrier": "a barrier"}
 
 
-class Lane(NamedTuple):
-    """A warp group of a math role, or a role that fetches."""
+class Track(NamedTuple):
+    """A row of a timeline: a role, or one of its groups of warps if it has several."""
 
     role: Role
     group: int
 
     @property
     def name(self) -> str:
-        return f"{self.role.name} {self.group}" if self.role.groups > 1 else self.role.name
+        """What reports call it, such as `loader` or `math 1`."""
+        if self.role.groups > 1:
+            return f"{self.role.name} {self.group}"
+        return self.role.name
 
 
-def lanes(program: Program) -> list[Lane]:
-    return [Lane(role, group) for role in program.roles for group in range(role.groups)]
+def tracks(program: Program) -> list[Track]:
+    """The program's tracks, in the order of its roles."""
+    return [Track(role, group) for role in program.roles for group in range(role.groups)]
 
 
 class Mark(NamedTuple):
+    """When one run of an op began and ended, in cycles."""
+
     op: Op
-    start: float  # in cycles
+    start: float
     end: float
 
 
 class Work(NamedTuple):
-    """The ops that a lane ran in a stretch of time in which it did not wait."""
+    """The ops that a track ran in a stretch of time in which it did not wait."""
 
     ops: Sequence[Op]
     start: float
@@ -43,37 +51,62 @@ class Work(NamedTuple):
 
 def works_on_tiles(op: Op) -> bool:
     """Whether the op computes or moves a tile. Views, signals and scalars take next to no time."""
-    return KINDS[op.kind].unit not in ("none", "sync") and any(x.shape for x in (*op.args, *op.results))
+    if KINDS[op.kind].unit in ("none", "sync"):
+        return False
+    return touches_tiles(op)
+
+
+def touches_tiles(op: Op) -> bool:
+    """Whether any of the op's operands or results is a tile."""
+    return any(value.shape for value in (*op.args, *op.results))
 
 
 def awaited(op: Op) -> str:
-    if op.kind in ("acquire", "wait"):
-        return f"{'an empty' if op.kind == 'acquire' else 'a full'} slot of {op.attrs['channel'].name}"
-    return {"await": "a product", "take_turn": "its turn", "barrier": "a barrier"}[op.kind]
+    """What an op of the `WAITS` kinds waits for, in the words of a report."""
+    if op.kind == "acquire":
+        return f"an empty slot of {op.attrs['channel'].name}"
+    if op.kind == "wait":
+        return f"a full slot of {op.attrs['channel'].name}"
+    return _AWAITED[op.kind]
 
 
 @dataclass
 class Timeline:
+    """What each track and each unit of one block did when.
+
+    `seconds`, `overhead` and `stalls()` are stable. The other attributes are internal.
+    """
+
     program: Program = field(repr=False)
-    marks: dict[Lane, list[Mark]] = field(repr=False)  # the ops of the `MARKED` kinds, in order
-    units: dict[str, list[Mark]] = field(repr=False)
+    marks: dict[Track, list[Mark]] = field(repr=False)  # the ops of the `MARKED` kinds, in order
+    units: dict[str, list[Mark]] = field(repr=False)  # the ops that kept each unit busy, in order
     seconds: float  # of the whole launch
     overhead: float | None = None  # if it was measured: what the stamps add to that, as a fraction
-    work: dict[Lane, list[Work]] = field(default_factory=dict, repr=False)  # in order
+    work: dict[Track, list[Work]] = field(default_factory=dict, repr=False)  # in order
     # The acquires and releases that need no signal, since a role keeps the slots to itself.
-    unsignalled: dict[Lane, list[Mark]] = field(default_factory=dict, repr=False)
+    unsignalled: dict[Track, list[Mark]] = field(default_factory=dict, repr=False)
     # The stalls, if the marks leave out so much of a nest that they do not show them.
     scaled_stalls: dict[str, dict[str, float]] | None = field(default=None, repr=False)
 
+    @property
+    def is_measured(self) -> bool:
+        """Whether it comes from clock stamps, and not from the model."""
+        return self.overhead is not None
+
     def stalls(self) -> dict[str, dict[str, float]]:
-        """For each lane, the share of its time that it waits for each thing."""
+        """For each track, by name, the share of its time that it waits for each thing. The longest wait is first."""
         if self.scaled_stalls is not None:
             return self.scaled_stalls
-        found = {}
-        for lane, marks in self.marks.items():
-            waits: Counter[str] = Counter()
-            for op, start, end in (mark for mark in marks if mark.op.kind in WAITS):
-                waits[awaited(op)] += round(end - start)
-            span = max(1, marks[-1].end - marks[0].start) if marks else 1
-            found[lane.name] = {cause: cycles / span for cause, cycles in waits.most_common()}
-        return found
+        return {track.name: _stalls_among(marks) for track, marks in self.marks.items()}
+
+
+def _stalls_among(marks: list[Mark]) -> dict[str, float]:
+    """The share of the time from the first mark to the last that goes to each kind of wait, the largest first."""
+    if not marks:
+        return {}
+    waits: Counter[str] = Counter()
+    for op, start, end in marks:
+        if op.kind in WAITS:
+            waits[awaited(op)] += round(end - start)
+    whole = max(1, marks[-1].end - marks[0].start)
+    return {cause: cycles / whole for cause, cycles in waits.most_common()}

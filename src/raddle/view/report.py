@@ -14,7 +14,6 @@ from raddle.timing.model import Estimate
 
 
 def report(program: Program, machine: Machine, estimate: Estimate) -> dict[str, Any]:
-    in_all = machine.works_in_scratchpad  # where one launch has all the residents
     return {
         "kernel": program.name,
         "file": program.position.file,
@@ -39,7 +38,7 @@ def report(program: Program, machine: Machine, estimate: Estimate) -> dict[str, 
         "buffers": [
             {"name": buffer.name, "offset": buffer.offset, "bytes": buffer.bytes} for buffer in program.buffers
         ],
-        "scratchpad_bytes": program.scratchpad_bytes * (program.residents if in_all else 1) + program.port_bytes,
+        "scratchpad_bytes": estimate.scratchpad_bytes,
         "lines": _lines(program),
         "modelled_cycles": round(estimate.cycles),
         "modelled_seconds": estimate.timeline.seconds,

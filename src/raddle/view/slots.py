@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from raddle.errors import Position
 from raddle.ir.core import Buffer, Channel, Op, Program
-from raddle.timing.timeline import Lane, Mark, Timeline
+from raddle.timing.timeline import Mark, Timeline, Track
 
 
 class Use(NamedTuple):
@@ -34,7 +34,7 @@ class Slots:
         """The line that fills each buffer of the slot that this op acquires or publishes."""
         return self._lines[op]
 
-    def with_fillers(self, lane: Lane) -> Iterator[tuple[Mark, Op | None]]:
+    def with_fillers(self, lane: Track) -> Iterator[tuple[Mark, Op | None]]:
         """The lane's marks. One that waits for a slot comes with the op that acquires that slot to fill it."""
         for mark, number in _numbered(self._timeline.marks[lane]):
             waits = mark.op.kind in ("acquire", "wait")

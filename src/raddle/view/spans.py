@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from raddle.errors import Position
 from raddle.ir.core import Buffer, Op, Program
 from raddle.ir.ops import KINDS
-from raddle.timing.timeline import WAITS, Lane, Timeline, Work, awaited, works_on_tiles
+from raddle.timing.timeline import WAITS, Timeline, Track, Work, awaited, works_on_tiles
 from raddle.view.slots import Slots
 
 
@@ -108,7 +108,7 @@ def _described(ops: Sequence[Op]) -> tuple[str, tuple[Line, ...]]:
     return "signals", ()
 
 
-def _wait_spans(lane: Lane, slots: Slots) -> Iterator[Span]:
+def _wait_spans(lane: Track, slots: Slots) -> Iterator[Span]:
     for (op, start, end), filler in slots.with_fillers(lane):
         if op.kind in WAITS:
             positions = slots.lines(filler).values() if filler else ()

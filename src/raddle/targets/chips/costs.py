@@ -1,6 +1,7 @@
-"""The modelled time of commands and of statements."""
+"""The modelled time of commands and of statements, and the number of residents that follows from it."""
 
 from collections import Counter
+from typing import NamedTuple
 
 from raddle.analysis.statements import gone_through, lane_axis, sunk, tree
 from raddle.ir.core import Block, Op, Program, Value
@@ -9,65 +10,116 @@ from raddle.ir.types import cdiv, float32, int32, round_up
 from raddle.machines import Machine
 from raddle.passes.cost import TYPICAL_TRIPS
 
-_LOOP, _SPECIAL, _NARROW = 2, 16, 8  # instructions, for a vector: of the loop; of a function; to change its width
+# The units, as reports name them.
+MATRIX_UNIT = "matrix unit"
+WORKERS = "workers"
+DMA_ENGINE = "DMA"
+_LATENCY = "latency"  # no unit is busy then, but the work item waits
+
+# A worker's instructions, for each vector.
+_LOOP_INSTRUCTIONS = 2
+_SINK_INSTRUCTIONS = 1  # to write or store it
+_SPECIAL_INSTRUCTIONS = 16  # for a function such as exp
+_RESIZING_INSTRUCTIONS = 8  # to change the width of its elements
 
 
-def command_cycles(op: Op, machine: Machine) -> tuple[float, float]:
-    """Of a copy, or of a statement of the control role: the cycles of arithmetic, and those of moving tiles."""
+class CommandCycles(NamedTuple):
+    """How long a command keeps its unit."""
+
+    arithmetic: float
+    moves: float  # of tiles
+
+
+def command_cycles(op: Op, machine: Machine) -> CommandCycles:
+    """The cycles of a copy, or of a statement of the control role, which the matrix unit runs."""
     tile = op.args[1]
     if op.kind == "copy":
-        return 0, tile.size * tile.dtype.itemsize / machine.fill_bytes_per_cycle
-    moves = (1 + (len(tile.source.args) == 3)) * tile.size * tile.dtype.itemsize / machine.scratchpad_bytes_per_cycle
+        return CommandCycles(0, tile.size * tile.dtype.itemsize / machine.fill_bytes_per_cycle)
+    accumulates = len(tile.source.args) == 3
+    tiles_moved = 2 if accumulates else 1  # the result goes out, and an accumulator comes in first
+    moves = tiles_moved * tile.size * tile.dtype.itemsize / machine.scratchpad_bytes_per_cycle
     if tile.kind != "dot":
-        return 0, moves
-    rows, columns, depth = (round_up(n, machine.matrix_tile) for n in (*tile.shape, tile.source.args[0].shape[1]))
-    return rows * columns * depth / machine.multiply_adds_per_cycle, moves
+        return CommandCycles(0, moves)
+    extents = (*tile.shape, tile.source.args[0].shape[1])
+    rows, columns, depth = (round_up(extent, machine.matrix_tile) for extent in extents)
+    return CommandCycles(rows * columns * depth / machine.multiply_adds_per_cycle, moves)
 
 
 def worker_cycles(sink: Op, tile: Value, machine: Machine, workers: float) -> float:
-    whole, lanes, ops = gone_through(tile), machine.lanes, tree(tile)
+    """The cycles that this many workers take over the statement that ends in `sink`, which takes this fused tile."""
+    per_vector = _vector_cycles(sink, tile, machine)
+    whole = gone_through(tile)
     extent = whole.shape[lane_axis(whole)]
-    instructions, moved = float(_LOOP), sink.args[0].dtype.itemsize * lanes * (sink.kind == "store")
-    for op in ops:
-        narrow = op.kind == "convert" and not {op.result.dtype, op.args[0].dtype} <= {float32, int32}
-        if op.kind == "transpose" and min(op.result.shape) > 1:
-            instructions += lanes  # a gather
-        elif op.kind not in VIEWS:
-            instructions += _SPECIAL if KINDS[op.kind].unit == "special" else _NARROW if narrow else 1
-        moved += op.result.dtype.itemsize * lanes * (op.kind == "load")
-    each = (instructions + 1) * machine.instruction_cycles + moved / machine.worker_bytes_per_cycle
-    rows, vectors = whole.size // extent, cdiv(extent, lanes)
+    rows, vectors_per_row = whole.size // extent, cdiv(extent, machine.lanes)
+
+    # The workers take shares in turn. A reduction or a scan keeps all that it combines in one share.
     if whole is tile:
-        shares, time = rows * vectors, each
+        shares = rows * vectors_per_row
+        per_share = per_vector
     elif tile.source.attrs["axis"] == lane_axis(whole):
-        shares, time = rows, vectors * each + 2 * lanes.bit_length() * machine.instruction_cycles
+        across_lanes = 2 * machine.lanes.bit_length() * machine.instruction_cycles  # a shuffle and an op a level
+        shares = rows
+        per_share = vectors_per_row * per_vector + across_lanes
     else:
-        shares, time = vectors, rows * each
-    return -(-shares // workers) * time + machine.barrier_cycles * (workers > 1)
+        shares = vectors_per_row
+        per_share = rows * per_vector
+
+    rounds = -(-shares // workers)  # rounded up; `workers` may be a fraction
+    meeting = machine.barrier_cycles if workers > 1 else 0
+    return rounds * per_share + meeting
 
 
-def _typical(block: Block, machine: Machine, workers: float) -> Counter[str]:
+def _vector_cycles(sink: Op, tile: Value, machine: Machine) -> float:
+    """The cycles that one worker takes over one vector of a statement: its instructions, and its traffic to arrays."""
+    ops = tree(tile)
+    instructions = _LOOP_INSTRUCTIONS + sum(_instructions(op, machine) for op in ops) + _SINK_INSTRUCTIONS
+    bytes_per_lane = sum(op.result.dtype.itemsize for op in ops if op.kind == "load")
+    if sink.kind == "store":
+        bytes_per_lane += sink.args[0].dtype.itemsize
+    return instructions * machine.instruction_cycles + bytes_per_lane * machine.lanes / machine.worker_bytes_per_cycle
+
+
+def _instructions(op: Op, machine: Machine) -> int:
+    """The instructions that an op within a statement takes for each vector."""
+    if op.kind == "transpose" and min(op.result.shape) > 1:
+        return machine.lanes  # a gather
+    if op.kind in VIEWS:
+        return 0
+    if KINDS[op.kind].unit == "special":
+        return _SPECIAL_INSTRUCTIONS
+    if op.kind == "convert" and not {op.result.dtype, op.args[0].dtype} <= {float32, int32}:
+        return _RESIZING_INSTRUCTIONS
+    return 1
+
+
+def _typical_needs(block: Block, machine: Machine, workers: float) -> Counter[str]:
+    """The cycles that the block asks of each unit, if each loop has a typical number of steps and each branch runs."""
     needs: Counter[str] = Counter()
     for op in block.ops:
         trips = TYPICAL_TRIPS if op.kind == "for" else 1
         for inner in op.blocks:
-            needs.update({unit: time * trips for unit, time in _typical(inner, machine, workers).items()})
-        if op.kind == "copy" or (op.kind == "write" and op.role and op.role.commands_units):
-            unit = "DMA" if op.kind == "copy" else "matrix unit"
-            needs.update({unit: sum(command_cycles(op, machine))})
-            needs["latency"] += (machine.command_latency + 2 * machine.signal_latency) * (op.kind != "copy")
+            needs.update({unit: cycles * trips for unit, cycles in _typical_needs(inner, machine, workers).items()})
+        if op.kind == "copy":
+            needs.update({DMA_ENGINE: sum(command_cycles(op, machine))})
+        elif op.kind == "write" and op.role and op.role.commands_units:
+            needs.update({MATRIX_UNIT: sum(command_cycles(op, machine))})
+            needs[_LATENCY] += machine.command_latency + 2 * machine.signal_latency  # a signal there, and one back
         elif tile := sunk(op):
-            needs.update({"workers": worker_cycles(op, tile, machine, workers)})
+            needs.update({WORKERS: worker_cycles(op, tile, machine, workers)})
     return needs
 
 
 def best_residents(program: Program, machine: Machine, most: int, items: int | None = None) -> int:
-    """How many work items to keep in flight. Each has fewer workers then, but they hide each other's waits."""
+    """How many work items to keep in flight, up to `most`, in a launch of this many items or of very many.
 
-    def time(residents: int) -> float:
-        needs = _typical(program.body, machine, machine.workers / residents / len(program.math_roles))
-        alone = needs["workers"] + needs["matrix unit"] + needs["latency"]
+    With more residents each has fewer workers, but they hide each other's waits.
+    """
+
+    def launch_cycles(residents: int) -> float:
+        needs = _typical_needs(program.body, machine, machine.workers / residents / len(program.math_roles))
+        one_item = needs[WORKERS] + needs[MATRIX_UNIT] + needs[_LATENCY]
+        one_round = max(one_item, residents * needs[MATRIX_UNIT], residents * needs[DMA_ENGINE])
         rounds = 1 / residents if items is None else cdiv(items, residents)
-        return rounds * max(alone, residents * needs["matrix unit"], residents * needs["DMA"])
+        return rounds * one_round
 
-    return min(range(1, most + 1), key=time)
+    return min(range(1, most + 1), key=launch_cycles)

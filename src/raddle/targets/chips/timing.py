@@ -1,97 +1,145 @@
-"""The timed simulator's roles, where the matrix unit works in the scratchpad. They do as `emit/c` has them do."""
+"""The chips' part of the timed simulator. Its roles do as `emit/roles.py` has them do.
 
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+The control role only queues commands, for the DMA engine and the matrix unit. Its signals wait for those commands. Any
+other role is a team of workers, which runs one statement at a time. `costs.py` prices commands and statements.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 from raddle.analysis.statements import sunk, tree
-from raddle.ir.core import Block, Op, Program
+from raddle.ir.core import Block, Op, Program, Value
 from raddle.machines import Machine
 from raddle.simulate.sequential import Steps, count_items
-from raddle.targets.chips.costs import command_cycles, worker_cycles
-from raddle.timing.model import Estimate, SharedUnits, TimedLane, always, limit_of, run_samples, scaled, timeline_of
-from raddle.timing.timeline import Lane, Mark, Work
+from raddle.targets.chips.costs import DMA_ENGINE, MATRIX_UNIT, WORKERS, command_cycles, worker_cycles
+from raddle.timing.model import Estimate, run_sample
+from raddle.timing.scaling import limit_of, scale_up
+from raddle.timing.timeline import Mark, Track, Work
+from raddle.timing.tracks import SharedState, TimedTrack, always
 
-UNITS = ("matrix unit", "workers", "DMA")
-
-
-class _Role(TimedLane):
-    def __init__(self, shared: SharedUnits, lane: Lane, arguments: Sequence[Any]) -> None:
-        super().__init__(shared, lane, arguments)
-        self.flying: list[tuple[Op, float]] = []  # commands, each with its end
-        self.owed: list[tuple[Op, object]] = []
-        self.teams = shared.program.residents * len(shared.program.math_roles)
-
-    def block(self, block: Block, params: Sequence[Any] = ()) -> Steps:
-        self.set(block.params, params)
-        solo = self.lane.role.commands_units
-        for op in block.ops:
-            channel, tile = op.attrs.get("channel"), sunk(op)
-            if op.blocks:
-                yield from self.op(op)
-            elif op.kind == "copy" or (tile and solo):
-                yield always, op
-                self.command(op)
-            elif tile:
-                cycles = worker_cycles(op, tile, self.machine, self.machine.workers / self.teams)
-                self.work.append(Work([*reversed(tree(tile)), op], self.now, self.now + cycles))
-                self.now += cycles
-                self.totals.update({"workers": cycles / self.teams})
-                self.act(op, Counter(), self.now - cycles)
-            elif channel and channel.consumers == [channel.producer] and not solo and not op.results:
-                self.unsignalled.append(Mark(op, self.now, self.now))
-            elif op.kind in ("acquire", "wait", "barrier"):
-                yield always, op
-                if channel and not self.is_ready(op):
-                    self.finish()
-                yield from self.wait(op)
-            elif op.kind in ("publish", "release") and self.flying:
-                self.owed.append((op, (channel, op.kind, self.get(op.args[0]))))
-            elif op.kind == "drain":
-                self.finish()
-            elif op.kind in (
-                "reserve",
-                "receive",
-                "put",
-                "get",
-                "publish",
-                "release",
-            ) or self.shared.needed.intersection(op.results):
-                self.act(op, Counter(), self.now)
-
-    def is_ready(self, op: Op) -> bool:
-        key, parties = self.awaited(op)
-        times = self.shared.arrivals[key]
-        return len(times) >= parties and max(times, default=0) <= self.now
-
-    def command(self, op: Op) -> None:
-        shared, unit = self.shared, "DMA" if op.kind == "copy" else "matrix unit"
-        second_product = op.kind != "copy" and any(other.kind != "copy" for other, _ in self.flying)
-        if second_product or len(self.flying) == shared.program.queue:
-            self.finish()
-        arithmetic, moves = command_cycles(op, self.machine)
-        end = shared.serve(unit, arithmetic + moves, self.now)
-        shared.units[unit].append(Mark(op, end - arithmetic - moves, end))
-        self.totals.update({unit: arithmetic if op.kind != "copy" else moves, f"{unit} held": arithmetic + moves})
-        self.flying.append((op, end + self.machine.command_latency))
-
-    def finish(self) -> None:
-        if self.flying:
-            op, end = max(self.flying, key=lambda pair: pair[1])
-            began, self.now = self.now, max(self.now, end)
-            self.mark(Op("await", [], [], op.position), began)
-        for op, key in self.owed:
-            self.shared.arrivals[key].append(self.now)
-            self.mark(op, self.now)
-        self.flying, self.owed = [], []
+_UNITS = (MATRIX_UNIT, WORKERS, DMA_ENGINE)
+# The matrix unit also moves its tiles. That time bounds the launch's, but a report does not count it as busy.
+_MATRIX_UNIT_HELD = "matrix unit held"
 
 
 def estimate(program: Program, machine: Machine, arguments: Sequence[Any], dynamic: bool) -> Estimate:
-    total = count_items(program, arguments)
-    shared, every = run_samples(program, machine, arguments, total, _Role)
-    units = (*UNITS, "matrix unit held")
-    cycles, busy = scaled(every, total, True, dynamic, units) if total else (0.0, dict.fromkeys(units, 0.0))
-    utilization = {unit: busy[unit] / max(cycles, 1) for unit in UNITS}
-    timeline = timeline_of(shared, every, cycles / machine.clock_mhz / 1e6)
-    limit = limit_of(timeline, utilization) if total else "the launch"
-    return Estimate(timeline, cycles, utilization, limit, sorted(shared.guessed))
+    """Models a launch on these arguments. Arrays need only have a shape."""
+    items = count_items(program, arguments)
+    run = run_sample(program, machine, arguments, items, _ChipRole)
+    cycles, busy = scale_up(run, items, (*_UNITS, _MATRIX_UNIT_HELD), dynamic=dynamic)
+    utilization = {unit: busy[unit] / max(cycles, 1) for unit in _UNITS}
+    timeline = run.timeline(seconds=cycles / machine.clock_mhz / 1e6)
+    limit = limit_of(timeline, utilization, spoken={})
+    scratchpad_bytes = program.scratchpad_bytes * program.residents + program.port_bytes  # one launch has them all
+    return Estimate(timeline, cycles, utilization, limit, run.guessed, scratchpad_bytes)
+
+
+class _Command(NamedTuple):
+    """A command in flight, and when its issuer can know that it has finished."""
+
+    op: Op
+    end: float
+
+
+class _OwedSignal(NamedTuple):
+    """A `publish` or a `release` that waits for the commands in flight."""
+
+    op: Op
+    signal: Hashable
+
+
+class _ChipRole(TimedTrack):
+    """The track of the control role, or of a team of workers."""
+
+    def __init__(self, shared: SharedState, track: Track, arguments: Sequence[Any]) -> None:
+        super().__init__(shared, track, arguments)
+        self._in_flight: list[_Command] = []
+        self._owed: list[_OwedSignal] = []
+        self._teams = shared.program.residents * len(shared.program.math_roles)  # that share the chip's workers
+
+    def block(self, block: Block, params: Sequence[Any] = ()) -> Steps:
+        self.set(block.params, params)
+        commands_units = self.track.role.commands_units
+        for op in block.ops:
+            tile = sunk(op)
+            if op.blocks:
+                yield from self.op(op)
+            elif op.kind == "copy" or (tile and commands_units):
+                yield always, op
+                self._command(op)
+            elif tile:
+                self._run_statement(op, tile)
+            elif not commands_units and _signals_only_itself(op):
+                self.unsignalled.append(Mark(op, self.now, self.now))
+            elif op.kind in ("acquire", "wait", "barrier"):
+                yield always, op
+                if "channel" in op.attrs and not self._slot_is_ready(op):
+                    self._finish_commands()  # the other role may be waiting for a signal that this one owes
+                yield from self.wait(op)
+            elif op.kind in ("publish", "release"):
+                self._signal(op)
+            elif op.kind == "drain":
+                self._finish_commands()
+            elif self.needs_results_of(op):
+                self.carry_out(op)
+
+    def _run_statement(self, sink: Op, tile: Value) -> None:
+        """Has this team's workers run the statement that ends in `sink`, which takes this fused tile."""
+        cycles = worker_cycles(sink, tile, self.machine, self.machine.workers / self._teams)
+        self.work.append(Work([*reversed(tree(tile)), sink], self.now, self.now + cycles))
+        self.now += cycles
+        self.spend(WORKERS, cycles / self._teams)
+        self.carry_out(sink)
+        if sink.kind == "store":
+            self.mark(sink, self.now - cycles)
+
+    def _signal(self, op: Op) -> None:
+        """Publishes or releases a slot: at once, or when the commands in flight have finished."""
+        if self._in_flight:
+            self._owed.append(_OwedSignal(op, self.signal_of(op)))
+        else:
+            self.give(self.signal_of(op), self.now)
+            self.mark(op, self.now)
+
+    def _slot_is_ready(self, op: Op) -> bool:
+        """Whether a `wait` or an `acquire` would end at once."""
+        signal, parties = self.awaited_on_channel(op)
+        arrivals = self.shared.arrivals[signal]
+        return len(arrivals) >= parties and max(arrivals, default=0) <= self.now
+
+    def _command(self, op: Op) -> None:
+        """Queues a copy for the DMA engine, or a statement for the matrix unit. That takes one at a time."""
+        is_copy = op.kind == "copy"
+        matrix_unit_is_taken = not is_copy and any(other.op.kind != "copy" for other in self._in_flight)
+        if matrix_unit_is_taken or len(self._in_flight) == self.shared.program.queue:
+            self._finish_commands()
+
+        unit = DMA_ENGINE if is_copy else MATRIX_UNIT
+        arithmetic, moves = command_cycles(op, self.machine)
+        end = self.shared.serve(unit, arithmetic + moves, self.now)
+        self.shared.units[unit].append(Mark(op, end - arithmetic - moves, end))
+        if is_copy:
+            self.spend(DMA_ENGINE, moves)
+        else:
+            self.spend(MATRIX_UNIT, arithmetic)
+            self.spend(_MATRIX_UNIT_HELD, arithmetic + moves)
+        self._in_flight.append(_Command(op, end + self.machine.command_latency))
+
+    def _finish_commands(self) -> None:
+        """Waits for every command in flight, and then gives the signals that it owes."""
+        if self._in_flight:
+            last = max(self._in_flight, key=lambda command: command.end)
+            began = self.now
+            self.now = max(began, last.end)
+            self.mark(Op("await", [], [], last.op.position), began)  # the program has no op for this wait
+        for op, signal in self._owed:
+            self.give(signal, self.now)
+            self.mark(op, self.now)
+        self._in_flight = []
+        self._owed = []
+
+
+def _signals_only_itself(op: Op) -> bool:
+    """Whether the op is a signal or a wait on a channel whose slots one role keeps to itself."""
+    channel = op.attrs.get("channel")
+    return channel is not None and channel.consumers == [channel.producer] and not op.results

@@ -1,71 +1,108 @@
-"""How many registers a role's threads need."""
+"""How many registers a role's threads need: the most that their tiles take at once, and some for addresses."""
 
 import math
 
 from raddle.analysis.values import index_tiles, is_read
 from raddle.ir.core import Block, Op, Role, Value
 from raddle.ir.layouts import Registers
-from raddle.ir.types import HALVES, boolean, cdiv
+from raddle.ir.types import boolean, cdiv
 
+WARP_LANES = 32
+_REGISTER_BITS = 32
 _ADDRESS_REGISTERS = 16  # what a math role needs beside its tiles
-_PER_MOVE = 5  # more, for each tile past the first few that it moves by itself, up to twice that in all
+_FREE_MOVES = 2  # tiles that it can move by itself with those
+_PER_MOVE = 5  # more, for each further one, up to twice `_ADDRESS_REGISTERS` in all
+_MOVES = ("stash", "write", "load", "read")
+
+
+def elements_per_thread(value: Value) -> int:
+    """The elements that one thread has of a tile in registers. Of anything else it has one: a scalar or an address."""
+    if not isinstance(value.place, Registers):
+        return 1
+    return math.prod(value.place.counts(value.shape))
 
 
 def registers_of(value: Value) -> int:
+    """The registers that one thread needs for a tile. Scalars, and tiles in shared memory, count none."""
     if not isinstance(value.place, Registers):
         return 0
-    per_register = 32 if value.dtype == boolean else 4 if value.place.packed else 2 if value.dtype in HALVES else 1
-    return cdiv(math.prod(value.place.counts(value.shape)), per_register)
+    per_register = _REGISTER_BITS if value.dtype == boolean else value.place.per_register(value.dtype)
+    return cdiv(elements_per_thread(value), per_register)
+
+
+def register_need(block: Block, role: Role) -> int:
+    """The registers that a thread of the role needs to run the block as it stands."""
+    return Pressure(block, role).need(block)
 
 
 class Pressure:
     """Counts the registers of one of a role's threads, for any order of a block's ops.
 
-    Index tiles take none. Nor does what is read from the scratchpad as it is consumed, unless it is held over a wait.
+    Index tiles take none. Nor does what is read from shared memory as it is consumed, unless it is held over a wait.
     """
 
     def __init__(self, block: Block, role: Role) -> None:
-        values = {x for op in block.walk() for x in op.args + op.defined()}
-        values.update(x for inner in block.blocks() for x in inner.yields)
         self.role = role
-        own = (x for x in values - index_tiles(block) if x.shape and x.role is role)
-        self.held = {x: size for x in own if (size := registers_of(x))}
-        self.reads: dict[Op, set[Value]] = {}  # of those
-        self.passing = {x: 0 if is_read(x) else size for x, size in self.held.items()}
-        moves = [op for op in block.walk() if op.role is role and op.kind in ("stash", "write", "load", "read")]
-        busy = 0 if role.minor else max(0, len(moves) - 2)
-        self.addresses = _ADDRESS_REGISTERS + min(_ADDRESS_REGISTERS, _PER_MOVE * busy)
+        # The registers of each of the role's tiles: while it is held over a wait, and at any other time.
+        self._held = _tiles_in_registers(block, role)
+        self._passing = {tile: 0 if is_read(tile) else size for tile, size in self._held.items()}
+        self._addresses = _address_registers(block, role)
+        self._reads: dict[Op, set[Value]] = {}  # which of those tiles each op reads, once that has been asked
 
     def concerns(self, op: Op) -> bool:
-        return op.role is self.role or not self.held.keys().isdisjoint((*op.reads(), *op.results))
+        """Whether the op's place in the order can change the count."""
+        return op.role is self.role or not self._held.keys().isdisjoint((*op.reads(), *op.results))
 
     def need(self, block: Block) -> int:
-        """The most at once."""
-        return self._peak(block, set()) + self.addresses
+        """The most registers in use at once, if the ops run in this block's order."""
+        return self._peak(block, set()) + self._addresses
 
-    def _peak(self, block: Block, after: set[Value]) -> int:
-        live, most, passing = after | (self.held.keys() & block.yields), 0, self.passing
-        total = sum(map(passing.__getitem__, live))
+    def _peak(self, block: Block, live_after: set[Value]) -> int:
+        """The most that tiles take at once within the block. It walks backwards, keeping the set of live tiles."""
+        passing = self._passing
+        live = live_after | (self._held.keys() & block.yields)
+        in_use = sum(map(passing.__getitem__, live))
+        most = 0
         for op in reversed(block.ops):
             if op.kind == "await" and op.role is self.role:
-                most = max(most, sum(map(self.held.__getitem__, live)))
-            elif total > most:
-                most = total
-            for x in op.results:
-                if x in live:
-                    live.remove(x)
-                    total -= passing[x]
-            if (reads := self.reads.get(op)) is None:
-                reads = self.reads[op] = self.held.keys() & op.reads()
+                most = max(most, sum(map(self._held.__getitem__, live)))
+            elif in_use > most:
+                most = in_use
+
+            for tile in op.results:
+                if tile in live:
+                    live.remove(tile)
+                    in_use -= passing[tile]
+
+            reads = self._reads.get(op)
+            if reads is None:
+                reads = self._reads[op] = self._held.keys() & op.reads()
             if op.blocks:
-                through = live | reads.difference(op.args) if op.kind == "for" else live
-                most = max([most, *(self._peak(inner, through) for inner in op.blocks)])
-            for x in reads:
-                if x not in live:
-                    live.add(x)
-                    total += passing[x]
+                # What a loop's body reads from outside stays live to its end, for the next step.
+                live_throughout = live | reads.difference(op.args) if op.kind == "for" else live
+                for inner in op.blocks:
+                    most = max(most, self._peak(inner, live_throughout))
+
+            for tile in reads:
+                if tile not in live:
+                    live.add(tile)
+                    in_use += passing[tile]
         return most
 
 
-def register_need(block: Block, role: Role) -> int:
-    return Pressure(block, role).need(block)
+def _tiles_in_registers(block: Block, role: Role) -> dict[Value, int]:
+    """The role's tiles that the block uses or makes, index tiles aside, each with the registers that it takes."""
+    values = {value for op in block.walk() for value in op.args + op.defined()}
+    for inner in block.blocks():
+        values.update(inner.yields)
+    own = [value for value in values - index_tiles(block) if value.shape and value.role is role]
+    return {tile: size for tile in own if (size := registers_of(tile))}
+
+
+def _address_registers(block: Block, role: Role) -> int:
+    """The registers that the role needs beside its tiles. Each tile that it moves by itself has an address to keep."""
+    if role.minor:
+        return _ADDRESS_REGISTERS
+    moves = sum(1 for op in block.walk() if op.role is role and op.kind in _MOVES)
+    further = _PER_MOVE * max(0, moves - _FREE_MOVES)
+    return _ADDRESS_REGISTERS + min(_ADDRESS_REGISTERS, further)

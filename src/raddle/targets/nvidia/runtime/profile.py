@@ -16,7 +16,7 @@ from raddle.targets.nvidia.runtime.device import Device, checked
 from raddle.targets.nvidia.runtime.launch import Launcher
 from raddle.targets.nvidia.runtime.timer import race
 from raddle.timing.stamps import Place, is_timed, places
-from raddle.timing.timeline import MARKED, WAITS, Lane, Mark, Timeline, Work, lanes
+from raddle.timing.timeline import MARKED, WAITS, Mark, Timeline, Track, Work, tracks
 
 _BYTES = 8 * STAMP_LANES * STAMPS
 
@@ -48,14 +48,14 @@ def measure(plain: Launcher, stamped: Launcher, copies: Copies, gpu: Device) -> 
 
 def read_stamps(
     program: Program, ops: Sequence[Op], table: Data
-) -> tuple[dict[Lane, list[Mark]], dict[Lane, list[Work]]]:
+) -> tuple[dict[Track, list[Mark]], dict[Track, list[Work]]]:
     """Each lane's marks and work, timed from the first stamp. If a lane ran out of room, all end where it does."""
     used = table[..., 0] > 0
     times = (table[..., 1] - table[0, used[0].argmax(), 1]).view(np.int32).astype(np.int64)  # the clock wraps
     times -= times[used].min(initial=0)
     end = times[-1][used[-1]].min(initial=np.iinfo(np.int64).max)
     marks, work, around = {}, {}, places(program)
-    for column, lane in enumerate(lanes(program)):
+    for column, lane in enumerate(tracks(program)):
         rows = used[:, column] & (times[:, column] <= end)
         numbers, own_times = table[rows, column, 0].tolist(), times[rows, column].tolist()
         stamps = [_Stamp(ops[(number - 1) // 2], number % 2 == 0, time) for number, time in zip(numbers, own_times)]
@@ -79,7 +79,7 @@ def _work(stamps: list[_Stamp], around: dict[Op, Place]) -> Iterator[Work]:
         yield Work([*leading, *own], last.time, stamp.time)
 
 
-def _units(marks: dict[Lane, list[Mark]]) -> dict[str, list[Mark]]:
+def _units(marks: dict[Track, list[Mark]]) -> dict[str, list[Mark]]:
     """Stamps cannot see inside a unit, so a product or a copy is taken to last until the first wait for it ends."""
     products, published, landed = [], defaultdict(list), defaultdict(list)
     for lane, own in marks.items():

@@ -1,0 +1,221 @@
+"""Hopper's part of the timed simulator: how long a warp group takes over its ops, and a GPU over a launch.
+
+`demands.py` says what each op asks of each unit. ptxas interleaves neighbouring ops, so they are timed together, in
+stretches. A stretch ends where the warp group meets another, or hands work to the matrix unit or to TMA.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from raddle.ir.core import Block, Op, Program
+from raddle.ir.types import cdiv
+from raddle.machines import Machine
+from raddle.machines.hopper import RESERVED_BYTES, RESIDENT_WARPS
+from raddle.simulate.sequential import Steps, count_items
+from raddle.targets.nvidia.demands import INSTRUCTIONS, L2, MATRIX_UNIT, SHARED_MEMORY, SPECIAL_UNIT, UNITS, demands
+from raddle.targets.nvidia.registers import WARP_LANES
+from raddle.timing.model import Estimate, run_sample
+from raddle.timing.scaling import limit_of, scale_up
+from raddle.timing.timeline import MARKED, WAITS, Mark, Track, Work, touches_tiles
+from raddle.timing.tracks import Awaited, SharedState, TimedTrack, always
+
+_MEMORY = "memory"  # a unit of the whole GPU, so no track asks for it
+_SPOKEN = {INSTRUCTIONS: "the issue of instructions", L2: "the path from L2", _MEMORY: "memory bandwidth"}
+
+_FEW_INSTRUCTIONS = 16  # are not worth queueing for
+_BRANCH_INSTRUCTIONS = 2  # to enter a loop or a branch
+_TURN_SPEEDUP = 4  # a turn reaches the next warp group this many times as fast as an mbarrier's signal would
+
+
+def estimate(program: Program, machine: Machine, arguments: Sequence[Any], persistent: bool, dynamic: bool) -> Estimate:
+    """Models a launch on these arguments. Arrays need only have a shape."""
+    items = count_items(program, arguments)
+    run = run_sample(program, machine, arguments, items, _WarpGroup)
+    resident_blocks = None
+    if items and not persistent:
+        resident_blocks = _resident_blocks(program, machine, items)
+    cycles, busy = scale_up(run, items, UNITS, dynamic=dynamic, resident_blocks=resident_blocks)
+
+    hertz = _clock_hertz(machine, items * program.cluster, busy[MATRIX_UNIT], cycles)
+    busy[_MEMORY] = _memory_seconds(program, machine, arguments, busy[L2]) * hertz
+    cycles = max(cycles, *busy.values())
+    utilization = {unit: time / max(cycles, 1) for unit, time in busy.items()}
+    timeline = run.timeline(seconds=cycles / hertz + machine.launch_ns / 1e9)
+    limit = limit_of(timeline, utilization, _SPOKEN)
+    return Estimate(timeline, cycles, utilization, limit, run.guessed, program.scratchpad_bytes)
+
+
+def _resident_blocks(program: Program, machine: Machine, items: int) -> int:
+    """How many blocks share a multiprocessor, in a launch that has a block for each work item."""
+    # Roles trade registers within all that the launch allows. A lone role takes only what it needs.
+    registers = program.registers if len(program.roles) > 1 else program.roles[0].need
+    return min(
+        machine.registers // (WARP_LANES * program.warps * registers),
+        machine.scratchpad_bytes // (program.scratchpad_bytes + RESERVED_BYTES),
+        RESIDENT_WARPS // program.warps,
+        cdiv(items, machine.multiprocessors),
+    )
+
+
+def _clock_hertz(machine: Machine, blocks: int, matrix_cycles: float, cycles: float) -> float:
+    """The clock's rate. The power limit lowers it, by as much as the GPU's matrix units are busy."""
+    occupied = min(1, blocks / machine.multiprocessors)
+    most_slowing = (machine.clock_mhz - machine.busy_clock_mhz) * occupied
+    return 1e6 * (machine.clock_mhz - most_slowing * matrix_cycles / max(cycles, 1))
+
+
+def _memory_seconds(program: Program, machine: Machine, arguments: Sequence[Any], l2_cycles: float) -> float:
+    """The time for which device memory is busy. Whatever is moved a second time is taken to hit in L2."""
+    arrays = {op.attrs["window"].array for op in program.find("copy", "load", "store")}
+    array_bytes = sum(math.prod(arguments[array.index].shape) * array.dtype.itemsize for array in arrays)
+    l2_bytes = l2_cycles * machine.fill_bytes_per_cycle * machine.multiprocessors
+    moved: float = min(array_bytes, l2_bytes)
+    return moved / machine.memory_gigabytes_per_second / 1e9
+
+
+@dataclass
+class _Stretch:
+    """Ops that ptxas interleaves, and then perhaps a wait, a loop or a branch."""
+
+    needs: Counter[str] = field(default_factory=Counter)  # the cycles of each unit
+    ops: list[Op] = field(default_factory=list)
+    carried_out: list[Op] = field(default_factory=list)  # those of the ops whose effects the simulator needs
+    ending: Op | None = None  # the wait, loop or branch
+
+
+def _meets_others(op: Op) -> bool:
+    """Whether the op's exact time matters to a unit, to another track or to the timeline."""
+    if op.kind == "load":
+        return bool(op.result.shape)
+    return op.kind in MARKED or op.kind in ("pass_turn", "copy")
+
+
+class _WarpGroup(TimedTrack):
+    """The track of one warp group, or of a role that has less than a warp group."""
+
+    def __init__(self, shared: SharedState, track: Track, arguments: Sequence[Any]) -> None:
+        super().__init__(shared, track, arguments)
+        self._copies_land = 0.0  # when the copies into the slot that it is filling will have arrived
+        self._products_end: list[float] = []  # for each that it has issued, when its result can be used
+        self._stretches: dict[Block, list[_Stretch]] = {}
+
+    def block(self, block: Block, params: Sequence[Any] = ()) -> Steps:
+        self.set(block.params, params)
+        if block not in self._stretches:
+            self._stretches[block] = self._cut_into_stretches(block)
+        for stretch in self._stretches[block]:
+            needs, ending = stretch.needs, stretch.ending
+            if needs[INSTRUCTIONS] > _FEW_INSTRUCTIONS or MATRIX_UNIT in needs or L2 in needs:
+                yield always, ending or stretch.ops[-1]  # it is about to queue for a unit
+            self._run_stretch(stretch)
+            if ending is None:
+                continue
+            if ending.blocks:
+                yield from self.op(ending)
+            elif ending.kind == "await":
+                self._await_products(ending)
+            elif ending.kind == "take_turn":
+                yield from self._take_turn(ending)
+            else:
+                yield from self.wait(ending)
+
+    def _cut_into_stretches(self, block: Block) -> list[_Stretch]:
+        """The block's ops in stretches, each of which ends where the track meets a unit or another track."""
+        stretches = [_Stretch()]
+        for op in block.ops:
+            stretch = stretches[-1]
+            if op.blocks:
+                stretch.needs[INSTRUCTIONS] += _BRANCH_INSTRUCTIONS
+            else:
+                stretch.needs.update(demands(op, self.track.role, self.machine))
+            if op.blocks or op.kind in WAITS:
+                stretch.ending = op
+                stretches.append(_Stretch())
+                continue
+            stretch.ops.append(op)
+            if _meets_others(op):
+                stretch.carried_out.append(op)
+                stretches.append(_Stretch())
+            elif self.needs_results_of(op):
+                stretch.carried_out.append(op)
+        return stretches
+
+    def _run_stretch(self, stretch: _Stretch) -> None:
+        """Moves the clock over the stretch's instructions, and then carries out those of its ops that matter."""
+        machine, needs, began = self.machine, stretch.needs, self.now
+        self.totals.update(needs)
+
+        # With the multiprocessor to itself, it would hide most of the shorter kind of work under the longer.
+        issuing = needs[INSTRUCTIONS] * 100 / machine.lone_issue_percent
+        shorter, longer = sorted((issuing, needs[SPECIAL_UNIT]))
+        self.now += longer + shorter * machine.special_serial_percent / 100
+        if needs[INSTRUCTIONS] > _FEW_INSTRUCTIONS:
+            for unit in (INSTRUCTIONS, SPECIAL_UNIT):
+                self.now = max(self.now, self.shared.serve(unit, needs[unit], began))
+
+        for op in stretch.carried_out:
+            self._carry_out_after(op, needs, began)
+        self.work.append(Work(stretch.ops, began, self.now))
+
+    def _carry_out_after(self, op: Op, needs: Counter[str], began: float) -> None:
+        """Carries out an op of the stretch that has these needs and that began at this time."""
+        start = began if op.kind == "store" else self.now
+        if op.kind in ("publish", "release"):
+            self._signal(op)
+        elif op.kind == "pass_turn":
+            self.give((self.track, self.count("pass_turn")), self.now)
+        elif op.kind == "issue":
+            self._issue_product(op, needs)
+        elif op.kind in ("copy", "load", "store") and touches_tiles(op):
+            self._move_tile(op, needs[L2], began)
+        else:
+            self.carry_out(op)
+        if op.kind in MARKED:
+            self.mark(op, start)
+
+    def _signal(self, op: Op) -> None:
+        """Publishes or releases a slot. One that TMA fills is full only once its bytes have arrived."""
+        at = max(self.now, self._copies_land) if op.kind == "publish" else self.now
+        self.give(self.signal_of(op), at)
+        self._copies_land = 0
+
+    def _take_turn(self, op: Op) -> Steps:
+        """Waits until the warp group before this one has passed its turn. The first group has the first turn."""
+        role, group = self.track
+        previous = Track(role, (group - 1) % role.groups)
+        turn = self.count("take_turn")
+        if group == 0:
+            turn -= 1  # it follows the last group's turn of the round before
+        wanted = Awaited((previous, turn), parties=1 if turn >= 0 else 0)
+        return self.wait_for(op, wanted, self.machine.signal_latency / _TURN_SPEEDUP)
+
+    def _issue_product(self, op: Op, needs: Counter[str]) -> None:
+        """Queues a product for the matrix unit. The warp group goes on while the last part of it is still to do."""
+        shared, machine, start = self.shared, self.machine, self.now
+        cycles = max(needs[MATRIX_UNIT], needs[SHARED_MEMORY]) + machine.product_gap
+        shared.serve(INSTRUCTIONS, cycles * machine.product_issue_percent / 100, start)
+        end = shared.serve(MATRIX_UNIT, cycles, start)
+        shared.units[MATRIX_UNIT].append(Mark(op, end - cycles, end))
+        self._products_end.append(end + machine.product_latency)
+        self.now = max(start, end - cycles * machine.product_queued_percent / 100)
+
+    def _await_products(self, op: Op) -> None:
+        """Waits until all but the op's pending products have ended."""
+        began = self.now
+        finished = len(self._products_end) - op.attrs["pending"]
+        if finished > 0:
+            self.now = max(began, self._products_end[finished - 1])
+        self.mark(op, began)
+
+    def _move_tile(self, op: Op, cycles: float, began: float) -> None:
+        """Queues a tile for the path from L2. The track waits for it, unless it is a store or TMA brings it."""
+        end = self.shared.serve(L2, cycles, began)
+        self.shared.units[L2].append(Mark(op, end - cycles, end))
+        arrival = end + self.machine.copy_latency
+        if self.track.role.copies_asynchronously:
+            self._copies_land = arrival
+        elif op.kind != "store":
+            self.now = max(self.now, arrival)
