@@ -33,6 +33,17 @@ BY_ROWS: Order = (0, 1)
 BY_COLUMNS: Order = (1, 0)
 
 
+def rearranged(each: Sequence[T], order: Order, missing: T) -> tuple[T, ...]:
+    """Puts one item for each axis of a tile into a stored order. `missing` stands for the axes that the tile lacks."""
+    padded = [missing] * (len(order) - len(each)) + list(each)
+    return tuple([padded[axis] for axis in order])
+
+
+def dense_strides(extents: Sequence[int]) -> tuple[int, ...]:
+    """Returns the step along each axis of an array that has these extents, the last innermost, and no gaps."""
+    return tuple(math.prod(extents[axis + 1 :]) for axis in range(len(extents)))
+
+
 class Digit(NamedTuple):
     """One digit of a coordinate: `number // stride % size`, where the number is that of a register, lane or warp.
 
@@ -118,10 +129,6 @@ class AxisLayout:
         """Whether some threads have registers for elements beyond the end of an axis of this extent."""
         return extent > 1 and extent % self.period != 0
 
-    def within_a_warp(self) -> "AxisLayout":
-        """Returns the layout in which each warp holds the whole axis, with the same pattern of lanes and registers."""
-        return AxisLayout.of(*(digit._replace(size=1) if digit.level == "warp" else digit for digit in self.digits))
-
 
 @dataclass(frozen=True, kw_only=True)
 class _Ordered:
@@ -149,12 +156,15 @@ class _Ordered:
 
     def in_stored_order(self, each: Sequence[T], missing: T) -> tuple[T, ...]:
         """Rearranges one item for each axis of a tile. `missing` stands for the axes that the tile lacks."""
-        padded = [missing] * (self.rank - len(each)) + list(each)
-        return tuple([padded[axis] for axis in self.order])
+        return rearranged(each, self.order, missing)
+
+    def in_tile_order(self, shape: Shape, stored: Sequence[T]) -> list[T]:
+        """Does the reverse: it picks the item for each axis of a tile of this shape."""
+        return [stored[self.position(shape, axis)] for axis in range(len(shape))]
 
     def extents(self, shape: Shape) -> Shape:
         """Returns the tile's extents in the stored order."""
-        return self.in_stored_order(shape, 1)
+        return rearranged(shape, self.order, 1)
 
     def permuted(self, axes: Sequence[int]) -> Self:
         """Returns the layout that the same data has as `numpy.transpose(tile, axes)`."""
@@ -207,6 +217,12 @@ class Registers(_Ordered):
         axes = list(self.axes)
         axes[self.position(shape, axis)] = layout
         return Registers(tuple(axes), order=self.order)
+
+    def within_a_warp(self, shape: Shape, axis: int) -> "Registers":
+        """Returns this layout with each warp holding the whole of one axis, in the same pattern of lanes."""
+        digits = self.along(shape, axis).digits
+        alone = AxisLayout.of(*(digit._replace(size=1) if digit.level == "warp" else digit for digit in digits))
+        return replace(self, axes=self.with_axis(shape, axis, alone).axes)
 
     def __str__(self) -> str:
         name = "accumulator" if self.of_matrix_unit else "registers"
@@ -282,9 +298,8 @@ class Scratch(_Ordered):
     @staticmethod
     def holding(shape: Shape, itemsize: int, *, order: Order, swizzled: bool) -> "Scratch":
         """Returns the smallest layout that holds a tile of this shape."""
-        *outer, columns = _Ordered(order=order).extents(shape)
+        *outer, columns = rearranged(shape, order, 1)
         rows = math.prod(outer)
-        row_strides = tuple(math.prod(outer[position + 1 :]) for position in range(len(outer)))
         if swizzled:
             all_bytes = round_up(columns * itemsize, min(_SWIZZLE_BYTES))
             row_bytes = next(size for size in _SWIZZLE_BYTES if all_bytes % size == 0)
@@ -294,7 +309,7 @@ class Scratch(_Ordered):
             width, panels = round_up(columns, _ROW_MULTIPLE), 1
             if rows > 1 and columns % _BANKS == 0:
                 width += _ROW_PADDING  # which puts neighbouring rows in different banks
-        return Scratch(rows, width, panels, itemsize, swizzled, order=order, row_strides=row_strides)
+        return Scratch(rows, width, panels, itemsize, swizzled, order=order, row_strides=dense_strides(outer))
 
     @property
     def row_bytes(self) -> int:

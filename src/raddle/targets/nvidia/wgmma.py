@@ -9,7 +9,8 @@ BESIDE_PRODUCT = 32  # registers that ptxas needs beside the accumulator of one 
 # In every fragment, four neighbouring lanes share a row, and have the row 8 further down too.
 _ROWS = AxisLayout.of(Digit(8, "lane", stride=4), Digit(2, "register"))
 # Each of the four has 2 neighbouring columns of an accumulator, or of a 16-bit operand, and 4 of an 8-bit operand.
-_PAIRS = Registers((_ROWS, AxisLayout.of(Digit(2, "register"), Digit(4, "lane"))))
+_COLUMNS = AxisLayout.of(Digit(2, "register"), Digit(4, "lane"))
+_PAIRS = Registers((_ROWS, _COLUMNS))
 _FOURS = Registers((_ROWS, AxisLayout.of(Digit(4, "register"), Digit(4, "lane"))), packing=4)
 
 WGMMA = MatrixInstruction(
@@ -31,6 +32,7 @@ WGMMA = MatrixInstruction(
 
 WARP_ROWS = _ROWS.period  # neighbouring rows of an accumulator that one warp holds
 THREAD_ROWS = _ROWS.registers_per_period  # those of them that one thread has a part of
+ROW_LANES = _COLUMNS.lanes  # the lanes that share one row
 
 
 def is_accumulator(layout: Registers) -> bool:

@@ -1,144 +1,262 @@
-"""Loads and stores by the copy engine (TMA)."""
+"""Loads and stores by TMA.
 
-from raddle.ir.core import Buffer, Op
-from raddle.ir.layouts import STAGED_COLUMNS, WARP_ROWS
+A load goes straight into its tile in shared memory. A store leaves an accumulator in pieces: each warp writes a piece
+of its own rows into its own staging bytes and sends it, so it waits for no other warp.
+"""
+
+from typing import Literal, NamedTuple
+
+from raddle.ir.core import Buffer, Op, Value
+from raddle.ir.layouts import BY_COLUMNS, BY_ROWS, Order, rearranged
 from raddle.ir.types import MAX_SIZE
 from raddle.targets.nvidia.emit import memory
+from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.parameters import FAR, Box, Parameter
 from raddle.targets.nvidia.emit.sync import barrier
 from raddle.targets.nvidia.emit.writer import Writer, all_of
+from raddle.targets.nvidia.wgmma import ROW_LANES, THREAD_ROWS, WARP_ROWS, WGMMA
 
-_INSTRUCTIONS = {
+_Kind = Literal["load", "multicast", "store", "add"]
+
+# What follows the rank in each instruction. %0 is the tile, %1 the tensor map, %2 the mbarrier, and AT the indices.
+_INSTRUCTIONS: dict[_Kind, str] = {
     "load": "shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {AT}], [%2];",
     "multicast": "shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {AT}], [%2], 0x3;",
     "store": "global.shared::cta.bulk_group [%1, {AT}], [%0]; cp.async.bulk.commit_group;",
     "add": "global.shared::cta.add.bulk_group [%1, {AT}], [%0]; cp.async.bulk.commit_group;",
 }
+_FIRST_INDEX = 3  # the number of the instruction's first operand after those three
+_MOST_AXES = 5  # of a tensor map
+_CLIPPING_AXES = 2  # that a tensor map needs beside the array's, to clip at a `stop`
+_NO_AXIS = -1  # stands for the outer axis of a tile that has only one
+
+
+def _box(op: Op, kind: _Kind, stops: dict[int, Value], outer: int, inner: int, rows: int, columns: int) -> Box:
+    """Returns how TMA is to see the op's array, to move `rows` along its axis `outer` by `columns` along `inner`."""
+    window = op.attrs["window"]
+    seen = window.moving_axes(op) if stops else list(range(len(window.extents)))
+    folded: tuple[int, ...] = ()
+    if stops and len(seen) + _CLIPPING_AXES > _MOST_AXES:
+        folded = tuple(axis for axis in seen if axis not in window.axes)
+    others = [axis for axis in reversed(seen) if axis != inner and axis not in folded]
+    axes = (inner, *others)
+    extents = {inner: columns, outer: rows}
+    is_swizzled = outer != _NO_AXIS and kind != "add"
+    return Box(
+        axes=axes,
+        extents=tuple(extents.get(axis, 1) for axis in axes),
+        swizzle=columns * window.array.dtype.itemsize if is_swizzled else 0,
+        written=op.kind == "store",
+        clipped=next(iter(stops), None),
+        folded=folded,
+        summed=kind == "add",
+    )
+
+
+def _instruction_function(w: Writer, kind: _Kind, rank: int) -> str:
+    """Defines a function for one TMA instruction with so many indices, and returns its name."""
+    function = f"tma_{kind}_{rank}d"
+    opcode = "cp.reduce.async.bulk.tensor" if kind == "add" else "cp.async.bulk.tensor"
+    text = _INSTRUCTIONS[kind].replace("AT", ", ".join(f"%{_FIRST_INDEX + axis}" for axis in range(rank)))
+    parameters = ", ".join(f"int x{axis}" for axis in range(rank))
+    operands = ", ".join(f'"r"(x{axis})' for axis in range(rank))
+    w.helpers[function] = (
+        f"INLINE void {function}(u32 tile, const TensorMap& map, u32 bar, {parameters}) {{\n"
+        f'  asm volatile("{opcode}.{rank}d.{text}"\n'
+        f'               ::"r"(tile), "l"(&map), "r"(bar), {operands} : "memory");\n'
+        "}"
+    )
+    return function
 
 
 class _Mover:
-    """Moves boxes of `rows` x `columns` between the op's window and the scratchpad."""
+    """Moves boxes of `rows` x `columns` between an op's window and shared memory, where its axes lie in `order`.
 
-    def __init__(self, w: Writer, op: Op, kind: str, flipped: bool, rows: int, columns: int) -> None:
-        window = op.attrs["window"]
-        array, stops = window.array, {} if op.attrs.get("guarded") else window.stops(op)
-        self.outer, self.inner = (-1, *window.axes)[-2:][:: -1 if flipped else 1]
-        seen = window.moving_axes(op) if stops else range(len(window.extents))
-        folded = tuple(axis for axis in seen if axis not in window.axes) if stops and len(seen) > 3 else ()
-        self.axes = (self.inner, *(axis for axis in reversed(seen) if axis not in (self.inner, *folded)))
-        extents = tuple({self.inner: columns, self.outer: rows}.get(axis, 1) for axis in self.axes)
-        self.starts, self.slid = [w.name(start) for start in window.starts(op)], list[str]()
-        for axis, value in enumerate(window.starts(op)):
-            if (op.kind == "store" or axis in stops) and value.literal is None:  # it may have wrapped, or be about to
-                self.starts[axis] = f"(int)min((u32){self.starts[axis]}, {MAX_SIZE}u)"
-        swizzle = columns * array.dtype.itemsize * (self.outer >= 0 and kind != "add")
-        box = Box(self.axes, extents, swizzle, op.kind == "store", next(iter(stops), None), folded, kind == "add")
+    Making one writes whatever all its calls need. `Box` explains how a window is clipped at a `stop`.
+    """
+
+    def __init__(self, w: Writer, op: Op, kind: _Kind, order: Order, rows: int, columns: int) -> None:
+        self.w = w
+        self.window = op.attrs["window"]
+        self.array = self.window.array
+        self.outer, self.inner = rearranged(self.window.axes, order, _NO_AXIS)
+        stops = {} if op.attrs.get("guarded") else self.window.stops(op)  # a guard has seen that none cuts the window
+        self.box = _box(op, kind, stops, self.outer, self.inner, rows, columns)
+
+        self.starts = []  # along each axis of the array
+        for axis, start in enumerate(self.window.starts(op)):
+            if start.literal is None and (op.kind == "store" or axis in stops):  # it may have wrapped, or be about to
+                self.starts.append(f"(int)min((u32){w.name(start)}, {MAX_SIZE}u)")
+            else:
+                self.starts.append(w.name(start))
+        self.added_indices: list[str] = []  # along the axes that the tensor map has, and the array has not
         for axis, stop in stops.items():
-            kept, start = w.fresh("kept"), self.starts[axis]
-            end = f"max(0, min({w.name(stop)}, {w.name(array.sizes[axis])}))"
-            if folded:
-                inside = all_of([f"(u32){self.starts[x]} < (u32){w.name(array.sizes[x])}" for x in folded])
-                units = [w.parameter(Parameter("units", array.index, x, box), "u32", "units") for x in folded]
-                place = " + ".join(f"{self.starts[x]} * {unit}" for x, unit in zip(folded, units))
-                end, self.slid = f"({inside} ? {end} : 0)", [f"({inside} ? {place} : 0)"]
-            w.line(f"const int {kept} = max(0, min({window.extents[axis]}, {end} - {start}));")
-            self.starts[axis] = f"{FAR} - {kept}"
-            self.slid += [str(FAR), f"{start} + {kept}"]
-        rank = len(self.axes) + len(self.slid)
-        declared = "const __grid_constant__ TensorMap"
-        self.map = w.parameter(Parameter("map", array.index, box=box), declared, f"{array.name}_map")
-        self.function = f"tma_{kind}_{rank}d"
-        text = _INSTRUCTIONS[kind].replace("AT", ", ".join(f"%{3 + i}" for i in range(rank)))
-        indices = [f"x{i}" for i in range(rank)]
-        operands = ", ".join(f'"r"({x})' for x in indices)
-        w.helpers[self.function] = (
-            f"INLINE void {self.function}(u32 tile, const TensorMap& map, u32 bar, int {', int '.join(indices)}) {{\n"
-            f'  asm volatile("cp.{"reduce." * box.summed}async.bulk.tensor.{rank}d.{text}"\n'
-            f"""               ::"r"(tile), "l"(&map), "r"(bar), {operands} : "memory");\n}}"""
-        )
+            self._clip(axis, stop)
 
-    def call(self, address: str, bar: str, row: str | int, column: str | int) -> str:
+        parameter = Parameter("map", self.array.index, box=self.box)
+        self.map = w.parameter(parameter, "const __grid_constant__ TensorMap", f"{self.array.name}_map")
+        self.function = _instruction_function(w, kind, len(self.box.axes) + len(self.added_indices))
+
+    def _clip(self, axis: int, stop: Value) -> None:
+        """Puts the window at the far end of this axis, so that only what comes before the stop is kept."""
+        w = self.w
+        kept, start = w.fresh("kept"), self.starts[axis]
+        end = f"max(0, min({w.name(stop)}, {w.name(self.array.sizes[axis])}))"
+        if self.box.folded:  # TMA cannot check the folded axes, so nothing is kept if an index is outside its axis
+            inside = all_of([self._starts_inside(folded) for folded in self.box.folded])
+            index = " + ".join(f"{self.starts[folded]} * {self._units(folded)}" for folded in self.box.folded)
+            end = f"({inside} ? {end} : 0)"
+            self.added_indices.append(f"({inside} ? {index} : 0)")
+        w.line(f"const int {kept} = max(0, min({self.window.extents[axis]}, {end} - {start}));")
+        self.starts[axis] = f"{FAR} - {kept}"
+        self.added_indices += [str(FAR), f"{start} + {kept}"]
+
+    def _starts_inside(self, axis: int) -> str:
+        """Returns the condition for the window to start inside the array along this axis."""
+        return f"(u32){self.starts[axis]} < (u32){self.w.name(self.array.sizes[axis])}"
+
+    def _units(self, axis: int) -> str:
+        """Returns the parameter that holds a folded axis's stride, in steps of the axis that it is folded into."""
+        return self.w.parameter(Parameter("units", self.array.index, axis, self.box), "u32", "units")
+
+    def call(self, address: str, row: str | int, column: str | int, mbarrier: str = "0") -> str:
+        """Returns the statement that moves the box at this row and column of the window. A load signals `mbarrier`."""
         offsets = {self.outer: row, self.inner: column}
-        at = (
-            f"add({self.starts[axis]}, {offsets[axis]})" if offsets.get(axis) else self.starts[axis]
-            for axis in self.axes
-        )
-        return f"{self.function}({address}, {self.map}, {bar}, {', '.join([*at, *self.slid])});"
+        indices = []
+        for axis in self.box.axes:
+            offset = offsets.get(axis, 0)
+            indices.append(self.starts[axis] if offset == 0 else f"add({self.starts[axis]}, {offset})")
+        return f"{self.function}({address}, {self.map}, {mbarrier}, {', '.join(indices + self.added_indices)});"
 
 
 def load(w: Writer, op: Op) -> None:
-    """The blocks of a cluster each fetch their share of a multicast tile's pieces."""
+    """Writes a copy into shared memory. The blocks of a cluster each fetch their share of a multicast tile's pieces."""
     slot, tile = op.args[:2]
-    layout, blocks = tile.scratch, w.program.cluster if op.attrs.get("multicast") else 1
+    layout = tile.scratch
+    blocks = w.program.cluster if op.attrs.get("multicast") else 1
     pieces = layout.pieces(blocks)
-    mover = _Mover(w, op, "multicast" if blocks > 1 else "load", layout.flipped, len(pieces[0][1]), layout.width)
-    bar = barrier(w, op.attrs["channel"], "full", w.name(slot))
-    w.copied[slot] += sum(len(rows) for _, rows in pieces) * layout.row_bytes
-    for index, (panel, rows) in enumerate(pieces):
+    mover = _Mover(w, op, "multicast" if blocks > 1 else "load", layout.order, len(pieces[0].rows), layout.width)
+    full = barrier(w, op.attrs["channel"], "full", w.name(slot))
+    for number, (panel, rows) in enumerate(pieces):
+        w.copied[slot] += len(rows) * layout.row_bytes
         address = f"{w.name(tile)} + {panel * layout.panel_bytes + rows.start * layout.row_bytes}"
-        guard = f"if (blockIdx.x % {blocks} == {index * blocks // len(pieces)}) " if blocks > 1 else ""
-        w.line(guard + mover.call(address, bar, rows.start, panel * layout.width))
+        statement = mover.call(address, rows.start, panel * layout.width, full)
+        if blocks > 1:
+            statement = f"if (blockIdx.x % {blocks} == {number * blocks // len(pieces)}) {statement}"
+        w.line(statement)
 
 
 def store(w: Writer, op: Op) -> None:
-    staged = _staged_sums if "adds" in op.attrs else _staged
+    """Writes a store or an atomic add by TMA. A guarded one falls back on plain stores where TMA cannot do it."""
+    send = _send_sums if "adds" in op.attrs else _send_halves
     if not op.attrs["guarded"]:
-        return staged(w, op)
+        send(w, op)
+        return
+    with w.block(f"if ({_guard(w, op)})"):
+        send(w, op)
+    w.line("else")
+    memory.store(w, op)
+
+
+def _guard(w: Writer, op: Op) -> str:
+    """Returns the condition that no start of a store is negative, and that no `stop` cuts its window."""
     window = op.attrs["window"]
     starts = [w.name(start) for start in window.starts(op)]
-    uncut = [f"(i64){starts[axis]} + {window.extents[axis]} <= {w.name(x)}" for axis, x in window.stops(op).items()]
-    with w.block(f"if ({all_of([*(f'{start} >= 0' for start in starts), *uncut])})"):
-        staged(w, op)
-    w.line("else")
-    return memory.store(w, op)
+    conditions = [f"{start} >= 0" for start in starts]
+    for axis, stop in window.stops(op).items():
+        conditions.append(f"(i64){starts[axis]} + {window.extents[axis]} <= {w.name(stop)}")
+    return all_of(conditions)
 
 
-def _is_even(w: Writer, staging: Buffer) -> bool:
+def _each_strip(tile: Value) -> str:
+    """Returns the head of a loop over a warp's strips of an accumulator, each of `WARP_ROWS` neighbouring rows."""
+    return f"EACH(r, {ThreadArray(tile).rows // THREAD_ROWS})"
+
+
+def _begin_strip(w: Writer, tile: Value) -> None:
+    """Writes `row`, the first of strip `r`, and skips a strip that is only padding."""
+    rows, _ = tile.registers.extents(tile.shape)
+    w.line(f"const u32 row = r * {tile.registers.outermost.period} + warp * {WARP_ROWS};")
+    if tile.registers.outermost.is_padded(rows):
+        w.line(f"if (row >= {rows}) continue;")
+
+
+def _wait_for_staging(w: Writer, pending: int) -> None:
+    """Writes a wait until TMA has read all but so many of the pieces that this warp has sent."""
+    w.line(f"if (lane == 0) tma_store_wait<{pending}>();")
+    w.line("__syncwarp();")
+
+
+def _pieces_per_strip(tile: Value) -> int:
+    """Returns the number of pieces in which a warp sends each strip of a 16-bit tile."""
+    _, columns = tile.registers.extents(tile.shape)
+    return columns // WGMMA.staged_columns
+
+
+def _always_ends_at_last_slot(w: Writer, staging: Buffer) -> bool:
     """Whether each store through these bytes ends at their last slot. If not, the role counts the pieces."""
-    tiles = [op.args[0] for op in w.program.find("store") if op.attrs.get("staging") is staging]
-    return all(x.registers.extents(x.shape)[1] % (staging.slots * STAGED_COLUMNS) == 0 for x in tiles)
+    stores = [op for op in w.program.find("store") if op.attrs.get("staging") is staging]
+    return all(_pieces_per_strip(op.args[0]) % staging.slots == 0 for op in stores)
 
 
-def _staged(w: Writer, op: Op) -> None:
-    """Each warp sends its own rows through its own staging bytes, so it waits for no other."""
+def _send_halves(w: Writer, op: Op) -> None:
+    """Writes the store of a 16-bit tile. Its pieces go round the slots of the staging buffer."""
     tile, staging, window = op.args[0], op.attrs["staging"], op.attrs["window"]
-    layout, piece_bytes = tile.registers, WARP_ROWS * STAGED_COLUMNS * 2
-    (rows, columns), name = layout.extents(tile.shape), w.name(tile)
-    flipped = window.array.storage().inner == window.axes[0]
-    order = 1 if flipped == layout.flipped else -1  # -1 if the array's rows run down the threads' matrices
-    mover = _Mover(w, op, "store", flipped, *(WARP_ROWS, STAGED_COLUMNS)[::order])
-    with w.block(f"EACH(r, {layout.counts(tile.shape)[0] // 2}) EACH(j, {columns // STAGED_COLUMNS})"):
-        w.line(f"const u32 row = r * {layout.down.period} + warp * {WARP_ROWS};")
-        if layout.down.is_padded(rows):
-            w.line(f"if (row >= {rows}) continue;")
-        slot = f"{'j' if _is_even(w, staging) else 'staged++'} % {staging.slots} * {staging.slot_bytes}"
+    name, width = w.name(tile), WGMMA.staged_columns
+    order = BY_COLUMNS if window.array.storage().inner == window.axes[0] else BY_ROWS
+    if order == tile.registers.order:
+        mover = _Mover(w, op, "store", order, WARP_ROWS, width)
+        stage, send = "stage_rows", mover.call("piece", "row", f"j * {width}")
+    else:  # the accumulator's rows are the array's columns
+        mover = _Mover(w, op, "store", order, width, WARP_ROWS)
+        stage, send = "stage_columns", mover.call("piece", f"j * {width}", "row")
+    number = "j" if _always_ends_at_last_slot(w, staging) else "staged++"
+    slot = f"{number} % {staging.slots} * {staging.slot_bytes}"
+    piece_bytes = WARP_ROWS * width * tile.dtype.itemsize
+    words = width // ROW_LANES // tile.registers.per_register(tile.dtype)  # of a piece, in each of a thread's rows
+
+    with w.block(f"{_each_strip(tile)} EACH(j, {_pieces_per_strip(tile)})"):
+        _begin_strip(w, tile)
         w.line(f"const u32 piece = {w.label(staging)}_buffer + {slot} + warp * {piece_bytes};")
-        w.line(f"if (lane == 0) tma_store_wait<{staging.slots - 1}>();")
-        w.line("__syncwarp();")
-        stage = "stage_rows" if order > 0 else "stage_columns"
-        w.line(f"{stage}(piece, lane, {name}[2 * r] + 8 * j, {name}[2 * r + 1] + 8 * j);")
+        _wait_for_staging(w, staging.slots - 1)
+        w.line(f"{stage}(piece, lane, {name}[2 * r] + {words} * j, {name}[2 * r + 1] + {words} * j);")
         w.line("async_fence(); __syncwarp();")
-        w.line(f"if (lane == 0) {mover.call('piece', '0', *('row', f'j * {STAGED_COLUMNS}')[::order])}")
+        w.line(f"if (lane == 0) {send}")
 
 
-def _staged_sums(w: Writer, op: Op) -> None:
-    """The same for an atomic add. A piece's width is an odd multiple of 8, which spreads its rows over the banks."""
+class _Columns(NamedTuple):
+    """The columns of one piece of a strip."""
+
+    start: int
+    width: int
+
+
+def _pieces_of_sums(columns: int) -> list[_Columns]:
+    """Cuts a strip into one piece or two. Each is an odd multiple of 8 wide, which spreads its rows over the banks."""
+    unit = WGMMA.columns.step
+    units = columns // unit
+    if units % 2 == 1:
+        return [_Columns(0, columns)]
+    first = (units // 2 | 1) * unit  # half of them, rounded up to an odd number
+    return [_Columns(0, first), _Columns(first, columns - first)]
+
+
+def _send_sums(w: Writer, op: Op) -> None:
+    """Writes the atomic add of a float32 tile. A warp stages one whole strip at a time."""
     tile, staging = op.args[0], op.attrs["staging"]
-    layout, (rows, columns) = tile.registers, tile.registers.extents(tile.shape)
-    first = columns if columns % 16 else columns // 2 | 8
-    pieces = [(start, width) for start, width in ((0, first), (first, columns - first)) if width]
-    movers = [_Mover(w, op, "add", layout.flipped, WARP_ROWS, width) for _, width in pieces]
-    with w.block(f"EACH(r, {layout.counts(tile.shape)[0] // 2})"):
-        w.line(f"const u32 row = r * {layout.down.period} + warp * {WARP_ROWS};")
-        if layout.down.is_padded(rows):
-            w.line(f"if (row >= {rows}) continue;")
+    _, columns = tile.registers.extents(tile.shape)
+    pieces = _pieces_of_sums(columns)
+    movers = [_Mover(w, op, "add", tile.registers.order, WARP_ROWS, piece.width) for piece in pieces]
+
+    with w.block(_each_strip(tile)):
+        _begin_strip(w, tile)
         w.line(f"const u32 own = {w.label(staging)}_buffer + warp * {staging.slot_bytes // w.role.warps};")
-        w.line("if (lane == 0) tma_store_wait<0>();")
-        w.line("__syncwarp();")
-        places = [f"own + {start * WARP_ROWS * 4}" for start, _ in pieces]
-        for place, (start, width) in zip(places, pieces):
-            halves = ", ".join(f"{w.name(tile)}[2 * r + {half}] + {start // 4}" for half in range(2))
-            w.line(f"stage_sums<{width}>({place}, lane, {halves});")
+        _wait_for_staging(w, 0)
+        sends = []
+        for piece, mover in zip(pieces, movers):
+            address = f"own + {piece.start * WARP_ROWS * tile.dtype.itemsize}"
+            rows = [f"{w.name(tile)}[2 * r + {row}] + {piece.start // ROW_LANES}" for row in range(THREAD_ROWS)]
+            w.line(f"stage_sums<{piece.width}>({address}, lane, {', '.join(rows)});")
+            sends.append(mover.call(address, "row", piece.start))
         w.line("async_fence(); __syncwarp();")
-        calls = [mover.call(place, "0", "row", start) for mover, place, (start, _) in zip(movers, places, pieces)]
-        w.line(f"if (lane == 0) {{ {' '.join(calls)} }}")
+        w.line(f"if (lane == 0) {{ {' '.join(sends)} }}")

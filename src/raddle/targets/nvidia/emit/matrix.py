@@ -5,168 +5,303 @@ copies values at the edges of loops and branches, and ptxas would have to wait f
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.edit import accumulator_chains
-from raddle.ir.layouts import BESIDE_PRODUCT, WARP_ROWS
 from raddle.ir.types import HALVES, DType, round_up
+from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.writer import Writer
+from raddle.targets.nvidia.wgmma import BESIDE_PRODUCT, ROW_LANES, THREAD_ROWS, WARP_ROWS, WGMMA
 
-_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+_PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+_WIDTHS = [max(WGMMA.columns) // parts for parts in (1, 2, 4)]  # in which a wide accumulator may be cut, widest first
+_UNUSED_OFFSET = 16  # for a field of a descriptor that wgmma ignores
 
 
-def _pieces(w: Writer, flight: Value) -> Iterator[tuple[str, int, int, int]]:
-    """What one instruction covers: its registers' name, a thread's first row, the first column, and the columns."""
-    columns = round_up(flight.registers.extents(flight.shape)[1], 8)
+# Accumulators in flight.
+
+
+def _registers_for(columns: int) -> int:
+    """Returns how many registers of each thread hold the result of an instruction that is so wide."""
+    return THREAD_ROWS * columns // ROW_LANES
+
+
+class _Piece(NamedTuple):
+    """The part of an accumulator that one instruction covers."""
+
+    name: str  # a C++ string, with which the names of its PTX registers begin
+    row: int  # the first, in each thread's array
+    column: int  # the first, in the accumulator
+    columns: int
+
+    @property
+    def registers(self) -> int:
+        """How many it takes, in each thread."""
+        return _registers_for(self.columns)
+
+
+def _pieces(w: Writer, accumulator: Value) -> Iterator[_Piece]:
+    """Cuts an accumulator in flight into the pieces that single instructions cover."""
+    _, columns = accumulator.registers.extents(accumulator.shape)
+    columns = round_up(columns, WGMMA.columns.step)
     # ptxas measures an instruction against the launch's registers, whatever the role has by then.
-    widest = next(n for n in (256, 128, 64) if n // 2 + BESIDE_PRODUCT <= w.program.registers)
-    for row in range(0, flight.registers.counts(flight.shape)[0], 2):
+    widest = next(width for width in _WIDTHS if _registers_for(width) + BESIDE_PRODUCT <= w.program.registers)
+    for row in range(0, ThreadArray(accumulator).rows, THREAD_ROWS):
         for column in range(0, columns, widest):
-            yield f'"{w.name(flight)}_{row}_{column}_"', row, column, min(widest, columns - column)
+            yield _Piece(f'"{w.name(accumulator)}_{row}_{column}_"', row, column, min(widest, columns - column))
 
 
 def declare(w: Writer, body: Block) -> None:
-    """Values that pass one accumulator on share its registers."""
-    for web in accumulator_chains(body):
-        w.in_flight.update(web)
-        w.names.update(dict.fromkeys(web, w.name(web[0])))
-        w.line(" ".join(f"SUMS({name}, {columns // 2});" for name, _, _, columns in _pieces(w, web[0])))
+    """Declares the PTX registers of a role's accumulators. The values of an accumulator chain share theirs."""
+    for chain in accumulator_chains(body):
+        first = chain[0]
+        w.in_flight.update(chain)
+        w.names.update(dict.fromkeys(chain, w.name(first)))
+        w.line(" ".join(f"SUMS({piece.name}, {piece.registers});" for piece in _pieces(w, first)))
 
 
-def homes(w: Writer, loop: Op) -> dict[Value, Value]:
-    """The carried tiles that can stay in the accumulator that makes them. ptxas would copy them out and in again."""
+def carried_in_accumulators(w: Writer, loop: Op) -> dict[Value, Value]:
+    """Returns the tiles that a loop can carry in the registers of the product that makes them, each with that product.
+
+    ptxas would copy them out and in again.
+    """
     found: dict[Value, Value] = {}
-    for param, passed in zip(loop.body.params[1:], loop.body.yields) if loop.kind == "for" else ():
-        if passed.kind == "collect" and (flight := passed.source.args[0]).kind == "issue":
-            alone = sum(w.name(x) == w.name(flight) for x in w.in_flight) == 1
-            if alone and flight not in found.values() and flight.op in loop.body.ops and flight.source.args[2:]:
-                found[param] = flight
+    if loop.kind != "for":
+        return found
+    for param, passed in zip(loop.body.params[1:], loop.body.yields):
+        if passed.kind == "collect":
+            accumulator = passed.source.args[0]
+            if _can_carry(w, loop, accumulator) and accumulator not in found.values():
+                found[param] = accumulator
     return found
 
 
-def move(w: Writer, flight: Value, tile: Value, inwards: bool) -> str:
-    """Statements that copy a tile into an accumulator's registers, or out of them."""
+homes = carried_in_accumulators  # TEMPORARY: use carried_in_accumulators
+
+
+def _can_carry(w: Writer, loop: Op, accumulator: Value) -> bool:
+    """Whether it comes from a product that adds to a tile in every step, and that has its registers to itself."""
+    if accumulator.kind != "issue":
+        return False
+    product = accumulator.source
+    sharers = [other for other in w.in_flight if w.name(other) == w.name(accumulator)]
+    return len(sharers) == 1 and product in loop.body.ops and len(product.args) > 2
+
+
+def move(w: Writer, accumulator: Value, tile: Value, inwards: bool) -> str:
+    """Returns statements that copy a tile into the registers of an accumulator in flight, or out of them."""
+    run = accumulator.registers.innermost.run
     statements = []
-    for name, row, column, columns in _pieces(w, flight):
-        macro, indices = f"{'SET' if inwards else 'GET'}_SUMS_{columns // 2}", range(columns // 2)
-        text = " ".join(f'mov.f32 " D "{i}, %{i};' if inwards else f'mov.f32 %{i}, " D "{i};' for i in indices)
-        constraint = '"f"' if inwards else '"=f"'
-        operands = ", ".join(f"{constraint}(x[r + {i % 4 // 2}][c + {i // 4 * 2 + i % 2}])" for i in indices)
-        w.helpers[macro] = f'#define {macro}(D, x, r, c) asm volatile("{text}" {":" * (1 + inwards)} {operands})'
-        statements.append(f"{macro}({name}, {w.name(tile)}, {row}, {column // 4});")
+    for piece in _pieces(w, accumulator):
+        macro = _moving_macro(w, piece.registers, run, inwards)
+        statements.append(f"{macro}({piece.name}, {w.name(tile)}, {piece.row}, {piece.column // ROW_LANES});")
     return " ".join(statements)
 
 
-def _instruction(w: Writer, dtype: DType, columns: int, in_registers: bool) -> str:
-    """64 rows by 32 bytes of the contracted axis. A left operand in registers is a thread's two rows.
+def _moving_macro(w: Writer, registers: int, run: int, inwards: bool) -> str:
+    """Defines a macro that copies between the PTX registers `D` and the array `x` from [r][c] on. Returns its name.
+
+    wgmma numbers its registers along a run of a thread's first row, then along that of the second, and so on.
+    """
+    elements = []
+    for column in range(0, registers // THREAD_ROWS, run):
+        for row in range(THREAD_ROWS):
+            elements += [f"x[r + {row}][c + {column + offset}]" for offset in range(run)]
+    if inwards:
+        macro = f"SET_SUMS_{registers}"
+        moves = [f'mov.f32 " D "{number}, %{number};' for number in range(registers)]
+        operands = ":: " + ", ".join(f'"f"({element})' for element in elements)
+    else:
+        macro = f"GET_SUMS_{registers}"
+        moves = [f'mov.f32 %{number}, " D "{number};' for number in range(registers)]
+        operands = ": " + ", ".join(f'"=f"({element})' for element in elements)
+    w.helpers[macro] = f'#define {macro}(D, x, r, c) asm volatile("{" ".join(moves)}" {operands})'
+    return macro
+
+
+# The instruction.
+
+
+def _instruction_macro(w: Writer, dtype: DType, columns: int, left_in_registers: bool) -> str:
+    """Defines a macro for one wgmma, and returns its name. A left operand in registers is a thread's two rows.
 
     Whether it adds to the accumulator is an immediate. ptxas 13.5 does not see that a register holds 0 there, and so
     keeps an accumulator that is about to be overwritten alive round the whole loop.
     """
-    kind, turnable = _TYPES[dtype.name], dtype in HALVES
-    macro = f"MMA_{kind.upper()}_N{columns}{'_REGISTERS' * in_registers}"
-    sums = ", ".join(f'" D "{i}' for i in range(columns // 2))
-    if in_registers:
-        left, operands = "a0, a1", "{%3, %4, %5, %6}, %0, p, 1, 1"
-        inputs = '"r"((a0)[0]), "r"((a1)[0]), "r"((a0)[1]), "r"((a1)[1])'
+    ptx_type = _PTX_TYPES[dtype.name]
+    macro = f"MMA_{ptx_type.upper()}_N{columns}"
+    if left_in_registers:
+        macro += "_REGISTERS"
+        left_parameters, left_operand = "a0, a1", "{%3, %4, %5, %6}"
+        left_inputs = '"r"((a0)[0]), "r"((a1)[0]), "r"((a0)[1]), "r"((a1)[1])'
     else:
-        left, operands, inputs = "a, A_BY_ROWS", "%3, %0, p, 1, 1" + ", %4" * turnable, '"l"(a), "n"(A_BY_ROWS)'
-    w.helpers[macro] = f"""#define {macro}(D, {left}, b, B_BY_ROWS, ADD) \\
+        left_parameters, left_operand = "a, A_BY_ROWS", "%3"
+        left_inputs = '"l"(a), "n"(A_BY_ROWS)'
+
+    sums = ", ".join(f'" D "{number}' for number in range(_registers_for(columns)))
+    operands = [f"{{{sums}}}", left_operand, "%0", "p", "1", "1"]  # the ones say that neither operand is negated
+    if dtype in HALVES:  # only these may lie either way in shared memory, so only they say which
+        operands += ["%2"] if left_in_registers else ["%4", "%2"]
+
+    shape = f"m{WGMMA.rows}n{columns}k{WGMMA.depth(dtype)}"
+    w.helpers[macro] = f"""#define {macro}(D, {left_parameters}, b, B_BY_ROWS, ADD) \\
   asm volatile("{{.reg .pred p; setp.ne.u32 p, %1, 0;" \\
-               "wgmma.mma_async.sync.aligned.m64n{columns}k{32 // dtype.itemsize}.f32.{kind}.{kind}" \\
-               "{{{sums}}}, {operands}{", %2" * turnable};}}" \\
-               :: "l"(b), "n"(ADD), "n"(B_BY_ROWS), {inputs})"""
+               "wgmma.mma_async.sync.aligned.{shape}.f32.{ptx_type}.{ptx_type}" \\
+               "{", ".join(operands)};}}" \\
+               :: "l"(b), "n"(ADD), "n"(B_BY_ROWS), {left_inputs})"""
     return macro
 
 
-class _Operand:
-    """An operand in the scratchpad, which is contracted along its panels' rows or across them."""
+class _SharedOperand:
+    """An operand in shared memory, which wgmma finds through a descriptor.
 
-    def __init__(self, product: Op, index: int) -> None:
-        self.layout = product.args[index].scratch
-        self.by_rows = self.layout.flipped == (index == 0)
-        self.descriptor = f"descriptor<{self.layout.row_bytes}, {self.layout.panel_bytes if self.by_rows else 16}>"
-        self.per_element = self.layout.panel_bytes / self.layout.width if self.by_rows else self.layout.row_bytes
+    It lies `by_rows` if the axis that the product sums over numbers the rows of its panels. Otherwise that axis runs
+    along a row.
+    """
+
+    def __init__(self, product: Op, which: int) -> None:
+        self.tile = product.args[which]
+        self.layout = self.tile.scratch
+        summed_axis = 1 - which
+        self.by_rows = not self.layout.is_innermost(self.tile.shape, summed_axis)
+
+    def descriptor(self, address: str) -> str:
+        """Returns the descriptor of the operand, or of a part of it, that begins at this address."""
+        next_panel = self.layout.panel_bytes if self.by_rows else _UNUSED_OFFSET
+        return f"descriptor<{self.layout.row_bytes}, {next_panel}>({address})"
 
     def offset(self, elements: int) -> int:
-        """Bytes to a multiple of 64 along the axis that is not contracted."""
-        return int(elements * self.per_element)
+        """Returns the bytes to a multiple of 64 elements, along the axis that is not summed over."""
+        if self.by_rows:
+            return elements * self.layout.panel_bytes // self.layout.width
+        return elements * self.layout.row_bytes
 
-    def at(self, name: str, elements: int) -> str:
-        """The descriptor that far along, at slice k of the contracted axis."""
-        per_panel = self.layout.row_bytes // 32
-        k = f"(k + {skipped // 16})" if (skipped := sum(self.layout.origin)) else "k"
-        across = f"{k} / {per_panel} * {self.layout.panel_bytes} + {k} % {per_panel} * 32"
-        step = f"{k} * {16 * self.layout.row_bytes}" if self.by_rows else across
-        return f"stepped({name}, {self.offset(elements)} + {step}), {int(self.by_rows)}"
+    def arguments(self, descriptor: str, elements: int) -> str:
+        """Returns the macro's two arguments for the part that is so far along, at step `k` of the summed axis."""
+        layout, depth = self.layout, WGMMA.depth(self.tile.dtype)
+        skipped = sum(layout.origin)  # only the summed axis is ever sliced
+        k = f"(k + {skipped // depth})" if skipped else "k"
+        if self.by_rows:
+            step = f"{k} * {depth * layout.row_bytes}"
+        else:
+            per_panel = layout.row_bytes // WGMMA.depth_bytes
+            step = f"{k} / {per_panel} * {layout.panel_bytes} + {k} % {per_panel} * {WGMMA.depth_bytes}"
+        return f"stepped({descriptor}, {self.offset(elements)} + {step}), {int(self.by_rows)}"
 
 
 def issue(w: Writer, op: Op) -> None:
-    a, b, onto = op.args[op.left], op.args[1 - op.left], op.args[2:]
-    left, right = _Operand(op, op.left) if a.in_scratchpad else None, _Operand(op, 1 - op.left)
+    """Writes the instructions of one product, as one group that a wait can count."""
+    onto = op.args[2:]
     if onto and onto[0] not in w.in_flight:
         w.line(move(w, op.result, onto[0], inwards=True))
-    anew = "anew" * (w.recompute > 1)
+    steps = op.args[0].shape[1] // WGMMA.depth(op.args[0].dtype)
     with w.block(""):
-        if left:
-            w.line(f"const u64 a = {anew}({left.descriptor}({w.name(a)} + warp / 4 * {left.offset(64)}));")
-        else:
-            w.line(f"pin({w.name(a)});" + f" hold_packed({w.name(a)});" * w.steady.get(op, False))
-        w.line(f"const u64 b = {anew}({right.descriptor}({w.name(b)}));")
+        _prepare_operands(w, op)
         w.line("mma_fence();")
-        with w.block(f"EACH(k, {op.args[0].shape[1] * a.dtype.itemsize // 32})"):
-            for name, row, column, columns in _pieces(w, op.result):
-                if left:
-                    first = left.at("a", row // 2 * op.result.registers.down.period)
-                else:
-                    first = f"{w.name(a)}[{row}] + 2 * k, {w.name(a)}[{row + 1}] + 2 * k"
-                macro = _instruction(w, a.dtype, columns, left is None)
-                overwrite, add = (f"{macro}({name}, {first}, {right.at('b', column)}, {flag});" for flag in (0, 1))
-                if not onto:
-                    w.line(f"if (k == 0) {overwrite}")
-                w.line(add if onto else f"else {add}")
+        with w.block(f"EACH(k, {steps})"):
+            for piece in _pieces(w, op.result):
+                _issue_piece(w, op, piece)
         w.line("mma_commit();")
 
 
-def pack(w: Writer, op: Op) -> None:
-    down, across = op.result.registers.counts(op.result.shape)
-    name, element = w.name(op.result), w.element(op.args[0], "2 * r + i", "4 * j + c")
-    w.line(f"{w.declaration(op.result)};")
-    with w.block(f"EACH(j, {across // 4}) EACH(r, {down // 2})"):
-        w.line(f"float x[2][4]; EACH(i, 2) EACH(c, 4) x[i][c] = {element};")
-        w.line(f"pack_quarters<{op.result.dtype}>({name}[2 * r][j], {name}[2 * r + 1][j], x, lane);")
+def _prepare_operands(w: Writer, product: Op) -> None:
+    """Writes the descriptors `a` and `b`. If the left operand is in registers, it pins those instead of making `a`."""
+    left, right = product.args[product.left], product.args[1 - product.left]
+    anew = "anew" if w.recompute > 1 else ""
+    if left.in_scratchpad:
+        operand = _SharedOperand(product, product.left)
+        own_rows = f"{w.name(left)} + warp / {WGMMA.warps} * {operand.offset(WGMMA.rows)}"  # of this warp group
+        w.line(f"const u64 a = {anew}({operand.descriptor(own_rows)});")
+    elif w.steady.get(product):
+        w.line(f"pin({w.name(left)}); hold_packed({w.name(left)});")
+    else:
+        w.line(f"pin({w.name(left)});")
+    w.line(f"const u64 b = {anew}({_SharedOperand(product, 1 - product.left).descriptor(w.name(right))});")
 
 
-def _pins(w: Writer, op: Op) -> str:
-    return "".join(f"pin({w.name(tile)}); " for tile in op.args)
+def _issue_piece(w: Writer, product: Op, piece: _Piece) -> None:
+    """Writes the instruction for one piece of the accumulator, at step `k`."""
+    left = product.args[product.left]
+    if left.in_scratchpad:
+        first_row = piece.row // THREAD_ROWS * product.result.registers.outermost.period
+        left_arguments = _SharedOperand(product, product.left).arguments("a", first_row)
+    else:  # each step takes two words of each of two rows
+        left_arguments = f"{w.name(left)}[{piece.row}] + 2 * k, {w.name(left)}[{piece.row + 1}] + 2 * k"
+    right_arguments = _SharedOperand(product, 1 - product.left).arguments("b", piece.column)
+    macro = _instruction_macro(w, left.dtype, piece.columns, not left.in_scratchpad)
+
+    def call(adds: bool) -> str:
+        return f"{macro}({piece.name}, {left_arguments}, {right_arguments}, {int(adds)});"
+
+    if product.args[2:]:
+        w.line(call(adds=True))
+    else:
+        w.line(f"if (k == 0) {call(adds=False)}")
+        w.line(f"else {call(adds=True)}")
+
+
+# Before and after a product.
+
+
+def make_operand(w: Writer, op: Op) -> None:
+    """Writes the change from an accumulator's layout to that of an 8-bit left operand, a word of two rows at a time."""
+    (tile,), operand = op.args, op.result
+    array, name, packing = ThreadArray(operand), w.name(operand), operand.registers.packing
+    element = w.element(tile, "2 * r + i", f"{packing} * j + c")
+    w.line(f"{w.declaration(operand)};")
+    with w.block(f"EACH(j, {array.words}) EACH(r, {array.rows // THREAD_ROWS})"):
+        w.line(f"float x[2][{packing}]; EACH(i, 2) EACH(c, {packing}) x[i][c] = {element};")
+        w.line(f"pack_quarters<{operand.dtype}>({name}[2 * r][j], {name}[2 * r + 1][j], x, lane);")
+
+
+pack = make_operand  # TEMPORARY: use make_operand
+
+
+def _pins(w: Writer, op: Op) -> list[str]:
+    """Returns statements that keep the C++ compiler from moving the making or the use of the op's tiles past here."""
+    return [f"pin({w.name(tile)});" for tile in op.args]
 
 
 def wait(w: Writer, op: Op) -> None:
-    w.line(f"mma_wait<{op.attrs['pending']}>(); {_pins(w, op)}".rstrip())
+    """Writes a wait for all but the latest products. Until then, their operands in registers stay as they are."""
+    w.line(" ".join([f"mma_wait<{op.attrs['pending']}>();", *_pins(w, op)]))
 
 
 def collect(w: Writer, op: Op) -> None:
-    if op.args[0] in w.in_flight:
-        w.line(f"{w.declaration(op.result)}; {move(w, op.args[0], op.result, inwards=False)}")
+    """Writes the copy of a finished accumulator into an ordinary tile, unless it is in one already."""
+    accumulator = op.args[0]
+    if accumulator in w.in_flight:
+        w.line(f"{w.declaration(op.result)}; {move(w, accumulator, op.result, inwards=False)}")
     else:
-        w.names[op.result] = w.name(op.args[0])
+        w.names[op.result] = w.name(accumulator)
 
 
 def hold(w: Writer, op: Op) -> None:
-    packed = [w.name(tile) for tile in op.args if tile.dtype in HALVES]
-    w.line(_pins(w, op) + (f"hold_packed({', '.join(packed)});" if packed else "hold();"))
+    """Writes a point by which the op's tiles are computed, and across which ptxas moves no wait."""
+    halves = [w.name(tile) for tile in op.args if tile.dtype in HALVES]
+    holding = f"hold_packed({', '.join(halves)});" if halves else "hold();"
+    w.line(" ".join([*_pins(w, op), holding]))
 
 
 def invert_blocks(w: Writer, op: Op) -> None:
-    """A thread has three words of the lower triangle of each of its warp's blocks."""
-    (tile,), layout = op.args, op.result.registers
-    source, result, blocks = w.name(tile), w.name(op.result), tile.shape[0] // WARP_ROWS
+    """Writes the inversion of the blocks on a tile's diagonal, each by the warp that holds its rows.
+
+    A thread has three words of the lower triangle of each block. Registers cannot be indexed by the warp's number, so
+    every block is looked at, and the warp's own is selected.
+    """
+    (tile,) = op.args
+    source, result = w.name(tile), w.name(op.result)
+    warps = op.result.registers.outermost.warps
     words = ["[2 * r][2 * j]", "[2 * r + 1][2 * j]", "[2 * r + 1][2 * j + 1]"]
+    taking = " ".join(f"x[{i}] = select(mine, {source}{word}, x[{i}]);" for i, word in enumerate(words))
+    giving = " ".join(f"{result}{word} = select(mine, x[{i}], 0u);" for i, word in enumerate(words))
+
+    def for_each_block(statements: str) -> str:
+        return f"EACH(j, {tile.shape[0] // WARP_ROWS}) {{ const bool mine = r * {warps} + warp == j; {statements} }}"
+
     w.line(f"{w.declaration(op.result)} = {{}};")
-    with w.block(f"EACH(r, {layout.counts(tile.shape)[0] // 2})"):
-        each = f"EACH(j, {blocks}) {{ const bool mine = r * {layout.down.warps} + warp == j;"
-        taking = " ".join(f"x[{i}] = select(mine, {source}{word}, x[{i}]);" for i, word in enumerate(words))
-        giving = " ".join(f"{result}{word} = select(mine, x[{i}], 0u);" for i, word in enumerate(words))
-        w.line(f"u32 x[3] = {{}}; {each} {taking} }}")
+    with w.block(f"EACH(r, {ThreadArray(op.result).rows // THREAD_ROWS})"):
+        w.line(f"u32 x[{len(words)}] = {{}}; {for_each_block(taking)}")
         w.line("invert_block(x, lane);")
-        w.line(f"{each} {giving} }}")
+        w.line(for_each_block(giving))

@@ -1,280 +1,248 @@
-"""Ordinary loads and stores, of arrays and of the scratchpad."""
+"""Loads and stores of arrays that each thread does for itself, without TMA.
 
-import math
+What lies outside an array is loaded as 0, and is not stored. A thread moves a run of neighbours at a time if the
+window is aligned and lies inside the array along the contiguous axis. That is known only as the kernel runs, so the
+text has a second branch that moves one element at a time.
+"""
+
+from collections.abc import Sequence
 
 from raddle.ir.core import Array, Op, Value
-from raddle.ir.layouts import WARP_ROWS
-from raddle.ir.types import HALVES, QUARTERS, DType, cdiv
-from raddle.targets.emit.text import c_literal
+from raddle.ir.layouts import dense_strides
+from raddle.ir.types import HALVES, cdiv
+from raddle.targets.emit.arrays import WindowAccess, bounds_tests, strided_terms
+from raddle.targets.nvidia.emit import shared
+from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.parameters import Parameter
-from raddle.targets.nvidia.emit.writer import Writer, all_of, c_type
+from raddle.targets.nvidia.emit.runs import Elements, Runs, decoded, encoded_scalar, run_width, stored_type
+from raddle.targets.nvidia.emit.writer import Writer, all_of
+from raddle.targets.nvidia.registers import WARP_LANES
 
-_STORED_AS = {
-    "float32": "float",
-    "bfloat16": "u16",
-    "float16": "u16",
-    **{dtype.name: dtype.name for dtype in QUARTERS},
-    "int32": "int",
-    "int8": "i8",
-    "uint8": "u8",
-    "bool": "bool",
-}
-_IN_FLIGHT = 8  # loads of one of the copier's threads
+_BATCH = 8  # loads that each thread of a copying role has in flight
+
+read, write, put, get = shared.read, shared.write, shared.put, shared.get  # TEMPORARY: use those of emit/shared.py
 
 
-def _decoded(text: str, dtype: DType) -> str:
-    return f"{dtype}::unpack({text}, 0)" if dtype in HALVES else f"(float){text}" if dtype in QUARTERS else text
+def _pointer(w: Writer, array: Array) -> str:
+    """Returns the parameter that points at an array's first element."""
+    return w.parameter(Parameter("pointer", array.index), f"{stored_type(array.dtype)}*", array.name)
 
 
-def _encoded(w: Writer, tile: Value) -> str:
-    """Element [r][c] as it is stored."""
-    if tile.dtype not in HALVES:
-        return w.element(tile, "r", "c")
-    return f"{w.name(tile)}[r][c / 2] >> c % 2 * 16" if tile.shape else f"{tile.dtype}::pack({w.name(tile)}, 0.f)"
+def _stride(w: Writer, array: Array, axis: int) -> str:
+    """Returns the stride of an axis, in elements. That of the contiguous axis needs no parameter."""
+    if axis == array.storage().inner:
+        return "1ll"
+    return _stride_parameter(w, array, axis)
 
 
-def _in_every_lane(w: Writer, text: str, scalar: Value) -> str:
-    """Only products gain from it, and it waits for the load."""
-    return f"uniform<{c_type(scalar.dtype)}>({text})" if w.has_products and not w.role.is_one_thread else text
+def _stride_parameter(w: Writer, array: Array, axis: int) -> str:
+    """Returns the parameter that holds the stride of an axis."""
+    return w.parameter(Parameter("stride", array.index, axis), "i64", f"{array.name}_stride{axis}")
 
 
-class _Runs:
-    """A thread's neighbouring elements, moved `width` at a time."""
-
-    def __init__(self, tile: Value, contiguous_axis: int | None, start: int = 0) -> None:
-        self.width = 1
-        if contiguous_axis is not None and tile.registers.is_innermost(tile.shape, contiguous_axis):
-            self.width = math.gcd(
-                tile.registers.across.run, 16 // tile.dtype.itemsize, tile.shape[contiguous_axis], start
-            )
-        halves = tile.dtype in HALVES
-        self.words = self.width // 2 if halves else self.width
-        self.declared = f"Vector<{'u32' if halves else _STORED_AS[tile.dtype.name]}, {self.words}>"
-        self.word = f"{tile.dtype}::unpack(v.at, i)" if tile.dtype in QUARTERS else "v.at[i]"
-        down, across = tile.registers.counts(tile.shape)
-        self.loops, self.column = f"EACH(r, {down}) EACH(j, {across // self.width})", f"j * {self.width}"
-        self.singly = f"EACH(r, {down}) EACH(c, {across})"
-
-    def load(self, w: Writer, tile: Value, reference: str, conditions: list[str]) -> None:
-        spread = f"EACH(i, {self.words}) {w.name(tile)}[r][j * {self.words} + i] = {self.word};"
-        w.line(f"{self.loops} {{ {self.declared} v = {{}}; if ({all_of(conditions)}) v = {reference}; {spread} }}")
-
-    def store(self, w: Writer, tile: Value, statement: str, conditions: list[str]) -> None:
-        """The statement stores `v`."""
-        gather = f"EACH(i, {self.words}) v.at[i] = {w.name(tile)}[r][j * {self.words} + i];"
-        w.line(f"{self.loops} {{ {self.declared} v; {gather} if ({all_of(conditions)}) {statement}; }}")
-
-
-def _stride(w: Writer, array: Array, axis: int, is_1: bool) -> str:
-    return "1ll" if is_1 else w.parameter(Parameter("stride", array.index, axis), "i64", f"{array.name}_stride{axis}")
-
-
-class _Access:
+class _Access(WindowAccess):
     """The addresses and the bounds of a load, store or copy. Making one declares `origin`, its first element."""
 
+    unsigned_type = "u32"
+
     def __init__(self, w: Writer, op: Op) -> None:
-        window = op.attrs["window"]
-        array, stops = window.array, window.stops(op)
-        self.axes, self.stored = window.axes, _STORED_AS[array.dtype.name]
-        self.starts = [w.name(start) for start in window.starts(op)]
-        self.ends = [w.name(size) for size in array.sizes]
-        for axis, stop in stops.items():
-            self.ends[axis] = f"max(0, min({self.ends[axis]}, {w.name(stop)}))"
-        self.strides = [
-            _stride(w, array, axis, axis in self.axes and axis == array.storage().inner)
-            for axis in range(len(array.sizes))
-        ]
-        pointer = w.parameter(Parameter("pointer", array.index), f"{self.stored}*", array.name)
-        offsets = "".join(f" + {start} * {stride}" for start, stride in zip(self.starts, self.strides))
-        w.line(f"{self.stored}* const origin = {pointer}{offsets};")
+        self.w = w
+        super().__init__(op, w.name)
+        self.stored_type = stored_type(self.array.dtype)
+        w.line(f"{self.stored_type}* const origin = {self.address(_pointer(w, self.array), self.starts)};")
 
-    def at(self, coordinates: list[str]) -> str:
-        return " + ".join(["origin", *(f"{at} * {self.strides[axis]}" for axis, at in zip(self.axes, coordinates))])
+    def clipped_end(self, size: str, stop: str) -> str:
+        return f"max(0, min({size}, {stop}))"
 
-    def element(self, w: Writer, tile: Value, r: str, c: str) -> str:
-        """Counted from the thread's first, so that the rest is the same for all threads."""
-        if not tile.shape:
-            return "origin"
-        firsts, steps = w.coordinates(tile, "0", "0"), w.coordinates(tile, r, c, "step(")
-        return f"({self.at(firsts)}){self.at(steps).removeprefix('origin')}"
+    def index(self, start: str, offset: str | None) -> str:
+        return f"{start} + {offset or 0}"
 
-    def within(self, coordinates: list[str], skipping: int | None = None) -> list[str]:
-        offsets = dict(zip(self.axes, coordinates))
-        return [
-            f"(u32){start} + {offsets.get(axis, 0)} < (u32){end}"
-            for axis, (start, end) in enumerate(zip(self.starts, self.ends))
-            if skipping is None or axis != self.axes[skipping]
-        ]
+    def stride(self, axis: int) -> str:
+        """Asks how the array lies only for the tile's own axes, since the plan then depends on the answer."""
+        if axis in self.axes:
+            return _stride(self.w, self.array, axis)
+        return _stride_parameter(self.w, self.array, axis)
 
-    def whole(self, axis: int, extent: int, width: int) -> str:
-        """Whether the window lies inside the array along this axis of the tile, on a boundary of `width` elements."""
+    def at(self, coordinates: Sequence[str]) -> str:
+        """Returns the address of the element at these coordinates of the tile."""
+        return " + ".join(["origin", *self.offset_terms(coordinates)])
+
+    def of_element(self, tile: Value, index: Sequence[str]) -> str:
+        """Returns the address of one of a thread's elements.
+
+        It is counted from the thread's first, so that the rest of the sum is the same for all threads.
+        """
+        first = self.at(self.w.first_coordinates(tile))
+        return " + ".join([f"({first})", *self.offset_terms(self.w.steps(tile, *index))])
+
+    def exists(self, coordinates: Sequence[str]) -> list[str]:
+        """Returns the conditions for the element at these coordinates to lie inside the array."""
+        return self.bounds(self.indices(coordinates))
+
+    def can_move(self, tile: Value, index: Sequence[str], known_axis: int | None = None) -> list[str]:
+        """Returns the conditions for one of a thread's elements to lie inside the array, and not to be padding.
+
+        Along `known_axis` of the tile, the window is known to lie inside the array.
+        """
+        skipping = [] if known_axis is None else [self.axes[known_axis]]
+        indices = self.indices(self.w.coordinates(tile, *index))
+        return self.bounds(indices, skipping) + self.w.inside(tile, *index)
+
+    def suits_runs(self, axis: int, width: int) -> str:
+        """Returns the condition for the window to lie inside the array along an axis of the tile, and to be aligned."""
         start, end = self.starts[self.axes[axis]], self.ends[self.axes[axis]]
-        return f"{start} >= 0 && {start} % {width} == 0 && {start} <= {end} - {extent}"
+        return f"{start} >= 0 && {start} % {width} == 0 && {start} <= {end} - {self.window.shape[axis]}"
+
+    def value_or_zero(self, address: str, conditions: list[str]) -> str:
+        """Returns an expression for the element at an address, as it is stored, or for 0 if a condition fails."""
+        return f"{all_of(conditions)} ? *({address}) : {self.stored_type}()"
 
 
-def _contiguous_axis(op: Op, tile: Value) -> int | None:
-    """The axis of the tile along which a thread can move several elements at once."""
+def _axis_of_runs(op: Op, tile: Value) -> int | None:
+    """Returns the axis of the tile along which a thread can move several elements at once, if there is one."""
     window = op.attrs["window"]
     for axis in range(len(tile.shape)):
-        if _Runs(tile, axis).width > 1:
+        if run_width(tile, axis) > 1:
             storage = window.array.storage()
             return axis if storage.aligned and storage.inner == window.axes[axis] else None
     return None
 
 
 def load(w: Writer, op: Op) -> None:
-    tile = op.result
-    w.line(f"{w.declaration(tile)};")
+    """Writes the load of a scalar, or of a tile into registers."""
+    value = op.result
+    w.line(f"{w.declaration(value)};")
     with w.block(""):
-        axis = _contiguous_axis(op, tile)
         access = _Access(w, op)
-
-        def stored(r: str, c: str) -> str:
-            at = w.coordinates(tile, r, c) if tile.shape else []
-            valid = access.within(at) + (w.inside(tile, r, c) if tile.shape else [])
-            return f"({all_of(valid)} ? *({access.element(w, tile, r, c)}) : {access.stored}())"
-
-        def singly() -> str:
-            if tile.dtype not in HALVES:
-                return w.filling(tile, lambda r, c: _decoded(stored(r, c), tile.dtype))
-            down, across = tile.registers.counts(tile.shape)
-            high = f"(2 * c + 1 < {across} ? (u32){stored('r', '(2 * c + 1)')} << 16 : 0)"
-            return (
-                f"EACH(c, {cdiv(across, 2)}) EACH(r, {down}) {w.name(tile)}[r][c] = {stored('r', '(2 * c)')} | {high};"
-            )
-
-        if not tile.shape:
-            w.line(f"{w.name(tile)} = {_in_every_lane(w, _decoded(stored('0', '0'), tile.dtype), tile)};")
-        elif axis is None:
-            w.line(singly())
+        if not value.shape:
+            stored = f"({access.value_or_zero('origin', access.exists([]))})"
+            w.line(f"{w.name(value)} = {w.as_uniform(decoded(stored, value.dtype), value.dtype)};")
+        elif (axis := _axis_of_runs(op, value)) is None:
+            w.line(_loading_elements(w, access, value))
         else:
-            runs = _Runs(tile, axis)
-            at = w.coordinates(tile, "r", runs.column)
-            with w.block(f"if ({access.whole(axis, tile.shape[axis], runs.width)})"):
-                valid = access.within(at, axis) + w.inside(tile, "r", runs.column)
-                runs.load(w, tile, f"*({runs.declared}*)({access.element(w, tile, 'r', runs.column)})", valid)
-            w.line(f"else {{ {singly()} }}")
+            _load_runs(w, access, value, axis)
+            w.line(f"else {{ {_loading_elements(w, access, value)} }}")
+
+
+def _load_runs(w: Writer, access: _Access, tile: Value, axis: int) -> None:
+    """Writes the branch that loads runs along this axis."""
+    width = run_width(tile, axis)
+    runs = Runs(tile, width)
+    with w.block(f"if ({access.suits_runs(axis, width)})"):
+        conditions = access.can_move(tile, runs.index, known_axis=axis)
+        runs.load(w, f"*({runs.vector_type}*)({access.of_element(tile, runs.index)})", conditions)
+
+
+def _loading_elements(w: Writer, access: _Access, tile: Value) -> str:
+    """Returns a statement that loads a tile one element at a time."""
+
+    def stored(*index: str) -> str:
+        conditions = access.can_move(tile, index)
+        return f"({access.value_or_zero(access.of_element(tile, index), conditions)})"
+
+    if tile.dtype not in HALVES:
+        return w.filling(tile, lambda *index: decoded(stored(*index), tile.dtype))
+    # The bits of two 16-bit floats go into one word as they are.
+    array = ThreadArray(tile)
+    low, high = stored(*array.outer, "(2 * c)"), stored(*array.outer, "(2 * c + 1)")
+    return w.filling_words(tile, f"{low} | (2 * c + 1 < {array.columns} ? (u32){high} << 16 : 0)")
 
 
 def gather(w: Writer, op: Op) -> None:
-    array, stored = op.attrs["array"], _STORED_AS[op.result.dtype.name]
-    pointer = w.parameter(Parameter("pointer", array.index), f"{stored}*", array.name)
-    strides = [_stride(w, array, axis, axis == array.storage().inner) for axis in range(len(op.args))]
+    """Writes a load whose indices are tiles."""
+    array, dtype = op.attrs["array"], op.result.dtype
+    pointer = _pointer(w, array)
+    strides = [_stride(w, array, axis) for axis in range(len(op.args))]
 
-    def element(r: str, c: str) -> str:
-        indices = [w.element(arg, r, c) for arg in op.args]
-        valid = all_of([f"(u32){at} < (u32){w.name(size)}" for at, size in zip(indices, array.sizes)])
-        offset = " + ".join(f"{at} * {stride}" for at, stride in zip(indices, strides))
-        return _decoded(f"({valid} ? {pointer}[{offset}] : {stored}())", op.result.dtype)
+    def element(*index: str) -> str:
+        indices = [w.element(arg, *index) for arg in op.args]
+        sizes = [w.name(size) for size in array.sizes]
+        exists = all_of(bounds_tests(indices, sizes, _Access.unsigned_type))
+        offset = " + ".join(strided_terms(indices, strides))
+        return decoded(f"({exists} ? {pointer}[{offset}] : {stored_type(dtype)}())", dtype)
 
     w.define(op.result, element)
 
 
 def store(w: Writer, op: Op) -> None:
-    tile = op.args[0]
-    whole, single = ("add_whole", "atomicAdd({}, {})") if "adds" in op.attrs else ("store_whole", "*({}) = {}")
+    """Writes the store, or the atomic add, of a scalar or of a tile in registers."""
+    value = op.args[0]
     with w.block(""):
-        axis = _contiguous_axis(op, tile)
         access = _Access(w, op)
-        if not tile.shape:
-            first = all_of(["warp == 0 && lane == 0", *access.within([])])
-            w.line(f"if ({first}) {single.format('origin', _encoded(w, tile))};")
-            return
-        layout, runs = tile.registers, _Runs(tile, axis)
-        # Along an axis of extent 1 many threads hold the element, and the first stores it.
-        spreads = zip((layout.down, layout.across), layout.extents(tile.shape))
-        owns = [f"{w.coordinate(spread, 2, '0')} == 0" for spread, extent in spreads if extent == 1]
-        if axis is not None:
-            at = w.coordinates(tile, "r", runs.column)
-            with w.block(f"if ({access.whole(axis, tile.shape[axis], runs.width)})"):
-                valid = owns + access.within(at, axis) + w.inside(tile, "r", runs.column)
-                runs.store(w, tile, f"{whole}({access.element(w, tile, 'r', runs.column)}, v)", valid)
-        at = w.coordinates(tile, "r", "c")
-        valid = owns + access.within(at) + w.inside(tile, "r", "c")
-        with w.block("" if axis is None else "else"):
-            statement = single.format(access.element(w, tile, "r", "c"), _encoded(w, tile))
-            w.line(f"{runs.singly} if ({all_of(valid)}) {statement};")
+        if value.shape:
+            _store_tile(w, op, access)
+        else:
+            conditions = ["warp == 0 && lane == 0", *access.exists([])]
+            w.line(f"if ({all_of(conditions)}) {_storing(op, 'origin', encoded_scalar(w, value))};")
+
+
+def _store_tile(w: Writer, op: Op, access: _Access) -> None:
+    """Writes a branch that stores runs, if there can be any, and then the stores of single elements."""
+    tile = op.args[0]
+    is_first = _is_first_holder(w, tile)
+    axis = _axis_of_runs(op, tile)
+    if axis is not None:
+        width = run_width(tile, axis)
+        runs = Runs(tile, width)
+        function = "add_whole" if "adds" in op.attrs else "store_whole"
+        with w.block(f"if ({access.suits_runs(axis, width)})"):
+            conditions = is_first + access.can_move(tile, runs.index, known_axis=axis)
+            runs.store(w, f"{function}({access.of_element(tile, runs.index)}, v)", conditions)
+
+    elements = Elements(tile)
+    with w.block("" if axis is None else "else"):
+        conditions = is_first + access.can_move(tile, elements.index)
+        statement = _storing(op, access.of_element(tile, elements.index), elements.encoded(w))
+        w.line(f"{elements.loops} if ({all_of(conditions)}) {statement};")
+
+
+def _is_first_holder(w: Writer, tile: Value) -> list[str]:
+    """Returns the conditions for a thread to be the first of those that hold the same elements.
+
+    Along an axis of extent 1 many threads hold each element, and only one may store it.
+    """
+    layout = tile.registers
+    repeated = [axis for axis, extent in zip(layout.axes, layout.extents(tile.shape)) if extent == 1]
+    return [f"{w.coordinate(axis, '0')} == 0" for axis in repeated]
+
+
+def _storing(op: Op, address: str, element: str) -> str:
+    """Returns a statement that stores one element, or adds it."""
+    if "adds" in op.attrs:
+        return f"atomicAdd({address}, {element})"
+    return f"*({address}) = {element}"
 
 
 def copy(w: Writer, op: Op) -> None:
-    """The role's threads share out the elements in the order in which they lie in the array."""
-    tile, threads = op.args[1], 32 * w.role.warps
-    columns = tile.shape[not tile.scratch.flipped]
-    at = [f"(int)(i / {columns})", f"(int)(i % {columns})"][:: -1 if tile.scratch.flipped else 1]
-    index = f"const u32 i = (batch * {_IN_FLIGHT} + j) * {threads} + warp * 32 + lane;"
+    """Writes a copy into shared memory by plain loads.
+
+    The role's threads share out the elements in the order in which they lie in the array. Each thread loads a batch of
+    them, and then writes the batch.
+    """
+    tile, threads = op.args[1], WARP_LANES * w.role.warps
+    number = f"const u32 i = (batch * {_BATCH} + j) * {threads} + warp * {WARP_LANES} + lane;"
+    coordinates = _coordinates_of_number(tile)
+    batches = cdiv(tile.size, threads * _BATCH)
     with w.block(""):
         access = _Access(w, op)
-        batches = cdiv(tile.size, threads * _IN_FLIGHT)
         with w.block(f'_Pragma("unroll 1") for (u32 batch = 0; batch < {batches}; ++batch)'):
-            valid = all_of([f"i < {tile.size}", *access.within(at)])
-            w.line(f"{access.stored} v[{_IN_FLIGHT}];")
-            w.line(f"EACH(j, {_IN_FLIGHT}) {{ {index} v[j] = {valid} ? *({access.at(at)}) : {access.stored}(); }}")
-            target = w.in_panels(tile, access.stored, at)
-            w.line(f"EACH(j, {_IN_FLIGHT}) {{ {index} if (i < {tile.size}) {target} = v[j]; }}")
+            is_real = f"i < {tile.size}"
+            element = access.value_or_zero(access.at(coordinates), [is_real, *access.exists(coordinates)])
+            w.line(f"{access.stored_type} v[{_BATCH}];")
+            w.line(f"EACH(j, {_BATCH}) {{ {number} v[j] = {element}; }}")
+            target = w.shared_reference(tile, access.stored_type, coordinates)
+            w.line(f"EACH(j, {_BATCH}) {{ {number} if ({is_real}) {target} = v[j]; }}")
 
 
-def _runs_in(source: Value, tile: Value) -> _Runs:
-    return _Runs(tile, 0 if source.scratch.flipped else len(tile.shape) - 1, source.scratch.origin[1])
-
-
-def _in_matrices(home: Value, tile: Value) -> bool:
-    """Whether each warp can move its part of the tile 16 x 16 elements at a time."""
-    if tile.dtype not in HALVES or not tile.registers.is_accumulator:
-        return False
-    down, across = tile.registers.extents(tile.shape)
-    return down % tile.registers.down.period == across % 16 == home.scratch.origin[1] % 8 == 0
-
-
-def _matrices(w: Writer, function: str, home: Value, tile: Value) -> str:
-    layout, name = tile.registers, w.name(tile)
-    turned, (down, across) = layout.flipped != home.scratch.flipped, layout.counts(tile.shape)
-    row = f"r * {layout.down.period} + warp * {WARP_ROWS} + {'lane / 8 % 2 * 8' if turned else 'lane % 16'}"
-    column = f"16 * j + lane / 16 * 8{' + lane % 8' * turned}"
-    address = w.in_panels(home, None, [row, column][:: -1 if layout.flipped else 1])
-    call = f"{function}<{int(turned)}>({address}, {name}[2 * r] + 2 * j, {name}[2 * r + 1] + 2 * j);"
-    return f"EACH(j, {across // 4}) EACH(r, {down // 2}) {call}"
-
-
-def read(w: Writer, op: Op) -> None:
-    (source,), tile = op.args, op.result
-    runs = _runs_in(source, tile)
-    if _in_matrices(source, tile):
-        w.line(f"{w.declaration(tile)}; {_matrices(w, 'read_matrices', source, tile)}")
-    elif runs.width > 1:
-        w.line(f"{w.declaration(tile)};")
-        reference = w.in_panels(source, runs.declared, w.coordinates(tile, "r", runs.column))
-        if len(tile.shape) == 1 and not source.scratch.swizzled:  # so that one register addresses them all
-            first, (step,) = w.coordinates(tile, "0", "0"), w.coordinates(tile, "r", runs.column, "step(")
-            reference = f"(&{w.in_panels(source, runs.declared, first)})[{step} / {runs.width}]"
-        runs.load(w, tile, reference, w.inside(tile, "r", runs.column))
-    else:
-
-        def element(r: str, c: str) -> str:
-            reference = w.in_panels(source, _STORED_AS[tile.dtype.name], w.coordinates(tile, r, c))
-            return f"({all_of(w.inside(tile, r, c))} ? {_decoded(reference, tile.dtype)} : {c_literal(0, tile.dtype)})"
-
-        w.define(tile, element)
-
-
-def write(w: Writer, op: Op) -> None:
-    target, tile = op.args
-    runs = _runs_in(target, tile)
-    if _in_matrices(target, tile):
-        w.line(_matrices(w, "write_matrices", target, tile))
-    elif runs.width > 1:
-        reference = w.in_panels(target, runs.declared, w.coordinates(tile, "r", runs.column))
-        runs.store(w, tile, f"{reference} = v", w.inside(tile, "r", runs.column))
-    else:
-        reference = w.in_panels(target, _STORED_AS[tile.dtype.name], w.coordinates(tile, "r", "c"))
-        w.line(f"{runs.singly} if ({all_of(w.inside(tile, 'r', 'c'))}) {reference} = {_encoded(w, tile)};")
-
-
-def put(w: Writer, op: Op) -> None:
-    for index, scalar in enumerate(op.args[1:]):
-        w.line(f"{w.in_panels(op.args[0], c_type(scalar.dtype), [str(index)])} = {w.name(scalar)};")
-
-
-def get(w: Writer, op: Op) -> None:
-    for index, scalar in enumerate(op.results):
-        text = w.in_panels(op.args[0], c_type(scalar.dtype), [str(index)])
-        w.line(f"const {w.declaration(scalar)} = {_in_every_lane(w, text, scalar)};")
+def _coordinates_of_number(tile: Value) -> list[str]:
+    """Returns the coordinates of element number `i` of a tile in shared memory, counting in the stored order."""
+    extents = tile.scratch.extents(tile.shape)
+    stored = []
+    for position, (extent, stride) in enumerate(zip(extents, dense_strides(extents))):
+        text = "i"
+        if position < len(extents) - 1:
+            text += f" / {stride}"
+        if position > 0:
+            text += f" % {extent}"
+        stored.append(f"(int)({text})")
+    return tile.scratch.in_tile_order(tile.shape, stored)

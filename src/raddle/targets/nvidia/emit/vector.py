@@ -1,4 +1,10 @@
-"""Ops on scalars and on tiles in registers."""
+"""Ops on scalars and on tiles in registers.
+
+Each public function writes one kind of op. No element leaves its warp: `place` has seen to that.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from raddle.ir.chains import memoised
 from raddle.ir.core import Op, Value
@@ -6,8 +12,10 @@ from raddle.ir.layouts import AxisLayout
 from raddle.ir.ops import KINDS, REDUCTIONS, identity_of
 from raddle.ir.types import FLOATS, HALVES, QUARTERS, DType, boolean, int8, uint8
 from raddle.targets.emit.text import c_literal
-from raddle.targets.nvidia.emit.writer import Writer, all_of, c_type, spread_arguments
+from raddle.targets.nvidia.emit.layouts import ThreadArray, as_spread, loop_variables, loops, shuffle_masks
+from raddle.targets.nvidia.emit.writer import Element, Writer, all_of, c_type
 
+# The functions are CUDA's or the prelude's.
 _SPELLINGS = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
@@ -41,6 +49,7 @@ _SPELLINGS = {
     "sigmoid": "divide(1.f, 1.f + fast_exp(-{0}))",
     "rsqrt": "rsqrtf({0})",
 }
+# These wrap, where an overflow of the plain operators would be undefined.
 _ON_INTEGERS = {
     "add": "add({0}, {1})",
     "sub": "sub({0}, {1})",
@@ -54,188 +63,314 @@ _CHAINS = 2  # a reduction within a thread runs as this many independent chains
 
 
 def _spelling(kind: str, dtype: DType) -> str:
+    """Returns the format of an elementwise op whose result has this type."""
     if kind == "not" and dtype == boolean:
         return "!{0}"
-    return _wrapped(_SPELLINGS[kind] if dtype in FLOATS else _ON_INTEGERS.get(kind, _SPELLINGS[kind]), dtype)
+    if dtype not in FLOATS and kind in _ON_INTEGERS:
+        return _wrapped(_ON_INTEGERS[kind], dtype)
+    return _wrapped(_SPELLINGS[kind], dtype)
 
 
 def _wrapped(text: str, dtype: DType) -> str:
-    return f"(int)({'i8' if dtype == int8 else 'u8'})({text})" if dtype in (int8, uint8) else text
+    """Cuts an expression down to 8 bits, if the type is an integer of so few. Registers hold those as `int`."""
+    if dtype == int8:
+        return f"(int)(i8)({text})"
+    if dtype == uint8:
+        return f"(int)(u8)({text})"
+    return text
+
+
+def _best_spelling(op: Op) -> str:
+    """Returns the format of an elementwise op, given what is known of its operands."""
+    result, divisor = op.result, op.args[-1].literal
+    if op.kind in _ON_FLOAT_SCALARS and not result.shape and result.dtype in FLOATS:
+        return _ON_FLOAT_SCALARS[op.kind]
+    if op.kind in ("floordiv", "mod") and divisor is not None and _is_power_of_two(int(divisor)):
+        if op.kind == "floordiv":
+            return f"{{0}} >> {int(divisor).bit_length() - 1}"
+        return f"{{0}} & {divisor - 1}"
+    return _spelling(op.kind, result.dtype)
+
+
+def _is_power_of_two(number: int) -> bool:
+    """Whether it is 1, 2, 4 and so on."""
+    return number > 0 and number.bit_count() == 1
 
 
 def elementwise(w: Writer, op: Op) -> None:
-    spelling, divisor = _spelling(op.kind, op.result.dtype), op.args[-1].literal
-    if not op.result.shape and op.result.dtype in FLOATS:
-        spelling = _ON_FLOAT_SCALARS.get(op.kind, spelling)
-    if op.kind in ("floordiv", "mod") and divisor is not None and divisor > 0 and int(divisor).bit_count() == 1:
-        spelling = f"{{0}} >> {int(divisor).bit_length() - 1}" if op.kind == "floordiv" else f"{{0}} & {divisor - 1}"
+    """Writes arithmetic, a comparison or a choice, on scalars or on tiles."""
+    spelling = _best_spelling(op)
 
-    def element(r: str, c: str) -> str:
-        return spelling.format(*(_against_coordinates(w, op, r, c) or (w.element(arg, r, c) for arg in op.args)))
+    def element(*index: str) -> str:
+        operands = _compared_from_first(w, op, index) or [w.element(arg, *index) for arg in op.args]
+        return spelling.format(*operands)
 
-    if spread := _numbers_blocks(op):
-        size, across = op.result.size, spread is op.args[0].registers.across
-        w.define(
-            op.result,
-            lambda r, c: spelling.format(w.coordinate(spread, size, c if across else r, "at(warp, 0, "), divisor),
-        )
-        return
-    if op.kind in ("where", "mul") and _in_pairs(op):
+    if counter := _divided_alike_in_all_lanes(op):
+        _divide_for_first_lane(w, op, counter, spelling)
+    elif _works_on_pairs(op):
         _pairwise(w, op)
-        return
-    if not op.attrs.get("skip_ones"):
+    elif op.attrs.get("skip_ones"):
+        _scale_unless_by_ones(w, op, element)
+    else:
         w.define(op.result, element)
-        return
+
+
+def _scale_unless_by_ones(w: Writer, op: Op, product: Element) -> None:
+    """Writes a multiplication that a warp skips if its factors are all 1. Those are a scalar, or one for each row."""
     tile, factors = op.args
-    rows = factors.registers.counts(factors.shape)[0] if factors.shape else 1
-    differs = " | ".join(f"({w.element(factors, str(r), '0')} != 1.f)" for r in range(rows))
+    rows = ThreadArray(factors).rows if factors.shape else 1
+    differs = " | ".join(f"({w.element(factors, str(row), '0')} != 1.f)" for row in range(rows))
     w.line(f"{w.declaration(op.result)}; assign({w.name(op.result)}, {w.name(tile)});")
-    w.line(f"if (__any_sync(~0u, {differs})) {{ {w.filling(op.result, element)} }}")
+    w.line(f"if (__any_sync(~0u, {differs})) {{ {w.filling(op.result, product)} }}")
 
 
-def _numbers_blocks(op: Op) -> AxisLayout | None:
-    """The spread of the coordinates that it divides, if by so much that all lanes agree. NVRTC would not see that."""
-    spread, divisor = op.kind == "floordiv" and _coordinates_in(op.args[0]), op.args[-1].literal
-    return spread if spread and divisor is not None and divisor > 0 and divisor % spread.lane_span == 0 else None
+# Arithmetic on coordinates.
 
 
-def _same_in_pairs(condition: Value) -> bool:
+class _Counter(NamedTuple):
+    """A tile that counts 0, 1, 2 ... along one axis, so that its elements are their own coordinates."""
+
+    extent: int
+    layout: AxisLayout
+    position: int  # of that axis, in an index
+
+
+def _as_counter(tile: Value) -> _Counter | None:
+    """Describes the tile if it is an `arange`, or a row or a column made of one."""
+    if not tile.shape:
+        return None
+    origin = tile.source.args[0] if tile.kind == "reshape" else tile
+    if origin.kind != "arange":
+        return None
+    position = tile.registers.position(tile.shape, tile.shape.index(tile.size))
+    return _Counter(tile.size, tile.registers.axes[position], position)
+
+
+def _divided_alike_in_all_lanes(op: Op) -> _Counter | None:
+    """Returns the counter that the op divides, if it divides by so much that all lanes get the same quotient."""
+    if op.kind != "floordiv":
+        return None
+    counter, divisor = _as_counter(op.args[0]), op.args[1].literal
+    if counter is None or divisor is None or divisor <= 0:
+        return None
+    return counter if divisor % counter.layout.lane_span == 0 else None
+
+
+def _divide_for_first_lane(w: Writer, op: Op, counter: _Counter, spelling: str) -> None:
+    """Writes such a division with lane 0's coordinates. NVRTC would not see that the lanes agree."""
+
+    def quotient(*index: str) -> str:
+        dividend = "0" if counter.extent == 1 else w.coordinate(counter.layout, index[counter.position], lane="0")
+        return spelling.format(dividend, op.args[1].literal)
+
+    w.define(op.result, quotient)
+
+
+def _compared_from_first(w: Writer, op: Op, index: Sequence[str]) -> list[str] | None:
+    """If the op compares a counter with a bound, returns its operands less the thread's first coordinate.
+
+    The counter's elements are then constants, and take no registers.
+    """
+    if op.kind not in ("lt", "le"):
+        return None
+    for side, tile in enumerate(op.args):
+        if counter := _as_counter(tile):
+            first = w.first_element(tile)
+            bound = f"max({w.element(op.args[1 - side], *index)}, -1) - {first}"  # the `max` keeps it from wrapping
+            step = "0" if counter.extent == 1 else w.step(counter.layout, index[counter.position])
+            return [step, bound] if side == 0 else [bound, step]
+    return None
+
+
+# Pairs of 16-bit floats.
+
+
+def _works_on_pairs(op: Op) -> bool:
+    """Whether it multiplies 16-bit tiles or chooses between them, and can take two elements at a time."""
+    tile = op.result
+    if op.kind not in ("where", "mul") or not tile.shape or tile.dtype not in HALVES:
+        return False
+    return ThreadArray(tile).columns % 2 == 0 and all(arg.shape in ((), tile.shape) for arg in op.args[-2:])
+
+
+def _is_same_in_pairs(condition: Value) -> bool:
+    """Whether a condition is sure to be the same for the two elements that share a register."""
+
     @memoised
     def same(tile: Value) -> bool:
-        if not tile.shape or tile.registers.extents(tile.shape)[1] == 1:
+        if not tile.shape or tile.registers.extents(tile.shape)[-1] == 1:
             return True
-        if KINDS[tile.kind].elementwise:
-            spread = _numbers_blocks(tile.source)
-            return spread.run % 2 == 0 if spread else all(map(same, tile.source.args))
-        return False
+        if not KINDS[tile.kind].elementwise:
+            return False
+        if counter := _divided_alike_in_all_lanes(tile.source):
+            return counter.layout.run % 2 == 0
+        return all(same(arg) for arg in tile.source.args)
 
     return same(condition)
 
 
-def _in_pairs(op: Op) -> bool:
-    tile = op.result
-    paired = tile.shape and tile.dtype in HALVES and tile.registers.counts(tile.shape)[1] % 2 == 0
-    return bool(paired) and all(arg.shape in ((), tile.shape) for arg in op.args[-2:])
-
-
 def _pairwise(w: Writer, op: Op) -> None:
-    """Multiplies 16-bit tiles, or chooses between them, without unpacking them."""
+    """Writes a multiplication of 16-bit tiles, or a choice between them, that does not unpack them."""
     tile, condition = op.result, op.args[0]
-    down, across = tile.registers.counts(tile.shape)
-    operands = [f"{w.name(x)}[r][c]" if x.shape else f"{x.dtype}::pack({w.name(x)}, {w.name(x)})" for x in op.args[-2:]]
-    function = f"{tile.dtype}::multiply"
-    if op.kind == "where":
-        function, columns = ("select", 1) if _same_in_pairs(condition) else ("select_pair", 2)
-        operands[:0] = [w.element(condition, "r", c) for c in ("(2 * c)", "(2 * c + 1)")[:columns]]
-    statement = f"{w.name(tile)}[r][c] = {function}({', '.join(operands)});"
-    w.line(f"{w.declaration(tile)}; EACH(c, {across // 2}) EACH(r, {down}) {statement}")
+    array = ThreadArray(tile)
+
+    def pair(value: Value) -> str:
+        name = w.name(value)
+        return f"{name}[{array.row}][c]" if value.shape else f"{value.dtype}::pack({name}, {name})"
+
+    def holds(column: str) -> str:
+        return w.element(condition, *array.outer, column)
+
+    pairs = ", ".join(pair(value) for value in op.args[-2:])
+    if op.kind == "mul":
+        word = f"{tile.dtype}::multiply({pairs})"
+    elif _is_same_in_pairs(condition):
+        word = f"select({holds('(2 * c)')}, {pairs})"
+    else:
+        word = f"select_pair({holds('(2 * c)')}, {holds('(2 * c + 1)')}, {pairs})"
+    w.line(f"{w.declaration(tile)}; {w.filling_words(tile, word)}")
 
 
-def _coordinates_in(tile: Value) -> AxisLayout | None:
-    """If the tile is a row or a column of coordinates, how they are dealt out."""
-    if tile.shape and (tile.source.args[0] if tile.kind == "reshape" else tile).kind == "arange":
-        return tile.registers.spread(tile.shape, tile.shape.index(tile.size))
-    return None
+# Conversions and views.
 
 
-def _against_coordinates(w: Writer, op: Op, r: str, c: str) -> list[str] | None:
-    """Comparing coordinates with a bound takes no registers for them if both count from the thread's first."""
-    for side, tile in enumerate(op.args if op.kind in ("lt", "le") else ()):
-        if spread := _coordinates_in(tile):
-            first, bound = w.element(tile, "0", "0"), f"max({w.element(op.args[1 - side], r, c)}, -1)"
-            step = w.coordinate(spread, tile.size, c if spread is tile.registers.across else r, "step(")
-            return [step, f"{bound} - {first}"][:: -1 if side else 1]
-    return None
+def _conversion(source: DType, target: DType) -> str:
+    """Returns the format of a conversion. A 16-bit float is rounded later, as it is put into its variable."""
+    if target == boolean:
+        return "{0} != 0"
+    if target not in FLOATS:
+        return _wrapped("__float2int_rz({0})" if source in FLOATS else "(int){0}", target)
+    as_float = "{0}" if source in FLOATS else "(float){0}"
+    return f"(float){target}({as_float})" if target in QUARTERS else as_float
 
 
 def convert(w: Writer, op: Op) -> None:
-    source, target = op.args[0].dtype, op.result.dtype
-    if target == boolean:
-        spelling = "{0} != 0"
-    elif target in FLOATS:
-        spelling = "{0}" if source in FLOATS else "(float){0}"
-        spelling = f"(float){target}({spelling})" if target in QUARTERS else spelling
-    else:
-        spelling = _wrapped("__float2int_rz({0})" if source in FLOATS else "(int){0}", target)
-    w.define(op.result, lambda r, c: spelling.format(w.element(op.args[0], r, c)))
+    """Writes a change of the element type."""
+    (value,) = op.args
+    spelling = _conversion(value.dtype, op.result.dtype)
+    w.define(op.result, lambda *index: spelling.format(w.element(value, *index)))
 
 
 def arange(w: Writer, op: Op) -> None:
-    w.define(op.result, lambda r, c: w.coordinates(op.result, r, c)[0])
+    """Writes a vector whose elements are their own coordinates."""
+    w.define(op.result, lambda *index: w.coordinates(op.result, *index)[0])
 
 
 def broadcast(w: Writer, op: Op) -> None:
-    w.define(op.result, lambda r, c: w.element(op.args[0], r, c))
+    """Writes a tile that repeats a scalar, or a smaller tile of which each thread has all that it needs."""
+    w.define(op.result, lambda *index: w.element(op.args[0], *index))
 
 
 def view(w: Writer, op: Op) -> None:
-    """A transpose or a reshape leaves each element in its register, or at its address."""
-    if op.result.shape:
-        w.names[op.result] = w.name(op.args[0])
+    """Names a transpose or a reshape, which leaves each element in its register, or at its address.
+
+    A reshape to a scalar takes the one element from lane 0.
+    """
+    (tile,), result = op.args, op.result
+    if result.shape:
+        w.names[result] = w.name(tile)
     else:
-        w.define(op.result, lambda r, c: f"uniform<{c_type(op.result.dtype)}>({w.element(op.args[0], r, c)})")
+        w.define_scalar(result, f"uniform<{c_type(result.dtype)}>({w.element(tile)})")
 
 
 def part(w: Writer, op: Op) -> None:
-    """A slice of the scratchpad differs only in its layout. One of registers starts at a whole period of theirs."""
-    (tile,), axis = op.args, op.attrs["axis"]
+    """Writes a slice. One of shared memory differs only in its layout. One of registers starts at a whole period."""
+    (tile,) = op.args
     if tile.in_scratchpad:
-        return view(w, op)
-    spread = tile.registers.spread(tile.shape, axis)
-    skipped = op.attrs["start"] // spread.period * spread.registers_per_period
-    down, across = (0, skipped) if tile.registers.is_innermost(tile.shape, axis) else (skipped, 0)
-    return w.define(op.result, lambda r, c: w.element(tile, f"{r} + {down}", f"{c} + {across}"))
+        view(w, op)
+        return
+    layout = tile.registers
+    position = layout.position(tile.shape, op.attrs["axis"])
+    axis = layout.axes[position]
+    skipped = [0] * layout.rank
+    skipped[position] = op.attrs["start"] // axis.period * axis.registers_per_period
+
+    def element(*index: str) -> str:
+        return w.element(tile, *(f"{each} + {registers}" for each, registers in zip(index, skipped)))
+
+    w.define(op.result, element)
 
 
 def pad(w: Writer, op: Op) -> None:
+    """Writes a tile that has zeros after the elements of a smaller one."""
     (tile,), result = op.args, op.result
-    down, across = tile.registers.counts(tile.shape)
+    counts = tile.registers.counts(tile.shape)
 
-    def element(r: str, c: str) -> str:
-        real = [f"{at} < {n}" for at, n, m in zip(w.coordinates(result, r, c), tile.shape, result.shape) if n < m]
-        return f"select({all_of(real)}, {w.element(tile, f'min({r}, {down - 1})', f'min({c}, {across - 1})')}, 0.f)"
+    def element(*index: str) -> str:
+        is_real = []
+        for coordinate, extent, padded in zip(w.coordinates(result, *index), tile.shape, result.shape):
+            if extent < padded:
+                is_real.append(f"{coordinate} < {extent}")
+        nearest = [f"min({each}, {count - 1})" for each, count in zip(index, counts)]
+        return f"select({all_of(is_real)}, {w.element(tile, *nearest)}, 0.f)"
 
     w.define(result, element)
 
 
+# Ops along an axis.
+
+
+class _Lines:
+    """A thread's array, seen as lines along one axis of the tile."""
+
+    def __init__(self, tile: Value, axis: int) -> None:
+        counts = list(tile.registers.counts(tile.shape))
+        self.position = tile.registers.position(tile.shape, axis)
+        self.layout = tile.registers.axes[self.position]
+        self.length = counts.pop(self.position)
+        self.variables = loop_variables("j", len(counts))
+        self.each = loops(self.variables, counts)  # the heads of the loops over all lines
+
+    def index(self, along: str) -> list[str]:
+        """Returns the index of one element of the line that those loops have reached."""
+        return [*self.variables[: self.position], along, *self.variables[self.position :]]
+
+
 def reduce(w: Writer, op: Op) -> None:
-    """Within each thread, and then over the lanes that do not keep their own parts."""
+    """Writes a reduction: within each thread, and then over the lanes, unless each of those is to keep its part."""
     (tile,), result, axis = op.args, op.result, op.attrs["axis"]
-    layout, combine = tile.registers, _spelling(REDUCTIONS[op.kind], tile.dtype)
-    across, spread = layout.is_innermost(tile.shape, axis), layout.spread(tile.shape, axis)
-    kept, count = layout.counts(tile.shape)[:: 1 if across else -1]
+    lines = _Lines(tile, axis)
+    combine = _spelling(REDUCTIONS[op.kind], tile.dtype).format
+    chains = min(lines.length, _CHAINS)
+    lanes_keep_parts = result.shape[axis] > 1 and result.registers.along(result.shape, axis).lanes > 1
 
-    def term(index: str) -> str:
-        text = w.element(tile, *(("j", index) if across else (index, "j")))
-        if not spread.is_padded(tile.shape[axis]):
-            return text
-        real = f"{w.coordinate(spread, tile.shape[axis], index)} < {tile.shape[axis]}"
-        return f"select({real}, {text}, {c_literal(identity_of(op.kind, tile.dtype), tile.dtype)})"
-
-    chains = min(count, _CHAINS)
-    keeps_lanes = result.shape[axis] > 1 and result.registers.spread(result.shape, axis).lanes > 1
     w.line(f"{w.declaration(result)};")
-    with w.block(f"EACH(j, {kept})"):
+    with w.block(lines.each):
         w.line(f"{c_type(tile.dtype)} part[{chains}];")
-        part = f"part[i % {chains}]"
-        w.line(f"EACH(i, {count}) {part} = i < {chains} ? {term('i')} : {combine.format(part, term('i'))};")
-        for chain in range(1, chains):
-            w.line(f"part[0] = {combine.format('part[0]', f'part[{chain}]')};")
-        for level in range(0 if keeps_lanes else spread.lanes.bit_length() - 1):
-            other = f"__shfl_xor_sync(~0u, part[0], {spread_arguments(spread)[2] << level})"
-            w.line(f"part[0] = {combine.format('part[0]', other)};")
-        w.line(f"{w.name(result)}{'[j][0]' if across else '[0][j]'} = part[0];")
+        chain, term = f"part[i % {chains}]", _term(w, op, lines)
+        w.line(f"EACH(i, {lines.length}) {chain} = i < {chains} ? {term} : {combine(chain, term)};")
+
+        others = [f"part[{number}]" for number in range(1, chains)]
+        if not lanes_keep_parts:
+            others += [f"__shfl_xor_sync(~0u, part[0], {mask})" for mask in shuffle_masks(lines.layout)]
+        for other in others:
+            w.line(f"part[0] = {combine('part[0]', other)};")
+        w.line(f"{w.name(result)}{ThreadArray(result).subscripts(lines.index('0'))} = part[0];")
+
+
+def _term(w: Writer, reduction: Op, lines: _Lines) -> str:
+    """Returns element `i` of a line that is being reduced. In place of padding, it has what changes nothing."""
+    (tile,) = reduction.args
+    extent = tile.shape[reduction.attrs["axis"]]
+    element = w.element(tile, *lines.index("i"))
+    if not lines.layout.is_padded(extent):
+        return element
+    identity = c_literal(identity_of(reduction.kind, tile.dtype), tile.dtype)
+    return f"select({w.coordinate(lines.layout, 'i')} < {extent}, {element}, {identity})"
 
 
 def cumsum(w: Writer, op: Op) -> None:
+    """Writes running sums, along an axis of which each warp holds the whole."""
     (tile,), axis = op.args, op.attrs["axis"]
-    layout, spread = tile.registers, tile.registers.spread(tile.shape, axis)
-    across = layout.is_innermost(tile.shape, axis)
-    kept, count = layout.counts(tile.shape)[:: 1 if across else -1]
-    at = "[j][i]" if across else "[i][j]"
+    lines = _Lines(tile, axis)
+    at = ThreadArray(tile).subscripts(lines.index("i"))
+    each_element = f"EACH(i, {lines.length})"
+
     w.line(f"{w.declaration(op.result)};")
-    with w.block(f"EACH(j, {kept})"):
-        w.line(f"{c_type(tile.dtype)} line[{count}]; EACH(i, {count}) line[i] = {w.name(tile)}{at};")
+    with w.block(lines.each):
+        w.line(f"{c_type(tile.dtype)} line[{lines.length}]; {each_element} line[i] = {w.name(tile)}{at};")
         if tile.shape[axis] > 1:
-            w.line(f"scan<{spread.run}, {spread.lanes}, {spread_arguments(spread)[2]}>(line, lane);")
-        w.line(f"EACH(i, {count}) {w.name(op.result)}{at} = line[i];")
+            spread = as_spread(lines.layout)
+            assert spread is not None, "the prelude's scan takes one digit of lanes"
+            w.line(f"scan<{spread.run}, {spread.lanes}, {spread.lane_stride}>(line, lane);")
+        w.line(f"{each_element} {w.name(op.result)}{at} = line[i];")

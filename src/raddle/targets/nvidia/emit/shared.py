@@ -1,0 +1,117 @@
+"""Moves between registers and shared memory."""
+
+from raddle.ir.core import Op, Value
+from raddle.ir.types import HALVES
+from raddle.targets.emit.text import c_literal
+from raddle.targets.nvidia.emit.layouts import ThreadArray
+from raddle.targets.nvidia.emit.runs import Elements, Runs, decoded, run_width, stored_type
+from raddle.targets.nvidia.emit.writer import Writer, all_of, c_type
+from raddle.targets.nvidia.wgmma import ROW_LANES, THREAD_ROWS, WARP_ROWS, is_accumulator
+
+# One ldmatrix or stmatrix moves four matrices of 8 x 8 elements, which make a square block.
+_MATRIX = 8
+_BLOCK = 2 * _MATRIX
+
+
+def read(w: Writer, op: Op) -> None:
+    """Writes the move of a tile from shared memory to registers, as many elements at a time as the layouts allow."""
+    (shared,), tile = op.args, op.result
+    if _moves_in_matrices(shared, tile):
+        w.line(f"{w.declaration(tile)}; {_move_matrices(w, 'read_matrices', shared, tile)}")
+    elif (width := _run_width(shared, tile)) > 1:
+        _read_runs(w, shared, tile, width)
+    else:
+        _read_elements(w, shared, tile)
+
+
+def _read_runs(w: Writer, shared: Value, tile: Value, width: int) -> None:
+    """Writes a read of `width` elements at a time."""
+    runs = Runs(tile, width)
+    w.line(f"{w.declaration(tile)};")
+    if len(tile.shape) == 1 and not shared.scratch.swizzled:  # count from the first, so one register addresses all
+        first = w.shared_reference(shared, runs.vector_type, w.first_coordinates(tile))
+        (step,) = w.steps(tile, *runs.index)
+        reference = f"(&{first})[{step} / {width}]"
+    else:
+        reference = w.shared_reference(shared, runs.vector_type, w.coordinates(tile, *runs.index))
+    runs.load(w, reference, w.inside(tile, *runs.index))
+
+
+def _read_elements(w: Writer, shared: Value, tile: Value) -> None:
+    """Writes a read of one element at a time. Padding becomes 0."""
+
+    def element(*index: str) -> str:
+        reference = w.shared_reference(shared, stored_type(tile.dtype), w.coordinates(tile, *index))
+        return f"({all_of(w.inside(tile, *index))} ? {decoded(reference, tile.dtype)} : {c_literal(0, tile.dtype)})"
+
+    w.define(tile, element)
+
+
+def write(w: Writer, op: Op) -> None:
+    """Writes the move of a tile from registers to shared memory, as many elements at a time as the layouts allow."""
+    shared, tile = op.args
+    if _moves_in_matrices(shared, tile):
+        w.line(_move_matrices(w, "write_matrices", shared, tile))
+    elif (width := _run_width(shared, tile)) > 1:
+        runs = Runs(tile, width)
+        reference = w.shared_reference(shared, runs.vector_type, w.coordinates(tile, *runs.index))
+        runs.store(w, f"{reference} = v", w.inside(tile, *runs.index))
+    else:
+        elements = Elements(tile)
+        reference = w.shared_reference(shared, stored_type(tile.dtype), w.coordinates(tile, *elements.index))
+        is_real = all_of(w.inside(tile, *elements.index))
+        w.line(f"{elements.loops} if ({is_real}) {reference} = {elements.encoded(w)};")
+
+
+def _run_width(shared: Value, tile: Value) -> int:
+    """Returns how many elements are neighbours both in a thread's registers and in shared memory."""
+    layout = shared.scratch
+    _, first_column = layout.origin
+    for axis in range(len(tile.shape)):
+        if layout.is_innermost(tile.shape, axis):
+            return run_width(tile, axis, first_column)
+    return 1
+
+
+def _moves_in_matrices(shared: Value, tile: Value) -> bool:
+    """Whether each warp can move its part of the tile a whole block at a time, by ldmatrix or stmatrix."""
+    layout = tile.registers
+    if tile.dtype not in HALVES or not is_accumulator(layout):
+        return False
+    rows, columns = layout.extents(tile.shape)
+    _, first_column = shared.scratch.origin
+    return rows % layout.outermost.period == 0 and columns % _BLOCK == 0 and first_column % _MATRIX == 0
+
+
+def _move_matrices(w: Writer, function: str, shared: Value, tile: Value) -> str:
+    """Returns the loops that call `read_matrices` or `write_matrices` for each block.
+
+    Each lane gives the address of one row of one matrix, as that lies in shared memory.
+    """
+    layout, array, name = tile.registers, ThreadArray(tile), w.name(tile)
+    transposes = layout.order != shared.scratch.order
+    row = f"r * {layout.outermost.period} + warp * {WARP_ROWS}"
+    column = f"{_BLOCK} * j + lane / {_BLOCK} * {_MATRIX}"
+    if transposes:
+        row += f" + lane / {_MATRIX} % 2 * {_MATRIX}"
+        column += f" + lane % {_MATRIX}"
+    else:
+        row += f" + lane % {_BLOCK}"
+    address = w.shared_address(shared, layout.in_tile_order(tile.shape, [row, column]))
+    call = f"{function}<{int(transposes)}>({address}, {name}[2 * r] + 2 * j, {name}[2 * r + 1] + 2 * j);"
+    return f"EACH(j, {array.columns * ROW_LANES // _BLOCK}) EACH(r, {array.rows // THREAD_ROWS}) {call}"
+
+
+def put(w: Writer, op: Op) -> None:
+    """Writes the move of some scalars into a vector in shared memory."""
+    shared, *scalars = op.args
+    for index, scalar in enumerate(scalars):
+        w.line(f"{w.shared_reference(shared, c_type(scalar.dtype), [str(index)])} = {w.name(scalar)};")
+
+
+def get(w: Writer, op: Op) -> None:
+    """Writes the move of some scalars out of a vector in shared memory."""
+    shared = op.args[0]
+    for index, scalar in enumerate(op.results):
+        reference = w.shared_reference(shared, c_type(scalar.dtype), [str(index)])
+        w.line(f"const {w.declaration(scalar)} = {w.as_uniform(reference, scalar.dtype)};")

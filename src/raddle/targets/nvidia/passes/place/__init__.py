@@ -1,0 +1,48 @@
+"""Gives every tile a place: a layout in its role's registers, or one in shared memory.
+
+It assumes that each role has its warps, and that a tile which one role makes for another is stashed already.
+
+It guarantees that every op finds its operands where it can use them. Tiles that meet in an op have the same layout, so
+no element has to change threads. Where one must, the tile goes by way of shared memory: a `stash` puts it there, and a
+`read` takes it back in any layout.
+
+    w = convert x               w = convert x           (registers)
+    y = dot a, w        =>      t = stash w             (scratchpad)
+                                y = dot a, t            (accumulator)
+"""
+
+from raddle.ir.core import Program
+from raddle.ir.facts import Fact
+from raddle.passes.manager import compiler_pass
+from raddle.passes.schedule import Schedule
+from raddle.targets.nvidia.passes.place.exchanges import make_operands, reduce_across_warps, scan_within_warps
+from raddle.targets.nvidia.passes.place.families import Families
+from raddle.targets.nvidia.passes.place.registers import lay_out_registers, transpose_before_stores
+from raddle.targets.nvidia.passes.place.shared import lay_out_shared_memory, mark_stores
+from raddle.targets.nvidia.passes.place.stashes import hoist_stashes, move_operands, share_stashes, stash_at_once
+from raddle.targets.target import Target
+
+
+@compiler_pass(needs=[Fact.WARPS, Fact.CROSSINGS], gives=[Fact.PLACES])
+def place(program: Program, schedule: Schedule, target: Target) -> None:
+    """Chooses each tile's memory and layout, and adds the moves between them."""
+    body, matrix = program.items.body, target.matrix
+
+    # Which tiles are in registers, and in what layout.
+    move_operands(body, matrix)
+    families = Families()
+    families.connect(body)
+    transpose_before_stores(body, families)
+    lay_out_registers(body, families, matrix)
+
+    # Ops that need elements from other threads.
+    reduce_across_warps(body)
+    scan_within_warps(body)
+    make_operands(body, matrix)
+
+    # The tiles in shared memory: as few as can be, made early, and then laid out.
+    share_stashes(body)
+    hoist_stashes(body)
+    stash_at_once(body)
+    lay_out_shared_memory(body, matrix)
+    mark_stores(program, matrix)
