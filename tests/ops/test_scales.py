@@ -37,8 +37,8 @@ def test_nor_after_a_call_with_the_number_that_it_equals(name, number, monkeypat
     """Only calls on a GPU are remembered, so these pass for such, and launch nothing."""
     prepared = []
 
-    def runner(recipe, *_):
-        prepared.append(recipe)
+    def runner(call, *_):
+        prepared.append(call)
         return lambda inputs, pointers: None
 
     monkeypatch.setattr(operation, "device_of", lambda *_: 0)

@@ -161,7 +161,8 @@ def delta_inputs(batch: int, length: int, *, kda: bool = False, fade: float = 1,
 
 def _delta_case(name: str, peer: str, function: str, inputs: list[Any], normalize: bool = False) -> Case:
     """`function` is a path in the peer's package. The inputs may end with a state."""
-    ours = functools.partial(ops.gated_delta_rule, *inputs, **{"normalize_qk": True} if normalize else {})
+    options: dict[str, Any] = {"normalize_qk": True} if normalize else {}
+    ours = functools.partial(ops.gated_delta_rule, *inputs, **options)
     if not importlib.util.find_spec(PACKAGES[peer]):
         return Case(name, ours, peer, None)
     module, _, function = f"{PACKAGES[peer]}.{function}".rpartition(".")

@@ -1,4 +1,8 @@
-"""Ready-made ops. They take numpy, torch or CuPy arrays and return the same kind."""
+"""Ready-made ops. They take numpy, torch or CuPy arrays and return the same kind.
+
+Call an op to run it. `op.plan(...)` gives the plan of its main kernel, and `op.run(..., machine=...)` runs its C for
+another chip. docs/ops.md has what all the ops share.
+"""
 
 from raddle.ops._attention import attention
 from raddle.ops._cache import append_to_cache

@@ -1,7 +1,9 @@
+"""The op `attention` and its backward pass. This checks their arguments, and `_attending` chooses the kernels."""
+
 import functools
 import numbers
 from collections.abc import Callable
-from types import SimpleNamespace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -12,133 +14,197 @@ from raddle.kernels.attention.item import Batch
 from raddle.kernels.attention.scores import Mods, Terms
 from raddle.ops._attending import Attending
 from raddle.ops._cache import check_cache, check_reading
-from raddle.ops.checks import check_offsets, check_operands, checked_scale, expect, expect_functions, factor
-from raddle.ops.operation import backward_of, operation
+from raddle.ops.checks import check_offsets, checked_scale, expect, expect_functions, expect_operands, factor
+from raddle.ops.interfaces import Attention
+from raddle.ops.limits import ATTENTION_HEAD_SIZES
+from raddle.ops.operation import operation, seen_as
 from raddle.ops.recipe import Recipe
+from raddle.targets.target import Target
 
-_HEAD_SIZES = range(8, 257, 8)
-_FAR = 1 << 30
+_WIDEST_WINDOW = 1 << 30  # keys on one side. A wider one is cut to this, so that it fits the kernel's 32 bits
+_LEAST_CAP, _LARGEST_CAP = 1e-3, 1e7
 
 
-@operation(arrays=3)
-def attention(
-    recipe: Recipe,
-    q: View,
-    k: View,
-    v: View,
-    causal: bool = False,
-    scale: float | None = None,
-    *,
-    return_lse: bool = False,
-    window: tuple[int | None, int | None] = (None, None),
-    softcap: float | None = None,
-    alibi: View | None = None,
-    sinks: View | None = None,
-    bias: View | None = None,
-    mask: View | None = None,
-    score_mod: Callable[..., Any] | None = None,
-    mask_mod: Callable[..., Any] | None = None,
-    tables: tuple[View, ...] = (),
-    offsets: View | None = None,
-    key_offsets: View | None = None,
-    lengths: View | None = None,
-    pages: View | None = None,
-    q_scale: View | float | None = None,
-    k_scale: View | float | None = None,
-    v_scale: View | float | None = None,
-    check: bool = True,
-    deterministic: bool = False,
-) -> View | tuple[View, View]:
-    """softmax(scale * q k') v for arrays of [batch, length, heads, dim]. docs/attention.md explains the options.
+@dataclass(frozen=True, eq=False)
+class AttentionArguments:
+    """The op's parameters. `Attention` explains them."""
 
-    Query head h uses key head h // (heads / key heads). `causal` aligns the last query with the last key, and a query
-    that sees no key gives 0. `scale` defaults to dim ** -0.5. With `return_lse` the result is a pair, whose second is
-    each query's log-sum-exp in fp32, as [batch, heads, length].
-    """
-    attending = _checked(recipe, SimpleNamespace(**locals()))
-    out = recipe.empty((*q.shape[:-1], v.shape[-1]), bfloat16 if q.dtype == float8_e4m3 else q.dtype)
-    lse = recipe.empty((*q.shape[:-3], q.shape[-2], q.shape[-3]), float32) if return_lse else None
+    q: View
+    k: View
+    v: View
+    causal: bool = False
+    scale: float | None = None
+    _: KW_ONLY
+    return_lse: bool = False
+    window: tuple[int | None, int | None] = (None, None)
+    softcap: float | None = None
+    alibi: View | None = None
+    sinks: View | None = None
+    bias: View | None = None
+    mask: View | None = None
+    score_mod: Callable[..., Any] | None = None
+    mask_mod: Callable[..., Any] | None = None
+    tables: tuple[View, ...] = ()
+    offsets: View | None = None
+    key_offsets: View | None = None
+    lengths: View | None = None
+    pages: View | None = None
+    q_scale: View | float | None = None
+    k_scale: View | float | None = None
+    v_scale: View | float | None = None
+    check: bool = True
+    deterministic: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BackwardArguments(AttentionArguments):
+    """The forward pass's arguments, and then its results, each with its gradient."""
+
+    out: View | None = None
+    d_out: View | None = None
+    lse: View | None = None
+    d_lse: View | None = None
+
+
+@seen_as(Attention)
+@operation(AttentionArguments, arrays=3)
+def attention(recipe: Recipe, given: AttentionArguments) -> View | tuple[View, View]:
+    """Launches attention. Returns the output, with the log-sum-exp if that is asked for."""
+    attending = _checked(recipe, given)
+    *batch, queries, heads, _ = given.q.shape  # packed queries have no batch axis
+    out_dtype = bfloat16 if given.q.dtype == float8_e4m3 else given.q.dtype
+    out = recipe.empty((*batch, queries, heads, given.v.shape[-1]), out_dtype)
+    lse = recipe.empty((*batch, heads, queries), float32) if given.return_lse else None
     attending.launch(out, lse)
     return out if lse is None else (out, lse)
 
 
-@backward_of(attention)
-def attention_backward(
-    recipe: Recipe, x: Any, *, out: View | None = None, d_out: View | None = None, lse: View | None = None,
-    d_lse: View | None = None,
-) -> tuple[View, ...]:  # fmt: skip
-    """The gradients of q, k, v and the sinks."""
-    if x.lengths or x.pages or x.k.dtype not in HALVES or (x.q_scale, x.k_scale, x.v_scale) != (None,) * 3:
+@operation(BackwardArguments, arrays=3)
+def attention_backward(recipe: Recipe, given: BackwardArguments) -> tuple[View, ...]:
+    """Launches the backward pass. Returns the gradients of q, k, v and the sinks."""
+    has_scales = any(scale is not None for scale in (given.q_scale, given.k_scale, given.v_scale))
+    if given.lengths or given.pages or given.k.dtype not in HALVES or has_scales:
         raise NotImplementedError("attention has no gradients with a cache, fp8 or their scales")
-    found = [recipe.like(each) for each in (x.q, x.k, x.v, x.sinks)]
-    _checked(recipe, x).gradients((out, d_out, lse, d_lse), found, bool(x.deterministic))
-    return tuple(found)
+    gradients = [recipe.like(x) for x in (given.q, given.k, given.v, given.sinks)]
+    results = given.out, given.d_out, given.lse, given.d_lse
+    _checked(recipe, given).gradients(results, gradients, bool(given.deterministic))
+    return tuple(gradients)
 
 
-def _checked(recipe: Recipe, x: Any) -> Attending:
-    """From the op's arguments."""
-    q, k, v = x.q, x.k, x.v
-    if not isinstance(x.causal, numbers.Integral | np.bool_) or x.causal not in (0, 1):
-        raise TypeError(f"causal must be True or False, not this {type(x.causal).__name__}")
-    if x.softcap is not None and not (isinstance(x.softcap, numbers.Real) and 1e-3 <= float(x.softcap) <= 1e7):
-        raise ValueError(f"softcap must be None or a number from 1e-3 to 1e7, not {x.softcap!r}")
-    expect_functions(x.tables, score_mod=(x.score_mod, [*"sbhij"]), mask_mod=(x.mask_mod, [*"bhij"]))
-    _check_types(recipe, q, k, v)
-    batch = Batch(x.offsets, x.key_offsets, x.lengths, x.pages, *_checked_window(x.window, bool(x.causal)))
-    sequences, keys = _check_shapes(q, k, v, batch)
-    if (x.offsets or x.key_offsets) and (x.bias or x.mask):
+def _checked(recipe: Recipe, given: AttentionArguments) -> Attending:
+    """Checks the arguments, and returns them in the form that the kernels take."""
+    q, k, v = given.q, given.k, given.v
+    _check_options(given)
+    _check_types(recipe.target, q, k, v)
+    causal = bool(given.causal)
+    left, right = _checked_window(given.window, causal)
+    batch = Batch(given.offsets, given.key_offsets, given.lengths, given.pages, left, right)
+    _check_shapes(given)
+    sequences = _count_sequences(given)
+    keys = _most_keys(given, sequences)
+    if (given.offsets or given.key_offsets) and (given.bias or given.mask):
         raise ValueError("packed sequences take no bias or mask array; use score_mod or mask_mod, with tables")
-    if x.check:
-        recipe.check(functools.partial(check_offsets, "offsets", q.shape[0]), x.offsets)
-        recipe.check(functools.partial(check_offsets, "key_offsets", k.shape[0]), x.key_offsets)
-        recipe.check(functools.partial(check_reading, k, q.shape[-3], batch.left), x.lengths, x.pages, x.offsets)
+    if given.check:
+        recipe.check(functools.partial(check_offsets, "offsets", q.shape[0]), given.offsets)
+        recipe.check(functools.partial(check_offsets, "key_offsets", k.shape[0]), given.key_offsets)
+        recipe.check(functools.partial(check_reading, k, q.shape[-3], left), given.lengths, given.pages, given.offsets)
 
-    (*_, queries, heads, dim), each = q.shape, (sequences, k.shape[-2])
-    scores = sequences, heads, queries, keys
-    terms = Terms(
-        None if x.softcap is None else float(x.softcap),
-        recipe.broadcast("alibi", x.alibi, scores[:2]),
-        expect("sinks", x.sinks, (heads,)),
-        recipe.broadcast("bias", x.bias, scores),
-        recipe.broadcast("mask", x.mask, scores, (boolean,)),
-        **{name: factor(recipe, name, getattr(x, name), each) for name in ("q_scale", "k_scale", "v_scale")},
-        tables=x.tables,
-    )
-    scale, mods = checked_scale(x.scale, dim), Mods(x.score_mod, x.mask_mod)
-    return Attending(recipe, q, k, v, scale, bool(x.causal), batch, terms, mods, sequences, keys)
+    terms = _terms(recipe, given, sequences, keys)
+    scale = checked_scale(given.scale, q.shape[-1])
+    mods = Mods(given.score_mod, given.mask_mod)
+    return Attending(recipe, q, k, v, scale, causal, batch, terms, mods, sequences, keys)
 
 
-def _check_types(recipe: Recipe, q: View, k: View, v: View) -> None:
-    if not (recipe.machine.multiplies_fp8 and k.dtype == v.dtype == float8_e4m3 and q.dtype in (*HALVES, k.dtype)):
-        check_operands(recipe.machine, ", or k and v float8_e4m3fn" * recipe.machine.multiplies_fp8, q=q, k=k, v=v)
+def _check_options(given: AttentionArguments) -> None:
+    """Refuses a `causal`, a `softcap` or functions that are not of their kinds."""
+    causal, softcap = given.causal, given.softcap
+    if not isinstance(causal, numbers.Integral | np.bool_) or causal not in (0, 1):
+        raise TypeError(f"causal must be True or False, not this {type(causal).__name__}")
+    is_cap = isinstance(softcap, numbers.Real) and _LEAST_CAP <= float(softcap) <= _LARGEST_CAP
+    if softcap is not None and not is_cap:
+        raise ValueError(f"softcap must be None or a number from 1e-3 to 1e7, not {softcap!r}")
+    indices = ["b", "h", "i", "j"]
+    expect_functions(given.tables, score_mod=(given.score_mod, ["s", *indices]), mask_mod=(given.mask_mod, indices))
+
+
+def _check_types(target: Target, q: View, k: View, v: View) -> None:
+    """Refuses types that the target cannot multiply."""
+    if not target.multiplies_fp8:
+        expect_operands(target, q=q, k=k, v=v)
+        return
+    is_fp8 = k.dtype == v.dtype == float8_e4m3 and q.dtype in (*HALVES, float8_e4m3)
+    if not is_fp8:
+        expect_operands(target, ", or k and v float8_e4m3fn", q=q, k=k, v=v)
 
 
 def _checked_window(window: Any, causal: bool) -> tuple[int | None, int | None]:
-    pair = isinstance(window, tuple) and len(window) == 2
-    if not pair or not all(x is None or (isinstance(x, numbers.Integral) and int(x) >= 0) for x in window):
+    """Returns how many keys a query sees before its own, and after. `causal` makes the second limit needless."""
+    is_pair = isinstance(window, tuple) and len(window) == 2
+    if not is_pair or not all(side is None or _is_count(side) for side in window):
         raise ValueError(f"window must be a tuple (left, right), each None or a count of keys, not {window!r}")
-    left, right = (None if x is None else min(int(x), _FAR) for x in window)
+    left, right = (None if side is None else min(int(side), _WIDEST_WINDOW) for side in window)
     return left, None if causal else right
 
 
-def _check_shapes(q: View, k: View, v: View, batch: Batch) -> tuple[int, int]:
-    """The number of sequences, and of the keys that one can have."""
-    shapes = f"q is {q.shape}, k is {k.shape} and v is {v.shape}"
-    if [len(x.shape) for x in (q, k, v)] != [3 if x else 4 for x in (batch.offsets, *[batch.key_offsets] * 2)]:
+def _is_count(x: Any) -> bool:
+    """Whether it is a whole number that is not negative."""
+    return isinstance(x, numbers.Integral) and int(x) >= 0
+
+
+def _check_shapes(given: AttentionArguments) -> None:
+    """Refuses queries, keys and values whose shapes do not go together."""
+    q, k, v = given.q.shape, given.k.shape, given.v.shape
+    shapes = f"q is {q}, k is {k} and v is {v}"
+    query_axes = 3 if given.offsets else 4
+    key_axes = 3 if given.key_offsets else 4
+    if (len(q), len(k), len(v)) != (query_axes, key_axes, key_axes):
         raise ValueError(
             f"q, k and v must be [batch, length, heads, dim], with no batch if they have offsets, but {shapes}"
         )
-    if k.shape[:-1] != v.shape[:-1] or k.shape[-1] != q.shape[-1]:
+    if k[:-1] != v[:-1] or k[-1] != q[-1]:
         raise ValueError(f"k and v must have one shape but for the head size, which q and k share, but {shapes}")
-    if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
-        raise ValueError(f"the {q.shape[-2]} query heads must be a multiple of the {k.shape[-2]} key heads")
-    for size in (size for size in (k.shape[-1], v.shape[-1]) if size not in _HEAD_SIZES):
-        raise ValueError(f"a head size must be a multiple of 8 up to {_HEAD_SIZES[-1]}, not {size}")
-    if batch.offsets and (len(batch.offsets.shape) != 1 or 0 in batch.offsets.shape):
-        raise ValueError(f"offsets must have one axis, of one more than the sequences, not shape {batch.offsets.shape}")
-    sequences = batch.offsets.shape[0] - 1 if batch.offsets else q.shape[0]
-    for name, offsets in ("offsets", batch.offsets), ("key_offsets", batch.key_offsets):
-        expect(name, offsets, (sequences + 1,), dtypes=(int32,))
-    if batch.key_offsets and (batch.lengths or batch.pages):
+    heads, key_heads = q[-2], k[-2]
+    if key_heads == 0 or heads % key_heads:
+        raise ValueError(f"the {heads} query heads must be a multiple of the {key_heads} key heads")
+    sizes = ATTENTION_HEAD_SIZES
+    for size in k[-1], v[-1]:
+        if size not in sizes:
+            raise ValueError(f"a head size must be a multiple of {sizes.step} up to {sizes[-1]}, not {size}")
+
+
+def _count_sequences(given: AttentionArguments) -> int:
+    """Returns the number of sequences, and refuses offsets that are not for so many."""
+    offsets = given.offsets
+    if offsets and (len(offsets.shape) != 1 or 0 in offsets.shape):
+        raise ValueError(f"offsets must have one axis, of one more than the sequences, not shape {offsets.shape}")
+    sequences = offsets.shape[0] - 1 if offsets else given.q.shape[0]
+    expect("offsets", offsets, (sequences + 1,), dtypes=(int32,))
+    expect("key_offsets", given.key_offsets, (sequences + 1,), dtypes=(int32,))
+    return sequences
+
+
+def _most_keys(given: AttentionArguments, sequences: int) -> int:
+    """Returns how many keys a sequence can have, and refuses lengths and pages that do not suit the keys."""
+    if not given.key_offsets:
+        return check_cache(given.k, sequences, given.lengths, given.pages)
+    if given.lengths or given.pages:
         raise ValueError("packed keys take no lengths or pages")
-    return sequences, k.shape[0] if batch.key_offsets else check_cache(k, sequences, batch.lengths, batch.pages)
+    return given.k.shape[0]
+
+
+def _terms(recipe: Recipe, given: AttentionArguments, sequences: int, keys: int) -> Terms:
+    """Returns the numbers and arrays that change the scores and values, each broadcast to its whole shape."""
+    queries, heads, _ = given.q.shape[-3:]
+    scores = sequences, heads, queries, keys
+    by_key_head = sequences, given.k.shape[-2]
+    return Terms(
+        cap=None if given.softcap is None else float(given.softcap),
+        slopes=recipe.broadcast("alibi", given.alibi, (sequences, heads)),
+        sinks=expect("sinks", given.sinks, (heads,)),
+        bias=recipe.broadcast("bias", given.bias, scores),
+        mask=recipe.broadcast("mask", given.mask, scores, (boolean,)),
+        q_scale=factor(recipe, "q_scale", given.q_scale, by_key_head),
+        k_scale=factor(recipe, "k_scale", given.k_scale, by_key_head),
+        v_scale=factor(recipe, "v_scale", given.v_scale, by_key_head),
+        tables=given.tables,
+    )

@@ -1,197 +1,343 @@
-"""What every op shares: it works out once per geometry which arrays to allocate and which kernels to launch."""
+"""What every op shares: the way from a call to its kernels.
+
+An op is a function that fills in a `Recipe`: which arrays to allocate, and which kernels to launch. It sees only views
+of the arrays, so one recipe serves every call with the same geometry, that is the same shapes, strides and types.
+
+    op(...) -> `library`, if torch has to see the call, as for autograd or torch.compile. That comes back to `_eagerly`
+            -> `_eagerly` -> a recent call's run, if torch finds the tensors alike
+                          -> any earlier call's run, by the arrays' fingerprint
+                          -> `_prepare`, which works out the recipe and makes a run of it
+"""
 
 import functools
 import inspect
-import itertools
 import math
 import numbers
 import operator
 import sys
-from collections.abc import Callable, Sequence
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from types import SimpleNamespace
-from typing import Any, cast, get_args
-
-import numpy as np
+from typing import Any, NamedTuple, TypeVar, cast, get_args
 
 from raddle import machines
-from raddle.api.arguments import View, as_numpy, describe, device_of, fingerprint, is_capturing
+from raddle.api.arguments import View, describe, device_of, fingerprint
 from raddle.api.kernel import Kernel, remember
 from raddle.api.plan import Plan
 from raddle.api.signature import Arguments, Guard
 from raddle.language.constants import strict_function
 from raddle.language.reads import Reads
-from raddle.ops.allocation import Maker, makers
+from raddle.ops import running
 from raddle.ops.checks import refuse_bool_scales, strict_scale
+from raddle.ops.interfaces import AnyMachine, Choices
 from raddle.ops.recipe import Recipe
-from raddle.targets.chips.plan import CPlan
+from raddle.ops.registry import OPERATIONS
+from raddle.ops.running import Addresses, Call, Run
 from raddle.targets.nvidia.runtime.device import in_each_context
 
-Run = Callable[[Sequence[Any], list[int]], Any]  # takes the input arrays and their addresses
-Addresses = Callable[[Sequence[Any]], list[int] | None]  # of tensors, if they have a call's shapes, strides and types
-Guess = tuple[Addresses, Any, Run]  # with that call's options and launches
-Prepared = tuple[Run, list[Guess]]
-_GUESSES = 4
+# A recent call: the test of the tensors, its other arguments, and its run. A plain tuple is the fastest to unpack.
+Guess = tuple[Addresses, Any, Run]
+Interface = TypeVar("Interface")
+
+_GUESSES = 4  # recent calls that are tried before the fingerprint is taken
+_ALIGNMENT = 16  # bytes. A kernel is compiled for whether each address is a multiple of this, and a guess has all so
+_HELP_WIDTH = 116  # columns of the signature in a docstring, which `help` indents
+
+
+class Prepared(NamedTuple):
+    """How to run the calls of one geometry."""
+
+    run: Run
+    guess: Guess | None  # if the inputs are aligned tensors on a GPU
 
 
 class Operation:
-    """Wraps a function of a recipe, views of the input arrays, and options, which returns views of the results.
+    """An op. Call it to run it on the arrays' GPU, or in the simulator if they are on the CPU."""
 
-    Its first parameters are arrays. So may be those keyword-only ones whose annotation has `View`.
-    """
-
-    def __init__(self, function: Callable[..., Any], arrays: int) -> None:
+    def __init__(self, function: Callable[[Recipe, Any], Any], arguments_class: type, arrays: int) -> None:
+        """See `operation`."""
         functools.update_wrapper(self, function)
-        self._function, self._name, self._arrays = function, function.__name__, arrays
-        parameters = list(inspect.signature(function).parameters.values())[1:]
-        self.__signature__ = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-        self._names = [parameter.name for parameter in parameters[:arrays]]
-        self._keywords = {p.name for p in parameters[arrays:] if View in get_args(p.annotation)}
-        self._prepared: dict[Any, list[tuple[Reads, Prepared]]] = {}
-        self._recent: list[Guess] = []
+        self._function, self._name = function, function.__name__
+        self._arguments_class = arguments_class
+        self._parameters = dict(inspect.signature(arguments_class).parameters)
+        parameters = list(self._parameters.values())
+        # The annotations speak of views, which a caller never has.
+        self.__signature__ = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+
+        self._arrays = arrays
+        self._array_names = [each.name for each in parameters[:arrays]]
+        self._array_options = {each.name for each in parameters[arrays:] if View in get_args(each.annotation)}
+
+        self._prepared: dict[Any, list[tuple[Reads, Prepared]]] = {}  # by fingerprint and other arguments
+        self._recent: list[Guess] = []  # the latest first
+
+    # A warm call takes about 9 microseconds on the host, and is a row of the benchmarks. `__call__`, `_eagerly` and the
+    # run are all of it, so keep them lean: they bind no signature, and are not split into more functions.
+    # torch.compile traces `__call__` too, and torch 2.11 cannot trace `locals()`.
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
+        """Runs the op, and returns its results."""
         torch = sys.modules.get("torch")
-        watched = torch and (
+        torch_must_see_it = torch and (
             torch.compiler.is_compiling()
             or torch._C._is_any_autocast_enabled()
             or torch.autograd.forward_ad._current_level >= 0  # tensors may have tangents
         )
-        if not watched and (results := self._eagerly(arguments, options)) is not NotImplemented:
-            return results
+        if not torch_must_see_it:
+            results = self._eagerly(arguments, options)
+            if results is not NotImplemented:
+                return results
         from raddle.ops import library  # here, since it needs torch
 
         return library.call(self._name, arguments, options)
 
     def _eagerly(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        """Torch checks its tensors against a guess in a fraction of the time that their fingerprint takes.
+        """Runs the op at once, without torch's dispatcher, and returns its results.
 
         If autograd or a transform such as `torch.vmap` has to see the call, nothing runs, and the result is
-        NotImplemented. No guess fits under a transform, since torch's check covers the thread's dispatch state too.
+        NotImplemented.
         """
+        # Give each of the first arrays by position.
         if len(arguments) < self._arrays and not options:
             arguments += (None,) * (self._arrays - len(arguments))
         elif len(arguments) < self._arrays:
             options = options.copy()
-            arguments += tuple([options.pop(name, None) for name in self._names[len(arguments) :]])
+            arguments += tuple([options.pop(name, None) for name in self._array_names[len(arguments) :]])
+
+        # Part all the arrays from the rest. There, a keyword is a pair of its name and its value.
         inputs, rest = arguments[: self._arrays], arguments[self._arrays :]
-        if options and self._keywords.isdisjoint(options):
+        if options and self._array_options.isdisjoint(options):
             rest += (*options.items(),)
         elif options:
-            arrays, others = self._arrays_among(options, lambda name, x: ...)
+            arrays, others = self._arrays_among(options, _placeholder)
             inputs, rest = (*inputs, *arrays), (*rest, *others.items())
+
+        # Torch checks its tensors against a guess in a fraction of the time that their fingerprint takes.
+        # No guess fits under a transform, since torch's check covers the thread's dispatch state too.
         for addresses, expected, run in self._recent:
             try:
                 found = addresses(inputs) if expected == rest else None
             except (RuntimeError, ValueError):  # an array in place of an option, which is refused below
                 break
-            if found and math.gcd(16, *found) == 16:
+            if found and math.gcd(_ALIGNMENT, *found) == _ALIGNMENT:
                 return run(inputs, found)
         if _is_transformed(inputs[0]):
             return NotImplemented
-        key, pointers = fingerprint(inputs)
+
+        geometry, pointers = fingerprint(inputs)
         try:
-            known = self._prepared.get((*key, rest), [])
-        except TypeError:
-            known = []
-        prepared = next((x for reads, x in known if reads.unchanged()), None)
-        run, guess = prepared or self._prepare(key, rest, arguments, options)
-        self._recent = [*guess, *self._recent][:_GUESSES]
+            known = self._prepared.get((*geometry, rest), ())
+        except TypeError:  # an option cannot be hashed
+            known = ()
+        for reads, prepared in known:
+            if reads.unchanged():
+                run, guess = prepared
+                break
+        else:
+            run, guess = self._prepare(geometry, rest, arguments, options)
+        if guess:
+            self._recent = [guess, *self._recent][:_GUESSES]
         return run(inputs, pointers)
+
+    def plan(
+        self,
+        *arguments: Any,
+        machine: AnyMachine = "h100",
+        schedule: Choices | None = None,
+        **options: Any,
+    ) -> Plan:
+        """Returns the plan of the op's main kernel. It needs no GPU.
+
+        Args:
+            arguments: The op's arguments. Any array may be an `rd.spec`.
+            machine: The name of a machine, the path of its TOML file, or what `rd.machine` returns.
+            schedule: Choices for the main kernel. Each replaces the op's own of that name, and the op's others stay.
+            options: The op's keywords.
+        """
+        kernel, given, constants = self._recipe(arguments, options, machine).recipe.main
+        return kernel.compile(*given, **with_choices(constants, schedule), machine=machine)
+
+    def run(
+        self,
+        *arguments: Any,
+        machine: AnyMachine,
+        port: str | None = None,
+        schedule: Choices | None = None,
+        **options: Any,
+    ) -> Any:
+        """Runs the op's C for another chip, on arrays on the CPU, and returns its results.
+
+        Args:
+            arguments: The op's arguments.
+            machine: A machine that compiles to C, such as "virgo", given as for `plan`.
+            port: What the C runs on: "host", "rv32" or "hexagon". By default it is the machine's own port.
+            schedule: Choices for the main kernel. Each replaces the op's own of that name, and the op's others stay.
+            options: The op's keywords.
+        """
+        call = self._recipe(arguments, options, machine)
+        recipe = call.recipe
+        if not recipe.target.runs_through_ports or device_of(call.names, recipe.views) is not None:
+            raise ValueError("run takes arrays on the CPU, and a machine that compiles to C; for Hopper, call the op")
+        self._refuse_overlaps(call)
+        _, _, main_constants = recipe.main
+        main_constants.update(with_choices(main_constants, schedule))
+
+        def through_port(kernel: Kernel, *given: Any, **constants: Any) -> None:
+            kernel.compile(*given, machine=recipe.machine, **constants).run(*given, port=port)
+
+        run = running.checking_contents(recipe, running.on_cpu(recipe, call.outputs(), through_port))
+        return run(call.inputs, [])
+
+    def _prepare(self, geometry: list[Any], rest: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Prepared:
+        """Works out how to run a call. If that is on a GPU, it is remembered under the geometry and the rest."""
+        call = self._recipe(arguments, options)
+        gpu = device_of(call.names, call.recipe.views)
+        guard = self._refuse_overlaps(call)
+        reads = Reads()
+
+        run = running.checking_contents(call.recipe, _runner(call, gpu, reads))
+        if call.recipe.updated and gpu is not None:
+            run = running.checking_overlaps(guard, run)
+        if any(getattr(x, "requires_grad", False) for x in call.inputs):
+            run = running.unless_recorded(run)
+        if gpu is None:
+            return Prepared(run, None)
+
+        rest = self._strict(rest)
+        guess = (running.addresses_if_alike(call.inputs, reads), rest, run) if _has_aligned_tensors(call) else None
+        prepared = Prepared(run, guess)
+        remember(self._prepared, (*geometry, rest), reads, prepared)
+        return prepared
+
+    def _recipe(self, arguments: Sequence[Any], options: dict[str, Any], machine: AnyMachine = "h100") -> Call:
+        """Checks a call's arguments, and has the op's function work out its recipe."""
+        bound = self.__signature__.bind(*arguments, **options)
+        bound.apply_defaults()
+        refuse_bool_scales(bound.arguments)
+        first_arrays, positional_options = bound.args[: self._arrays], bound.args[self._arrays :]
+        keyword_only = bound.kwargs
+        keywords = {name: x for name, x in options.items() if name in keyword_only}  # in the order of the call
+
+        inputs = _Inputs(self._parameters)
+        first_views = [inputs.add(name, x) for name, x in zip(self._array_names, first_arrays)]
+        more_arrays, keywords = self._arrays_among(keywords, inputs.add)
+        for name in self._array_options & keywords.keys():
+            _check_kind(self._parameters[name], keywords[name])
+
+        recipe = Recipe(cast(list[View], inputs.views), machines.machine(machine))
+        results = self._function(recipe, self._arguments_class(*first_views, *positional_options, **keywords))
+        return Call(recipe, results, [*first_arrays, *more_arrays], inputs.names)
 
     def _arrays_among(
         self, options: dict[str, Any], stand_in: Callable[[str, Any], Any]
     ) -> tuple[list[Any], dict[str, Any]]:
-        """Those arrays, and the options with a stand-in for each."""
-        arrays, others = list[Any](), dict(options)
+        """Returns the arrays among the options, and the options with `stand_in(name, array)` in place of each."""
+        arrays: list[Any] = []
+        others = dict(options)
         for name, x in options.items():
-            if name in self._keywords and isinstance(x, tuple):
+            if name not in self._array_options:
+                continue
+            if isinstance(x, tuple):
                 arrays += x
                 others[name] = tuple([stand_in(name, each) for each in x])
-            elif name in self._keywords and not isinstance(x, numbers.Real | None):
+            elif not isinstance(x, numbers.Real | None):
                 arrays.append(x)
                 others[name] = stand_in(name, x)
         return arrays, others
 
-    def _prepare(self, key: list[Any], rest: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Prepared:
-        recipe, results, inputs, names = self._recipe(arguments, options)
-        gpu, reads = device_of(names, recipe.views), Reads()
-        guard = self._guard(recipe, names)
-        run = _checked(recipe, _runner(recipe, len(inputs), results, gpu, reads))
-        if recipe.updated and gpu is not None:
-            run = functools.partial(_guarded, guard, run)
-        if any(getattr(x, "requires_grad", False) for x in inputs):
-            run = functools.partial(_without_gradients, run)
-        if gpu is None:
-            return run, []
-        guess: list[Guess] = []
-        rest = self._strict(rest)
-        if all(view.library == "torch" and view.pointer % 16 == 0 for view in recipe.views[: len(inputs)] if view):
-            guess.append((_addresses_if_alike(inputs, reads), rest, run))
-        remember(self._prepared, (*key, rest), reads, (run, guess))
-        return run, guess
-
     def _strict(self, rest: tuple[Any, ...]) -> tuple[Any, ...]:
-        """A call's options, as later calls are compared with them.
+        """Returns a call's arguments that are no arrays, in the form that later calls are compared with.
 
         A scale of 1 must not let one of True through, nor an epilogue another that merely equals it.
         """
-        names = list(self.__signature__.parameters)[self._arrays :]
+        names = list(self._parameters)[self._arrays :]
         strict = []
         for name, option in zip(names, rest):
             if type(option) is tuple:  # it was given by keyword
-                strict.append((option[0], strict_function(strict_scale(*option))))
+                keyword, value = option
+                strict.append((keyword, strict_function(strict_scale(keyword, value))))
             else:
                 strict.append(strict_function(strict_scale(name, option)))
         return tuple(strict)
 
-    def _guard(self, recipe: Recipe, names: list[str]) -> Guard:
-        """Refuses an updated array that overlaps another input; and returns that check, for other addresses."""
-        call = Arguments(self._name, names, recipe.views[: len(names)])
-        return call.guard([*map(recipe.views.index, recipe.updated)], call.views)
+    def _refuse_overlaps(self, call: Call) -> Guard:
+        """Refuses an updated array that overlaps another input. Returns that check, for other addresses."""
+        views = call.recipe.views
+        inputs = Arguments(self._name, call.names, views[: len(call.names)])
+        updated = [views.index(view) for view in call.recipe.updated]
+        return inputs.guard(updated, inputs.views)
 
-    def plan(self, *arguments: Any, machine: Any = "h100", schedule: Any = None, **options: Any) -> Plan:
-        """The plan of the op's main kernel for these arguments, which may be `rd.spec`s."""
-        kernel, given, constants = self._recipe(arguments, options, machine)[0].main
-        return kernel.compile(*given, **constants | {"machine": machine} | ({"schedule": schedule} if schedule else {}))
 
-    def run(self, *arguments: Any, machine: Any, port: str | None = None, schedule: Any = None, **options: Any) -> Any:
-        """The op's results for arrays on the CPU, from its C for a machine such as "virgo", through a port."""
-        recipe, results, inputs, names = self._recipe(arguments, options, machine)
-        if not recipe.machine.works_in_scratchpad or device_of(names, recipe.views) is not None:
-            raise ValueError("run takes arrays on the CPU, and a machine that compiles to C; for Hopper, call the op")
-        self._guard(recipe, names)
-        if schedule:
-            recipe.main[2]["schedule"] = schedule
+def operation(arguments_class: type, arrays: int) -> Callable[[Callable[[Recipe, Any], Any]], Operation]:
+    """Makes an op of a function that fills in a recipe, and returns the views of the results.
 
-        def through_port(kernel: Kernel, *given: Any, **constants: Any) -> None:
-            cast(CPlan, kernel.compile(*given, machine=recipe.machine, **constants)).run(*given, port=port)
+    The function takes the recipe and the op's arguments, with a `View` for each array. They come as an instance of
+    `arguments_class`, a dataclass whose fields are the op's parameters. So many of the first are `arrays`. So may be
+    those keyword-only ones whose annotation has `View`.
+    """
 
-        return _checked(recipe, _on_cpu(recipe, len(inputs), results, through_port))(inputs, [])
+    def decorate(function: Callable[[Recipe, Any], Any]) -> Operation:
+        op = Operation(function, arguments_class, arrays)
+        OPERATIONS[function.__name__] = op
+        return op
 
-    def _recipe(
-        self, arguments: Sequence[Any], options: dict[str, Any], machine: Any = "h100"
-    ) -> tuple[Recipe, Any, list[Any], list[str]]:
-        """With the views of its results, and the input arrays and their names."""
-        bound, views, names = self.__signature__.bind(*arguments, **options), list[Any](), list[str]()
+    return decorate
 
-        def viewed(name: str, x: Any) -> View | None:
-            absent = x is None and self.__signature__.parameters[name].default is None
-            if not isinstance(view := describe(name, x), View) and not absent:
-                raise TypeError(f"{name} must be an array, not {type(x).__name__}")
-            names.append(name if name not in names else f"{name}[{len(names) - names.index(name)}]")
-            views.append(replace(view) if isinstance(view, View) else None)
-            return cast(View, views[-1])
 
-        bound.apply_defaults()
-        refuse_bool_scales(bound.arguments)
-        given = list(map(viewed, self._names, bound.args))
-        arrays, keywords = self._arrays_among({name: options[name] for name in options if name in bound.kwargs}, viewed)
-        for name in self._keywords & keywords.keys():
-            _check_kind(name, keywords[name], get_args(self._function.__annotations__[name]))
-        recipe = Recipe(views, machines.machine(machine))
-        results = self._function(recipe, *given, *bound.args[self._arrays :], **keywords)
-        return recipe, results, [*bound.args[: self._arrays], *arrays], names
+def seen_as(interface: Callable[..., Interface]) -> Callable[[Operation], Interface]:
+    """Decorates a public op with one of the protocols in `interfaces`.
+
+    Type checkers then take the op for that. `help` shows its signature, and the docstring of the protocol's `__call__`.
+    """
+
+    def decorate(op: Operation) -> Interface:
+        indent = " " * len(f"{op._name}(")
+        signature = textwrap.fill(f"{op._name}{op.__signature__}", _HELP_WIDTH, subsequent_indent=indent)
+        op.__doc__ = f"{signature}\n\n{inspect.getdoc(vars(interface)['__call__'])}"
+        return cast(Interface, op)
+
+    return decorate
+
+
+def with_choices(constants: Mapping[str, Any], choices: Choices | None) -> dict[str, Any]:
+    """Returns a launch's constants, with these choices added to the schedule that the op asks for.
+
+    A choice replaces the op's own of the same name, even if it is a table such as `roles`. None leaves it open.
+    """
+    if not choices:
+        return dict(constants)
+    if not isinstance(choices, Mapping):  # the kernel refuses it, and says what a schedule is
+        return {**constants, "schedule": choices}
+    return {**constants, "schedule": {**constants.get("schedule", {}), **choices}}
+
+
+class _Inputs:
+    """The views of a call's arrays, and their names, in the order in which they are met."""
+
+    def __init__(self, parameters: Mapping[str, inspect.Parameter]) -> None:
+        self._parameters = parameters
+        self.views: list[View | None] = []
+        self.names: list[str] = []
+
+    def add(self, name: str, x: Any) -> View | None:
+        """Notes an argument that must be an array, or may be None if that is its default. Returns its view."""
+        view = describe(name, x)
+        if isinstance(view, View):
+            view = replace(view)  # a recipe tells views apart by identity, and one `rd.spec` may be given twice
+        elif x is None and self._parameters[name].default is None:
+            view = None
+        else:
+            raise TypeError(f"{name} must be an array, not {type(x).__name__}")
+        if name in self.names:  # a later array of a tuple
+            name = f"{name}[{len(self.names) - self.names.index(name)}]"
+        self.names.append(name)
+        self.views.append(view)
+        return view
+
+
+def _placeholder(name: str, array: Any) -> Any:
+    """Returns what marks an array's place among the options by which a call is remembered."""
+    return ...
 
 
 def _is_transformed(x: Any) -> bool:
@@ -200,132 +346,26 @@ def _is_transformed(x: Any) -> bool:
     return bool(torch and torch._C._are_functorch_transforms_active() and isinstance(x, torch.Tensor))
 
 
-def _check_kind(name: str, x: Any, kinds: tuple[Any, ...]) -> None:
-    """Of an option that may have arrays, which are views by now."""
-    if ... in kinds and not isinstance(x, tuple):
-        raise TypeError(f"{name} must be a tuple of arrays")
-    if ... not in kinds and not (isinstance(x, View | None) or (float in kinds and isinstance(x, numbers.Real))):
-        raise TypeError(f"{name} must be an array{' or a number' * (float in kinds)}, not {type(x).__name__}")
+def _has_aligned_tensors(call: Call) -> bool:
+    """Whether each input that is given is a tensor at an aligned address."""
+    views = call.recipe.views[: len(call.inputs)]
+    return all(view.library == "torch" and view.pointer % _ALIGNMENT == 0 for view in views if view)
 
 
-def _addresses_if_alike(inputs: Sequence[Any], reads: Reads) -> Addresses:
-    """A function that gives the addresses of other inputs, if they are like these and `reads` are unchanged."""
-    torch, is_given = sys.modules["torch"], [x is not None for x in inputs]
-    tensors = itertools.compress(inputs, is_given)
-    fit = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    absent, address = [place for place, x in enumerate(inputs) if x is None], torch.Tensor.data_ptr
-
-    def addresses(others: Sequence[Any]) -> list[int] | None:
-        for place in absent:
-            if others[place] is not None:
-                return None
-        tensors = [*itertools.compress(others, is_given)] if absent else others
-        if not fit(*tensors) or (reads and not reads.unchanged()):
-            return None
-        found = [*map(address, tensors)]
-        for place in absent:
-            found.insert(place, 0)
-        return found
-
-    return addresses
+def _check_kind(parameter: inspect.Parameter, x: Any) -> None:
+    """Refuses what the annotation of an option that may have arrays does not allow. The arrays are views already."""
+    kinds = get_args(parameter.annotation)
+    takes_tuple, takes_number = ... in kinds, float in kinds
+    if takes_tuple:
+        if not isinstance(x, tuple):
+            raise TypeError(f"{parameter.name} must be a tuple of arrays")
+    elif not (isinstance(x, View | None) or (takes_number and isinstance(x, numbers.Real))):
+        allowed = "an array or a number" if takes_number else "an array"
+        raise TypeError(f"{parameter.name} must be {allowed}, not {type(x).__name__}")
 
 
-def _checked(recipe: Recipe, run: Run) -> Run:
-    """Contents differ from call to call, so each call reads them; but nothing can be read while a graph is captured."""
-
-    def checking(inputs: Sequence[Any], pointers: list[int]) -> Any:
-        for check, places in () if is_capturing(inputs[0]) else recipe.checks:
-            check(*[None if place is None else inputs[place] for place in places])
-        return run(inputs, pointers)
-
-    return checking if recipe.checks else run
-
-
-def _guarded(guard: Guard, run: Run, inputs: Sequence[Any], pointers: list[int]) -> Any:
-    guard(pointers)
-    return run(inputs, pointers)
-
-
-def _without_gradients(run: Run, inputs: Sequence[Any], pointers: list[int]) -> Any:
-    return NotImplemented if sys.modules["torch"].is_grad_enabled() else run(inputs, pointers)
-
-
-def _results_of(recipe: Recipe, count: int, results: Any) -> tuple[Callable[[], list[Maker]], Callable[..., Any]]:
-    """The first `count` of the recipe's views are the inputs. How to make the others, and to pick the results."""
-    return makers(recipe.views[count:], recipe.views[0]), operator.itemgetter(
-        *map(recipe.views.index, results if isinstance(results, tuple) else [results])
-    )
-
-
-def _on_cpu(recipe: Recipe, count: int, results: Any, call: Callable[..., None]) -> Run:
-    allocators, returned = _results_of(recipe, count, results)
-
-    def run(inputs: Sequence[Any], pointers: list[int]) -> Any:
-        made = [*inputs, *(allocate() for allocate in allocators())]
-        arrays = dict(zip(recipe.views, made))
-        for view, base in recipe.bases.items():
-            bits = as_numpy(arrays[base]).view(f"u{view.dtype.itemsize}")  # as_strided loses numpy's added types
-            strides = [step * bits.itemsize for step in view.strides]
-            arrays[view] = np.lib.stride_tricks.as_strided(bits, view.shape, strides).view(view.dtype)
-        for kernel, given, constants in recipe.launches:
-            call(kernel, *(arrays[x] if isinstance(x, View) else x for x in given), **constants)
-        return returned(made)
-
-    return run
-
-
-def _runner(recipe: Recipe, count: int, results: Any, gpu: int | None, reads: Reads) -> Run:
-    """It adds to `reads` what the launches depend on."""
+def _runner(call: Call, gpu: int | None, reads: Reads) -> Run:
+    """Returns a run of the call's recipe on that GPU, or in the simulator. It adds to `reads` what that depends on."""
     if gpu is None:
-        return _on_cpu(recipe, count, results, operator.call)
-    return in_each_context(gpu, functools.partial(_on_gpu, recipe, count, results, gpu, reads))
-
-
-def _on_gpu(recipe: Recipe, count: int, results: Any, gpu: int, reads: Reads) -> Run:
-    views, like, (allocators, returned) = recipe.views, recipe.views[0], _results_of(recipe, count, results)
-    launches = []
-    for kernel, given, constants in recipe.launches:
-        described = [
-            replace(x, library=like.library, gpu=gpu) if isinstance(x, View) else describe("", x) for x in given
-        ]
-        own, plan = kernel._compile(*given, **constants)
-        reads.update(own)
-        launcher = plan._launcher(described, gpu)
-        launcher.set_scalars(given)
-        launcher.take_pointers_from([views.index(recipe.bases.get(x, x)) if isinstance(x, View) else -1 for x in given])
-        launches.append(launcher.launch)
-    address = sys.modules["torch"].Tensor.data_ptr if like.library == "torch" else operator.attrgetter("data.ptr")
-
-    def run(inputs: Sequence[Any], pointers: list[int]) -> Any:
-        made = [*inputs]
-        for allocate in allocators():
-            made.append(array := allocate())
-            pointers.append(address(array))
-        for launch in launches:
-            launch(pointers)
-        return returned(made)
-
-    return run
-
-
-def operation(arrays: int) -> Callable[[Callable[..., Any]], Operation]:
-    return lambda function: Operation(function, arrays)
-
-
-def backward_of(forward: Operation) -> Callable[[Callable[..., Any]], Operation]:
-    """Decorates a function of a recipe, that op's arguments as a namespace, and more arrays by keyword."""
-    return functools.partial(_backward, forward)
-
-
-def _backward(forward: Operation, function: Callable[..., Any]) -> Operation:
-    inherited, added = inspect.signature(forward._function), [*inspect.signature(function).parameters.values()][2:]
-
-    def whole(recipe: Recipe, *arguments: Any, **options: Any) -> Any:
-        own = {parameter.name: options.pop(parameter.name, None) for parameter in added}
-        (bound := inherited.bind(recipe, *arguments, **options)).apply_defaults()
-        return function(recipe, SimpleNamespace(**bound.arguments), **own)
-
-    whole.__name__ = function.__name__
-    whole.__annotations__ = forward._function.__annotations__ | function.__annotations__
-    vars(whole)["__signature__"] = inspect.Signature([*inherited.parameters.values(), *added])
-    return Operation(whole, forward._arrays)
+        return running.on_cpu(call.recipe, call.outputs(), operator.call)
+    return in_each_context(gpu, functools.partial(running.on_gpu, call.recipe, call.outputs(), gpu, reads))

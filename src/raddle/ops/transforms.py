@@ -1,4 +1,4 @@
-"""The custom ops under `torch.vmap` and the transforms of `torch.func`, and in forward mode.
+"""The custom ops under `torch.vmap` and the transforms of `torch.func`.
 
 Torch's own support for custom ops stops short of these: it fails under `torch.func.grad`, and drops tangents. What it
 does support is an `autograd.Function`. So while a transform is active, each op is passed through one.
@@ -13,7 +13,7 @@ from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
 from torch.utils import _pytree as pytree
 
-from raddle.api.arguments import has_tangent
+from raddle.ops import tangents
 from raddle.ops.autograd import Gradients
 
 Results = tuple[Any, ...]
@@ -22,61 +22,38 @@ Results = tuple[Any, ...]
 AtOnce = Callable[[dict[str, Any], set[str]], Results | None]
 
 
-def refuse_tangents(name: str, arguments: Any) -> None:
-    """Raises an error if forward-mode differentiation is following any tensor among the arguments."""
-    if torch.autograd.forward_ad._current_level >= 0:
-        is_dual = _has_traced_tangent if torch.compiler.is_dynamo_compiling() else has_tangent
-        if any(is_dual(x) for x in pytree.tree_leaves(arguments) if torch.is_tensor(x)):
-            _refuse_forward_mode(name)
-
-
-def refuse_fake_tangents(name: str, arguments: Any) -> None:
-    """Does the same inside an op's fake implementation, which is all that torch.compile traces of a custom op."""
-    with torch._C._DisableTorchDispatch():  # a fake tensor cannot be unpacked through its mode
-        refuse_tangents(name, arguments)
-
-
-def _has_traced_tangent(x: Any) -> bool:
-    """`has_tangent`, in a form that torch.compile can follow. Once a graph runs, its tangents cannot be seen."""
-    return not torch._C._functorch.is_batchedtensor(x) and torch.autograd.forward_ad.unpack_dual(x).tangent is not None
-
-
-def _refuse_forward_mode(name: str) -> NoReturn:
-    raise NotImplementedError(
-        f"{name} has no forward-mode derivative, but an argument has a tangent; detach it, or use reverse mode"
-    )
-
-
 def register(definition: Any, gradients: Gradients | None = None, at_once: AtOnce | None = None) -> None:
     """Makes what `torch.library.custom_op` returned work under the transforms."""
     op = _Op(definition._opoverload, gradients, at_once)
     definition._lib.impl(definition._name, torch.compiler.disable(op.transformed), "FuncTorchDynamicLayerFrontMode")
 
 
-@dataclass
 class _Op:
-    custom: Any
-    gradients: Gradients | None
-    at_once: AtOnce | None
+    """A custom op, with what the transforms need to know of it."""
 
-    def __post_init__(self) -> None:
-        self.name, self.parameters = self.custom.name(), self.custom._schema.arguments
-        self.written = {p.name for p in self.parameters if p.alias_info and p.alias_info.is_write}
-        self.results = len(self.custom._schema.returns)
+    def __init__(self, custom: Any, gradients: Gradients | None, at_once: AtOnce | None) -> None:
+        self.custom, self.gradients, self.at_once = custom, gradients, at_once
+        self.name = custom.name()
+        self.parameters = custom._schema.arguments
+        self.written = {each.name for each in self.parameters if each.alias_info and each.alias_info.is_write}
+        self.results = len(custom._schema.returns)
 
     def transformed(self, *given: Any) -> Any:
-        """The op, while a transform is active. Torch leaves out the last arguments if they have their defaults."""
+        """Runs the op while a transform is active. Torch leaves out the last arguments if they have their defaults."""
         given += tuple(parameter.default_value for parameter in self.parameters[len(given) :])
         leaves, tree = pytree.tree_flatten(given)
-        if self.written and torch.is_grad_enabled() and any(map(_is_trained, filter(torch.is_tensor, leaves))):
+        if self.written and torch.is_grad_enabled() and any(_is_trained(x) for x in leaves if torch.is_tensor(x)):
             raise NotImplementedError(f"{self.name} works in place, and so has no gradients; use torch.no_grad()")
         transform = retrieve_current_functorch_interpreter()
         if transform.key() == torch._C._functorch.TransformType.Functionalize:
             return self._functionalized(FunctorchFunctionalizeAPI(transform), given)
         results = _Transformed.apply(_Call(self, tree), *leaves)
-        return None if self.results == 0 else results[0] if self.results == 1 else results
+        if self.results == 0:
+            return None
+        return results[0] if self.results == 1 else results
 
     def _functionalized(self, transform: Any, given: tuple[Any, ...]) -> Any:
+        """Runs the op under `torch.func.functionalize`, which does not take an `autograd.Function`."""
         if self.written:
             raise NotImplementedError(f"{self.name} works in place, which torch.func.functionalize cannot remove")
         given = transform.unwrap_tensors(given)
@@ -85,11 +62,11 @@ class _Op:
 
 
 def _is_trained(x: Any) -> bool:
-    """Whether it requires a gradient, under any of the transforms that have wrapped it."""
+    """Whether a tensor requires a gradient, under any of the transforms that have wrapped it."""
+    if x.requires_grad:
+        return True
     functorch = torch._C._functorch
-    return bool(x.requires_grad) or (
-        functorch.is_functorch_wrapped_tensor(x) and _is_trained(functorch.get_unwrapped(x))
-    )
+    return bool(functorch.is_functorch_wrapped_tensor(x)) and _is_trained(functorch.get_unwrapped(x))
 
 
 @dataclass
@@ -100,33 +77,46 @@ class _Call:
     tree: Any
 
     def nested(self, leaves: Sequence[Any]) -> Any:
+        """Returns the leaves, or anything else that there is one of for each, nested as the op's arguments are."""
         return pytree.tree_unflatten(leaves, self.tree)
 
     def __call__(self, leaves: Sequence[Any]) -> Results:
-        """An op with no results gets an empty one, or torch would not ask for its tangent."""
+        """Runs the op. One with no results gets an empty one, or torch would not ask for its tangent."""
         results = self.op.custom(*self.nested(leaves))
         return (torch.empty(0),) if results is None else tuple(pytree.tree_leaves(results))
 
     def mapped(self, count: int, axes: Sequence[int | None], leaves: Sequence[Any]) -> Results:
-        """The results for so many samples, which lie along these axes of the leaves. They have them first."""
-        op, names = self.op, [parameter.name for parameter in self.op.parameters]
+        """Runs the op for so many samples, which lie along these axes of the leaves. The results have them first."""
         leaves = [x if axis is None else x.movedim(axis, 0) for x, axis in zip(leaves, axes)]
-        flags = [axis is not None for axis in axes]
-        mapped = {name for name, flag in zip(names, self.nested(flags)) if any(pytree.tree_leaves(flag))}
-        if shared := " and ".join(sorted(op.written - mapped)):
+        is_mapped = [axis is not None for axis in axes]
+        mapped_names = {name for name, flags in self._by_name(is_mapped).items() if any(pytree.tree_leaves(flags))}
+        if shared := " and ".join(sorted(self.op.written - mapped_names)):
             raise ValueError(
-                f"{op.name} writes {shared}, so torch.vmap must map that too, or all samples would share it"
+                f"{self.op.name} writes {shared}, so torch.vmap must map that too, or all samples would share it"
             )
         if count == 0:  # one sample of zeros shows the results' shapes
-            sample = [x.sum(0, dtype=torch.float32).to(x.dtype) if flag else x for x, flag in zip(leaves, flags)]
-            return tuple(x[None][:0] for x in self(sample))
-        if op.at_once and (results := op.at_once(dict(zip(names, self.nested(leaves))), mapped)):
+            zeros = [_sample_of_zeros(x) if flag else x for x, flag in zip(leaves, is_mapped)]
+            return tuple(result[None][:0] for result in self(zeros))
+        if self.op.at_once and (results := self.op.at_once(self._by_name(leaves), mapped_names)):
             return results
-        samples = ([x[n] if flag else x for x, flag in zip(leaves, flags)] for n in range(count))
-        return tuple(map(torch.stack, zip(*map(self, samples))))
+        of_each_sample = []
+        for sample in range(count):
+            of_each_sample.append(self([x[sample] if flag else x for x, flag in zip(leaves, is_mapped)]))
+        return tuple(torch.stack(samples) for samples in zip(*of_each_sample))
+
+    def _by_name(self, leaves: Sequence[Any]) -> dict[str, Any]:
+        """Returns what `nested` does, under the names of the op's parameters."""
+        return {parameter.name: x for parameter, x in zip(self.op.parameters, self.nested(leaves))}
+
+
+def _sample_of_zeros(samples: Any) -> Any:
+    """Returns zeros in the shape of one sample, for a tensor that has none. As a sum, they keep its transforms."""
+    return samples.sum(0, dtype=torch.float32).to(samples.dtype)
 
 
 class _Transformed(torch.autograd.Function):  # type: ignore[misc]
+    """A call of a custom op, in the form that the transforms support. Its first input is the `_Call`."""
+
     @staticmethod
     def forward(call: _Call, *leaves: Any) -> Results:
         return call(leaves)
@@ -146,8 +136,8 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
         return None, *pytree.tree_leaves(found)
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        _refuse_forward_mode(ctx.call.op.name)
+    def jvp(ctx: Any, *given: Any) -> NoReturn:
+        tangents.fail(ctx.call.op.name)
 
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, ...], call: _Call, *leaves: Any) -> tuple[Results, int]:

@@ -1,0 +1,20 @@
+"""Every op, by name.
+
+An op hands some calls to `library`, and `library` runs ops. Each op enters itself here when it is defined, so that
+`library` finds it without importing it. Importing anything from `raddle.ops` defines them all.
+"""
+
+import inspect
+from typing import Any, Protocol
+
+
+class Op(Protocol):
+    """What `library` needs of an `Operation`."""
+
+    _parameters: dict[str, inspect.Parameter]  # with `View` in the annotations of those that may be arrays
+
+    def _eagerly(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """Runs the op at once, without torch's dispatcher."""
+
+
+OPERATIONS: dict[str, Op] = {}

@@ -1,0 +1,183 @@
+"""Turns a recipe into a function that runs it: it allocates the arrays, launches the kernels and picks the results.
+
+Such a function is made once, and a warm call on a GPU does little but call it. So whatever can be worked out in advance
+is kept out of the inner functions here.
+"""
+
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raddle.api.arguments import View, as_numpy, describe, is_capturing
+from raddle.api.signature import Guard
+from raddle.language.reads import Reads
+from raddle.ops.allocation import Maker, makers
+from raddle.ops.recipe import Launch, Recipe
+
+Run = Callable[[Sequence[Any], list[int]], Any]  # takes the input arrays and their addresses, and returns the results
+Addresses = Callable[[Sequence[Any]], list[int] | None]  # of tensors, if they have a call's shapes, strides and types
+
+_NO_ARRAY = -1  # in place of an array's index, for a kernel's argument that is a scalar or None
+
+
+class Outputs(NamedTuple):
+    """How a run makes its new arrays, and which arrays it returns."""
+
+    allocators: Callable[[], list[Maker]]  # gives what makes an array for each of the recipe's views after the inputs
+    pick_results: Callable[[list[Any]], Any]  # takes a list with an array for each of the recipe's views
+
+
+class Call(NamedTuple):
+    """One call of an op, with its recipe worked out."""
+
+    recipe: Recipe
+    results: View | tuple[View, ...]  # among the recipe's views
+    inputs: list[Any]  # the arrays, or None for each that is absent. Their views are the recipe's first
+    names: list[str]  # of the inputs, for messages
+
+    def outputs(self) -> Outputs:
+        """Returns what a run needs to know of the results. It holds no array, since a run outlives the call."""
+        views = self.recipe.views
+        results = self.results if isinstance(self.results, tuple) else (self.results,)
+        places = [views.index(result) for result in results]
+        return Outputs(makers(views[len(self.inputs) :], like=views[0]), operator.itemgetter(*places))
+
+
+def on_cpu(recipe: Recipe, outputs: Outputs, launch: Callable[..., None]) -> Run:
+    """Returns a run for arrays on the CPU, in which `launch(kernel, *arguments, **constants)` runs each kernel."""
+    allocators, pick_results = outputs
+
+    def run(inputs: Sequence[Any], pointers: list[int]) -> Any:
+        made = [*inputs, *(allocate() for allocate in allocators())]
+        arrays = dict(zip(recipe.views, made))
+        for view, base in recipe.bases.items():
+            arrays[view] = _shown_as(view, arrays[base])
+        for kernel, given, constants in recipe.launches:
+            arguments = [arrays[x] if isinstance(x, View) else x for x in given]
+            launch(kernel, *arguments, **constants)
+        return pick_results(made)
+
+    return run
+
+
+def _shown_as(view: View, array: Any) -> Any:
+    """Returns a numpy array with the view's shape and strides, in the memory of an array on the CPU."""
+    bits = as_numpy(array).view(f"u{view.dtype.itemsize}")  # as_strided loses the types that are added to numpy
+    strides = [step * bits.itemsize for step in view.strides]
+    return np.lib.stride_tricks.as_strided(bits, view.shape, strides).view(view.dtype)
+
+
+def on_gpu(recipe: Recipe, outputs: Outputs, gpu: int, reads: Reads) -> Run:
+    """Compiles the kernels for the current context of a GPU, and returns a run that launches them.
+
+    It adds to `reads` the Python values that the kernels depend on.
+    """
+    allocators, pick_results = outputs
+    launches = [_launch_on_gpu(recipe, launch, gpu, reads) for launch in recipe.launches]
+    if recipe.views[0].library == "torch":
+        address_of = sys.modules["torch"].Tensor.data_ptr
+    else:
+        address_of = operator.attrgetter("data.ptr")
+
+    def run(inputs: Sequence[Any], pointers: list[int]) -> Any:
+        made = [*inputs]
+        for allocate in allocators():
+            array = allocate()
+            made.append(array)
+            pointers.append(address_of(array))
+        for launch in launches:
+            launch(pointers)
+        return pick_results(made)
+
+    return run
+
+
+def _launch_on_gpu(recipe: Recipe, launch: Launch, gpu: int, reads: Reads) -> Callable[[list[int]], None]:
+    """Returns a function that launches one kernel, given an address for each of the recipe's views."""
+    kernel, given, constants = launch
+    library = recipe.views[0].library
+    described = [replace(x, library=library, gpu=gpu) if isinstance(x, View) else describe("", x) for x in given]
+    kernel_reads, plan = kernel._compile(*given, **constants)
+    reads.update(kernel_reads)
+    launcher = plan._launcher(described, gpu)
+    launcher.set_scalars(given)
+    launcher.take_pointers_from([_index_of_memory(recipe, x) for x in given])
+    return launcher.launch
+
+
+def _index_of_memory(recipe: Recipe, argument: Any) -> int:
+    """Returns which of the recipe's views has the memory of a kernel's argument."""
+    if not isinstance(argument, View):
+        return _NO_ARRAY
+    return recipe.views.index(recipe.bases.get(argument, argument))
+
+
+def checking_contents(recipe: Recipe, run: Run) -> Run:
+    """Returns a run that first makes the recipe's checks of what the inputs hold.
+
+    Contents differ from call to call, so each call reads them. But nothing can be read while a graph is captured.
+    """
+    if not recipe.checks:
+        return run
+
+    def checking(inputs: Sequence[Any], pointers: list[int]) -> Any:
+        if not is_capturing(inputs[0]):
+            for check, places in recipe.checks:
+                check(*[None if place is None else inputs[place] for place in places])
+        return run(inputs, pointers)
+
+    return checking
+
+
+def checking_overlaps(guard: Guard, run: Run) -> Run:
+    """Returns a run that first shows the inputs' addresses to the guard."""
+
+    def guarded(inputs: Sequence[Any], pointers: list[int]) -> Any:
+        guard(pointers)
+        return run(inputs, pointers)
+
+    return guarded
+
+
+def unless_recorded(run: Run) -> Run:
+    """Returns a run for inputs that require gradients. While autograd records, it only returns NotImplemented."""
+
+    def without_gradients(inputs: Sequence[Any], pointers: list[int]) -> Any:
+        if sys.modules["torch"].is_grad_enabled():
+            return NotImplemented
+        return run(inputs, pointers)
+
+    return without_gradients
+
+
+def addresses_if_alike(inputs: Sequence[Any], reads: Reads) -> Addresses:
+    """Returns a function that gives the addresses of other tensors, if they are like these and `reads` are unchanged.
+
+    An input may be None. It must then be None among the others too, and its address is 0.
+    """
+    torch = sys.modules["torch"]
+    is_given = [x is not None for x in inputs]
+    absent = [place for place, x in enumerate(inputs) if x is None]
+    guards = torch._C._dynamo.guards.TensorGuards(
+        *itertools.compress(inputs, is_given), dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    are_alike, address_of = guards.check, torch.Tensor.data_ptr
+
+    def addresses(others: Sequence[Any]) -> list[int] | None:
+        for place in absent:
+            if others[place] is not None:
+                return None
+        tensors = [*itertools.compress(others, is_given)] if absent else others
+        if not are_alike(*tensors) or (reads and not reads.unchanged()):
+            return None
+        found = [*map(address_of, tensors)]
+        for place in absent:
+            found.insert(place, 0)
+        return found
+
+    return addresses
