@@ -4,6 +4,7 @@ import random
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,10 +12,11 @@ from delta_rule import inputs, recurrence, unit
 from generator import draw
 from samples import GATHERED, gathering, stepping
 from softmax import exact
-from support import Device, blank, copies, error, kernel_from, normal, small
+from support import Device, blank, error, kernel_from, normal, small
 
 import raddle as rd
 from raddle.kernels.matmul import matmul
+from raddle.machines import PORTS
 from raddle.targets.chips import clang
 
 TOOLS = ("clang-19", "ld.lld-19", "qemu-riscv32", "qemu-hexagon")
@@ -22,13 +24,26 @@ pytestmark = pytest.mark.skipif(not all(map(shutil.which, TOOLS)), reason=f"need
 HEXAGON, VIRGO = rd.machine("hexagon"), rd.machine("virgo")
 SMALL = VIRGO.replace(workers=3)
 TILES = {"BM": 32, "BN": 32, "BK": 32}
+# An ELF file names its architecture in one byte.
+ELF_MACHINE, ELF_RISCV, ELF_HEXAGON = 18, 243, 164
 
 
 class Host(Device):
+    """Runs a kernel's C natively."""
+
     seeds = (0,)
 
     def run(self, kernel, *arguments, seed=0, **keywords):
         kernel.compile(*arguments, **keywords).run(*arguments, port="host")
+
+
+def test_the_folder_has_the_two_files_of_each_port():
+    folder = Path(clang.__file__).with_name("ports")
+    assert {path.stem for path in folder.glob("*.toml")} == set(PORTS)
+    assert {path.stem for path in folder.glob("*.c")} >= set(PORTS)
+
+
+# The shipped ops.
 
 
 @pytest.mark.parametrize(("machine", "dtype"), [("virgo", rd.float32), ("hexagon", rd.float16)], ids=str)
@@ -47,12 +62,14 @@ def test_attention_on_rv32(queries, keys, causal):
 @pytest.mark.parametrize(("length", "kda", "size"), [(70, False, 128), (70, True, 32), (5, False, 128), (5, True, 20)])
 @pytest.mark.sampled(3)
 def test_the_delta_rule_on_hexagon(length, kda, size):
-    given = inputs(length, rd.float32, batch=1, heads=(1, 1, 1 + (size < 128)), dims=(size, size), kda=kda, steepest=-1)
-    assert rd.ops.gated_delta_rule.plan(*given, machine="hexagon").report()["kernel"] == (
-        "chunked" if length > 16 else "recurrent"
-    )
-    (out, final), (want, states) = rd.ops.gated_delta_rule.run(*given, machine="hexagon"), recurrence(*given)
-    assert max(error(out, want), error(final, states[-1])) < (1e-3 if length > 16 else 1e-5)
+    value_heads = 2 if size < 128 else 1
+    given = inputs(length, rd.float32, batch=1, heads=(1, 1, value_heads), dims=(size, size), kda=kda, steepest=-1)
+    kernel, tolerance = ("chunked", 1e-3) if length > 16 else ("recurrent", 1e-5)
+    assert rd.ops.gated_delta_rule.plan(*given, machine="hexagon").report()["kernel"] == kernel
+
+    out, final = rd.ops.gated_delta_rule.run(*given, machine="hexagon")
+    want, states = recurrence(*given)
+    assert max(error(out, want), error(final, states[-1])) < tolerance
 
 
 @pytest.mark.parametrize("kda", [False, True])
@@ -72,7 +89,11 @@ def test_an_updated_array_must_not_overlap_another():
         rd.ops.append_to_cache.run(cache, cache, new, new, np.int32([0]), machine="virgo", port="host")
 
 
+# Races, and waits that are missing.
+
+
 def sanitising(monkeypatch):
+    """Has every runner built with ThreadSanitizer."""
     build = clang.build_runner
     monkeypatch.setattr(clang, "build_runner", lambda *given: build(*given, ["-fsanitize=thread", "-O1", "-Werror"]))
 
@@ -90,6 +111,7 @@ def test_the_host_port_is_clean_under_thread_sanitizer(monkeypatch):
 
 
 def planted(monkeypatch, old, new):
+    """Has every runner built from text in which the pattern `old` is replaced."""
     build = clang.build_runner
 
     def changed(program, source, *rest):
@@ -115,60 +137,68 @@ def test_a_missing_wait_for_a_unit_shows(monkeypatch, unit):
     assert np.isnan(out).all()
 
 
+# What a host gets, and the code for the chips themselves.
+
+
 @pytest.mark.parametrize("machine", [SMALL, HEXAGON], ids=lambda x: x.name)
 def test_a_host_can_share_out_the_work_items(machine):
     a, out = small(96, 32, dtype=rd.float16), blank(96, 96)
-    plan, want = matmul.compile(a, a.T, out, machine=machine, **TILES), np.float32(a) @ np.float32(a.T)
+    plan = matmul.compile(a, a.T, out, machine=machine, **TILES)
     assert plan.items == 9
     plan.run(a, a.T, out, port="host", items=range(3, 6))
-    np.testing.assert_array_equal(out, np.where(np.arange(96)[:, None] // 32 == 1, want, 77))
+    want = blank(96, 96)
+    want[32:64] = np.float32(a[32:64]) @ np.float32(a.T)
+    np.testing.assert_array_equal(out, want)
     with pytest.raises(ValueError, match=r"a part of range\(0, 9\)"):
         plan.run(a, a.T, out, items=range(5, 10))
 
 
-def test_the_header_stands_alone_and_no_role_divides(tmp_path):
+def assembly(plan, machine):
+    """The plan's kernel as clang builds it for the chip."""
+    return clang.build_object(plan._source, machine, assembly=True).decode()
+
+
+def test_the_header_stands_alone_and_no_role_divides():
     q = rd.spec((2, 1024, 4, 64), rd.float32)
     plan = rd.ops.attention.plan(q, q, q, machine="virgo")
-    check = (
-        '_Static_assert(sizeof(attention_kernel_launch) <= 128 && ATTENTION_KERNEL_SCRATCHPAD_BYTES <= 1 << 18, "");'
-    )
-    subprocess.run(
-        ["clang-19", "-fsyntax-only", "-Werror", "-xc", "-"], input=(plan.header + check).encode(), check=True
-    )
+    fits = "sizeof(attention_kernel_launch) <= 128 && ATTENTION_KERNEL_SCRATCHPAD_BYTES <= 1 << 18"
+    host = f'{plan.header}_Static_assert({fits}, "");'
+    subprocess.run(["clang-19", "-fsyntax-only", "-Werror", "-xc", "-"], input=host.encode(), check=True)
     offsets = re.findall(r"_OFFSET_\w+ (\d+)", plan.header)
     assert list(map(int, offsets)) == [buffer["offset"] for buffer in plan.report()["buffers"]]
+
     roles = plan.source[plan.source.index("static void control_role") : plan.source.index("static void start_thread")]
     assert roles.count("floor_div(") == roles.count("launch->multipliers[") > 0
-    assert not re.search(r"\n\s+(div|rem)u?\s", clang.build_object(plan._source, VIRGO, assembly=True).decode())
-    assert (plan.binary[:4], plan.binary[18]) == (b"\x7fELF", 243)  # RISC-V
+    assert not re.search(r"\n\s+(div|rem)u?\s", assembly(plan, VIRGO))
+    binary = plan.binary
+    assert (binary[:4], binary[ELF_MACHINE]) == (b"\x7fELF", ELF_RISCV)
 
 
-def test_for_v73_the_workers_use_hvx_floats():
-    q, g = rd.spec((1, 1, 8, 128), rd.float32), rd.spec((1, 1, 8), rd.float32)
-    for plan in rd.ops.gated_delta_rule.plan(q, q, q, g, g, machine="hexagon-v73"), chunked_for_v73():
-        text = clang.build_object(plan._source, rd.machine("hexagon-v73"), assembly=True).decode()
-        assert re.search(r"v\d+\.(qf32|sf) = vmpy\(v\d+\.(qf32|sf),", text)
-        assert re.search(r"v\d+\.(qf32|sf) = vadd\(v\d+\.(qf32|sf),", text)
+@pytest.mark.parametrize("length", [1, 512], ids=["recurrent", "chunked"])
+def test_for_v73_the_workers_use_hvx_floats(length):
+    q, g = rd.spec((1, length, 8, 128), rd.float32), rd.spec((1, length, 8), rd.float32)
+    plan = rd.ops.gated_delta_rule.plan(q, q, q, g, g, machine="hexagon-v73")
+    text = assembly(plan, rd.machine("hexagon-v73"))
+    assert re.search(r"v\d+\.(qf32|sf) = vmpy\(v\d+\.(qf32|sf),", text)
+    assert re.search(r"v\d+\.(qf32|sf) = vadd\(v\d+\.(qf32|sf),", text)
 
 
 def test_comparisons_build_for_hvx():
     tests = ["t != t", "t == t", "abs(t) <= 1e999", "(t < 1) | (t >= 1)", "rd.maximum(t, 2 * t).astype(rd.int32)"]
     body = "".join(f"    out[{i}, :] = {text}\n" for i, text in enumerate(tests))
     kernel = kernel_from(f"def f(x, out):\n    t = x[:]\n{body}")
-    assert kernel.compile(blank(64), blank(5, 64), machine=HEXAGON).binary[18] == 164  # Hexagon
+    assert kernel.compile(blank(64), blank(5, 64), machine=HEXAGON).binary[ELF_MACHINE] == ELF_HEXAGON
 
 
-def chunked_for_v73():
-    q, g = rd.spec((1, 512, 8, 128), rd.float32), rd.spec((1, 512, 8), rd.float32)
-    return rd.ops.gated_delta_rule.plan(q, q, q, g, g, machine="hexagon-v73")
+# Arithmetic.
 
-
-EDGES = [0, 1, 2, 3, 7, 641, 65535, 65536, 2**30, 2**31 - 1]
-EDGES = np.int32([*EDGES, *(-x for x in EDGES[1:]), -(2**31)])
+POSITIVE = [1, 2, 3, 7, 641, 65535, 65536, 2**30, 2**31 - 1]
+EDGES = np.int32([0, *POSITIVE, *(-x for x in POSITIVE), -(2**31)])
 
 
 @rd.kernel
 def divided(x, out, first, second, third):
+    """Divides by scalars that the host inverts, by literals, and by numbers that only the run knows."""
     t, n = x[:], x.shape[0]
     for place, divisor in enumerate([first, second, third, 7, -8, 16]):
         out[place, :], out[6 + place, :] = t // divisor, t % divisor
@@ -184,22 +214,25 @@ def test_division_floors_by_multiplier_and_by_hand(divisors):
 
 FUNCTIONS = ["rd.exp(t)", "rd.exp2(t)", "rd.log(t)", "rd.log2(t)", "rd.log1p(t)", "rd.tanh(t)", "rd.sigmoid(t)"]
 FUNCTIONS += ["rd.rsqrt(t)", "1 / t", "t / 3", "t / t", "t / y[:]", "rd.maximum(t, y[:])", "abs(t)"]
+STEEP = ["rd.exp(t)", "rd.sigmoid(t)"]  # their relative error grows with the argument
 
 
 def test_functions_are_within_their_stated_error():
     sizes = np.concatenate([np.logspace(-37, 37, 300), np.linspace(0, 9, 500), [1e-40, np.inf, np.nan]])
     x = np.float32([*sizes, *-sizes])
     body = "".join(f"    out[{i}, :] = {text}\n" for i, text in enumerate(FUNCTIONS))
-    kernel, given = (
-        kernel_from(f"def f(x, y, out):\n    t = x[:]\n{body}"),
-        [x, np.roll(x, 803) * 0.3, blank(14, len(x))],
-    )
-    kernel.reference(*(want := copies(given)))
-    Host().run(kernel, *given, machine=SMALL)
-    steep = np.where(np.isin(np.arange(14), [0, 6])[:, None], np.maximum(1, np.nan_to_num(abs(x)).clip(0, 99) / 16), 1)
+    kernel = kernel_from(f"def f(x, y, out):\n    t = x[:]\n{body}")
+    y = np.roll(x, 803) * 0.3
+    got, want = blank(len(FUNCTIONS), len(x)), blank(len(FUNCTIONS), len(x))
+    kernel.reference(x, y, want)
+    Host().run(kernel, x, y, got, machine=SMALL)
+
+    growth = np.maximum(1, np.nan_to_num(abs(x)).clip(0, 99) / 16)
+    tolerance = 2e-6 * np.where(np.isin(FUNCTIONS, STEEP)[:, None], growth, 1)
     with np.errstate(all="ignore"):
-        close = abs(given[2] - want[2]) <= 2e-6 * steep * abs(want[2]) + 2e-38
-    assert np.argwhere(~(close | (given[2] == want[2]) | (np.isnan(given[2]) & np.isnan(want[2])))).tolist() == []
+        close = abs(got - want) <= tolerance * abs(want) + 2e-38
+    same = (got == want) | (np.isnan(got) & np.isnan(want))
+    assert np.argwhere(~(close | same)).tolist() == []
 
 
 @pytest.mark.parametrize("dtype", [rd.bfloat16, rd.float16, rd.float8_e4m3, rd.float8_e5m2, rd.int8], ids=str)
@@ -207,13 +240,18 @@ def test_conversions_are_exact(dtype):
     every = np.arange(1 << 8 * dtype.itemsize).astype(f"u{dtype.itemsize}").view(dtype)
     with np.errstate(all="ignore"):
         wide = np.sort(np.float32(every))
-        x = np.concatenate(
-            [wide, wide[1:] / 2 + wide[:-1] / 2, wide * np.float32(1.001), np.float32([3e9, -3e38, 1e-9])]
-        )
-    source = "def f(x, y, narrow, wide):\n    for i in rd.parallel(rd.cdiv(x.shape[0], 999)):\n"
-    source += "        at = rd.span(i * 999, 999)\n        narrow[at], wide[at] = x[at], y[at]\n"
+        ties = wide[1:] / 2 + wide[:-1] / 2
+        x = np.concatenate([wide, ties, wide * np.float32(1.001), np.float32([3e9, -3e38, 1e-9])])
+    source = """def f(x, y, narrow, wide):
+    for i in rd.parallel(rd.cdiv(x.shape[0], 999)):
+        at = rd.span(i * 999, 999)
+        narrow[at], wide[at] = x[at], y[at]
+"""
     with np.errstate(all="ignore"):
         Host().check(kernel_from(source), x, every, np.zeros(len(x), dtype), blank(len(every)), machine=SMALL)
+
+
+# Kernels of every kind, and those that are refused.
 
 
 @pytest.mark.parametrize("seed", range(18))
@@ -250,11 +288,12 @@ def test_what_c_cannot_do_is_refused():
     printing = kernel_from("def f(x):\n    rd.print(x[:])\n    x[0] = 1\n").compile(blank(8), machine="virgo")
     with pytest.raises(rd.CompileError, match=r"do not compile to C.*\n.*rd.print"):
         printing.run(blank(8))
+
     names = ", ".join(f"s{i}" for i in range(31))
+    many_scalars = kernel_from(f"def f(x, {names}):\n    x[0] = sum(({names}))\n")
+    given = blank(8), *[1] * 31
     with pytest.raises(rd.CompileError, match="a launch record has 128 bytes, and 31 scalars and 0 divisors need 132"):
-        kernel_from(f"def f(x, {names}):\n    x[0] = sum(({names}))\n").compile(
-            blank(8), *[1] * 31, machine="virgo"
-        ).run(blank(8), *[1] * 31)
+        many_scalars.compile(*given, machine="virgo").run(*given)
 
 
 def test_a_long_chain_of_ops():

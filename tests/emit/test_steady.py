@@ -7,10 +7,14 @@ import pytest
 from support import blank, kernel_from, sass, small
 
 import raddle as rd
-from raddle.targets.nvidia.emit import cuda
+from raddle.targets.nvidia.emit import roles
 
-COLUMNS, FRESH = "rd.arange(x.shape[1])", "acc[:, : x.shape[1]]"
-PEAK, INF = "acc.max(axis=1, keepdims=True)", "float('inf')"
+# Pieces of the kernel in `case`. There `x` is the same in every step, and `acc` is new in each.
+COLUMNS = "rd.arange(x.shape[1])"
+FRESH = "acc[:, : x.shape[1]]"
+PEAK = "acc.max(axis=1, keepdims=True)"
+INF = "float('inf')"
+# Operands of which NVRTC can tell that some or all of the elements never change.
 OPERANDS = {
     "fixed": "x",
     "made-inside": f"rd.arange(64)[:, None] < {COLUMNS}",
@@ -37,6 +41,7 @@ IN_ORDER = {"roles": {"math": 1}, "overlap": False, "prefetch": False}
 
 
 def case(operand, size):
+    """A kernel and its arguments. Each step multiplies this operand in bfloat16, and then another in float16."""
     kernel = kernel_from(f"""def f(a, b, c, d, out, n):
     for i in rd.parallel(a.shape[0]):
         x = same = a[i, :, :] * 2
@@ -51,27 +56,42 @@ def case(operand, size):
     return kernel, small(2, 64, size), small(3, size, 64), c, small(3, 64, size), blank(2, 64, 64), 3
 
 
+def predecessors(instructions):
+    """For the index of each SASS instruction, those of the instructions that can run just before it."""
+    before = defaultdict(list)
+    for index, instruction in enumerate(instructions):
+        if branch := re.search(r"BRA.*`\((\S+)\)", instruction):
+            before[instructions.index(f"{branch[1]}:")].append(index)
+        if not instruction.startswith(("BRA `", "EXIT")):
+            before[index + 1].append(index)
+    return before
+
+
+def last_writes(instructions, before, use, register):
+    """The instructions that write a register last, on each path that leads to this use of it."""
+    writes, seen = [], set()
+    to_visit = [use]
+    while to_visit:
+        for index in set(before[to_visit.pop()]) - seen:
+            seen.add(index)
+            # The first operand is the one that is written, unless the instruction is NANOSLEEP.
+            if re.match(rf"(?!NANOSLEEP)[A-Z]\S* R{register},", instructions[index]):
+                writes.append(instructions[index])
+            else:
+                to_visit.append(index)
+    return writes
+
+
 def clobbered(plan):
     """Whether, along any path, what was packed as float16 reaches a product in bfloat16."""
-    lines = [line.split("*/")[-1].strip() for line in sass(plan).splitlines()]
-    before = defaultdict(list)
-    for i, line in enumerate(lines):
-        if target := re.search(r"BRA.*`\((\S+)\)", line):
-            before[lines.index(f"{target[1]}:")].append(i)
-        if not line.startswith(("BRA `", "EXIT")):
-            before[i + 1].append(i)
-    uses = [(i, int(m[1])) for i, line in enumerate(lines) if (m := re.match(r"HGMMA\S*BF16 R\d+, R(\d+)", line))]
-    assert uses
-    for start, register in uses:
-        todo, seen = [start], set()
-        while todo:
-            for i in set(before[todo.pop()]) - seen:
-                seen.add(i)
-                if re.match(rf"F2FP\.F16\S* R{register},", lines[i]):
-                    return True
-                if not re.match(rf"(?!NANOSLEEP)[A-Z]\S* R{register},", lines[i]):
-                    todo.append(i)
-    return False
+    instructions = [line.split("*/")[-1].strip() for line in sass(plan).splitlines()]
+    before = predecessors(instructions)
+    writes = []
+    for index, instruction in enumerate(instructions):
+        if product := re.match(r"HGMMA\S*BF16 R\d+, R(\d+)", instruction):
+            writes += last_writes(instructions, before, index, register=product[1])
+    assert writes
+    return any(write.startswith("F2FP.F16") for write in writes)
 
 
 @pytest.mark.parametrize("schedule", [IN_ORDER, None], ids=["in-order", "default"])
@@ -91,6 +111,6 @@ def test_it_means_what_its_plain_loop_means(device, operand, size):
 
 
 def test_without_a_second_use_it_loses_them(monkeypatch):
-    monkeypatch.setattr(cuda, "keep_operands", lambda *_: None)
+    monkeypatch.setattr(roles, "keep_operands", lambda *_: None)
     kernel, *given = case("decided", 64)
     assert clobbered(kernel.compile(*given, schedule=IN_ORDER))

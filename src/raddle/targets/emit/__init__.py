@@ -1,1 +1,1 @@
-"""What the emitters of all targets share."""
+"""What the emitters of all targets share: lines and names (`text`), addresses (`arrays`) and loops (`control`)."""

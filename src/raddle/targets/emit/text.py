@@ -1,79 +1,119 @@
-"""Lines of C or C++ that point at the user's source, and names that are safe in them."""
+"""Lines of C or C++ that point at the user's source, and literals and names that are safe in them."""
 
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from raddle.errors import Position
-from raddle.ir.core import Buffer, Channel, Op, Value
+from raddle.ir.core import Buffer, Channel, Value
 from raddle.ir.types import FLOATS, DType, boolean
+
+_INDENT = "  "
+_LEAST_INT = -(2**31)
+# The bytes that stand for themselves in a string: printable ASCII, less what ends it or starts an escape or a trigraph.
+_PLAIN_BYTES = frozenset(range(ord(" "), ord("~") + 1)) - frozenset(b'"\\?')
 
 
 def c_literal(number: float, dtype: DType) -> str:
+    """A number as a literal of this type. A negative one is in parentheses, so that it can follow any operator."""
     if dtype == boolean:
         return "true" if number else "false"
-    if dtype not in FLOATS:
-        text = "-2147483647 - 1" if int(number) == -(2**31) else str(int(number))
-    elif math.isfinite(number):
-        text = f"{float(number):.9g}"
-        text += "f" if "." in text or "e" in text else ".f"
-    else:
-        text = "NOT_A_NUMBER" if math.isnan(number) else "INF" if number > 0 else "-INF"
+    text = _float_literal(number) if dtype in FLOATS else _integer_literal(int(number))
     return f"({text})" if text.startswith("-") else text
 
 
+def _integer_literal(number: int) -> str:
+    """A literal of type `int`. C reads a minus sign as an operator, so the least `int` has to be a difference."""
+    return f"{_LEAST_INT + 1} - 1" if number == _LEAST_INT else str(number)
+
+
+def _float_literal(number: float) -> str:
+    """A literal of type `float`, with enough digits to be exact. Each target defines `INF` and `NOT_A_NUMBER`."""
+    if math.isnan(number):
+        return "NOT_A_NUMBER"
+    if math.isinf(number):
+        return "INF" if number > 0 else "-INF"
+    digits = f"{float(number):.9g}"
+    looks_like_a_float = "." in digits or "e" in digits
+    return f"{digits}f" if looks_like_a_float else f"{digits}.f"
+
+
 def c_string(text: str) -> str:
-    plain = (chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in text.encode(errors="replace"))
-    return f'"{"".join(plain)}"'
+    """A string literal of any text, in ASCII."""
+    characters = [chr(byte) if byte in _PLAIN_BYTES else f"\\{byte:03o}" for byte in text.encode(errors="replace")]
+    return '"' + "".join(characters) + '"'
 
 
 def c_name(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9]+", "_", name).lstrip("_0123456789").rstrip("_") or "t"
-
-
-def for_head(loop: Op, name: Callable[[Value], str], may_wrap: bool) -> str:
-    """If the index `may_wrap` past 32 bits as it steps beyond the end, the distance to go decides."""
-    step, index, (start, stop) = loop.attrs["step"], name(loop.body.params[0]), map(name, loop.args[:2])
-    low, high = (index, stop) if step > 0 else (stop, index)
-    if not may_wrap:
-        return f"for (int {index} = {start}; {index} {'<' if step > 0 else '>'} {stop}; {index} += {step})"
-    more = f"(unsigned){high} - (unsigned){low} > {abs(step)}u"
-    return f"for (int {index} = {start}; {low} < {high}; {index} = {more} ? {index} + {step} : {stop})"
+    """An identifier that resembles a user's name. It starts with a letter, and may be a keyword."""
+    in_ascii = re.sub(r"[^A-Za-z0-9]+", "_", name)
+    return in_ascii.lstrip("_0123456789").rstrip("_") or "t"
 
 
 class Text:
+    """The lines that have been written so far, and the names that they use.
+
+    Set `position` before writing an op's lines. The C compiler's messages and line tables then name the user's line.
+    """
+
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.depth = 1
+        self.depth = 1  # of indentation
         self.position: Position | None = None
-        self.counted: Position | None = None  # the line that the compiler believes comes next
-        self.labels: dict[Buffer | Channel, str] = {}
-        self.taken: Counter[str] = Counter()
+        self.names: dict[Value, str] = {}  # values that share a variable have the same name
+        self._announced: Position | None = None  # by the latest `#line`
+        self._labels: dict[Buffer | Channel, str] = {}
+        self._uses: Counter[str] = Counter()  # of each stem, by `fresh`
 
     def line(self, text: str) -> None:
-        if self.position and self.position != self.counted:
-            same_file = self.counted and self.counted.file == self.position.file
-            self.lines.append(f"#line {self.position.line}" + ("" if same_file else f" {c_string(self.position.file)}"))
-            self.counted = self.position
-        self.lines.append("  " * self.depth + text)
+        """Writes one line, after a `#line` directive if the position has changed."""
+        if self.position and self.position != self._announced:
+            self._announce(self.position)
+        self.lines.append(_INDENT * self.depth + text)
+
+    def _announce(self, position: Position) -> None:
+        """Writes a `#line` directive. It names the file only if that has changed."""
+        directive = f"#line {position.line}"
+        if self._announced is None or self._announced.file != position.file:
+            directive += f" {c_string(position.file)}"
+        self.lines.append(directive)
+        self._announced = position
+
+    def statements(self, statements: list[str]) -> None:
+        """Writes these statements on one line, or nothing if there are none."""
+        if statements:
+            self.line(" ".join(statements))
 
     @contextmanager
-    def block(self, head: str) -> Iterator[None]:
+    def block(self, head: str, tail: str = "") -> Iterator[None]:
+        """Puts what is written meanwhile in braces, between a head and a tail. Either may be empty."""
         self.line(f"{head} {{".lstrip())
         self.depth += 1
         yield
         self.depth -= 1
-        self.lines.append("  " * self.depth + "}")
+        self.lines.append(_INDENT * self.depth + "}" + tail)
 
     def fresh(self, name: str) -> str:
-        """The number keeps users' names apart from each other, from keywords and from the prelude's."""
-        name = c_name(name)
-        self.taken[name] += 1
-        return f"{name}_{self.taken[name]}"
+        """A new identifier: the name and a number.
+
+        The number keeps users' names apart from each other, from keywords and from the prelude's.
+        """
+        stem = c_name(name)
+        self._uses[stem] += 1
+        return f"{stem}_{self._uses[stem]}"
+
+    def name(self, value: Value) -> str:
+        """The expression that stands for a value: its literal, or its variable, which is named when first asked for."""
+        if value.literal is not None:
+            return c_literal(value.literal, value.dtype)
+        if value not in self.names:
+            self.names[value] = self.fresh(value.name)
+        return self.names[value]
 
     def label(self, thing: Buffer | Channel) -> str:
-        if thing not in self.labels:
-            self.labels[thing] = self.fresh(thing.name)
-        return self.labels[thing]
+        """The identifier of a buffer or a channel, from which the names of its variables are made."""
+        if thing not in self._labels:
+            self._labels[thing] = self.fresh(thing.name)
+        return self._labels[thing]

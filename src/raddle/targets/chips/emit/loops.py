@@ -1,216 +1,160 @@
-"""A team's statements, as loops over vectors that its workers share out, and accesses to arrays."""
+"""A team's statements, as loops over vectors that its workers share out.
 
-from typing import NamedTuple
+A statement makes a fused tile, a vector at a time, and hands it to its *sink*: a store, a write to the scratchpad, or
+a reshape to a scalar. The tile may be a *fold*, which is a reduction or a running sum. Then one worker goes all the
+way along the folded axis, so no two workers have parts of one result.
+
+In the text, this worker is number `me` of a `team` of them. A vector starts at `c` along the axis of the lanes, and
+lies at `r` along the other axis. Its first `n` lanes are inside the tile.
+"""
 
 from raddle.analysis.statements import gone_through, lane_axis
 from raddle.ir.core import Op, Value
 from raddle.ir.ops import REDUCTIONS, identity_of
 from raddle.ir.types import FLOATS
-from raddle.targets.chips.emit.writer import Writer, c_type, combined, decoded, encoded
+from raddle.targets.chips.emit.addresses import ZERO, Access, Coordinate, Place, byte_strides, scratchpad_address
+from raddle.targets.chips.emit.arithmetic import applied, encoded
+from raddle.targets.chips.emit.vectors import ACROSS_LANES, ALONG_LANES, vector_of
+from raddle.targets.chips.emit.writer import Writer, scalar_type, vector_type
 from raddle.targets.emit.text import c_literal
 
 
-class At(NamedTuple):
-    """A coordinate of a vector's first lane."""
-
-    text: str
-    rising: bool = False  # with the lanes; or else they all have it
-
-
-Place = tuple[At, ...]
-_FIRST = At("0")
-
-
-def steps(tile: Value) -> list[int]:
-    """The bytes from one element to the next, along each axis of a tile in the scratchpad."""
-    layout = tile.scratch
-    return [layout.row_bytes, layout.itemsize][:: -1 if layout.flipped else 1][-len(tile.shape) :]
-
-
-class Access:
-    """The part of an array that a load, store or copy covers."""
-
-    def __init__(self, w: Writer, op: Op) -> None:
-        self.window = window = op.attrs["window"]
-        self.array, self.size = f"arrays[{window.array.index}]", window.array.dtype.itemsize
-        self.starts, self.ends = list(map(w.name, window.starts(op))), list(map(w.name, window.array.sizes))
-        for axis, stop in window.stops(op).items():
-            self.ends[axis] = f"clamp({w.name(stop)}, 0, {self.ends[axis]})"
-
-    def stride(self, axis: int) -> str:
-        return f"{self.array}.stride[{axis}]"
-
-    def indices(self, place: Place) -> list[str]:
-        offsets = dict(zip(self.window.axes, place))
-        return [f"add({x}, {offsets[axis].text})" if axis in offsets else x for axis, x in enumerate(self.starts)]
-
-    def address(self, indices: list[str]) -> str:
-        return " + ".join([f"{self.array}.data", *(f"{x} * {self.stride(axis)}" for axis, x in enumerate(indices))])
-
-    def holds(self, indices: list[str], skipping: tuple[int, ...] = ()) -> str:
-        tests = [
-            f"(uint32_t){x} < (uint32_t){self.ends[axis]}" for axis, x in enumerate(indices) if axis not in skipping
-        ]
-        return " && ".join(tests) or "1"
-
-    def part(self, indices: list[str], axis: int, count: object, skipping: tuple[int, ...]) -> str:
-        """Of so many elements along that axis, those that are inside the array."""
-        return f"inside({indices[axis]}, {count}, {self.holds(indices, skipping)} ? {self.ends[axis]} : 0)"
-
-    def lanes(self, place: Place) -> str | None:
-        """The arguments of a gather or a scatter, unless all the lanes have one element."""
-        indices = self.indices(place)
-        for axis in (axis for axis, at in zip(self.window.axes, place) if at.rising):
-            return (
-                f"{self.address(indices)}, {self.size}, {self.stride(axis)}, {self.part(indices, axis, 'n', (axis,))}"
-            )
-        return None
-
-    def load(self, place: Place) -> str:
-        indices = self.indices(place)
-        return f"({self.holds(indices)} ? get({self.address(indices)}, {self.size}) : 0)"
-
-    def store(self, place: Place, bits: str) -> str:
-        indices = self.indices(place)
-        return f"if ({self.holds(indices)}) put({self.address(indices)}, {self.size}, {bits});"
-
-
-def _address(w: Writer, tile: Value, place: Place) -> str:
-    return " + ".join([w.name(tile), *(f"({at.text}) * {n}" for at, n in zip(place, steps(tile)) if at != _FIRST)])
-
-
-class _Vectors:
-    """Makes a statement's tiles at some place, each once. `n` lanes count."""
-
-    def __init__(self, w: Writer) -> None:
-        self.w = w
-        self.made: dict[tuple[Value, Place], str] = {}
-
-    def __call__(self, value: Value, place: Place) -> str:
-        if not value.shape:
-            return f"spread({self.w.name(value)})"
-        place = tuple(at if extent > 1 else _FIRST for at, extent in zip(place, value.shape))
-        if (value, place) not in self.made:
-            text = self.expression(value.source, place)
-            if not text.isidentifier():
-                self.w.position, name = value.source.position, self.w.fresh(value.name)
-                self.w.line(f"const {c_type(value.dtype, vector=True)} {name} = {text};")
-            self.made[value, place] = text if text.isidentifier() else name
-        return self.made[value, place]
-
-    def expression(self, op: Op, place: Place) -> str:
-        dtype = op.result.dtype
-        match op.kind:
-            case "read":
-                return decoded(self.read(op.args[0], place), dtype)
-            case "load":
-                access = Access(self.w, op)
-                lanes = access.lanes(place)
-                return decoded(f"gather({lanes})" if lanes else f"spread({access.load(place)})", dtype)
-            case "gather":
-                return decoded(self.gathered(op, [self(arg, place) for arg in op.args]), dtype)
-            case "arange":
-                return f"spread({place[0].text})" + " + lane_numbers()" * place[0].rising
-            case "broadcast":
-                return self(op.args[0], place[len(place) - len(op.args[0].shape) :])
-            case "transpose":
-                return self(op.args[0], place[::-1])
-            case "reshape":
-                long = (at for at, extent in zip(place, op.result.shape) if extent > 1)
-                return self(op.args[0], tuple(next(long) if extent > 1 else _FIRST for extent in op.args[0].shape))
-            case "slice":
-                axis, at = op.attrs["axis"], place[op.attrs["axis"]]
-                moved = at._replace(text=f"{at.text} + {op.attrs['start']}")
-                return self(op.args[0], (*place[:axis], moved, *place[axis + 1 :]))
-        return self.w.spelled(op, [self(arg, place) for arg in op.args])
-
-    def gathered(self, op: Op, indices: list[str]) -> str:
-        array, bits = f"arrays[{op.attrs['array'].index}]", self.w.fresh("bits")
-        holds = " && ".join(f"(uint32_t){x}[i] < (uint32_t){array}.size[{axis}]" for axis, x in enumerate(indices))
-        address = f"{array}.data" + "".join(f" + {x}[i] * {array}.stride[{axis}]" for axis, x in enumerate(indices))
-        getting = f"{bits}[i] = get({address}, {op.result.dtype.itemsize})"
-        self.w.line(f"ints {bits} = {{0}}; EACH_LANE(i, 0, LANES) if ({holds}) {getting};")
-        return bits
-
-    def read(self, tile: Value, place: Place) -> str:
-        address, size = _address(self.w, tile, place), tile.dtype.itemsize
-        for at, step in zip(place, steps(tile)):
-            if at.rising:
-                whole = step == size and at.text == "c"
-                return (
-                    f"get_vector({address}, {size})" if whole else f"gather({address}, {size}, {step}, (range){{0, n}})"
-                )
-        return f"spread(get({address}, {size}))"
-
-
 def statement(w: Writer, sink: Op, tile: Value) -> None:
-    whole = gone_through(tile)
-    axis = lane_axis(whole)
-    extent, rows = whole.shape[axis], whole.size // whole.shape[axis]
-    vectors, count = f"VECTORS({extent})", f"n = minimum(LANES, {extent} - c)"
-    place = tuple(At("c", True) if each == axis else At("r") for each in range(len(whole.shape)))
-    if sink.kind == "reshape":
-        w.line(f"{c_type(tile.dtype)} {w.name(sink.result)};")
-        with w.block(""):
-            w.line(f"{w.name(sink.result)} = {_Vectors(w)(tile, place)}[0];")
-    elif whole is tile:
-        with w.block(f"for (uint32_t share = me; share < {rows} * {vectors}; share += team)"):
-            w.line(f"const int r = share / {vectors}, c = share % {vectors} * LANES, {count};")
-            rounds = tile.kind == "convert" and {tile.dtype, tile.source.args[0].dtype} <= set(
-                FLOATS
-            )  # as storing does
-            _sink(w, sink, tile, place, _Vectors(w)(tile.source.args[0] if rounds else tile, place))
-    elif tile.source.attrs["axis"] == axis:
-        with w.block(f"for (int r = me; r < {rows}; r += team)"):
-            _along_lanes(w, sink, tile, place, f"for (int c = 0, n; {count}, c < {extent}; c += LANES)")
-    else:
-        with w.block(f"for (int c = me * LANES, n; {count}, c < {extent}; c += team * LANES)"):
-            _across_lanes(w, sink, tile, place, f"for (int r = 0; r < {rows}; ++r)")
+    """Writes the statement that makes this fused tile for its sink."""
+    _Statement(w, sink, tile).write()
 
 
-def _sink(w: Writer, sink: Op, tile: Value, place: Place, vector: str) -> None:
-    w.position, bits = sink.position, encoded(vector, tile.dtype)
-    if sink.kind == "store":
-        w.line(f"scatter({Access(w, sink).lanes(place)}, {bits});")
-        return
-    home, size = sink.args[0], tile.dtype.itemsize
-    address, step = _address(w, home, place), next(n for at, n in zip(place, steps(home)) if at.rising)
-    w.line(
-        f"put({address}, {size}, {bits});"
-        if step == size
-        else f"scatter({address}, {size}, {step}, (range){{0, n}}, {bits});"
-    )
+class _Statement:
+    """One statement, and the shape of its loops."""
 
+    def __init__(self, w: Writer, sink: Op, tile: Value) -> None:
+        self.w = w
+        self.sink = sink
+        self.tile = tile
+        self.terms = gone_through(tile)  # what a fold combines, or else the tile itself
+        self.lane_axis = lane_axis(self.terms)
+        self.extent = self.terms.shape[self.lane_axis]
+        self.rows = self.terms.size // self.extent
+        axes = range(len(self.terms.shape))
+        self.place = tuple(ALONG_LANES if axis == self.lane_axis else ACROSS_LANES for axis in axes)
+        self.count_lanes = f"n = minimum(LANES, {self.extent} - c)"
 
-def _folding(tile: Value) -> tuple[str, str]:
-    """The op that combines the terms, and what they start from."""
-    kind = "sum" if tile.kind == "cumsum" else tile.kind
-    return REDUCTIONS[kind], c_literal(identity_of(kind, tile.dtype), tile.dtype)
-
-
-def _across_lanes(w: Writer, sink: Op, tile: Value, place: Place, loop: str) -> None:
-    kind, start = _folding(tile)
-    w.line(f"{c_type(tile.dtype, vector=True)} parts = spread({start});")
-    with w.block(loop):
-        w.line(f"parts = {combined(kind, tile.dtype, ['parts', _Vectors(w)(tile.source.args[0], place)])};")
-        if tile.kind == "cumsum":
-            _sink(w, sink, tile, place, "parts")
-    if tile.kind != "cumsum":
-        _sink(w, sink, tile, tuple(at if at.rising else _FIRST for at in place), "parts")
-
-
-def _along_lanes(w: Writer, sink: Op, tile: Value, place: Place, loop: str) -> None:
-    (kind, start), vector = _folding(tile), c_type(tile.dtype, vector=True)
-    fold = f"total = {combined(kind, tile.dtype, ['total', 'parts[i]'])}"
-    w.line(f"{c_type(tile.dtype)} total = {start}; {vector} parts = spread({start});")
-    with w.block(loop):
-        terms = _Vectors(w)(tile.source.args[0], place)
-        if tile.kind == "cumsum":
-            w.line(f"parts = {terms}; EACH_LANE(i, 0, n) parts[i] = {fold};")
-            _sink(w, sink, tile, place, "parts")
+    def write(self) -> None:
+        """Writes the loops that suit the tile and its sink."""
+        if self.sink.kind == "reshape":
+            self._to_scalar()
+        elif self.terms is self.tile:
+            self._vector_by_vector()
+        elif self.tile.source.attrs["axis"] == self.lane_axis:
+            self._fold_along_lanes()
         else:
-            w.line(f"parts = pick(lane_numbers() < n, {combined(kind, tile.dtype, ['parts', terms])}, parts);")
-    if tile.kind != "cumsum":
-        address = _address(w, sink.args[0], tuple(_FIRST if at.rising else at for at in place))
-        w.line(f"EACH_LANE(i, 0, LANES) {fold};")
+            self._fold_across_lanes()
+
+    def _to_scalar(self) -> None:
+        """Every worker makes the tile's one element for itself."""
+        w = self.w
+        scalar = w.name(self.sink.result)
+        w.line(f"{scalar_type(self.tile.dtype)} {scalar};")
+        with w.block(""):
+            vector = vector_of(w, self.tile, self.place)
+            w.line(f"{scalar} = {vector}[0];")
+
+    def _vector_by_vector(self) -> None:
+        """The workers take the tile's vectors in turn."""
+        w = self.w
+        per_row = f"VECTORS({self.extent})"
+        with w.block(f"for (uint32_t share = me; share < {self.rows} * {per_row}; share += team)"):
+            w.line(f"const int r = share / {per_row}, c = share % {per_row} * LANES, {self.count_lanes};")
+            self._hand_over(vector_of(w, _before_rounding(self.tile), self.place), self.place)
+
+    def _fold_across_lanes(self) -> None:
+        """The workers take columns of vectors in turn. Going down one, each lane gathers a result of its own."""
+        w, tile = self.w, self.tile
+        is_running = tile.kind == "cumsum"
+        with w.block(f"for (int c = me * LANES, n; {self.count_lanes}, c < {self.extent}; c += team * LANES)"):
+            w.line(f"{vector_type(tile.dtype)} parts = spread({_identity(tile)});")
+            with w.block(f"for (int r = 0; r < {self.rows}; ++r)"):
+                terms = vector_of(w, self.terms, self.place)
+                w.line(f"parts = {_combined(tile, 'parts', terms)};")
+                if is_running:
+                    self._hand_over("parts", self.place)
+            if not is_running:
+                self._hand_over("parts", _at_zero(self.place, ACROSS_LANES))
+
+    def _fold_along_lanes(self) -> None:
+        """The workers take rows in turn. Going along one, they gather its `total`."""
+        w, tile = self.w, self.tile
+        identity = _identity(tile)
+        along_row = f"for (int c = 0, n; {self.count_lanes}, c < {self.extent}; c += LANES)"
+        take_lane = f"total = {_combined(tile, 'total', 'parts[i]')}"
+
+        with w.block(f"for (int r = me; r < {self.rows}; r += team)"):
+            total = f"{scalar_type(tile.dtype)} total = {identity};"
+            w.line(f"{total} {vector_type(tile.dtype)} parts = spread({identity});")
+            if tile.kind == "cumsum":
+                self._running_sums(along_row, take_lane)
+            else:
+                self._reduce_row(along_row, take_lane)
+
+    def _running_sums(self, along_row: str, take_lane: str) -> None:
+        """Adds a row's terms to the total one by one, and hands over each vector of the totals so far."""
+        w = self.w
+        with w.block(along_row):
+            terms = vector_of(w, self.terms, self.place)
+            w.line(f"parts = {terms}; EACH_LANE(i, 0, n) parts[i] = {take_lane};")
+            self._hand_over("parts", self.place)
+
+    def _reduce_row(self, along_row: str, take_lane: str) -> None:
+        """Combines a row's vectors, and then the lanes of what comes of them. The result goes to the scratchpad."""
+        w, tile = self.w, self.tile
+        with w.block(along_row):
+            terms = vector_of(w, self.terms, self.place)
+            w.line(f"parts = pick(lane_numbers() < n, {_combined(tile, 'parts', terms)}, parts);")
+        address = scratchpad_address(w, self.sink.args[0], _at_zero(self.place, ALONG_LANES))
+        w.line(f"EACH_LANE(i, 0, LANES) {take_lane};")
         w.line(f"put({address}, {tile.dtype.itemsize}, {encoded('total', tile.dtype)});")
+
+    def _hand_over(self, vector: str, place: Place) -> None:
+        """Stores the tile's vector at this place, or writes it to the scratchpad."""
+        w, sink = self.w, self.sink
+        w.position = sink.position
+        bits = encoded(vector, self.tile.dtype)
+        if sink.kind == "store":
+            w.line(f"scatter({Access(w, sink).lanes(place)}, {bits});")
+            return
+
+        destination = sink.args[0]
+        address = scratchpad_address(w, destination, place)
+        itemsize = self.tile.dtype.itemsize
+        stride = byte_strides(destination)[self.lane_axis]
+        if stride == itemsize:
+            w.line(f"put({address}, {itemsize}, {bits});")
+        else:
+            w.line(f"scatter({address}, {itemsize}, {stride}, (range){{0, n}}, {bits});")
+
+
+def _before_rounding(tile: Value) -> Value:
+    """The tile, or its operand if it only converts one float to another. Encoding rounds in just the same way."""
+    if tile.kind == "convert" and tile.dtype in FLOATS and tile.source.args[0].dtype in FLOATS:
+        return tile.source.args[0]
+    return tile
+
+
+def _at_zero(place: Place, folded: Coordinate) -> Place:
+    """Where a reduction's result lies, if its terms lie at this place: at 0 instead of the folded coordinate."""
+    return tuple(ZERO if coordinate == folded else coordinate for coordinate in place)
+
+
+def _reduction(fold: Value) -> str:
+    """The kind of reduction that combines its terms as this fold does."""
+    return "sum" if fold.kind == "cumsum" else fold.kind
+
+
+def _identity(fold: Value) -> str:
+    """The literal that a fold starts from."""
+    return c_literal(identity_of(_reduction(fold), fold.dtype), fold.dtype)
+
+
+def _combined(fold: Value, so_far: str, term: str) -> str:
+    """What a fold has once it has taken in one more term."""
+    return applied(REDUCTIONS[_reduction(fold)], fold.dtype, [so_far, term])

@@ -1,189 +1,183 @@
-"""The function of one role: its control flow, its channels and its commands."""
+"""The body of one role's function.
 
-from raddle.analysis.integers import may_wrap
+A role is either a team of workers, or one thread that commands the units. Every worker of a team runs all of its
+scalar code and its control flow. They share out only the statements, and meet after each.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from raddle.analysis.statements import is_fused, sunk
-from raddle.analysis.values import is_zero
 from raddle.errors import CompileError
 from raddle.ir.core import Block, Channel, Op, Role, Value
-from raddle.ir.ops import KINDS
-from raddle.targets.chips.emit.loops import Access, statement, steps
-from raddle.targets.chips.emit.writer import Writer, c_type, decoded, encoded
-from raddle.targets.emit.text import for_head
+from raddle.targets.chips.emit import commands, loops, sync
+from raddle.targets.chips.emit.addresses import Access
+from raddle.targets.chips.emit.arithmetic import computed, decoded, encoded, is_arithmetic
+from raddle.targets.chips.emit.writer import HELD_BYTES, Writer, scalar_type
+from raddle.targets.emit.control import ControlFlow, carried_params
+
+# What each op of the work items' order gives. A resident plays the part of a cluster.
+_WORK_ITEM_OPS = {
+    "cluster_id": "launch->first + resident",
+    "clusters": "RESIDENTS",
+    "draw": "launch->first + port_signal(&state->drawn)",
+}
 
 
-class RoleWriter:
+class RoleWriter(ControlFlow):
+    """Writes one role's ops. A variable is a scalar, a `slot`, or the address of a tile in the scratchpad."""
+
+    w: Writer
+
     def __init__(self, w: Writer, role: Role) -> None:
-        self.w, self.role = w, role
-        self.slots: set[Value] = set()
+        super().__init__(w, w.program)
+        self.role = role
+        self.slots: set[Value] = set()  # the IR has them as integers
+        # The variable with the next slot that the role will "reserve" or "receive" in each channel.
         self.rings: dict[tuple[str, Channel], str] = {}
 
     def body(self, block: Block) -> None:
-        w = self.w
+        """Writes the role's whole program, after the variables that keep its place in each ring."""
         for op in block.walk():
-            if op.kind in ("reserve", "receive") and (key := (op.kind, op.attrs["channel"])) not in self.rings:
-                self.rings[key] = w.fresh(f"{key[1].name}_ring")
-                w.line(f"slot {self.rings[key]} = {{0}};")
+            if op.kind in ("reserve", "receive"):
+                self._declare_ring(op.kind, op.attrs["channel"])
         self.block(block)
 
-    def block(self, block: Block) -> None:
-        for op in block.ops:
-            self.w.position = op.position
-            if tile := sunk(op):
-                self.statement(op, tile)
-            elif op.blocks:
-                (self.branch if op.kind == "if" else self.loop)(op)
-            elif "channel" in op.attrs and op.kind != "copy":
-                self.channel(op, op.attrs["channel"])
-            elif not any(map(is_fused, op.results)):
-                self.other(op)
+    def _declare_ring(self, kind: str, channel: Channel) -> None:
+        """Declares the variable from which ops of this kind take a channel's slots, unless it exists."""
+        if (kind, channel) not in self.rings:
+            ring = self.rings[kind, channel] = self.w.fresh(f"{channel.name}_ring")
+            self.w.line(f"slot {ring} = {{0}};")
 
-    def declare(self, values: list[Value], sources: list[Value]) -> None:
-        self.slots.update(value for value, source in zip(values, sources) if source in self.slots)
-        if values:
-            self.w.line(" ".join(f"{self.type_of(value)} {self.w.name(value)};" for value in values))
+    # Variables.
 
-    def type_of(self, value: Value) -> str:
-        return "char*" if value.shape else "slot" if value in self.slots else c_type(value.dtype)
+    def _type(self, value: Value) -> str:
+        """The C type of a value's variable."""
+        if value.shape:
+            return "char*"
+        return "slot" if value in self.slots else scalar_type(value.dtype)
 
-    def define(self, value: Value, text: str) -> None:
-        self.w.line(f"{self.type_of(value)} const {self.w.name(value)} = {text};")
+    def _define(self, value: Value, expression: str) -> None:
+        """Declares a value as a constant."""
+        self.w.line(f"{self._type(value)} const {self.w.name(value)} = {expression};")
 
-    def assign(self, targets: list[Value], sources: list[Value]) -> None:
-        """All at once."""
+    def _pass_slots_on(self, targets: list[Value], sources: list[Value]) -> None:
+        """Notes that a value which comes from a slot is a slot too."""
+        for target, source in zip(targets, sources):
+            if source in self.slots:
+                self.slots.add(target)
+
+    def declarations(self, variables: list[Value], examples: list[Value]) -> list[str]:
+        self._pass_slots_on(variables, examples)
+        return [f"{self._type(variable)} {self.w.name(variable)};" for variable in variables]
+
+    def assignments(self, targets: list[Value], sources: list[Value]) -> list[str]:
+        """The moves, from copies of all their sources if any source is a target too."""
         w = self.w
-        moves = [(target, w.name(source)) for target, source in zip(targets, sources) if target is not source]
-        if len(moves) > 1 and not set(targets).isdisjoint(sources):
-            saved = [(target, w.fresh("next"), text) for target, text in moves]
-            w.line(" ".join(f"{self.type_of(target)} const {name} = {text};" for target, name, text in saved))
-            moves = [(target, name) for target, name, _ in saved]
-        if moves:
-            w.line(" ".join(f"{w.name(target)} = {text};" for target, text in moves))
+        new_values = {move.target: w.name(move.source) for move in self.moves(targets, sources)}
+        if len(new_values) > 1 and not set(targets).isdisjoint(sources):
+            copies = {target: w.fresh("next") for target in new_values}
+            w.statements([f"{self._type(x)} const {copies[x]} = {new_values[x]};" for x in new_values])
+            new_values = copies
+        return [f"{w.name(target)} = {new_value};" for target, new_value in new_values.items()]
 
-    def loop(self, op: Op) -> None:
-        w, params = self.w, op.body.params[op.kind == "for" :]
-        initial = op.args[len(op.args) - len(params) :]
-        self.declare(params, initial)
-        self.assign(params, initial)
-        head = for_head(op, w.name, may_wrap(op, w.program)) if op.kind == "for" else f"while ({w.name(params[0])})"
-        with w.block(head):
-            self.block(op.body)
-            self.assign(params, op.body.yields)
-        w.names.update(zip(op.results, map(w.name, params)))
-        self.slots.update(result for result, param in zip(op.results, params) if param in self.slots)
+    @contextmanager
+    def loop_body(self, loop: Op, head: str) -> Iterator[list[Value]]:
+        with super().loop_body(loop, head) as passed_on:
+            yield passed_on
+        self._pass_slots_on(loop.results, carried_params(loop))
 
-    def branch(self, op: Op) -> None:
-        w = self.w
-        self.declare(op.results, op.blocks[1].yields)
-        for head, side in zip((f"if ({w.name(op.args[0])})", "else"), op.blocks):
-            if side.ops or side.yields or side is op.body:
-                with w.block(head):
-                    self.block(side)
-                    self.assign(op.results, side.yields)
+    # Ops.
 
-    def meet(self, roles: tuple[Role, ...]) -> None:
-        number, teams = self.w.meetings.index(roles), self.w.program.math_roles
-        parties = " + ".join(f"team_size(resident * {len(teams)} + {teams.index(role)})" for role in roles)
-        call = f"port_meet(&state->meetings[resident][{number}], {'team' if roles == (self.role,) else parties});"
-        self.w.line(f"if (team > 1) {call}" if len(roles) == 1 else call)
-
-    def statement(self, sink: Op, tile: Value) -> None:
-        if sink.kind == "record":
+    def plain_op(self, op: Op) -> None:
+        if op.kind == "record":
             reason = "rd.print and rd.check do not compile to C; run this kernel in the simulator"
-            raise CompileError(reason, sink.position)
-        if not self.role.commands_units:
-            statement(self.w, sink, tile)
-            return self.meet((self.role,))
-        product = tile.kind == "dot"
-        a, b, *onto = tile.source.args if product else (None, None, *([] if is_zero(tile) else [tile]))
-        tiles = {"a": a, "b": b, "onto": onto[0] if onto else None, "c": sink.args[0]}
-        fields = [f".{name} = {self.port_tile(x)}" for name, x in tiles.items() if x]
-        fields += [f".rows = {tile.shape[0]}", f".columns = {tile.shape[1]}"]
-        fields += [f".depth = {a.shape[1]}", f".type = PORT_{a.dtype.name.upper()}"] if a else []
-        return self.w.line(f"start_product(&queue, (port_product){{{', '.join(fields)}}});")
+            raise CompileError(reason, op.position)
+        if any(map(is_fused, op.results)):
+            return  # it is part of a statement, which is written at its sink
 
-    def port_tile(self, tile: Value) -> str:
-        order = 1
-        while not tile.in_scratchpad:
-            order, tile = -order if tile.kind == "transpose" else order, tile.source.args[0]
-        return "{{{}, {}, {}}}".format(self.w.name(tile), *steps(tile)[::order])
+        if tile := sunk(op):
+            self._statement(op, tile)
+        else:
+            self._unfused_op(op)
 
-    def channel(self, op: Op, channel: Channel) -> None:
-        w, channels = self.w, self.w.program.channels
-        if op.kind in ("reserve", "receive"):
-            self.slots.add(op.result)
-            self.define(op.result, f"advance(&{self.rings[op.kind, channel]}, {channel.depth})")
-            for tile, buffer in zip(op.results[1:], channel.buffers):
-                index = f" + {w.name(op.result)}.index * {buffer.slot_bytes}" * (channel.depth > 1)
-                self.define(tile, f"scratchpad + {w.label(buffer)}{index}")
-        elif self.role.commands_units or channel.consumers != [
-            channel.producer
-        ]:  # or else the team's meetings order it all
-            slot, first = w.name(op.args[0]), sum(x.depth for x in channels[: channels.index(channel)])
-            counter = f"&slots[{first} + {slot}.index].{'full' if op.kind in ('wait', 'publish') else 'empty'}"
-            if op.kind in ("publish", "release"):
-                w.line(
-                    f"signal_when_done(&queue, {counter});"
-                    if self.role.commands_units
-                    else f"if (me == 0) port_signal({counter});"
-                )
-            else:
-                count = f"{slot}.lap + 1" if op.kind == "wait" else f"{slot}.lap * {len(channel.consumers)}"
-                w.line(
-                    f"{'finish_and_await(&queue, ' if self.role.commands_units else 'port_await('}{counter}, {count});"
-                )
+    def _statement(self, sink: Op, tile: Value) -> None:
+        """Has the matrix unit or the team make a fused tile for its sink."""
+        if self.role.commands_units:
+            commands.start_product(self.w, sink, tile)
+        else:
+            loops.statement(self.w, sink, tile)
+            self._meet_as_team()
 
-    def other(self, op: Op) -> None:
-        w, args = self.w, [self.w.name(arg) for arg in op.args]
+    def _unfused_op(self, op: Op) -> None:
+        """Writes an op that is part of no statement."""
+        w = self.w
         match op.kind:
-            case "copy":
-                self.copy(op)
-            case "load":
-                self.define(op.result, decoded(Access(w, op).load(()), op.result.dtype))
-            case "store":
-                w.line(f"if (me == 0) {Access(w, op).store((), encoded(args[0], op.args[0].dtype))}")
-            case "put":
-                for i, scalar in enumerate(op.args[1:]):
-                    bits = encoded(w.name(scalar), scalar.dtype)
-                    w.line(f"if (me == 0) put({args[0]} + {4 * i}, {scalar.dtype.itemsize}, {bits});")
-            case "get":
-                for i, scalar in enumerate(op.results):
-                    self.define(scalar, decoded(f"get({args[0]} + {4 * i}, {scalar.dtype.itemsize})", scalar.dtype))
+            case "reserve" | "receive":
+                self._next_slot(op)
+            case "acquire" | "wait":
+                sync.wait(w, self.role, op)
+            case "publish" | "release":
+                sync.signal(w, self.role, op)
             case "barrier":
-                self.meet(op.attrs["roles"])
+                sync.meet(w, self.role, op.attrs["roles"])
+            case "copy":
+                commands.start_copy(w, op)
             case "drain":
                 w.line("finish(&queue);")
-            case "cluster_id":
-                self.define(op.result, "launch->first + resident")
-            case "clusters":
-                self.define(op.result, "RESIDENTS")
-            case "draw":
-                self.define(op.result, "launch->first + port_signal(&state->drawn)")
+            case "load":
+                self._define(op.result, decoded(Access(w, op).load(), op.result.dtype))
+            case "store":
+                self._store_scalar(op)
+            case "put":
+                self._put_scalars(op)
+            case "get":
+                self._get_scalars(op)
             case "clip_items":
-                self.define(op.result, f"minimum({args[0]}, launch->end)")
-            case "record":
-                self.statement(op, op.args[0])
+                self._define(op.result, f"minimum({w.name(op.args[0])}, launch->end)")
+            case kind if kind in _WORK_ITEM_OPS:
+                self._define(op.result, _WORK_ITEM_OPS[kind])
             case _:
-                assert KINDS[op.kind].elementwise or op.kind == "convert"
-                self.define(op.result, w.spelled(op, args))
-        if op.kind in ("get", "store") and not self.role.commands_units:
-            self.meet((self.role,))
+                assert is_arithmetic(op.kind)
+                self._define(op.result, computed(w, op, [w.name(arg) for arg in op.args]))
 
-    def copy(self, op: Op) -> None:
-        tile, access = op.args[1], Access(self.w, op)
-        layout, starts, axes = tile.scratch, access.starts, access.window.axes
-        extents = dict(zip(axes, tile.shape))
-        inner, *outer = axes if layout.flipped else axes[::-1]
-        rows, stride = (extents[outer[0]], access.stride(outer[0])) if outer else (1, "0")
-        kept = access.part(starts, outer[0], rows, axes) if outer else "(range){0, 1}"
-        fields = [
-            self.w.name(tile),
-            access.address(starts),
-            layout.row_bytes,
-            stride,
-            rows,
-            extents[inner] * access.size,
-        ]
-        copy = f"(port_copy){{{', '.join(map(str, fields))}}}"
-        self.w.line(
-            f"start_copy(&queue, {copy}, {access.size}, {kept}, {access.part(starts, inner, extents[inner], axes)});"
-        )
+    def _meet_as_team(self) -> None:
+        """Has a team's workers wait for each other. A role that commands the units is one thread."""
+        if not self.role.commands_units:
+            sync.meet(self.w, self.role, (self.role,))
+
+    def _next_slot(self, op: Op) -> None:
+        """Takes the next slot of a channel's ring, and the address of each tile in it."""
+        w = self.w
+        channel = op.attrs["channel"]
+        slot, *tiles = op.results
+        self.slots.add(slot)
+        self._define(slot, f"advance(&{self.rings[op.kind, channel]}, {channel.depth})")
+        for tile, buffer in zip(tiles, channel.buffers):
+            address = f"scratchpad + {w.label(buffer)}"
+            if channel.depth > 1:
+                address += f" + {w.name(slot)}.index * {buffer.slot_bytes}"
+            self._define(tile, address)
+
+    def _store_scalar(self, op: Op) -> None:
+        """The first worker stores a scalar in an array, and the others wait for it."""
+        scalar = op.args[0]
+        bits = encoded(self.w.name(scalar), scalar.dtype)
+        self.w.line(f"if (me == 0) {Access(self.w, op).store(bits)}")
+        self._meet_as_team()
+
+    def _put_scalars(self, op: Op) -> None:
+        """The first worker writes scalars to a slot, for another role."""
+        w = self.w
+        tile, *scalars = op.args
+        for index, scalar in enumerate(scalars):
+            bits = encoded(w.name(scalar), scalar.dtype)
+            w.line(f"if (me == 0) put({w.name(tile)} + {HELD_BYTES * index}, {scalar.dtype.itemsize}, {bits});")
+
+    def _get_scalars(self, op: Op) -> None:
+        """Every worker reads the scalars in a slot. They then meet, so that none releases it too soon."""
+        tile = self.w.name(op.args[0])
+        for index, scalar in enumerate(op.results):
+            bits = f"get({tile} + {HELD_BYTES * index}, {scalar.dtype.itemsize})"
+            self._define(scalar, decoded(bits, scalar.dtype))
+        self._meet_as_team()

@@ -1,4 +1,4 @@
-// The port for the machine that Raddle runs on.
+// The port for the machine that Raddle runs on. It supplies what system.h declares, from the C library.
 #include <linux/futex.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -9,12 +9,24 @@
 #include "system.h"
 
 void system_sleep(uint32_t* word, uint32_t seen) { syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, seen, NULL); }
-void system_wake(uint32_t* word) { syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT32_MAX); }
-char* system_memory(size_t bytes) { return mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); }
-long system_read(char* to, size_t bytes) { return read(0, to, bytes); }
-long system_write(const char* from, size_t bytes) { return write(1, from, bytes); }
 
-typedef struct { pthread_t handle; void (*function)(int, void*); void* shared; int index; } thread;
+void system_wake(uint32_t* word) { syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT32_MAX); }
+
+char* system_memory(size_t bytes) {
+  return mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+}
+
+long system_read(char* to, size_t bytes) { return read(STDIN_FILENO, to, bytes); }
+
+long system_write(const char* from, size_t bytes) { return write(STDOUT_FILENO, from, bytes); }
+
+// A thread, and the call that it is to make.
+typedef struct {
+  pthread_t handle;
+  void (*function)(int, void*);
+  void* shared;
+  int index;
+} thread;
 
 static void* start(void* given) {
   thread* const self = given;

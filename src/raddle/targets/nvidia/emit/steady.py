@@ -1,10 +1,12 @@
 """Works round a fault of ptxas before 13.2, with a product's operand in registers that no step of a loop changes.
 
 If the product is the only use of those registers, ptxas gives them away after the first step. NVRTC finds more such
-operands than Raddle can. So an operand gets a second use unless all of it surely varies.
+*steady* operands than Raddle can: it may prove a condition false, say, and so drop the one term that varies. So the
+doubt goes the other way here. An operand gets a second use unless all of it surely varies.
 """
 
 import math
+from enum import IntEnum
 
 from raddle.analysis.flow import dependents
 from raddle.analysis.values import literal_of
@@ -14,70 +16,137 @@ from raddle.ir.ops import KINDS, REDUCTIONS, VIEWS
 from raddle.ir.types import FLOATS
 from raddle.targets.nvidia.emit.writer import Writer
 
-# What is known of every element of a tile. ptxas makes a literal anew in each step, so that is safe too.
-_UNSURE, _VARIES_OR_LITERAL, _VARIES = range(3)
-_FRESH = ("read", "get", "draw", "issue")
+_FRESH = ("read", "get", "draw", "issue")  # their results are new in each step, and no compiler can know them
 _SIGNED = ("add", "sub", "mul", "fma", "neg", "where", *VIEWS)  # one operand of any sign gives them any sign
+_EQUALITIES = ("eq", "ne")
+_COMPARISONS = ("lt", "le", *_EQUALITIES)
+
+
+class _Known(IntEnum):
+    """What is sure of every element of a tile, from one step of a loop to the next."""
+
+    NOTHING = 0
+    VARIES_OR_LITERAL = 1  # ptxas makes a literal anew in each step, so that is safe too
+    VARIES = 2
 
 
 def keep_operands(w: Writer, loop: Op) -> None:
-    """The second use is here, before the loop, or at the product if the loop makes the operand."""
-    issues = {op: op.args[op.left] for op in loop.walk() if op.kind == "issue" and not op.args[op.left].in_scratchpad}
-    if not issues:
+    """Gives a second use to each operand in registers that may be steady in this loop.
+
+    The use is here, before the loop. If the loop makes the operand, `w.steady` has `matrix` put it at the product.
+    """
+    operands = {op: op.args[op.left] for op in loop.walk() if op.kind == "issue"}
+    in_registers = {product: operand for product, operand in operands.items() if not operand.in_scratchpad}
+    if not in_registers:
         return
-    known, inside = _variation(loop), {x for op in loop.walk() for x in op.defined()}
-    for op, operand in issues.items():
-        if not known.get(operand) and w.steady.get(op, True):  # an inner loop may be a better place
-            w.steady[op] = operand in inside
-            if operand not in inside:
-                w.line(f"hold_packed({w.name(operand)});")
+
+    variation = _Variation(loop)
+    made_inside = {value for op in loop.walk() for value in op.defined()}
+    for product, operand in in_registers.items():
+        # A use that an outer loop left to the product is not final, since this loop may be a better place.
+        is_held_already = w.steady.get(product) is False
+        if is_held_already or variation.of(operand) is not _Known.NOTHING:
+            continue
+        w.steady[product] = operand in made_inside
+        if operand not in made_inside:
+            w.line(f"hold_packed({w.name(operand)});")
 
 
-def _undecidable(loop: Op) -> set[Op]:
-    """Comparisons of a literal with a float that may lie on either side of it, as a square does not of 0."""
-    hidden, found = set[Value](), set[Op]()
+class _Variation:
+    """What is known of each value in a loop.
+
+    Products, reads of shared memory and loads from moving addresses are sure to be new in each step. The index is not.
+    """
+
+    def __init__(self, loop: Op) -> None:
+        fresh = [result for op in loop.walk() if op.kind in _FRESH for result in op.results]
+        self.loop = loop
+        self.moving = dependents(Block(ops=[loop]), [loop.body.params[0], *fresh])
+        self.undecidable = _undecidable_comparisons(loop)
+        self.known: dict[Value, _Known] = {}
+
+        before = None
+        while self.known != before:  # carried values take what one step has shown to the next
+            before = dict(self.known)
+            self._go_through_step()
+
+    def of(self, value: Value) -> _Known:
+        """What is known of a value. Nothing is, of one from outside the loop."""
+        return self.known.get(value, _Known.NOTHING)
+
+    def _go_through_step(self) -> None:
+        """Works out each value of the loop once more, from its operands."""
+        for op in self.loop.walk():
+            if op.results and not op.blocks:
+                self.known.update(dict.fromkeys(op.results, self._of_result(op)))
+            for same, sources in carried(op):
+                # Of the loop itself, only what a step passes on counts, and not what it starts with.
+                choices = sources[-1:] if op is self.loop else sources
+                self.known.update(dict.fromkeys(same, self._of_either(choices)))
+
+    def _of_non_literals(self, values: list[Value]) -> list[_Known]:
+        """What is known of each of these values that is no literal."""
+        return [self.of(value) for value in values if literal_of(value) is None]
+
+    def _of_either(self, choices: list[Value]) -> _Known:
+        """What is known of elements that may each come from any of these values."""
+        levels = self._of_non_literals(choices)
+        if not levels:
+            return _Known.NOTHING
+        if len(levels) < len(choices):
+            return min(*levels, _Known.VARIES_OR_LITERAL)
+        return min(levels)
+
+    def _any_varies(self, values: list[Value]) -> bool:
+        """Whether all of one of these values surely varies."""
+        return any(self.of(value) is _Known.VARIES for value in values)
+
+    def _of_result(self, op: Op) -> _Known:
+        """What is known of the result of an op that is neither a loop nor a branch."""
+        if op.kind in _FRESH:
+            return _Known.VARIES
+        if op.kind == "where":
+            # Most conditions may be decided, element by element, and fixed sides may prove alike.
+            condition, *sides = op.args
+            if self.of(condition) is _Known.VARIES and self._any_varies(sides):
+                return _Known.VARIES
+            return self._of_either(sides)
+        if op in self.undecidable and self._any_varies(op.args):
+            return _Known.VARIES
+        if op.kind in ("load", "gather"):
+            # What lies outside the array is the literal 0.
+            return _Known.NOTHING if self.moving.isdisjoint(op.args) else _Known.VARIES_OR_LITERAL
+
+        levels = self._of_non_literals(op.args) or [_Known.NOTHING]
+        if op.kind in REDUCTIONS and max(levels) is not _Known.NOTHING:
+            return _Known.VARIES  # literals too are shuffled in each step
+        if op.kind == "pad" or (KINDS[op.kind].elementwise and op.result.dtype not in FLOATS):
+            return min(*levels, _Known.VARIES_OR_LITERAL)  # an integer or a comparison may be decided too
+        # No float hides another operand, as 0 * x would, since that may be NaN.
+        return _Known.VARIES if _Known.VARIES in levels else min(levels)
+
+
+def _undecidable_comparisons(loop: Op) -> set[Op]:
+    """The comparisons of a literal with a float that may lie on either side of it, as a square does not of 0."""
+    unbounded: set[Value] = set()  # floats of whose sign and size the compiler can know nothing
+    found: set[Op] = set()
     for op in loop.walk():
-        if op.kind in (*_FRESH, *REDUCTIONS) or (op.kind in _SIGNED and sum(x in hidden for x in op.args) == 1):
-            hidden.update(x for x in op.results if x.dtype in FLOATS)
-        elif op.kind in ("lt", "le", "eq", "ne") and not hidden.isdisjoint(op.args):
-            bounds = [x for x in map(literal_of, op.args) if x is not None]
-            found.update(op for x in bounds if math.isfinite(x) or (math.isinf(x) and op.kind in ("eq", "ne")))
+        unbounded_operands = [arg for arg in op.args if arg in unbounded]
+        if op.kind in _FRESH or op.kind in REDUCTIONS or (op.kind in _SIGNED and len(unbounded_operands) == 1):
+            unbounded.update(result for result in op.results if result.dtype in FLOATS)
+        elif op.kind in _COMPARISONS and unbounded_operands and _can_go_either_way(op):
+            found.add(op)
     return found
 
 
-def _variation(loop: Op) -> dict[Value, int]:
-    """Products, reads of the scratchpad and loads from moving addresses are sure to be new. The index is not."""
-    known: dict[Value, int] = {}
-    fresh = [x for op in loop.walk() if op.kind in _FRESH for x in op.results]
-    moving, undecidable = dependents(Block(ops=[loop]), [loop.body.params[0], *fresh]), _undecidable(loop)
+def _can_go_either_way(comparison: Op) -> bool:
+    """Whether a comparison is with a literal for which it is true of some floats, and false of others.
 
-    def either(choices: list[Value]) -> int:
-        levels = [known.get(x, _UNSURE) for x in choices if literal_of(x) is None]
-        return min(*levels, _VARIES if len(levels) == len(choices) else _VARIES_OR_LITERAL) if levels else _UNSURE
-
-    def result(op: Op) -> int:
-        if op.kind in _FRESH:
-            return _VARIES
-        if op.kind == "where":  # most conditions may be decided, element by element, and fixed sides may prove alike
-            varying = [known.get(x) == _VARIES for x in op.args]
-            return _VARIES if varying[0] and any(varying[1:]) else either(op.args[1:])
-        if op in undecidable and _VARIES in map(known.get, op.args):
-            return _VARIES
-        if op.kind in ("load", "gather"):  # what lies outside the array is 0
-            return _UNSURE if moving.isdisjoint(op.args) else _VARIES_OR_LITERAL
-        levels = [known.get(x, _UNSURE) for x in op.args if literal_of(x) is None] or [_UNSURE]
-        if op.kind in REDUCTIONS and any(levels):  # literals too are shuffled in each step
-            return _VARIES
-        if op.kind == "pad" or (KINDS[op.kind].elementwise and op.result.dtype not in FLOATS):
-            return min(*levels, _VARIES_OR_LITERAL)  # an integer or a comparison may be decided too
-        return _VARIES if _VARIES in levels else min(levels)  # no float hides another operand, since that may be NaN
-
-    before = None
-    while known != before:
-        before = dict(known)
-        for op in loop.walk():
-            if op.results and not op.blocks:
-                known.update(dict.fromkeys(op.results, result(op)))
-            for same, sources in carried(op):
-                known.update(dict.fromkeys(same, either(sources[-1:] if op is loop else sources)))
-    return known
+    No float is greater than infinity, so with that only a test of equality counts.
+    """
+    for literal in map(literal_of, comparison.args):
+        if literal is None:
+            continue
+        if math.isfinite(literal) or (math.isinf(literal) and comparison.kind in _EQUALITIES):
+            return True
+    return False

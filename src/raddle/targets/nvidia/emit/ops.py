@@ -1,0 +1,113 @@
+"""Which function writes each kind of op, other than loops and branches. Those that take a line or two are here."""
+
+from collections.abc import Callable
+
+from raddle.ir.core import Op
+from raddle.ir.ops import KINDS, REDUCTIONS
+from raddle.targets.nvidia.copying import TMA
+from raddle.targets.nvidia.emit import bulk, matrix, memory, probes, sync, vector
+from raddle.targets.nvidia.emit.parameters import Parameter
+from raddle.targets.nvidia.emit.writer import Writer
+
+# Each of these, followed by the number of blocks in a cluster, is the op's result.
+_PLACE_IN_GRID = {"cluster_id": "blockIdx.x /", "clusters": "gridDim.x /", "rank": "blockIdx.x %"}
+
+
+def write_op(w: Writer, op: Op) -> None:
+    """Writes an op that is neither a loop nor a branch."""
+    if KINDS[op.kind].elementwise:
+        vector.elementwise(w, op)
+    else:
+        _WRITERS[op.kind](w, op)
+
+
+def _copy(w: Writer, op: Op) -> None:
+    """Fills a tile in shared memory, by the role's copy method."""
+    if w.role.copy_method is TMA:
+        bulk.load(w, op)
+    else:
+        memory.copy(w, op)
+
+
+def _store(w: Writer, op: Op) -> None:
+    """Stores to an array: by TMA if the op has bytes to stage the tile in, and otherwise from the threads.
+
+    Only some lanes may store. Unless the warp meets straight after, ptxas can take a loop around the store for one in
+    which the lanes part, and then keeps its descriptors out of uniform registers.
+    """
+    if "staging" in op.attrs:
+        bulk.store(w, op)
+    else:
+        memory.store(w, op)
+    if not w.role.is_one_thread:
+        w.line("__syncwarp();")
+
+
+def _fence(w: Writer, op: Op) -> None:
+    """Orders the thread's own accesses with those that TMA and wgmma make."""
+    w.line("async_fence();")
+
+
+def _drain(w: Writer, op: Op) -> None:
+    """Waits until the TMA stores that the first lane has started have left shared memory."""
+    w.line("if (lane == 0) tma_store_wait<0>();")
+
+
+def _place_in_grid(w: Writer, op: Op) -> None:
+    """Defines the number of this cluster, the count of clusters, or the rank of this block in its cluster."""
+    w.define(op.result, lambda *_: f"{_PLACE_IN_GRID[op.kind]} {w.program.cluster}")
+
+
+def _draw(w: Writer, op: Op) -> None:
+    """Takes the next number from the launch's counter. It is drawn once per item, so it wraps back to 0 by itself."""
+    counter = w.parameter(Parameter("counter"), "u32*", "counter")
+    items = w.name(op.args[0])
+    w.define(op.result, lambda *_: f"atomicInc({counter}, {items} - 1)")
+
+
+_WRITERS: dict[str, Callable[[Writer, Op], None]] = {
+    # Tiles in registers.
+    "convert": vector.convert,
+    "arange": vector.arange,
+    "broadcast": vector.broadcast,
+    "reshape": vector.view,
+    "transpose": vector.view,
+    "slice": vector.part,
+    "pad": vector.pad,
+    "cumsum": vector.cumsum,
+    **dict.fromkeys(REDUCTIONS, vector.reduce),
+    # Arrays.
+    "load": memory.load,
+    "gather": memory.gather,
+    "store": _store,
+    "copy": _copy,
+    "drain": _drain,
+    # Shared memory.
+    "read": memory.read,
+    "write": memory.write,
+    "put": memory.put,
+    "get": memory.get,
+    "fence": _fence,
+    # Products.
+    "make_operand": matrix.pack,
+    "issue": matrix.issue,
+    "await": matrix.wait,
+    "collect": matrix.collect,
+    "hold": matrix.hold,
+    "invert_blocks": matrix.invert_blocks,
+    # Channels and barriers.
+    "reserve": sync.next_slot,
+    "receive": sync.next_slot,
+    "acquire": sync.wait,
+    "wait": sync.wait,
+    "publish": sync.publish,
+    "release": sync.release,
+    "barrier": sync.role_barrier,
+    "take_turn": sync.take_turn,
+    "pass_turn": sync.pass_turn,
+    # Work items.
+    **dict.fromkeys(_PLACE_IN_GRID, _place_in_grid),
+    "draw": _draw,
+    # What the host looks at.
+    "record": probes.record,
+}
