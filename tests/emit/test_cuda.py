@@ -1,11 +1,20 @@
+"""The generated CUDA: its names, its loads and stores, and the ways round ptxas's weak spots."""
+
 import re
 import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
 from support import blank, kernel_from, loops, normal, opcodes, sass, small
 
 import raddle as rd
+from raddle.errors import Position
+from raddle.ir.build import Builder
+from raddle.ir.core import Block, Program, Role, Value
+from raddle.ir.layouts import AxisLayout, Digit, Registers, Scratch
+from raddle.targets.nvidia.emit import shared, vector, writer
+from raddle.targets.nvidia.runtime import nvrtc
 
 
 def test_names_and_paths_stay_text(tmp_path, device):
@@ -49,6 +58,37 @@ def test_clipping_touches_nothing_before_the_array():
     out = torch.zeros_like(a)
     segment(a, a.contiguous(), out, 0, 5, watchdog=True)
     assert out.sum(1).tolist() == [64 * 64] * 5 + [0] * 59
+
+
+def test_tiles_of_three_axes_are_read_reduced_and_written():
+    """The language has two axes, so the ops are made here. The innermost axis has digits that `Spread` has not."""
+    planes = AxisLayout.of(Digit(3, "warp"))
+    rows = AxisLayout.of(Digit(4, "lane", stride=2))
+    columns = AxisLayout.of(Digit(2, "register"), Digit(2, "lane"), Digit(4, "lane", stride=8))
+    layout = Registers((planes, rows, columns), order=(0, 1, 2))
+    in_shared = Value(
+        rd.float32, (6, 12, 32), "bytes", Scratch.holding((6, 12, 32), 4, order=(0, 1, 2), swizzled=False)
+    )
+    tile, top = Value(rd.float32, (6, 12, 32), "tile", layout), Value(rd.float32, (6, 12, 1), "top", layout)
+    lowered = tile.like()
+
+    position = Position(__file__, 1)
+    build = Builder([], position)
+    w = writer.Writer(Program("f", position, [], {}, Block(), roles=[Role("math", 3)]), False, 0, {})
+    w.line(f"const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, {w.name(in_shared)} = scratchpad_base();")
+    shared.read(w, build.op("read", [in_shared], [tile]))
+    vector.reduce(w, build.op("max", [tile], [top], axis=2))
+    vector.elementwise(w, build.op("sub", [tile, top], [lowered]))
+    shared.write(w, build.op("write", [in_shared, lowered]))
+
+    body = "\n".join(w.lines)
+    assert "EACH(c, 4) EACH(r0, 2) EACH(r, 3) tile_2[(r0) * 3 + r][c] = " in body
+    assert "tile_1[(r0) * 3 + r][c] - top_1[(r0) * 3 + r][0];" in body
+    assert re.findall(r"__shfl_xor_sync\(~0u, part\[0\], (\d+)\)", body) == ["1", "8", "16"]
+    assert body.count("at<Vector<float, 2>>") == 2
+    prelude = Path(writer.__file__).with_name("prelude.cuh").read_text(encoding="utf-8")
+    source = "\n".join([prelude, *w.helpers.values(), 'extern "C" __global__ void f() {', body, "}"])
+    assert nvrtc.build(source).cubin.startswith(b"\x7fELF")
 
 
 def test_a_run_is_stored_whole_beside_the_code_for_ragged_edges():

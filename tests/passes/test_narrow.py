@@ -5,10 +5,18 @@ from support import blank, kernel_from, opcodes, sass, small
 
 import raddle as rd
 
-LEFTS = ["a[:M, k]", "(a[:M, k] * 2).astype(a.dtype)", "b[k, :M].T", "(b[k, :M] * 1.0).astype(a.dtype).T", "held"]
+LOADED = "a[:M, k]"
+LEFT_OPERANDS = [
+    LOADED,
+    "(a[:M, k] * 2).astype(a.dtype)",  # made in registers
+    "b[k, :M].T",  # loaded, and transposed
+    "(b[k, :M] * 1.0).astype(a.dtype).T",  # made in registers, and transposed
+    "held",  # made before the loop
+]
 
 
 def product(left, right, depth=64):
+    """A kernel that sums `left @ right` over spans `k` of the depth."""
     return kernel_from(f"""def f(a, b, out, *, K={depth}):
     M, N = map(int, out.shape)
     acc, held = rd.zeros((M, N)), (-a[:M, :K]).astype(a.dtype)
@@ -19,7 +27,7 @@ def product(left, right, depth=64):
 """)
 
 
-@pytest.mark.parametrize("left", LEFTS)
+@pytest.mark.parametrize("left", LEFT_OPERANDS)
 @pytest.mark.parametrize(("dtype", "rows", "depth"), [(rd.float8_e4m3, 128, 128), (rd.float8_e5m2, 40, 96)], ids=str)
 @pytest.mark.sampled(3)
 def test_the_left_operand_may_come_from_anywhere(device, left, dtype, rows, depth):
@@ -40,10 +48,13 @@ def test_the_left_operand_may_come_from_anywhere(device, left, dtype, rows, dept
 )
 def test_what_the_matrix_unit_cannot_take_is_widened_with_a_warning(device, right, depth, saying):
     given = small(64, 192, dtype=rd.float8_e4m3), small(192, 64, dtype=rd.float8_e4m3), blank(64, 64)
-    assert saying in device.check(product(LEFTS[0], right, depth), *given).report()["slow_paths"][0]
+    assert saying in device.check(product(LOADED, right, depth), *given).report()["slow_paths"][0]
 
 
 def test_an_operand_from_another_role(device):
-    source = "def f(a, out):\n    with rd.role('maker'):\n        t = (a[:, :] * 2).astype(a.dtype)\n"
-    source += "    out[:, :] = t @ a[:, :].T + t.T @ a[:, :].T\n"
-    device.check(kernel_from(source), small(64, 64, dtype=rd.float8_e4m3), blank(64, 64))
+    kernel = kernel_from("""def f(a, out):
+    with rd.role("maker"):
+        t = (a[:, :] * 2).astype(a.dtype)
+    out[:, :] = t @ a[:, :].T + t.T @ a[:, :].T
+""")
+    device.check(kernel, small(64, 64, dtype=rd.float8_e4m3), blank(64, 64))

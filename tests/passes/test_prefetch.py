@@ -33,9 +33,11 @@ SHAPES = {
 
 
 def arguments(depth, steps):
-    half = {"dtype": rd.float16}
-    inputs = small(8, 128, depth, dtype=rd.float8_e5m2), small(8, 128, depth, **half), small(8, depth, 128, **half)
-    return *inputs, small(8, 128, **half), blank(128, 128), blank(128, depth), steps
+    """Those of the kernel in `LOOP`."""
+    narrow = small(8, 128, depth, dtype=rd.float8_e5m2)
+    a, b = small(8, 128, depth, dtype=rd.float16), small(8, depth, 128, dtype=rd.float16)
+    scale = small(8, 128, dtype=rd.float16)
+    return narrow, a, b, scale, blank(128, 128), blank(128, depth), steps
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -45,7 +47,8 @@ def test_each_shape(device, name):
     kernel = kernel_from(LOOP.format(body))
     for steps in 0, 1, 2, 7:
         plan = device.check(kernel, *arguments(depth, steps), schedule={"roles": {"math": 2}})
-    (loop,) = (op for op in plan._program.bodies[plan._program.math_roles[0]].walk() if op.kind == "for")
+    program = plan._program
+    (loop,) = (op for op in program.bodies[program.math_roles[0]].walk() if op.kind == "for")
     assert sum(op.kind == "issue" for op in loop.body.ops) == products
     assert "C75" not in plan.log
 
