@@ -11,7 +11,7 @@ from support import Simulator, blank, error, kernel_from, refused, small
 
 import raddle as rd
 from raddle.kernels.matmul import matmul
-from raddle.passes.memory.allocate import OverBudget
+from raddle.passes.memory.scratchpad import OverBudget
 
 LLAMA = json.loads((Path(__file__).parent / "llama_cpp.json").read_text())
 HEXAGON = rd.machine("hexagon")

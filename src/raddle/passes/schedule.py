@@ -6,9 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raddle.errors import CompileError
+
+# A schedule is checked as it is read, before any machine is known, and has one format for all machines. Only Hopper
+# has a use for its counts of registers, so the format allows the counts that Hopper does.
 from raddle.machines.hopper import REGISTER_COUNTS, THREAD_REGISTERS
 
 VERSION = 1
+
+# The values that the format allows. A choice that is in neither of these is True, False or None.
 _NUMBERS = {
     "cluster": range(1, 3),
     "band": range(1 << 16),
@@ -17,63 +22,78 @@ _NUMBERS = {
     "queue": range(1, 17),
     "register_limit": range(REGISTER_COUNTS.start, THREAD_REGISTERS + 1),
 }
-_TABLES = {"roles": range(1, 5), "depths": range(1, 17), "registers": REGISTER_COUNTS}
+_TABLES = {"roles": range(1, 5), "depths": range(1, 17), "registers": REGISTER_COUNTS}  # from names to such numbers
 
 
 @dataclass
 class Schedule:
-    """None leaves a choice to the compiler, which fills it in. docs/schedules.md explains each."""
+    """How a kernel is to run. It changes speed, and never meaning. docs/schedules.md explains each choice.
 
-    roles: dict[str, int] = field(default_factory=dict)
-    stream: bool | None = None
-    transpose: bool | None = None
-    prefetch: bool | None = None
-    overlap: bool | None = None
-    turns: bool | None = None
-    hold: bool | None = None
-    cluster: int | None = None
-    persistent: bool | None = None
-    dynamic: bool | None = None
-    band: int | None = None
-    staging: int | None = None
-    depths: dict[str, int] = field(default_factory=dict)
-    residents: int | None = None
-    pack: bool | None = None
-    queue: int | None = None
-    register_limit: int | None = None
-    registers: dict[str, int] = field(default_factory=dict)
+    None, or a name that a table lacks, leaves a choice to the compiler. The pass that `decides` it then fills it in.
+    """
+
+    roles: dict[str, int] = field(default_factory=dict)  # the math roles, each with its number of warp groups
+    stream: bool | None = None  # tiles for vector work are fetched ahead too, as operands are
+    transpose: bool | None = None  # products are transposed where that keeps an operand in registers
+    prefetch: bool | None = None  # operands are prepared slice by slice
+    overlap: bool | None = None  # loops are software-pipelined
+    turns: bool | None = None  # a role's warp groups take turns at the matrix unit
+    hold: bool | None = None  # the assembler may not move a wait for a product above the vector work under it
+    cluster: int | None = None  # blocks that share loads
+    persistent: bool | None = None  # the blocks that are resident at once take all the work items
+    dynamic: bool | None = None  # those blocks draw items from a counter, rather than in a fixed order
+    band: int | None = None  # rows of items that are finished together; 0 for as many as suit L2
+    staging: int | None = None  # slots through which each warp's stores leave; 0 to store from registers
+    depths: dict[str, int] = field(default_factory=dict)  # the slots in each channel's ring
+    residents: int | None = None  # blocks that must fit a multiprocessor together
+    pack: bool | None = None  # buffers are packed tightly, so that more residents fit
+    queue: int | None = None  # commands that a role may have in flight
+    register_limit: int | None = None  # the registers of each thread at launch
+    registers: dict[str, int] = field(default_factory=dict)  # those of each role's threads
 
     @staticmethod
     def from_data(data: Mapping[str, Any]) -> "Schedule":
+        """Reads a user's schedule, or any part of one, and refuses what the format does not allow."""
         if not isinstance(data, Mapping):
             raise TypeError(f"a schedule is a dict such as plan.schedule, not {type(data).__name__}")
         choices = dict(data)
-        if (version := choices.pop("version", VERSION)) != VERSION:
+        version = choices.pop("version", VERSION)
+        if version != VERSION:
             raise CompileError(f"this schedule has version {version!r}, and this release reads version {VERSION}")
         known = [entry.name for entry in dataclasses.fields(Schedule)]
         for key, choice in choices.items():
             if key not in known:
                 raise CompileError(f"a schedule has no choice {key!r}; its choices are {', '.join(known)}")
-            if key in _TABLES:
-                if not isinstance(choice, Mapping):
-                    raise CompileError(f"a schedule's {key} map names to integers, not {choice!r}")
-                for name, number in choice.items():
-                    _check_number(f"{key}[{name!r}]", number, _TABLES[key])
-            elif choice is not None and key in _NUMBERS:
-                _check_number(key, choice, _NUMBERS[key])
-            elif not isinstance(choice, bool | None):
-                raise CompileError(f"a schedule's {key} is True, False or None, not {choice!r}")
-        return Schedule(**choices).but()
+            _check_choice(key, choice)
+        return Schedule(**choices).but()  # the copy shares no table with the user's data
 
     def to_data(self) -> dict[str, Any]:
+        """The schedule as a dict that is ready for JSON, and that `from_data` reads."""
         return {"version": VERSION, **dataclasses.asdict(self)}
 
     def but(self, **changes: Any) -> "Schedule":
-        copied: dict[str, Any] = {key: dict(getattr(self, key)) for key in _TABLES}
-        return dataclasses.replace(self, **copied | changes)
+        """A copy with tables of its own, and with these choices changed."""
+        tables: dict[str, Any] = {key: dict(getattr(self, key)) for key in _TABLES}
+        return dataclasses.replace(self, **(tables | changes))
+
+
+def _check_choice(key: str, choice: Any) -> None:
+    """Refuses a value that this choice cannot have."""
+    if key in _TABLES:
+        if not isinstance(choice, Mapping):
+            raise CompileError(f"a schedule's {key} map names to integers, not {choice!r}")
+        for name, number in choice.items():
+            _check_number(f"{key}[{name!r}]", number, _TABLES[key])
+    elif choice is None:
+        return
+    elif key in _NUMBERS:
+        _check_number(key, choice, _NUMBERS[key])
+    elif not isinstance(choice, bool):
+        raise CompileError(f"a schedule's {key} is True, False or None, not {choice!r}")
 
 
 def _check_number(what: str, number: Any, allowed: range) -> None:
+    """Refuses anything but an integer in the range. A bool is no integer here."""
     if type(number) is not int or number not in allowed:
         kind = "an integer" if allowed.step == 1 else f"a multiple of {allowed.step}"
         raise CompileError(f"a schedule's {what} is {kind} from {allowed[0]} to {allowed[-1]}, not {number!r}")

@@ -1,1 +1,1 @@
-"""Passes that reshape loops."""
+"""Passes that reshape loops: `items` orders the work items, `flatten` joins nests, and `rotate` pipelines a loop."""

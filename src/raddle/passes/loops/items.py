@@ -1,15 +1,20 @@
 """Decides which blocks take which work items, and in what order.
 
-Items are visited in bands. The `minor` axis is the one that their lengths depend on, or else the last; a band is some
-neighbouring values of the other axes, and it is finished, longest items first, before the next begins. That keeps what
-the band shares in L2. Two blocks whose items load the same tiles form a cluster and fetch half each.
+It assumes that tiles have places, and that loads and loops are still as the kernel wrote them.
+It guarantees that the `parallel` op states the order, which `distribute` carries out, and that the schedule's
+`persistent`, `dynamic`, `band` and `cluster` are filled in.
+
+Think of the items as a grid. Its columns run along the `minor` axis: the one that the items' lengths depend on, or
+else the last. The other axes together number its rows. A band is some neighbouring rows, and it is finished, longest
+items first, before the next begins. That keeps what the band shares in L2. Two blocks whose items load the same tiles
+form a cluster and fetch half each.
 
     parallel m, n       =>      parallel m, n, band  axis=1 step=-1
         load b[k, j]                load b[k, j] multicast
 """
 
-import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +24,7 @@ from raddle.analysis.nesting import controls, in_loops
 from raddle.errors import CompileError
 from raddle.ir.build import Builder
 from raddle.ir.chains import memoised
+from raddle.ir.copying import Completion
 from raddle.ir.core import Op, Program, Value, literal
 from raddle.ir.facts import Fact
 from raddle.ir.ops import KINDS, evaluate
@@ -29,9 +35,15 @@ from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
 from raddle.targets.target import Target
 
+_CLUSTER = 2  # blocks in a cluster
+_BAND_BY_L2 = 0  # as a schedule's `band`: as many rows as suit L2, worked out at launch
 _L2_SHARE = 0.64  # of L2 that a band's tiles may fill
 _SHARERS = 4  # blocks that start on each of a band's rows, so that they do not all wait for memory at once
 _ADDERS = 16  # the same, if they add to the row's sums
+
+# Made-up figures, by which to tell whether later items are longer.
+_LATER_INDEX = 7
+_TYPICAL_ARGUMENT = 4096  # any size or scalar that the kernel is given
 
 
 @compiler_pass(
@@ -41,114 +53,212 @@ _ADDERS = 16  # the same, if they add to the row's sums
     decides=["persistent", "dynamic", "band", "cluster"],
 )
 def order_work(program: Program, schedule: Schedule, target: Target) -> None:
-    machine = target.machine
-    items = program.items
-    varying = [dependents(items.body, [index]) for index in items.body.params]
-    deciders = {value for op in items.body.walk() for value in controls(op)}
-    uneven = [axis for axis, values in enumerate(varying) if values & deciders]
-    minor, program.uneven = uneven[-1] if uneven else len(varying) - 1, bool(uneven)
-    looped = [op for op in in_loops(items.body) if op.kind == "load" and op.result.shape]
+    """Chooses the cluster, how blocks come by their items, the band, and the direction along the minor axis."""
+    items, machine = program.items, target.machine
+    grid = _Grid(items)
+    program.uneven = bool(grid.uneven_axes)
     if schedule.cluster != 1:
-        _choose_cluster(program, schedule, machine, looped, varying, uneven)
-    if schedule.persistent is None:
-        schedule.persistent = program.roles[0].copies_asynchronously
-    can_draw = schedule.persistent and program.cluster == 1 and program.roles[0].copies_asynchronously
-    if schedule.dynamic and not can_draw:
-        raise CompileError("a dynamic schedule needs persistent blocks, a loader and no cluster", items.position)
-    if schedule.dynamic is None:
-        schedule.dynamic = can_draw and bool(uneven)
+        _choose_cluster(program, schedule, machine, grid)
+    _choose_how_blocks_get_items(program, schedule)
+    if schedule.band is None:
+        schedule.band = _best_band(grid, machine)
 
-    def follows(op: Op, axis: int) -> bool:
-        """A loop's index covers much the same range whatever its bounds are, so it does not count."""
-        place = op.args[op.kind == "store" :]
-        return any(x in varying[axis] and _reaches(x, items.body.params[axis]) for x in place)
-
-    majors = [axis for axis in range(len(varying)) if axis != minor]
-    along_minor = [op for op in looped if not follows(op, minor)]
-    along_major = [op for op in looped if majors and not follows(op, majors[-1])]
-    adding = any("adds" in op.attrs and not follows(op, minor) for op in in_loops(items.body))
-    if schedule.band is None and adding:
-        schedule.band = 0
-    elif schedule.band is None and along_minor and along_major:
-        ratio = sum(op.result.size for op in along_major) / sum(op.result.size for op in along_minor)
-        schedule.band = max(1, round(math.sqrt(machine.multiprocessors * ratio)))  # the blocks cover a square
-    elif schedule.band is None:
-        schedule.band = 0 if uneven else 1
     build = Builder([], items.position)
-    band = literal(schedule.band)
-    if schedule.band == 0 and adding:  # sums that leave L2 cost a read and a write, so the band's items start together
-        together = build("floordiv", machine.multiprocessors, build("maximum", items.args[minor], 1))
-        band = build("minimum", together, machine.multiprocessors // _ADDERS)
-    elif schedule.band == 0:  # as many as fit in L2
-        size = literal(1, float32)
-        for array in dict.fromkeys(op.attrs["window"].array for op in along_minor):
-            factors = [build.convert(x, float32) for x in (*array.sizes, literal(array.dtype.itemsize))]
-            size = build("add", size, functools.reduce(functools.partial(build, "mul"), factors))
-        fitting = build("div", literal(_L2_SHARE * machine.l2_bytes, float32), size)
-        for axis in majors:
-            fitting = build("mul", fitting, build.convert(items.args[axis], float32))
-        band = build("minimum", build.convert(fitting, int32), machine.multiprocessors // _SHARERS)
-    if program.cluster > 1 and program.cluster_axis != minor:  # the argument counts rows of clusters
-        band = build("floordiv", band, program.cluster)
-    band = build("maximum", band, 1)
+    band = _band_at_launch(build, program, schedule.band, grid, machine)
     program.body.ops[-1:-1] = build.ops
     items.args.append(band)
-    index = items.body.params[minor]
-    items.attrs.update({"axis": minor, "step": -1 if _trips(items, index, 7) > _trips(items, index, 0) else 1})
+    items.attrs["axis"] = grid.minor
+    items.attrs["step"] = -1 if _later_items_are_longer(items, grid.minor) else 1
 
 
-def _reaches(value: Value, index: Value) -> bool:
-    seen, work = set(), [value]
+class _Grid:
+    """What changes from one work item to the next, along each axis of the `parallel` op."""
+
+    def __init__(self, items: Op) -> None:
+        body = items.body
+        self.items = items
+        self.varying = [dependents(body, [index]) for index in body.params]  # for each axis: the values that follow it
+        trip_deciders = {value for op in body.walk() for value in controls(op)}
+        self.uneven_axes = [axis for axis, values in enumerate(self.varying) if values & trip_deciders]
+        axes = range(len(body.params))
+        self.minor = self.uneven_axes[-1] if self.uneven_axes else axes[-1]
+        self.majors = [axis for axis in axes if axis != self.minor]
+
+        looped = in_loops(body)
+        self.loads = [op for op in looped if op.kind == "load" and op.result.shape]  # of tiles, in loops
+        self.row_loads = self.loads_shared_along(self.minor)  # the same for all the items of a row
+        # Whether the items of a row add to the same elements.
+        self.rows_share_sums = any("adds" in op.attrs and not self._moves_along(op, self.minor) for op in looped)
+
+    def loads_shared_along(self, axis: int) -> list[Op]:
+        """The loads in loops that cover much the same elements for every item along the axis."""
+        return [op for op in self.loads if not self._moves_along(op, axis)]
+
+    def _moves_along(self, access: Op, axis: int) -> bool:
+        """Whether the place of a load or store depends on the item's index along the axis.
+
+        A loop's index covers much the same range whatever its bounds are, so it does not count.
+        """
+        place = access.args[1:] if access.kind == "store" else access.args
+        index = self.items.body.params[axis]
+        return any(value in self.varying[axis] and _is_computed_from(value, index) for value in place)
+
+
+def _is_computed_from(value: Value, index: Value) -> bool:
+    """Whether `index` goes into the value, other than by way of a loop's parameters."""
+    seen: set[Value] = set()
+    work = [value]
     while work:
-        if (value := work.pop()) not in seen:
+        value = work.pop()
+        if value not in seen:
             seen.add(value)
-            work += value.source.reads() if value.op and value in value.source.results else []
+            if value.op and value in value.op.results:
+                work += value.op.reads()
     return index in seen
 
 
-def _trips(items: Op, index: Value, at: int) -> int:
-    """The steps that an item takes, for made-up sizes; only how it changes with `index` matters."""
+def _choose_how_blocks_get_items(program: Program, schedule: Schedule) -> None:
+    """Fills in `persistent`, whether a block takes many items, and `dynamic`, whether it draws them as it goes."""
+    leader = program.roles[0]
+    if schedule.persistent is None:  # it pays if the next item's tiles can be on their way during this one
+        schedule.persistent = leader.copies_asynchronously
+    # Just one thread must draw each item, and no other block would learn what it drew.
+    can_draw = schedule.persistent and program.cluster == 1 and leader.is_one_thread
+    if schedule.dynamic and not can_draw:
+        reason = "a dynamic schedule needs persistent blocks, a loader and no cluster"
+        raise CompileError(reason, program.items.position)
+    if schedule.dynamic is None:
+        schedule.dynamic = can_draw and program.uneven
+
+
+# Bands.
+
+
+def _best_band(grid: _Grid, machine: Machine) -> int:
+    """The rows in a band, for a schedule that leaves that open."""
+    if grid.rows_share_sums:
+        return _BAND_BY_L2
+    column_loads = grid.loads_shared_along(grid.majors[-1]) if grid.majors else []
+    if grid.row_loads and column_loads:  # the blocks that run at once are to cover a square of elements
+        ratio = sum(op.result.size for op in column_loads) / sum(op.result.size for op in grid.row_loads)
+        return max(1, round(math.sqrt(machine.multiprocessors * ratio)))
+    return _BAND_BY_L2 if grid.uneven_axes else 1
+
+
+def _band_at_launch(build: Builder, program: Program, chosen: int, grid: _Grid, machine: Machine) -> Value:
+    """Builds the `parallel` op's last argument: the rows in a band, given the schedule's `band`."""
+    if chosen != _BAND_BY_L2:
+        band = literal(chosen)
+    elif grid.rows_share_sums:
+        band = _rows_that_start_together(build, grid, machine)
+    else:
+        band = _rows_that_fit_l2(build, grid, machine)
+    if program.cluster > 1 and program.cluster_axis != grid.minor:  # the argument counts rows of clusters
+        band = build("floordiv", band, program.cluster)
+    return build("maximum", band, 1)
+
+
+def _rows_that_start_together(build: Builder, grid: _Grid, machine: Machine) -> Value:
+    """Builds the number of rows whose items can all run at once. Sums that leave L2 cost a read and a write."""
+    columns = build("maximum", grid.items.args[grid.minor], 1)
+    rows = build("floordiv", machine.multiprocessors, columns)
+    return build("minimum", rows, machine.multiprocessors // _ADDERS)
+
+
+def _rows_that_fit_l2(build: Builder, grid: _Grid, machine: Machine) -> Value:
+    """Builds the number of rows for which L2 can hold all that each row's items share."""
+    shared_bytes = literal(1, float32)  # over all the rows; it starts at 1, since it is to be a divisor
+    for array in dict.fromkeys(op.attrs["window"].array for op in grid.row_loads):
+        factors = [build.convert(factor, float32) for factor in (*array.sizes, literal(array.dtype.itemsize))]
+        shared_bytes = build("add", shared_bytes, product_of(build, factors))
+    rows = build("div", literal(_L2_SHARE * machine.l2_bytes, float32), shared_bytes)  # so far, a share of all rows
+    for axis in grid.majors:
+        rows = build("mul", rows, build.convert(grid.items.args[axis], float32))
+    return build("minimum", build.convert(rows, int32), machine.multiprocessors // _SHARERS)
+
+
+def product_of(build: Builder, factors: Sequence[Value]) -> Value:
+    """Builds the product of one or more scalars."""
+    product = factors[0]
+    for factor in factors[1:]:
+        product = build("mul", product, factor)
+    return product
+
+
+# The direction along the minor axis.
+
+
+def _later_items_are_longer(items: Op, axis: int) -> bool:
+    """Whether items take more steps as their index along the axis rises, as those of causal attention do."""
+    index = items.body.params[axis]
+    return _guessed_steps(items, index, _LATER_INDEX) > _guessed_steps(items, index, 0)
+
+
+def _guessed_steps(items: Op, index: Value, at: int) -> int:
+    """The steps that an item takes if `index` is `at`, for made-up sizes. Only how it changes with `at` matters."""
 
     @memoised
     def guess(value: Value) -> Any:
         if value.literal is not None:
             return value.literal
-        if value.op and KINDS[value.kind].meaning and not any(x.shape for x in (value, *value.op.args)):
+        if value.op is None:
+            number = _TYPICAL_ARGUMENT
+        elif _is_scalar_arithmetic(value.op):
             return evaluate(value.op, [guess(arg) for arg in value.op.args])
-        return np.array(at if value is index else 0 if value.op else 4096).astype(value.dtype)[()]
+        else:
+            number = at if value is index else 0
+        return np.array(number).astype(value.dtype)[()]
 
     with np.errstate(all="ignore"):
         loops = [op for op in items.body.walk() if op.kind == "for"]
         return sum(len(range(guess(op.args[0]), guess(op.args[1]), op.attrs["step"])) for op in loops)
 
 
-def _choose_cluster(
-    program: Program,
-    schedule: Schedule,
-    machine: Machine,
-    looped: list[Op],
-    varying: list[set[Value]],
-    uneven: list[int],
-) -> None:
-    items, late = program.items, computed_by_math(program)
-    fetched = [op for op in looped if op.role and op.role.copies_asynchronously]
-    in_step = not any("ordered" in op.attrs or late.intersection(controls(op)) for op in items.body.walk())
-    shared = {
-        axis: [op for op in fetched if values.isdisjoint(op.args) and op.result.scratch.pieces(2)]
-        for axis, values in enumerate(varying)
-        if in_step and axis not in uneven and items.args[axis].literal != 1
-    }
+def _is_scalar_arithmetic(op: Op) -> bool:
+    """Whether it makes a scalar from scalars, in a way that `evaluate` knows."""
+    return KINDS[op.kind].meaning is not None and not any(value.shape for value in (*op.results, *op.args))
 
-    def size(loads: list[Op]) -> int:
-        return sum(op.result.scratch.bytes for op in loads)
 
-    axis = max(shared, key=lambda axis: size(shared[axis]), default=0)
+# Clusters.
+
+
+def _choose_cluster(program: Program, schedule: Schedule, machine: Machine, grid: _Grid) -> None:
+    """Forms clusters along the axis on which neighbours share the most, if asked to or if L2 could not keep up."""
+    items = program.items
+    loads = [op for op in grid.loads if _could_fill_another_block(op)]
+    shared_loads: dict[int, list[Op]] = {}
+    if _neighbours_stay_in_step(program):
+        for axis, varying in enumerate(grid.varying):
+            if axis not in grid.uneven_axes and items.args[axis].literal != 1:
+                same = [op for op in loads if varying.isdisjoint(op.args)]
+                shared_loads[axis] = [op for op in same if op.result.scratch.pieces(_CLUSTER)]
+    best_axis = max(shared_loads, key=lambda axis: _loaded_bytes(shared_loads[axis]), default=0)
+    shared = shared_loads.get(best_axis, [])
+
     if schedule.cluster is None:
-        starved = size(fetched) > machine.l2_bytes_per_cycle * matrix_cycles(items.body, machine)
-        schedule.cluster = 2 if starved and shared.get(axis) and not schedule.dynamic else 1
+        starved = _loaded_bytes(loads) > machine.l2_bytes_per_cycle * matrix_cycles(items.body, machine)
+        schedule.cluster = _CLUSTER if starved and shared and not schedule.dynamic else 1
     if schedule.cluster > 1:
-        if not shared.get(axis):
+        if not shared:
             raise CompileError("a cluster needs neighbouring items that load the same tiles in step", items.position)
-        program.cluster, program.cluster_axis = schedule.cluster, axis
-        for op in shared[axis]:
+        program.cluster = schedule.cluster
+        program.cluster_axis = best_axis
+        for op in shared:
             op.attrs["multicast"] = True
+
+
+def _could_fill_another_block(load: Op) -> bool:
+    """Whether a unit does the load and reports to the slot's barrier. Only so would another block learn of it."""
+    method = load.role.copy_method if load.role else None
+    return method is not None and method.completion is Completion.BY_BARRIER
+
+
+def _neighbours_stay_in_step(program: Program) -> bool:
+    """Whether no access is ordered, and no loop or branch depends on what the math roles compute."""
+    computed = computed_by_math(program)
+    return all("ordered" not in op.attrs and computed.isdisjoint(controls(op)) for op in program.items.body.walk())
+
+
+def _loaded_bytes(loads: list[Op]) -> int:
+    """What these loads put in the scratchpad."""
+    return sum(op.result.scratch.bytes for op in loads)

@@ -1,6 +1,8 @@
 """Fixes the depth of each ring and the offset of each buffer.
 
 It assumes that every channel exists, and that transfers and releases are in their final order.
+It guarantees that the buffers and the barriers fit a resident's share of the scratchpad. Two buffers overlap only if
+channels hand the bytes over from one to the other.
 
 Every ring starts as deep as its latency asks for, and stores leave through staging bytes by the copy engine. While that
 does not fit, the cheapest thing is given up; in the end the kernel is refused with an itemised bill.
@@ -8,221 +10,142 @@ does not fit, the cheapest thing is given up; in the end the kernel is refused w
     channel k, v; store o       =>      k: 2 x 32768 at 0;  v: 2 x 32768 at 65536;  staging: 2 x 16384 at 131072
 """
 
-import itertools
-from collections import Counter
 from collections.abc import Iterator
 
-from raddle.errors import CompileError
-from raddle.ir.core import Block, Buffer, Channel, Op, Program, Role, Value
-from raddle.ir.edit import carried
+from raddle.ir.core import Channel, Program
 from raddle.ir.facts import Fact
-from raddle.ir.layouts import STAGED_COLUMNS, WARP_ROWS
-from raddle.ir.types import cdiv, round_up
-from raddle.machines import Machine
+from raddle.ir.types import cdiv
 from raddle.passes.manager import compiler_pass
 from raddle.passes.memory.channels import add_buffer
-from raddle.passes.memory.lifetimes import Sharing, Tenant, possible_sharings
+from raddle.passes.memory.depths import NoSuchChannel as NoSuchChannel  # TEMPORARY: use memory.depths.NoSuchChannel
+from raddle.passes.memory.lifetimes import Sharing, possible_sharings
+from raddle.passes.memory.scratchpad import Allocator, BufferPair, buffer_pairs
+from raddle.passes.memory.scratchpad import OverBudget as OverBudget  # TEMPORARY: use memory.scratchpad.OverBudget
+from raddle.passes.memory.staging import stage_stores, stage_sums
 from raddle.passes.schedule import Schedule
 from raddle.targets.target import Target
 
-_DEEPEST = 6
+_DEEPEST = 6  # slots that a ring is given for the sake of speed
 _SMALL = 1024  # bytes that are not worth giving anything up for
-_BARRIER_PAIR = 16  # bytes
-
-
-class OverBudget(CompileError):
-    """The scratchpad cannot hold this schedule."""
-
-
-class NoSuchChannel(CompileError):
-    """The schedule's depths are for other choices."""
+_TINY_SLOT = 2 * _SMALL  # bytes; a ring of such slots is among the last to shrink
+_BARRIER_BYTES = 8
+_BARRIER_PAIR = 2 * _BARRIER_BYTES  # each slot has a full and an empty barrier
 
 
 @compiler_pass(needs=[Fact.SCALARS_SENT], gives=[Fact.OFFSETS], decides=["depths", "staging"])
 def allocate(program: Program, schedule: Schedule, target: Target) -> None:
-    machine = target.machine
-    settle_least_depths(program, schedule)
-    for channel in program.channels:
-        channel.resize(schedule.depths.get(channel.name, _wanted_depth(channel, machine)))
-    stagings = [tenant for role in program.math_roles if (tenant := _staging(program, role, schedule))]
-    sums = [tenant for role in program.math_roles if (tenant := _sums(program, role))]
-    barriers = add_buffer(program, "barriers", 0, 8)
-    permitted: list[list[Sharing]] = [[]]
-    sacrifices = _sacrifices(program, schedule, stagings, sums, permitted)
-    budget = (machine.scratchpad_bytes + target.reserved_bytes) // program.residents - target.reserved_bytes
-    while (allowed := _fit(program, barriers, permitted, budget)) is None:
-        if (note := next(sacrifices, None)) is None:
-            raise OverBudget(bill(program, schedule, machine, budget), program.position)
-        program.notes += [note] * bool(note)
-    schedule.depths = {channel.name: channel.depth for channel in program.channels}
-    schedule.staging = max((tenant.buffers[0].slots for tenant in stagings), default=0)
-    for tenant in *stagings, *sums:
-        for op in tenant.ops if tenant.bytes else ():
-            op.attrs["staging"] = tenant.buffers[0]
-    for sharing in allowed:
+    """Fits the rings, the staging buffers and the barriers into the scratchpad."""
+    allocator = _DeepRings(program, schedule, target)
+    allocator.size_rings()
+    allocator.shrink_to_fit()
+
+    schedule.staging = max((staging.buffer.slots for staging in allocator.stores), default=0)
+    for staging in allocator.stores + allocator.sums:
+        staging.attach()
+    for sharing in allocator.sharings_in_use:
         sharing.hand_over(program)
         program.notes.append(f"overlap between {sharing.first.name} and {sharing.second.name}, which share bytes")
-    offset = barriers.offset
+
+    offset = allocator.barriers.offset
     for channel in program.channels:
-        channel.barriers, offset = offset, offset + _BARRIER_PAIR * channel.depth
+        channel.barriers = offset
+        offset += _BARRIER_PAIR * channel.depth
     program.buffers = sorted((buffer for buffer in program.buffers if buffer.bytes), key=lambda buffer: buffer.offset)
 
 
-def _bulk_stores(program: Program, role: Role, adding: bool) -> list[Op]:
-    return [
-        op for op in program.find("store") if op.attrs["bulk"] and op.role is role and ("adds" in op.attrs) == adding
-    ]
+class _DeepRings(Allocator):
+    """Hides latency by deep rings. Buffers share bytes only if they must, since their roles then have to wait."""
 
+    def __init__(self, program: Program, schedule: Schedule, target: Target) -> None:
+        all_bytes = target.machine.scratchpad_bytes + target.reserved_bytes  # the figure is net of one block's reserve
+        super().__init__(program, schedule, target.machine, all_bytes // program.residents - target.reserved_bytes)
+        self.stores = stage_stores(program, schedule, target.matrix)
+        self.sums = stage_sums(program, target.matrix)
+        self.barriers = add_buffer(program, "barriers", 0, _BARRIER_BYTES)
+        self.permitted: list[list[Sharing]] = [[]]  # the sets of sharings to try, in turn; at first, only none
+        self.sharings_in_use: list[Sharing] = []
 
-def _sums(program: Program, role: Role) -> Tenant | None:
-    """The staging bytes for atomic adds: each warp has room for its rows of the widest."""
-    if not (adds := _bulk_stores(program, role, adding=True)):
-        return None
-    columns = max(op.args[0].registers.extents(op.args[0].shape)[1] for op in adds)
-    buffer = add_buffer(program, "sums", role.warps * WARP_ROWS * columns * 4, 128)
-    return Tenant(buffer.name, [buffer], adds, role, [role])
+    def wanted_depth(self, channel: Channel) -> int:
+        """Enough spare slots for the producer to stay ahead of its consumers."""
+        producer, looped = channel.producer, channel.step_cycles > 0
+        if channel.consumers == [producer]:
+            return channel.least_depth
+        spare = 1
+        if looped:
+            if producer.fetches:
+                spare = cdiv(self.machine.load_latency, channel.step_cycles)
+            spare += len(channel.consumers) - 1  # they may be a step apart
+        if producer.minor and not producer.fetches:  # the vectors role feeds both the first of the roles and the last
+            spare += 2
+        return max(channel.least_depth + 1, min(channel.least_depth + spare, _DEEPEST))
 
+    def sacrifices(self) -> Iterator[str | None]:
+        """Gives up spare slots, staging and separate bytes, in the order that docs/schedules.md lists.
 
-def _staging(program: Program, role: Role, schedule: Schedule) -> Tenant | None:
-    if not (stores := _bulk_stores(program, role, adding=False)):
-        return None
-    buffer = add_buffer(program, "staging", role.warps * WARP_ROWS * STAGED_COLUMNS * 2, 1024)
-    pieces = sum(op.args[0].registers.extents(op.args[0].shape)[1] for op in stores) // STAGED_COLUMNS
-    most = min(2, pieces)
-    buffer.slots = most if schedule.staging is None else min(most, schedule.staging)
-    return Tenant(buffer.name, [buffer], stores, role, [role])
+        A permission to share bytes has no note here. It gets one in the end, if it is used.
+        """
+        worth_shrinking = [channel for channel in self.free_channels if channel.bytes > _SMALL]
+        tiny = [channel for channel in worth_shrinking if channel.bytes <= _TINY_SLOT * channel.depth]
+        looped = [channel for channel in worth_shrinking if channel not in tiny and channel.step_cycles]
+        once_an_item = [channel for channel in worth_shrinking if channel not in tiny and not channel.step_cycles]
+        sharings = possible_sharings(self.program, [staging.lifetime() for staging in self.stores + self.sums])
 
+        yield from self._shrink_rings(looped, spare=2)
+        yield from self._shrink_staging(slots=1, note="the second staging slot for stores")
+        yield from self._shrink_rings(once_an_item, spare=0)
+        yield from self._shrink_rings(looped, spare=1)
+        self.permitted.append([sharing for sharing in sharings if not sharing.looped])
+        yield None
+        yield from self._shrink_staging(slots=0, note="staging: stores go straight from registers")
+        yield from self._shrink_rings(looped + tiny, spare=0)
+        self.permitted.append(sharings)
+        yield None
 
-def _find_least_depths(
-    block: Block,
-    filled: Counter[Channel],
-    numbers: dict[Value, tuple[Channel, int]],
-    held: set[tuple[Channel, int, Role | None]],
-) -> None:
-    """Walks each loop twice. Slots are filled in turn, so a ring must reach from the oldest one held to the newest."""
-
-    def hand_on(targets: list[Value], sources: list[Value]) -> None:
-        numbers.update({target: numbers[source] for target, source in zip(targets, sources) if source in numbers})
-
-    for op in block.ops:
-        if op.kind == "transfer":
-            channel = op.attrs["channel"]
-            filled[channel] += 1
-            numbers[op.result] = channel, filled[channel]
-            held.update((*numbers[op.result], role) for role in channel.consumers)
-            oldest = min(number for ring, number, _ in held if ring is channel)
-            channel.least_depth = max(channel.least_depth, filled[channel] - oldest + 1)
-        elif op.kind == "release":
-            held.remove((*numbers[op.args[0]], op.role))
-        elif op.kind == "if":
-            _find_least_depths(op.blocks[1], otherwise := filled.copy(), numbers.copy(), held.copy())
-            _find_least_depths(op.body, filled, numbers, held)
-            hand_on(op.results, op.body.yields)
-            filled |= otherwise  # the larger counts
-        elif op.kind in ("for", "parallel"):
-            params = [same[1] for same, _ in carried(op)]
-            hand_on(params, op.args[2:])
-            for _ in range(2 if any(param in numbers for param in params) else 1):
-                _find_least_depths(op.body, filled, numbers, held)
-                hand_on(params, op.body.yields)
-            hand_on(op.results, params)
-
-
-def settle_least_depths(program: Program, schedule: Schedule) -> None:
-    _find_least_depths(program.body, Counter(), {}, set())
-    channels = {channel.name: channel for channel in program.channels}
-    for name, depth in schedule.depths.items():
-        if name not in channels:
-            raise NoSuchChannel(f"the schedule has a depth for {name!r}, but the channels are {', '.join(channels)}")
-        if depth < channels[name].least_depth:
-            reason = f"channel {name} holds {channels[name].least_depth} slots at once, so {depth} would deadlock"
-            raise CompileError(reason, channels[name].position)
-
-
-def _wanted_depth(channel: Channel, machine: Machine) -> int:
-    if channel.consumers == [channel.producer]:
-        return channel.least_depth
-    ahead = cdiv(machine.load_latency, channel.step_cycles) if channel.producer.fetches and channel.step_cycles else 1
-    if channel.step_cycles:
-        ahead += len(channel.consumers) - 1  # they may be a step apart
-    if channel.producer.minor and not channel.producer.fetches:  # it feeds the first of them and the last
-        ahead += 2
-    return max(channel.least_depth + 1, min(channel.least_depth + ahead, _DEEPEST))
-
-
-def _sacrifices(
-    program: Program, schedule: Schedule, stagings: list[Tenant], sums: list[Tenant], permitted: list[list[Sharing]]
-) -> Iterator[str]:
-    """Gives things up, cheapest first, and says what. Leave to share bytes is noted only if it is used."""
-    free = [channel for channel in program.channels if channel.name not in schedule.depths and channel.bytes > _SMALL]
-    sharings = list(possible_sharings(program, [*stagings, *sums]))
-
-    def shrink(channels: list[Channel], spare: int) -> Iterator[str]:
+    def _shrink_rings(self, channels: list[Channel], spare: int) -> Iterator[str]:
+        """Takes slots until no ring has more spare ones than this: from that with the most, or else the largest."""
         while deep := [channel for channel in channels if channel.depth > channel.least_depth + spare]:
-            channel = max(deep, key=lambda channel: (channel.depth - channel.least_depth, channel.bytes))
-            channel.resize(channel.depth - 1)
-            yield f"slot {channel.depth + 1} of channel {channel.name}"
+            yield self.give_up_slot(max(deep, key=lambda channel: (channel.depth - channel.least_depth, channel.bytes)))
 
-    def shrink_staging(slots: int, note: str) -> Iterator[str]:
-        for (buffer,) in (tenant.buffers for tenant in stagings):
-            if schedule.staging is None and buffer.slots > slots:
-                buffer.slots = slots
+    def _shrink_staging(self, slots: int, note: str) -> Iterator[str]:
+        """Cuts each role's buffer for stores down to so many slots, unless the schedule says how many."""
+        for staging in self.stores:
+            if self.schedule.staging is None and staging.buffer.slots > slots:
+                staging.buffer.slots = slots
                 yield note
 
-    tiny = [channel for channel in free if channel.bytes <= 2 * _SMALL * channel.depth]
-    looped = [channel for channel in free if channel.step_cycles and channel not in tiny]
-    yield from shrink(looped, 2)
-    yield from shrink_staging(1, "the second staging slot for stores")
-    yield from shrink([channel for channel in free if channel not in looped + tiny], 0)
-    yield from shrink(looped, 1)
-    permitted.append([sharing for sharing in sharings if not sharing.looped])
-    yield ""
-    yield from shrink_staging(0, "staging: stores go straight from registers")
-    yield from shrink(looped + tiny, 0)
-    permitted.append(sharings)
-    yield ""
+    def arrange(self) -> None:
+        """Uses the first permitted set of sharings that is enough, less those that it can do without."""
+        for permitted in self.permitted:
+            sharings = [sharing for sharing in permitted if sharing.saving > _SMALL]
+            sharings.sort(key=lambda sharing: (-sharing.cost, sharing.saving))  # those best done without come first
+            if self._fits_with(sharings):
+                self._use_fewest_of(sharings)
+                return
 
+    def _use_fewest_of(self, sharings: list[Sharing]) -> None:
+        """Drops each of these sharings in turn, if the rest are enough, and lays the buffers out with what remains."""
+        needed = sharings
+        for sharing in sharings:
+            without = [other for other in needed if other is not sharing]
+            if self._fits_with(without):
+                needed = without
+        self._fits_with(needed)
+        self.sharings_in_use = [sharing for sharing in needed if sharing.overlaps]
 
-def _fit(program: Program, barriers: Buffer, permitted: list[list[Sharing]], budget: int) -> list[Sharing] | None:
-    """Lays the buffers out under the first set of sharings that is enough, less those that it can do without."""
-    for sharings in permitted:
-        allowed = sorted((x for x in sharings if x.saving > _SMALL), key=lambda x: (-x.cost, x.saving))
-        if _lay_out(program, barriers, allowed) <= budget:
-            for sharing in list(allowed):
-                if _lay_out(program, barriers, fewer := [x for x in allowed if x is not sharing]) <= budget:
-                    allowed = fewer
-            _lay_out(program, barriers, allowed)
-            return [sharing for sharing in allowed if sharing.overlaps]
-    return None
+    def _fits_with(self, sharings: list[Sharing]) -> bool:
+        """Lays the buffers out, such that these sharings may be used, and says whether they fit."""
+        shareable: set[BufferPair] = set()
+        for sharing in sharings:
+            shareable |= buffer_pairs(sharing.first.buffers, sharing.second.buffers)
+        buffers = [buffer for buffer in self.program.buffers if buffer is not self.barriers]
+        if sharings:  # the largest go first, so that smaller ones can lie within them
+            buffers.sort(key=lambda buffer: -buffer.bytes)
+        buffers.sort(key=lambda buffer: -buffer.alignment)  # this comes before size: it leaves no gaps
+        self.lay_out(buffers, shareable)
 
-
-def _lay_out(program: Program, barriers: Buffer, allowed: list[Sharing]) -> int:
-    """Returns the bytes that it takes."""
-    pairs = {frozenset(pair) for x in allowed for pair in itertools.product(x.first.buffers, x.second.buffers)}
-    placed: list[Buffer] = []
-    for buffer in sorted(program.buffers, key=lambda buffer: (-buffer.alignment, -buffer.bytes * bool(allowed))):
-        if buffer is barriers:
-            handovers = sum(len(x.first.readers) + len(x.second.readers) for x in allowed if x.overlaps)
-            buffer.slot_bytes = _BARRIER_PAIR * (handovers + sum(channel.depth for channel in program.channels))
-        first_fit(buffer, 0, placed, pairs)
-        placed.append(buffer)
-    program.scratchpad_bytes = max(buffer.offset + buffer.bytes for buffer in placed)
-    return program.scratchpad_bytes
-
-
-def first_fit(buffer: Buffer, start: int, placed: list[Buffer], pairs: set[frozenset[Buffer]]) -> None:
-    """Gives it the lowest offset from `start` at which it overlaps only those that it is paired with."""
-    buffer.offset = round_up(start, buffer.alignment)
-    for other in sorted(placed, key=lambda other: other.offset):
-        if buffer.overlaps(other) and frozenset((buffer, other)) not in pairs:
-            buffer.offset = round_up(other.offset + other.bytes, buffer.alignment)
-
-
-def bill(program: Program, schedule: Schedule, machine: Machine, budget: int, rule: str = "") -> str:
-    lines = [f"  {b.name}: {b.slots} x {b.slot_bytes:,} = {b.bytes:,} bytes" for b in program.buffers if b.bytes]
-    head = f"this kernel needs {program.scratchpad_bytes:,} bytes of scratchpad and {machine.name} has"
-    advice = "use smaller tiles" + ", or leave the depths and staging to the compiler" * bool(
-        schedule.depths or schedule.staging
-    )
-    each = f" for each of {program.residents} residents" * (program.residents > 1)
-    return "\n".join([f"{head} {budget:,}{each}{rule}; {advice}", *lines])
+        # The barriers come last, since each sharing that is really used needs some too.
+        slots = sum(channel.depth for channel in self.program.channels)
+        slots += sum(sharing.channel_count for sharing in sharings if sharing.overlaps)
+        self.barriers.slot_bytes = _BARRIER_PAIR * slots
+        self.place(self.barriers)
+        return self.fits()

@@ -1,5 +1,9 @@
 """Gives each tile in the scratchpad a channel.
 
+It assumes that each tile has a role and a place, and that loads know whether they are multicast.
+It guarantees that each load into the scratchpad, and each stash, has become a `transfer`. Each role that reads the slot
+releases it after its last use.
+
 The program is still one sequence: a `transfer` stands for the producer filling a slot and the consumers waiting for it.
 Tiles that are needed together share a slot, and transfers that are never held at once share a ring.
 
@@ -10,14 +14,11 @@ Tiles that are needed together share a slot, and transfers that are never held a
                                         release@math slot
 """
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Set
+from typing import NamedTuple
 
-from raddle.analysis.flow import ancestors, dependents
-from raddle.analysis.statements import sunk, tree
-from raddle.analysis.values import viewed
+from raddle.analysis.flow import ancestors
 from raddle.errors import Position
 from raddle.ir.build import Builder
 from raddle.ir.core import Block, Buffer, Channel, Op, Program, Role, Value
@@ -25,230 +26,171 @@ from raddle.ir.facts import Fact
 from raddle.ir.types import int32, round_up
 from raddle.passes.cost import matrix_cycles
 from raddle.passes.manager import compiler_pass
+from raddle.passes.memory.slots import Slot, bundled, find_slots
 from raddle.passes.schedule import Schedule
 from raddle.targets.target import Target
-
-_LARGEST_BUNDLE = 48 * 1024  # bytes; a larger slot would leave its ring too few
-_LARGEST_RIDER = 1024
-_LARGEST_STASHES = 16 * 1024  # the earlier ones wait in registers for the last
-
-
-@dataclass
-class _Slot:
-    fills: list[Op]  # loads, or stashes
-    first: int  # the index of the op before which they are transferred
-    users: list[tuple[int, Op]]  # each with the index of the op that it is, or is inside
-
-    def by(self, role: Role) -> list[tuple[int, Op]]:
-        return [(index, user) for index, user in self.users if user.role is role]
 
 
 @compiler_pass(needs=[Fact.PLACES, Fact.ITEM_ORDER], gives=[Fact.CHANNELS])
 def add_channels(program: Program, schedule: Schedule, target: Target) -> None:
-    rings: defaultdict[object, list[Channel]] = defaultdict(list)
+    """Puts transfers and releases in every block, and makes the channels for them."""
+    _Channeller(program, schedule, target).rewrite(program.items.body, held_outside=set(), step_cycles=0)
 
-    def free_channel(slot: _Slot, held: set[tuple[Channel, Role]], step_cycles: int) -> Channel:
-        def source(op: Op) -> object:
-            array = op.attrs["window"].array if op.kind == "load" else None
-            return array, op.result.place, op.role, op.attrs.get("multicast")
 
-        consumers = [role for role in program.roles if slot.by(role)]
-        alike, busy = rings[step_cycles > 0, *consumers, *map(source, slot.fills)], {channel for channel, _ in held}
-        if busy.issuperset(alike) or (schedule.pack and slot.fills[0].kind == "stash"):  # those share bytes instead
-            alike.append(_new_channel(program, slot.fills, consumers))
-            alike[-1].step_cycles = step_cycles
-            return alike[-1]
-        return next(channel for channel in alike if channel not in busy)
+class _Hold(NamedTuple):
+    """A consumer has a slot of this channel, which it has yet to release."""
 
-    def visit(block: Block, held: set[tuple[Channel, Role]], step_cycles: int) -> None:
-        _early_first(block)
-        slots, old = _slots(block), block.ops
-        slots = _shared(block, slots) if target.bundles_tiles else slots
-        ending: defaultdict[int, list[Op]] = defaultdict(list)
-        starting, fills = defaultdict(list), {op for slot in slots for op in slot.fills}
+    channel: Channel
+    role: Role | None
+
+
+class _Channeller:
+    """Goes through the program in order, and remembers the rings that it has made so that it can use them again."""
+
+    def __init__(self, program: Program, schedule: Schedule, target: Target) -> None:
+        self.program = program
+        self.schedule = schedule
+        self.target = target
+        self.rings: defaultdict[object, list[Channel]] = defaultdict(list)  # by what they can carry, and for whom
+
+    def rewrite(self, block: Block, held_outside: Set[_Hold], step_cycles: int) -> None:
+        """Rewrites a block and those in it. `step_cycles` is the time of a step of the loop around it, or 0."""
+        _hoist_addresses_and_vectors(block)
+        slots = find_slots(block)
+        if self.target.bundles_tiles:
+            slots = bundled(block, slots)
+        fills = {op for slot in slots for op in slot.fills}
+        starting_before: defaultdict[int, list[Slot]] = defaultdict(list)
         for slot in slots:
-            starting[slot.first].append(slot)
-        block.ops = []
-        for index, op in enumerate(old):
-            for slot in starting[index]:
-                channel = free_channel(slot, held, step_cycles)
-                block.ops.append(transfer := _transfer(slot, channel))
+            starting_before[slot.start].append(slot)
+        releases_after: defaultdict[int, list[Op]] = defaultdict(list)
+
+        held = set(held_outside)
+        old_ops, block.ops = block.ops, []
+        for index, op in enumerate(old_ops):
+            for slot in starting_before[index]:
+                channel = self._channel_for(slot, held, step_cycles)
+                transfer = _transfer(slot, channel)
+                block.ops.append(transfer)
                 for role in channel.consumers:
-                    held = held | {(channel, role)}
-                    release = Builder([], transfer.position, role).op("release", transfer.results, channel=channel)
-                    if channel.producer.copies_need_fence and any(user.kind == "read" for _, user in slot.by(role)):
-                        release.attrs["fenced"] = True  # the copy engine is the next to write here
-                    ending[max(at for at, _ in slot.by(role))].append(release)
+                    held.add(_Hold(channel, role))
+                    last_use = max(use.at for use in slot.uses_by(role))
+                    releases_after[last_use].append(_release(slot, transfer, role))
             if op not in fills:
                 block.ops.append(op)
             for inner in op.blocks:
-                visit(
-                    inner,
-                    held,
-                    max(1, round(matrix_cycles(inner, target.machine))) if op.kind == "for" else step_cycles,
-                )
-            for release in ending[index]:
+                self.rewrite(inner, held, self._step_cycles(op) if op.kind == "for" else step_cycles)
+            for release in releases_after[index]:
                 block.ops.append(release)
-                held = held - {(release.attrs["channel"], release.role)}
+                held.discard(_Hold(release.attrs["channel"], release.role))
 
-    visit(program.items.body, set(), 0)
+    def _step_cycles(self, loop: Op) -> int:
+        """The modelled time of one step. It is at least 1, since 0 says that a channel is in no loop."""
+        return max(1, round(matrix_cycles(loop.body, self.target.machine)))
+
+    def _channel_for(self, slot: Slot, held: Set[_Hold], step_cycles: int) -> Channel:
+        """A ring that carries such slots and of which nobody holds one; or else a new ring."""
+        consumers = [role for role in self.program.roles if slot.uses_by(role)]
+        looped = step_cycles > 0
+        alike = self.rings[looped, *consumers, *map(_kind_of_fill, slot.fills)]
+        if slot.is_loaded or not self.schedule.pack:  # packed stashes share bytes instead
+            busy = {hold.channel for hold in held}
+            for channel in alike:
+                if channel not in busy:
+                    return channel
+
+        tiles = [(_buffer_name(op), op.result) for op in slot.fills]
+        channel = add_channel(self.program, slot.producer, consumers, tiles, slot.fills[0].position)
+        channel.fetched = slot.is_loaded
+        channel.multicast = any(op.attrs.get("multicast") for op in slot.fills)
+        channel.step_cycles = step_cycles
+        alike.append(channel)
+        return channel
 
 
-def _early_first(block: Block) -> None:
-    """Addresses and the work on vectors, so that a later load or vector can share an earlier one's slot."""
-    minor = {op for op in block.ops if op.role and op.role.minor and not op.role.fetches}
-    needed = ancestors(block, (arg for op in block.ops if op.kind == "load" or op in minor for arg in op.args))
-    first, members = dict[Op, None](), set(block.ops)
+def _kind_of_fill(op: Op) -> object:
+    """Equal for two loads, or two stashes, that could use the same buffer."""
+    array = op.attrs["window"].array if op.kind == "load" else None
+    return array, op.result.place, op.role, op.attrs.get("multicast")
+
+
+def _buffer_name(fill: Op) -> str:
+    """A load's buffer is named for its array, and a stash's for its tile."""
+    return fill.attrs["window"].array.name if fill.kind == "load" else fill.result.name
+
+
+def _hoist_addresses_and_vectors(block: Block) -> None:
+    """Moves loads' addresses and the work on vectors to the top, so that later tiles can share earlier ones' slots."""
+    vector_work = {op for op in block.ops if op.role and op.role.minor and not op.role.fetches}
+    wanted_early = [op for op in block.ops if op.kind == "load" or op in vector_work]
+    inputs = ancestors(block, (arg for op in wanted_early for arg in op.args))
+
+    hoisted = []
+    staying = set(block.ops)
     for op in block.ops:
-        plain = not op.role and not op.blocks and needed.intersection(op.results)
-        if (plain or op in minor) and all(arg.op in first or arg.op not in members for arg in op.args):
-            first[op] = None
-    block.ops = [*first, *(op for op in block.ops if op not in first)]
+        makes_an_input = not op.role and not op.blocks and not inputs.isdisjoint(op.results)
+        if (makes_an_input or op in vector_work) and not any(arg.op in staying for arg in op.args):
+            hoisted.append(op)
+            staying.remove(op)
+    block.ops = hoisted + [op for op in block.ops if op in staying]
 
 
-def _slots(block: Block) -> list[_Slot]:
-    slots = {
-        op.result: _Slot([op], index if op.kind == "stash" else len(block.ops), [])
-        for index, op in enumerate(block.ops)
-        if op.kind in ("load", "stash") and op.result.in_scratchpad
-    }
-    sinks = {inner: index for index, op in enumerate(block.ops) for inner in _statement(op)}
-    for index, op in enumerate(block.ops):
-        for user in op.walk():
-            for slot in (slots[viewed(arg)] for arg in user.args if viewed(arg) in slots):
-                slot.first = min(slot.first, index)
-                slot.users += [(sinks.get(op, index), user)] * (user.kind not in ("transpose", "slice"))
-    return list(slots.values())
-
-
-def _statement(op: Op) -> list[Op]:
-    """The ops that really happen only at this one."""
-    tile = sunk(op)
-    return tree(tile) if tile else []
-
-
-def _shared(block: Block, slots: list[_Slot]) -> list[_Slot]:
-    # A run of ops lasts until something uses a product's result, or a loop or branch comes.
-    results, runs = dependents(block, (op.result for op in block.ops if op.kind == "collect")), [0]
-    for op in block.ops:
-        runs.append(runs[-1] + bool(op.blocks or results.intersection(op.results)))
-    together = _merged(block, slots, range(len(block.ops)), limit=math.inf)
-    return _bundled(_with_riders(block, _merged(block, together, runs, limit=_LARGEST_BUNDLE)))
-
-
-def _with_riders(block: Block, slots: list[_Slot]) -> list[_Slot]:
-    """A short vector comes in the slot of a larger load, if the same roles hold that whenever they need the vector."""
-
-    def span(slot: _Slot) -> range:
-        return range(slot.first, max(at for at, _ in slot.users) + 1)
-
-    def carries(host: _Slot, rider: _Slot) -> bool:
-        alike = [(x.fills[0].role, {user.role for _, user in x.users}) for x in (host, rider)]
-        addressed = not any(arg.op in block.ops[host.first :] for op in rider.fills for arg in op.args)
-        return alike[0] == alike[1] and addressed and all(at in span(host) for at in span(rider))
-
-    loads = [slot for slot in slots if slot.fills[0].kind == "load"]
-    riders = [slot for slot in loads if sum(op.result.scratch.bytes for op in slot.fills) <= _LARGEST_RIDER]
-    for rider in riders:
-        if host := next((slot for slot in loads if slot not in riders and carries(slot, rider)), None):
-            host.fills += rider.fills
-            host.users += rider.users
-            slots = [slot for slot in slots if slot is not rider]
-    return slots
-
-
-def _bundled(slots: list[_Slot]) -> list[_Slot]:
-    """Joins the stashes that one role makes for the same others, if the last is made before any is used.
-
-    Vectors are so small that they join whoever they are for.
-    """
-    found: list[_Slot] = []
-    latest: dict[object, _Slot] = {}
-    for slot in slots:
-        fill, readers = slot.fills[0], frozenset(user.role for _, user in slot.users)
-        key = fill.role, None if fill.role and fill.role.minor else readers
-        sent = fill.kind == "stash" and fill.role not in readers
-        other = latest.get(key) if sent else None
-        size = sum(op.result.scratch.bytes for op in (*other.fills, fill)) if other else 0
-        if other and slot.first < min(at for at, _ in other.users) and size <= _LARGEST_STASHES:
-            other.fills.append(fill)
-            other.users += slot.users
-            other.first = slot.first
+def _transfer(slot: Slot, channel: Channel) -> Op:
+    """The op that takes the place of a slot's loads or stashes, and gives their tiles."""
+    transfer, build = open_transfer(channel, [op.result for op in slot.fills], slot.fills[0].position)
+    slot_number, *tiles = transfer.body.params
+    for op, tile in zip(slot.fills, tiles):
+        build.position = op.position
+        if op.kind == "load":
+            copy = build.op("copy", [slot_number, tile, *op.args], **op.attrs)
+            copy.attrs["channel"] = channel
         else:
-            found.append(slot)
-            latest |= {key: slot} if sent else {}
-    return found
+            build.op("write", [tile, *op.args])
+    # The matrix unit reads asynchronously, so it could miss what threads have written with ordinary stores.
+    written_by_threads = not channel.producer.copies_asynchronously
+    if written_by_threads and any(use.op.kind == "issue" for use in slot.uses):
+        build.op("fence")
+    return transfer
 
 
-def _merged(block: Block, slots: Iterable[_Slot], times: Sequence[int], limit: float) -> list[_Slot]:
-    """Joins the loads that one role does for the same others, if they are first and last used at the same times."""
-
-    def fit(a: _Slot, b: _Slot) -> bool:
-        fills, later = [*a.fills, *b.fills], block.ops[min(a.first, b.first) :]
-        addressed = not any(arg.op in later for op in fills for arg in op.args)
-        return addressed and sum(op.result.scratch.bytes for op in fills) <= limit
-
-    found: list[_Slot] = []
-    latest: dict[object, _Slot] = {}
-    for slot in slots:
-        used = [times[index] for index, _ in slot.users]
-        key = slot.fills[0].role, frozenset(user.role for _, user in slot.users), min(used), max(used)
-        other = latest.get(key) if slot.fills[0].kind == "load" else None
-        if other and fit(other, slot):
-            other.fills += slot.fills
-            other.users += slot.users
-            other.first = min(other.first, slot.first)
-        else:
-            found.append(slot)
-            latest |= {key: slot} if slot.fills[0].kind == "load" else {}
-    return found
+def _release(slot: Slot, transfer: Op, role: Role) -> Op:
+    """The op by which one consumer gives the slot back."""
+    channel = transfer.attrs["channel"]
+    release = Builder([], transfer.position, role).op("release", transfer.results, channel=channel)
+    if channel.producer.copies_need_fence and any(use.op.kind == "read" for use in slot.uses_by(role)):
+        release.attrs["fenced"] = True  # the next copy into the slot must not overtake those reads
+    return release
 
 
-def _new_channel(program: Program, fills: list[Op], consumers: list[Role]) -> Channel:
-    tiles = [(op.attrs["window"].array.name if op.kind == "load" else op.result.name, op.result) for op in fills]
-    assert fills[0].role is not None
-    channel = add_channel(program, fills[0].role, consumers, tiles, fills[0].position)
-    channel.fetched = fills[0].kind == "load"
-    channel.multicast = any(op.attrs.get("multicast") for op in fills)
-    return channel
+# For this pass, and for the later ones that add channels and buffers.
 
 
 def add_channel(
     program: Program, producer: Role, consumers: list[Role], tiles: list[tuple[str, Value]], position: Position
 ) -> Channel:
-    """A ring whose slots hold such tiles, in buffers of these names."""
-    buffers = [
-        add_buffer(program, name or "tile", round_up(x.scratch.bytes, x.scratch.alignment), x.scratch.alignment)
-        for name, x in tiles
-    ]
-    for buffer, (_, tile) in zip(buffers, tiles):
-        buffer.half = tile.scratch.half
-    program.channels.append(Channel("+".join(b.name for b in buffers), producer, consumers, buffers, position))
-    return program.channels[-1]
+    """Adds a ring whose slots hold such tiles, in buffers of these names, and returns it."""
+    buffers = []
+    for name, tile in tiles:
+        layout = tile.scratch
+        buffer = add_buffer(program, name or "tile", round_up(layout.bytes, layout.alignment), layout.alignment)
+        buffer.half = layout.half
+        buffers.append(buffer)
+    channel = Channel("+".join(buffer.name for buffer in buffers), producer, consumers, buffers, position)
+    program.channels.append(channel)
+    return channel
 
 
 def add_buffer(program: Program, name: str, slot_bytes: int, alignment: int) -> Buffer:
-    count = sum(buffer.name.partition(".")[0] == name for buffer in program.buffers)
-    program.buffers.append(Buffer(f"{name}.{count}" if count else name, slot_bytes, alignment))
-    return program.buffers[-1]
+    """Adds a buffer and returns it. Those that ask for the same name are called `k`, `k.1`, `k.2` and so on."""
+    namesakes = [buffer for buffer in program.buffers if buffer.name.partition(".")[0] == name]
+    buffer = Buffer(f"{name}.{len(namesakes)}" if namesakes else name, slot_bytes, alignment)
+    program.buffers.append(buffer)
+    return buffer
 
 
 def open_transfer(channel: Channel, tiles: list[Value], position: Position) -> tuple[Op, Builder]:
-    """A transfer that gives these tiles, and a builder of the producer's part."""
+    """A transfer that gives a slot and these tiles, and a builder of the producer's part, which is empty so far."""
     results = [Value(int32, name="slot"), *tiles]
-    transfer = Op("transfer", [], results, position, {"channel": channel}, [Block([x.like() for x in results])])
-    return transfer, Builder(transfer.body.ops, position, channel.producer)
-
-
-def _transfer(slot: _Slot, channel: Channel) -> Op:
-    transfer, build = open_transfer(channel, [op.result for op in slot.fills], slot.fills[0].position)
-    number, *tiles = transfer.body.params
-    for op, tile in zip(slot.fills, tiles):
-        build.position = op.position
-        if op.kind == "load":
-            build.op("copy", [number, tile, *op.args], **op.attrs).attrs["channel"] = channel
-        else:
-            build.op("write", [tile, *op.args])
-    if not channel.producer.copies_need_fence and any(user.kind == "issue" for _, user in slot.users):
-        build.op("fence")
-    return transfer
+    producers_part = Block([result.like() for result in results])
+    transfer = Op("transfer", [], results, position, {"channel": channel}, [producers_part])
+    return transfer, Builder(producers_part.ops, position, channel.producer)

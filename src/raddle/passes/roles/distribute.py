@@ -1,125 +1,170 @@
 """Turns each role's `parallel` into a loop over the items that its block takes.
 
-The first role picks each item and works out its indices, ahead of the others, and tells them through a channel.
+It assumes that each role has its own program, and that `order_work` has settled the order of the items.
+It guarantees that no `parallel` is left, and that all of a block's roles go through the same items in the same order.
 Afterwards the program yields the extents whose product is the number of items for the clusters to share.
+
+The first role leads: it picks each item and works out its indices, ahead of the others. They follow, and learn each
+item through a channel.
 
     parallel m, n       =>      loader:  while item < m * n:        math:  while more:
         body(i, j)                           send i, j; body(i, j)             body(i, j)
                                              item = next                       more, i, j = receive
 """
 
-import functools
-
 from raddle.ir.build import Builder
 from raddle.ir.core import Block, Channel, Op, Program, Value, literal
 from raddle.ir.edit import rebuild, remove_dead, substitute
 from raddle.ir.facts import Fact
 from raddle.ir.types import boolean, int32
+from raddle.passes.loops.items import product_of
 from raddle.passes.manager import compiler_pass
-from raddle.passes.roles.scalars import message
+from raddle.passes.roles.scalars import item_message
 from raddle.passes.schedule import Schedule
 from raddle.targets.target import Target
 
-_YES, _NO = literal(True, boolean), literal(False, boolean)
+_YES = literal(True, boolean)
+_NO = literal(False, boolean)
 
 
 @compiler_pass(needs=[Fact.SPLIT], gives=[Fact.DISTRIBUTED])
 def distribute(program: Program, schedule: Schedule, target: Target) -> None:
-    leader, *followers = roles = program.find("role")
+    """Makes the first role pick the block's items, and the others follow it."""
+    role_ops = program.find("role")
+    leader, *followers = role_ops
     items = leader.body.ops[0]
-    rank = len(items.body.params)
+
     build = Builder([], items.position)
-    counts = [build("maximum", extent, 0) for extent in items.args[:rank]]
-    if program.cluster > 1:
-        counts[program.cluster_axis] = build("floordiv", build("add", counts[program.cluster_axis], 1), 2)
-    program.body.ops[-len(roles) : -len(roles)] = build.ops
+    counts = _item_counts(build, program, items)
+    first_role = program.body.ops.index(leader)
+    program.body.ops[first_role:first_role] = build.ops
     program.body.yields = counts
-    for role in followers:
-        _follow(program, role.body, items.attrs["channel"])
-    _lead(program, leader.body, counts, items.attrs.get("channel"), bool(schedule.dynamic))
-    for role in roles:
+
+    for follower in followers:
+        _follow(program, follower.body, items.attrs["channel"])
+    _lead(program, leader.body, counts, schedule, target)
+
+    for role_op in role_ops:
         if not schedule.persistent:
-            next(op for op in role.body.ops if op.kind == "while").attrs["once"] = True
-        commands = role.role and role.role.commands_units
-        if commands or any("staging" in op.attrs for op in role.walk()):  # a block must outlive what it has started
-            Builder(role.body.ops, items.position).op("drain")
+            item_loop = next(op for op in role_op.body.ops if op.kind == "while")
+            item_loop.attrs["once"] = True
+        if _leaves_work_in_flight(role_op):  # a block must outlive what it has started
+            Builder(role_op.body.ops, items.position).op("drain")
     remove_dead(program.body)
 
 
-def _take(build: Builder, kinds: tuple[str, str], channel: Channel, rank: int) -> list[Value]:
-    slot, tile = build.op(kinds[0], [], [Value(int32, name="slot"), message(rank + 2, "item")], channel=channel).results
-    build.op(kinds[1], [slot], channel=channel)
-    return [slot, tile]
+def _item_counts(build: Builder, program: Program, items: Op) -> list[Value]:
+    """Builds the number of items along each axis. The neighbours that a cluster takes together count as one."""
+    extents = items.args[: len(items.body.params)]
+    counts = [build("maximum", extent, 0) for extent in extents]
+    if program.cluster > 1:
+        rounded_up = build("add", counts[program.cluster_axis], program.cluster - 1)
+        counts[program.cluster_axis] = build("floordiv", rounded_up, program.cluster)
+    return counts
 
 
-def _lead(program: Program, body: Block, counts: list[Value], channel: Channel | None, dynamic: bool) -> None:
+def _leaves_work_in_flight(role_op: Op) -> bool:
+    """Whether commands or staged stores that the role has started may still be running when its program ends."""
+    if role_op.role and role_op.role.commands_units:
+        return True
+    return any("staging" in op.attrs for op in role_op.walk())
+
+
+def _lead(program: Program, body: Block, counts: list[Value], schedule: Schedule, target: Target) -> None:
+    """Replaces the first role's `parallel` with a loop that picks each item, announces it and runs it.
+
+    Items are numbered in the order in which they are to start. Each cluster starts on the item with its own number.
+    Then it goes on in strides of the number of clusters, or, if `dynamic`, draws the next that nobody has taken.
+    """
     items = body.ops.pop()
+    channel = items.attrs.get("channel")  # there is none if no role follows
     build = Builder(body.ops, items.position)
 
-    def send(scalars: list[Value]) -> None:
-        if channel:
-            slot, tile = _take(build, ("reserve", "acquire"), channel, len(counts))
-            build.op("put", [tile, *scalars])
-            build.op("publish", [slot], channel=channel)
-
-    total = functools.reduce(functools.partial(build, "mul"), counts)
-    if program.roles[0].lockstep:
+    total = product_of(build, counts)
+    if target.runs_through_ports:  # a port may ask for only some of the items
         total = build.op("clip_items", [total], [Value(int32, name="end")]).result
-    first, clusters = build.value("cluster_id", [], int32), build.value("clusters", [], int32)
+    first_item = build.value("cluster_id", [], int32)
+    clusters = build.value("clusters", [], int32)
+
     item = Value(int32, name="item")
     with build.inside(Block([Value(boolean, name="more"), item])) as step:
-        indices, real = _indices(build, item, counts, items), _YES
+        indices = _item_indices(build, item, counts, items)
+        real = _YES
         if program.cluster > 1:
             axis = program.cluster_axis
-            index = build("add", build("mul", indices[axis], program.cluster), build.value("rank", [], int32))
-            real = build("lt", index, items.args[axis])  # or else it repeats its neighbour's item, and stores nothing
-            indices[axis] = build("minimum", index, build("sub", items.args[axis], 1))
+            indices[axis], real = _index_in_cluster(build, indices[axis], items.args[axis], program.cluster)
         for index, param in zip(indices, items.body.params):
             index.name = param.name
-        send([_YES, real, *indices])
+        if channel:
+            _announce(build, channel, _YES, real, indices)
+
         substitute(items.body, dict(zip(items.body.params, indices)))
         build.ops += items.body.ops
-        following = build("add", clusters, build.value("draw", [total], int32) if dynamic else item)
-        step.yields = [build("lt", following, total), following]
-    results = [value.like() for value in step.params]
-    build.op("while", [build("lt", first, total), first], results, [step], site=items.attrs["site"])
-    send([_NO, _NO, *[literal(0)] * len(counts)])
+
+        offset = build.value("draw", [total], int32) if schedule.dynamic else item
+        next_item = build("add", clusters, offset)
+        step.yields = [build("lt", next_item, total), next_item]
+    results = [param.like() for param in step.params]
+    build.op("while", [build("lt", first_item, total), first_item], results, [step], site=items.attrs["site"])
+    if channel:
+        _announce(build, channel, _NO, _NO, [literal(0)] * len(counts))
 
 
-def _indices(build: Builder, item: Value, counts: list[Value], items: Op) -> list[Value]:
-    minor, indices = items.attrs["axis"], list(counts)
+def _index_in_cluster(build: Builder, cluster_index: Value, extent: Value, cluster: int) -> tuple[Value, Value]:
+    """Builds this block's own index along the cluster's axis, and whether its item is a real one.
+
+    A block that is past the end repeats its neighbour's item, so that the two can share loads, and stores nothing.
+    """
+    first = build("mul", cluster_index, cluster)
+    index = build("add", first, build.value("rank", [], int32))
+    real = build("lt", index, extent)
+    return build("minimum", index, build("sub", extent, 1)), real
+
+
+def _item_indices(build: Builder, item: Value, counts: list[Value], items: Op) -> list[Value]:
+    """Builds the indices of the item with this number. `loops/items.py` describes the order."""
+    minor = items.attrs["axis"]
     majors = [axis for axis in range(len(counts)) if axis != minor]
-    if not majors:
-        indices[minor] = item
-    else:
-        rows = functools.reduce(functools.partial(build, "mul"), [counts[axis] for axis in majors])
-        if items.args[-1].literal == 1:
-            row, indices[minor] = build("floordiv", item, counts[minor]), build("mod", item, counts[minor])
-        else:
-            band = build("minimum", items.args[-1], rows)
-            first = build("mul", build("floordiv", item, build("mul", band, counts[minor])), band)
-            height = build("minimum", band, build("sub", rows, first))
-            inside = build("sub", item, build("mul", first, counts[minor]))
-            row, indices[minor] = build("add", first, build("mod", inside, height)), build("floordiv", inside, height)
+    indices = {minor: item}
+    if majors:
+        rows = product_of(build, [counts[axis] for axis in majors])
+        row, indices[minor] = _row_and_column(build, item, rows, counts[minor], band=items.args[-1])
         for axis in reversed(majors[1:]):
-            indices[axis], row = build("mod", row, counts[axis]), build("floordiv", row, counts[axis])
+            indices[axis] = build("mod", row, counts[axis])
+            row = build("floordiv", row, counts[axis])
         indices[majors[0]] = row
-    if items.attrs["step"] < 0:
-        indices[minor] = build("sub", build("sub", counts[minor], 1), indices[minor])
-    return indices
+    if items.attrs["step"] < 0:  # the last along the minor axis is the longest, and goes first
+        last = build("sub", counts[minor], 1)
+        indices[minor] = build("sub", last, indices[minor])
+    return [indices[axis] for axis in range(len(counts))]
+
+
+def _row_and_column(build: Builder, item: Value, rows: Value, columns: Value, band: Value) -> tuple[Value, Value]:
+    """Builds where an item lies in a grid that is numbered a band of rows at a time, and in a band column by column.
+
+    With 3 rows, 3 columns and a band of 2:     0 2 4
+                                                1 3 5
+                                                6 7 8
+    """
+    if band.literal == 1:
+        return build("floordiv", item, columns), build("mod", item, columns)
+    band = build("minimum", band, rows)
+    bands_before = build("floordiv", item, build("mul", band, columns))
+    first_row = build("mul", bands_before, band)
+    height = build("minimum", band, build("sub", rows, first_row))  # the last band may be short
+    within_band = build("sub", item, build("mul", first_row, columns))
+    row = build("add", first_row, build("mod", within_band, height))
+    return row, build("floordiv", within_band, height)
 
 
 def _follow(program: Program, body: Block, channel: Channel) -> None:
+    """Replaces a later role's `parallel` with a loop that runs each item that the first role announces."""
     items = body.ops.pop()
-    build, step = Builder(body.ops, items.position), items.body
+    build = Builder(body.ops, items.position)
+    step = items.body
+    rank = len(step.params)
     real = Value(boolean, name="real")
     step.params = [Value(boolean, name="more"), real, *step.params]
-
-    def receive() -> list[Value]:
-        slot, tile = _take(build, ("receive", "wait"), channel, len(step.params) - 2)
-        scalars = build.op("get", [tile], [param.like() for param in step.params]).results
-        build.op("release", [slot], channel=channel)
-        return scalars[:]
 
     for op, inner in rebuild(step):
         if op.kind == "store" and program.cluster > 1:
@@ -127,5 +172,26 @@ def _follow(program: Program, body: Block, channel: Channel) -> None:
         else:
             inner.ops.append(op)
     with build.inside(step):
-        step.yields = receive()
-    build.op("while", receive(), [param.like() for param in step.params], [step], site=items.attrs["site"])
+        step.yields = _receive(build, channel, rank, step.params)
+    first = _receive(build, channel, rank, step.params)
+    build.op("while", first, [param.like() for param in step.params], [step], site=items.attrs["site"])
+
+
+def _announce(build: Builder, channel: Channel, more: Value, real: Value, indices: list[Value]) -> None:
+    """Builds the leader's side of one message: whether there is another item, whether it is real, and its indices."""
+    slot, tile = Value(int32, name="slot"), item_message(len(indices))
+    build.op("reserve", [], [slot, tile], channel=channel)
+    build.op("acquire", [slot], channel=channel)
+    build.op("put", [tile, more, real, *indices])
+    build.op("publish", [slot], channel=channel)
+
+
+def _receive(build: Builder, channel: Channel, rank: int, like: list[Value]) -> list[Value]:
+    """Builds a follower's side of one message, and returns the scalars in it."""
+    slot, tile = Value(int32, name="slot"), item_message(rank)
+    scalars = [value.like() for value in like]
+    build.op("receive", [], [slot, tile], channel=channel)
+    build.op("wait", [slot], channel=channel)
+    build.op("get", [tile], scalars)
+    build.op("release", [slot], channel=channel)
+    return scalars

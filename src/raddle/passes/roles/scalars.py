@@ -1,5 +1,8 @@
 """Sends the scalars that a role needs and cannot recompute: those that come from a tile or from a written array.
 
+It assumes that tiles have their channels, and that loops have been cut into stages if they are to be.
+It guarantees that each role can get every scalar that it needs, and that there is a channel to announce work items.
+
 The loader also takes over an item's searches, which are loops of scalar loads, since it runs ahead of the others.
 
     n = reshape@math t              n = reshape@math t
@@ -22,73 +25,121 @@ from raddle.passes.memory.channels import add_channel, open_transfer
 from raddle.passes.schedule import Schedule
 from raddle.targets.target import Target
 
+_ITEM_FLAGS = 2  # before an item's indices: whether there is another item, and whether it is a real one
 
-def message(count: int, name: str) -> Value:
-    """A tile that holds this many scalars, of any type."""
-    return Value(int32, (count,), name, Scratch(1, count, 1, int32.itemsize, swizzled=False, flipped=False))
+Nesting = dict[Op, tuple[Op, ...]]  # for each op, the loops and branches around it
 
 
 @compiler_pass(needs=[Fact.CHANNELS], gives=[Fact.SCALARS_SENT])
 def send_scalars(program: Program, schedule: Schedule, target: Target) -> None:
-    body, first = program.items.body, program.roles[0]
-    around = dict(nesting(body))
-    for op, outer in around.items():
-        alone = op.kind == "for" and not any(x.role or x.kind in ("transfer", "barrier") for x in op.walk())
-        if (
-            first.copies_asynchronously
-            and alone
-            and any(x.kind == "load" for x in op.walk())
-            and all(x.kind == "if" for x in outer)
-        ):
-            op.role = first
-    readers = defaultdict(list)
+    """Adds a channel for each op whose scalars another role needs, and one for the work items."""
+    items = program.items
+    leader, *followers = program.roles
+    around = dict(nesting(items.body))
+    if leader.copies_asynchronously:  # it never waits for a copy, so it is ahead and has the time
+        for op, outer in around.items():
+            if _is_search(op, outer):
+                op.role = leader
+
+    readers: defaultdict[Op, list[Role]] = defaultdict(list)
     for role in program.roles:
-        for source in _sources(around, role):
+        for source in _scalar_sources(role, around):
             readers[source].append(role)
-    for block in list(body.blocks()):
-        for source in [op for op in block.ops if readers[op] not in ([], [op.role])]:
-            _send(program, block, source, readers[source], any(op.kind == "for" for op in around[source]))
-    if followers := program.roles[1:]:
-        item = message(len(program.items.body.params) + 2, "item")  # two flags, then the indices
-        program.items.attrs["channel"] = add_channel(
-            program, first, followers, [("item", item)], program.items.position
-        )
+    for block in list(items.body.blocks()):
+        for source in list(block.ops):
+            if any(role is not source.role for role in readers.get(source, ())):
+                looped = any(outer.kind == "for" for outer in around[source])
+                _send(program, block, source, readers[source], looped)
+
+    if followers:  # `distribute` fills this channel
+        tile = item_message(len(items.body.params))
+        items.attrs["channel"] = add_channel(program, leader, followers, [("item", tile)], items.position)
 
 
-def _sources(around: dict[Op, tuple[Op, ...]], role: Role) -> set[Op]:
-    """The ops that some role runs and whose scalar results this one needs."""
+def item_message(rank: int) -> Value:
+    """A tile that announces a work item with this many indices."""
+    return _message(_ITEM_FLAGS + rank, "item")
+
+
+def _message(count: int, name: str) -> Value:
+    """A tile that holds this many scalars, of any type."""
+    layout = Scratch(rows=1, width=count, panels=1, itemsize=int32.itemsize, swizzled=False)
+    return Value(int32, (count,), name, layout)
+
+
+def _is_search(op: Op, around: tuple[Op, ...]) -> bool:
+    """Whether it is an outermost loop that loads scalars, and holds nothing that is any one role's."""
+    if op.kind != "for" or any(outer.kind != "if" for outer in around):
+        return False
+    if any(inner.role or inner.kind in ("transfer", "barrier") for inner in op.walk()):
+        return False
+    return any(inner.kind == "load" for inner in op.walk())
+
+
+def _scalar_sources(role: Role, around: Nesting) -> set[Op]:
+    """The ops that have a role, this one or another, and whose scalar results this role needs.
+
+    It goes back from the role's own ops, through all that the role will compute for itself.
+    """
     flows = {value: sources for op in around for same, sources in carried(op) for value in same}
-    work: list[Op | Value] = [op for op in around if op.role is role or role in op.attrs.get("roles", ())]
-    work += [op for op in around if op.kind == "transfer" and role in op.attrs["channel"].consumers]
-    found, seen = set(), set()
+    work: list[Op | Value] = [op for op in around if _is_run_by(op, role)]
+    found: set[Op] = set()
+    seen: set[Op | Value] = set()
     while work:
-        if (node := work.pop()) in seen:
+        node = work.pop()
+        if node in seen:
             continue
         seen.add(node)
         if isinstance(node, Op):
-            work += [*(controls(node) if node.blocks else node.args), *around.get(node, ())]
+            work += controls(node) if node.blocks else node.args
+            work += around.get(node, ())
             if node.kind == "while" or (node.role is role and node.blocks):  # these keep all that they carry
                 work += node.results
-        elif node.op and node.kind not in ("transfer", "issue") and (node.op.blocks or not node.shape):
-            if node.op.role and node in node.op.results:
-                found.add(node.op)
-            if node.op.role in (None, role):
-                work += [node.op, *flows.get(node, ())]
+        elif _may_lead_to_scalars(node):
+            maker = node.source
+            if maker.role and node in maker.results:
+                found.add(maker)
+            if maker.role in (None, role):
+                work.append(maker)
+                work += flows.get(node, ())
     return found
 
 
+def _is_run_by(op: Op, role: Role) -> bool:
+    """Whether the op is the role's own, or is a barrier or a transfer at which the role waits."""
+    if op.role is role or role in op.attrs.get("roles", ()):
+        return True
+    return op.kind == "transfer" and role in op.attrs["channel"].consumers
+
+
+def _may_lead_to_scalars(value: Value) -> bool:
+    """Whether it is a computed scalar, or comes from a loop or branch, which has scalars that control it.
+
+    Slots and tickets do not count: each role gets its own.
+    """
+    if value.op is None or value.kind in ("transfer", "issue"):
+        return False
+    return not value.shape or bool(value.op.blocks)
+
+
 def _send(program: Program, block: Block, source: Op, readers: list[Role], looped: bool) -> None:
+    """Puts the results of `source` in a new channel, just after it. All their users then use what comes out."""
     assert source.role is not None
-    name, scalars = next((x.name for x in source.results if x.name), "scalar"), source.results
-    tile, received = message(len(scalars), name), [scalar.like() for scalar in scalars]
+    scalars = source.results
+    received = [scalar.like() for scalar in scalars]
     substitute(block, dict(zip(scalars, received)))
+
+    name = next((scalar.name for scalar in scalars if scalar.name), "scalar")
+    tile = _message(len(scalars), name)
     channel = add_channel(program, source.role, readers, [(name, tile)], source.position)
-    channel.step_cycles = int(looped)
+    channel.step_cycles = 1 if looped else 0  # a loop's steps may come as fast as can be
     transfer, producer = open_transfer(channel, [tile], source.position)
-    producer.op("put", [transfer.body.params[1], *scalars])
-    build = Builder([transfer], source.position)
-    build.op("get", [tile], received)
-    for build.role in readers:
-        build.op("release", transfer.results, channel=channel)
+    _, producers_tile = transfer.body.params
+    producer.op("put", [producers_tile, *scalars])
+
+    ops = [transfer]
+    Builder(ops, source.position).op("get", [tile], received)
+    for reader in readers:
+        Builder(ops, source.position, reader).op("release", transfer.results, channel=channel)
     at = block.ops.index(source) + 1
-    block.ops[at:at] = build.ops
+    block.ops[at:at] = ops

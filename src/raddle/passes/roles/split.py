@@ -1,5 +1,8 @@
 """Gives each role its own program: the one sequence, less what the others do. Each recomputes the scalars it needs.
 
+It assumes that all that passes between roles has a channel, and that each ring has its depth.
+It guarantees that the body ends in one `role` op for each role, and that no `transfer` is left.
+
 All roles follow that one order, and each ring is at least as deep as it needs there, so they cannot deadlock.
 
     slot, x = transfer              loader:  slot, x = reserve          math:  slot, x = receive
@@ -9,7 +12,8 @@ All roles follow that one order, and each ring is at least as deep as it needs t
 """
 
 from raddle.analysis.values import viewed
-from raddle.ir.core import Block, Op, Program, Role
+from raddle.ir.build import Builder
+from raddle.ir.core import Block, Channel, Op, Program, Role
 from raddle.ir.edit import clone, rebuild, remove_dead
 from raddle.ir.facts import Fact
 from raddle.passes.manager import compiler_pass
@@ -19,8 +23,9 @@ from raddle.targets.target import Target
 
 @compiler_pass(needs=[Fact.OFFSETS], gives=[Fact.SPLIT])
 def split_roles(program: Program, schedule: Schedule, target: Target) -> None:
+    """Replaces the loop over work items with one copy for each role."""
     for site, op in enumerate(program.find("parallel", "for", "while", "if", "barrier")):
-        op.attrs["site"] = site
+        op.attrs["site"] = site  # by this, the roles' copies of one op can be matched
     items = program.body.ops.pop()
     for role in program.roles:
         body = Block(ops=clone([items], {}))
@@ -31,39 +36,75 @@ def split_roles(program: Program, schedule: Schedule, target: Target) -> None:
 
 
 def _keep_share(body: Block, role: Role) -> None:
+    """Cuts a copy of the whole sequence down to what this role does, and the scalars that it needs for that."""
     for op, build in rebuild(body):
         build.role = role
         if op.kind == "transfer":
             channel = op.attrs["channel"]
             if role is channel.producer:
-                build.op("reserve", [], op.body.params, **op.attrs)
-                build.op("acquire", op.body.params[:1], **op.attrs)
-                build.ops += op.body.ops
-                build.op("publish", op.body.params[:1], channel=channel)
+                _add_producers_side(build, op)
             if role in channel.consumers:
-                build.op("receive", [], op.results, **op.attrs)
-                build.op("wait", op.results[:1], **op.attrs)
-        elif op.role in (None, role) and role in op.attrs.get("roles", (role,)):
-            if op.attrs.pop("fenced", False) and _unfenced(build.ops):
+                _add_consumers_side(build, op)
+        elif _takes_part(role, op):
+            needs_fence = op.attrs.pop("fenced", False)
+            if needs_fence and _may_have_read_since_fence(build.ops):
                 build.op("fence")
             build.ops.append(op)
-    kept = body.ops[0]
+    items = body.ops[0]
     remove_dead(body)
-    body.ops = [kept]
+    body.ops = [items]  # it stays even if the role has nothing to do in it
 
 
-def _unfenced(ops: list[Op]) -> bool:
-    """Whether the scratchpad may have been read since the last fence."""
-    return next((op.kind != "fence" for op in reversed(ops) if op.blocks or op.kind in ("read", "fence")), True)
+def _takes_part(role: Role, op: Op) -> bool:
+    """Whether the op is this role's, or anyone's. A barrier is only for the roles that it names."""
+    if op.role not in (None, role):
+        return False
+    return "roles" not in op.attrs or role in op.attrs["roles"]
+
+
+def _add_producers_side(build: Builder, transfer: Op) -> None:
+    """Takes the ring's next slot, waits until it is empty, fills it, and says that it is full."""
+    slot = transfer.body.params[0]
+    build.op("reserve", [], transfer.body.params, **transfer.attrs)
+    build.op("acquire", [slot], **transfer.attrs)
+    build.ops += transfer.body.ops
+    build.op("publish", [slot], channel=transfer.attrs["channel"])
+
+
+def _add_consumers_side(build: Builder, transfer: Op) -> None:
+    """Takes the ring's next slot, and waits until it is full. The release is an op of its own already."""
+    slot = transfer.results[0]
+    build.op("receive", [], transfer.results, **transfer.attrs)
+    build.op("wait", [slot], **transfer.attrs)
+
+
+def _may_have_read_since_fence(ops: list[Op]) -> bool:
+    """Whether, at the end of these ops, the scratchpad may have been read since the last fence."""
+    for op in reversed(ops):
+        if op.kind == "fence":
+            return False
+        if op.kind == "read" or op.blocks:
+            return True
+    return True
 
 
 def _wait_late(block: Block) -> None:
-    """A wait moves down to the slot's first use. Those for loads that one role takes are in place already."""
+    """Moves each wait down to its slot's first use, so that the role does its other work first."""
     for wait in [op for op in block.ops if op.kind == "wait"]:
-        channel = wait.attrs["channel"]
-        if channel.producer.fetches and len(channel.consumers) == 1 and not channel.producer.lockstep:
+        if _stands_at_first_use(wait.attrs["channel"]):
             continue
-        at, held = block.ops.index(wait), set(wait.args[0].source.results)
+        slot_and_tiles = set(wait.args[0].source.results)
+        at = block.ops.index(wait)
         del block.ops[at]
-        uses = (i for i, op in enumerate(block.ops[at:], at) if not held.isdisjoint(map(viewed, op.reads())))
-        block.ops.insert(next(uses, len(block.ops)), wait)
+        while at < len(block.ops) and slot_and_tiles.isdisjoint(map(viewed, block.ops[at].reads())):
+            at += 1
+        block.ops.insert(at, wait)
+
+
+def _stands_at_first_use(channel: Channel) -> bool:
+    """Whether the channel's transfers stand where its consumer is to wait, as those of a load for one role do.
+
+    A copy that takes its turn in a queue of commands is the exception. Its transfer stands where it is to start.
+    """
+    producer = channel.producer
+    return producer.fetches and not producer.commands_units and len(channel.consumers) == 1

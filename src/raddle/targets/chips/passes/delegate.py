@@ -1,5 +1,8 @@
 """Roles, where the matrix unit works in the scratchpad: one thread commands it, and teams of workers do the rest.
 
+It assumes a simplified program, whose only roles are those that the source pins.
+It guarantees that each product, each load that is worth a DMA, and each op of vector work has a role.
+
 Loads that are worth a DMA go to a loader, or to the control role too if both units take commands from one queue.
 
     k = load keys[..]               k = load@control keys[..]
@@ -20,7 +23,8 @@ from raddle.passes.schedule import Schedule
 from raddle.targets.chips.units import DMA
 from raddle.targets.target import Target
 
-_FOR_REGISTERS = ("transpose", "prefetch", "turns", "hold", "staging", "register_limit", "registers")
+# Choices that mean something only where warps hold tiles in registers.
+_FOR_REGISTERS = ("roles", "transpose", "prefetch", "turns", "hold", "staging", "register_limit", "registers")
 
 
 @compiler_pass(
@@ -29,56 +33,87 @@ _FOR_REGISTERS = ("transpose", "prefetch", "turns", "hold", "staging", "register
     decides=["persistent", "cluster", "band", "dynamic", "pack", "queue", "turns", "hold"],
 )
 def delegate(program: Program, schedule: Schedule, target: Target) -> None:
+    """Gives out the roles, and fills in the choices that follow from the machine."""
     machine = target.machine
     _check_choices(program, schedule, machine)
-    control = Role("control", 1, DMA, lockstep=True)
-    loader = control if machine.shared_queue else Role("loader", 1, DMA, lockstep=True)
-    shares = {"math": list[Op]()} | assignment(program, [])
-    clear_pins(program)
-    teams = [Role(name, 1, lockstep=True) for name in shares]
-    for role, ops in zip(teams, shares.values()):
-        for op in ops:
-            op.role = control if op.kind == "dot" else role
-    for op in _worth_a_copy(program, bool(schedule.stream)):
-        op.role = loader
-    used = {op.role for op in program.body.walk()}
-    teams = [role for role in teams if role in used] or teams[:1]
-    if len(teams) > machine.workers:
-        reason = f"this kernel has {len(teams)} roles for vector work, and {machine.name} has {machine.workers} workers"
-        raise CompileError(reason, program.position)
-    program.roles = [*(role for role in dict.fromkeys([loader, control]) if role in used), *teams]
+    _give_roles(program, schedule, machine)
     order_accesses(program)
-    schedule.persistent, schedule.cluster = True, 1
-    schedule.turns = schedule.hold = False
-    schedule.band = schedule.band or 1  # 0 asks for the rows that fit in L2, and there is no L2
-    if schedule.dynamic is None:  # the residents' teams may differ in size
-        schedule.dynamic = program.roles[0].commands_units and machine.most_residents > 1
-    if schedule.pack is None:
-        schedule.pack = machine.most_residents > 1
-    program.queue = schedule.queue = schedule.queue or machine.queue_depth
+    _fill_in_choices(program, schedule, machine)
 
 
 def _check_choices(program: Program, schedule: Schedule, machine: Machine) -> None:
-    unmet = [choice for choice in ("roles", *_FOR_REGISTERS) if getattr(schedule, choice)]
-    unmet += ["cluster"] * (schedule.cluster == 2)
-    if unmet := unmet + ["persistent"] * (schedule.persistent is False):
+    """Refuses a schedule that asks for what this machine lacks."""
+    unmet = [choice for choice in _FOR_REGISTERS if getattr(schedule, choice)]
+    if schedule.cluster not in (None, 1):
+        unmet.append("cluster")
+    if schedule.persistent is False:
+        unmet.append("persistent")
+    if unmet:
         reason = f"{machine.name} has no such choice as {unmet[0]}={getattr(schedule, unmet[0])!r}"
         raise CompileError(reason, program.position)
     if (schedule.queue or 1) > machine.queue_depth:
         raise CompileError(f"the queue of {machine.name} holds {machine.queue_depth} commands", program.position)
 
 
-def _worth_a_copy(program: Program, stream: bool) -> list[Op]:
-    """The operands, and the large tiles that a loop or a row of items goes through. Workers load the rest."""
+def _give_roles(program: Program, schedule: Schedule, machine: Machine) -> None:
+    """Marks ops with their roles, and lists the roles that have work: the loader, the control role, and the teams."""
+    control = Role("control", 1, DMA, lockstep=True)
+    loader = control if machine.shared_queue else Role("loader", 1, DMA, lockstep=True)
+    shares: dict[str, list[Op]] = {"math": []}  # that team comes first, even if all the work is pinned to others
+    shares.update(assignment(program, split=[]))
+    clear_pins(program)
+
+    teams = [Role(name, 1, lockstep=True) for name in shares]  # `pack` gives them their real numbers of workers
+    for team in teams:
+        for op in shares[team.name]:
+            op.role = control if op.kind == "dot" else team
+    for op in _loads_for_dma(program, stream=bool(schedule.stream)):
+        op.role = loader
+
+    busy = {op.role for op in program.body.walk()}
+    commanders = [role for role in dict.fromkeys([loader, control]) if role in busy]
+    teams = [team for team in teams if team in busy] or teams[:1]
+    if len(teams) > machine.workers:
+        reason = f"this kernel has {len(teams)} roles for vector work, and {machine.name} has {machine.workers} workers"
+        raise CompileError(reason, program.position)
+    program.roles = commanders + teams
+
+
+def _loads_for_dma(program: Program, stream: bool) -> list[Op]:
+    """The operands and, with `stream`, the large tiles that a loop or a row of items goes through.
+
+    Workers load the rest. One that is worth a DMA, but that no DMA can address, is noted as a slow path.
+    """
     operands = {viewed(arg) for op in program.find("dot") for arg in op.args[:2]}
-    looped, written, found = in_loops(program.body), program.written, []
+    looped = in_loops(program.body)
+    written = program.written
+    found = []
     for op in program.find("load"):
         window = op.attrs["window"]
-        streamed = stream and op.result.size >= WORTH_STREAMING and (op in looped or not looped)
-        if (streamed or op.result in operands) and window.array not in written:
-            if window.array.storage().inner in window.axes:
-                found.append(op)
-            else:
-                reason = f"no axis of the tile is contiguous in {window.array.name}"
-                program.slow_paths.append(f"{op.position}: a tile is fetched by the workers: {reason}")
+        repeats = op in looped or not looped  # with no loop, the items are the loop
+        is_streamed = stream and repeats and op.result.size >= WORTH_STREAMING
+        if window.array in written or not (is_streamed or op.result in operands):
+            continue
+        if window.array.storage().inner in window.axes:
+            found.append(op)
+        else:
+            reason = f"no axis of the tile is contiguous in {window.array.name}"
+            program.slow_paths.append(f"{op.position}: a tile is fetched by the workers: {reason}")
     return found
+
+
+def _fill_in_choices(program: Program, schedule: Schedule, machine: Machine) -> None:
+    """Sets the choices that these machines leave no room for, and those that the schedule leaves open."""
+    schedule.persistent = True
+    schedule.cluster = 1
+    schedule.turns = False
+    schedule.hold = False
+    schedule.band = schedule.band or 1  # 0 asks for the rows that fit in L2, and there is no L2
+
+    has_residents = machine.most_residents > 1
+    if schedule.dynamic is None:  # the residents' teams may differ in size, and so in speed
+        schedule.dynamic = has_residents and program.roles[0].is_one_thread  # which can draw the items
+    if schedule.pack is None:
+        schedule.pack = has_residents
+    schedule.queue = schedule.queue or machine.queue_depth
+    program.queue = schedule.queue

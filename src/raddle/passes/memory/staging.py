@@ -1,0 +1,80 @@
+"""The buffers through which a role's stores leave, so that the copy engine can write them to their arrays.
+
+Each warp has its own part of such a buffer, for its own rows of a tile. So warps need not wait for each other.
+"""
+
+from dataclasses import dataclass
+
+from raddle.ir.core import Buffer, Op, Program, Role
+from raddle.ir.types import float16, float32
+from raddle.passes.memory.channels import add_buffer
+from raddle.passes.memory.lifetimes import Lifetime
+from raddle.passes.schedule import Schedule
+from raddle.targets.matrix import MatrixInstruction
+
+_MOST_SLOTS = 2  # one is filled while the other is copied out
+_STORES_ALIGNMENT = 1024  # bytes, after which a swizzle repeats
+_SUMS_ALIGNMENT = 128  # bytes, which the copy engine asks of anything that it reads
+
+
+@dataclass
+class Staging:
+    """A role's buffer, and the stores that are to leave through it."""
+
+    role: Role
+    buffer: Buffer
+    stores: list[Op]
+
+    def lifetime(self) -> Lifetime:
+        """When the buffer is in use."""
+        return Lifetime(self.buffer.name, [self.buffer], self.stores, writer=self.role, readers=[self.role])
+
+    def attach(self) -> None:
+        """Tells the stores of the buffer, unless all its slots have been given up."""
+        if self.buffer.bytes:
+            for store in self.stores:
+                store.attrs["staging"] = self.buffer
+
+
+def stage_stores(program: Program, schedule: Schedule, matrix: MatrixInstruction) -> list[Staging]:
+    """Adds a buffer for each role's plain stores. In a slot, each warp has room for some 16-bit columns of its rows."""
+    stagings = []
+    for role in program.math_roles:
+        stores = [op for op in _bulk_stores(program, role) if "adds" not in op.attrs]
+        if stores:
+            slot_bytes = _rows(role, matrix) * matrix.staged_columns * float16.itemsize
+            buffer = add_buffer(program, "staging", slot_bytes, _STORES_ALIGNMENT)
+            pieces = sum(map(_columns, stores)) // matrix.staged_columns
+            buffer.slots = min(_MOST_SLOTS, pieces)
+            if schedule.staging is not None:
+                buffer.slots = min(buffer.slots, schedule.staging)
+            stagings.append(Staging(role, buffer, stores))
+    return stagings
+
+
+def stage_sums(program: Program, matrix: MatrixInstruction) -> list[Staging]:
+    """Adds a buffer for each role's atomic adds. Each warp has room for its rows of the widest."""
+    stagings = []
+    for role in program.math_roles:
+        adds = [op for op in _bulk_stores(program, role) if "adds" in op.attrs]
+        if adds:
+            slot_bytes = _rows(role, matrix) * max(map(_columns, adds)) * float32.itemsize
+            stagings.append(Staging(role, add_buffer(program, "sums", slot_bytes, _SUMS_ALIGNMENT), adds))
+    return stagings
+
+
+def _bulk_stores(program: Program, role: Role) -> list[Op]:
+    """The role's stores and atomic adds that the copy engine could do."""
+    return [op for op in program.find("store") if op.attrs["bulk"] and op.role is role]
+
+
+def _rows(role: Role, matrix: MatrixInstruction) -> int:
+    """The rows that all of a role's warps stage at a time."""
+    assert matrix.rows_per_warp is not None
+    return role.warps * matrix.rows_per_warp
+
+
+def _columns(store: Op) -> int:
+    """The stored tile's extent along the axis that lies side by side in registers."""
+    tile = store.args[0]
+    return tile.registers.extents(tile.shape)[-1]
