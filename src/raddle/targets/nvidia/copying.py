@@ -4,37 +4,50 @@ from raddle.analysis.integers import factor, never_negative
 from raddle.ir.copying import Completion, CopyMethod, Issuer
 from raddle.ir.core import Op, Program
 
+# The limits of a tensor map, from the CUDA driver API on cuTensorMapEncodeTiled.
+_MOST_AXES = 5
+_LONGEST_BOX = 256  # elements along one axis of what TMA moves at a time
+_ALIGNMENT = 16  # bytes
+
 
 def clipping_obstacle(op: Op, program: Program) -> str | None:
-    """Why the copy engine cannot end this load or store at its `stop`, if it has one."""
+    """Why TMA cannot end this load or store at its `stop`. It is None if TMA can, or if there is no `stop`."""
     window = op.attrs["window"]
     if not window.clipped:
         return None
     if len(window.clipped) > 1 or window.array.storage().inner in window.clipped:
         return "the copy engine clips at one `stop`, and not along the contiguous axis"
-    if not never_negative(window.starts(op)[window.clipped[0]], program):
+    (axis,) = window.clipped
+    if not never_negative(window.starts(op)[axis], program):
         return "a span with a `stop` may start below 0; write max(start, 0) where the start comes from"
     return None
 
 
 def copy_engine_obstacle(op: Op, program: Program) -> str | None:
-    """Why the copy engine (TMA) cannot do this load or store of a tile, if it cannot."""
+    """Why TMA cannot do this load or store of a tile, or None if it can.
+
+    A store's `stop` is no obstacle: the store can take another way in those steps in which the `stop` cuts it.
+    """
     window = op.attrs["window"]
-    array, storage = window.array, window.array.storage()
+    array = window.array
+    storage = array.storage()
     if op.kind == "load" and (obstacle := clipping_obstacle(op, program)):
         return obstacle
-    if len(array.sizes) > 5:
-        return f"{array.name} has more than 5 axes"
+    if len(array.sizes) > _MOST_AXES:
+        return f"{array.name} has more than {_MOST_AXES} axes"
     if storage.inner is None or storage.inner not in window.axes:
         return f"no axis of the tile is contiguous in {array.name}"
-    if len(window.axes) == 1 and window.shape[0] > 256:
-        return "the tile has one axis, of more than 256 elements"
+    if len(window.axes) == 1 and window.shape[0] > _LONGEST_BOX:
+        return f"the tile has one axis, of more than {_LONGEST_BOX} elements"
     if not storage.aligned:
-        return f"the rows of {array.name} do not all start on 16-byte boundaries, in rising order"
+        return f"the rows of {array.name} do not all start on {_ALIGNMENT}-byte boundaries, in rising order"
     if op.kind == "store" and not array.storage("ends_aligned").ends_aligned:
-        return f"the copy engine would write past the ends of the rows of {array.name}, up to a 16-byte boundary"
-    if factor(window.starts(op)[storage.inner]) * array.dtype.itemsize % 16:
-        return f"the tile may start off a 16-byte boundary along axis {storage.inner} of {array.name}"
+        return (
+            f"the copy engine would write past the ends of the rows of {array.name}, up to a {_ALIGNMENT}-byte boundary"
+        )
+    start_multiple = factor(window.starts(op)[storage.inner]) * array.dtype.itemsize  # in bytes
+    if start_multiple % _ALIGNMENT != 0:
+        return f"the tile may start off a {_ALIGNMENT}-byte boundary along axis {storage.inner} of {array.name}"
     return None
 
 

@@ -1,103 +1,222 @@
-"""The search among schedules: what to give up so that a kernel fits, which roles to have, and how large."""
+"""The search for a kernel's roles: which to have, and how many warp groups each gets.
+
+This is where a loop starts to become roles. All its work on tiles could be one role, `math`, fed by a loader. But some
+parts of it could run beside the rest, each as a role of its own: `passes/roles/parts.py` finds those. The search
+
+1. lists the *splits*, which are the sets of parts to give roles of their own;
+2. for each split, runs the placing passes (`partition` first), adding warp groups until the tiles fit the registers;
+3. runs the scheduling passes on that, and has the cost model time a work item;
+4. keeps the split that is least short of registers, and of those that are equal in this, the fastest.
+
+    parts: ahead, storer    =>    math | math, ahead | math, storer | math, ahead, storer
+
+Each try works on a copy of the program. A schedule that names its roles leaves only one split to try.
+"""
 
 import itertools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from raddle.errors import CompileError
-from raddle.ir.core import Program, Role
+from raddle.ir.core import Op, Program, Role
 from raddle.ir.edit import copy_program
-from raddle.ir.layouts import Registers
 from raddle.ir.limits import MAX_PER_THREAD
+from raddle.ir.types import cdiv
 from raddle.machines import Machine
 from raddle.passes.lower import Candidate
 from raddle.passes.roles.parts import PARTS, assignment, parts
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.costs import item_cycles
-from raddle.targets.nvidia.passes.partition import group_counts
-from raddle.targets.nvidia.passes.warps import MOST_WARPS, WARP_GROUP, check_registers, register_shares
-from raddle.targets.nvidia.registers import register_need, registers_of
+from raddle.targets.nvidia.register_shares import check_registers, register_shares
+from raddle.targets.nvidia.registers import elements_per_thread, register_need, registers_of
+from raddle.targets.nvidia.threads import MOST_WARPS, WARP_GROUP
+from raddle.targets.nvidia.wgmma import WGMMA
 
-Passes = Callable[[Program, Schedule], None]  # runs some of them
+Passes = Callable[[Program, Schedule], None]  # runs a list of passes
 
-_HOPELESS = 3  # times the registers that a thread can have
-_TIGHT = 1.1  # up to here, ptxas may well find a way
+# A role's *excess* is the registers that a thread needs, as a multiple of those that it can have.
+_TIGHT = 1.1  # up to this excess, ptxas may well find a way without spills
+_HOPELESS = 3  # above this, the kernel is refused
+
 _WORTH_A_GROUP = 0.9  # of the modelled time, for each warp group that is split off: it thins out the registers
+_ONE_GROUP_ELEMENTS = 4096  # the largest tile for which a role without products may be a single warp group
+
+
+class _Score(NamedTuple):
+    """How good a split is. Less is better, and spills count before time."""
+
+    excess: float
+    cycles: float
+
+
+class _Placed(NamedTuple):
+    """A program after the placing passes, with the role that is shortest of registers."""
+
+    program: Program
+    schedule: Schedule
+    tightest: Role
+    share: int  # the registers that a thread of that role can have
+
+    @property
+    def excess(self) -> float:
+        """That of the tightest role, or 1 if every role has what it needs."""
+        return max(1, self.tightest.need / self.share)
 
 
 def best_partition(
-    simple: Program, wanted: Schedule, machine: Machine, placing: Passes, scheduling: Passes
+    prepared: Program, wanted: Schedule, machine: Machine, placing: Passes, scheduling: Passes
 ) -> Candidate:
-    """Tries splitting off each set of parts, unless the schedule names roles. Spills count before time.
+    """The program, placed and scheduled with the best set of roles. If no set compiles, it raises the first error."""
+    optional = _optional_parts(prepared, wanted)
+    named = [name for name in PARTS if name in wanted.roles]
+    splits = _splits(optional) if optional else [named]
 
-    The vectors take a warp that would be idle, so they are always split off. Without products nothing is: more
-    blocks on a multiprocessor then give the same overlap for less.
-    """
-    names = [] if wanted.roles or not simple.find("dot") else list(parts(simple))
-    free, costly = [name for name in names if name == "vectors"], [name for name in names if name != "vectors"]
-    extra = [[*free, *split] for count in range(len(costly) + 1) for split in itertools.combinations(costly, count)]
-    errors, best, best_score = [], None, (float("inf"), 0.0)
-    for split in extra if names else [[name for name in PARTS if name in wanted.roles]]:
+    best: Candidate | None = None
+    best_score = _Score(math.inf, 0.0)
+    errors: list[CompileError] = []
+    for split in splits:
         try:
-            excess, (program, schedule) = _sized(simple, split, wanted, placing)
-            excess = max(excess, _TIGHT)
-            if excess <= best_score[0]:
-                scheduling(program, schedule)
-                added = sum(schedule.roles.get(name, 1) for name in split)
-                time = item_cycles(program.items.body, machine) / _WORTH_A_GROUP**added if names else 0
-                if (excess, time) < best_score:
-                    best, best_score = (program, schedule), (excess, time)
-                    _count_needs(program)
+            placed = _place_with_enough_warps(prepared, split, wanted, placing)
+            program, schedule = placed.program, placed.schedule
+            excess = max(placed.excess, _TIGHT)
+            if excess > best_score.excess:
+                continue  # it loses however fast it is
+            scheduling(program, schedule)
         except CompileError as error:
             errors.append(error)
+            continue
+        cycles = _charged_cycles(program, schedule, split, machine) if optional else 0
+        if _Score(excess, cycles) < best_score:
+            best, best_score = (program, schedule), _Score(excess, cycles)
+            _count_needs(program)  # again, since scheduling has moved the ops
     if best is None:
         raise errors[0]
     return best
 
 
-def _sized(simple: Program, split: list[str], wanted: Schedule, placing: Passes) -> tuple[float, Candidate]:
-    """Placed, with warp groups added to a role while it needs more registers than it can have: by what factor."""
-    options = {name: group_counts(ops) for name, ops in assignment(simple, split).items()}
-    if sum(counts[0] for name, counts in options.items() if name != "vectors") > MOST_WARPS // WARP_GROUP // 2:
-        options = {name: counts if name == "math" else sorted({1, *counts}) for name, counts in options.items()}
-    options |= {name: [1] for name in options if name == "vectors"}
-    options |= {name: [count] for name, count in wanted.roles.items()}
-    tried: list[tuple[float, Role, int, Program, Schedule]] = []
+def _optional_parts(prepared: Program, wanted: Schedule) -> list[str]:
+    """The names of the parts among which the search may choose. There are none if the schedule names its roles.
+
+    Nor are there any without products. More blocks on a multiprocessor then give the same overlap for less.
+    """
+    if wanted.roles or not prepared.find("dot"):
+        return []
+    return list(parts(prepared))
+
+
+def _splits(optional: list[str]) -> list[list[str]]:
+    """Every set of these parts, the smallest first. The vectors take a warp that would be idle, so each has them."""
+    free = [name for name in optional if name == "vectors"]
+    costly = [name for name in optional if name != "vectors"]
+    splits = []
+    for size in range(len(costly) + 1):
+        splits += [[*free, *chosen] for chosen in itertools.combinations(costly, size)]
+    return splits
+
+
+def _charged_cycles(program: Program, schedule: Schedule, split: list[str], machine: Machine) -> float:
+    """The modelled time of a work item, raised for each warp group that the split adds."""
+    added_groups = sum(schedule.roles.get(name, 1) for name in split)
+    return item_cycles(program.items.body, machine) / _WORTH_A_GROUP**added_groups
+
+
+def _place_with_enough_warps(prepared: Program, split: list[str], wanted: Schedule, placing: Passes) -> _Placed:
+    """Places a copy of the program with this split. While a role is short of registers, it tries more warp groups.
+
+    More groups have fewer elements of each tile in a thread, but also fewer registers. So the last try may not be best.
+    """
+    untried = _group_counts_by_role(prepared, split, wanted)
+    tries: list[_Placed] = []
     while True:
-        program, schedule = copy_program(simple), wanted.but(roles={name: n[0] for name, n in options.items()})
+        program = copy_program(prepared)
+        schedule = wanted.but(roles={name: counts[0] for name, counts in untried.items()})
         placing(program, schedule)
         _count_needs(program)
         try:
             check_registers(program, schedule.registers)
         except CompileError:
-            if tried:
-                break
+            if tries:
+                break  # the block has no room for so many warps
             raise
-        shares = register_shares(program, schedule.registers)
-        role = max(program.math_roles, key=lambda role: role.need / shares[role])
-        tried.append((max(1, role.need / shares[role]), role, shares[role], program, schedule))
-        growing = [name for name in role.name.split("+") if len(options[name]) > 1]
-        if tried[-1][0] == 1 or not growing:
+        placed = _with_tightest_role(program, schedule)
+        tries.append(placed)
+        names = placed.tightest.name.split("+")  # roles that share their warps have become one
+        can_grow = [name for name in names if len(untried[name]) > 1]
+        if placed.excess == 1 or not can_grow:
             break
-        options[growing[0]].pop(0)
-    excess, role, share, program, schedule = min(tried, key=lambda attempt: attempt[0])
-    if excess > _HOPELESS:
-        largest = max((x for op in program.body.walk() for x in op.results if x.role is role), key=registers_of)
-        raise CompileError(
-            f"the {role.name} role needs about {role.need} registers a thread and can have {share}; "
-            f"this tile of shape {largest.shape} alone takes {registers_of(largest)}. Use smaller tiles",
-            largest.source.position,
-        )
-    for op in program.body.walk():  # index tiles, and tiles that are consumed as they are read, count no registers
-        for x in op.results:
-            if isinstance(x.place, Registers) and math.prod(x.place.counts(x.shape)) > MAX_PER_THREAD:
-                reason = (
-                    f"a thread is limited to {MAX_PER_THREAD:,} elements of a tile, and shape {x.shape} gives it more"
-                )
-                raise CompileError(f"{reason}. Use smaller tiles", op.position)
-    return excess, (program, schedule)
+        untried[can_grow[0]].pop(0)
+
+    best = min(tries, key=lambda placed: placed.excess)
+    _refuse_hopeless_need(best)
+    _refuse_huge_tiles(best.program)
+    return best
+
+
+def _group_counts_by_role(prepared: Program, split: list[str], wanted: Schedule) -> dict[str, list[int]]:
+    """For each role, by name, the numbers of warp groups to try in turn."""
+    counts = {name: _group_counts(ops) for name, ops in assignment(prepared, split).items()}
+    first_total = sum(own[0] for name, own in counts.items() if name != "vectors")
+    is_crowded = first_total * WARP_GROUP > MOST_WARPS // 2
+    for name, own in counts.items():
+        if name == "vectors":
+            counts[name] = [1]
+        elif is_crowded and name != "math":
+            counts[name] = sorted({1, *own})  # it starts small
+    for name, count in wanted.roles.items():
+        counts[name] = [count]
+    return counts
+
+
+def _group_counts(ops: list[Op]) -> list[int]:
+    """The numbers of warp groups worth trying for a role with these ops, best first."""
+    products = [op for op in ops if op.kind == "dot"]
+    if products:
+        # Each wgmma makes one strip of the result's rows, and the groups should have equally many.
+        strips = max(cdiv(op.result.shape[op.left], WGMMA.rows) for op in products)
+        even = [groups for groups in (2, 3, 4) if strips % groups == 0]
+        return even or [min(strips, 2)]
+    largest = max(value.size for op in ops for value in (*op.args, *op.results))
+    return [1, 2, 4] if largest <= _ONE_GROUP_ELEMENTS else [2, 4]
 
 
 def _count_needs(program: Program) -> None:
+    """Tells each math role how many registers a thread of it needs."""
     for role in program.math_roles:
         role.need = register_need(program.body, role)
+
+
+def _with_tightest_role(program: Program, schedule: Schedule) -> _Placed:
+    """Shares out the registers, and finds the role that needs the most for what it gets."""
+    shares = register_shares(program, schedule.registers)
+    tightest = max(program.math_roles, key=lambda role: role.need / shares[role])
+    return _Placed(program, schedule, tightest, shares[tightest])
+
+
+def _refuse_hopeless_need(placed: _Placed) -> None:
+    """Refuses a program that would spill most of a role's tiles. The error points at the largest."""
+    if placed.excess <= _HOPELESS:
+        return
+    role = placed.tightest
+    own = [value for op in placed.program.body.walk() for value in op.results if value.role is role]
+    largest = max(own, key=registers_of)
+    raise CompileError(
+        f"the {role.name} role needs about {role.need} registers a thread and can have {placed.share}; "
+        f"this tile of shape {largest.shape} alone takes {registers_of(largest)}. Use smaller tiles",
+        largest.source.position,
+    )
+
+
+def _refuse_huge_tiles(program: Program) -> None:
+    """Refuses a tile of which one thread has too many elements.
+
+    A role's need does not show them all: index tiles, and tiles that are consumed as they are read, count no registers.
+    """
+    for op in program.body.walk():
+        for tile in op.results:
+            if elements_per_thread(tile) > MAX_PER_THREAD:
+                raise CompileError(
+                    f"a thread is limited to {MAX_PER_THREAD:,} elements of a tile, "
+                    f"and shape {tile.shape} gives it more. Use smaller tiles",
+                    op.position,
+                )

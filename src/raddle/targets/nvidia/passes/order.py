@@ -1,10 +1,18 @@
-"""Orders the ops of a block so that products are issued early and awaited late.
+"""Orders the ops of a loop's body so that products are issued early and awaited late. `pipeline` uses this.
 
-issue a; await a; exp2 x; use a     =>      issue a; exp2 x; await a; use a
+It assumes that each product is an issue and an await, and that each tile has its place.
+It guarantees an order that keeps every dependence, so no result changes.
+
+    issue a; await a; exp2 x; use a     =>      issue a; exp2 x; await a; use a
+
+There are two ways. `reorder` is list scheduling, which moves any op. `sink_waits` only puts off the awaits.
+In both, a *lazy* op is one that is done only when something needs it.
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Container, Mapping
+from typing import NamedTuple
 
 from raddle.analysis.dependences import dependences, descendants, fetches
 from raddle.analysis.values import index_tiles, viewed
@@ -14,139 +22,255 @@ from raddle.machines import Machine
 from raddle.passes.cost import cycles
 from raddle.targets.nvidia.registers import Pressure, register_need, registers_of
 
-_FEW = 2  # registers
-_STRETCH = 200  # ops; the work of ordering them grows with the cube of this
+_Graph = dict[Op, list[Op]]  # for each op, in the written order, those that must come before it
+
+_FEW_REGISTERS = 2  # a tile that takes no more may as well be read early
+_STRETCH = 200  # ops that are ordered together; the work grows with the cube of this
 
 
 def reorder(body: Block, machine: Machine, allowed: Mapping[Role, int]) -> None:
-    """List scheduling of a loop's body. If that takes more registers than are `allowed`, it is redone within them."""
+    """List-schedules a loop's body, in place. If that takes more registers than are `allowed`, it keeps within them."""
     written = body.ops
-    body.ops = _listed(body, machine, {})
+    body.ops = _list_schedule(body, machine, allowed={})
     if any(register_need(body, role) > count for role, count in allowed.items()):
         body.ops = written
-        body.ops = _listed(body, machine, allowed)
+        body.ops = _list_schedule(body, machine, allowed)
 
 
 def sink_waits(body: Block) -> None:
     """Keeps the order as written, but awaits each product only when something needs it. It takes few more registers."""
-    before, position, done = dependences(body), {op: i for i, op in enumerate(body.ops)}, dict[Op, None]()
-    _keep_operands(body, before)
-    lazy = {op for op in body.ops if op.kind in ("await", "collect", "release", "neg") or _only_prepares(op)}
-    for role in {op.role for op in body.ops}:  # its products end in turn
-        for first, second in itertools.pairwise(op for op in body.ops if op.kind == "await" and op.role is role):
-            before[second].append(first)
+    before = _dependences_in_registers(body)
+    _await_in_turn(body, before)
+    eager: list[Op] = []
+    lazy: list[Op] = []
+    for op in body.ops:
+        if op.kind in ("await", "collect", "release", "neg") or _only_prepares(op):
+            lazy.append(op)
+        else:
+            eager.append(op)
+
+    position = {op: index for index, op in enumerate(body.ops)}
     releases = [op for op in body.ops if op.kind == "release"]
-    for op in sorted(body.ops, key=lazy.__contains__):
-        for step in sorted(_needed(before, op, done), key=position.__getitem__):
+    done: dict[Op, None] = {}  # in the new order
+    for op in eager + lazy:
+        for step in sorted(_with_predecessors(before, op, done), key=position.__getitem__):
             done[step] = None
-            done |= {x: None for x in releases if x not in done and all(map(done.__contains__, before[x]))}
+            # A slot is released as soon as it can be.
+            due = [release for release in releases if release not in done and _can_run(before, release, done)]
+            done.update(dict.fromkeys(due))
     body.ops = list(done)
 
 
-def _keep_operands(body: Block, before: dict[Op, list[Op]]) -> None:
-    """A carried tile's next value takes its registers, so that must wait for a product that reads them."""
+def _dependences_in_registers(body: Block) -> _Graph:
+    """The body's dependences, and those that come from reusing registers.
+
+    A carried tile's next value takes its registers. So it must wait for any product that still reads them.
+    """
+    before = dependences(body)
     for param, passed in zip(body.params[1:], body.yields):
-        if param.shape and (made := viewed(passed).op) and made in before and not param.in_scratchpad:
-            earlier = body.ops[: body.ops.index(made)]
-            before[made] += [op for op in earlier if op.kind == "await" and param in map(viewed, op.args)]
+        maker = viewed(passed).op
+        if maker is None or maker not in before or not param.shape or param.in_scratchpad:
+            continue
+        earlier = body.ops[: body.ops.index(maker)]
+        before[maker] += [op for op in earlier if op.kind == "await" and param in map(viewed, op.args)]
+    return before
+
+
+def _await_in_turn(body: Block, before: _Graph) -> None:
+    """Makes each role's awaits keep their order, since its products end in the order in which they were issued."""
+    awaits: defaultdict[Role | None, list[Op]] = defaultdict(list)
+    for op in body.ops:
+        if op.kind == "await":
+            awaits[op.role].append(op)
+    for own in awaits.values():
+        for first, second in itertools.pairwise(own):
+            before[second].append(first)
+
+
+def _scale_late(before: _Graph, uses: Mapping[Value, list[Op]]) -> None:
+    """Holds back each multiplication that only scales an accumulator for its next product.
+
+    It is to run under the last product that leads to that one, but not under the first of several. Any earlier, ptxas
+    copies the accumulator or waits for the products in flight.
+    """
+    for product in before:
+        if product.kind != "issue" or not product.args[2:]:
+            continue
+        scaling = product.args[2].op
+        if scaling is None or scaling not in before or scaling.kind != "mul" or uses[scaling.result] != [product]:
+            continue
+        needed = _with_predecessors(before, product) - {product}
+        issues = [op for op in before if op in needed and op.kind == "issue"]
+        awaits = [op for op in before if op in needed and op.kind == "await"]
+        before[scaling] += issues + awaits[:1]
 
 
 def _only_prepares(op: Op) -> bool:
-    """Whether doing it early would take registers and save next to no time."""
-    widens = op.kind == "convert" and op.result.dtype.itemsize > op.args[0].dtype.itemsize and op.result.shape
-    reads = op.kind == "read" and registers_of(op.result) > _FEW
-    return fetches(op) or reads or op.kind in ("transpose", "reshape") or "ahead" in op.attrs or bool(widens)
+    """Whether doing the op early would take registers and save next to no time."""
+    if fetches(op) or op.kind in ("transpose", "reshape") or "ahead" in op.attrs:
+        return True
+    if op.kind == "read":
+        return registers_of(op.result) > _FEW_REGISTERS
+    if op.kind == "convert" and op.result.shape:
+        return op.result.dtype.itemsize > op.args[0].dtype.itemsize
+    return False
 
 
-def _scale_late(before: dict[Op, list[Op]], uses: Mapping[Value, list[Op]]) -> None:
-    """An accumulator is scaled under the last product that leads to its own, but not under the first of several.
-
-    Any earlier, ptxas copies it or waits for the products in flight.
-    """
-    for op in (op for op in before if op.kind == "issue" and op.args[2:]):
-        if (scaling := op.args[2].op) in before and scaling.kind == "mul" and uses[scaling.result] == [op]:
-            leading = list(filter((_needed(before, op) - {op}).__contains__, before))
-            before[scaling] += [x for x in leading if x.kind == "issue"] + [x for x in leading if x.kind == "await"][:1]
-
-
-def _needed(before: dict[Op, list[Op]], op: Op, done: Container[Op] = ()) -> set[Op]:
-    """It and all that must come before it."""
-    found, work = set(), [op]
+def _with_predecessors(before: _Graph, op: Op, done: Container[Op] = ()) -> set[Op]:
+    """The op and all that must come before it, less those that are done."""
+    found = set()
+    work = [op]
     while work:
-        if (need := work.pop()) not in done and need not in found:
-            found.add(need)
-            work += before[need]
+        each = work.pop()
+        if each not in done and each not in found:
+            found.add(each)
+            work += before[each]
     return found
 
 
-def _listed(body: Block, machine: Machine, allowed: Mapping[Role, int]) -> list[Op]:
-    """An op that only fetches an operand waits until something needs it. A long body is ordered a stretch at a time."""
-    before, uses, cheap = dependences(body), users(body), index_tiles(body)
-    _keep_operands(body, before)
-    lazy = {op for op in body.ops if _only_prepares(op) or cheap.intersection(op.results)}
-    pressures = [Pressure(body, role) for role in allowed if not role.minor]
-    limits = [(x, set(filter(x.concerns, body.ops)), max(allowed[x.role], x.need(body))) for x in pressures]
-    ordered, live = list[Op](), set(body.yields)
+def _can_run(before: _Graph, op: Op, done: Container[Op]) -> bool:
+    """Whether all that must come before the op is done."""
+    return all(map(done.__contains__, before[op]))
+
+
+class _RegisterLimit(NamedTuple):
+    """What one role may use."""
+
+    pressure: Pressure
+    ops: set[Op]  # whose order matters to it
+    most: int
+
+
+def _register_limits(body: Block, allowed: Mapping[Role, int]) -> list[_RegisterLimit]:
+    """The limits of the roles that have whole warp groups. Each may use at least what it does in the written order."""
+    limits = []
+    for role, count in allowed.items():
+        if not role.minor:
+            pressure = Pressure(body, role)
+            ops = {op for op in body.ops if pressure.concerns(op)}
+            limits.append(_RegisterLimit(pressure, ops, max(count, pressure.need(body))))
+    return limits
+
+
+def _list_schedule(body: Block, machine: Machine, allowed: Mapping[Role, int]) -> list[Op]:
+    """The body's ops in a new order. A long body is ordered a stretch at a time, from its end."""
+    before = _dependences_in_registers(body)
+    uses = users(body)
+    recomputed = index_tiles(body)
+    lazy = {op for op in body.ops if _only_prepares(op) or not recomputed.isdisjoint(op.results)}
+    limits = _register_limits(body, allowed)
+
+    ordered: list[Op] = []
+    live = set(body.yields)  # after the stretch at hand
     for start in reversed(range(0, len(body.ops), _STRETCH)):
-        members = set(ops := body.ops[start : start + _STRETCH])
-        within = {op: [need for need in before[op] if need in members] for op in ops}
+        stretch = body.ops[start : start + _STRETCH]
+        members = set(stretch)
+        within = {op: [need for need in before[op] if need in members] for op in stretch}
         _scale_late(within, uses)
-        ordered[:0] = _listed_stretch(within, list(live), lazy, limits, machine)
-        for op in reversed(ops) if start else ():
-            live.difference_update(op.results)
-            live.update(op.reads())
+        ordered = _ListScheduler(within, list(live), lazy, limits, machine).run() + ordered
+        if start > 0:
+            for op in reversed(stretch):
+                live.difference_update(op.results)
+                live.update(op.reads())
     return ordered
 
 
-def _listed_stretch(
-    before: dict[Op, list[Op]],
-    live: list[Value],
-    lazy: set[Op],
-    limits: list[tuple[Pressure, set[Op], int]],
-    machine: Machine,
-) -> list[Op]:
-    """An op goes ahead of its turn only if the registers would do were all the others then to follow in theirs."""
-    position, remaining = {op: i for i, op in enumerate(before)}, dict.fromkeys(before, 0.0)
+def _cycles_to_end(before: _Graph, machine: Machine) -> dict[Op, float]:
+    """For each op, the time of the longest chain of ops that must follow it."""
+    remaining = dict.fromkeys(before, 0.0)
     for op in reversed(before):
-        time = remaining[op] + cycles(op, machine)
+        from_its_start = remaining[op] + cycles(op, machine)
         for need in before[op]:
-            remaining[need] = max(remaining[need], time)
-    releases, issues = ([op for op in before if op.kind == kind] for kind in ("release", "issue"))
-    done, left = dict[Op, None](), before.copy()
-    refused: set[Op] = set()
+            remaining[need] = max(remaining[need], from_its_start)
+    return remaining
 
-    def take(op: Op) -> list[Op]:
-        """The ops that are done with it; none if it is refused."""
-        missing = _needed(before, op, done)
-        steps = sorted(missing, key=position.__getitem__)
-        for pressure, own, limit in limits:
-            if not own.isdisjoint(steps) and op is not next(iter(left)):
-                order = [*done, *steps, *itertools.filterfalse(missing.__contains__, left)]
-                if pressure.need(Block([], list(filter(own.__contains__, order)), live)) > limit:
-                    refused.add(op)
-                    return []
-        for step in steps:
-            done[step] = None
-            del left[step]
-        return steps
 
-    def best(ready: dict[Op, None]) -> Op | None:
-        return (
-            next((op for op in releases if op in ready and all(x in done for x in before[op])), None)
-            or max(filter(ready.__contains__, issues), key=remaining.__getitem__, default=None)
-            or next((op for op in ready if op.kind != "release"), None)
-        )
+class _ListScheduler:
+    """Orders one stretch of ops. It does all that it can without waiting, then awaits one product, and so on."""
 
-    while left:
-        blocked = descendants(left, [op for op in left if op.kind == "await" or op in refused])
-        ready = {op: None for op in left if op not in blocked and op not in lazy}
-        while (chosen := best(ready)) and (steps := take(chosen)) and blocked.isdisjoint(steps):
-            for step in steps:
-                ready.pop(step, None)
-        if left and not chosen:
-            issued = {ticket: i for i, op in enumerate(done) for ticket in op.results}
-            first, awaits = next(iter(left)), [op for op in left if op.kind == "await" and op.args[0].op not in left]
-            if not take(min(awaits, key=lambda op: issued.get(op.args[0], -1), default=first)):
-                take(first)
-            refused.clear()
-    return list(done)
+    def __init__(
+        self, before: _Graph, live_after: list[Value], lazy: set[Op], limits: list[_RegisterLimit], machine: Machine
+    ) -> None:
+        self._before = before
+        self._live_after = live_after
+        self._lazy = lazy
+        self._limits = limits
+        self._position = {op: index for index, op in enumerate(before)}
+        self._cycles_to_end = _cycles_to_end(before, machine)
+        self._releases = [op for op in before if op.kind == "release"]
+        self._issues = [op for op in before if op.kind == "issue"]
+        self._done: dict[Op, None] = {}  # in the new order
+        self._left = before.copy()  # in the written order
+        self._refused: set[Op] = set()  # for want of registers, since the last wait
+
+    def run(self) -> list[Op]:
+        """The ops in their new order."""
+        while self._left:
+            is_stuck = self._take_ready_ops()
+            if is_stuck and self._left:
+                self._wait()
+        return list(self._done)
+
+    def _take_ready_ops(self) -> bool:
+        """Does ops that need no wait, and returns whether it ran out of them.
+
+        It stops early if the set of blocked ops has changed, and has to be found again.
+        """
+        left = self._left
+        blocked = descendants(left, [op for op in left if op.kind == "await" or op in self._refused])
+        ready = {op: None for op in left if op not in blocked and op not in self._lazy}
+        while chosen := self._most_urgent(ready):
+            taken = self._take(chosen)
+            if not taken or not blocked.isdisjoint(taken):
+                return False
+            for op in taken:
+                ready.pop(op, None)
+        return True
+
+    def _most_urgent(self, ready: dict[Op, None]) -> Op | None:
+        """A release that is due; or else the product that most work follows; or else the first op as written."""
+        for release in self._releases:
+            if release in ready and _can_run(self._before, release, self._done):
+                return release
+        issues = [op for op in self._issues if op in ready]
+        if issues:
+            return max(issues, key=self._cycles_to_end.__getitem__)
+        return next((op for op in ready if op.kind != "release"), None)
+
+    def _wait(self) -> None:
+        """Awaits the oldest product in flight. If there is none, or that is refused, it does the next op as written."""
+        next_written = next(iter(self._left))
+        issued_at = {ticket: index for index, op in enumerate(self._done) for ticket in op.results}
+        in_flight = [op for op in self._left if op.kind == "await" and op.args[0].op not in self._left]
+        # A ticket from an earlier stretch, or from the step before, is the oldest of all.
+        oldest = min(in_flight, key=lambda op: issued_at.get(op.args[0], -1), default=next_written)
+        if not self._take(oldest):
+            self._take(next_written)
+        self._refused.clear()
+
+    def _take(self, op: Op) -> list[Op]:
+        """Does the op and all that it needs, and returns those. It returns none if it refuses, for want of registers.
+
+        The next op as written is never refused.
+        """
+        missing = _with_predecessors(self._before, op, self._done)
+        taken = sorted(missing, key=self._position.__getitem__)
+        if self._limits and op is not next(iter(self._left)) and not self._registers_allow(taken):
+            self._refused.add(op)
+            return []
+        for each in taken:
+            self._done[each] = None
+            del self._left[each]
+        return taken
+
+    def _registers_allow(self, taken: list[Op]) -> bool:
+        """Whether the registers would do if these ops went next, and all the others then followed as written."""
+        moved = set(taken)
+        for pressure, concerned, most in self._limits:
+            if concerned.isdisjoint(moved):
+                continue
+            rest = itertools.filterfalse(moved.__contains__, self._left)
+            order = [op for op in itertools.chain(self._done, taken, rest) if op in concerned]
+            if pressure.need(Block([], order, self._live_after)) > most:
+                return False
+        return True

@@ -1,16 +1,22 @@
-"""Has the matrix unit compute the transposes of a connected group of products, where that spares the scratchpad.
+"""Has the matrix unit compute the transposes of some products, where that spares shared memory.
 
-Only its left operand can come from registers. A group with a reduction stays as written, since a transpose would turn
-a sum within warps into one across them.
+Only wgmma's left operand can come from registers. A right operand that a role has computed must first be written to
+shared memory. But `a @ w` is the transpose of `w.T @ a.T`, in which `w` is on the left.
+
+It assumes that no op has a role yet.
+It guarantees that products whose tiles flow into each other are all swapped or all as written, so that their layouts
+agree. The values keep their shapes: only the layouts that `place` gives them are transposed.
 
     w = convert x                   w = convert x
     y = dot a, w        =>          y = dot a, w swapped
 """
 
+from collections.abc import Iterator, Mapping, Sequence
+
 from raddle.analysis.flow import connected
 from raddle.analysis.nesting import nesting
 from raddle.analysis.values import viewed
-from raddle.ir.core import Op, Program, Value
+from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.edit import carried
 from raddle.ir.facts import Fact
 from raddle.ir.ops import REDUCTIONS
@@ -18,31 +24,70 @@ from raddle.ir.types import QUARTERS
 from raddle.passes.cost import TYPICAL_TRIPS
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
+from raddle.targets.matrix import MatrixInstruction
 from raddle.targets.target import Target
 
+# A group with one of these stays as written. A transpose would turn its work within warps into work across them.
 _ALONG_ROWS = (*REDUCTIONS, "cumsum", "invert_blocks")
 
 
 @compiler_pass(needs=[Fact.SIMPLE], before=[Fact.ROLES], gives=[Fact.ORIENTED], decides=["transpose"])
 def orient(program: Program, schedule: Schedule, target: Target) -> None:
+    """Swaps the operands of each connected group of products that gains by it, unless the schedule forbids that."""
+    if schedule.transpose is not False:
+        depths = _loop_depths(program.body)
+        for group in _connected_tiles(program.body):
+            products = [tile.source for tile in group if tile.kind == "dot"]
+            if _can_swap(group, products, target.matrix) and _saved_elements(products, depths) > 0:
+                for op in products:
+                    op.attrs["swapped"] = True
+    schedule.transpose = any(op.attrs.get("swapped") for op in program.find("dot"))
+
+
+def _loop_depths(body: Block) -> dict[Op, int]:
+    """For each op, the number of loops around it. A loop counts itself, since its carried tiles change each step."""
+    depths = {}
+    for op, around in nesting(body):
+        depths[op] = sum(1 for outer in (*around, op) if outer.kind == "for")
+    return depths
+
+
+def _connected_tiles(body: Block) -> list[set[Value]]:
+    """The groups of computed tiles that flow into each other. A loaded tile can be read either way, and joins none."""
     links = []
-    for op in program.body.walk():
-        for values in [(*same, *sources) for same, sources in carried(op)] if op.blocks else [(*op.args, *op.results)]:
+    for op in body.walk():
+        for values in _values_that_meet(op):
             links.append([value for value in values if value.shape and viewed(value).kind != "load"])
-    depths = {op: sum(outer.kind == "for" for outer in (*around, op)) for op, around in nesting(program.body)}
+    return connected(links)
 
-    def staged(operand: Value) -> int:
-        """Elements written to the scratchpad if this is the right operand."""
-        tile = viewed(operand)
-        return 0 if tile.kind == "load" else tile.size * TYPICAL_TRIPS ** depths[tile.source]
 
-    def gains(products: list[Op]) -> bool:
-        whole = all(op.result.shape[1] % 64 == 0 and op.args[0].dtype not in QUARTERS for op in products)
-        return whole and sum(staged(op.args[1]) - staged(op.args[0]) for op in products) > 0
+def _values_that_meet(op: Op) -> Iterator[Sequence[Value]]:
+    """An op's operands with its results; or for a loop or a branch, each carried value with its sources."""
+    if not op.blocks:
+        yield (*op.args, *op.results)
+        return
+    for same, sources in carried(op):
+        yield (*same, *sources)
 
-    for group in connected(links) if schedule.transpose is not False else ():
-        products = [x.source for x in group if x.kind == "dot"]
-        if gains(products) and not any(x.kind in _ALONG_ROWS for x in group):
-            for op in products:
-                op.attrs["swapped"] = True
-    schedule.transpose = any(op.left for op in program.find("dot"))
+
+def _can_swap(group: set[Value], products: list[Op], matrix: MatrixInstruction) -> bool:
+    """Whether the group's transpose suits the matrix unit: its rows fill whole instructions, and none is 8-bit."""
+    if any(tile.kind in _ALONG_ROWS for tile in group):
+        return False
+    return all(op.result.shape[1] % matrix.rows == 0 and op.args[0].dtype not in QUARTERS for op in products)
+
+
+def _saved_elements(products: list[Op], depths: Mapping[Op, int]) -> int:
+    """How many fewer elements a typical work item writes to shared memory if these products are swapped."""
+    as_written = sum(_written_elements(op.args[1], depths) for op in products)
+    if_swapped = sum(_written_elements(op.args[0], depths) for op in products)
+    return as_written - if_swapped
+
+
+def _written_elements(operand: Value, depths: Mapping[Op, int]) -> int:
+    """The elements that a typical work item writes to shared memory if this is a right operand."""
+    tile = viewed(operand)
+    if tile.kind == "load":
+        return 0  # it is there anyway
+    times: int = TYPICAL_TRIPS ** depths[tile.source]
+    return tile.size * times

@@ -1,83 +1,166 @@
-"""Gives each op on tiles to a role. Scalars and index tiles are nobody's: each role recomputes those that it needs.
+"""Makes the roles, and gives each op on tiles to one of them.
 
-A load that feeds the matrix unit goes to the loader, which drives the copy engine, or to the copier's ordinary loads
-where that cannot address it. A pinned op goes to its role. Of the rest, the schedule may split off the parts below,
-and what remains is the math role's.
+It assumes a schedule that names each math role with its number of warp groups. `candidates.py` tries several.
+It guarantees that the program has its roles, and that accesses to an array which must keep their order have barriers.
+The ops stay in one sequence, each marked with its role. `split_roles` makes a program for each role much later.
 
     x = load a[..]              x = load@loader a[..]
     w = convert x       =>      w = convert@converter x
     y = dot w, ..               y = dot@math w, ..
+
+| Op                                                    | Role                                                    |
+| ----------------------------------------------------- | ------------------------------------------------------- |
+| One that the source pins with `rd.role`               | That role                                               |
+| One in a part that the schedule splits off            | That part's: `vectors`, `converter`, `ahead`, `storer`  |
+| Any other work on tiles                               | `math`                                                  |
+| The load of a product's operand                       | `loader`, by TMA; where TMA cannot address it, `copier` |
+| Another load that is worth fetching ahead             | `loader`, if TMA can address it                         |
+| Any other load of an array that is only read; a view  | None yet: it goes with its users                        |
+| A scalar or an index tile                             | None: each role recomputes those that it needs          |
 """
+
+from collections.abc import Collection
 
 from raddle.analysis.flow import operand_chains
 from raddle.analysis.nesting import in_loops
 from raddle.analysis.values import viewed
 from raddle.errors import CompileError
+from raddle.ir.copying import CopyMethod, Issuer
 from raddle.ir.core import Op, Program, Role
 from raddle.ir.facts import Fact
-from raddle.ir.types import cdiv
 from raddle.passes.manager import compiler_pass
 from raddle.passes.roles.accesses import order_accesses
 from raddle.passes.roles.parts import PARTS, WORTH_STREAMING, assignment, clear_pins, parts
 from raddle.passes.schedule import Schedule
-from raddle.targets.nvidia.copying import PLAIN_LOADS, TMA, copy_engine_obstacle
-from raddle.targets.nvidia.passes.warps import WARP_GROUP, share_warps
+from raddle.targets.nvidia.passes.warps import share_warps
 from raddle.targets.target import Target
 
-_WORTH_FETCHING = 32  # the same, between products, which would wait for an ordinary load
-
-
-def group_counts(ops: list[Op]) -> list[int]:
-    """The numbers of warp groups worth trying for a role with these ops, best first."""
-    if products := [op for op in ops if op.kind == "dot"]:
-        strips = max(cdiv(op.result.shape[op.left], 64) for op in products)
-        return [n for n in (2, 3, 4) if strips % n == 0] or [min(strips, 2)]
-    largest = max(value.size for op in ops for value in (*op.args, *op.results))
-    return [1, 2, 4] if largest <= 4096 else [2, 4]
+# The elements of a tile that is worth fetching ahead between products, which would wait for a plain load.
+_WORTH_FETCHING = 32
+_OTHER_TARGETS_CHOICES = ("pack", "queue")
 
 
 @compiler_pass(needs=[Fact.ORIENTED], gives=[Fact.ROLES])
 def partition(program: Program, schedule: Schedule, target: Target) -> None:
-    if unmet := [choice for choice in ("pack", "queue") if getattr(schedule, choice)]:
-        raise CompileError(f"{target.machine.name} has no such choice as {unmet[0]}", program.position)
-    shares = assignment(program, [name for name in PARTS if name in schedule.roles])
-    if unknown := [name for name in schedule.roles if name not in shares]:
-        known = ", ".join(dict.fromkeys([*assignment(program, []), *parts(program)]))
-        raise CompileError(
-            f"the schedule has a role {unknown[0]!r}, but this kernel's can be {known}", program.position
-        )
-    if schedule.roles.get("vectors", 1) > 1:
-        raise CompileError("the vectors role is one warp, so its count in a schedule is 1", program.position)
-    roles = {Role(name, 1 if name == "vectors" else WARP_GROUP * schedule.roles[name]): x for name, x in shares.items()}
+    """Makes the math roles that the schedule names and the fetching roles that the loads need, and deals out ops."""
+    split = [name for name in PARTS if name in schedule.roles]
+    ops_by_name = assignment(program, split)
+    _check_schedule(program, schedule, target, ops_by_name)
     clear_pins(program)
-    roles = share_warps(program, roles)
-    for role, ops in roles.items():
+
+    ops_by_role = {_math_role(name, schedule, target): ops for name, ops in ops_by_name.items()}
+    ops_by_role = share_warps(program, ops_by_role)
+    for role, ops in ops_by_role.items():
         for op in ops:
             op.role = role
-    program.roles = _assign_fetches(program, bool(schedule.stream), WARP_GROUP - 1 - sum(role.minor for role in roles))
-    program.roles += [role for role, ops in roles.items() if any(op.role is role for op in ops)]
+
+    fetchers = [_fetching_role(method, ops_by_role, target) for method in target.copy_methods]
+    _assign_loads(program, fetchers, stream=bool(schedule.stream))
+
+    # A math role that was given only loads may have lost them all to the fetching roles.
+    working = [role for role, ops in ops_by_role.items() if any(op.role is role for op in ops)]
+    program.roles = _needed_fetchers(program, fetchers) + working
     order_accesses(program)
 
 
-def _assign_fetches(program: Program, stream: bool, copying_warps: int) -> list[Role]:
-    loader, copier = Role("loader", 1, TMA), Role("copier", copying_warps, PLAIN_LOADS)
-    operands = {viewed(arg) for op in program.find("dot") for arg in op.args[:2]}
-    chains, written = operand_chains(program.body), program.written
-    looped = in_loops(program.body)
-    looped = looped if any(op.kind == "dot" for op in looped) else {}  # or else the items are the loop
-    for op in (op for op in program.find("load") if op.result.size > 1 and not (op.role and op.role.minor)):
-        fresh = op.attrs["window"].array in written
-        if op.result in operands:
-            obstacle = "the kernel also writes this array" if fresh else copy_engine_obstacle(op, program)
-            op.role = op.role if fresh else copier if obstacle else loader
-            if obstacle:
-                program.slow_paths.append(f"{op.position}: an operand is fetched by ordinary loads: {obstacle}")
-        elif stream and operands and not fresh and (op in looped or not looped):
-            large, prepared = op.result.size >= WORTH_STREAMING, op.result in chains
-            waited_for = op in looped and op.result.size >= _WORTH_FETCHING
-            if (large or prepared or waited_for) and (obstacle := copy_engine_obstacle(op, program)) is None:
-                op.role = loader
-            elif large and prepared:
-                program.slow_paths.append(f"{op.position}: an operand is fetched by ordinary loads: {obstacle}")
+def _check_schedule(program: Program, schedule: Schedule, target: Target, role_names: Collection[str]) -> None:
+    """Refuses a schedule that has another target's choices, or roles that this kernel cannot have."""
+    for choice in _OTHER_TARGETS_CHOICES:
+        if getattr(schedule, choice):
+            raise CompileError(f"{target.machine.name} has no such choice as {choice}", program.position)
+    for name in schedule.roles:
+        if name not in role_names:
+            possible = ", ".join(dict.fromkeys([*assignment(program, []), *parts(program)]))
+            reason = f"the schedule has a role {name!r}, but this kernel's can be {possible}"
+            raise CompileError(reason, program.position)
+    if schedule.roles.get("vectors", 1) > 1:
+        raise CompileError("the vectors role is one warp, so its count in a schedule is 1", program.position)
+
+
+def _math_role(name: str, schedule: Schedule, target: Target) -> Role:
+    """A new role with as many warp groups as the schedule gives it. The vectors have a single warp."""
+    if name == "vectors":
+        return Role(name, 1)
+    return Role(name, schedule.roles[name] * target.matrix.warps)
+
+
+def _fetching_role(method: CopyMethod, math_roles: Collection[Role], target: Target) -> Role:
+    """A new role that copies by this method.
+
+    The roles of less than a warp group share one. The loader takes one warp of it, and the copier all that are left.
+    """
+    if method.issuer is Issuer.ONE_THREAD:
+        return Role("loader", 1, method)
+    taken = 1 + sum(role.warps for role in math_roles if role.minor)
+    return Role("copier", target.matrix.warps - taken, method)
+
+
+def _needed_fetchers(program: Program, fetchers: list[Role]) -> list[Role]:
+    """The fetching roles up to the last that has a load. So the loader is there whenever the copier is."""
     used = {op.role for op in program.find("load")}
-    return [loader, copier] if copier in used else [loader] if loader in used else []
+    needed = list(fetchers)
+    while needed and needed[-1] not in used:
+        needed.pop()
+    return needed
+
+
+def _assign_loads(program: Program, fetchers: list[Role], *, stream: bool) -> None:
+    """Gives the fetching roles the loads of products' operands, and with `stream`, others that are worth it.
+
+    A fetching role runs ahead of the stores, so it gets no load of an array that the kernel writes.
+    """
+    operands = {viewed(arg) for op in program.find("dot") for arg in op.args[:2]}
+    become_operands = operand_chains(program.body)
+    written = program.written
+    looped = in_loops(program.body)
+    if not any(op.kind == "dot" for op in looped):
+        looped = {}  # the work items are then the loop that matters
+
+    for load in filter(_may_be_fetched, program.find("load")):
+        is_written = load.attrs["window"].array in written
+        if load.result in operands:
+            if is_written:
+                _note_slow_operand(program, load, "the kernel also writes this array")
+            else:
+                _fetch_operand(program, load, fetchers)
+        elif stream and operands and not is_written and (load in looped or not looped):
+            _stream(program, load, fetchers[0], in_loop=load in looped, becomes_operand=load.result in become_operands)
+
+
+def _may_be_fetched(load: Op) -> bool:
+    """Whether the load is of more than one element, and is not one that the vectors role does for itself."""
+    return load.result.size > 1 and not (load.role and load.role.minor)
+
+
+def _fetch_operand(program: Program, load: Op, fetchers: list[Role]) -> None:
+    """Gives the load to the first role whose copy method can do it. The user hears what kept it from a faster one."""
+    for role in fetchers:
+        obstacle = _obstacle(role, load, program)
+        if obstacle is None:
+            load.role = role
+            return
+        _note_slow_operand(program, load, obstacle)
+
+
+def _stream(program: Program, load: Op, loader: Role, *, in_loop: bool, becomes_operand: bool) -> None:
+    """Gives the loader a load for vector work, if fetching it ahead pays and the loader's copy method can do it."""
+    is_large = load.result.size >= WORTH_STREAMING
+    delays_products = in_loop and load.result.size >= _WORTH_FETCHING
+    if not (is_large or becomes_operand or delays_products):
+        return
+    obstacle = _obstacle(loader, load, program)
+    if obstacle is None:
+        load.role = loader
+    elif is_large and becomes_operand:
+        _note_slow_operand(program, load, obstacle)
+
+
+def _obstacle(fetcher: Role, load: Op, program: Program) -> str | None:
+    """Why this fetching role cannot do the load, or None if it can."""
+    assert fetcher.copy_method is not None
+    return fetcher.copy_method.obstacle(load, program)
+
+
+def _note_slow_operand(program: Program, load: Op, reason: str) -> None:
+    """Has the user warned that TMA does not fetch this tile."""
+    program.slow_paths.append(f"{load.position}: an operand is fetched by ordinary loads: {reason}")

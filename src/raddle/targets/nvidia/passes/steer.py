@@ -1,17 +1,17 @@
-"""Adds the synchronisation that only steers timing: no result depends on it.
+"""Adds the synchronisation that only steers timing.
 
 It assumes that each role has its own program, with the ops in their final order.
+It guarantees the same results: none depends on what it adds.
 
-Warp groups take turns at issuing a step's products, so that one's vector work falls under another's products. And
-vector work that was scheduled under a product is held there, since ptxas would move the wait above it.
+Warp groups take *turns* at issuing a step's products, so that one's vector work falls under another's products. And
+vector work that was scheduled under a product is *held* there, since ptxas would move the wait above it.
 
     issue; issue; await; vector; await   =>   take_turn; issue; issue; pass_turn; await; vector; hold; await
 """
 
 import itertools
 
-from raddle.ir.build import Builder
-from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.core import Block, Op, Program, Role, Value
 from raddle.ir.facts import Fact
 from raddle.ir.layouts import Registers
 from raddle.ir.types import HALVES
@@ -19,7 +19,6 @@ from raddle.machines import Machine
 from raddle.passes.cost import cycles, matrix_cycles
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
-from raddle.targets.nvidia.passes.warps import WARP_GROUP
 from raddle.targets.target import Target
 
 _SUBSTANTIAL = 0.25  # vector time, as a share of matrix time, that is worth steering
@@ -32,74 +31,133 @@ _SUBSTANTIAL = 0.25  # vector time, as a share of matrix time, that is worth ste
     decides=["turns", "hold"],
 )
 def steer(program: Program, schedule: Schedule, target: Target) -> None:
-    machine = target.machine
+    """Adds turns and holds to the loops with products. Left to itself, it does so if they have much vector work."""
+    role_of = _loops_with_products(program)
+    of_several_groups = [body for body, role in role_of.items() if role and role.warps > target.matrix.warps]
+    with_vector_work = {body for body in role_of if _has_substantial_vector_work(body, target.machine)}
+    if schedule.turns is None:
+        schedule.turns = not with_vector_work.isdisjoint(of_several_groups)
+    elif not of_several_groups:
+        schedule.turns = False
+    if schedule.hold is None:
+        schedule.hold = bool(with_vector_work)
 
-    def vector_cycles(ops: list[Op]) -> float:
-        return sum(cycles(op, machine) for op in ops if op.kind not in ("issue", "write") and "ahead" not in op.attrs)
-
-    loops = {op.body: x.role for op in program.find("for") for x in op.body.ops if x.kind == "issue"}
-    shared = [body for body, role in loops.items() if role and role.warps > WARP_GROUP]
-    mixed = {body for body in loops if vector_cycles(body.ops) > _SUBSTANTIAL * matrix_cycles(body, machine)}
-    schedule.turns = any(body in mixed or schedule.turns for body in shared) and schedule.turns is not False
-    schedule.hold = bool(mixed) if schedule.hold is None else schedule.hold
     for block in program.body.blocks():
-        _hold_packed(block)
-    for body in loops:
+        _hold_halves_before_products(block)
+    for body in role_of:
         if schedule.hold:
-            _hold(body)
-        if schedule.turns and body in shared:
-            _take_turns(body, machine)
+            _hold_work_under_products(body)
+        if schedule.turns and body in of_several_groups:
+            _take_turns(body, target.machine)
 
 
-def _hold_packed(block: Block) -> None:
-    """Tiles of 16-bit floats that have to outlast a product are made before it."""
-    made: list[Value] = []
+def _loops_with_products(program: Program) -> dict[Block, Role | None]:
+    """The bodies of the loops that issue products, each with the role that runs it."""
+    found = {}
+    for loop in program.find("for"):
+        for op in loop.body.ops:
+            if op.kind == "issue":
+                found[loop.body] = op.role
+    return found
+
+
+def _has_substantial_vector_work(body: Block, machine: Machine) -> bool:
+    """Whether a step has enough work beside its products to be worth steering. Preparing operands does not count."""
+    vector_work = [op for op in body.ops if op.kind not in ("issue", "write") and "ahead" not in op.attrs]
+    return sum(cycles(op, machine) for op in vector_work) > _SUBSTANTIAL * matrix_cycles(body, machine)
+
+
+def _makes_a_tile_in_registers(op: Op) -> bool:
+    """Whether any of the op's results is a tile in registers."""
+    return any(isinstance(value.place, Registers) for value in op.results)
+
+
+def _insert_hold(block: Block, before: Op, tiles: list[Value]) -> None:
+    """Has these tiles computed before the op."""
+    block.ops.insert(block.ops.index(before), Op("hold", list(tiles), [], before.position))
+
+
+def _hold_halves_before_products(block: Block) -> None:
+    """Has each tile of 16-bit floats that must outlast a product made before it, so that it waits two to a register."""
+    unused: list[Value] = []  # such tiles that were made since the last product, and that nothing has read yet
     for op in list(block.ops):
-        made = [tile for tile in made if tile not in op.reads()]
-        if op.kind == "issue" and made:
-            at = block.ops.index(op)
-            following = next((i for i, x in enumerate(block.ops[at:], at) if x.kind == "await"), len(block.ops))
-            if kept := [tile for tile in made if not any(tile in x.reads() for x in block.ops[at:following])]:
-                block.ops.insert(at, Builder([], op.position).op("hold", kept))
-            made = []
+        if unused:
+            reads = op.reads()
+            unused = [tile for tile in unused if tile not in reads]
+        if op.kind == "issue" and unused:
+            read_in_flight = _reads_until_next_await(block, op)
+            outlasting = [tile for tile in unused if tile not in read_in_flight]
+            if outlasting:
+                _insert_hold(block, op, outlasting)
+            unused = []
         elif op.kind in ("convert", "where") and op.result.shape and op.result.dtype in HALVES:
-            made.append(op.result)
+            unused.append(op.result)
 
 
-def _hold(body: Block) -> None:
+def _reads_until_next_await(block: Block, start: Op) -> set[Value]:
+    """The values that are read from this op on, up to the next await or the end of the block."""
+    following = block.ops[block.ops.index(start) :]
+    ops = itertools.takewhile(lambda op: op.kind != "await", following)
+    return {value for op in ops for value in op.reads()}
+
+
+def _hold_work_under_products(body: Block) -> None:
+    """Before each await, holds the tiles that were made since the last issue or await and are needed later."""
     work: list[Op] = []
     for op in list(body.ops):
         if op.kind == "await" and work:
-            at = body.ops.index(op)
-            needed = {*body.yields, *(value for later in body.ops[at:] for value in later.reads())}
-            tiles = [value for done in work for value in done.results if value in needed]
-            body.ops.insert(at, Builder([], op.position).op("hold", tiles))
+            needed = set(body.yields)
+            for later in body.ops[body.ops.index(op) :]:
+                needed.update(later.reads())
+            _insert_hold(body, op, [value for done in work for value in done.results if value in needed])
         if op.kind in ("issue", "await"):
             work = []
-        elif op.kind != "collect" and any(isinstance(value.place, Registers) for value in op.results):
+        elif op.kind != "collect" and _makes_a_tile_in_registers(op):
             work.append(op)
 
 
 def _take_turns(body: Block, machine: Machine) -> None:
-    """A turn holds nothing that another group could be waiting for, so it cannot deadlock.
+    """Puts a turn around each run of products in a loop's body.
 
     Where a product lags, the groups may settle in step or apart, by luck. One turn keeps them apart. It lasts over
     half the step's products, unless a slot changes hands before that.
     """
     lags = any("lags" in op.attrs for op in body.ops)
-
-    def may_be_in_turn(op: Op) -> bool:
-        if op.kind == "wait":
-            return op.attrs["channel"].producer not in op.attrs["channel"].consumers
-        vector = op.kind in ("hold", "await") or any(isinstance(x.place, Registers) for x in op.results)
-        return op.kind == "issue" or (not op.blocks and (lags if vector else bool(op.results)))
-
-    runs = [list(run) for _, run in itertools.groupby(body.ops, may_be_in_turn)]
-    turns = [issues for run in runs if (issues := [op for op in run if op.kind == "issue"])]
+    turns = []  # the products of each
+    for _, run in itertools.groupby(body.ops, lambda op: _may_be_in_turn(op, lags)):
+        issues = [op for op in run if op.kind == "issue"]
+        if issues:
+            turns.append(issues)
     if lags:
-        times = itertools.accumulate(cycles(op, machine) for op in turns[0])
-        turns = [turns[0][: 1 + sum(2 * time <= matrix_cycles(body, machine) for time in times)]]
+        turns = [_until_past(turns[0], matrix_cycles(body, machine) / 2, machine)]
     for issues in turns:
-        build = Builder([], issues[0].position)
-        body.ops.insert(body.ops.index(issues[0]), build.op("take_turn"))
-        body.ops.insert(body.ops.index(issues[-1]) + 1, build.op("pass_turn"))
+        position = issues[0].position
+        body.ops.insert(body.ops.index(issues[0]), Op("take_turn", [], [], position))
+        body.ops.insert(body.ops.index(issues[-1]) + 1, Op("pass_turn", [], [], position))
+
+
+def _may_be_in_turn(op: Op, lags: bool) -> bool:
+    """Whether a turn can go on over the op. Vector work ends a turn, except in a loop in which a product `lags`.
+
+    A turn holds nothing that another warp group could be waiting for, so it cannot deadlock.
+    """
+    if op.kind == "issue":
+        return True
+    if op.kind == "wait":  # only for a slot that another role fills
+        channel = op.attrs["channel"]
+        return channel.producer not in channel.consumers
+    if op.blocks:
+        return False
+    if op.kind in ("hold", "await") or _makes_a_tile_in_registers(op):
+        return lags
+    return bool(op.results)  # scalars and views may, but signals and stores may not
+
+
+def _until_past(issues: list[Op], limit: float, machine: Machine) -> list[Op]:
+    """The first of these products, up to and with the one that takes their cycles past the limit."""
+    total = 0.0
+    for count, op in enumerate(issues, start=1):
+        total += cycles(op, machine)
+        if total > limit:
+            return issues[:count]
+    return issues

@@ -1,0 +1,176 @@
+"""Chooses where `pipeline` cuts a loop's body into an early stage and a late one.
+
+Each product suggests a cut: it and all that depends on it are late. Each cut is list-scheduled and timed, and the
+fastest that fits the registers wins. In attention, for example, the second product suggests this one:
+
+    s = q @ k.T;  p = softmax(s);  |  out += p @ v
+
+The late product of one step then runs under the softmax of the next.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+
+from raddle.analysis.dependences import dependences, descendants, fetches
+from raddle.analysis.values import viewed
+from raddle.ir.core import Block, Op, Role, Value
+from raddle.machines import Machine
+from raddle.passes.loops.rotate import Cut
+from raddle.passes.roles.accesses import has_ordered_access
+from raddle.targets.nvidia.costs import step_cycles
+from raddle.targets.nvidia.passes.order import reorder, sink_waits
+from raddle.targets.nvidia.registers import register_need
+
+_WORTHWHILE = 0.97  # a later candidate must take at most this share of the best time so far
+_SAFE_MARGIN = 32  # spare registers; with fewer, ptxas serialises products that move about beside several running sums
+_EFFORT = 2400  # ops, over all the cuts that are tried for a role
+
+
+def cut_or_reorder(loop: Op, machine: Machine, spare_registers: Mapping[Role, int]) -> Cut | None:
+    """The best cut of the loop. If none pays, it returns None, and reorders the loop's body in place if that does."""
+    body = loop.body
+    before = dependences(body)
+
+    lagging = _lagging_stage(body, before)
+    if lagging:
+        for op in lagging:
+            if op.kind == "issue":
+                op.attrs["lags"] = True
+        return Cut(loop, lagging, behind=True, reorder=sink_waits)
+
+    for role, spare in spare_registers.items():
+        if spare < _SAFE_MARGIN and _has_products_beside_running_sums(body, role):
+            sink_waits(body)
+            return None
+
+    return _CutSearch(loop, before, machine, spare_registers).run()
+
+
+def _has_products_beside_running_sums(body: Block, role: Role) -> bool:
+    """Whether the role keeps several accumulators in flight around the loop, and has other products too."""
+    issues = [op for op in body.ops if op.kind == "issue" and op.role is role]
+    running_sums = [op for op in issues if op.result in body.yields]
+    return 1 < len(running_sums) < len(issues)
+
+
+def _lagging_stage(body: Block, before: dict[Op, list[Op]]) -> set[Op]:
+    """The products that need rows from all the warp groups of their role, and all that follows from them.
+
+    Such a product makes the groups wait for each other. Done a step late, it lets them drift apart, so that one's
+    vector work falls under another's products. It then runs after the next step's early stage, so the set is empty if
+    the next step needs any of it.
+    """
+    pooled = _tiles_pooled_by_groups(body)
+    issues = [op for op in body.ops if op.kind == "issue" and op.role and op.role.groups > 1]
+    late = descendants(before, [op for op in issues if not pooled.isdisjoint(map(viewed, op.args))])
+    if any(value.op in late for value in body.yields):
+        return set()
+
+    # The loads and stores that must keep their order have to be all late or all early.
+    accesses = {op for op in body.ops if has_ordered_access(op)}
+    if accesses.isdisjoint(late):
+        return late
+    if not accesses <= late:
+        return set()
+    barriers = {need for access in accesses for need in before[access] if need.kind == "barrier"}
+    return late | barriers
+
+
+def _tiles_pooled_by_groups(body: Block) -> set[Value]:
+    """The tiles that a role sends to itself through shared memory, so that each warp group can read all the rows."""
+    pooled = set()
+    for op in body.ops:
+        if op.kind == "transfer":
+            channel = op.attrs["channel"]
+            if channel.consumers == [channel.producer]:
+                pooled.update(op.results)
+    return pooled
+
+
+class _CutSearch:
+    """Tries cuts of one loop, and remembers the best. Each role in turn may add to the late stage."""
+
+    def __init__(
+        self, loop: Op, before: dict[Op, list[Op]], machine: Machine, spare_registers: Mapping[Role, int]
+    ) -> None:
+        self._loop = loop
+        self._before = before
+        self._machine = machine
+        body = loop.body
+        self._allowed = {role: register_need(body, role) + max(spare, 0) for role, spare in spare_registers.items()}
+        self._reorder = partial(reorder, machine=machine, allowed=self._allowed)
+        self._users_of_fetches = _users_of_fetches(body, before)
+        self._best_cut: Cut | None = None
+        self._best_body = body
+        self._best_cycles = step_cycles(body, machine)
+
+    def run(self) -> Cut | None:
+        """The best cut. If there is none, the loop's body takes the best order that was found for it."""
+        body = self._loop.body
+        uncut = Block(body.params, list(body.ops), body.yields)
+        self._reorder(uncut)
+        self._consider(None, uncut)
+
+        for role in self._allowed:
+            settled = list(self._best_cut.late) if self._best_cut else []
+            for seeds in _suggested_seeds(body, role):
+                late = self._late_stage(settled + seeds)
+                if not self._strands_an_accumulator(late):
+                    cut = Cut(self._loop, late, reorder=self._reorder)
+                    self._consider(cut, cut.steady_body())
+
+        if self._best_cut is None:
+            body.ops = self._best_body.ops
+        return self._best_cut
+
+    def _consider(self, cut: Cut | None, body: Block) -> None:
+        """Keeps the cut, which gives the loop this body, if it is clearly the fastest so far and fits the registers."""
+        cycles = step_cycles(body, self._machine)
+        if cycles > _WORTHWHILE * self._best_cycles:
+            return
+        if all(register_need(body, role) <= count for role, count in self._allowed.items()):
+            self._best_cut, self._best_body, self._best_cycles = cut, body, cycles
+
+    def _late_stage(self, seeds: list[Op]) -> set[Op]:
+        """The seeds and all that follows from them. A tile that only those need is waited for there too."""
+        late = descendants(self._before, seeds)
+        for fetch, its_users in self._users_of_fetches.items():
+            if late.issuperset(its_users):
+                late.add(fetch)
+        return late
+
+    def _strands_an_accumulator(self, late: set[Op]) -> bool:
+        """Whether a late product adds to an early one in flight. The next step's early one would overwrite that."""
+        for op in late:
+            if op.kind == "issue" and op.args[2:]:
+                accumulator = op.args[2]
+                if accumulator.kind == "issue" and accumulator.op in self._before and accumulator.op not in late:
+                    return True
+        return False
+
+
+def _users_of_fetches(body: Block, before: dict[Op, list[Op]]) -> dict[Op, list[Op]]:
+    """For each op that only fetches a tile, those that need it. The last is first, so a view precedes its tile."""
+    found: dict[Op, list[Op]] = {op: [] for op in reversed(body.ops) if fetches(op)}
+    for user, needs in before.items():
+        for fetch in found.keys() & needs:
+            found[fetch].append(user)
+    return found
+
+
+def _suggested_seeds(body: Block, role: Role) -> list[list[Op]]:
+    """For each cut to try for the role, the ops with which its late stage starts."""
+    own = [op for op in body.ops if op.role is role]
+    suggested = []
+
+    # One cut only puts off the waits for the accumulators that stay in flight.
+    collected = {op.args[1] for op in body.ops if op.kind == "collect"}
+    uncollected = [op for op in own if op.kind == "await" and op.args[0] not in collected]
+    if uncollected:
+        suggested.append(uncollected)
+
+    # The others each start at a product: any but the first, the latest first, and as many as the effort allows.
+    products = [op for op in own if op.kind == "issue"]
+    latest_first = list(reversed(products[1:]))
+    affordable = max(1, _EFFORT // len(body.ops))
+    return suggested + [[op] for op in latest_first[:affordable]]
