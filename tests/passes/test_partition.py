@@ -103,3 +103,11 @@ def test_stores_to_constant_ranges_are_ordered_only_if_those_meet(device, second
     kernel = kernel_from(f"def f(x, out):\n    out[0:64, :] = x[:, :]\n    out[{second}:{second + 64}, :] = -x[:, :]\n")
     plan = device.check(kernel, small(64, 64), blank(128, 64))
     assert bool(plan._program.find("barrier")) == barriers
+
+
+@pytest.mark.parametrize(("columns", "fetcher"), [(64, "loader"), (65, "copier")])
+def test_an_operand_is_fetched_by_the_first_copy_method_that_can_address_it(columns, fetcher):
+    kernel = kernel_from("def f(a, b, out):\n    out[:, :] = a[:, 0:64] @ b[:, :]\n")
+    report = kernel.compile(small(64, columns), small(64, 64), blank(64, 64)).report()
+    assert {row["producer"] for row in report["channels"] if "a" in row["name"].split("+")} == {fetcher}
+    assert any("16-byte boundaries" in note for note in report["slow_paths"]) == (fetcher == "copier")

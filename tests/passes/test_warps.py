@@ -1,3 +1,5 @@
+"""The roles of a block share out its warps and its registers, and a launch that cannot hold them is refused."""
+
 import json
 from pathlib import Path
 

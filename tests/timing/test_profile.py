@@ -1,3 +1,5 @@
+"""A profile's stamps leave the kernel as it is, and are read back into a timeline."""
+
 import itertools
 
 import numpy as np
@@ -6,7 +8,7 @@ from support import blank, small
 
 import raddle as rd
 from raddle.kernels.matmul import matmul
-from raddle.targets.nvidia.emit.parameters import STAMP_LANES, STAMPS
+from raddle.targets.nvidia.emit.parameters import STAMP_TRACKS, STAMPS
 from raddle.targets.nvidia.runtime.profile import read_stamps
 
 
@@ -22,9 +24,9 @@ def test_stamps_are_read_across_a_wrap_of_the_clock():
     plan = matmul.compile(small(128, 64), small(64, 256), blank(128, 256))
     ops = plan._build(stamped=True)[0].stamped
     wait, issue = (next(i for i, op in enumerate(ops) if op.kind == kind) for kind in ("wait", "issue"))
-    table = np.zeros((STAMPS, STAMP_LANES, 2), np.uint32)
+    table = np.zeros((STAMPS, STAMP_TRACKS, 2), np.uint32)
     table[:3, 2] = [(2 * wait + 1, 2**32 - 10), (2 * wait + 2, 30), (2 * issue + 2, 90)]
-    marks = {lane.name: marks for lane, marks in read_stamps(plan._program, ops, table)[0].items()}
+    marks = {track.name: marks for track, marks in read_stamps(plan._program, ops, table)[0].items()}
     assert marks == {"loader": [], "math 0": [], "math 1": [(ops[wait], 0, 40), (ops[issue], 40, 100)]}
 
 
@@ -33,8 +35,8 @@ def test_a_profile_has_every_step_and_changes_no_argument(tmp_path):
     arguments = small(128, 640), small(640, 256), blank(128, 256)
     plan = matmul.compile(*arguments, schedule={"cluster": 1})
     profile = plan.profile(*arguments)
-    for lane, marks in profile.marks.items():
-        assert sum(op.kind == ("acquire" if lane.role.is_one_thread else "issue") for op, _, _ in marks) >= 10
+    for track, marks in profile.marks.items():
+        assert sum(op.kind == ("acquire" if track.role.fetches else "issue") for op, _, _ in marks) >= 10
         assert all(a.start <= a.end <= b.start for a, b in itertools.pairwise(marks))
     assert len(profile.units["matrix unit"]) == 20
     assert profile.overhead is not None

@@ -11,7 +11,7 @@ import raddle as rd
 from raddle.targets.nvidia import plan as cuda_plan
 from raddle.targets.nvidia.runtime import profile
 from raddle.targets.nvidia.runtime.device import device
-from raddle.view.spans import buffer_spans, lane_spans
+from raddle.view.spans import buffer_spans, track_spans
 
 
 def modelled(plan, arguments):
@@ -41,14 +41,14 @@ def tags(span):
 
 
 def tags_of_work(timeline):
-    """Those of the last lane's spans of work, in the order of time."""
-    spans = lane_spans(timeline)[list(timeline.marks)[-1].name]
+    """Those of the last track's spans of work, in the order of time."""
+    spans = track_spans(timeline)[list(timeline.marks)[-1].name]
     return [tags(span) for span in spans if span.style == "work" and tags(span)]
 
 
 def per_item(timeline, expected):
     """The model runs the first work item twice."""
-    return expected * (2 if timeline.overhead is None else 1)
+    return expected * (1 if timeline.is_measured else 2)
 
 
 @rd.kernel
@@ -119,13 +119,13 @@ def test_buffers_that_share_a_channel_have_their_own_lines(timeline_of):
     assert "a+b" in [channel.name for channel in timeline.program.channels]
     lines = {x.name: {tuple(tags(span)) for _, span in uses} for x, uses in buffer_spans(timeline).items()}
     assert (lines["a"], lines["b"]) == ({("a", "helper")}, {("b", "helper")})
-    (copies,) = (spans for name, spans in lane_spans(timeline).items() if name.startswith("L2"))
+    (copies,) = (spans for name, spans in track_spans(timeline).items() if name.startswith("L2"))
     assert {tag for span in copies for tag in tags(span)} == {"a", "b", "helper"}
 
 
 def test_a_wait_names_the_kernels_lines_and_the_helpers(timeline_of):
     timeline = timeline_of(two_loads, small(256, 64), small(256, 64), blank(64, 64))
-    waits = [span for spans in lane_spans(timeline).values() for span in spans if "slot of a+b" in span.label]
+    waits = [span for spans in track_spans(timeline).values() for span in spans if "slot of a+b" in span.label]
     assert {span.label for span in waits} == {"waits for a full slot of a+b", "waits for an empty slot of a+b"}
     for span in waits:
         assert tags(span) == ["a", "helper", "b", "helper"]
@@ -157,7 +157,7 @@ def test_a_chips_workers_and_buffers_have_their_lines():
 
 def test_the_masked_softmax_is_named_as_a_whole():
     timeline = rd.ops.attention.plan(*[rd.spec((4, 4096, 16, 128), rd.bfloat16)] * 3, True)._estimate.timeline
-    longest = max((x for x in lane_spans(timeline)["math 0"] if x.style == "work"), key=lambda x: x.end - x.start)
+    longest = max((x for x in track_spans(timeline)["math 0"] if x.style == "work"), key=lambda x: x.end - x.start)
     own = [line.position.text for line in longest.lines if line.depth == 0]
     assert own[0].startswith("s = rd.where(visible(")
     assert [text.split()[0] for text in own[1:]] == ["high", "new", "base", "p", "shrink,", "total", "acc"]

@@ -1,3 +1,5 @@
+"""The timeline's page, as a browser shows it, and its Chrome trace."""
+
 import dataclasses
 import functools
 import itertools
@@ -55,7 +57,7 @@ def point_at(page, owner, label):
             const [box] = boxes.filter(x => x.owner.startsWith(owner) && x.label.includes(label))
                 .filter(x => x.start >= from && x.end <= to).sort((a, b) => length(b) - length(a));
             const clearOfTheSource = document.querySelector("footer").getBoundingClientRect().top - 30;
-            scrollBy(0, Math.max(0, box.track.getBoundingClientRect().top + box.y - clearOfTheSource));
+            scrollBy(0, Math.max(0, box.strip.getBoundingClientRect().top + box.y - clearOfTheSource));
             const frame = canvas.getBoundingClientRect();
             return [frame.x + toX(box.start + length(box) / 2), frame.y + toY(box) + box.h / 2];
         }""",
@@ -74,7 +76,7 @@ def lit(page):
 
 
 def notes(page, kind):
-    """The note under each lane or buffer, by its name."""
+    """The note under each track or buffer, by its name."""
     names, texts = (page.locator(f".{kind} .{part}").all_inner_texts() for part in ("name", "note"))
     return dict(zip(names, texts, strict=True))
 
@@ -86,7 +88,7 @@ def click(page):
 
 def test_the_page_in_a_browser(page_of):
     page = page_of(attention_plan())
-    assert list(notes(page, "lane")) == ["loader", "math 0", "math 1", "L2", "matrix unit"]
+    assert list(notes(page, "track")) == ["loader", "math 0", "math 1", "L2", "matrix unit"]
     assert "Modelled" in page.inner_text("#subtitle")
     whole = shown(page)
     page.click("#in")
@@ -108,12 +110,12 @@ def test_the_page_in_a_browser(page_of):
     assert shown(page) == whole
 
 
-def test_the_page_says_what_limits_speed_and_what_each_lane_waits_for(page_of):
+def test_the_page_says_what_limits_speed_and_what_each_track_waits_for(page_of):
     page, report = page_of(attention_plan()), attention_plan().report()
     assert page.inner_text("#limit") == f"Speed is limited by {report['limit']}."
-    for lane, waits in report["stalls"].items():
+    for track, waits in report["stalls"].items():
         main = [f"{share:.0%} for {cause}" for cause, share in waits.items() if share >= 0.01]
-        assert notes(page, "lane")[lane] == f"waits {', '.join(main)}"
+        assert notes(page, "track")[track] == f"waits {', '.join(main)}"
 
 
 def test_a_measured_page_has_its_own_waits_and_the_models_limit(page_of):
@@ -122,7 +124,7 @@ def test_a_measured_page_has_its_own_waits_and_the_models_limit(page_of):
     page = page_of(plan, profile)
     assert page.inner_text("#limit").startswith("In the model")
     assert plan.report()["limit"] in page.inner_text("#limit")
-    assert notes(page, "lane")["loader"] == "waits 50% for a barrier"
+    assert notes(page, "track")["loader"] == "waits 50% for a barrier"
     another = kernel_from("def f(x, out):\n    out[:] = x[:]\n").compile(small(256), blank(256))
     assert page_of(another, profile).inner_text("#limit") == ""
 
@@ -201,7 +203,7 @@ def test_the_tip_stays_in_the_window(page_of, width, height):
 def test_a_launch_without_work_has_a_page(page_of):
     page = page_of(rd.ops.matmul.plan(rd.spec((0, 64), rd.bfloat16), rd.spec((64, 256), rd.bfloat16)))
     assert page.inner_text("#limit") == "Speed is limited by the launch."
-    assert notes(page, "lane") == {}
+    assert notes(page, "track") == {}
 
 
 def test_users_names_stay_text(page_of):
@@ -212,8 +214,8 @@ def test_users_names_stay_text(page_of):
             patch.setattr(named, "name", text)
         page = page_of(plan)
     assert page.locator("img").count() == 0
-    assert page.inner_text("h1") == next(iter(notes(page, "lane"))) == next(iter(notes(page, "buffer"))) == text
-    assert text in notes(page, "lane")[text]
+    assert page.inner_text("h1") == next(iter(notes(page, "track"))) == next(iter(notes(page, "buffer"))) == text
+    assert text in notes(page, "track")[text]
 
 
 def test_users_text_stays_text(visit, tmp_path):

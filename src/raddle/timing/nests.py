@@ -5,41 +5,53 @@ leave out the same steps. Every fact that decides this is therefore kept by site
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 from raddle.analysis.flow import ancestors, sent_scalars
 from raddle.analysis.nesting import controls, nesting
 from raddle.ir.chains import memoised
-from raddle.ir.core import Op, Program, Value
+from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.edit import carried
 
 
 class Nests:
+    """The loops of a program that is split into roles, and the scalars that decide how they run."""
+
     def __init__(self, program: Program) -> None:
         self.item_loops = {op for body in program.bodies.values() for op in body.ops if op.kind == "while"}
         self.depths: dict[Op, int] = {}  # of every other loop: 1 if it lies in no such loop
+        self._copies: defaultdict[int, list[Op]] = defaultdict(list)  # of the loop at each site
         self._sites_with_tiles: set[int] = set()
-        self._copies: defaultdict[int, list[Op]] = defaultdict(list)
-        for op, around in nesting(program.body):
-            loops = [outer for outer in around if outer in self.depths]
-            if op.kind in ("for", "while") and op not in self.item_loops:
-                self.depths[op] = len(loops) + 1
-                self._copies[op.attrs["site"]].append(op)
-            if op.role:
-                self._sites_with_tiles.update(loop.attrs["site"] for loop in loops)
-        self._senders: defaultdict[Value, list[Value]] = defaultdict(list)
+        self._find_loops(program.body)
+
+        self._senders: defaultdict[Value, list[Value]] = defaultdict(list)  # of each scalar that a role is sent
         for sent, received in sent_scalars(program):
             self._senders[received].append(sent)
-        self._flows = {x: sources for op in program.body.walk() for same, sources in carried(op) for x in same}
-        self.needed = self._needed(program)  # the values that decide loops and branches, however indirectly
+        self._sources = _sources_of_carried(program.body)
+        self.needed = self._find_needed(program.body)  # the values that decide loops and branches, however indirectly
+
+        # These are found when they are first asked for.
         self._sums: dict[Op, list[int]] = {}
         self._deciders: dict[int, set[int]] = {}
 
-    def _needed(self, program: Program) -> set[Value]:
-        needed = ancestors(program.body, (value for op in program.body.walk() for value in controls(op)))
-        while missing := {sent for received in needed for sent in self._senders.get(received, ())} - needed:
-            needed |= ancestors(program.body, missing)
-        return needed
+    def _find_loops(self, body: Block) -> None:
+        """Notes the depth and the site of each loop, and which of them have tiles."""
+        for op, around in nesting(body):
+            outer_loops = [outer for outer in around if outer in self.depths]
+            if op.kind in ("for", "while") and op not in self.item_loops:
+                self.depths[op] = len(outer_loops) + 1
+                self._copies[op.attrs["site"]].append(op)
+            if op.role:  # ops on scalars have none
+                self._sites_with_tiles.update(loop.attrs["site"] for loop in outer_loops)
+
+    def _find_needed(self, body: Block) -> set[Value]:
+        """The values from which bounds and conditions come, in their own role or in one that sends them."""
+        needed = ancestors(body, _controls_within(body))
+        while True:
+            sent = {value for received in needed for value in self._senders.get(received, ())}
+            if sent <= needed:
+                return needed
+            needed |= ancestors(body, sent - needed)
 
     def has_tiles(self, loop: Op) -> bool:
         """Whether any role does more in this loop than compute scalars."""
@@ -47,7 +59,7 @@ class Nests:
 
     def needed_results(self, loop: Op) -> list[int]:
         """The places, among the values that this `for` carries, of the scalars that the simulator needs."""
-        return [place for place, x in enumerate(loop.results) if x in self.needed and not x.shape]
+        return [place for place, result in enumerate(loop.results) if result in self.needed and not result.shape]
 
     def sums(self, loop: Op) -> list[int]:
         """Those of the needed results that each step only adds to, so that a few steps tell what all would give."""
@@ -68,9 +80,12 @@ class Nests:
             self._deciders[site] = {decider for copy in self._copies[site] for decider in self._deciders_of(copy)}
         return self._deciders[site]
 
-    def _deciders_of(self, loop: Op) -> Iterable[int]:
-        """Follows the loop's inner conditions, bounds and needed results back to the indices that they come from."""
-        work = [value for op in loop.body.walk() for value in controls(op)]
+    def _deciders_of(self, loop: Op) -> Iterator[int]:
+        """The deciders of one role's copy of a loop.
+
+        It follows the loop's inner conditions, bounds and needed results back to the indices that they come from.
+        """
+        work = _controls_within(loop.body)
         work += [loop.body.yields[place] for place in self.needed_results(loop)]
         seen = {loop.body.params[1 + place] for place in self.sums(loop)}  # where a sum starts changes no step
         while work:
@@ -84,8 +99,23 @@ class Nests:
                 continue
             if value not in op.results:  # it is an index, or it is carried from step to step
                 yield op.attrs["site"]
-            if value in self._flows:
-                work += [*self._flows[value], *controls(op)]
+            if value in self._sources:
+                work += self._sources[value]
+                work += controls(op)
+
+
+def _controls_within(block: Block) -> list[Value]:
+    """The bounds and conditions of all the loops and branches in the block."""
+    return [value for op in block.walk() for value in controls(op)]
+
+
+def _sources_of_carried(block: Block) -> dict[Value, list[Value]]:
+    """For each value that a loop or a branch carries, those that flow into it."""
+    found = {}
+    for op in block.walk():
+        for same, sources in carried(op):
+            found.update(dict.fromkeys(same, sources))
+    return found
 
 
 def _adds_to(total: Value, result: Value) -> bool:
@@ -95,9 +125,9 @@ def _adds_to(total: Value, result: Value) -> bool:
     def adds(total: Value, value: Value) -> bool:
         if value is total:
             return True
-        if value.op is None or value not in value.op.results:
-            return False
         op = value.op
+        if op is None or value not in op.results:  # an input, a literal, or another value that a loop carries
+            return False
         if op.kind == "add":
             return any(adds(total, term) for term in op.args)
         if op.kind == "sub":
@@ -108,7 +138,8 @@ def _adds_to(total: Value, result: Value) -> bool:
         if op.kind == "if":
             return all(adds(total, side.yields[place]) for side in op.blocks)
         if op.kind == "for":
-            return adds(total, op.args[2 + place]) and adds(op.body.params[1 + place], op.body.yields[place])
+            initial, param, passed = op.args[2 + place], op.body.params[1 + place], op.body.yields[place]
+            return adds(total, initial) and adds(param, passed)
         return False
 
     return adds(total, result)

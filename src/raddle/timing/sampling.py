@@ -12,9 +12,13 @@ from typing import NamedTuple
 from raddle.ir.core import Op
 from raddle.timing.nests import Nests
 
-_SHALLOW = 2  # levels of loops
-_SCALAR_STEPS = 50_000  # the allowance if all loops are shallow, which lets them search a table to its end
-_WHOLE_STEPS, _RECALLING_STEPS = 3_000, 8_000  # the allowances otherwise, without and with recalling
+_SHALLOW = 2  # levels of loops; a nest with more is deep
+
+# The allowances of steps.
+_SHALLOW_STEPS = 50_000  # if all loops are shallow, which lets them search a table to its end
+_DEEP_STEPS = 3_000  # otherwise
+_RECALLING_STEPS = 8_000  # if loops are recalled
+
 _PERIODS = (12, 6, 4, 2, 1)  # of conditions such as `i % 3 == 0`, which a sample must not fall in step with
 
 
@@ -26,21 +30,25 @@ class Sample(NamedTuple):
 
     @property
     def steps(self) -> int:
+        """How many there are in all."""
         return self.first + self.spread
 
 
 class Sampling(NamedTuple):
-    sample: Sample
+    """One way to cut a program's loops short."""
+
+    sample: Sample  # of each loop that has tiles
     recalls: bool = False
     heeds_indices: bool = True  # a loop is recalled only where the outer indices that matter to it are the same
 
 
-_FEW = Sample(2, 4)
-SAMPLINGS = (
-    Sampling(Sample(8, 6)),
-    Sampling(Sample(8, 12), recalls=True),
+_FEW = Sample(first=2, spread=4)
+SAMPLINGS = (  # the finest first
+    Sampling(Sample(first=8, spread=6)),
+    Sampling(Sample(first=8, spread=12), recalls=True),
     Sampling(_FEW, recalls=True),
-    Sampling(Sample(8, 12), recalls=True, heeds_indices=False),  # its work grows only with the program's length
+    # The work of this one grows only with the program's length, so it needs no allowance.
+    Sampling(Sample(first=8, spread=12), recalls=True, heeds_indices=False),
 )
 
 
@@ -49,42 +57,51 @@ class TooLong(Exception):
 
 
 class Sampler:
-    """A sampling at work on one program. It picks the same steps for every lane, and counts those that they run."""
+    """A sampling at work on one program. It picks the same steps for every track, and counts those that they run."""
 
     def __init__(self, sampling: Sampling, nests: Nests) -> None:
-        self.sampling, self.nests = sampling, nests
-        self._deep = max(nests.depths.values(), default=0) > _SHALLOW
-        self._allowance: float = _WHOLE_STEPS if self._deep else _SCALAR_STEPS
-        if sampling.recalls:
-            self._allowance = _RECALLING_STEPS if sampling.heeds_indices else math.inf
+        self.sampling = sampling
+        self.nests = nests
+        self._has_deep_nest = max(nests.depths.values(), default=0) > _SHALLOW
+        self._steps_left = self._allowance()
+
+    def _allowance(self) -> float:
+        """How many steps the tracks may run between them."""
+        if not self.sampling.heeds_indices:
+            return math.inf
+        if self.sampling.recalls:
+            return _RECALLING_STEPS
+        return _DEEP_STEPS if self._has_deep_nest else _SHALLOW_STEPS
 
     def count_step(self, loop: Op) -> None:
-        """Raises `TooLong` if it is one too many. Shallow loops with tiles are short enough once they are sampled."""
-        if self.nests.depths[loop] > _SHALLOW or not self.nests.has_tiles(loop):
-            self._allowance -= 1
-            if self._allowance < 0:
-                raise TooLong
+        """Counts a step of the loop, and raises `TooLong` if it is one too many."""
+        if self.nests.depths[loop] <= _SHALLOW and self.nests.has_tiles(loop):
+            return  # such loops are short enough once they are sampled
+        self._steps_left -= 1
+        if self._steps_left < 0:
+            raise TooLong
 
     def sample(self, loop: Op, steps: int) -> Sample:
         """How much to run of a `for` of this many steps."""
         if self.nests.has_tiles(loop):
             return self.sampling.sample
         if not self.sampling.recalls:
-            return Sample(steps, 0)  # all of it, since its results may decide other loops
+            return Sample(first=steps, spread=0)  # all of it, since its results may decide other loops
         if loop.attrs["site"] not in self.nests.deciders(loop):
-            return Sample(0, 1)  # its steps are all alike
+            return Sample(first=0, spread=1)  # its steps are all alike
         return self.sampling.sample if self.sampling.heeds_indices else _FEW
 
     def picked(self, loop: Op, indices: range) -> Sequence[int]:
         """The indices of the steps to run: the first ones, and then one from each equal part of the rest."""
-        first, spread = self.sample(loop, len(indices))
-        if len(indices) <= first + spread:
+        sample = self.sample(loop, len(indices))
+        if len(indices) <= sample.steps:
             return indices
-        rest = indices[first:]
-        places = [(2 * part + 1) * len(rest) // (2 * spread) for part in range(spread)]
-        if self._deep or self.sampling.recalls:
-            places = _staggered(places, len(rest) // spread, self.nests.depths[loop])
-        return [*indices[:first], *(rest[place] for place in places)]
+        first, rest = indices[: sample.first], indices[sample.first :]
+        parts = sample.spread
+        places = [(2 * part + 1) * len(rest) // (2 * parts) for part in range(parts)]  # the middle of each
+        if self._has_deep_nest or self.sampling.recalls:
+            places = _staggered(places, len(rest) // parts, self.nests.depths[loop])
+        return [*first, *(rest[place] for place in places)]
 
 
 def _staggered(middles: list[int], width: int, depth: int) -> list[int]:
@@ -94,5 +111,9 @@ def _staggered(middles: list[int], width: int, depth: int) -> list[int]:
     that two loops do not pick the very same indices either.
     """
     period = next(period for period in _PERIODS if period <= width and len(middles) % period == 0)
-    starts = [middle - period // 2 for middle in middles]
-    return [start + (part + depth - start) % period for part, start in enumerate(starts)]
+    places = []
+    for part, middle in enumerate(middles):
+        earliest = middle - period // 2
+        remainder = part + depth
+        places.append(earliest + (remainder - earliest) % period)  # the first from there that has this remainder
+    return places

@@ -1,111 +1,169 @@
-"""The measured timeline: block 0 stamps the clock at the places that `stamps.py` picks."""
+"""The measured timeline: block 0 stamps the clock at the places that `timing/stamps.py` picks.
+
+The stamps go to a table with a column for each track. Each is a number and a reading of the clock. The number is
+`2 * i + 1` before the i-th stamped op and `2 * i + 2` after it, so 0 is left to mean that there is no stamp.
+"""
 
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from cuda.bindings import driver
 
-from raddle.ir.core import Op, Program
+from raddle.ir.core import Channel, Op, Program
 from raddle.ir.types import Data
-from raddle.targets.nvidia.emit.parameters import STAMP_LANES, STAMPS
+from raddle.targets.nvidia.demands import L2, MATRIX_UNIT
+from raddle.targets.nvidia.emit.parameters import STAMP_BYTES, STAMP_TRACKS, STAMPS
 from raddle.targets.nvidia.runtime.copies import Copies
 from raddle.targets.nvidia.runtime.device import Device, checked
 from raddle.targets.nvidia.runtime.launch import Launcher
 from raddle.targets.nvidia.runtime.timer import race
-from raddle.timing.stamps import Place, is_timed, places
+from raddle.timing.stamps import Neighbours, is_timed, stamped_ops
 from raddle.timing.timeline import MARKED, WAITS, Mark, Timeline, Track, Work, tracks
 
-_BYTES = 8 * STAMP_LANES * STAMPS
+_TABLE_BYTES = STAMP_BYTES * STAMP_TRACKS * STAMPS
 
 
 class _Stamp(NamedTuple):
+    """One reading of the clock, beside one op."""
+
     op: Op
     follows: bool  # it comes after the op, and not before
     time: int
 
 
 def measure(plain: Launcher, stamped: Launcher, copies: Copies, gpu: Device) -> Timeline:
-    with copies.on(gpu), gpu.allocated(_BYTES) as stamps:
+    """Times the kernel with and without stamps, and then reads the stamps of one more launch."""
+    with copies.on(gpu), gpu.allocated(_TABLE_BYTES) as table_pointer:
         if "stamps" in stamped.probes:
-            stamped.probes["stamps"].value = stamps
+            stamped.probes["stamps"].value = table_pointer
         pointers = copies.pointers
 
-        def call(launcher: Launcher) -> Callable[[], None]:
+        def launch_of(launcher: Launcher) -> Callable[[], None]:
             return lambda: launcher(pointers, copies.arguments)
 
-        times = race({"plain": call(plain), "stamped": call(stamped)})
+        milliseconds = race({"plain": launch_of(plain), "stamped": launch_of(stamped)})
+
+        # The launch that is read starts from the arguments as they were given, and from an empty table.
         copies.upload([array.index for array in plain.program.written])
-        checked(driver.cuMemsetD8(stamps, 0, _BYTES))
-        call(stamped)()
-        table = gpu.read(stamps, _BYTES).view(np.uint32).reshape(STAMPS, STAMP_LANES, 2)
+        checked(driver.cuMemsetD8(table_pointer, 0, _TABLE_BYTES))
+        stamped(pointers, copies.arguments)
+        table = gpu.read(table_pointer, _TABLE_BYTES).view(np.uint32).reshape(STAMPS, STAMP_TRACKS, 2)
+
     marks, work = read_stamps(plain.program, stamped.source.stamped, table)
-    overhead = times["stamped"] / times["plain"] - 1
-    return Timeline(plain.program, marks, _units(marks), times["plain"] / 1e3, overhead, work)
+    return Timeline(
+        program=plain.program,
+        marks=marks,
+        units=_units(marks),
+        seconds=milliseconds["plain"] / 1e3,
+        overhead=milliseconds["stamped"] / milliseconds["plain"] - 1,
+        work=work,
+    )
 
 
 def read_stamps(
     program: Program, ops: Sequence[Op], table: Data
 ) -> tuple[dict[Track, list[Mark]], dict[Track, list[Work]]]:
-    """Each lane's marks and work, timed from the first stamp. If a lane ran out of room, all end where it does."""
-    used = table[..., 0] > 0
-    times = (table[..., 1] - table[0, used[0].argmax(), 1]).view(np.int32).astype(np.int64)  # the clock wraps
-    times -= times[used].min(initial=0)
-    end = times[-1][used[-1]].min(initial=np.iinfo(np.int64).max)
-    marks, work, around = {}, {}, places(program)
-    for column, lane in enumerate(tracks(program)):
-        rows = used[:, column] & (times[:, column] <= end)
-        numbers, own_times = table[rows, column, 0].tolist(), times[rows, column].tolist()
-        stamps = [_Stamp(ops[(number - 1) // 2], number % 2 == 0, time) for number, time in zip(numbers, own_times)]
-        marks[lane], work[lane] = list(_marks(stamps)), list(_work(stamps, around))
+    """Each track's marks and work, timed from the first stamp. `ops` are the stamped ones, in the order of numbers.
+
+    If a track ran out of room in the table, all end where it does.
+    """
+    numbers, readings = table[..., 0], table[..., 1]
+    is_used = numbers > 0
+    times = _since_first(readings, is_used)
+    ends_of_full_tracks = times[-1][is_used[-1]]
+    end = ends_of_full_tracks.min(initial=np.iinfo(np.int64).max)
+
+    neighbours = stamped_ops(program)
+    marks, work = {}, {}
+    for column, track in enumerate(tracks(program)):
+        rows = is_used[:, column] & (times[:, column] <= end)
+        stamps = []
+        for number, time in zip(numbers[rows, column].tolist(), times[rows, column].tolist()):
+            stamps.append(_Stamp(ops[(number - 1) // 2], follows=number % 2 == 0, time=time))
+        marks[track] = list(_marks(stamps))
+        work[track] = list(_work(stamps, neighbours))
     return marks, work
 
 
+def _since_first(readings: Data, is_used: Data) -> Data:
+    """The cycles from the earliest of these readings to each. The clock has 32 bits, and may wrap between them."""
+    some_first_reading = readings[0, is_used[0].argmax()]
+    times: Data = (readings - some_first_reading).view(np.int32).astype(np.int64)
+    times -= times[is_used].min(initial=0)
+    return times
+
+
 def _marks(stamps: list[_Stamp]) -> Iterator[Mark]:
-    for before, (op, follows, time) in zip([0, *(stamp.time for stamp in stamps)], stamps):
+    """The marks of one track. An op with no stamp before it is taken to last no time."""
+    previous_time = 0
+    for op, follows, time in stamps:
         if follows and op.kind in MARKED:
-            yield Mark(op, before if is_timed(op) else time, time)
+            start = previous_time if is_timed(op) else time
+            yield Mark(op, start, time)
+        previous_time = time
 
 
-def _work(stamps: list[_Stamp], around: dict[Op, Place]) -> Iterator[Work]:
-    """What ran between each two stamps, unless it was a wait."""
-    for last, stamp in itertools.pairwise(stamps):
-        if stamp.follows and stamp.op.kind in WAITS:
+def _work(stamps: list[_Stamp], neighbours: dict[Op, Neighbours]) -> Iterator[Work]:
+    """What one track ran between each two stamps, unless it was a wait."""
+    for first, second in itertools.pairwise(stamps):
+        if second.follows and second.op.kind in WAITS:
             continue
-        leading = [*around[last.op].after, *around[stamp.op].before] if last.follows else []
-        own = list(stamp.op.walk()) if stamp.follows else []
-        yield Work([*leading, *own], last.time, stamp.time)
+        ops: list[Op] = []
+        if first.follows:  # or else both stamps are of one op
+            ops += neighbours[first.op].after
+            ops += neighbours[second.op].before
+        if second.follows:
+            ops += second.op.walk()
+        yield Work(ops, first.time, second.time)
 
 
 def _units(marks: dict[Track, list[Mark]]) -> dict[str, list[Mark]]:
-    """Stamps cannot see inside a unit, so a product or a copy is taken to last until the first wait for it ends."""
-    products, published, landed = [], defaultdict(list), defaultdict(list)
-    for lane, own in marks.items():
-        flying, waits = list[Mark](), defaultdict(list)
+    """What kept the matrix unit and the path from L2 busy.
+
+    Stamps cannot see inside a unit, so a product or a copy is taken to last until the first wait for it ends.
+    """
+    products = [product for own in marks.values() for product in _products(own)]
+    return {MATRIX_UNIT: _in_turn(products), L2: _in_turn(list(_copies(marks)))}
+
+
+def _products(marks: list[Mark]) -> Iterator[Mark]:
+    """One track's products, each from its issue to the end of the await that covers it."""
+    in_flight: deque[Mark] = deque()
+    for mark in marks:
+        if mark.op.kind == "issue":
+            in_flight.append(mark)
+        elif mark.op.kind == "await":
+            while len(in_flight) > mark.op.attrs["pending"]:
+                yield in_flight.popleft()._replace(end=mark.end)
+
+
+def _copies(marks: dict[Track, list[Mark]]) -> Iterator[Mark]:
+    """The slots that TMA fills, each from its publish until the first of its consumers has seen it full."""
+    published: defaultdict[Channel, list[Mark]] = defaultdict(list)
+    seen_full: defaultdict[tuple[Channel, Track], list[float]] = defaultdict(list)
+    for track, own in marks.items():
         for mark in own:
-            if mark.op.kind == "issue":
-                flying.append(mark)
-            elif mark.op.kind == "await":
-                while len(flying) > mark.op.attrs["pending"]:
-                    products.append(flying.pop(0)._replace(end=mark.end))
-            elif (
-                mark.op.kind == "publish"
-                and lane.role.copies_asynchronously
-                and mark.op.attrs["channel"].name != "item"
-            ):
+            if mark.op.kind == "publish" and track.role.copies_asynchronously:
                 published[mark.op.attrs["channel"]].append(mark)
             elif mark.op.kind == "wait":
-                waits[mark.op.attrs["channel"]].append(mark.end)
-        for channel, ends in waits.items():
-            landed[channel].append(ends)
-    copies = [
-        mark._replace(end=min(ends)) for ring, own in published.items() for mark, ends in zip(own, zip(*landed[ring]))
-    ]
-    return {"matrix unit": _in_turn(products), "L2": _in_turn(copies)}
+                seen_full[mark.op.attrs["channel"], track].append(mark.end)
+
+    for channel, publishes in published.items():
+        if channel.name == "item":  # it carries the number of a work item, and no tile
+            continue
+        by_consumer = [times for (waited_on, _), times in seen_full.items() if waited_on is channel]
+        for publish, times in zip(publishes, zip(*by_consumer)):
+            yield publish._replace(end=min(times))
 
 
 def _in_turn(marks: list[Mark]) -> list[Mark]:
-    ordered = sorted(marks, key=lambda mark: mark.end)
-    return [mark._replace(start=max(mark.start, end)) for mark, end in zip(ordered, [0, *(x.end for x in ordered)])]
+    """The marks in the order of their ends, cut so that none starts before the one before it has ended."""
+    cut = []
+    free_at: float = 0
+    for mark in sorted(marks, key=lambda mark: mark.end):
+        cut.append(mark._replace(start=max(mark.start, free_at)))
+        free_at = mark.end
+    return cut
