@@ -11,12 +11,19 @@ from types import SimpleNamespace
 import pytest
 from cuda.bindings import driver
 
-from emulator import cupy, ptx
+from emulator import build, cupy
 from raddle.targets.nvidia.plan import CudaPlan
 from raddle.targets.nvidia.runtime import launch, nvrtc
 
 MULTIPROCESSORS = {100: 4, 101: 6}  # by GPU; no real one has such a number
 OK = driver.CUresult.CUDA_SUCCESS
+
+MOST_SHARED_BYTES = 227 << 10  # of a block
+MOST_THREADS = 1024  # of a block
+MOST_AXES = 5  # of a tensor map
+MAP_BYTES = 128
+LARGE_BYTES = 1 << 24  # an allocation as large as this is not filled with NaN, which would be slow
+COUNTERS_BYTES = 1 << 20  # at the start of an allocation, in which the runtime may keep counters of work items
 
 
 class Fault(AssertionError):
@@ -24,19 +31,53 @@ class Fault(AssertionError):
 
 
 class Contexts(threading.local):
-    """A primary context has the number of its GPU, and any other has some thousands more."""
+    """A thread's stack of contexts. A primary one has the number of its GPU, and any other some thousands more."""
 
     stack = (100,)
 
 
+def number_in(text, pattern=r"(\d+)", otherwise=None):
+    """The number that a pattern first finds in a text."""
+    found = re.search(pattern, text)
+    return int(found[1]) if found else otherwise
+
+
+def padded(numbers):
+    """A number for each of the most axes that a tensor map can have. Those that it lacks get 1."""
+    return [*numbers, *[1] * (MOST_AXES - len(numbers))]
+
+
 class Driver:
+    """Has a method for each call of `cuda.bindings.driver` that is emulated, with the same name and meaning."""
+
     def __init__(self):
-        self.contexts, self.lock, self.memories = Contexts(), threading.Lock(), {}
-        self.seed, self.launched = 0, []
+        self.contexts = Contexts()
         self.identities = {}  # of the contexts whose numbers have been used again
+        self.memories = {}  # by address
+        self.lock = threading.Lock()  # the machine runs one launch at a time
+        self.seed = 0  # of the machine's random choices
+        self.launched = []  # the names of kernels
+        self.last_context = None  # the identity of that of the latest launch
+
+    def identity(self):
+        """The identity of the current context."""
+        return self.cuCtxGetId(self.contexts.stack[-1])[1]
+
+    def echo(self, x=None):
+        """Stands for every call that has nothing to do here. A handle is the number that it was asked for with."""
+        return OK, x
+
+    cuInit = cuDeviceGet = cuDevicePrimaryCtxRetain = cuThreadExchangeStreamCaptureMode = cuCtxSynchronize = echo
+    cuStreamCreate = cuStreamDestroy = cuStreamSynchronize = cuStreamGetId = echo
+
+    def cuStreamIsCapturing(self, stream):
+        return OK, 0
+
+    # Devices and contexts.
 
     def cuDeviceGetAttribute(self, attribute, gpu):
-        return OK, {"MAJOR": 9, "MINOR": 0, "COUNT": MULTIPROCESSORS[gpu]}[attribute.name.split("_")[-1]]
+        by_last_word = {"MAJOR": 9, "MINOR": 0, "COUNT": MULTIPROCESSORS[gpu]}
+        return OK, by_last_word[attribute.name.split("_")[-1]]
 
     def cuDeviceGetName(self, length, gpu):
         return OK, b"emulated"
@@ -57,46 +98,62 @@ class Driver:
     def cuCtxPopCurrent(self):
         self.contexts.stack = self.contexts.stack[:-1]
 
+    # Kernels.
+
     def cuModuleLoadData(self, cubin):
+        """Builds a kernel. `installed` has put its CUDA text in place of the cubin."""
         source = cubin.decode()
-        cluster = int([*re.findall(r"__cluster_dims__\((\d+)", source), 1][0])
-        return OK, SimpleNamespace(entry=ptx.entry(source), cluster=cluster, context=self.identity())
+        cluster = number_in(source, r"__cluster_dims__\((\d+)", otherwise=1)
+        return OK, SimpleNamespace(entry=build.entry(source), cluster=cluster, context=self.identity())
 
     def cuModuleGetFunction(self, module, name):
         module.name = name.decode()
         return OK, module
 
     def cuFuncSetAttribute(self, function, attribute, size):
-        assert size <= 227 << 10
+        """The one attribute that Raddle sets is the most shared memory that a launch may ask for."""
+        assert size <= MOST_SHARED_BYTES
         function.most_bytes = size
         return (OK,)
 
     def cuLaunchKernel(self, function, blocks, _y, _z, threads, _ty, _tz, size, stream, table, extra):
         assert function.context == self.identity()
-        assert 0 < blocks < 2**31 and blocks % function.cluster == 0 and threads <= 1024 and size <= function.most_bytes
+        assert 0 < blocks < 2**31 and blocks % function.cluster == 0
+        assert threads <= MOST_THREADS and size <= function.most_bytes
         with self.lock:
             self.launched.append(function.name)
             self.last_context = function.context
-            if fault := ptx.machine()(function.entry, table, blocks, function.cluster, threads, size, self.seed):
-                for memory in self.memories.values():  # the work counters, for the tests that follow
-                    memory[: 1 << 20] = 0
+            run = build.machine()
+            if fault := run(function.entry, table, blocks, function.cluster, threads, size, self.seed):
+                for memory in self.memories.values():  # so that the tests that follow find the counters at 0
+                    memory[:COUNTERS_BYTES] = 0
                 raise Fault(f"{function.name}, {fault.decode()}")
         return (OK,)
 
     def cuTensorMapEncodeTiled(self, kind, rank, address, sizes, strides, box, steps, interleave, swizzle, *_):
-        sizes, strides, box = ([*map(int, x)] for x in (sizes, strides[: rank - 1], box))
-        size, span = int(re.search(r"\d+", kind.name)[0]) // 8, int([*re.findall(r"\d+", swizzle.name), 0][0])
-        assert 1 <= rank <= 5 and address % 16 == 0 and all(1 <= n <= 2**32 for n in sizes)
-        assert all(n % 16 == 0 and n < 2**40 for n in strides) and all(1 <= n <= 256 for n in box)
-        assert box[0] * size % 16 == 0 and span in (0, box[0] * size)
-        fields = [n for x in (sizes, [size, *strides], box) for n in [*x, 1, 1, 1, 1][:5]]
-        packed = ctypes.create_string_buffer(
-            struct.pack("11Q8H", address, *fields, rank, span, "FLOAT" in kind.name), 128
-        )
-        return OK, SimpleNamespace(getPtr=lambda: packed)
+        """Packs the `TensorMap` of machine/tma.cpp. The innermost axis is given no stride."""
+        sizes = [int(size) for size in sizes]
+        strides = [int(stride) for stride in strides[: rank - 1]]
+        box = [int(extent) for extent in box]
+        itemsize = number_in(kind.name) // 8
+        swizzled_bytes = number_in(swizzle.name, otherwise=0)
+        row_bytes = box[0] * itemsize
+
+        assert 1 <= rank <= MOST_AXES and address % 16 == 0
+        assert all(1 <= size <= 2**32 for size in sizes)
+        assert all(stride % 16 == 0 and stride < 2**40 for stride in strides)
+        assert all(1 <= extent <= 256 for extent in box)
+        assert row_bytes % 16 == 0 and swizzled_bytes in (0, row_bytes)
+
+        axes = [*padded(sizes), *padded([itemsize, *strides]), *padded(box)]
+        fields = struct.pack("11Q8H", address, *axes, rank, swizzled_bytes, "FLOAT" in kind.name)
+        tensor_map = ctypes.create_string_buffer(fields, MAP_BYTES)
+        return OK, SimpleNamespace(getPtr=lambda: tensor_map)
+
+    # Memory.
 
     def cuMemAlloc(self, size, flags=0):
-        memory = cupy.alloc(size, 0xFF if size < 1 << 24 else None)
+        memory = cupy.alloc(size) if size < LARGE_BYTES else cupy.alloc(size, fill=None)
         self.memories[memory.ctypes.data] = memory
         return OK, memory.ctypes.data
 
@@ -120,18 +177,6 @@ class Driver:
     def cuMemcpyDtoH(self, target, source, size):
         return OK, ctypes.memmove(target, source, size)
 
-    def cuStreamIsCapturing(self, stream):
-        return OK, 0
-
-    def identity(self):
-        return self.cuCtxGetId(self.contexts.stack[-1])[1]
-
-    def same(self, x=None):
-        return OK, x
-
-    cuInit = cuDeviceGet = cuDevicePrimaryCtxRetain = cuThreadExchangeStreamCaptureMode = cuCtxSynchronize = same
-    cuStreamCreate = cuStreamDestroy = cuStreamSynchronize = cuStreamGetId = same
-
 
 DRIVER = Driver()
 cupy.current.gpu = lambda: DRIVER.cuCtxGetDevice()[1]
@@ -139,21 +184,24 @@ cupy.current.gpu = lambda: DRIVER.cuCtxGetDevice()[1]
 
 @contextmanager
 def installed(seed=0, recompute=None, edit=str):
-    """Yields the names of the kernels that get launched. They are the text that ptxas built, after `edit`.
+    """Has Raddle's runtime use the emulator meanwhile. It yields a list of the names of the kernels that get launched.
 
-    Or, to save ptxas's time, they are the text that it would get at this level of `recompute`.
+    The emulator runs the text that ptxas built, after `edit` has changed it. With a level of `recompute`, it saves
+    ptxas's time, and runs the text that ptxas would get at that level.
     """
-    build = CudaPlan._build
+    build_with_nvrtc = CudaPlan._build
 
-    def built(plan, stamped=False):
-        source = build(plan, stamped)[0] if recompute is None else plan._emit({}, recompute)
+    def build_as_text(plan, stamped=False):
+        source = build_with_nvrtc(plan, stamped)[0] if recompute is None else plan._emit({}, recompute)
         return source, nvrtc.Binary(edit(source.text).encode(), "")
 
-    DRIVER.seed, DRIVER.launched = seed, []
+    DRIVER.seed = seed
+    DRIVER.launched = []
     with pytest.MonkeyPatch.context() as patch:
-        for name in filter(lambda name: name.startswith("cu"), dir(DRIVER)):
-            patch.setattr(driver, name, getattr(DRIVER, name))
+        for name in dir(DRIVER):
+            if name.startswith("cu"):
+                patch.setattr(driver, name, getattr(DRIVER, name))
         patch.setattr(launch, "_launch", DRIVER.cuLaunchKernel)
-        patch.setattr(CudaPlan, "_build", built)
+        patch.setattr(CudaPlan, "_build", build_as_text)
         patch.setitem(sys.modules, "cupy", cupy)
         yield DRIVER.launched
