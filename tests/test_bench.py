@@ -12,7 +12,7 @@ from support import ROOT
 from typer.testing import CliRunner
 
 import raddle as rd
-from raddle.cli import bench
+from raddle.cli import bench, measuring
 from raddle.cli import commands as cli
 
 MODULES = "flash_qla", "fla", "fla.ops.kda", "fla.ops.gated_delta_rule"
@@ -34,12 +34,16 @@ def run(monkeypatch, tmp_path):
         "DOCUMENT": 60,
         "CACHE_SHAPE": (2, 256, 1, 32),
         "normal": lambda *shape: torch.randn(shape).bfloat16(),
+    }
+    for name, value in stand_ins.items():
+        monkeypatch.setattr(bench, name, value)
+    stand_ins = {
         "race": lambda calls: {name: {"raddle": 1.0, "peer": 2.0}[name] for name in calls},
         "environment": lambda: dict.fromkeys(["gpu", "torch", "cudnn"]),
         "_graphed": lambda call: call,
     }
     for name, value in stand_ins.items():
-        monkeypatch.setattr(bench, name, value)
+        monkeypatch.setattr(measuring, name, value)
     monkeypatch.setattr(cli, "device", lambda number: None)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
 
@@ -112,7 +116,7 @@ def test_a_final_state_that_differs_fails_the_command(run, factor):
 
 def test_version_1_of_the_json_is_shown_and_still_written(run, monkeypatch, tmp_path):
     stored = json.loads((ROOT / "tests" / "stored" / "bench.json").read_text())
-    assert [bench.as_table(*suite).row_count for suite in stored["suites"].items()] == [2, 1]  # one has a mean
+    assert [measuring.as_table(*suite).row_count for suite in stored["suites"].items()] == [2, 1]  # one has a mean
     monkeypatch.setattr(bench, "MATMUL_SHAPES", [(8, 8, 8)])
     run("matmul", "kda", peer=None)
     assert outline(json.loads((tmp_path / "out.json").read_text())) == outline(stored)
@@ -125,7 +129,7 @@ def outline(x):
 
 
 def test_results_that_cannot_be_saved_are_printed(run, monkeypatch):
-    monkeypatch.setattr(bench, "SUITES", {"kda": lambda: [bench.Case("tiny", print, "FLA", None)]})
+    monkeypatch.setattr(measuring, "SUITES", {"kda": lambda: [bench.Case("tiny", print, "FLA", None)]})
     result = CliRunner().invoke(cli.app, ["bench", "kda", "--json", "/dev/full"])
     assert result.exit_code == 1
     assert '"raddle_ms": 1.0' in result.output
@@ -134,5 +138,5 @@ def test_results_that_cannot_be_saved_are_printed(run, monkeypatch):
 
 @pytest.mark.gpu
 def test_decode_runs_in_and_out_of_a_graph():
-    rows = bench.measure("decode")["cases"]
+    rows = measuring.measure("decode")["cases"]
     assert [row["raddle_ms"] > 0 and row.get("agrees", True) for row in rows] == [True] * 4

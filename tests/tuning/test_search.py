@@ -33,7 +33,7 @@ def timed(request, monkeypatch):
 
 @pytest.fixture
 def few_schedules(monkeypatch):
-    monkeypatch.setattr("raddle.tuning.search._changes", lambda schedule: iter([{"overlap": False}]))
+    monkeypatch.setattr("raddle.tuning.search.changes", lambda schedule: iter([{"overlap": False}]))
 
 
 def candidates(path):

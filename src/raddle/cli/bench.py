@@ -1,234 +1,327 @@
-"""Times the ops beside their peers. It needs a Hopper GPU and a CUDA build of torch."""
+"""The cases of `raddle bench`: each is a call of an op, and a call of a peer that does the same work.
+
+A suite yields its cases one by one, so that it need not hold the arrays of all at once. `measuring` times them.
+"""
 
 import functools
 import importlib.util
 import itertools
-import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from rich.table import Table
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from raddle import ops
-from raddle.targets.nvidia.runtime.timer import race
-from raddle.view.tables import speed_table, table
 
+# Products.
 MATMUL_SHAPES = [(4096, 4096, 4096), (8192, 8192, 8192), (8192, 8192, 1024), (8192, 14336, 4096)]  # M, N, K
+THIN_ROWS = (1, 16, 64, 128)  # M
+THIN_SIZE = 8192  # N and K
+
+# Attention. A shape is a head size and a length; and for the backward pass, the query heads for each key head.
 ATTENTION_SHAPES = [(128, 1024), (128, 4096), (128, 16384), (64, 4096), (64, 16384), (256, 4096), (256, 16384)]
-# Head size, length, and query heads for each key head.
 BACKWARD_SHAPES = [
     *((128, length, 1) for length in (1024, 2048, 4096, 16384)),
     *((128, length, 4) for length in (4096, 16384)),
     *((dim, 4096, 1) for dim in (96, 64)),
 ]
-TOKENS, CHANNELS = 16384, 2048  # of attention, over the whole batch and all heads
-THIN_ROWS, THIN_SIZE = (1, 16, 64, 128), 8192  # M; and N and K
-VARIANT_LENGTH, WINDOW, DOCUMENT, CAP = 8192, 1024, 1024, 30.0  # a document has that many tokens on average
-CACHE_SHAPE, QUERY_HEADS, PAGE_SIZES = (32, 8192, 8, 128), 32, (16, 256)
+TOKENS = 16384  # over the whole batch
+CHANNELS = 2048  # over all the heads
+_USUAL_DIM = 128  # the head size of the variants, and of packed and fp8 attention
+_BACKWARD_WORK = 2.5  # the backward pass's operations over the forward's: five products against two
+
+# Its variants, and decoding from a cache.
+VARIANT_LENGTH = 8192
+WINDOW = 1024  # keys
+DOCUMENT = 1024  # tokens, on average
+CAP = 30.0
+CACHE_SHAPE = (32, 8192, 8, 128)  # batch, length, key heads, dim
+QUERY_HEADS = 32
+PAGE_SIZES = (16, 256)
+
+# The delta rule.
 DELTA_SHAPES = [(4, 4096), (1, 8192), (1, 32768)]  # batch, length
-KEY_HEADS, VALUE_HEADS, HEAD_SIZE = 16, 32, 128  # of the delta rule
-PACKAGES = {"FlashQLA": "flash_qla", "FLA": "fla"}  # the peers that do not come with torch
-TOLERANCE = 2e-2  # of the relative RMS difference from a peer
-_GRAPH_CALLS = 50  # a graph of one short call would time the graph's launch
+KEY_HEADS, VALUE_HEADS, HEAD_SIZE = 16, 32, 128
+_DECODING_BATCHES = (64, 1)
+_GATE_BIAS = 3  # before the sigmoid, so that a token keeps about 95% of the state
+_WEAK_FADE = 1e-3
 
 Call = Callable[[], Any]
 
 
 @dataclass
 class Case:
+    """One row of a table."""
+
     name: str
     ours: Call
-    peer: str
+    peer: str  # its name
     theirs: Call | None  # None if the peer is not installed
-    flops: float = 0
-    graph: bool = False
-    compare: bool = True
+    flops: float = 0  # of one call, or 0 if only its time is shown
+    graph: bool = False  # whether the calls are timed in a CUDA graph, without the host's time
+    compare: bool = True  # whether the two must give the same results
+
+
+class _Peer(NamedTuple):
+    """A function for the delta rule, in a package that does not come with torch."""
+
+    name: str
+    module: str
+    function: str
+
+    def is_installed(self) -> bool:
+        """Whether its package is there."""
+        package, _, _ = self.module.partition(".")
+        return importlib.util.find_spec(package) is not None
+
+
+_CHUNKED_DELTA = _Peer("FlashQLA", "flash_qla", "chunk_gated_delta_rule")
+_CHUNKED_KDA = _Peer("FLA", "fla.ops.kda", "chunk_kda")
+_RECURRENT_DELTA = _Peer("FLA", "fla.ops.gated_delta_rule", "fused_recurrent_gated_delta_rule")
 
 
 def normal(*shape: int) -> Any:
+    """Returns a tensor of random bfloat16 on the GPU."""
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
+def _copying(*arrays: Any) -> Call:
+    """Returns a plain copy that moves as many bytes as these arrays have: half are read, and half written."""
+    half = sum(x.nbytes for x in arrays) // 2
+    source = normal(half // torch.bfloat16.itemsize)
+    return functools.partial(torch.empty_like(source).copy_, source)
+
+
+def _matmul_case(name: str, a: Any, b: Any, flops: float = 0) -> Case:
+    """Returns a product beside cuBLAS's."""
+    return Case(name, functools.partial(ops.matmul, a, b), "cuBLAS", functools.partial(torch.matmul, a, b), flops)
+
+
+def _matmul_cases() -> Iterator[Case]:
+    """Yields large products."""
+    for m, n, k in MATMUL_SHAPES:
+        yield _matmul_case(f"{m} x {n} x {k}", normal(m, k), normal(k, n), flops=2 * m * n * k)
+
+
+def _thin_cases() -> Iterator[Case]:
+    """Yields products of a few rows with a large matrix, which is stored either way."""
+    weights = normal(THIN_SIZE, THIN_SIZE)
+    for layout, b in ("[K, N]", weights), ("[N, K]", weights.T):
+        for m in THIN_ROWS:
+            yield _matmul_case(f"M = {m}, b stored as {layout}", normal(m, THIN_SIZE), b)
+
+
 def cudnn_attention(q: Any, k: Any, v: Any, causal: bool) -> Any:
-    """Takes and returns [batch, heads, length, dim]."""
+    """Returns cuDNN's attention. Its arrays are [batch, heads, length, dim]."""
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         grouped = q.shape[1] != k.shape[1]
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
 
 
-def _matmul_cases() -> Iterator[Case]:
-    for m, n, k in MATMUL_SHAPES:
-        a, b = normal(m, k), normal(k, n)
-        ours, theirs = (functools.partial(function, a, b) for function in (ops.matmul, torch.matmul))
-        yield Case(f"{m} x {n} x {k}", ours, "cuBLAS", theirs, 2 * m * n * k)
+def _attention_inputs(dim: int, length: int, group: int = 1) -> list[Any]:
+    """Returns q, k and v, with `group` query heads for each key head."""
+    batch, heads = TOKENS // length, CHANNELS // dim
+    return [normal(batch, length, count, dim) for count in (heads, heads // group, heads // group)]
+
+
+def _masking(causal: bool) -> str:
+    """Returns the word for it in a case's name."""
+    return "causal" if causal else "full"
 
 
 def _attention_case(inputs: list[Any], causal: bool) -> Case:
-    (_, length, _, dim), (q, k, v) = inputs[0].shape, (x.transpose(1, 2) for x in inputs)
-    groups = f"groups of {q.shape[1] // k.shape[1]}, " * (q.shape != k.shape)
+    """Returns attention beside cuDNN's."""
+    q, k, v = (x.transpose(1, 2) for x in inputs)
+    _, heads, length, dim = q.shape
+    groups = f"groups of {heads // k.shape[1]}, " if q.shape != k.shape else ""
+    all_flops = 4.0 * q.numel() * length  # two products, each with a multiplication and an addition
     return Case(
-        f"dim {dim}, length {length}, {groups}{'causal' if causal else 'full'}",
+        f"dim {dim}, length {length}, {groups}{_masking(causal)}",
         functools.partial(ops.attention, *inputs, causal),
         "cuDNN",
         lambda: cudnn_attention(q, k, v, causal).transpose(1, 2),
-        4 * q.numel() * length / (1 + causal),
+        flops=all_flops / 2 if causal else all_flops,
     )
 
 
 def _attention_cases() -> Iterator[Case]:
+    """Yields plain attention, full and causal."""
     for dim, length in ATTENTION_SHAPES:
-        inputs = [normal(TOKENS // length, length, CHANNELS // dim, dim) for _ in range(3)]
-        yield from (_attention_case(inputs, causal) for causal in (False, True))
-
-
-def _thin_cases() -> Iterator[Case]:
-    weights = normal(THIN_SIZE, THIN_SIZE)
-    for (layout, b), m in itertools.product([("[K, N]", weights), ("[N, K]", weights.T)], THIN_ROWS):
-        a = normal(m, THIN_SIZE)
-        ours, theirs = (functools.partial(function, a, b) for function in (ops.matmul, torch.matmul))
-        yield Case(f"M = {m}, b stored as {layout}", ours, "cuBLAS", theirs)
-
-
-def _heads_of_128(length: int) -> list[Any]:
-    return [normal(TOKENS // length, length, CHANNELS // 128, 128) for _ in range(3)]
+        inputs = _attention_inputs(dim, length)
+        for causal in False, True:
+            yield _attention_case(inputs, causal)
 
 
 def _same_document(b: Any, h: Any, i: Any, j: Any, documents: Any) -> Any:
+    """Whether a query and a key are in one document. It is both tile code and code for flex_attention."""
     return documents[b, i] == documents[b, j]
 
 
 def _variant_cases() -> Iterator[Case]:
-    """All are causal. The peer's block mask is made beforehand, and ours within each call."""
-    inputs, compiled = _heads_of_128(VARIANT_LENGTH), torch.compile(flex_attention, dynamic=False)
-    (batch, length, heads, _), where = inputs[0].shape, inputs[0].device
-    slopes = 2 ** (-8 * torch.arange(1, heads + 1, device=where) / heads)
-    starts = torch.rand(batch, length, generator=torch.Generator().manual_seed(0)) < 1 / DOCUMENT
-    documents = starts.cumsum(1).to(where, torch.int32)
+    """Yields variants of causal attention. The peer's block mask is made beforehand, and ours within each call."""
+    inputs = _attention_inputs(_USUAL_DIM, VARIANT_LENGTH)
+    compiled = torch.compile(flex_attention, dynamic=False)
+    batch, length, heads, _ = inputs[0].shape
+    device = inputs[0].device
+    slopes = 2 ** (-8 * torch.arange(1, heads + 1, device=device) / heads)  # ALiBi's usual ones
+    starts_document = torch.rand(batch, length, generator=torch.Generator().manual_seed(0)) < 1 / DOCUMENT
+    documents = starts_document.cumsum(1).to(device, torch.int32)
 
     def case(name: str, mask: Any = lambda b, h, i, j: True, score: Any = None, **options: Any) -> Case:
-        blocks = create_block_mask(lambda b, h, i, j: (i >= j) & mask(b, h, i, j), batch, None, length, length, where)
+        """The peer takes the functions `mask` and `score`, and the op takes the options."""
+        blocks = create_block_mask(lambda b, h, i, j: (i >= j) & mask(b, h, i, j), batch, None, length, length, device)
         q, k, v = (x.transpose(1, 2) for x in inputs)
         ours = functools.partial(ops.attention, *inputs, True, **options)
         return Case(name, ours, "flex_attention", lambda: compiled(q, k, v, score, blocks).transpose(1, 2))
 
-    yield case(f"window of {WINDOW}", lambda b, h, i, j: i - j < WINDOW, window=(WINDOW - 1, None))
+    yield case(f"window of {WINDOW}", mask=lambda b, h, i, j: i - j < WINDOW, window=(WINDOW - 1, None))
     yield case("soft-cap", score=lambda s, b, h, i, j: CAP * torch.tanh(s / CAP), softcap=CAP)
     yield case("ALiBi", score=lambda s, b, h, i, j: s + slopes[h] * (j - i), alibi=slopes)
-    same = {"mask_mod": _same_document, "tables": (documents,)}
-    yield case("documents", lambda b, h, i, j: _same_document(b, h, i, j, documents), **same)
-
-
-def _copying(*arrays: Any) -> Call:
-    """Half as many bytes as these have are read, and half written."""
-    source = normal(sum(x.nbytes for x in arrays) // 4)
-    return functools.partial(torch.empty_like(source).copy_, source)
+    yield case(
+        "documents",
+        mask=lambda b, h, i, j: _same_document(b, h, i, j, documents),
+        mask_mod=_same_document,
+        tables=(documents,),
+    )
 
 
 def _serving_cases() -> Iterator[Case]:
+    """Yields the forms of attention that a server uses."""
+    yield from _packed_cases()
+    yield from _paged_cases()
+    yield from _fp8_cases()
+
+
+def _packed_cases() -> Iterator[Case]:
+    """Yields several sequences of one length, packed, beside the same as a batch."""
     for length in sorted({length for _, length in ATTENTION_SHAPES} - {TOKENS}):
-        inputs = _heads_of_128(length)
+        inputs = _attention_inputs(_USUAL_DIM, length)
         ends = torch.arange(0, TOKENS + 1, length, dtype=torch.int32, device=inputs[0].device)
         packed = [x.flatten(0, 1) for x in inputs]
         ours = functools.partial(ops.attention, *packed, True, offsets=ends, key_offsets=ends, check=False)
         yield Case(f"packed, length {length}", ours, "dense", functools.partial(ops.attention, *inputs, True))
-    (batch, length, *head), inputs = CACHE_SHAPE, _heads_of_128(TOKENS)
-    q, caches = normal(batch, 1, QUERY_HEADS, head[1]), normal(2, *CACHE_SHAPE)
-    lengths, copy = torch.full((batch,), length, dtype=torch.int32, device=q.device), _copying(caches)
+
+
+def _paged_cases() -> Iterator[Case]:
+    """Yields a step of decoding from full caches with shuffled pages, beside a copy of as many bytes."""
+    batch, length, key_heads, dim = CACHE_SHAPE
+    q, caches = normal(batch, 1, QUERY_HEADS, dim), normal(2, *CACHE_SHAPE)
+    lengths = torch.full((batch,), length, dtype=torch.int32, device=q.device)
+    copy = _copying(caches)
     for size in PAGE_SIZES:
         pages = torch.randperm(batch * length // size, dtype=torch.int32, device=q.device).view(batch, -1)
-        paged = caches.view(2, -1, size, *head)
-        ours = functools.partial(ops.attention, q, *paged, lengths=lengths, pages=pages, check=False)
+        k, v = caches.view(2, -1, size, key_heads, dim)
+        ours = functools.partial(ops.attention, q, k, v, lengths=lengths, pages=pages, check=False)
         yield Case(f"decoding, pages of {size}", ours, "copy", copy, compare=False)
-    narrow = [x.to(torch.float8_e4m3fn) for x in inputs]
+
+
+def _fp8_cases() -> Iterator[Case]:
+    """Yields attention in fp8, beside the same in bfloat16."""
+    wide = _attention_inputs(_USUAL_DIM, TOKENS)
+    narrow = [x.to(torch.float8_e4m3fn) for x in wide]
     for causal in False, True:
-        ours, wide = (functools.partial(ops.attention, *given, causal) for given in (narrow, inputs))
-        yield Case(f"fp8, length {TOKENS}, {'causal' if causal else 'full'}", ours, "bf16", wide, compare=False)
+        ours = functools.partial(ops.attention, *narrow, causal)
+        theirs = functools.partial(ops.attention, *wide, causal)
+        yield Case(f"fp8, length {TOKENS}, {_masking(causal)}", ours, "bf16", theirs, compare=False)
 
 
 def delta_inputs(batch: int, length: int, *, kda: bool = False, fade: float = 1, unit: bool = True) -> list[Any]:
-    """q, k, v, g and beta. `fade` scales the log gates, and `unit` gives q and k a length of 1."""
+    """Returns q, k, v, g and beta. `fade` scales the log gates, and `unit` gives q and k a length of 1."""
     q, k = (normal(batch, length, VALUE_HEADS if kda else KEY_HEADS, HEAD_SIZE) for _ in range(2))
     if unit:
         q, k = (torch.nn.functional.normalize(x.float(), dim=-1).bfloat16() for x in (q, k))
-    v = normal(batch, length, VALUE_HEADS, HEAD_SIZE)
-    g = fade * torch.nn.functional.logsigmoid(normal(*v.shape[: 4 if kda else 3]).float() + 3)
-    return [q, k, v, g, normal(*v.shape[:3]).float().sigmoid()]
+    by_head = batch, length, VALUE_HEADS
+    v = normal(*by_head, HEAD_SIZE)
+    gate_shape = v.shape if kda else by_head
+    g = fade * torch.nn.functional.logsigmoid(normal(*gate_shape).float() + _GATE_BIAS)
+    beta = normal(*by_head).float().sigmoid()
+    return [q, k, v, g, beta]
 
 
-def _delta_case(name: str, peer: str, function: str, inputs: list[Any], normalize: bool = False) -> Case:
-    """`function` is a path in the peer's package. The inputs may end with a state."""
+def _delta_case(name: str, peer: _Peer, inputs: list[Any], normalize: bool = False) -> Case:
+    """Returns the delta rule beside a peer's. The inputs may end with a state."""
     options: dict[str, Any] = {"normalize_qk": True} if normalize else {}
     ours = functools.partial(ops.gated_delta_rule, *inputs, **options)
-    if not importlib.util.find_spec(PACKAGES[peer]):
-        return Case(name, ours, peer, None)
-    module, _, function = f"{PACKAGES[peer]}.{function}".rpartition(".")
+    if not peer.is_installed():
+        return Case(name, ours, peer.name, None)
     theirs = functools.partial(
-        getattr(importlib.import_module(module), function),
+        getattr(importlib.import_module(peer.module), peer.function),
         **dict(zip(["q", "k", "v", "g", "beta", "initial_state"], inputs)),
         output_final_state=True,
         use_qk_l2norm_in_kernel=normalize,
     )
-    return Case(name, ours, peer, theirs)
+    return Case(name, ours, peer.name, theirs)
 
 
 def _delta_cases() -> Iterator[Case]:
-    def case(shape: tuple[int, int], note: str = "", fade: float = 1, normalize: bool = False) -> Case:
-        inputs = delta_inputs(*shape, fade=fade, unit=not normalize)
-        return _delta_case(f"{shape[0]} x {shape[1]}{note}", "FlashQLA", "chunk_gated_delta_rule", inputs, normalize)
-
-    yield from map(case, DELTA_SHAPES)
-    yield case(DELTA_SHAPES[-1], ", weak gates", fade=1e-3)
-    yield case(DELTA_SHAPES[0], ", normalising", normalize=True)
+    """Yields Gated DeltaNet on long sequences."""
+    for batch, length in DELTA_SHAPES:
+        yield _delta_case(f"{batch} x {length}", _CHUNKED_DELTA, delta_inputs(batch, length))
+    batch, length = DELTA_SHAPES[-1]
+    yield _delta_case(f"{batch} x {length}, weak gates", _CHUNKED_DELTA, delta_inputs(batch, length, fade=_WEAK_FADE))
+    batch, length = DELTA_SHAPES[0]
+    unnormalised = delta_inputs(batch, length, unit=False)
+    yield _delta_case(f"{batch} x {length}, normalising", _CHUNKED_DELTA, unnormalised, normalize=True)
 
 
 def _kda_cases() -> Iterator[Case]:
+    """Yields KDA on long sequences."""
     for batch, length in DELTA_SHAPES:
-        yield _delta_case(f"{batch} x {length}", "FLA", "ops.kda.chunk_kda", delta_inputs(batch, length, kda=True))
+        yield _delta_case(f"{batch} x {length}", _CHUNKED_KDA, delta_inputs(batch, length, kda=True))
 
 
 def _decode_cases() -> Iterator[Case]:
-    for batch in 64, 1:
-        inputs = [*delta_inputs(batch, 1), normal(batch, VALUE_HEADS, HEAD_SIZE, HEAD_SIZE).float()]
-        step = _delta_case(f"batch {batch}", "FLA", "ops.gated_delta_rule.fused_recurrent_gated_delta_rule", inputs)
+    """Yields one token of the delta rule. The host limits a batch of 1, and the memory's bandwidth a large one."""
+    for batch in _DECODING_BATCHES:
+        q, k, v, g, beta = delta_inputs(batch, 1)
+        state = normal(batch, VALUE_HEADS, HEAD_SIZE, HEAD_SIZE).float()
+        inputs = [q, k, v, g, beta, state]
+        step = _delta_case(f"batch {batch}", _RECURRENT_DELTA, inputs)
         yield replace(step, name=f"{step.name}, in a graph", graph=True)
         if batch == 1:
             yield replace(step, name=f"{step.name}, host time")
         else:
-            copy = _copying(*inputs, inputs[2], inputs[5])  # the results are as large as v and state
+            copy = _copying(*inputs, v, state)  # the results are as large as v and the state
             yield Case(f"{step.name}, bandwidth", step.ours, "copy", copy, compare=False)
 
 
-def _differentiated(case: Case, inputs: list[Any], work: float = 0) -> Case:
-    """The backward passes of a case whose inputs require gradients. `work` is their operations over the forward's."""
+def _output(call: Call) -> Any:
+    """Makes a call, and returns its first result."""
+    results = call()
+    return results[0] if isinstance(results, tuple) else results
 
-    def output(call: Call) -> Any:
-        return results[0] if isinstance(results := call(), tuple) else results
+
+def _differentiated(case: Case, inputs: list[Any], work: float = 0) -> Case:
+    """Returns the backward passes of a case whose inputs require gradients.
+
+    `work` is their operations over those of the forward pass.
+    """
+    d_out = normal(*_output(case.ours).shape)
 
     def backward(call: Call) -> Call:
-        return functools.partial(torch.autograd.grad, output(call), inputs, weights, retain_graph=True)
+        return functools.partial(torch.autograd.grad, _output(call), inputs, d_out, retain_graph=True)
 
-    weights = normal(*output(case.ours).shape)
-    return replace(
-        case, ours=backward(case.ours), theirs=case.theirs and backward(case.theirs), flops=case.flops * work
-    )
+    ours = backward(case.ours)
+    theirs = backward(case.theirs) if case.theirs else None
+    return replace(case, ours=ours, theirs=theirs, flops=case.flops * work)
 
 
 def _backward_cases() -> Iterator[Case]:
+    """Yields attention's backward pass, full and causal."""
     for (dim, length, group), causal in itertools.product(BACKWARD_SHAPES, (False, True)):
-        shapes = [(TOKENS // length, length, CHANNELS // dim // sharers, dim) for sharers in (1, group, group)]
-        inputs = [normal(*shape).requires_grad_() for shape in shapes]
-        yield _differentiated(_attention_case(inputs, causal), inputs, 2.5)
+        inputs = [x.requires_grad_() for x in _attention_inputs(dim, length, group)]
+        yield _differentiated(_attention_case(inputs, causal), inputs, _BACKWARD_WORK)
 
 
 def _delta_backward_cases() -> Iterator[Case]:
+    """Yields the backward passes of Gated DeltaNet and of KDA."""
     batch, length = DELTA_SHAPES[0]
-    for name, *peer in ("Gated DeltaNet", "FlashQLA", "chunk_gated_delta_rule"), ("KDA", "FLA", "ops.kda.chunk_kda"):
+    for name, peer in ("Gated DeltaNet", _CHUNKED_DELTA), ("KDA", _CHUNKED_KDA):
         inputs = [x.requires_grad_() for x in delta_inputs(batch, length, kda=name == "KDA")]
-        yield _differentiated(_delta_case(f"{name}, {batch} x {length}", peer[0], peer[1], inputs), inputs)
+        yield _differentiated(_delta_case(f"{name}, {batch} x {length}", peer, inputs), inputs)
 
 
 SUITES = {
@@ -243,68 +336,3 @@ SUITES = {
     "backward": _backward_cases,
     "delta_backward": _delta_backward_cases,
 }
-
-
-def environment() -> dict[str, Any]:
-    return {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
-
-
-def _graphed(call: Call) -> Call:
-    """Replays many calls from a CUDA graph, and returns the last one's results."""
-    call()  # compiles, which a capture forbids
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(_GRAPH_CALLS):
-            results = call()
-
-    def replay() -> Any:
-        graph.replay()
-        return results
-
-    return replay
-
-
-def difference(ours: Any, theirs: Any) -> float:
-    """The relative RMS difference of two arrays, or the largest over two tuples of them."""
-    pairs = zip(ours, theirs, strict=True) if isinstance(ours, tuple) else [(ours, theirs)]
-    return float(
-        torch.stack([(a.float().flatten() - b.float().flatten()).norm() / b.float().norm() for a, b in pairs]).max()
-    )
-
-
-def _row(case: Case) -> dict[str, Any]:
-    given = {"raddle": case.ours, "peer": case.theirs}
-    calls = {name: _graphed(call) if case.graph else call for name, call in given.items() if call}
-    row: dict[str, Any] = {"case": case.name, "peer": case.peer}
-    if case.theirs and case.compare:
-        row["difference"] = difference(calls["raddle"](), calls["peer"]())
-        row["agrees"] = row["difference"] <= TOLERANCE
-    for name, ms in race(calls).items():
-        row[f"{name}_ms"] = ms / _GRAPH_CALLS if case.graph else ms
-        if case.flops:
-            row[f"{name}_tflops"] = case.flops / row[f"{name}_ms"] / 1e9
-    if case.theirs:
-        row["speedup"] = row["peer_ms"] / row["raddle_ms"]
-    return row
-
-
-def measure(suite: str) -> dict[str, Any]:
-    """`speedup` is the peer's time over ours. A row whose peer is not installed has only our figures."""
-    rows = [_row(case) for case in SUITES[suite]()]
-    if any(row["peer"] != rows[0]["peer"] or "speedup" not in row for row in rows):
-        return {"cases": rows}
-    return {"peer": rows[0]["peer"], "cases": rows, "speedup": statistics.geometric_mean(x["speedup"] for x in rows)}
-
-
-def as_table(suite: str, result: Mapping[str, Any]) -> Table:
-    def cells(row: Mapping[str, Any]) -> list[str]:
-        ours = [row["case"], f"{row['raddle_ms'] * 1e3:,.1f}"]
-        if "peer_ms" not in row:
-            return [*ours, f"{row['peer']} is not installed"]
-        compared = f"{row['difference']:.1e}" if "difference" in row else ""
-        return [*ours, row["peer"], f"{row['peer_ms'] * 1e3:,.1f}", f"{row['speedup']:.3f}", compared]
-
-    if "raddle_tflops" in result["cases"][0]:
-        return speed_table(suite, result)
-    columns = ["case", "Raddle", "peer", "its time", "speedup", "difference"]
-    return table(f"{suite}, µs", columns, map(cells, result["cases"]))

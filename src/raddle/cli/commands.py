@@ -1,11 +1,11 @@
-"""The `raddle` command."""
+"""The subcommands of `raddle`. The docstring of each is its text in `--help`."""
 
 import enum
 import importlib.metadata
 import importlib.util
 import json
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -29,7 +29,19 @@ app = typer.Typer(
 )
 
 
+Name = Annotated[str, typer.Argument(metavar="TARGET", help="An op, such as attention, or file.py:kernel.")]
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(
+        help="Arrays such as 'bf16[128,64]', scalars, NAME=value and schedule.choice=value.", show_default=False
+    ),
+]
+_NEGATIVE_NUMBERS = {"ignore_unknown_options": True}  # or a word such as -1 would be taken for an option
+
+
 class Suite(enum.StrEnum):
+    """The names in `bench.SUITES`. They are repeated here, since that module needs torch."""
+
     matmul = "matmul"
     attention = "attention"
     thin = "thin"
@@ -43,12 +55,24 @@ class Suite(enum.StrEnum):
 
 
 def _console() -> Console:
+    """Returns a console that prints text as it is, brackets and all."""
     return Console(markup=False, highlight=False)
 
 
 def _fail(reason: str) -> NoReturn:
+    """Ends the command with this message, and an exit status of 1."""
     typer.echo(f"raddle: {reason}", err=True)
     raise typer.Exit(1)
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Turns each error that a user can cause into a message without a traceback, and hides warnings of speed."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=PerformanceWarning):  # the report lists them
+            yield
+    except (CompileError, DeviceError, OSError, SyntaxError, TypeError, ValueError) as error:
+        _fail(str(error))
 
 
 @app.command()
@@ -57,24 +81,25 @@ def version() -> None:
     typer.echo(importlib.metadata.version("raddle"))
     supported = toolkit.driver_version()
     typer.echo(f"Driver: for CUDA {toolkit.dotted(supported)}" if supported else "Driver: none")
-    with _line("NVRTC") as say:
-        say(f"{nvrtc.version()} ({toolkit.nvrtc().path})")
+    with _or_why_not("NVRTC"):
+        typer.echo(f"NVRTC: {nvrtc.version()} ({toolkit.nvrtc().path})")
     for package in "cuda-bindings", "torch":
         with suppress(importlib.metadata.PackageNotFoundError):
             typer.echo(f"{package}: {importlib.metadata.version(package)}")
-    with _line("GPUs"):
+    with _or_why_not("GPUs"):
         for index in range(gpu_count()):
-            with _line(f"GPU {index}") as say:
-                say(f"{checked_gpu(index)[1]}, which can run kernels")
+            with _or_why_not(f"GPU {index}"):
+                name = checked_gpu(index)[1]
+                typer.echo(f"GPU {index}: {name}, which can run kernels")
 
 
 @contextmanager
-def _line(subject: str) -> Iterator[Callable[[str], None]]:
-    """Gives a function that prints a line about the subject. If the subject cannot be used, the line says why."""
+def _or_why_not(label: str) -> Iterator[None]:
+    """If what a block asks about cannot be used, prints a line with this label that says why, and goes on."""
     try:
-        yield lambda words: typer.echo(f"{subject}: {words}")
+        yield
     except (CompileError, DeviceError) as error:
-        typer.echo(f"{subject}: {error}")
+        typer.echo(f"{label}: {error}")
 
 
 @app.command()
@@ -82,25 +107,6 @@ def demo() -> None:
     """Compile attention, show what the compiler chose, run it and check the result."""
     if not run_demo(_console()):
         raise typer.Exit(1)
-
-
-Name = Annotated[str, typer.Argument(metavar="TARGET", help="An op, such as attention, or file.py:kernel.")]
-Words = Annotated[
-    list[str] | None,
-    typer.Argument(
-        help="Arrays such as 'bf16[128,64]', scalars, NAME=value and schedule.choice=value.", show_default=False
-    ),
-]
-_NEGATIVE_NUMBERS = {"ignore_unknown_options": True}
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    try:
-        with warnings.catch_warnings(action="ignore", category=PerformanceWarning):  # the report lists them
-            yield
-    except (CompileError, DeviceError, OSError, SyntaxError, TypeError, ValueError) as error:
-        _fail(str(error))
 
 
 @app.command(context_settings=_NEGATIVE_NUMBERS)
@@ -115,12 +121,14 @@ def explain(
     console = _console()
     with _plain_errors():
         kernel, arguments, constants, space = subject(name, words or [])
-        constants.update({key: tuple(values) for key, values in space.items()})
+        constants.update({key: tuple(values) for key, values in space.items()})  # here, NAME=1,2 is one tuple
         plan = kernel.compile(*arguments, **constants)
         if ir:
-            return typer.echo(plan.ir(ir))
+            typer.echo(plan.ir(ir))
+            return
         console.print(*explanation(plan.report()))
-        if measured := plan.profile() if profile else None:
+        measured = plan.profile() if profile else None
+        if measured:
             title = (
                 f"Measured: {measured.seconds * 1e6:,.1f} µs; with stamps, which add {measured.overhead:.1%}, it waits"
             )
@@ -143,10 +151,8 @@ def tune(
         search = Search(kernel, arguments, constants, results)
         best = search.run(space or None, keep)
     console.print(tuning_table(search.outcomes.values()))
-    console.print(
-        f"Best{'' if search.gpu else ' by the model, for want of a Hopper GPU'}: {described(best.options)}",
-        soft_wrap=True,
-    )
+    label = "Best" if search.gpu else "Best by the model, for want of a Hopper GPU"
+    console.print(f"{label}: {described(best.options)}", soft_wrap=True)
     if search.results.saved:
         console.print(f"Results are in {search.results.path}", soft_wrap=True)
 
@@ -157,6 +163,25 @@ def bench(
     output: Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Write the results here too.")] = None,
 ) -> None:
     """Time the ops on a Hopper GPU, beside cuBLAS and cuDNN, and FlashQLA and FLA if they are installed."""
+    _check_can_bench(output)
+    from raddle.cli import measuring  # here, since it needs torch
+
+    console = _console()
+    environment = measuring.environment()
+    console.print(f"{environment['gpu']}, torch {environment['torch']}, cuDNN {environment['cudnn']}\n")
+    measured = {}
+    for suite in suites or Suite:
+        with console.status(f"Timing {suite}"):
+            measured[suite.value] = measuring.measure(suite)
+        console.print(measuring.as_table(suite, measured[suite]))
+    if output:
+        _save_or_print(output, {"version": BENCH_VERSION, **environment, "suites": measured})
+    if wrong := measuring.disagreements(measured):
+        _fail(f"results differ from the peer's by more than {measuring.TOLERANCE:.0%} in {'; '.join(wrong)}")
+
+
+def _check_can_bench(output: Path | None) -> None:
+    """Ends the command before any work is done, if it lacks a folder for its output, a GPU or torch."""
     if output and not output.parent.is_dir():
         _fail(f"there is no folder {output.parent} to write {output.name} in")
     try:
@@ -165,22 +190,13 @@ def bench(
         _fail(f"bench needs a Hopper GPU: {error}")
     if not importlib.util.find_spec("torch") or not importlib.import_module("torch").cuda.is_available():
         _fail("bench needs a CUDA build of torch, which brings the peers")
-    from raddle.cli import bench
 
-    console, measured = _console(), {}
-    results: dict[str, Any] = {"version": BENCH_VERSION, **bench.environment()}
-    console.print(f"{results['gpu']}, torch {results['torch']}, cuDNN {results['cudnn']}\n")
-    for suite in suites or Suite:
-        with console.status(f"Timing {suite}"):
-            measured[suite.value] = bench.measure(suite)
-        console.print(bench.as_table(suite, measured[suite]))
-    if output:
-        text = json.dumps(results | {"suites": measured}, indent=2)
-        try:
-            write_whole(output, f"{text}\n".encode())
-        except OSError as error:
-            typer.echo(text)
-            _fail(f"the results are printed above, since they cannot be saved: {error}")
-    wrong = [f"{name} {x['case']}" for name in measured for x in measured[name]["cases"] if not x.get("agrees", True)]
-    if wrong:
-        _fail(f"results differ from the peer's by more than {bench.TOLERANCE:.0%} in {'; '.join(wrong)}")
+
+def _save_or_print(output: Path, results: dict[str, Any]) -> None:
+    """Writes the results as JSON. If that fails, it prints them so that they are not lost, and ends the command."""
+    text = json.dumps(results, indent=2)
+    try:
+        write_whole(output, f"{text}\n".encode())
+    except OSError as error:
+        typer.echo(text)
+        _fail(f"the results are printed above, since they cannot be saved: {error}")
