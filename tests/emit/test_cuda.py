@@ -14,6 +14,7 @@ from raddle.ir.build import Builder
 from raddle.ir.core import Block, Program, Role, Value
 from raddle.ir.layouts import AxisLayout, Digit, Registers, Scratch
 from raddle.targets.nvidia.emit import shared, vector, writer
+from raddle.targets.nvidia.emit.recompute import Recompute
 from raddle.targets.nvidia.runtime import nvrtc
 
 
@@ -74,7 +75,7 @@ def test_tiles_of_three_axes_are_read_reduced_and_written():
 
     position = Position(__file__, 1)
     build = Builder([], position)
-    w = writer.Writer(Program("f", position, [], {}, Block(), roles=[Role("math", 3)]), False, 0, {})
+    w = writer.Writer(Program("f", position, [], {}, Block(), roles=[Role("math", 3)]), False, Recompute.NOTHING, {})
     w.line(f"const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, {w.name(in_shared)} = scratchpad_base();")
     shared.read(w, build.op("read", [in_shared], [tile]))
     vector.reduce(w, build.op("max", [tile], [top], axis=2))

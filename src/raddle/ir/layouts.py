@@ -21,9 +21,7 @@ from typing import Literal, NamedTuple, Self, TypeAlias, TypeVar
 from raddle.ir.types import HALVES, DType, Shape, cdiv, round_up
 from raddle.locks import cached_property
 
-BESIDE_PRODUCT = 32  # TEMPORARY: use targets.nvidia.wgmma.BESIDE_PRODUCT
 WARP_ROWS = 16  # TEMPORARY: use target.matrix.rows_per_warp
-STAGED_COLUMNS = 64  # TEMPORARY: use target.matrix.staged_columns
 
 T = TypeVar("T")
 Level: TypeAlias = Literal["register", "lane", "warp"]
@@ -174,10 +172,6 @@ class _Ordered:
         """Returns the layout that the same data has as `tile.T`."""
         return self.permuted(range(self.rank)[::-1])
 
-    @property
-    def flipped(self) -> bool:  # TEMPORARY: use is_transposed, or in_stored_order
-        return self.is_transposed
-
 
 @dataclass(frozen=True)
 class Registers(_Ordered):
@@ -227,24 +221,6 @@ class Registers(_Ordered):
     def __str__(self) -> str:
         name = "accumulator" if self.of_matrix_unit else "registers"
         return f"{name}.T" if self.is_transposed else name
-
-    @property
-    def down(self) -> AxisLayout:  # TEMPORARY: use outermost
-        return self.outermost
-
-    @property
-    def across(self) -> AxisLayout:  # TEMPORARY: use innermost
-        return self.innermost
-
-    @property
-    def packed(self) -> bool:  # TEMPORARY: use per_register
-        return self.packing > 1
-
-    @property
-    def is_accumulator(self) -> bool:  # TEMPORARY: use of_matrix_unit
-        return self.of_matrix_unit
-
-    spread = along  # TEMPORARY: use along
 
 
 @dataclass(frozen=True)

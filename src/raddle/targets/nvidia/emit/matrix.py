@@ -11,6 +11,7 @@ from raddle.ir.core import Block, Op, Value
 from raddle.ir.edit import accumulator_chains
 from raddle.ir.types import HALVES, DType, round_up
 from raddle.targets.nvidia.emit.layouts import ThreadArray
+from raddle.targets.nvidia.emit.recompute import Recompute
 from raddle.targets.nvidia.emit.writer import Writer
 from raddle.targets.nvidia.wgmma import BESIDE_PRODUCT, ROW_LANES, THREAD_ROWS, WARP_ROWS, WGMMA
 
@@ -208,7 +209,7 @@ def issue(w: Writer, op: Op) -> None:
 def _prepare_operands(w: Writer, product: Op) -> None:
     """Writes the descriptors `a` and `b`. If the left operand is in registers, it pins those instead of making `a`."""
     left, right = product.args[product.left], product.args[1 - product.left]
-    anew = "anew" if w.recompute > 1 else ""
+    anew = "anew" if w.recompute >= Recompute.EACH_STEP else ""
     if left.in_scratchpad:
         operand = _SharedOperand(product, product.left)
         own_rows = f"{w.name(left)} + warp / {WGMMA.warps} * {operand.offset(WGMMA.rows)}"  # of this warp group

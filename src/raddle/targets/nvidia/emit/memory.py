@@ -16,7 +16,7 @@ from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.parameters import Parameter
 from raddle.targets.nvidia.emit.runs import Elements, Runs, decoded, encoded_scalar, run_width, stored_type
 from raddle.targets.nvidia.emit.writer import Writer, all_of
-from raddle.targets.nvidia.registers import WARP_LANES
+from raddle.targets.nvidia.threads import WARP_LANES
 
 _BATCH = 8  # loads that each thread of a copying role has in flight
 

@@ -13,6 +13,7 @@ from raddle.ir.types import FLOATS, HALVES, DType, boolean
 from raddle.targets.emit.text import Text, c_literal
 from raddle.targets.nvidia.emit.layouts import ThreadArray, as_spread, axis_members, flat_index
 from raddle.targets.nvidia.emit.parameters import Parameter
+from raddle.targets.nvidia.emit.recompute import Recompute
 
 Element = Callable[..., str]  # takes the parts of an index, and returns an expression for that element
 
@@ -34,11 +35,11 @@ def all_of(conditions: list[str]) -> str:
 class Writer(Text):
     """The text of one kernel as it is written, and all that the emitters must remember from one op to the next."""
 
-    def __init__(self, program: Program, watchdog: bool, recompute: int, stamping: Mapping[Op, bool]) -> None:
+    def __init__(self, program: Program, watchdog: bool, recompute: Recompute, stamping: Mapping[Op, bool]) -> None:
         super().__init__()
         self.program = program
         self.role = program.roles[-1]  # whose program is being written
-        self.recompute = recompute  # the level; see `cuda.emit`
+        self.recompute = recompute
 
         # Names and declarations.
         self.names: dict[Value, str] = {}
@@ -132,11 +133,11 @@ class Writer(Text):
         return self.element(value, *_first_index(value))
 
     def define(self, value: Value, element: Element) -> None:
-        """Writes the declaration of a tile or a scalar, and gives each of its elements a value."""
+        """Writes the declaration of a tile or a scalar, and gives each element a value. A scalar has no index."""
         if value.shape:
             self.line(f"{self.declaration(value)}; {self.filling(value, element)}")
         else:
-            self.define_scalar(value, element("0", "0"))  # TEMPORARY: no index, once other callers use define_scalar
+            self.define_scalar(value, element())
 
     def define_scalar(self, scalar: Value, text: str) -> None:
         """Writes the definition of a scalar."""

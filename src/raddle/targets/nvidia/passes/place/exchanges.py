@@ -31,9 +31,9 @@ def reduce_across_warps(body: Block) -> None:
     """
     for op, build in rebuild(body):
         if op.kind in REDUCTIONS and _along_own_axis(op).warps > 1:
-            (tile,), axis, shared_axis = op.args, op.attrs["axis"], _along_own_axis(op)
-            one_per_warp = with_axis(tile, axis, shared_axis.warps, AxisLayout.of(*shared_axis.digits_at("warp")))
-            all_in_each_thread = with_axis(tile, axis, shared_axis.warps, AxisLayout())
+            (tile,), axis, dealt = op.args, op.attrs["axis"], _along_own_axis(op)
+            one_per_warp = with_axis(tile, axis, dealt.warps, AxisLayout.of(*dealt.digits_at("warp")))
+            all_in_each_thread = with_axis(tile, axis, dealt.warps, AxisLayout())
             build.op(op.kind, [tile], [one_per_warp], axis=axis)
             build.op("read", [stash(build, one_per_warp)], [all_in_each_thread])
             op.args = [all_in_each_thread]

@@ -13,7 +13,7 @@ from raddle.ir.types import Shape, cdiv, float32
 from raddle.targets.matrix import MatrixInstruction
 from raddle.targets.nvidia.passes.place.families import Families
 from raddle.targets.nvidia.passes.place.stashes import by_way_of_shared_memory, is_shared
-from raddle.targets.nvidia.registers import WARP_LANES
+from raddle.targets.nvidia.threads import WARP_LANES
 
 _WORTH_TRANSPOSING = 8192  # elements
 _RUN_BYTES = 16  # that one instruction loads or stores for one thread
