@@ -1,9 +1,11 @@
+"""A program is printed, and a breach of the rules that span several ops is caught."""
+
 import pytest
 from support import blank, kernel_from
 
-from raddle.ir.edit import copy_program
+from raddle.ir.edit import copy_program, substitute
 from raddle.ir.printer import show
-from raddle.ir.types import int32
+from raddle.ir.types import bfloat16, int32
 from raddle.ir.verify import InvalidProgram, verify
 
 
@@ -34,4 +36,27 @@ def test_a_use_before_its_definition_is_caught(program):
 def test_a_wrong_type_is_caught(program):
     program.find("mul")[0].result.dtype = int32
     with pytest.raises(InvalidProgram, match="do not agree"):
+        verify(program)
+
+
+def test_a_value_that_two_ops_define_is_caught(program):
+    program.find("for")[0].results = program.find("load")[0].results
+    with pytest.raises(InvalidProgram, match="for defines a value that another op defines"):
+        verify(program)
+
+
+def test_a_value_is_out_of_scope_after_its_block(program):
+    program.find("store")[0].args[0] = program.find("mul")[0].result
+    with pytest.raises(InvalidProgram, match="store uses t where it is not defined"):
+        verify(program)
+
+
+def test_an_accumulator_in_flight_is_no_ordinary_tile():
+    square = blank(64, 64, dtype=bfloat16)
+    kernel = kernel_from("def f(a, b, c):\n c[:, :] = a[:, :] @ b[:, :]\n")
+    program = kernel.compile(square, square.copy(), blank(64, 64))._program
+    verify(program)
+    (collect,) = program.find("collect")
+    substitute(program.body, {collect.result: collect.args[0]})
+    with pytest.raises(InvalidProgram, match=r"store uses .* while its product is in flight"):
         verify(program)

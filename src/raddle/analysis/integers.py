@@ -1,102 +1,155 @@
-"""What is known of integer scalars: their factors, their signs, and how they grow in a loop."""
+"""What is known of integer scalars: their factors, their signs, and how they grow in a loop.
+
+Each answer errs on the safe side: what cannot be shown from the ops that make a scalar is taken not to hold.
+"""
 
 import math
 
+from raddle.ir.carrying import carried
 from raddle.ir.chains import memoised
 from raddle.ir.core import Op, Program, Value
-from raddle.ir.edit import carried
-from raddle.ir.types import MAX_SIZE
+from raddle.ir.types import INT32_MAX, MAX_SIZE
+
+_WRAP = 1 << 32  # int32 arithmetic is modulo this, so only a factor that divides it survives an overflow
 
 
-def _is_index(value: Value, kind: str) -> bool:
-    return value.kind == kind and value in (value.source.body.params[:1] if kind == "for" else value.source.body.params)
+def _is_loop_index(value: Value) -> bool:
+    """Whether it is the index of a `for`."""
+    return value.kind == "for" and value is value.source.body.params[0]
+
+
+def _is_item_index(value: Value) -> bool:
+    """Whether it is one of the indices of a work item."""
+    return value.kind == "parallel" and value in value.source.body.params
+
+
+def _numeric_operands(value: Value) -> list[Value]:
+    """The operands of the elementwise op that makes this value, without the condition of a `where`."""
+    args = value.source.args
+    return args[1:] if value.kind == "where" else args
 
 
 def factor(value: Value) -> int:
     """A number that divides this integer scalar; 0 if the scalar is 0."""
-    assumed: dict[Value, int] = {}  # of carried values, lowered until it holds for all that flows into them
-
-    def rule(value: Value) -> int:
-        if value.literal is not None:
-            return abs(int(value.literal))
-        if _is_index(value, "for"):
-            return math.gcd(of(value.source.args[0]), value.source.attrs["step"], 1 << 32)
-        if value.kind in ("for", "if"):
-            return assumed.setdefault(value, 0)
-        if value.kind == "mul":
-            return math.gcd(math.prod(map(of, value.source.args)), 1 << 32)
-        if value.kind in ("add", "sub", "neg", "maximum", "minimum", "mod", "where"):
-            return math.gcd(*map(of, value.source.args[-2:]))
-        return 1
-
+    # The factor of each carried value is first assumed to be 0, which every number divides. It is then lowered until it
+    # holds for all that flows into the value.
+    assumed: dict[Value, int] = {}
     while True:
-        of = memoised(rule)
-        before, result = dict(assumed), of(value)
+        before = dict(assumed)
+        factors = _Factors(assumed)
+        result = factors.of(value)
         for each in list(assumed):
-            sources = next(sources for same, sources in carried(each.source) if each in same)
-            assumed[each] = math.gcd(assumed[each], *map(of, sources), 1 << 32)
+            assumed[each] = math.gcd(assumed[each], *map(factors.of, _sources(each)), _WRAP)
         if assumed == before:
             return result
 
 
+def _sources(value: Value) -> list[Value]:
+    """What flows into a value that a loop or branch carries."""
+    return next(sources for same, sources in carried(value.source) if value in same)
+
+
+class _Factors:
+    """The factors of scalars, given those that are assumed of carried values. It adds any more that it meets."""
+
+    def __init__(self, assumed: dict[Value, int]) -> None:
+        self.assumed = assumed
+        self.of = memoised(self._derive)
+
+    def _derive(self, value: Value) -> int:
+        """The value's factor, from those of the values that it is made from."""
+        if value.literal is not None:
+            return abs(int(value.literal))
+        if _is_loop_index(value):
+            loop = value.source
+            return math.gcd(self.of(loop.args[0]), loop.attrs["step"], _WRAP)
+        if value.kind in ("for", "if"):
+            return self.assumed.setdefault(value, 0)
+        if value.kind == "mul":
+            return math.gcd(math.prod(map(self.of, value.source.args)), _WRAP)
+        if value.kind in ("add", "sub", "neg", "maximum", "minimum", "mod", "where"):
+            return math.gcd(*map(self.of, _numeric_operands(value)))
+        return 1
+
+
 def never_negative(value: Value, program: Program) -> bool:
     """Whether this integer scalar is at least 0, unless its arithmetic overflows."""
-    sizes = {size for array in program.arrays for size in array.sizes}
+    sizes = program.sizes
 
     @memoised
     def holds(value: Value) -> bool:
         if value.literal is not None:
             return bool(value.literal >= 0)
-        if _is_index(value, "for"):
-            (start, stop), rising = value.source.args[:2], value.source.attrs["step"] > 0
-            return holds(start) if rising else holds(stop) or bool(stop.literal == -1)
+        if _is_loop_index(value):
+            start, stop = value.source.args[:2]
+            if value.source.attrs["step"] > 0:
+                return holds(start)
+            return holds(stop) or bool(stop.literal == -1)  # the index stays above its stop
         if value.kind in ("add", "mul", "floordiv", "minimum", "where"):
-            return all(map(holds, value.source.args[-2:]))
-        if value.kind in ("maximum", "mod"):
-            return any(map(holds, value.source.args[value.kind == "mod" :]))
-        return value in sizes or _is_index(value, "parallel")
+            return all(map(holds, _numeric_operands(value)))
+        if value.kind == "maximum":
+            return any(map(holds, value.source.args))
+        if value.kind == "mod":  # it has the sign of the divisor
+            return holds(value.source.args[1])
+        return value in sizes or _is_item_index(value)
 
     return holds(value)
 
 
 def may_wrap(loop: Op, program: Program) -> bool:
-    """Whether the step that takes its index beyond the end might pass 32 bits."""
-    step, sizes = loop.attrs["step"], {size for array in program.arrays for size in array.sizes}
+    """Whether the step that takes the loop's index beyond its stop might pass 32 bits."""
+    step, sizes = loop.attrs["step"], program.sizes
 
     @memoised
-    def is_safe(stop: Value) -> bool:
+    def leaves_room(stop: Value) -> bool:
         if stop.literal is not None:
-            return abs(int(stop.literal) + step) < 2**31
+            return abs(int(stop.literal) + step) <= INT32_MAX
         if stop.kind == "minimum" and step > 0:
-            return any(map(is_safe, stop.source.args))
-        return stop in sizes and step <= 2**31 - MAX_SIZE
+            return any(map(leaves_room, stop.source.args))
+        last_index = MAX_SIZE - 1
+        return stop in sizes and last_index + step <= INT32_MAX
 
-    return abs(step) > 1 and not is_safe(loop.args[1])
+    return abs(step) > 1 and not leaves_room(loop.args[1])
 
 
 def advance(value: Value, loop: Op) -> int | None:
-    """How much this integer scalar grows with each step of the loop, if by a constant."""
+    """How much this integer scalar grows with each step of the loop, or None if that is not known to be a constant."""
     inside = set(loop.walk())
 
     @memoised
-    def of(value: Value) -> int | None:
+    def growth(value: Value) -> int | None:
         if value.op not in inside:
             return 0
         if value is loop.body.params[0]:
             return loop.attrs["step"]
         if value.kind not in ("add", "sub", "mul", "floordiv", "neg"):
             return None
-        a, b = value.source.args[0], value.source.args[-1]
-        if (da := of(a)) is None or (db := of(b)) is None:
-            return None
-        if value.kind == "neg":
-            return -da
-        if value.kind == "floordiv":
-            return 0 if da == db == 0 else da // int(b.literal) if b.literal and da % int(b.literal) == 0 else None
-        if value.kind != "mul":
-            return da + db if value.kind == "add" else da - db
-        if a.literal is not None or b.literal is not None:
-            return da * int(b.literal) if a.literal is None else db * int(a.literal)
-        return 0 if da == db == 0 else None
+        growths = []
+        for arg in value.source.args:
+            each = growth(arg)
+            if each is None:
+                return None
+            growths.append(each)
+        return _growth_of_result(value.source, growths)
 
-    return of(value)
+    return growth(value)
+
+
+def _growth_of_result(op: Op, growths: list[int]) -> int | None:
+    """How much the result of an arithmetic op grows when its operands grow by these amounts, if by a constant."""
+    if not any(growths):
+        return 0
+    if op.kind == "neg":
+        return -growths[0]
+    (left, right), (left_growth, right_growth) = op.args, growths
+    if op.kind == "add":
+        return left_growth + right_growth
+    if op.kind == "sub":
+        return left_growth - right_growth
+    if op.kind == "mul" and left.literal is not None:
+        return right_growth * int(left.literal)
+    if op.kind == "mul" and right.literal is not None:
+        return left_growth * int(right.literal)
+    if op.kind == "floordiv" and right.literal and left_growth % int(right.literal) == 0:
+        return left_growth // int(right.literal)
+    return None

@@ -6,7 +6,7 @@ from raddle.ir.core import Block, Op, Value
 
 
 def nesting(block: Block, around: tuple[Op, ...] = ()) -> Iterator[tuple[Op, tuple[Op, ...]]]:
-    """Every op, with the loops and branches around it inside `block`."""
+    """Every op in program order, with the ops around it inside `block`, outermost first."""
     for op in block.ops:
         yield op, around
         for inner in op.blocks:
@@ -14,15 +14,31 @@ def nesting(block: Block, around: tuple[Op, ...] = ()) -> Iterator[tuple[Op, tup
 
 
 def in_loops(block: Block) -> dict[Op, None]:
-    """The ops inside a `for`, in order."""
-    return {op: None for op, around in nesting(block) if any(outer.kind == "for" for outer in around)}
+    """The ops inside a `for`, as the keys of a dict, in program order."""
+    found: dict[Op, None] = {}
+    for op in block.walk():
+        if op.kind == "for" and op not in found:
+            found.update(dict.fromkeys(op.body.walk()))
+    return found
 
 
 def is_innermost(loop: Op) -> bool:
-    """Loops inside it that hold only scalars do not count."""
-    return not any(op.kind == "for" and any(inner.role for inner in op.walk()) for op in loop.body.walk())
+    """Whether the loop has no other inside it. Loops that hold only scalars do not count."""
+    return not any(op.kind == "for" and _holds_work_of_a_role(op) for op in loop.body.walk())
+
+
+def _holds_work_of_a_role(loop: Op) -> bool:
+    """Whether some op in it belongs to a role, as every op on tiles does."""
+    return any(op.role for op in loop.walk())
 
 
 def controls(op: Op) -> list[Value]:
-    """The values that decide how often a loop or branch runs."""
-    return {"for": op.args[:2], "if": op.args, "while": op.results[:1]}.get(op.kind, [])
+    """The values that decide how often a loop runs, or which side a branch takes. Any other op has none."""
+    match op.kind:
+        case "for":
+            return op.args[:2]
+        case "if":
+            return op.args
+        case "while":
+            return op.results[:1]
+    return []

@@ -1,48 +1,50 @@
-"""Facts about values that several passes ask for."""
+"""Facts about single values that several passes ask for."""
 
 from typing import Any
 
 from raddle.ir.core import Block, Value
 from raddle.ir.ops import KINDS, VIEWS
 
-_CHEAP = {
-    "arange",
-    "convert",
-    *VIEWS,
-    *(kind for kind, row in KINDS.items() if row.elementwise and row.unit == "vector"),
-}
+_ARITHMETIC = [kind for kind, row in KINDS.items() if row.elementwise and row.unit == "vector"]
+_CHEAP = {"arange", "convert", *VIEWS, *_ARITHMETIC}
 _LONGEST_CHEAP = 32  # ops in a chain that each user redoes
 
 
 def index_tiles(block: Block) -> set[Value]:
-    """Tiles that are cheap functions of coordinates and scalars, which each user can recompute."""
-    depths: dict[Value, int] = {}
+    """The tiles that are cheap functions of coordinates and scalars, which each user can recompute."""
+    lengths: dict[Value, int] = {}  # for each such tile, the longest chain of ops on tiles that makes it
     for op in block.walk():
-        if op.results and op.results[0].shape and op.kind in _CHEAP:
-            depth = 1 + max([depths.get(arg, _LONGEST_CHEAP) for arg in op.args if arg.shape], default=0)
-            if depth <= _LONGEST_CHEAP:
-                depths[op.result] = depth
-    return set(depths)
+        if op.kind not in _CHEAP or not op.result.shape:
+            continue
+        tiles = [arg for arg in op.args if arg.shape]
+        if all(tile in lengths for tile in tiles):
+            length = 1 + max((lengths[tile] for tile in tiles), default=0)
+            if length <= _LONGEST_CHEAP:
+                lengths[op.result] = length
+    return set(lengths)
 
 
 def literal_of(value: Value) -> Any:
-    """The number in every element, if this is a literal or a view of one; or None."""
+    """The number in every element, if this is a literal or a view of one; or else None."""
     while value.kind in VIEWS:
         value = value.source.args[0]
     return value.literal
 
 
 def is_zero(value: Value) -> bool:
+    """Whether it is the literal 0, or a view of that."""
     return bool(literal_of(value) == 0)
 
 
 def is_read(tile: Value) -> bool:
-    """Whether it comes straight from the scratchpad, but for its type."""
-    return tile.kind == "read" or (tile.kind == "convert" and tile.source.args[0].kind == "read")
+    """Whether it comes straight from the scratchpad, with at most a change of type."""
+    if tile.kind == "convert":
+        tile = tile.source.args[0]
+    return tile.kind == "read"
 
 
 def viewed(value: Value) -> Value:
-    """The tile of which this is a transpose or a slice, or itself."""
-    while value.kind in ("transpose", "slice"):
-        value = value.source.args[0]
+    """The tile of which this is a transpose or a slice, however many times over; or else the value itself."""
+    while value.op and value.op.kind in ("transpose", "slice"):
+        value = value.op.args[0]
     return value

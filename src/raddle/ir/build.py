@@ -7,13 +7,15 @@ from typing import Unpack
 import numpy as np
 
 from raddle.errors import Position
-from raddle.ir.core import Attributes, Block, Op, Role, Value, literal
+from raddle.ir.attributes import Attributes
+from raddle.ir.core import Block, Op, Value, literal
 from raddle.ir.ops import KINDS, elementwise_type, evaluate
+from raddle.ir.roles import Role
 from raddle.ir.types import DType, Shape
 
 
 def folded(op: Op) -> Value | None:
-    """The literal that a scalar op of literals comes to."""
+    """The literal that a scalar op of literals comes to, or None for any other op."""
     if KINDS[op.kind].meaning is None or op.result.shape or any(arg.literal is None for arg in op.args):
         return None
     with np.errstate(all="ignore"):
@@ -21,10 +23,15 @@ def folded(op: Op) -> Value | None:
 
 
 class Builder:
-    """Appends ops, which it attributes to `position` and `role`, to a list."""
+    """Appends ops, which it attributes to `position` and `role`, to a list.
+
+    `build("add", x, 1)` makes an elementwise op, `build.value` any op with one result, and `build.op` any op at all.
+    """
 
     def __init__(self, ops: list[Op], position: Position, role: Role | None = None) -> None:
-        self.ops, self.position, self.role = ops, position, role
+        self.ops = ops
+        self.position = position
+        self.role = role
 
     def op(
         self,
@@ -34,35 +41,48 @@ class Builder:
         blocks: Sequence[Block] = (),
         **attrs: Unpack[Attributes],
     ) -> Op:
-        self.ops.append(Op(kind, list(args), list(results), self.position, attrs, list(blocks), self.role))
-        return self.ops[-1]
+        """Appends an op that defines these results, and returns it."""
+        op = Op(kind, list(args), list(results), self.position, attrs, list(blocks), self.role)
+        self.ops.append(op)
+        return op
 
     def value(
         self, kind: str, args: Sequence[Value], dtype: DType, shape: Shape = (), **attrs: Unpack[Attributes]
     ) -> Value:
+        """Appends an op with one result of this type, and returns the result. If that is a literal, it adds no op."""
         op = self.op(kind, args, [Value(dtype, shape)], **attrs)
-        if constant := folded(op):
-            self.ops.pop()
-        return constant or op.result
+        constant = folded(op)
+        if constant is None:
+            return op.result
+        self.ops.pop()
+        return constant
 
     def __call__(self, kind: str, *operands: Value | int) -> Value:
-        """An elementwise op."""
-        args = [x if isinstance(x, Value) else literal(x) for x in operands]
-        return self.value(kind, args, *elementwise_type(kind, args))
+        """The result of an elementwise op. A Python number among the operands is an int32."""
+        args = [operand if isinstance(operand, Value) else literal(operand) for operand in operands]
+        dtype, shape = elementwise_type(kind, args)
+        return self.value(kind, args, dtype, shape)
 
     def convert(self, value: Value, dtype: DType) -> Value:
-        return value if value.dtype == dtype else self.value("convert", [value], dtype, value.shape)
+        """The value in this element type, which is the value itself if it has that type."""
+        if value.dtype == dtype:
+            return value
+        return self.value("convert", [value], dtype, value.shape)
 
     def reshape(self, value: Value, shape: Shape) -> Value:
+        """A tile with axes of extent 1 added or dropped, or a scalar broadcast, so that it has this shape."""
         if value.shape == shape:
             return value
         return self.value("reshape" if value.shape else "broadcast", [value], value.dtype, shape)
 
     def transpose(self, value: Value) -> Value:
+        """The tile with its axes in reverse."""
         return self.value("transpose", [value], value.dtype, value.shape[::-1])
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:
-        outer, self.ops = self.ops, block.ops
+        """Appends to this block instead, until the `with` statement ends."""
+        outer = self.ops
+        self.ops = block.ops
         yield block
         self.ops = outer

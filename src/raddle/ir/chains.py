@@ -1,45 +1,58 @@
 """Recursion along chains of values, which may be far longer than Python's stack is deep."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
-_DEEPEST = 32  # calls
-
-
-class _TooDeep(Exception):
-    pass
+_DEEPEST = 32  # calls of one function, one inside another
 
 
 def memoised(function: Callable[..., T]) -> Callable[..., T]:
-    """As `functools.cache`, but a call that lies too deep is made from the top, and those around it then start again.
+    """Makes a recursive function remember its results, as `functools.cache` does, and keeps its recursion shallow.
 
-    So whatever the function does before its last recursive call must bear repeating.
+    A call that lies too deep is made from the top instead, and those around it then start again. So whatever the
+    function does before its last recursive call must bear repeating.
     """
-    known: dict[tuple[Any, ...], T] = {}
-    depth = 0
+    return _Memo(function).result
 
-    def call(args: tuple[Any, ...]) -> T:
-        nonlocal depth
-        if depth == _DEEPEST:
-            raise _TooDeep(*args)
-        depth += 1
-        try:
-            known[args] = function(*args)
-        finally:
-            depth -= 1
-        return known[args]
 
-    def wrapper(*args: Any) -> T:
-        if args not in known and depth:
-            return call(args)
+class _TooDeep(Exception):
+    """Abandons the calls in progress. Its arguments are those of the call that they need to be made first."""
+
+
+class _Memo(Generic[T]):
+    """The results of one function so far."""
+
+    def __init__(self, function: Callable[..., T]) -> None:
+        self.function = function
+        self.known: dict[tuple[Any, ...], T] = {}
+        self.depth = 0  # calls in progress
+
+    def result(self, *args: Any) -> T:
+        """The function's result for these arguments."""
+        if args not in self.known:
+            if self.depth:
+                self._call(args)
+            else:
+                self._call_from_the_top(args)
+        return self.known[args]
+
+    def _call_from_the_top(self, args: tuple[Any, ...]) -> None:
+        """Makes an outermost call, and before it any call that turns out to lie too deep within it."""
         pending = [args]
-        while args not in known:
+        while args not in self.known:
             try:
-                call(pending[-1])
+                self._call(pending[-1])
                 pending.pop()
             except _TooDeep as deeper:
                 pending.append(deeper.args)
-        return known[args]
 
-    return wrapper
+    def _call(self, args: tuple[Any, ...]) -> None:
+        """Calls the function and notes its result, unless the call would lie too deep."""
+        if self.depth == _DEEPEST:
+            raise _TooDeep(*args)
+        self.depth += 1
+        try:
+            self.known[args] = self.function(*args)
+        finally:
+            self.depth -= 1

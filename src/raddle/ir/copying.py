@@ -27,6 +27,7 @@ class Completion(Enum):
 
 
 def _addresses_anything(op: Op, program: Program) -> None:
+    """The `obstacle` of a method that can do every load and store."""
     return None
 
 

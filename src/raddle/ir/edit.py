@@ -4,54 +4,80 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from raddle.ir.build import Builder
+from raddle.ir.carrying import accumulator_chains as accumulator_chains  # TEMPORARY: use raddle.ir.carrying
+from raddle.ir.carrying import add_carried as add_carried  # TEMPORARY: use raddle.ir.carrying
+from raddle.ir.carrying import carried as carried  # TEMPORARY: use raddle.ir.carrying
+from raddle.ir.carrying import select_carried as select_carried  # TEMPORARY: use raddle.ir.carrying
+from raddle.ir.carrying import source_lists as source_lists  # TEMPORARY: use raddle.ir.carrying
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.ops import KINDS
 
 
 def clone(ops: Iterable[Op], renamed: dict[Value, Value]) -> list[Op]:
     """Copies of `ops` that read through `renamed`, to which the values that they define are added."""
-
-    def fresh(values: list[Value]) -> list[Value]:
-        renamed.update((value, value.like()) for value in values)
-        return [renamed[value] for value in values]
-
-    def current(values: list[Value]) -> list[Value]:
-        return [renamed.get(value, value) for value in values]
-
     copies = []
     for op in ops:
-        blocks = [Block(fresh(block.params), clone(block.ops, renamed), current(block.yields)) for block in op.blocks]
-        copies.append(Op(op.kind, current(op.args), fresh(op.results), op.position, op.attrs.copy(), blocks, op.role))
+        blocks = [_clone_block(block, renamed) for block in op.blocks]
+        args = [renamed.get(value, value) for value in op.args]
+        results = _redefine(op.results, renamed)
+        copies.append(Op(op.kind, args, results, op.position, op.attrs.copy(), blocks, op.role))
     return copies
 
 
+def _clone_block(block: Block, renamed: dict[Value, Value]) -> Block:
+    """A copy of the block, made as `clone` makes those of ops."""
+    params = _redefine(block.params, renamed)
+    ops = clone(block.ops, renamed)
+    return Block(params, ops, [renamed.get(value, value) for value in block.yields])
+
+
+def _redefine(values: list[Value], renamed: dict[Value, Value]) -> list[Value]:
+    """A new value like each of these, which takes its place in `renamed`."""
+    fresh = [value.like() for value in values]
+    renamed.update(zip(values, fresh))
+    return fresh
+
+
 def copy_program(program: Program) -> Program:
-    """A copy of a program that has no roles yet."""
-    body = Block(ops=clone(program.body.ops, {}))
+    """A copy of a program that has no roles yet. The two share their arguments and their history."""
     return Program(
         program.name,
         program.position,
         program.arrays,
         program.scalars,
-        body,
+        Block(ops=clone(program.body.ops, {})),
         facts=set(program.facts),
         history=program.history,
     )
 
 
 def substitute(block: Block, replacements: Mapping[Value, Value]) -> None:
+    """Replaces every use of these values in the block. A replacement may itself have one."""
+    if not replacements:
+        return
     for inner in block.blocks():
-        for values in (inner.yields, *(op.args for op in inner.ops)):
-            for index, value in enumerate(values):
-                while value in replacements:
-                    value = values[index] = replacements[value]
+        _substitute_in(inner.yields, replacements)
+        for op in inner.ops:
+            _substitute_in(op.args, replacements)
+
+
+def _substitute_in(values: list[Value], replacements: Mapping[Value, Value]) -> None:
+    """Replaces values in this list, in place."""
+    for index, value in enumerate(values):
+        while value in replacements:
+            value = replacements[value]
+            values[index] = value
 
 
 def rebuild(block: Block) -> Iterator[tuple[Op, Builder]]:
-    """Empties each block, innermost first, and yields its old ops with a builder to put back those that stay."""
+    """Empties each block, innermost first, and yields each of its old ops with a builder that appends to it.
+
+    The caller puts back the ops that stay, by `build.ops.append(op)`, and may build others around them.
+    """
     for inner in block.blocks():
-        old, inner.ops = inner.ops, []
-        for op in old:
+        old_ops = inner.ops
+        inner.ops = []
+        for op in old_ops:
             yield op, Builder(inner.ops, op.position, op.role)
 
 
@@ -59,84 +85,63 @@ def users(block: Block) -> defaultdict[Value, list[Op]]:
     """The ops that use each value, once per use. A yield counts as a use by the op that owns the block."""
     found = defaultdict(list)
     for op in block.walk():
-        for values in (op.args, *(inner.yields for inner in op.blocks)):
-            for value in values:
+        for value in op.args:
+            found[value].append(op)
+        for inner in op.blocks:
+            for value in inner.yields:
                 found[value].append(op)
     return found
 
 
-def carried(op: Op) -> list[tuple[list[Value], list[Value]]]:
-    """For each result of a loop or branch: the values that stand for it, and the values that flow into it."""
-    if op.kind == "if":
-        return [([result], [block.yields[i] for block in op.blocks]) for i, result in enumerate(op.results)]
-    if op.kind in ("for", "while"):
-        columns = zip(op.results[::-1], op.body.params[::-1], op.args[::-1], op.body.yields[::-1])
-        return [([result, param], [initial, passed]) for result, param, initial, passed in columns][::-1]
-    return []
-
-
-def add_carried(op: Op, like: Value, sources: list[Value]) -> list[Value]:
-    """Makes a `for` or `if` carry one more value, from these sources, and returns those that stand for it."""
-    same = [like.like() for _ in range(1 + (op.kind == "for"))]
-    for value in same:
-        value.op = op
-    for values, value in zip((op.results, op.body.params), same):
-        values.append(value)
-    for values, value in zip(source_lists(op), sources):
-        values.append(value)
-    return same
-
-
-def source_lists(op: Op) -> list[list[Value]]:
-    """The two lists that end in what flows into the results of a loop or branch."""
-    return [block.yields for block in op.blocks] if op.kind == "if" else [op.args, op.body.yields]
-
-
-def accumulator_chains(block: Block) -> list[list[Value]]:
-    """The accumulators in flight: for each, the values that pass it on from product to product."""
-    issues = [op for op in block.walk() if op.kind == "issue"]
-    links = [(op.args[2], op.result) for op in issues if op.args[2:]]
-    links += [(x, y) for op in block.walk() for same, sources in carried(op) for x in sources for y in same]
-    webs = {op.result: {op.result} for op in issues}
-    while joins := [(x, y) for x, y in links if x in webs and y not in webs[x]]:
-        for x, y in joins:
-            merged = webs[x] | webs.get(y, {y})
-            webs.update(dict.fromkeys(merged, merged))
-    found = defaultdict(list)
-    for value in (value for op in block.walk() for value in op.defined() if value in webs):
-        found[id(webs[value])].append(value)
-    return list(found.values())
-
-
 def remove_dead(block: Block) -> None:
-    """Drops the ops and the carried values that no effect depends on."""
-    owner = {inner: op for op in block.walk() for body in op.blocks for inner in body.ops}
-    live: set[Op | Value] = set()
-    work: list[Op | Value] = [op for op in block.walk() if KINDS[op.kind].effect]
-    work += block.yields
-    flows = {v: (*same, *sources) for op in block.walk() for same, sources in carried(op) for v in same}
-    while work:
-        if (node := work.pop()) in live:
-            continue
-        live.add(node)
-        if isinstance(node, Value):
-            work += [*flows.get(node, ()), node.op] if node.op else []
-        else:
-            work += node.args[:2] if node.kind == "for" else node.args
-            work += node.results if node.kind == "while" else []
-            work += [owner[node]] if node in owner else []
+    """Drops the ops and the carried values that no effect depends on, and that the block does not yield."""
+    liveness = _Liveness(block)
     for inner in block.blocks():
-        inner.ops = [op for op in inner.ops if op in live]
+        inner.ops = [op for op in inner.ops if op in liveness.ops]
         for op in inner.ops:
             if op.kind in ("for", "if"):
-                select_carried(op, [i for i, result in enumerate(op.results) if result in live])
+                select_carried(op, [i for i, result in enumerate(op.results) if result in liveness.values])
 
 
-def select_carried(op: Op, kept: list[int]) -> None:
-    """Keeps these of the values that a `for` or `if` carries, in this order."""
-    op.results = [op.results[i] for i in kept]
-    for block in op.blocks:
-        block.yields = [block.yields[i] for i in kept]
-    if op.kind == "for":
-        op.args[2:] = [op.args[2 + i] for i in kept]
-        op.body.params[1:] = [op.body.params[1 + i] for i in kept]
+class _Liveness:
+    """The ops and values in a block that its effects and its yields depend on."""
+
+    def __init__(self, block: Block) -> None:
+        self.ops: set[Op] = set()
+        self.values: set[Value] = set()
+        self._owners: dict[Op, Op] = {}  # for each nested op, the one whose block holds it
+        self._flows: dict[Value, list[Value]] = {}  # for each carried value, those that live or die with it
+        self._work = list(block.yields)  # values that are live, and whose sources may not be marked yet
+        for op in self._index(block):
+            self._mark_op(op)
+        while self._work:
+            value = self._work.pop()
+            if value.op and value not in self.values:
+                self.values.add(value)
+                self._work += self._flows.get(value, ())
+                self._mark_op(value.op)
+
+    def _index(self, block: Block) -> list[Op]:
+        """Notes how the ops nest and what they carry, and returns those that have an effect."""
+        effects = []
+        for op in block.walk():
+            if KINDS[op.kind].effect:
+                effects.append(op)
+            if op.blocks:
+                for inner in op.blocks:
+                    self._owners.update(dict.fromkeys(inner.ops, op))
+                for same, sources in carried(op):
+                    self._flows.update(dict.fromkeys(same, same + sources))
+        return effects
+
+    def _mark_op(self, op: Op | None) -> None:
+        """Marks the op and those around it as live, and queues the values that they need in order to run."""
+        while op and op not in self.ops:
+            self.ops.add(op)
+            if op.kind == "for":  # it needs an initial value only if the carried value is live
+                self._work += op.args[:2]
+            else:
+                self._work += op.args
+            if op.kind == "while":  # it keeps all that it carries
+                self._work += op.results
+            op = self._owners.get(op)

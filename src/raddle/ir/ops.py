@@ -1,211 +1,186 @@
-"""The table of ops: each one's type rule, numpy meaning and hardware unit.
+"""The table of ops. A row gives a kind's hardware unit, its type rule, its meaning on numpy and its attributes.
 
-Operands of an elementwise op have one element type and are scalars or tiles of one rank, which broadcast.
-Ops with no meaning here are control flow, memory or synchronisation, which the simulator gives theirs.
+`rules.py` has the type rules, which say what each kind takes and gives, and `meanings.py` has the longer meanings.
+Kinds with no meaning here are control flow, memory or synchronisation, and the simulator gives them theirs.
 """
 
-import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
+from raddle.ir import meanings, rules
 from raddle.ir.core import Op, Value
-from raddle.ir.layouts import WARP_ROWS
-from raddle.ir.types import FLOATS, INTEGERS, QUARTERS, Data, DType, Shape, boolean, float32, int32
+from raddle.ir.meanings import identity_of as identity_of  # TEMPORARY: use raddle.ir.meanings
+from raddle.ir.rules import Elementwise, Rule
+from raddle.ir.types import FLOATS, INTEGERS, DType, Shape, boolean, float32
 
+# The part of the hardware that an op keeps busy. "special" is the unit for functions such as `exp`.
 Unit = Literal["none", "vector", "special", "matrix", "memory", "sync"]
-NUMBERS = (*FLOATS, *INTEGERS)
-BITS = (*INTEGERS, boolean)
-ANY = (*NUMBERS, boolean)
+
+# The element types on which elementwise ops are defined.
+_FP32 = frozenset({float32})
+_FLOATS = frozenset(FLOATS)
+_INTEGERS = frozenset(INTEGERS)
+_NUMBERS = _FLOATS | _INTEGERS
+_BITS = _INTEGERS | {boolean}
+_ANY = _NUMBERS | {boolean}
+
+# Attributes that several kinds allow.
+_TIMING = {"stage", "ahead"}  # every kind allows these, since they only say when in its loop an op runs
+_OF_LOADS = {"multicast", "ordered"}
+_OF_STORES = {"adds", "ordered", "bulk", "guarded", "staging"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Kind:
+    """One row of the table."""
+
     unit: Unit
+    rule: Rule
     meaning: Callable[..., Any] | None = None  # of the operands if elementwise, otherwise of the op and its operands
-    takes: tuple[DType, ...] = ()  # an elementwise op's operand types
-    gives: DType | None = None  # its result's type, where that is not theirs
+    needs: Set[str] = frozenset()  # the attributes that it must have
+    allows: Set[str] = frozenset()  # the others that it may have
+    blocks: int = 0  # how many it has
     effect: bool = False  # it runs even if its results are unused
 
-    @property
-    def elementwise(self) -> bool:
-        return bool(self.takes)
+    # These follow from the above.
+    attributes: Set[str] = field(init=False)  # all that it may have
+    elementwise: bool = field(init=False)
+    takes: Set[DType] = field(init=False)  # the element types on which it is defined, if it is elementwise
 
-
-def identity_of(kind: str, dtype: DType) -> Any:
-    """The element that leaves a reduction unchanged."""
-    if kind == "sum":
-        return dtype.type(0)
-    least, most = (-np.inf, np.inf) if dtype in FLOATS else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return dtype.type(least if kind == "max" else most)
-
-
-def _reduction(function: np.ufunc) -> Callable[[Op, Data], Data]:
-    def reduce(op: Op, x: Data) -> Data:
-        axis, start = op.attrs["axis"], identity_of(op.kind, x.dtype)
-        parts = op.result.shape[axis]  # more than one if lanes or warps have yet to combine theirs
-        pieces = (x.take(range(part, x.shape[axis], parts), axis) for part in range(parts))
-        return np.stack([function.reduce(piece, axis, x.dtype, initial=start) for piece in pieces], axis)
-
-    return reduce
-
-
-def _convert(op: Op, x: Data) -> Data:
-    dtype = op.result.dtype
-    if x.dtype in FLOATS and dtype in INTEGERS:  # truncates, saturates at 32 bits, and takes NaN to 0
-        x = np.nan_to_num(x.astype(np.float64)).clip(-(2**31), 2**31 - 1).astype(int32)
-    if dtype in QUARTERS:  # saturates
-        x = x.astype(float32).clip(-QUARTERS[dtype], QUARTERS[dtype])
-    return (x.astype(float32) if dtype in FLOATS else x).astype(dtype)
-
-
-def sliced(op: Op) -> tuple[slice, ...]:
-    axis, start = op.attrs["axis"], op.attrs["start"]
-    return (*[slice(None)] * axis, slice(start, start + op.result.shape[axis]))
-
-
-def _inverse_lower(op: Op, x: Data) -> Data:
-    inverse = np.eye(len(x))
-    for row in range(1, len(x)):
-        inverse[row, :row] = -x[row, :row].astype(np.float64) @ inverse[:row, :row]
-    return inverse
-
-
-def _invert_blocks(op: Op, x: Data) -> Data:
-    inverse = np.zeros(x.shape)
-    for start in range(0, len(x), WARP_ROWS):
-        block = (slice(start, start + WARP_ROWS),) * 2
-        inverse[block] = _inverse_lower(op, -x[block])
-    return inverse
-
-
-def _gather(op: Op, array: Data, *indices: Data) -> Data:
-    places, tile = np.broadcast_arrays(*indices), np.zeros(op.result.shape, array.dtype)
-    inside = np.logical_and.reduce([(at >= 0) & (at < size) for at, size in zip(places, array.shape)])
-    tile[inside] = array[tuple(at[inside] for at in places)]
-    return tile
-
-
-def _dot(op: Op, a: Data, b: Data, onto: Data | float = 0.0) -> Data:
-    product: Data = a.astype(float32) @ b.astype(float32) + onto
-    return product
+    def __post_init__(self) -> None:
+        """Fills in the fields that follow from the others."""
+        self.attributes = {*self.needs, *self.allows, *_TIMING}
+        self.elementwise = isinstance(self.rule, Elementwise)
+        self.takes = self.rule.takes if isinstance(self.rule, Elementwise) else frozenset()
 
 
 KINDS: dict[str, Kind] = {
-    "add": Kind("vector", np.add, NUMBERS),
-    "sub": Kind("vector", np.subtract, NUMBERS),
-    "mul": Kind("vector", np.multiply, NUMBERS),
-    "fma": Kind("vector", lambda a, b, c: a.astype(np.float64) * b + c, (float32,)),
-    "div": Kind("special", np.divide, FLOATS),
-    "floordiv": Kind("vector", np.floor_divide, INTEGERS),
-    "mod": Kind("vector", np.mod, INTEGERS),
-    "neg": Kind("vector", np.negative, NUMBERS),
-    "abs": Kind("vector", np.abs, NUMBERS),
-    "maximum": Kind("vector", np.maximum, NUMBERS),
-    "minimum": Kind("vector", np.minimum, NUMBERS),
-    "and": Kind("vector", np.bitwise_and, BITS),
-    "or": Kind("vector", np.bitwise_or, BITS),
-    "xor": Kind("vector", np.bitwise_xor, BITS),
-    "not": Kind("vector", np.invert, BITS),
-    "shl": Kind("vector", np.left_shift, INTEGERS),
-    "shr": Kind("vector", np.right_shift, INTEGERS),
-    "lt": Kind("vector", np.less, NUMBERS, boolean),
-    "le": Kind("vector", np.less_equal, NUMBERS, boolean),
-    "eq": Kind("vector", np.equal, ANY, boolean),
-    "ne": Kind("vector", np.not_equal, ANY, boolean),
-    "where": Kind("vector", np.where, ANY),  # the first operand is the condition
-    "exp": Kind("special", np.exp, (float32,)),
-    "exp2": Kind("special", np.exp2, (float32,)),
-    "log": Kind("special", np.log, (float32,)),
-    "log2": Kind("special", np.log2, (float32,)),
-    "log1p": Kind("special", np.log1p, (float32,)),
-    "tanh": Kind("special", np.tanh, (float32,)),
-    "rough_tanh": Kind("special", np.tanh, (float32,)),
-    "sigmoid": Kind("special", lambda x: 1 / (1 + np.exp(-x)), (float32,)),
-    "rsqrt": Kind("special", lambda x: 1 / np.sqrt(x), (float32,)),
-    # Tiles. A reshape only adds or drops axes of extent 1, and a reduction keeps its axis.
-    "convert": Kind("vector", _convert),
-    "make_operand": Kind("vector", _convert),  # to 8 bits, as the matrix unit takes a left operand from registers
-    "arange": Kind("none", lambda op: np.arange(op.result.size)),
-    "broadcast": Kind("none", lambda op, x: np.broadcast_to(x, op.result.shape)),
-    "reshape": Kind("none", lambda op, x: x.reshape(op.result.shape)),
-    "transpose": Kind("none", lambda op, x: x.T),
-    "slice": Kind("none", lambda op, x: x[sliced(op)]),
-    "pad": Kind("vector", lambda op, x: np.pad(x, [(0, n - m) for n, m in zip(op.result.shape, x.shape)])),
-    "sum": Kind("vector", _reduction(np.add)),
-    "max": Kind("vector", _reduction(np.maximum)),
-    "min": Kind("vector", _reduction(np.minimum)),
-    "cumsum": Kind("vector", lambda op, x: x.cumsum(op.attrs["axis"], x.dtype)),
-    "inverse_lower": Kind("vector", _inverse_lower),
-    "invert_blocks": Kind("vector", _invert_blocks),  # of one warp's rows each, on the diagonal of identity less tile
-    "dot": Kind("matrix", _dot),  # a, b, [accumulator]
-    # Arrays and control flow.
-    "load": Kind("memory"),  # indices -> tile
-    "gather": Kind("memory", _gather),  # indices, some of them tiles -> tile; its meaning takes the array first
-    "store": Kind("memory", effect=True),  # tile, indices
-    "record": Kind("memory", effect=True),  # tile or scalar, indices; shows it to the host
-    "for": Kind("none"),  # start, stop, initial values -> final values; the body takes the index and the values
-    "while": Kind("none"),  # as `for`, for as long as the first carried value is true
-    "if": Kind("none"),  # condition -> what the branch taken yields
-    "parallel": Kind("none"),  # extents, [band]; the body takes an index for each extent
-    "role": Kind("none", effect=True),
-    # The scratchpad. A slot is an integer, and a tile there is a reference to its bytes.
-    "stash": Kind("memory", lambda op, x: x),  # tile in registers -> the same in the scratchpad
-    "read": Kind("memory"),  # the reverse
-    "transfer": Kind("sync", effect=True),  # -> slot, tiles; its body, which takes the same, is the producer's part
-    "reserve": Kind("sync", effect=True),  # -> the producer's next slot, tiles
-    "acquire": Kind("sync", effect=True),  # slot; waits until it is empty
-    "copy": Kind("memory", effect=True),  # slot, tile, indices; done by the role's copy method
-    "write": Kind("memory", effect=True),  # tile in the scratchpad, tile in registers
-    "put": Kind("memory", effect=True),  # tile, scalars
-    "get": Kind("memory"),  # tile -> scalars
-    "publish": Kind("sync", effect=True),  # slot
-    "receive": Kind("sync", effect=True),  # -> a consumer's next slot, tiles
-    "wait": Kind("sync", effect=True),  # slot; waits until it is full
-    "release": Kind("sync", effect=True),  # slot, tiles
-    "barrier": Kind("sync", effect=True),  # orders the array accesses of some roles' threads
-    "fence": Kind("sync", effect=True),  # between ordinary accesses to the scratchpad and asynchronous ones
-    "drain": Kind("sync", effect=True),  # waits until staged stores have left the scratchpad
-    # Asynchronous products. An accumulator in flight may only be yielded, accumulated onto or collected.
-    "issue": Kind("matrix", effect=True),  # a, b, [accumulator] -> accumulator in flight, ticket
-    "await": Kind("sync", effect=True),  # ticket, a, b
-    "collect": Kind("none"),  # accumulator whose product has been awaited, [ticket] -> tile
+    # Elementwise ops: how many operands, their types, and the result's type where that differs.
+    "add": Kind("vector", Elementwise(2, _NUMBERS), np.add),
+    "sub": Kind("vector", Elementwise(2, _NUMBERS), np.subtract),
+    "mul": Kind("vector", Elementwise(2, _NUMBERS), np.multiply, allows={"skip_ones"}),
+    "fma": Kind("vector", Elementwise(3, _FP32), meanings.fma),
+    "div": Kind("special", Elementwise(2, _FLOATS), np.divide),
+    "floordiv": Kind("vector", Elementwise(2, _INTEGERS), np.floor_divide),
+    "mod": Kind("vector", Elementwise(2, _INTEGERS), np.mod),
+    "neg": Kind("vector", Elementwise(1, _NUMBERS), np.negative),
+    "abs": Kind("vector", Elementwise(1, _NUMBERS), np.abs),
+    "maximum": Kind("vector", Elementwise(2, _NUMBERS), np.maximum),
+    "minimum": Kind("vector", Elementwise(2, _NUMBERS), np.minimum),
+    "and": Kind("vector", Elementwise(2, _BITS), np.bitwise_and),
+    "or": Kind("vector", Elementwise(2, _BITS), np.bitwise_or),
+    "xor": Kind("vector", Elementwise(2, _BITS), np.bitwise_xor),
+    "not": Kind("vector", Elementwise(1, _BITS), np.invert),
+    "shl": Kind("vector", Elementwise(2, _INTEGERS), np.left_shift),
+    "shr": Kind("vector", Elementwise(2, _INTEGERS), np.right_shift),
+    "lt": Kind("vector", Elementwise(2, _NUMBERS, boolean), np.less),
+    "le": Kind("vector", Elementwise(2, _NUMBERS, boolean), np.less_equal),
+    "eq": Kind("vector", Elementwise(2, _ANY, boolean), np.equal),
+    "ne": Kind("vector", Elementwise(2, _ANY, boolean), np.not_equal),
+    "where": Kind("vector", Elementwise(3, _ANY, has_condition=True), np.where),
+    "exp": Kind("special", Elementwise(1, _FP32), np.exp),
+    "exp2": Kind("special", Elementwise(1, _FP32), np.exp2),
+    "log": Kind("special", Elementwise(1, _FP32), np.log),
+    "log2": Kind("special", Elementwise(1, _FP32), np.log2),
+    "log1p": Kind("special", Elementwise(1, _FP32), np.log1p),
+    "tanh": Kind("special", Elementwise(1, _FP32), np.tanh),
+    "rough_tanh": Kind("special", Elementwise(1, _FP32), np.tanh),
+    "sigmoid": Kind("special", Elementwise(1, _FP32), lambda x: 1 / (1 + np.exp(-x))),
+    "rsqrt": Kind("special", Elementwise(1, _FP32), lambda x: 1 / np.sqrt(x)),
+    #
+    # Other ops on tiles.
+    "convert": Kind("vector", rules.convert, meanings.convert),
+    "make_operand": Kind("vector", rules.make_operand, meanings.convert),  # a left operand of 8 bits, in registers
+    "arange": Kind("none", rules.arange, lambda op: np.arange(op.result.size)),
+    "broadcast": Kind("none", rules.broadcast, lambda op, x: np.broadcast_to(x, op.result.shape)),
+    "reshape": Kind("none", rules.reshape, lambda op, x: x.reshape(op.result.shape)),
+    "transpose": Kind("none", rules.transpose, lambda op, x: x.T),
+    "slice": Kind("none", rules.slice_, meanings.slice_, needs={"axis", "start"}),
+    "pad": Kind("vector", rules.pad, meanings.pad),
+    "sum": Kind("vector", rules.reduction, meanings.reduction(np.add), needs={"axis"}),
+    "max": Kind("vector", rules.reduction, meanings.reduction(np.maximum), needs={"axis"}),
+    "min": Kind("vector", rules.reduction, meanings.reduction(np.minimum), needs={"axis"}),
+    "cumsum": Kind("vector", rules.running_sum, lambda op, x: x.cumsum(op.attrs["axis"], x.dtype), needs={"axis"}),
+    "inverse_lower": Kind("vector", rules.inverse, meanings.inverse_lower),
+    "invert_blocks": Kind("vector", rules.inverse, meanings.invert_blocks, needs={"block_size"}),
+    "dot": Kind("matrix", rules.dot, meanings.dot, allows={"swapped"}),
+    #
+    # Arrays. The meaning of a gather takes the array before the operands. A record shows a value to the host.
+    "load": Kind("memory", rules.load, needs={"window"}, allows=_OF_LOADS),
+    "gather": Kind("memory", rules.gather, meanings.gather, needs={"array"}),
+    "store": Kind("memory", rules.store, needs={"window"}, allows=_OF_STORES, effect=True),
+    "record": Kind("memory", rules.record, needs={"note"}, effect=True),
+    #
+    # Control flow. A `while` goes on for as long as its first carried value is true.
+    "for": Kind("none", rules.for_, needs={"step"}, allows={"site"}, blocks=1),
+    "while": Kind("none", rules.while_, allows={"site", "once"}, blocks=1),
+    "if": Kind("none", rules.if_, allows={"site"}, blocks=2),
+    "parallel": Kind("none", rules.parallel, allows={"axis", "step", "channel", "site"}, blocks=1),
+    "role": Kind("none", rules.role, blocks=1, effect=True),
+    #
+    # Into and out of the scratchpad.
+    "stash": Kind("memory", rules.stash, lambda op, x: x),  # until a channel takes its place
+    "read": Kind("memory", rules.read),
+    "write": Kind("memory", rules.write, effect=True),
+    "copy": Kind("memory", rules.copy, needs={"window", "channel"}, allows=_OF_LOADS, effect=True),  # by a copy method
+    "put": Kind("memory", rules.put, effect=True),  # scalars, for another role
+    "get": Kind("memory", rules.get),
+    #
+    # Channels. A transfer is one use of a slot, and its body is the producer's part. When the roles are split, it
+    # becomes the producer's reserve, acquire and publish, and each consumer's receive and wait.
+    "transfer": Kind("sync", rules.transfer, needs={"channel"}, blocks=1, effect=True),
+    "reserve": Kind("sync", rules.next_slot, needs={"channel"}, effect=True),  # names the producer's next slot
+    "acquire": Kind("sync", rules.on_slot, needs={"channel"}, effect=True),  # waits until it is empty
+    "publish": Kind("sync", rules.on_slot, needs={"channel"}, effect=True),  # signals that it is full
+    "receive": Kind("sync", rules.next_slot, needs={"channel"}, effect=True),  # names a consumer's next slot
+    "wait": Kind("sync", rules.on_slot, needs={"channel"}, effect=True),  # waits until it is full
+    "release": Kind("sync", rules.release, needs={"channel"}, allows={"fenced"}, effect=True),  # is done with it
+    #
+    # Other synchronisation.
+    "barrier": Kind("sync", rules.nothing, needs={"roles"}, allows={"site"}, effect=True),  # orders accesses to arrays
+    "fence": Kind("sync", rules.nothing, effect=True),  # between ordinary and asynchronous accesses to the scratchpad
+    "drain": Kind("sync", rules.nothing, effect=True),  # waits until staged stores have left the scratchpad
+    #
+    # Asynchronous products. An accumulator in flight may only be carried, accumulated onto or collected.
+    "issue": Kind("matrix", rules.issue, allows={"swapped", "lags"}, effect=True),  # starts a `dot`
+    "await": Kind("sync", rules.await_, allows={"pending"}, effect=True),  # waits until it has finished
+    "collect": Kind("none", rules.collect),  # makes an ordinary tile of an accumulator that has been awaited
+    #
     # Synchronisation that only steers timing.
-    "take_turn": Kind("sync", effect=True),
-    "pass_turn": Kind("sync", effect=True),
-    "hold": Kind("sync", effect=True),  # tiles that are to be computed before what follows
+    "take_turn": Kind("sync", rules.nothing, effect=True),  # waits for this warp group's turn at the matrix unit
+    "pass_turn": Kind("sync", rules.nothing, effect=True),  # gives the next warp group its turn
+    "hold": Kind("sync", rules.hold, effect=True),  # its operands are to be computed before what follows
+    #
     # Work distribution, in clusters of blocks.
-    "cluster_id": Kind("none"),
-    "clusters": Kind("none"),
-    "clip_items": Kind("none", lambda op, count: count),  # less, if the launch covers only some
-    "rank": Kind("none"),  # of this block in its cluster
-    "draw": Kind("memory", effect=True),  # n -> 0, 1, ... n - 1 in turn, over the whole launch
+    "cluster_id": Kind("none", rules.gives_integer),  # which cluster this block belongs to
+    "clusters": Kind("none", rules.gives_integer),  # how many the launch has
+    "rank": Kind("none", rules.gives_integer),  # of this block in its cluster
+    "clip_items": Kind("none", rules.maps_integer, lambda op, count: count),  # less, if the launch covers only some
+    "draw": Kind("memory", rules.maps_integer, effect=True),  # of n, gives 0, 1, ... n - 1 in turn, over the launch
 }
-REDUCTIONS = {"sum": "add", "max": "maximum", "min": "minimum"}
-VIEWS = ("broadcast", "reshape", "transpose")
-_broadcast = functools.lru_cache(maxsize=1024)(np.broadcast_shapes)
+
+REDUCTIONS = {"sum": "add", "max": "maximum", "min": "minimum"}  # each with the op that combines two elements
+VIEWS = ("broadcast", "reshape", "transpose")  # they give their operand's elements in another shape
 
 
 def elementwise_type(kind: str, args: Sequence[Value]) -> tuple[DType, Shape]:
-    """The result's type; a TypeError or ValueError says what is wrong with the operands."""
-    row, operands = KINDS[kind], args[kind == "where" :]
-    dtype = operands[0].dtype
-    if dtype not in row.takes or any(operand.dtype != dtype for operand in operands):
-        raise TypeError(f"{kind} is not defined on {' and '.join(dict.fromkeys(str(x.dtype) for x in operands))}")
-    if len({len(arg.shape) for arg in args if arg.shape}) > 1:
-        raise ValueError(f"the operands of {kind} differ in rank")
-    return (dtype if row.gives is None else row.gives), _broadcast(*[arg.shape for arg in args])
+    """The type of the result of an elementwise op. A TypeError or ValueError says what is wrong with the operands."""
+    rule = KINDS[kind].rule
+    assert isinstance(rule, Elementwise)
+    return rule.result_type(kind, args)
 
 
 def evaluate(op: Op, operands: Sequence[Any]) -> Any:
-    """The result of an op that has a numpy meaning. Call it with numpy's floating-point warnings off."""
+    """The result of an op that has a meaning on numpy. Call it with numpy's floating-point warnings off."""
     row = KINDS[op.kind]
     assert row.meaning is not None
     result = row.meaning(*operands) if row.elementwise else row.meaning(op, *map(np.asarray, operands))
-    return np.asarray(result).astype(op.result.dtype, copy=False)[()]
+    return np.asarray(result).astype(op.result.dtype, copy=False)[()]  # an array with no axes becomes a scalar
 
 
 def has_effect(op: Op) -> bool:
+    """Whether the op, or one nested in it, must run even if its results are unused."""
     return any(KINDS[inner.kind].effect for inner in op.walk())

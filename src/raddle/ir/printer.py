@@ -1,58 +1,115 @@
-"""Programs as text."""
+"""Programs as text, as `plan.ir()` shows them.
+
+    kernel f(x: float32[4], %n: int32)
+      %t: float32[4] = load x[4] 0
+      %t.1: float32[4] = for step=1 0, %n, %t
+      with %i: int32, %t.2: float32[4]
+        %t.3: float32[4] = mul %t.2, %t.2
+        yield %t.3
+      store x[4] %t.1, 0
+
+A line has an op's results, its kind, `@` and its role if it has one, its attributes, and then its operands.
+"""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from raddle.ir.core import Array, Block, Buffer, Channel, Note, Op, Program, Role, Value, Window
+from raddle.ir.arrays import Array, Window
+from raddle.ir.attributes import Note
+from raddle.ir.channels import Buffer, Channel
+from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.roles import Role
+
+_INDENT = "  "
+_UNSHOWN = ("site", "block_size")  # attributes that follow from the program's structure or from the target
 
 
 def show(program: Program) -> str:
-    names: dict[Value, str] = {}
-    taken: Counter[str] = Counter()
+    """The text of a program."""
+    printer = _Printer()
+    return "\n".join([printer.heading(program), *printer.block(program.body, _INDENT)])
 
-    def name(value: Value) -> str:
+
+class _Printer:
+    """Makes the lines of one program, and gives each of its values a name of its own."""
+
+    def __init__(self) -> None:
+        self.names: dict[Value, str] = {}
+        self.taken: Counter[str] = Counter()  # for each of the user's names, how many values have had it
+
+    def heading(self, program: Program) -> str:
+        """The line with the kernel's name and parameters."""
+        parameters = {array.index: f"{array.name}: {array.dtype}[{self.used(array.sizes)}]" for array in program.arrays}
+        for index, scalar in program.scalars.items():
+            parameters[index] = self.declared([scalar])
+        return f"kernel {program.name}({', '.join(parameters[index] for index in sorted(parameters))})"
+
+    def block(self, block: Block, indent: str) -> Iterator[str]:
+        """The lines of a block's ops, and one for what it yields."""
+        for op in block.ops:
+            yield from self.op(op, indent)
+        if block.yields:
+            yield f"{indent}yield {self.used(block.yields)}"
+
+    def op(self, op: Op, indent: str) -> Iterator[str]:
+        """The line of an op, and those of its blocks."""
+        words = [f"{op.kind}@{op.role.name}" if op.role else op.kind]
+        words += [_attribute(key, item) for key, item in op.attrs.items() if key not in _UNSHOWN]
+        if op.args:
+            words.append(self.used(op.args))
+        if op.results:
+            words.insert(0, f"{self.declared(op.results)} =")
+        yield indent + " ".join(words)
+        for index, block in enumerate(op.blocks):
+            if index > 0:
+                yield f"{indent}else"
+            elif block.params:
+                yield f"{indent}with {self.declared(block.params)}"
+            yield from self.block(block, indent + _INDENT)
+
+    def used(self, values: Iterable[Value]) -> str:
+        """A list of the values' names."""
+        return ", ".join(map(self.name, values))
+
+    def declared(self, values: Iterable[Value]) -> str:
+        """A list of the values' names, each with its type."""
+        return ", ".join(f"{self.name(value)}: {_type(value)}" for value in values)
+
+    def name(self, value: Value) -> str:
+        """A literal's number, or else a name such as %x, %x.1 or, for a value that the user did not name, %7."""
         if value.literal is not None:
             return str(value.literal)
-        if value not in names:
-            count = taken[value.name]
-            taken[value.name] += 1
-            names[value] = f"%{value.name}.{count}" if value.name and count else f"%{value.name or count}"
-        return names[value]
+        if value not in self.names:
+            earlier = self.taken[value.name]
+            self.taken[value.name] += 1
+            if not value.name:
+                self.names[value] = f"%{earlier}"
+            elif earlier:
+                self.names[value] = f"%{value.name}.{earlier}"
+            else:
+                self.names[value] = f"%{value.name}"
+        return self.names[value]
 
-    def declared(values: list[Value]) -> str:
-        def kind(value: Value) -> str:
-            return f"{value.dtype}{list(value.shape) if value.shape else ''}{f' {value.place}' if value.place else ''}"
 
-        return ", ".join(f"{name(value)}: {kind(value)}" for value in values)
+def _type(value: Value) -> str:
+    """The value's element type, and its shape and place if it has them."""
+    text = str(value.dtype)
+    if value.shape:
+        text += str(list(value.shape))
+    if value.place:
+        text += f" {value.place}"
+    return text
 
-    def attribute(key: str, item: object) -> str:
-        if isinstance(item, Window):
-            return f"{item.array.name}[{', '.join(str(extent or '.') for extent in item.extents)}]"
-        if isinstance(item, Note):
-            return f"{item.purpose} {item.text!r}"
-        if isinstance(item, tuple):
-            return f"{key}={'+'.join(role.name for role in item)}"
-        return f"{key}={item.name if isinstance(item, Array | Channel | Role | Buffer) else item}"
 
-    def lines(op: Op, indent: str) -> Iterator[str]:
-        words = [
-            op.kind + (f"@{op.role.name}" if op.role else ""),
-            *(attribute(*pair) for pair in op.attrs.items() if pair[0] != "site"),
-            ", ".join(map(name, op.args)),
-        ]
-        yield f"{indent}{declared(op.results) + ' = ' if op.results else ''}{' '.join(words)}".rstrip()
-        for index, block in enumerate(op.blocks):
-            if index or block.params:
-                yield f"{indent}else" if index else f"{indent}with {declared(block.params)}"
-            yield from body(block, indent + "  ")
-
-    def body(block: Block, indent: str) -> Iterator[str]:
-        for op in block.ops:
-            yield from lines(op, indent)
-        if block.yields:
-            yield f"{indent}yield {', '.join(map(name, block.yields))}"
-
-    inputs = {a.index: f"{a.name}: {a.dtype}[{', '.join(map(name, a.sizes))}]" for a in program.arrays}
-    inputs |= {index: declared([scalar]) for index, scalar in program.scalars.items()}
-    head = f"kernel {program.name}({', '.join(inputs[index] for index in sorted(inputs))})"
-    return "\n".join([head, *body(program.body, "  ")])
+def _attribute(key: str, item: object) -> str:
+    """The text of one attribute. A window shows its extents, and a dot for each integer index."""
+    if isinstance(item, Window):
+        extents = ", ".join(str(extent or ".") for extent in item.extents)
+        return f"{item.array.name}[{extents}]"
+    if isinstance(item, Note):
+        return f"{item.purpose} {item.text!r}"
+    if isinstance(item, tuple):
+        return f"{key}={'+'.join(role.name for role in item)}"
+    if isinstance(item, Array | Channel | Role | Buffer):
+        return f"{key}={item.name}"
+    return f"{key}={item}"

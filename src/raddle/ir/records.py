@@ -9,41 +9,71 @@ from raddle.errors import CheckError
 from raddle.ir.core import Op
 from raddle.ir.types import Data
 
+_FLOAT_KINDS = "fV"  # numpy's codes for its own floats, and for most of those of ml_dtypes
+_DIGITS = 5  # that are printed after the point
+
 
 @dataclass
 class Record:
+    """What one run of a `record` op showed."""
+
     op: Op
-    indices: tuple[int, ...]
+    indices: tuple[int, ...]  # of the loops around the op, outermost first
     data: Data
 
     @property
     def key(self) -> tuple[int, ...]:
-        """Sorts records as the plain loop would give them."""
+        """A key that sorts records as the plain loop would give them."""
         note = self.op.attrs["note"]
-        return (*(x for (_, loop, sign), i in zip(note.loops, self.indices) for x in (loop, sign * i)), note.number)
+        key: list[int] = []
+        for (_, loop_number, direction), index in zip(note.loops, self.indices):
+            key += [loop_number, direction * index]
+        return (*key, note.number)
 
     @property
     def iteration(self) -> dict[str, int]:
-        return {name: index for (name, _, _), index in zip(self.op.attrs["note"].loops, self.indices)}
+        """The index of each loop around the op, by its name."""
+        names = [name for name, _, _ in self.op.attrs["note"].loops]
+        return dict(zip(names, self.indices))
 
     @property
     def where(self) -> str:
+        """The source line and the iteration, as in "kernel.py:12 (i=0, k=3)"."""
         indices = ", ".join(f"{name}={index}" for name, index in self.iteration.items())
-        return f"{self.op.position}{f' ({indices})' if indices else ''}"
+        return f"{self.op.position} ({indices})" if indices else str(self.op.position)
 
 
 def in_order(records: Iterable[Record]) -> list[Record]:
-    """Each once: several blocks may run one statement."""
-    return [record for _, record in sorted({record.key: record for record in records}.items())]
+    """The records in the plain loop's order. Each comes once, though several blocks may have run its line."""
+    by_key = {record.key: record for record in records}
+    return [by_key[key] for key in sorted(by_key)]
 
 
 def announce(records: Iterable[Record]) -> None:
-    """Prints what the kernel printed, up to the first check that failed."""
+    """Prints what the kernel printed, up to the first check that failed, for which it raises `CheckError`."""
     for record in in_order(records):
-        note, data = record.op.attrs["note"], record.data
-        if note.purpose == "check":
-            element = f", first at element {tuple(map(int, np.argwhere(~data)[0]))}" if data.shape else ""
-            raise CheckError(f"{record.where}: {note.text or 'a check failed'}{element}\n    {record.op.position.text}")
-        if note.purpose == "print":
-            shown = np.array2string(data.astype(np.float32) if data.dtype.kind in "fV" else data, precision=5)
-            print(f"{record.where}: {note.text}{' = ' * bool(note.text)}{chr(10) * (data.ndim > 1)}{shown}")
+        purpose = record.op.attrs["note"].purpose
+        if purpose == "check":
+            raise CheckError(_failure(record))
+        if purpose == "print":
+            print(_printed(record))
+
+
+def _failure(record: Record) -> str:
+    """The message for a check that failed."""
+    message = record.op.attrs["note"].text or "a check failed"
+    if record.data.shape:
+        first_false = np.argwhere(~record.data)[0]
+        message += f", first at element {tuple(map(int, first_false))}"
+    return f"{record.where}: {message}\n    {record.op.position.text}"
+
+
+def _printed(record: Record) -> str:
+    """The text of one `rd.print`. A tile with several rows starts on a line of its own."""
+    text, data = record.op.attrs["note"].text, record.data
+    if data.dtype.kind in _FLOAT_KINDS:
+        data = data.astype(np.float32)
+    label = f"{text} = " if text else ""
+    if data.ndim > 1:
+        label += "\n"
+    return f"{record.where}: {label}{np.array2string(data, precision=_DIGITS)}"

@@ -1,4 +1,4 @@
-"""Element types, which are numpy's dtype objects."""
+"""Element types, which are numpy's dtype objects, and arithmetic on sizes."""
 
 from typing import Any, TypeAlias
 
@@ -7,7 +7,7 @@ import numpy as np
 
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
-Data: TypeAlias = np.ndarray[Any, Any]
+Data: TypeAlias = np.ndarray[Any, Any]  # the elements of a tile or an array, on the host
 
 float32: DType = np.dtype(np.float32)
 bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
@@ -19,12 +19,15 @@ int8: DType = np.dtype(np.int8)
 uint8: DType = np.dtype(np.uint8)
 boolean: DType = np.dtype(np.bool_)
 
-MAX_SIZE = 2**31 - 2**20  # of an array along one axis, so that a 32-bit index can step past the end
-HALVES = (bfloat16, float16)
-QUARTERS = {float8_e4m3: 448, float8_e5m2: 57344}  # each with its largest value; arithmetic on them is in fp32
+HALVES = (bfloat16, float16)  # the floats of 16 bits
+QUARTERS = {float8_e4m3: 448, float8_e5m2: 57344}  # those of 8, each with its largest value; arithmetic is in fp32
 FLOATS = (float32, *HALVES, *QUARTERS)
 INTEGERS = (int32, int8, uint8)
 DTYPES = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS, boolean)}
+
+INT32_MIN = -(2**31)
+INT32_MAX = 2**31 - 1
+MAX_SIZE = 2**31 - 2**20  # of an array along one axis, so that a 32-bit index can step past the end
 
 
 def as_dtype(like: Any) -> DType:
@@ -36,8 +39,10 @@ def as_dtype(like: Any) -> DType:
 
 
 def cdiv(a: int, b: int) -> int:
+    """`a / b`, rounded up."""
     return -(-a // b)
 
 
 def round_up(a: int, b: int) -> int:
+    """The least multiple of `b` that is at least `a`."""
     return cdiv(a, b) * b

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from types import EllipsisType
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from raddle.errors import Position
+from raddle.ir import meanings
+from raddle.ir.arrays import Window
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.limits import MAX_ITEMS
 from raddle.ir.ops import KINDS, evaluate
@@ -16,129 +19,191 @@ from raddle.ir.types import Data
 # A thread yields whenever others may run: a condition that must hold for it to go on, and the op that waits for it.
 Steps: TypeAlias = Iterator[tuple[Callable[[], bool], Op]]
 
+_NO_SLOT = _NO_TICKET = 0  # in sequence, nothing asks which slot or which product is meant
+
+
+class CommonPart(NamedTuple):
+    """The elements that an array and a window on it have in common."""
+
+    array: Data
+    in_array: tuple[slice | EllipsisType, ...]  # an index into the array
+    in_window: tuple[slice | EllipsisType, ...]  # one into a tile with an axis for each of the array's
+
 
 class Interpreter:
+    """Runs ops one after another, on these arguments.
+
+    `block` and `op` are generators, so that a subclass can wait for other threads within them. This class never waits.
+    Here a tile in the scratchpad simply holds its elements.
+    """
+
     def __init__(self, program: Program, arguments: Sequence[Any]) -> None:
         self.arguments = arguments
         self.records: list[Record] = []
-        self.aliases: dict[Value, Value] = {}
-        self.values: dict[Value, Any] = {x: x.dtype.type(arguments[i]) for i, x in program.scalars.items()}
+        self.aliases: dict[Value, Value] = {}  # values that keep their data under another's name
+        self.values: dict[Value, Any] = {}
+        for index, scalar in program.scalars.items():
+            self.values[scalar] = scalar.dtype.type(arguments[index])
         for array in program.arrays:
             self.values.update(zip(array.sizes, map(np.int32, arguments[array.index].shape)))
 
     def get(self, value: Value) -> Any:
-        return self.values[self.aliases.get(value, value)] if value.literal is None else value.literal
+        """What the value holds at this moment."""
+        if value.literal is not None:
+            return value.literal
+        return self.values[self.aliases.get(value, value)]
 
     def all(self, values: Sequence[Value]) -> list[Any]:
+        """What each of the values holds at this moment."""
         return [self.get(value) for value in values]
 
     def set(self, values: Sequence[Value], data: Sequence[Any]) -> None:
-        self.values.update(zip(map(self.aliases.get, values, values), data))
+        """Gives each of the values its data."""
+        for value, held in zip(values, data):
+            self.values[self.aliases.get(value, value)] = held
 
     def block(self, block: Block, params: Sequence[Any] = ()) -> Steps:
+        """Runs a block, with this data for its parameters."""
         self.set(block.params, params)
         for op in block.ops:
             yield from self.op(op)
 
     def op(self, op: Op) -> Steps:
+        """Runs an op and its blocks, and sets its results."""
         args = self.all(op.args)
         match op.kind:
             case "for":
-                carried = args[2:]
-                for index in range(args[0], args[1], op.attrs["step"]):
+                start, stop, *carried = args
+                for index in range(start, stop, op.attrs["step"]):
                     yield from self.block(op.body, [np.int32(index), *carried])
                     carried = self.all(op.body.yields)
                 self.set(op.results, carried)
             case "while":
-                while args[0]:
-                    yield from self.block(op.body, args)
-                    args = self.all(op.body.yields)
-                self.set(op.results, args)
+                carried = args
+                while carried[0]:
+                    yield from self.block(op.body, carried)
+                    carried = self.all(op.body.yields)
+                self.set(op.results, carried)
             case "if":
-                side = op.blocks[0 if args[0] else 1]
+                then, otherwise = op.blocks
+                side = then if args[0] else otherwise
                 yield from self.block(side)
                 self.set(op.results, self.all(side.yields))
             case "parallel":
-                extents = [max(0, int(extent)) for extent in args[: len(op.body.params)]]
-                for item in range(_checked_items(math.prod(extents), op.position)):
-                    yield from self.block(op.body, list(map(np.int32, np.unravel_index(item, extents))))
-            case "transfer":
-                yield from self.block(op.body, [0] * len(op.results))
+                for indices in _work_items(op, args):
+                    yield from self.block(op.body, indices)
+            case "transfer":  # its body fills the tiles that it takes, and the consumers get those
+                yield from self.block(op.body, [_NO_SLOT] * len(op.results))
                 self.set(op.results, self.all(op.body.params))
             case _:
                 self.set(op.results, self.compute(op, args))
 
     def compute(self, op: Op, args: list[Any]) -> list[Any]:
-        """The results of an op that never waits."""
+        """Does an op that has no blocks and never waits, and returns its results."""
         match op.kind:
             case "load":
                 return [self.load(op)]
             case "gather":
-                return [evaluate(op, [self.arguments[op.attrs["array"].index], *args])]
+                array = self.arguments[op.attrs["array"].index]
+                return [evaluate(op, [array, *args])]
             case "store":
-                self.store(op, args[0])()
-            case "copy" | "write":
-                self.values[op.args[op.kind == "copy"]] = self.load(op) if op.kind == "copy" else args[1]
+                do_store = self.store(op, args[0])
+                do_store()
             case "record":
-                self.records.append(Record(op, tuple(map(int, args[1:])), np.array(args[0], op.args[0].dtype)))
+                shown, *indices = args
+                self.records.append(Record(op, tuple(map(int, indices)), np.array(shown, op.args[0].dtype)))
+            case "copy":
+                self.values[op.args[1]] = self.load(op)
+            case "write":
+                self.values[op.args[0]] = args[1]
             case "put":
                 self.values[op.args[0]] = args[1:]
             case "get":
                 return list(args[0])
             case "read" | "collect":
-                return args[:1]
+                return [args[0]]
             case "issue":
-                return [KINDS["dot"].meaning(op, *args), 0]  # type: ignore[misc]
+                return [meanings.dot(op, *args), _NO_TICKET]
             case _ if KINDS[op.kind].unit != "sync":
                 return [evaluate(op, args)]
         return []
 
-    def _overlap(self, op: Op) -> tuple[Data, Any, Any]:
-        """The array, and the part of it and of the window that they have in common."""
-        window = op.attrs["window"]
-        array, stops = self.arguments[window.array.index], window.stops(op)
-        in_array, in_window = [], []
-        for axis, (start, extent) in enumerate(zip(map(int, self.all(window.starts(op))), window.extents)):
-            end = min(array.shape[axis], int(self.get(stops[axis]))) if axis in stops else array.shape[axis]
-            first = max(start, 0)
-            last = max(first, min(start + (extent or 1), end))
-            in_array.append(slice(first, last))
-            in_window.append(slice(first - start, last - start))
-        return array, (*in_array, ...), (*in_window, ...)
-
     def load(self, op: Op) -> Any:
-        window, (array, in_array, in_window) = op.attrs["window"], self._overlap(op)
-        tile = np.zeros([extent or 1 for extent in window.extents], array.dtype)
+        """The tile or scalar in the op's window. Elements outside the array are 0."""
+        window = op.attrs["window"]
+        array, in_array, in_window = self.common_part(op)
+        tile = np.zeros(_shape_with_every_axis(window), array.dtype)
         tile[in_window] = array[in_array]
-        return tile.reshape(window.shape)[()]
+        return tile.reshape(window.shape)[()]  # an array with no axes becomes a scalar
 
     def store(self, op: Op, tile: Any) -> Callable[[], None]:
-        """A function that does the store, at the indices of this moment."""
-        array, in_array, in_window = self._overlap(op)
-        tile = np.reshape(tile, [extent or 1 for extent in op.attrs["window"].extents])
-        if "adds" in op.attrs:
-            return lambda: array.__setitem__(in_array, array[in_array] + tile[in_window])
-        return lambda: array.__setitem__(in_array, tile[in_window])
+        """A function that does the store, at the indices of this moment. It drops elements outside the array."""
+        array, in_array, in_window = self.common_part(op)
+        stored = np.reshape(tile, _shape_with_every_axis(op.attrs["window"]))[in_window]
+
+        def do_store() -> None:
+            array[in_array] = array[in_array] + stored if "adds" in op.attrs else stored
+
+        return do_store
+
+    def common_part(self, op: Op) -> CommonPart:
+        """The part of the op's window that lies inside its array and before its stops."""
+        window = op.attrs["window"]
+        array = self.arguments[window.array.index]
+        starts = map(int, self.all(window.starts(op)))
+        ends = list(array.shape)
+        for axis, stop in window.stops(op).items():
+            ends[axis] = min(ends[axis], int(self.get(stop)))
+        in_array, in_window = [], []
+        for start, extent, end in zip(starts, _shape_with_every_axis(window), ends):
+            first = max(start, 0)
+            last = max(first, min(start + extent, end))
+            in_array.append(slice(first, last))
+            in_window.append(slice(first - start, last - start))
+        # With the ellipsis, even an array that has no axes gives a view.
+        return CommonPart(array, (*in_array, ...), (*in_window, ...))
+
+    _overlap = common_part  # TEMPORARY: use common_part
+
+
+def _shape_with_every_axis(window: Window) -> list[int]:
+    """The window's shape, with an extent of 1 for each integer index."""
+    return [extent or 1 for extent in window.extents]
+
+
+def _work_items(loop: Op, args: list[Any]) -> Iterator[list[np.int32]]:
+    """The indices of each work item of a `parallel` op with these operands. The last index changes fastest."""
+    extents = [max(0, int(extent)) for extent in args[: len(loop.body.params)]]
+    count = math.prod(extents)
+    _check_item_count(count, loop.position)
+    for item in range(count):
+        yield [np.int32(index) for index in np.unravel_index(item, extents)]
+
+
+def _check_item_count(count: int, position: Position) -> None:
+    """Refuses a call that has too many work items."""
+    if count > MAX_ITEMS:
+        raise ValueError(f"{position}: this call would have {count:,} work items; the limit is {MAX_ITEMS:,}")
+
+
+def _run_alone(interpreter: Interpreter, block: Block) -> None:
+    """Runs a block to its end, with no other thread to wait for."""
+    with np.errstate(all="ignore"):
+        for _ in interpreter.block(block):
+            pass
 
 
 def run_in_sequence(program: Program, arguments: Sequence[Any]) -> list[Record]:
+    """Runs a program whose roles are not split, which changes the arrays among the arguments. Returns its records."""
     interpreter = Interpreter(program, arguments)
-    with np.errstate(all="ignore"):
-        list(interpreter.block(program.body))
+    _run_alone(interpreter, program.body)
     return interpreter.records
 
 
 def count_items(program: Program, arguments: Sequence[Any]) -> int:
     """How many work items the clusters of a scheduled program share. Arrays need only have a shape."""
     host = Interpreter(program, arguments)
-    with np.errstate(all="ignore"):
-        list(host.block(Block(ops=[op for op in program.body.ops if op.kind != "role"])))
+    _run_alone(host, Block(ops=program.setup))
     count = math.prod(map(int, host.all(program.body.yields)))
-    _checked_items(count * program.cluster, program.body.ops[-1].position)
-    return count
-
-
-def _checked_items(count: int, position: Position) -> int:
-    if count > MAX_ITEMS:
-        raise ValueError(f"{position}: this call would have {count:,} work items; the limit is {MAX_ITEMS:,}")
+    _check_item_count(count * program.cluster, program.body.ops[-1].position)
     return count

@@ -1,10 +1,14 @@
 """What the verifier reports."""
 
+from __future__ import annotations
+
 from typing import Literal, NamedTuple
 
 from raddle.errors import Position
-from raddle.ir.core import Op, Role
+from raddle.ir.core import Op
+from raddle.ir.roles import Role
 
+# docs/verifier.md says what each of these means.
 Fault = Literal[
     "deadlock",
     "read before landing",
@@ -20,20 +24,26 @@ Fault = Literal[
 
 
 class Party(NamedTuple):
+    """One side of a fault: a role, what it does, and the source line."""
+
     role: str
     action: str
     position: Position
 
     @staticmethod
-    def of(role: Role, op: Op) -> "Party":
+    def of(role: Role, op: Op) -> Party:
+        """The party that is this role doing this op."""
         channel = op.attrs.get("channel")
-        return Party(role.name, f"{op.kind} on channel {channel.name}" if channel else op.kind, op.position)
+        action = f"{op.kind} on channel {channel.name}" if channel else op.kind
+        return Party(role.name, action, op.position)
 
     def __str__(self) -> str:
         return f"the {self.role} role's {self.action} at {self.position}"
 
 
 class Finding(NamedTuple):
+    """A fault, and the two actions that make it."""
+
     fault: Fault
     first: Party
     second: Party

@@ -1,82 +1,42 @@
-"""The steps that each role takes when its loops and branches are decided by a script rather than by data.
+"""The steps that one role takes when a script decides its loops and branches, and the faults in them alone.
 
-The roles' copies of one loop or branch share a site, and the nth decision at a site is the same for all.
+A path follows no numbers. It follows only which slot, which tile in a slot or which product each value stands for.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from raddle.ir.core import Block, Buffer, Channel, Op, Program, Role, Value
-from raddle.ir.edit import accumulator_chains
+from raddle.ir.carrying import first_of_chains
+from raddle.ir.channels import Buffer, Channel
+from raddle.ir.core import Block, Op, Value
 from raddle.ir.ops import KINDS
+from raddle.ir.roles import Role
 from raddle.verifier.findings import Fault, Finding, Party
-
-Script = Mapping[int, list[int]]  # for each site, in turn: a loop's trips, or the side that a branch takes
-_SIDES = [0, 1, 0, 0, 1, 1]
-
-
-def decisions(program: Program) -> Script:
-    """Work items follow until each loop has had its numbers of trips, and each branch has gone both ways."""
-    inside: defaultdict[tuple[int, int], dict[int, str]] = defaultdict(dict)
-
-    def survey(block: Block, parent: tuple[int, int]) -> None:
-        for op in (op for op in block.ops if "site" in op.attrs and op.blocks):
-            inside[parent][op.attrs["site"]] = op.kind
-            for side, inner in enumerate(op.blocks):
-                survey(inner, (op.attrs["site"], side))
-
-    for body in program.bodies.values():
-        survey(body, (-1, 0))
-
-    def two_laps(looped: bool) -> int:
-        return 2 * max((x.depth for x in program.channels if bool(x.step_cycles) == looped), default=1) + 1
-
-    long = two_laps(looped=True)
-    kinds = {site: kind for children in inside.values() for site, kind in children.items()}
-    todo = {site: list(_SIDES) if kind == "if" else [long, 0, 1, 2, long] for site, kind in kinds.items()}
-    script: defaultdict[int, list[int]] = defaultdict(list)
-
-    def unfinished(parent: tuple[int, int]) -> bool:
-        return any(todo[site] or unfinished((site, 0)) or unfinished((site, 1)) for site in inside[parent])
-
-    def play(parent: tuple[int, int]) -> None:
-        for site in inside[parent]:
-            if todo[site]:
-                choice = todo[site].pop(0)
-            elif kinds[site] == "if":
-                choice = next((side for side in (0, 1) if unfinished((site, side))), len(script[site]) % 2)
-            else:
-                choice = 1
-            script[site].append(choice)
-            for side in [choice] if kinds[site] == "if" else [0] * choice:
-                play((site, side))
-
-    (items,), count = inside[-1, 0], 0
-    while count < two_laps(looped=False) or unfinished((items, 0)):
-        play((items, 0))
-        count += 1
-    return {**script, items: [count]}
+from raddle.verifier.script import Script
 
 
 @dataclass(eq=False)
 class Slot:
     """One use of a slot, by the producer or by a consumer."""
 
-    taken: Op
+    taken: Op  # the `reserve` or `receive`
     channel: Channel
-    lap: int
-    index: int
-    waited: bool = False
+    lap: int  # how many times the role had been round the ring
+    index: int  # in the ring
+    waited: bool = False  # the role has acquired it, or waited for it
 
 
 class Tile(NamedTuple):
+    """A tile in a slot, or a view of one."""
+
     slot: Slot
     buffer: Buffer
 
 
 class Step(NamedTuple):
+    """One run of an op that other roles could notice."""
+
     op: Op
     slot: Slot | None  # that it waits for or signals
     tiles: list[Tile]  # that it reads or writes
@@ -85,108 +45,188 @@ class Step(NamedTuple):
 
 @dataclass(eq=False)
 class _Product:
+    """One run of an `issue`."""
+
     op: Op
-    number: int
+    number: int  # among the role's products, from 1
 
 
 class Path:
-    """One role's steps, and the faults that need no other role to be seen."""
+    """One role's `steps`, and the `findings` that need no other role to be seen."""
 
     def __init__(self, role: Role, body: Block, script: Script) -> None:
-        self.role, self.script = role, {site: iter(choices) for site, choices in script.items()}
+        self.role = role
         self.steps: list[Step] = []
         self.findings: list[Finding] = []
-        self._meaning: dict[Value, Any] = {}  # slots, tiles in them, accumulators in flight and their operands
-        self._taken: Counter[tuple[str, Channel]] = Counter()
-        self._open: dict[Slot, None] = {}
-        self._unfenced: dict[Slot | None, Op] = {}  # the reads of copied tiles since the last fence
-        self._reading: dict[_Product, None] = {}  # products whose operand no wait has kept in its registers yet
-        self._issued: list[_Product] = []
-        self._done = 0
-        self._webs = {value: web[0] for web in accumulator_chains(body) for value in web}  # they share registers
-        self._latest: dict[Value, _Product] = {}
+        self._decisions = {site: iter(decisions) for site, decisions in script.items()}
         self._relevant = {block: [op for op in block.ops if _matters(op)] for block in body.blocks()}
-        self._run(body)
-        for slot in self._open:
-            self._find("deadlock", slot.taken, slot.taken)
-        for product in [*self._reading, *self._issued[self._done :]]:
-            self._find("missing wait for a product", product.op, body.ops[-1])
+        # What values stand for: a `Slot`, a `Tile`, or a `_Product` for an accumulator in flight. A left operand in
+        # registers stands for a list of the products that read it.
+        self._meaning: dict[Value, Any] = {}
 
-    def _find(self, fault: Fault, first: Op, second: Op) -> None:
+        self._taken: Counter[tuple[str, Channel]] = Counter()  # slots so far, by `reserve` and by `receive`
+        self._open: dict[Slot, None] = {}  # taken, and not yet published or released
+        self._unfenced: dict[Slot, Op] = {}  # the reads of copied tiles since the last fence
+
+        self._issued: list[_Product] = []
+        self._done = 0  # how many of those have been awaited
+        self._reading: dict[_Product, None] = {}  # products whose operand no wait has kept in its registers yet
+        self._registers = first_of_chains(body)  # the values of an accumulator chain share registers
+        self._latest: dict[Value, _Product] = {}  # the last product into each of those
+
+        self._run(body)
+        self._check_end(body)
+
+    def _report(self, fault: Fault, first: Op, second: Op) -> None:
+        """Notes a fault between two of the role's own ops."""
         self.findings.append(Finding(fault, Party.of(self.role, first), Party.of(self.role, second)))
 
-    def _hand_on(self, targets: list[Value], sources: list[Value]) -> None:
-        self._meaning.update(list(zip(targets[::-1], map(self._meaning.get, sources[::-1]))))
+    def _check_end(self, body: Block) -> None:
+        """Reports the slots that the role still holds when it ends, and the products that it never waited for."""
+        for slot in self._open:
+            self._report("deadlock", slot.taken, slot.taken)
+        for product in [*self._reading, *self._issued[self._done :]]:
+            self._report("missing wait for a product", product.op, body.ops[-1])
+
+    # Control flow.
 
     def _run(self, block: Block) -> None:
+        """Goes through a block."""
         for op in self._relevant[block]:
-            choice = next(self.script[op.attrs["site"]]) if op.blocks and "site" in op.attrs else 0
-            if op.kind == "if":
-                self._run(op.blocks[choice])
-                self._hand_on(op.results, op.blocks[choice].yields)
-            elif op.blocks:
-                params = op.body.params[op.kind == "for" :]
-                self._hand_on(params, op.args)
-                for _ in range(choice):
-                    self._run(op.body)
-                    self._hand_on(params, op.body.yields)
-                self._hand_on(op.results, params)
+            if not op.blocks:
+                self._run_op(op)
+            elif op.kind == "if":
+                side = op.blocks[self._decision(op)]
+                self._run(side)
+                self._hand_on(op.results, side.yields)
             else:
-                self._step(op, [self._meaning.get(arg) for arg in op.args])
+                self._run_loop(op)
 
-    def _step(self, op: Op, args: list[Any]) -> None:
+    def _decision(self, op: Op) -> int:
+        """The script's next decision for a loop or branch. A branch that only this role has takes its first side."""
+        return next(self._decisions[op.attrs["site"]]) if "site" in op.attrs else 0
+
+    def _run_loop(self, loop: Op) -> None:
+        """Goes through a `for` or `while` as many times as the script says."""
+        params, initial = loop.body.params, loop.args
+        if loop.kind == "for":
+            params, initial = params[1:], initial[2:]
+        self._hand_on(params, initial)
+        for _ in range(self._decision(loop)):
+            self._run(loop.body)
+            self._hand_on(params, loop.body.yields)
+        self._hand_on(loop.results, params)
+
+    def _hand_on(self, targets: list[Value], sources: list[Value]) -> None:
+        """Makes each target stand for what its source does. That is all at once, since a value may be both."""
+        meanings = [self._meaning.get(source) for source in sources]
+        self._meaning.update(zip(targets, meanings))
+
+    def _run_op(self, op: Op) -> None:
+        """Follows an op that has no blocks."""
         if op.kind in ("reserve", "receive"):
-            channel = op.attrs["channel"]
-            taken = Slot(op, channel, *divmod(self._taken[op.kind, channel], channel.depth))
-            self._taken[op.kind, channel] += 1
-            self._open[taken] = None
-            self._meaning.update(zip(op.results, [taken, *(Tile(taken, buffer) for buffer in channel.buffers)]))
+            self._take_slot(op)
         elif op.kind in ("transpose", "slice"):
-            self._meaning[op.result] = args[0]
+            self._meaning[op.result] = self._meaning.get(op.args[0])
         elif op.kind == "collect":
-            if isinstance(args[0], _Product):
-                latest = self._latest[self._webs[op.args[0]]]
-                if latest is not args[0] or latest.number > self._done:
-                    self._find("missing wait for a product", latest.op, op)
+            self._check_collect(op)
         else:
-            slot = args[0] if args and isinstance(args[0], Slot) else None
-            tiles = [arg for arg in args if isinstance(arg, Tile)] if op.kind != "release" else []
-            self._check_slots(op, slot, tiles)
-            self._count_products(op, args)
-            self.steps.append(Step(op, slot, tiles, self._done if op.kind == "await" else len(self._issued)))
+            self._take_step(op)
+
+    def _take_step(self, op: Op) -> None:
+        """Follows an op that other roles could notice, and adds it to the steps."""
+        args = [self._meaning.get(arg) for arg in op.args]
+        slot = args[0] if args and isinstance(args[0], Slot) else None
+        # A release names the slot's tiles, but does not touch them.
+        tiles = [] if op.kind == "release" else [arg for arg in args if isinstance(arg, Tile)]
+        self._check_slots(op, slot, tiles)
+        self._check_fences(op, slot, tiles)
+        if op.kind == "issue":
+            self._issue(op)
+        elif op.kind == "await":
+            self._await(op)
+        products = self._done if op.kind == "await" else len(self._issued)
+        self.steps.append(Step(op, slot, tiles, products))
+
+    # Slots.
+
+    def _take_slot(self, op: Op) -> None:
+        """Makes the results of a `reserve` or `receive` stand for the role's next slot, and the tiles in it."""
+        channel = op.attrs["channel"]
+        lap, index = divmod(self._taken[op.kind, channel], channel.depth)
+        self._taken[op.kind, channel] += 1
+        slot = Slot(op, channel, lap, index)
+        self._open[slot] = None
+        tiles = [Tile(slot, buffer) for buffer in channel.buffers]
+        self._meaning.update(zip(op.results, [slot, *tiles]))
 
     def _check_slots(self, op: Op, slot: Slot | None, tiles: list[Tile]) -> None:
-        if slot and op.kind in ("acquire", "wait"):
-            slot.waited = True
-        for used in [*filter(None, [slot]), *(tile.slot for tile in tiles)]:
-            if not used.waited or used not in self._open:
-                early = used.taken.kind == "receive" and not used.waited
-                self._find("read before landing" if early else "overwrite before release", used.taken, op)
+        """Checks that the op uses slots only between the role's wait for them and its signal."""
+        if slot:
+            if op.kind in ("acquire", "wait"):
+                slot.waited = True
+            self._check_held(slot, op)
+        for tile in tiles:
+            self._check_held(tile.slot, op)
         if slot and op.kind in ("publish", "release"):
             self._open.pop(slot, None)
-        # Each release answers for its own slot, even where another ring's fence happens to cover it.
+
+    def _check_held(self, slot: Slot, user: Op) -> None:
+        """Reports the use of a slot that the role has not waited for yet, or has given up."""
+        if not slot.waited and slot.taken.kind == "receive":
+            self._report("read before landing", slot.taken, user)
+        elif not slot.waited or slot not in self._open:
+            self._report("overwrite before release", slot.taken, user)
+
+    def _check_fences(self, op: Op, slot: Slot | None, tiles: list[Tile]) -> None:
+        """Checks that a fence comes between the read of a slot and its release, where the next copy needs one.
+
+        Each release answers for its own slot, even where another ring's fence happens to cover it.
+        """
         if op.kind == "read" and tiles[0].slot.channel.producer.copies_need_fence:
             self._unfenced[tiles[0].slot] = op
         elif op.kind == "fence":
             self._unfenced.clear()
-        elif slot in self._unfenced:
-            self._find("missing proxy fence", self._unfenced[slot], op)
+        elif slot and slot in self._unfenced:
+            self._report("missing proxy fence", self._unfenced[slot], op)
 
-    def _count_products(self, op: Op, args: list[Any]) -> None:
-        if op.kind == "issue":
-            self._issued.append(product := _Product(op, len(self._issued) + 1))
-            self._meaning[op.result] = self._latest[self._webs[op.result]] = product
-            if not op.args[op.left].in_scratchpad:
-                earlier = (x for x in args[op.left] or () if x in self._reading)
-                self._meaning[op.args[op.left]] = [*earlier, product]
-                self._reading[product] = None
-        elif op.kind == "await":
-            self._done = max(self._done, len(self._issued) - op.attrs["pending"])
-            for product in (x for readers in args for x in readers or () if x.number <= self._done):
-                self._reading.pop(product, None)
+    # Products.
+
+    def _issue(self, op: Op) -> None:
+        """Notes a new product, and that it reads its left operand's registers, if it has that there."""
+        product = _Product(op, len(self._issued) + 1)
+        self._issued.append(product)
+        self._meaning[op.result] = product
+        self._latest[self._registers[op.result]] = product
+        left = op.args[op.left]
+        if not left.in_scratchpad:
+            earlier = [reader for reader in self._readers(left) if reader in self._reading]
+            self._meaning[left] = [*earlier, product]
+            self._reading[product] = None
+
+    def _await(self, op: Op) -> None:
+        """Notes the products that a wait covers. It keeps its operands in their registers until those have ended."""
+        self._done = max(self._done, len(self._issued) - op.attrs["pending"])
+        for operand in op.args:
+            for product in self._readers(operand):
+                if product.number <= self._done:
+                    self._reading.pop(product, None)
+
+    def _readers(self, operand: Value) -> list[_Product]:
+        """The products that have taken this tile from its registers."""
+        return self._meaning.get(operand) or []
+
+    def _check_collect(self, op: Op) -> None:
+        """Reports a `collect` of registers into which a product may still be in flight."""
+        product = self._meaning.get(op.args[0])
+        if isinstance(product, _Product):
+            latest = self._latest[self._registers[op.args[0]]]
+            if latest is not product or latest.number > self._done:
+                self._report("missing wait for a product", latest.op, op)
 
 
 def _matters(op: Op) -> bool:
+    """Whether the op steers the path, or touches something that another role or a unit could touch."""
     if op.kind in ("load", "store"):
         return "ordered" in op.attrs or "staging" in op.attrs
     if op.kind in ("transpose", "slice"):

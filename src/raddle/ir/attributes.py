@@ -1,0 +1,61 @@
+"""What an op knows at compile time. The table in `ops.py` says which kinds of op may have which attributes."""
+
+from dataclasses import dataclass
+from typing import Literal, TypedDict
+
+from raddle.ir.arrays import Array, Window
+from raddle.ir.channels import Buffer, Channel
+from raddle.ir.roles import Role
+
+
+@dataclass(frozen=True)
+class Note:
+    """What a `record` op is for. The op takes a value, and then the index of each loop around it."""
+
+    purpose: Literal["print", "check", "capture"]
+    text: str
+    loops: tuple[tuple[str, int, int], ...]  # for each index: its name, its loop's number, and 1 or -1 as it rises
+    number: int  # these numbers, and those of the loops, follow the order of the source
+
+
+class Attributes(TypedDict, total=False):
+    """Every attribute that any op can have, with its type."""
+
+    # Of ops on tiles.
+    axis: int  # along which it reduces, sums or slices; or along which work items follow each other
+    start: int  # of a slice, along `axis`
+    block_size: int  # of the blocks that `invert_blocks` inverts: the rows of an accumulator that one warp holds
+    skip_ones: bool  # a multiplication that a warp skips when its factors are all 1
+    note: Note
+
+    # Of products.
+    swapped: bool  # the matrix unit computes the transpose of this product, so `b` is its left operand
+    lags: bool  # it runs a step late, so that its warp groups need not wait for each other
+    pending: int  # products that may still be in flight after an `await`
+
+    # Of accesses to arrays.
+    window: Window
+    array: Array  # of a gather
+    multicast: bool  # one load fills a slot in every block of the cluster
+    ordered: bool  # the work item may touch these elements again
+    adds: bool  # a store that adds to the array, atomically
+    bulk: bool  # the copy engine could do this store
+    guarded: bool  # but only if its starts are not negative and no `stop` cuts it
+    staging: Buffer  # a store leaves through these bytes, by the copy engine
+
+    # Of control flow.
+    step: int  # of a loop, or of work items along `axis`
+    site: int  # the same for every role's copy of one loop, branch or barrier
+    once: bool  # a loop over items, in a launch that has a block for each
+
+    # Of synchronisation.
+    channel: Channel
+    roles: tuple[Role, ...]  # who meet at a barrier
+    fenced: bool  # a release that needs a proxy fence
+
+    # Of any op in a loop, on when it runs.
+    stage: int  # how many iterations late the op runs
+    ahead: bool  # it prepares a slice of an operand
+
+    # Within one pass. No row of the table allows these, so the pass must remove them.
+    due: int  # the stage that the op is to have

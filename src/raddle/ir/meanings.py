@@ -1,0 +1,106 @@
+"""What ops compute, on numpy, where no one numpy function says it. The table in `ops.py` gives each to its kind.
+
+The meaning of an elementwise op takes only the operands. Every other takes the op first. The caller converts the result
+to the op's element type.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from raddle.ir.core import Op
+from raddle.ir.types import FLOATS, INT32_MAX, INT32_MIN, INTEGERS, QUARTERS, Data, DType, float32, int32
+
+
+def fma(a: Data, b: Data, c: Data) -> Any:
+    """`a * b + c`, without rounding the product."""
+    return a.astype(np.float64) * b + c
+
+
+def convert(op: Op, x: Data) -> Data:
+    """The elements in the result's type.
+
+    A float that becomes an integer is truncated and saturates at 32 bits, and NaN becomes 0. An 8-bit float saturates.
+    """
+    dtype = op.result.dtype
+    if x.dtype in FLOATS and dtype in INTEGERS:
+        x = np.nan_to_num(x.astype(np.float64)).clip(INT32_MIN, INT32_MAX).astype(int32)
+    if dtype in QUARTERS:
+        largest = QUARTERS[dtype]
+        x = x.astype(float32).clip(-largest, largest)
+    if dtype in FLOATS:
+        x = x.astype(float32)
+    return x.astype(dtype)
+
+
+def slice_(op: Op, x: Data) -> Data:
+    """A view of the part of `x` that the op takes."""
+    axis, start = op.attrs["axis"], op.attrs["start"]
+    index = [slice(None)] * x.ndim
+    index[axis] = slice(start, start + op.result.shape[axis])
+    return x[tuple(index)]
+
+
+def pad(op: Op, x: Data) -> Data:
+    """`x` with zeros after its elements, along each axis, up to the result's shape."""
+    return np.pad(x, [(0, after - before) for before, after in zip(x.shape, op.result.shape)])
+
+
+def identity_of(kind: str, dtype: DType) -> Any:
+    """The element that leaves a reduction of this kind unchanged."""
+    if kind == "sum":
+        return dtype.type(0)
+    if dtype in FLOATS:
+        return dtype.type(-np.inf if kind == "max" else np.inf)
+    limits = np.iinfo(dtype)
+    return dtype.type(limits.min if kind == "max" else limits.max)
+
+
+def reduction(combine: np.ufunc) -> Callable[[Op, Data], Data]:
+    """The meaning of a reduction by this function.
+
+    The result has more than one element along the axis if lanes or warps have yet to combine theirs. Then each of those
+    parts takes the elements in turn.
+    """
+
+    def reduce(op: Op, x: Data) -> Data:
+        axis, identity = op.attrs["axis"], identity_of(op.kind, x.dtype)
+        parts = op.result.shape[axis]
+        shares = [x.take(range(part, x.shape[axis], parts), axis) for part in range(parts)]
+        return np.stack([combine.reduce(share, axis, x.dtype, initial=identity) for share in shares], axis)
+
+    return reduce
+
+
+def inverse_lower(op: Op, x: Data) -> Data:
+    """The inverse of the identity plus what is below the diagonal of `x`, by forward substitution."""
+    inverse = np.eye(len(x))
+    for row in range(1, len(x)):
+        inverse[row, :row] = -x[row, :row].astype(np.float64) @ inverse[:row, :row]
+    return inverse
+
+
+def invert_blocks(op: Op, x: Data) -> Data:
+    """`inverse_lower` of `-x`, for each square block on the diagonal. The other elements are 0."""
+    inverse = np.zeros(x.shape)
+    size = op.attrs["block_size"]
+    for start in range(0, len(x), size):
+        block = slice(start, start + size)
+        inverse[block, block] = inverse_lower(op, -x[block, block])
+    return inverse
+
+
+def dot(op: Op, a: Data, b: Data, onto: Data | float = 0.0) -> Data:
+    """`a @ b + onto`, in float32."""
+    product: Data = a.astype(float32) @ b.astype(float32) + onto
+    return product
+
+
+def gather(op: Op, array: Data, *indices: Data) -> Data:
+    """The array's elements at these indices, and 0 where an index lies outside the array."""
+    places = np.broadcast_arrays(*indices)
+    inside = np.logical_and.reduce([(at >= 0) & (at < size) for at, size in zip(places, array.shape)])
+    tile = np.zeros(op.result.shape, array.dtype)
+    tile[inside] = array[tuple(at[inside] for at in places)]
+    return tile

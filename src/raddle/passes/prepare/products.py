@@ -1,0 +1,157 @@
+"""The steps of `simplify` that fit products to the target's matrix instruction."""
+
+from collections.abc import Mapping
+
+from raddle.analysis.values import is_zero
+from raddle.errors import CompileError
+from raddle.ir.build import Builder
+from raddle.ir.carrying import carried
+from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.edit import rebuild, remove_dead, substitute, users
+from raddle.ir.types import QUARTERS, DType, float16, float32
+from raddle.targets.matrix import MatrixInstruction, Memory
+
+
+def expand_thin_products(body: Block) -> None:
+    """Replaces each product that has an extent of 1 with vector work: a broadcast multiplication, and a sum."""
+    replaced = {}
+    for op, build in rebuild(body):
+        if op.kind == "dot" and 1 in (*op.args[0].shape, *op.args[1].shape):
+            replaced[op.result] = _thin_product(build, op)
+        else:
+            build.ops.append(op)
+    substitute(body, replaced)
+
+
+def _thin_product(build: Builder, product: Op) -> Value:
+    """Builds an outer product, a matrix times a column, or a row times a matrix, in float32."""
+    left, right = [build.convert(arg, float32) for arg in product.args]
+    depth, columns = right.shape
+    if depth == 1:
+        return build("mul", left, right)
+    if columns == 1:
+        terms, axis = build("mul", left, build.transpose(right)), 1
+    else:
+        terms, axis = build("mul", build.transpose(left), right), 0
+    return build.value("sum", [terms], float32, product.result.shape, axis=axis)
+
+
+def widen_operands(program: Program, matrix: MatrixInstruction) -> None:
+    """Converts the operands of each product to the narrowest type that the matrix unit can take them in.
+
+    That changes no result, since the wider type holds every value of the narrower.
+    """
+    for op, build in rebuild(program.body):
+        if op.kind == "dot":
+            dtype = _operand_type(op, program, matrix)
+            op.args = [build.convert(arg, dtype) for arg in op.args]
+        build.ops.append(op)
+
+
+def _operand_type(product: Op, program: Program, matrix: MatrixInstruction) -> DType:
+    """The type in which to do a product. It refuses one that has none, and warns of 8-bit floats done in 16 bits."""
+    dtype = product.args[0].dtype
+    exact = [dtype, float16, float32] if dtype in QUARTERS else [dtype, float32]
+    possible = [each for each in exact if each in matrix.operand_types]
+    if not possible:
+        reason = f"@ compiles for {_operand_type_names(matrix)}; convert the operands with .astype"
+        raise CompileError(reason, product.position)
+    if possible[0] in QUARTERS:
+        obstacle = _eight_bit_obstacle(product, program, matrix)
+        if obstacle:
+            program.slow_paths.append(f"{product.position}: a product of 8-bit floats is done in 16 bits: {obstacle}")
+            return possible[1]
+    return possible[0]
+
+
+def _operand_type_names(matrix: MatrixInstruction) -> str:
+    """The types that the matrix unit takes, for a message."""
+    names = [dtype.name for dtype in matrix.operand_types if dtype not in QUARTERS]
+    if any(dtype in QUARTERS for dtype in matrix.operand_types):
+        names.append("floats of 8 bits")
+    return " and ".join(names)
+
+
+def _eight_bit_obstacle(product: Op, program: Program, matrix: MatrixInstruction) -> str | None:
+    """Says why the matrix unit cannot do this product in 8 bits, or returns None if it can.
+
+    The unit cannot transpose operands of 8 bits. So one that it takes from the scratchpad must be copied there from an
+    array that is contiguous along the axis of the sum. Any other must be an operand that it can take from registers.
+    """
+    left, right = product.args
+    depth = matrix.depth(left.dtype)
+    if left.shape[1] % depth:
+        return f"the axis that it sums over is no multiple of {depth}"
+    written = program.written
+    for side, operand, summed_axis, memories in ("left", left, 1, matrix.left), ("right", right, 0, matrix.right):
+        tile, summed_axis = _before_transposes(operand, summed_axis)
+        window = tile.source.attrs["window"] if tile.kind == "load" else None
+        if window is None or window.array in written:
+            if Memory.REGISTERS not in memories:
+                return f"its {side} operand does not come straight from an array that is only read"
+            continue
+        # In the scratchpad, a tile runs along its last axis unless the array is contiguous along its first.
+        contiguous_axis = 0 if window.array.storage().inner == window.axes[0] else 1
+        if contiguous_axis != summed_axis:
+            return f"the axis that it sums over is not the contiguous one of {window.array.name}"
+    return None
+
+
+def _before_transposes(tile: Value, axis: int) -> tuple[Value, int]:
+    """The tile from which this one comes by transposes alone, and which of its two axes becomes `axis`."""
+    while tile.kind == "transpose":
+        tile, axis = tile.source.args[0], 1 - axis
+    return tile, axis
+
+
+def accumulate_in_products(body: Block, matrix: MatrixInstruction) -> None:
+    """Makes a product accumulate onto the tile that its result is added to, in place of the addition."""
+    uses = users(body)
+    for block in body.blocks():
+        for index, op in enumerate(block.ops):
+            if op.kind != "add":
+                continue
+            first, second = op.args
+            for product, onto in (second, first), (first, second):
+                if not _can_take_sum(product, op, block, uses) or product.shape != onto.shape:
+                    continue
+                if matrix.result is Memory.REGISTERS or _stays_with_the_unit(onto, op.result, block, uses):
+                    build = Builder([], product.source.position, op.role)
+                    block.ops[index] = build.op("dot", [*product.source.args, onto], op.results)
+                    break
+    remove_dead(body)
+
+
+def _can_take_sum(term: Value, addition: Op, block: Block, uses: Mapping[Value, list[Op]]) -> bool:
+    """Whether the term is a product with no accumulator, which serves only this addition and could run in its place."""
+    if term.kind != "dot":
+        return False
+    product = term.source
+    if len(product.args) > 2 or len(uses[term]) != 1:
+        return False
+    if product.args[0].dtype in QUARTERS:  # the unit keeps few bits of such sums
+        return False
+    return product in block.ops and _pinned_role(product) == _pinned_role(addition)
+
+
+def _pinned_role(op: Op) -> str | None:
+    """The name of the role that the user has given the op, if any."""
+    return op.role.name if op.role else None
+
+
+def _stays_with_the_unit(onto: Value, total: Value, block: Block, uses: Mapping[Value, list[Op]]) -> bool:
+    """Whether only a matrix unit that works in the scratchpad need touch `onto`, which `total` adds a product to.
+
+    That holds for another product of this block, and for a sum that the block's loop carries from zero. Otherwise the
+    workers would hand the tile over only to take it back, and the two would wait for each other.
+    """
+    if len(uses[onto]) > 1:
+        return False
+    if onto.kind == "dot":
+        return onto.op in block.ops
+    if onto.kind != "for" or onto not in block.params:
+        return False
+    for (_, param), (initial, passed) in carried(onto.source):
+        if param is onto:
+            return is_zero(initial) and passed is total and len(uses[total]) == 1
+    return False
