@@ -1,12 +1,14 @@
-"""Matrix multiplication."""
+"""Matrix multiplication. A work item has one BM x BN tile of the result, and sums BK terms of it at each step."""
 
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import raddle as rd
+from raddle.kernels.types import ArrayT, UserFunction
 
 
 @rd.kernel
-def matmul(a: Any, b: Any, c: Any, *, BM: int = 128, BN: int = 256, BK: int = 64) -> None:
+def matmul(a: rd.Array, b: rd.Array, c: rd.Array, *, BM: int = 128, BN: int = 256, BK: int = 64) -> None:
+    """Sets c = a @ b, summed in fp32. `a` is [M, K], `b` is [K, N] and `c` is [M, N]."""
     (M, K), N = a.shape, b.shape[1]
     for i, j in rd.parallel(rd.cdiv(M, BM), rd.cdiv(N, BN)):
         rows, columns = rd.span(i * BM, BM), rd.span(j * BN, BN)
@@ -16,44 +18,70 @@ def matmul(a: Any, b: Any, c: Any, *, BM: int = 128, BN: int = 256, BK: int = 64
         c[rows, columns] = acc
 
 
-class Finish(NamedTuple):
-    scales: tuple[Any, Any] = None, None  # of a and b: numbers, or arrays with one column and with one row
-    tables: tuple[Any, ...] = ()  # for the epilogue
+class Finish(NamedTuple, Generic[ArrayT]):
+    """What a product needs once it is summed."""
 
-
-def _finish(c: Any, acc: Any, at: list[Any], row: Any, column: Any, finish: Finish, epilogue: Any) -> None:
-    (rows, columns), (a_scale, b_scale) = acc.shape, finish.scales
-    i, j = row + rd.arange(rows)[:, None], column + rd.arange(columns)[None, :]
-    at = [index.astype(rd.int32) for index in at]  # as numpy's integers, so that an epilogue may write `~(b == 0)`
-    for scale, index in (a_scale, (i, 0)), (b_scale, (0, j)):
-        if scale is not None:
-            acc *= scale[*at, *index] if hasattr(scale, "ndim") else scale
-    c[*at, rd.span(row, rows), rd.span(column, columns)] = (
-        acc if epilogue is None else epilogue(acc, *at, i, j, *finish.tables)
-    )
+    # The factors of a and of b. Each is None, a number, or an array: [..., M, 1] for a, and [..., 1, N] for b.
+    scales: tuple[ArrayT | float | None, ArrayT | float | None] = None, None
+    tables: tuple[ArrayT, ...] = ()  # for the epilogue
 
 
 @rd.kernel
 def fused_matmul(
-    a: Any, b: Any, c: Any, finish: Finish, *, epilogue: Any = None, BM: int, BN: int, BK: int = 64
-) -> None:
-    """For batches too. If `c` has one more axis in front, each of its entries gets the sum over a part of K."""
+    a: rd.Array, b: rd.Array, c: rd.Array, finish: Finish[rd.Array],
+    *, epilogue: UserFunction | None = None, BM: int, BN: int, BK: int = 64,
+) -> None:  # fmt: skip
+    """Sets c = epilogue(scales * a @ b), for batches of matrices: [..., M, K] by [..., K, N] gives [..., M, N].
+
+    If `c` has one more axis in front, K is cut into that many parts, and each entry gets the sum over one of them.
+    """
     *batch, M, N = c.shape
     for *at, i, j in rd.parallel(*batch, rd.cdiv(M, BM), rd.cdiv(N, BN)):
-        rows, columns, which, steps = rd.span(i * BM, BM), rd.span(j * BN, BN), at, rd.cdiv(a.shape[-1], BK)
-        first, acc = 0, rd.zeros((BM, BN))
+        rows, columns = rd.span(i * BM, BM), rd.span(j * BN, BN)
+        matrix, first, steps = at, 0, rd.cdiv(a.shape[-1], BK)
+        acc = rd.zeros((BM, BN))
         if c.ndim > a.ndim:
-            which, steps = at[1:], rd.cdiv(steps, batch[0])
-            first = at[0] * steps
+            part, *matrix = at
+            steps = rd.cdiv(steps, batch[0])
+            first = part * steps
         for k in range(steps):
             depths = rd.span((first + k) * BK, BK)
-            acc += a[*which, rows, depths] @ b[*which, depths, columns]
-        _finish(c, acc, at, i * BM, j * BN, finish, epilogue)
+            acc += a[*matrix, rows, depths] @ b[*matrix, depths, columns]
+        _finish_tile(c, acc, at, i * BM, j * BN, finish, epilogue)
 
 
 @rd.kernel
-def add_parts(parts: Any, c: Any, finish: Finish, *, epilogue: Any = None, count: int, BM: int, BN: int) -> None:
+def add_parts(
+    parts: rd.Array, c: rd.Array, finish: Finish[rd.Array],
+    *, epilogue: UserFunction | None = None, count: int, BM: int, BN: int,
+) -> None:  # fmt: skip
+    """Sets c = epilogue(scales * the sum of the parts). `fused_matmul` has left `parts`, as [count, ..., M, N]."""
     *batch, M, N = c.shape
     for *at, i, j in rd.parallel(*batch, rd.cdiv(M, BM), rd.cdiv(N, BN)):
         first, *rest = [parts[part, *at, rd.span(i * BM, BM), rd.span(j * BN, BN)] for part in range(count)]
-        _finish(c, sum(rest, first), at, i * BM, j * BN, finish, epilogue)
+        _finish_tile(c, sum(rest, first), at, i * BM, j * BN, finish, epilogue)
+
+
+def _finish_tile(
+    c: rd.Array,
+    acc: rd.Tile,
+    at: list[rd.Scalar],
+    row: rd.Scalar,
+    column: rd.Scalar,
+    finish: Finish[rd.Array],
+    epilogue: UserFunction | None,
+) -> None:
+    """Scales a tile of sums, passes it through the epilogue, and stores it from `c[*at, row, column]` on."""
+    rows, columns = acc.shape
+    i = row + rd.arange(rows)[:, None]
+    j = column + rd.arange(columns)[None, :]
+    at = [index.astype(rd.int32) for index in at]  # as numpy's integers, so that an epilogue may write `~(b == 0)`
+
+    a_scale, b_scale = finish.scales
+    if a_scale is not None:
+        acc *= a_scale[*at, i, 0] if isinstance(a_scale, rd.Array) else a_scale
+    if b_scale is not None:
+        acc *= b_scale[*at, 0, j] if isinstance(b_scale, rd.Array) else b_scale
+
+    place = *at, rd.span(row, rows), rd.span(column, columns)
+    c[place] = acc if epilogue is None else epilogue(acc, *at, i, j, *finish.tables)

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from raddle.api.arguments import View, spec
 from raddle.api.kernel import Kernel
@@ -13,100 +13,154 @@ from raddle.ir.types import HALVES, DType, Shape, float32, round_up
 from raddle.kernels.clear import clear_spare
 from raddle.kernels.copy import copy
 from raddle.machines import Machine
-from raddle.passes.memory.allocate import OverBudget
+from raddle.passes.memory.scratchpad import OverBudget
 from raddle.targets.registry import target_for
 
-Launch = tuple[Kernel, tuple[Any, ...], dict[str, Any]]
+_PADDING = 64  # elements, to a multiple of which a copy's contiguous axis is padded
+
+# The tile that makes such a copy: its extent along the copy's contiguous axis, and across that.
+_STRAIGHT_TILE = 256, 16
+_TURNING_TILE = 64, 128  # if the original is contiguous along the other axis
+
+
+class Launch(NamedTuple):
+    """One call of a kernel. Its arguments are views, numbers and None, with no tuples among them."""
+
+    kernel: Kernel
+    arguments: tuple[Any, ...]
+    constants: dict[str, Any]
+
+
+class Check(NamedTuple):
+    """A function that refuses what some of the inputs hold, and their places among the inputs."""
+
+    function: Callable[..., None]
+    places: list[int | None]  # None for an array that was not given
 
 
 class Recipe:
-    """`views` has the inputs, and then the arrays to allocate."""
+    """An op's function fills one of these in. Nothing is allocated or launched until a call follows it."""
 
-    main: Launch
+    main: Launch  # the one that `op.plan` shows, and that a user's schedule is for
 
     def __init__(self, inputs: Sequence[View], machine: Machine) -> None:
-        self.views, self.machine = list(inputs), machine
+        self.machine = machine
         self.target = target_for(machine)
+        self.views = list(inputs)  # and then the arrays to allocate
         self.bases: dict[View, View] = {}  # for each view that only shows another's memory in a new way, that other
         self.updated: list[View] = []  # the inputs that are written
         self.launches: list[Launch] = []
-        self.checks: list[tuple[Callable[..., None], list[int | None]]] = []
+        self.checks: list[Check] = []
+
+    # Arrays to allocate.
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape | None = None) -> View:
+        """Adds an array that each call allocates. It is contiguous, unless it has `strides`."""
         view = spec(shape, dtype)
-        self.views.append(view if strides is None else replace(view, strides=strides))
-        return self.views[-1]
+        if strides is not None:
+            view = replace(view, strides=strides)
+        self.views.append(view)
+        return view
 
     def like(self, x: View | None) -> View:
-        """For its gradient. That of None is empty."""
-        return self.empty((0,), float32) if x is None else self.empty(x.shape, x.dtype)
+        """Adds an array of the same shape and type as x, for its gradient. That of None has no elements."""
+        if x is None:
+            return self.empty((0,), float32)
+        return self.empty(x.shape, x.dtype)
+
+    # New views of the same memory.
 
     def _shown(self, x: View, shape: Shape, strides: Shape) -> View:
-        self.bases[view := replace(x, shape=shape, strides=strides)] = self.bases.get(x, x)
+        """A view of x's memory with another shape and other strides."""
+        view = replace(x, shape=shape, strides=strides)
+        self.bases[view] = self.bases.get(x, x)
         return view
 
     def permuted(self, x: View, *axes: int) -> View:
-        return self._shown(x, *(tuple(each[axis] for axis in axes) for each in (x.shape, x.strides)))
-
-    def clear_spare(self, offsets: View, *arrays: View) -> None:
-        """Sets the rows after the last sequence to 0, in contiguous arrays of [1, tokens, ...]."""
-        widths = [math.prod(x.shape[2:]) for x in arrays]
-        matrices = [self._shown(x, (x.shape[1], width), (width, 1)) for x, width in zip(arrays, widths)]
-        self.launch(clear_spare, tuple(matrices), offsets, main=False)
+        """A view of x with its axes in this order."""
+        shape = tuple(x.shape[axis] for axis in axes)
+        strides = tuple(x.strides[axis] for axis in axes)
+        return self._shown(x, shape, strides)
 
     def broadcast(
         self, name: str, x: View | None, shape: Shape, dtypes: tuple[DType, ...] = (float32, *HALVES)
     ) -> View | None:
+        """A view of x with this shape, by numpy's rules. It refuses an x that does not fit, or has another type."""
         if x is None:
             return None
         if x.dtype not in dtypes:
             raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {x.dtype}")
-        if (added := len(shape) - len(x.shape)) < 0 or any(n not in (1, m) for n, m in zip(x.shape, shape[added:])):
+        added = len(shape) - len(x.shape)
+        if added < 0 or any(size not in (1, wanted) for size, wanted in zip(x.shape, shape[added:])):
             raise ValueError(f"{name} has shape {x.shape}, which does not broadcast to {shape}")
-        return self._shown(x, shape, (*[0] * added, *(step * (n > 1) for n, step in zip(x.shape, x.strides))))
+        strides = tuple(stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides))
+        return self._shown(x, shape, (0,) * added + strides)
+
+    # What each call does.
 
     def launch(self, kernel: Kernel, *arguments: Any, main: bool = True, **constants: Any) -> None:
-        """The last that may be the `main` one is."""
-        self.launches.append(kernel._flat(arguments, constants))
+        """Adds a launch of the kernel. The op's main kernel is the last for which `main` is true."""
+        launch = Launch(*kernel._flat(arguments, constants))
+        self.launches.append(launch)
         if main:
-            self.main = self.launches[-1]
+            self.main = launch
+
+    def clear_spare(self, offsets: View, *arrays: View) -> None:
+        """Adds a launch that sets the rows after the last sequence to 0, in contiguous arrays of [1, tokens, ...]."""
+        matrices = []
+        for array in arrays:
+            tokens, width = array.shape[1], math.prod(array.shape[2:])
+            matrices.append(self._shown(array, (tokens, width), (width, 1)))
+        self.launch(clear_spare, tuple(matrices), offsets, main=False)
 
     def check(self, function: Callable[..., None], *inputs: View | None) -> None:
         """Has each call pass these arrays to the function before it writes anything, unless the first is None."""
         if inputs[0] is not None:
-            self.checks.append((function, [None if x is None else self.views.index(x) for x in inputs]))
+            places = [None if x is None else self.views.index(x) for x in inputs]
+            self.checks.append(Check(function, places))
 
     def fits(self, otherwise: str) -> bool:
-        """If the launches so far do not, they are dropped, with this warning. Those for Hopper always do."""
-        try:
-            for kernel, arguments, constants in self.launches if self.machine.works_in_scratchpad else ():
-                kernel.compile(*arguments, machine=self.machine, **constants)
-        except OverBudget as error:
-            warnings.warn(f"{otherwise}: {str(error).splitlines()[0]}", PerformanceWarning, stacklevel=1)
-            self.launches.clear()
+        """Whether the launches so far fit the scratchpad. If they do not, they are dropped, with this warning.
+
+        Where registers hold the tiles, the shipped kernels always fit, so nothing is compiled to find out.
+        """
+        if not self.target.holds_tiles_in_registers:
+            try:
+                for kernel, arguments, constants in self.launches:
+                    kernel.compile(*arguments, machine=self.machine, **constants)
+            except OverBudget as error:
+                reason = str(error).splitlines()[0]
+                warnings.warn(f"{otherwise}: {reason}", PerformanceWarning, stacklevel=1)
+                self.launches.clear()
         return bool(self.launches)
 
 
 def addressable(recipe: Recipe, x: View, by_columns: bool | None = None) -> View:
-    """The matrices, or a padded copy if the copy engine cannot address them, or they do not lie as is asked."""
-    if recipe.target.copy_alignment == 1 and by_columns is None:
+    """The matrices x, or a padded copy of them if the target's fastest copy method cannot address them.
+
+    `by_columns` asks for contiguous columns, or if it is false for contiguous rows. By default either will do.
+    """
+    if by_columns is None and recipe.target.copy_alignment == 1:
         return x
-    rank, storage = len(x.shape), x.storage
-    by_columns = storage.inner == rank - 2 if by_columns is None else by_columns
-    if storage.aligned and storage.inner == rank - 1 - by_columns:
+    down, along = len(x.shape) - 2, len(x.shape) - 1  # the axes that run down a column, and along a row
+    storage = x.storage
+    if by_columns is None:
+        by_columns = storage.inner == down
+    inner, outer = (down, along) if by_columns else (along, down)
+    if storage.aligned and storage.inner == inner:
         return x
-    order = [*range(rank - 2), *(rank - 2, rank - 1)[:: -1 if by_columns else 1]]
-    sizes = [*(x.shape[axis] for axis in order[:-1]), round_up(x.shape[order[-1]], 64)]
-    padded = recipe.empty(x.shape, x.dtype, tuple(math.prod(sizes[order.index(axis) + 1 :]) for axis in range(rank)))
-    turned = storage.inner == rank - 2 + by_columns
-    rows, columns = ((64, 128) if turned else (256, 16))[:: 1 if by_columns else -1]
-    recipe.launch(copy, x, padded, BM=rows, BN=columns)
+
+    padded = recipe.empty(x.shape, x.dtype, _padded_strides(x.shape, inner, outer))
+    tile = dict(zip((inner, outer), _TURNING_TILE if storage.inner == outer else _STRAIGHT_TILE))
+    recipe.launch(copy, x, padded, BM=tile[down], BN=tile[along])
     return padded
 
 
-def square_tile(machine: Machine) -> int:  # TEMPORARY: use recipe.target.square_tile
-    """For products in the scratchpad: the largest extent of which that holds 16 squares, to 256."""
-    return max(
-        (n for n in (32, 64, 128, 256) if 16 * 4 * n * n * machine.most_residents <= machine.scratchpad_bytes),
-        default=16,
-    )
+def _padded_strides(shape: Shape, inner: int, outer: int) -> Shape:
+    """The strides of matrices that lie one after another, with the `inner` of their two axes contiguous and padded."""
+    strides = [1] * len(shape)
+    stride = round_up(shape[inner], _PADDING)
+    for axis in outer, *reversed(range(len(shape) - 2)):
+        strides[axis] = stride
+        stride *= shape[axis]
+    return tuple(strides)

@@ -1,8 +1,16 @@
-"""Attention.
+"""Attention: softmax(scale Q K') V, for each head of each sequence.
 
-`forward.py` has the loop. `item.py` says which queries and keys a work item has, and `scores.py` what becomes of
-their products. `survey.py` finds the tiles that a mask leaves, and `cache.py` has the other kernels of decoding.
-`backward.py` has the gradients.
+    forward.py      the loop
+    backward.py     the gradients
+    cache.py        the other kernels of decoding
+
+    grid.py         how the queries are cut into work items
+    item.py         which queries and keys a work item has, and how it reads them
+    pages.py        where a key lies in a cache
+    scores.py       what becomes of the products of queries and keys
+    block_mask.py   which tiles of keys a mask leaves
+
+A tile has BM queries or BN keys. Throughout, b is a sequence, h a head, i a tile of queries and n a tile of keys.
 """
 
 from raddle.kernels.attention.forward import attention

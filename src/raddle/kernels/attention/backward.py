@@ -1,98 +1,93 @@
-"""The gradients. With P the softmax's weights and dS = P (dO V' - delta):  dV = P' dO;  dK = dS' Q;  dQ = dS K.
+"""The gradients. With P the softmax's weights, and delta each query's sum of O * dO:
+
+    dS = P * (dO V' - delta)        dV = P' dO        dK = dS' Q        dQ = dS K
 
 `weigh` finds delta. An item of `by_keys` then holds a tile of keys while the queries pass, and adds its share of dQ to
 sums in fp32, which `finish` converts. Without those, `by_queries` finds dQ in a pass of its own, in a fixed order.
+
+Two workspaces pass between the kernels. In both, each packed sequence starts a new tile of `weigh`'s items.
+
+    notes   [batch, heads, 2, rows]             each query's log-sum-exp, and its delta
+    sums    [batch, heads, tiles, BM, dim]      dQ so far
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import e, inf, log2
-from typing import Any
+from typing import NamedTuple
 
 import raddle as rd
-from raddle.kernels.attention.item import Batch, Item, item_at, items
+from raddle.kernels.attention.block_mask import BlockMask, stretches
+from raddle.kernels.attention.grid import item_at, item_extents
+from raddle.kernels.attention.item import Batch, Item
 from raddle.kernels.attention.scores import Mods, Terms, is_bounded, scoring, visible
-from raddle.kernels.attention.survey import Survey, stretches
 
-
-def _place(item: Item, padding: int) -> tuple[Any, Any, Any]:
-    """Of an item's first row in the workspaces, where each sequence starts at a multiple of `padding`."""
-    if item.batch.offsets is None:
-        return item.b, item.heads(), item.first
-    return 0, item.heads(), (item.b + item.start // padding) * padding + item.first
+_LOG_TOTAL, _DELTA = 0, 1  # along the third axis of the notes
 
 
 @rd.kernel
 def weigh(
-    out: Any, d_out: Any, lse: Any, d_lse: Any, notes: Any, sums: Any, sinks: Any, d_sinks: Any, batch: Batch,
+    out: rd.Array, d_out: rd.Array, lse: rd.Array, d_lse: rd.Array | None,
+    notes: rd.Array, sums: rd.Array | None, sinks: rd.Array | None, d_sinks: rd.Array | None, batch: Batch[rd.Array],
     *, bounded: bool, BM: int,
 ) -> None:  # fmt: skip
-    """Fills `notes`, of [batch, heads, 2, rows], with the log-sum-exps and delta, and clears the sums.
+    """Fills the notes and clears the sums. `d_sinks`, of [heads, batch, tiles], gets each item's share of theirs.
 
-    A row that sees no key, or is padding, gets an infinite log-sum-exp, and so no weights.
+    If the scores are `bounded`, the log-sum-exps are noted in base 2.
     """
-    for b, h, i in rd.parallel(*items(out, out, batch, None, BM)):
-        item = item_at(b, h, i, out, out, out, batch, False, None, BM, BM)
+    for b, h, i in rd.parallel(*item_extents(out, out, batch, BM=BM)):
+        item = item_at((b, h, i), out, out, out, batch, BM=BM, BN=BM)
         delta = (item.queries(out).astype(rd.float32) * item.queries(d_out)).sum(axis=1)
-        delta, log_total = delta if d_lse is None else delta - item.of_rows(d_lse), item.of_rows(lse)
+        if d_lse is not None:
+            delta = delta - item.row_values(d_lse)
+
+        # A row that sees no key, or is padding, gets an infinite log-sum-exp, and so no weights.
+        log_total = item.row_values(lse)
         log_total = rd.where((item.rows()[:, 0] < item.Lq) & (log_total != -inf), log_total, inf)
-        rows = rd.span(item.index[2] * BM, BM)
-        notes[b, h, 0, rows], notes[b, h, 1, rows] = log_total * (log2(e) if bounded else 1), delta
+
+        rows = rd.span(item.index.tile * BM, BM)
+        notes[b, h, _LOG_TOTAL, rows] = log_total * (log2(e) if bounded else 1)
+        notes[b, h, _DELTA, rows] = delta
         if sums is not None:
             sums[*item.index] = 0.0
-        if sinks is not None:
-            d_sinks[h, b, item.index[2]] = item.unless_spare(-(rd.exp(sinks[h] - log_total) * delta).sum())
-
-
-def _notes(item: Item, notes: Any, padding: int) -> Any:
-    b, h, first = _place(item, padding)
-    return [notes[b, h, which, rd.span(first, item.BM)][:, None] for which in range(2)]
-
-
-def _weights(
-    item: Item, n: Any, masked: bool, s: Any, noted: Any, scale: Any, positive: bool, terms: Terms, mods: Mods
-) -> tuple[Any, Callable[[Any], Any]]:
-    """P for tile n of the keys, from Q K'; and dS as a function of dO V'. A `positive` scale is left out of that."""
-    (scores, unit), (log_total, delta) = scoring(item, terms, mods, scale, positive), noted
-    s, slope = rd.derivative(lambda s: scores(s, n), s)
-    p = rd.exp2(s * (log2(e) * unit) - log_total if is_bounded(terms, mods) else (s - log_total) * log2(e))
-    p = rd.where(visible(item, terms, mods, n), p, 0.0) if masked else p
-    p = p if mods.score is None else rd.where(log_total < inf, p, 0.0)  # where it does not count, it may give NaN
-
-    def gradient(dp: Any) -> Any:
-        ds = p * (dp - delta)
-        if not isinstance(slope, float) or slope != 1:
-            ds *= slope * (unit / scale if positive else unit)
-        return ds if mods.score is None else rd.where(p == 0, 0.0, ds)
-
-    return p, gradient
+        if sinks is not None and d_sinks is not None:
+            d_sinks[h, b, item.index.tile] = item.unless_spare(-(rd.exp(sinks[h] - log_total) * delta).sum())
 
 
 @rd.kernel
 def by_keys(
-    q: Any, k: Any, v: Any, d_out: Any, notes: Any, sums: Any, dk: Any, dv: Any, scale: Any,
-    batch: Batch = Batch(), terms: Terms = Terms(), survey: Survey = Survey(),
+    q: rd.Array, k: rd.Array, v: rd.Array, d_out: rd.Array, notes: rd.Array,
+    sums: rd.Array | None, dk: rd.Array | None, dv: rd.Array | None, scale: rd.Scalar,
+    batch: Batch[rd.Array] = Batch(), terms: Terms[rd.Array] = Terms(), survey: BlockMask[rd.Array] = BlockMask(),
     *, causal: bool, positive: bool = True, mods: Mods = Mods(), group: int = 1, BM: int = 64, BN: int = 128,
 ) -> None:  # fmt: skip
-    """`sums` is [batch, heads, tiles, BM, dim]. It may be None, and so may `dk` or `dv`."""
-    batch = batch._replace(right=0) if causal else batch
-    for b, key_head, n in rd.parallel(*items(k, k, batch.mirrored(), None, BN)):
-        held = item_at(b, key_head, n, k, q, q, batch.mirrored(), False, None, BN, BM)
+    """Sets `dk` and `dv`, and adds dQ to the `sums`. Any of the three may be None.
+
+    A work item holds BN keys of one head, which a `group` of query heads share. It is an item of the mirrored batch, so
+    its "queries" are those keys, and its "keys" are the queries that see them. `survey` is that batch's block mask.
+    """
+    softmax = _Softmax(scale, positive, terms, mods)
+    mirrored = (batch._replace(right=0) if causal else batch).mirrored()
+    for b, key_head, n in rd.parallel(*item_extents(k, k, mirrored, BM=BN)):
+        held = item_at((b, key_head, n), k, q, q, mirrored, BM=BN, BN=BM)
         K, V = held.queries(k), held.queries(v)
         dK, dV = rd.zeros(K.shape), rd.zeros(V.shape)
-        for h in range(key_head * group, (key_head + 1) * group) if group > 1 else [key_head]:
-            mirror = replace(held, index=(b, h, held.index[2]), key_head=h)
-            for masked, steps, tile in stretches(mirror, survey, terms, mods, held.first + BN > held.Lq):
+        for h in _query_heads(key_head, group):
+            mirror = replace(held, index=held.index._replace(head=h), key_head=h)
+            for masked, steps, tile_of in stretches(mirror, survey, terms, mods, ragged=held.first + BN > held.Lq):
                 for step in steps:
-                    i = tile(step)
-                    item, Q, dO = mirror.mirrored(i, key_head), mirror.keys(q, i, True), mirror.keys(d_out, i, True)
-                    s, dp, given = (K @ Q.T).T, (V @ dO.T).T, (scale, positive, terms, mods)
-                    p, gradient = _weights(item, held.first // BN, masked, s, _notes(item, notes, BM), *given)
+                    i = tile_of(step)
+                    item = mirror.mirrored(i, key_head)
+                    Q, dO = mirror.keys(q, i, clipped=True), mirror.keys(d_out, i, clipped=True)
+                    s = (K @ Q.T).T
+                    dp = (V @ dO.T).T
+                    p, score_gradient = softmax.weights(item, held.first // BN, masked, s, _noted(item, notes, BM))
                     dV += p.astype(q.dtype).T @ dO
-                    ds = gradient(dp).astype(q.dtype)
+                    ds = score_gradient(dp).astype(q.dtype)
                     dK += ds.T @ Q
-                    if sums is not None:  # transposed, so that the warp groups share the longer side
-                        *at, first = _place(item, BM)
+                    if sums is not None:
+                        *at, first = _place_in_workspaces(item, BM)
+                        # The product is transposed, so that the warp groups share its longer side.
                         rd.atomic_add(sums, (*at, max(first // BM, 0)), (K.T @ ds.T).T)
         if dk is not None:
             held.store(dk, dK * scale if positive else dK)
@@ -101,28 +96,104 @@ def by_keys(
 
 
 @rd.kernel
-def finish(sums: Any, dq: Any, factor: Any, batch: Batch) -> None:
+def finish(sums: rd.Array, dq: rd.Array, factor: rd.Scalar, batch: Batch[rd.Array]) -> None:
+    """Sets `dq` to the sums that `by_keys` has left, times the factor."""
     BM = int(sums.shape[3])
-    for b, h, i in rd.parallel(*items(dq, dq, batch, None, BM)):
-        item = item_at(b, h, i, dq, dq, dq, batch, False, None, BM, BM)
+    for b, h, i in rd.parallel(*item_extents(dq, dq, batch, BM=BM)):
+        item = item_at((b, h, i), dq, dq, dq, batch, BM=BM, BN=BM)
         item.store(dq, sums[*item.index] * factor)
 
 
 @rd.kernel
 def by_queries(
-    q: Any, k: Any, v: Any, d_out: Any, notes: Any, dq: Any, scale: Any,
-    batch: Batch = Batch(), terms: Terms = Terms(), survey: Survey = Survey(),
+    q: rd.Array, k: rd.Array, v: rd.Array, d_out: rd.Array, notes: rd.Array, dq: rd.Array, scale: rd.Scalar,
+    batch: Batch[rd.Array] = Batch(), terms: Terms[rd.Array] = Terms(), survey: BlockMask[rd.Array] = BlockMask(),
     *, causal: bool, positive: bool = True, mods: Mods = Mods(), padding: int, BM: int = 128, BN: int = 128,
 ) -> None:  # fmt: skip
-    for b, h, i in rd.parallel(*items(q, dq, batch, None, BM)):
-        item = item_at(b, h, i, q, k, dq, batch, causal, None, BM, BN)
+    """Sets `dq`. A work item holds BM queries while the keys pass, as in the forward pass.
+
+    `survey` is the block mask, and `padding` is the BM with which `weigh` made the notes.
+    """
+    softmax = _Softmax(scale, positive, terms, mods)
+    for b, h, i in rd.parallel(*item_extents(q, dq, batch, BM=BM)):
+        item = item_at((b, h, i), q, k, dq, batch, causal=causal, BM=BM, BN=BN)
         Q, dO = item.queries(q), item.queries(d_out)
-        dQ, noted = rd.zeros(Q.shape), _notes(item, notes, padding)
-        for masked, steps, tile in stretches(item, survey, terms, mods):
+        dQ = rd.zeros(Q.shape)
+        noted = _noted(item, notes, padding)
+        for masked, steps, tile_of in stretches(item, survey, terms, mods):
             for step in steps:
-                n = tile(step)
+                n = tile_of(step)
                 K, V = item.keys(k, n, clipped=True), item.keys(v, n, clipped=True)
-                s, dp = Q @ K.T, dO @ V.T
-                gradient = _weights(item, n, masked, s, noted, scale, positive, terms, mods)[1]
-                dQ += gradient(dp).astype(q.dtype) @ K
+                s = Q @ K.T
+                dp = dO @ V.T
+                _, score_gradient = softmax.weights(item, n, masked, s, noted)
+                dQ += score_gradient(dp).astype(q.dtype) @ K
         item.store(dq, dQ * scale if positive else dQ)
+
+
+def _query_heads(key_head: rd.Scalar, group: int) -> Sequence[rd.Scalar]:
+    """The query heads that share this key head. Just one makes no run-time loop."""
+    if group > 1:
+        return range(key_head * group, (key_head + 1) * group)
+    return [key_head]
+
+
+def _place_in_workspaces(item: Item, padding: int) -> tuple[rd.Scalar, rd.Scalar, rd.Scalar]:
+    """The batch, head and row at which an item starts. Each packed sequence starts at a multiple of `padding`."""
+    if item.batch.offsets is None:
+        return item.b, item.heads(), item.first
+    return 0, item.heads(), (item.b + item.start // padding) * padding + item.first
+
+
+class _Noted(NamedTuple):
+    """What `weigh` has noted for an item's queries, as columns."""
+
+    log_total: rd.Tile
+    delta: rd.Tile
+
+
+def _noted(item: Item, notes: rd.Array, padding: int) -> _Noted:
+    """Loads an item's rows of the notes."""
+    b, h, first = _place_in_workspaces(item, padding)
+    rows = rd.span(first, item.BM)
+    return _Noted(notes[b, h, _LOG_TOTAL, rows][:, None], notes[b, h, _DELTA, rows][:, None])
+
+
+class _Softmax(NamedTuple):
+    """How the forward pass went from products to weights."""
+
+    scale: rd.Scalar
+    positive: bool
+    terms: Terms[rd.Array]
+    mods: Mods
+
+    def weights(
+        self, item: Item, n: rd.Scalar, masked: bool, s: rd.Tile, noted: _Noted
+    ) -> tuple[rd.Tile, Callable[[rd.Tile], rd.Tile]]:
+        """P for tile n of the keys, from s = Q K'; and a function that gives dS from dO V'.
+
+        A `positive` scale is left out of dS, and the caller applies it once, to the sum.
+        """
+        scale, positive, terms, mods = self
+        scores, unit = scoring(item, terms, mods, scale, positive)
+        log_total, delta = noted
+        s, slope = rd.derivative(lambda s: scores(s, n), s)
+        in_base_2 = is_bounded(terms, mods)  # as `weigh` has noted the log-sum-exps
+        p = rd.exp2(s * (log2(e) * unit) - log_total if in_base_2 else (s - log_total) * log2(e))
+        if masked:
+            p = rd.where(visible(item, terms, mods, n), p, 0.0)
+        if mods.score is not None:  # where a score does not count, the user's function may give NaN
+            p = rd.where(log_total < inf, p, 0.0)
+
+        def score_gradient(dp: rd.Tile) -> rd.Tile:
+            ds: rd.Tile = p * (dp - delta)
+            if not _is_exactly_one(slope):
+                ds *= slope * (unit / scale if positive else unit)
+            return ds if mods.score is None else rd.where(p == 0, 0.0, ds)
+
+        return p, score_gradient
+
+
+def _is_exactly_one(slope: rd.Tile | float) -> bool:
+    """Whether a derivative is the number 1, as it is when nothing but a scale lies between products and scores."""
+    return isinstance(slope, float) and slope == 1

@@ -1,49 +1,73 @@
-"""The loop, with an online softmax in base 2."""
+"""The forward pass, with an online softmax in base 2, as in FlashAttention."""
 
 from math import e, inf, log, log2
-from typing import Any
 
 import raddle as rd
-from raddle.kernels.attention.item import Batch, item_at, items
+from raddle.kernels.attention.block_mask import BlockMask, stretches
+from raddle.kernels.attention.grid import item_at, item_extents
+from raddle.kernels.attention.item import Batch
 from raddle.kernels.attention.scores import Mods, Terms, is_bounded, scoring, visible, with_sinks, with_spare_rows
-from raddle.kernels.attention.survey import Survey, stretches
+from raddle.kernels.types import DType
 
 
 @rd.kernel
 def attention(
-    q: Any, k: Any, v: Any, out: Any, lse: Any, scale: Any,
-    batch: Batch = Batch(), terms: Terms = Terms(), survey: Survey = Survey(),
-    *, causal: bool, positive: bool = True, mods: Mods = Mods(), group: int | None = None, weights: Any = None,
-    BM: int = 128, BN: int = 128,
+    q: rd.Array, k: rd.Array, v: rd.Array, out: rd.Array, lse: rd.Array | None, scale: rd.Scalar,
+    batch: Batch[rd.Array] = Batch(), terms: Terms[rd.Array] = Terms(), survey: BlockMask[rd.Array] = BlockMask(),
+    *, causal: bool, positive: bool = True, mods: Mods = Mods(), group: int | None = None,
+    weights: DType | None = None, BM: int = 128, BN: int = 128,
 ) -> None:  # fmt: skip
-    """Arrays are [batch, length, heads, dim], and `lse` is [batch, heads, length] or None. Packed ones have no batch.
+    """Sets out = softmax(scale q k') v, and `lse` to the log-sum-exp of each query's scores.
 
+    `q`, `k`, `v` and `out` are [batch, length, heads, dim], and `lse` is [batch, heads, length]. Packed arrays have no
+    axis for the batch. `survey` is the block mask, if one has been made. `positive` vouches that the scale is above 0.
     `weights` is the type of the second product's operands, if not that of `v`.
+
+    With a `group`, so many query heads share a key head and a tile, and the keys are split into parts. The results are
+    then those of each part, for `merge`.
     """
     weights = v.dtype if weights is None else weights
-    slack, lift = (2, 6) if weights == rd.float8_e4m3 else (8, 0)  # weights reach 2^(slack + lift)
+    slack, lift = _headroom(weights)
     bounded = is_bounded(terms, mods)
-    for b, h, i in rd.parallel(*items(q, out, batch, group, BM)):
-        item = item_at(b, h, i, q, k, out, batch, causal, group, BM, BN)
-        queries, (scores, unit) = item.queries(q), scoring(item, terms, mods, scale, positive)
-        c = log2(e) * unit
+    for b, h, i in rd.parallel(*item_extents(q, out, batch, group=group, BM=BM)):
+        item = item_at((b, h, i), q, k, out, batch, causal=causal, group=group, BM=BM, BN=BN)
+        queries = item.queries(q)
+        scores, unit = scoring(item, terms, mods, scale, positive)
+        c = log2(e) * unit  # turns what `scores` gives into a power of 2
 
+        # For each query so far: about its highest score, the sum of its weights, and that of its weighted values.
         top, total, acc = rd.full((BM, 1), -inf), rd.zeros((BM, 1)), rd.zeros((BM, item.width(v)))
-        for masked, steps, tile in stretches(item, survey, terms, mods):
+        for masked, steps, tile_of in stretches(item, survey, terms, mods):
             for step in steps:
-                n = tile(step)
+                # The scores with tile n of the keys.
+                n = tile_of(step)
                 s = scores(queries @ item.keys(k, n).astype(q.dtype).T, n)
                 if masked:
                     s = rd.where(visible(item, terms, mods, n), s, -inf)
+
+                # Their weights. The top moves only when it is far behind, so that `shrink` is mostly exactly 1.
                 high = s.max(axis=1, keepdims=True)
-                new = rd.where((high - top) * c > slack, high, top)  # a stale one makes most factors below exactly 1
+                new = rd.where((high - top) * c > slack, high, top)
                 base = new if bounded and not masked else rd.where(new == -inf, 0.0, new)
                 p = rd.exp2(s * c - (base * c - lift) if bounded else (s - base) * c + lift)
-                shrink, top = rd.exp2((top - base) * c), new
+
+                # The sums so far move to the new top, and gain this tile.
+                shrink = rd.exp2((top - base) * c)
+                top = new
                 total = total * shrink + p.sum(axis=1, keepdims=True)
                 acc = acc * shrink + p.astype(weights) @ item.keys(v, n, clipped=True).astype(weights)
 
-        factor, log_total = rd.where(total > 0, 1 / total, 0.0), top * unit + (rd.log2(total) - lift) * log(2)
-        factor, log_total = with_sinks(factor * item.scale(terms.v_scale), log_total, item, terms)
+        # Divide by the sum of the weights. A query that has seen no key gives 0.
+        factor = rd.where(total > 0, 1 / total, 0.0)
+        log_total = top * unit + (rd.log2(total) - lift) * log(2)
+        factor, log_total = with_sinks(factor * item.factor(terms.v_scale), log_total, item, terms)
         factor, log_total = with_spare_rows(factor, log_total, item)
         item.store(out, acc * factor, lse, log_total[:, 0])
+
+
+def _headroom(weights: DType) -> tuple[int, int]:
+    """How far the top may lag behind the highest score, and how far all weights are lifted, as powers of 2.
+
+    A weight reaches 2 to the sum of these. The lift keeps small weights within the range of an 8-bit float.
+    """
+    return (2, 6) if weights == rd.float8_e4m3 else (8, 0)

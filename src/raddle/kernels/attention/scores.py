@@ -1,104 +1,128 @@
 """From the products of queries and keys to scores, and what else takes a share of the softmax."""
 
 from collections.abc import Callable
+from functools import partial
 from math import inf, nan
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeAlias
 
 import raddle as rd
 from raddle.kernels.attention.item import Item
+from raddle.kernels.types import ArrayT, UserFunction
 
 LEAST_SCALE = 1e-20  # that counts as positive
 
+ScoreStep: TypeAlias = Callable[[rd.Tile, rd.Scalar], rd.Tile]  # it changes the scores with tile n of the keys
 
-class Terms(NamedTuple):
-    cap: Any = None
-    slopes: Any = None  # [sequences, heads]
-    sinks: Any = None  # [heads]
-    bias: Any = None  # [sequences, heads, queries, keys]
-    mask: Any = None
-    q_scale: Any = None
-    k_scale: Any = None
-    v_scale: Any = None
-    tables: tuple[Any, ...] = ()  # for the mods
+
+class Terms(NamedTuple, Generic[ArrayT]):
+    """The numbers and arrays that attention's options add to the plain formula. Each may be left out."""
+
+    cap: float | None = None  # a score s becomes cap * tanh(s / cap)
+    slopes: ArrayT | None = None  # [sequences, heads]: what a score loses for each key of distance (ALiBi)
+    sinks: ArrayT | None = None  # [heads]
+    bias: ArrayT | None = None  # [sequences, heads, queries, keys]
+    mask: ArrayT | None = None  # the same shape; true where a key is visible
+    q_scale: ArrayT | float | None = None  # each of the three is a number, or [sequences, key heads]
+    k_scale: ArrayT | float | None = None
+    v_scale: ArrayT | float | None = None
+    tables: tuple[ArrayT, ...] = ()  # for the mods
 
 
 class Mods(NamedTuple):
-    score: Any = None
-    mask: Any = None
+    """The user's functions. Both take the indices of a tile of scores, and then the tables."""
+
+    score: UserFunction | None = None  # it takes the scores first, and gives new ones
+    mask: UserFunction | None = None  # it gives true where a key is visible
 
 
-def is_bounded(terms: Terms, mods: Mods) -> bool:
-    """Or else a score may be -inf, or too large to be multiplied before the largest is taken from it."""
+def is_bounded(terms: Terms[ArrayT], mods: Mods) -> bool:
+    """Whether every score is finite, and small enough to be multiplied before the highest is taken from it."""
     return terms.bias is None and mods.score is None
 
 
-def scoring(item: Item, terms: Terms, mods: Mods, scale: Any, positive: bool) -> tuple[Callable[..., Any], Any]:
-    """A function of the products with tile n, and a positive unit in which its results are scores.
+def has_mask(terms: Terms[ArrayT], mods: Mods) -> bool:
+    """Whether an array or a function hides some keys, beside those outside the window."""
+    return terms.mask is not None or mods.mask is not None
+
+
+def scoring(
+    item: Item, terms: Terms[rd.Array], mods: Mods, scale: rd.Scalar, positive: bool
+) -> tuple[ScoreStep, rd.Scalar]:
+    """A function of the products with tile n of the keys, and a positive unit. Its result times the unit is the score.
 
     The unit joins a multiplication that the softmax has anyway, so a scale that is vouched `positive` costs nothing.
     """
-    unit = scale if positive else 1.0
+    steps: list[ScoreStep] = []
+    if positive:
+        unit = scale
+    else:
+        unit = 1.0
+        steps.append(lambda s, n: s * scale)
     if terms.q_scale is not None or terms.k_scale is not None:
-        unit *= item.scale(terms.q_scale) * item.scale(terms.k_scale)
+        unit *= item.factor(terms.q_scale) * item.factor(terms.k_scale)
         unit = rd.where(unit < 0, nan, rd.maximum(unit, LEAST_SCALE))
-    steps: list[Callable[..., Any]] = [] if positive else [lambda s, n: s * scale]
     if terms.cap is not None:
-        steps, unit = [*steps, _capped(unit / terms.cap)], terms.cap
+        steps.append(partial(_capped, unit / terms.cap))
+        unit = terms.cap
     if terms.slopes is not None:
-        steps.append(_sloped(item, terms.slopes[item.b, item.heads()] / unit))
-    if terms.bias is not None or mods.score is not None:
-        steps, unit = [*steps, _modified(item, terms, mods, unit)], 1.0
+        steps.append(partial(_sloped, item, terms.slopes[item.b, item.heads()] / unit))
+    if not is_bounded(terms, mods):
+        steps.append(partial(_modified, item, terms, mods, unit))
+        unit = 1.0
+    return partial(_in_turn, steps), unit
 
-    def scores(s: Any, n: Any) -> Any:
-        for step in steps:
-            s = step(s, n)
+
+def _in_turn(steps: list[ScoreStep], s: rd.Tile, n: rd.Scalar) -> rd.Tile:
+    """The scores after each of the steps."""
+    for step in steps:
+        s = step(s, n)
+    return s
+
+
+def _capped(steepness: rd.Scalar, s: rd.Tile, n: rd.Scalar) -> rd.Tile:
+    """The scores under a soft cap, in units of that cap."""
+    return rd.tanh(s * steepness, rough=True)
+
+
+def _sloped(item: Item, slope: rd.Tile, s: rd.Tile, n: rd.Scalar) -> rd.Tile:
+    """The scores, less the slope times each key's distance from the query's own key."""
+    own = item.token(item.rows()) + (item.Lk - item.Lq - n * item.BN)  # counted from the tile's first key
+    return s - slope * abs(own.astype(rd.float32) - rd.arange(item.BN).astype(rd.float32))
+
+
+def _modified(item: Item, terms: Terms[rd.Array], mods: Mods, unit: rd.Scalar, s: rd.Tile, n: rd.Scalar) -> rd.Tile:
+    """The scores with the bias and through the user's function. Both need true scores, so the unit goes in first."""
+    s = s * unit if terms.bias is None else s * unit + terms.bias[item.indices(n)]
+    if mods.score is None:
         return s
-
-    return scores, unit
-
-
-def _capped(steepness: Any) -> Callable[..., Any]:
-    return lambda s, n: rd.tanh(s * steepness, rough=True)
+    return rd.full(s.shape, mods.score(s, *item.indices(n), *terms.tables))
 
 
-def _sloped(item: Item, slope: Any) -> Callable[..., Any]:
-    def step(s: Any, n: Any) -> Any:
-        own = item.token(item.rows()) + (item.Lk - item.Lq - n * item.BN)
-        return s - slope * abs(own.astype(rd.float32) - rd.arange(item.BN).astype(rd.float32))
-
-    return step
-
-
-def _modified(item: Item, terms: Terms, mods: Mods, unit: Any) -> Callable[..., Any]:
-    def step(s: Any, n: Any) -> Any:
-        s = s * unit if terms.bias is None else s * unit + terms.bias[item.indices(n)]
-        return s if mods.score is None else rd.full(s.shape, mods.score(s, *item.indices(n), *terms.tables))
-
-    return step
-
-
-def visible(item: Item, terms: Terms, mods: Mods, n: Any) -> Any:
+def visible(item: Item, terms: Terms[rd.Array], mods: Mods, n: rd.Scalar) -> rd.Tile:
+    """Whether each row sees each key of tile n, by the window, the mask and the user's function."""
     seen = item.sees(n) if terms.mask is None else item.sees(n) & terms.mask[item.indices(n)]
-    return (
-        seen
-        if mods.mask is None
-        else seen & rd.full((item.BM, item.BN), mods.mask(*item.indices(n), *terms.tables), bool)
-    )
+    if mods.mask is None:
+        return seen
+    return seen & rd.full((item.BM, item.BN), mods.mask(*item.indices(n), *terms.tables), bool)
 
 
-def with_sinks(factor: Any, log_total: Any, item: Item, terms: Terms) -> tuple[Any, Any]:
-    """A sink is one more score, whose value is 0. Where the keys are split, the first part has it."""
+def with_sinks(factor: rd.Tile, log_total: rd.Tile, item: Item, terms: Terms[rd.Array]) -> tuple[rd.Tile, rd.Tile]:
+    """The factor of each row's output, and its log-sum-exp, once its head's sink has taken a share.
+
+    A sink is one more score, whose value is 0. Where the keys are split, the first part has it.
+    """
     if terms.sinks is None:
         return factor, log_total
     sink = terms.sinks[item.heads()].astype(rd.float32)
-    sink = sink if item.group is None else rd.where(item.part[0] == 0, sink, -inf)
-    lead = rd.where(log_total == sink, 0.0, log_total - sink)
+    if item.group is not None:
+        sink = rd.where(item.part.number == 0, sink, -inf)
+    lead = rd.where(log_total == sink, 0.0, log_total - sink)  # both may be -inf
     return factor * rd.sigmoid(lead), rd.maximum(log_total, sink) + rd.log1p(rd.exp(-abs(lead)))
 
 
-def with_spare_rows(factor: Any, log_total: Any, item: Item) -> tuple[Any, Any]:
+def with_spare_rows(factor: rd.Tile, log_total: rd.Tile, item: Item) -> tuple[rd.Tile, rd.Tile]:
     """Gives spare rows an output and a log-sum-exp of 0. Where the keys are split, only the first part counts."""
     if item.batch.offsets is None:
         return factor, log_total
-    nothing = 0.0 if item.group is None else rd.where(item.part[0] == 0, 0.0, -inf)
+    nothing = 0.0 if item.group is None else rd.where(item.part.number == 0, 0.0, -inf)
     return item.unless_spare(factor), item.unless_spare(log_total, nothing)

@@ -2,6 +2,26 @@
 
 For each token:  S = exp(g) S;  u = beta (v - S' k);  S = S + k u';  out = scale S' q.
 
-Arrays are [batch, length, heads, ...], or one batch that `offsets` cuts into sequences. A work item has BV value
-channels of one head, and holds its state transposed, so that each result is the next product's left operand.
+S' k is the state's prediction of v, and v less that is the residual. The arrays are:
+
+    q, k                [batch, length, heads, keys]
+    v, out              [batch, length, heads, values]
+    g                   [batch, length, heads], or for KDA [batch, length, heads, keys]
+    beta                [batch, length, heads]
+    initial, final      [sequences, heads, keys, values], or the last two swapped
+    offsets             [sequences + 1]; with them there is one batch, which they cut into sequences
+    slots               [sequences]; with them the states are a pool, and these say which is whose
+    a_log, dt_bias      [heads], and the shape of one token's g; with them g is yet to be activated
+
+A work item has BV value channels of one head. It holds its state transposed, as [values, keys], so that each result is
+the next product's left operand. A chunk has C tokens. Throughout, n is a sequence, h a head and t a token.
+
+    recurrent.py    token by token
+    chunked.py      chunk by chunk, with the arithmetic of one chunk in chunk.py
+    segments.py     cuts long sequences into segments that run side by side
+    prepare.py      solves KDA's chunks beforehand, with the decays of gate_sums.py
+    overflow.py     mends what overflowed in float16
+    norms.py        normalises the queries and keys
+    sweeps.py, gradients.py, finishing.py       the three steps of the backward pass
+    arrays.py, head.py                          how the kernels read their arguments
 """

@@ -1,49 +1,139 @@
-"""One chunk of tokens. Its u solve a triangular system whose matrix does not depend on the state."""
+"""One chunk of tokens, as products of tiles.
+
+Each token's u depends on those of the tokens before it. Within a chunk that is a triangular system,
+
+    (I + L) U = beta (V - the first state's prediction),    where L[i, j] = beta[i] k[i].k[j] decay[i, j] for j < i.
+
+Its matrix does not depend on the state, so it can be inverted while the chunk before is still at work. An output is
+then what its query reads from the first state, plus what it reads from the u of the tokens up to its own.
+"""
 
 from math import inf
-from typing import Any
+from typing import NamedTuple
 
 import raddle as rd
-from raddle.kernels.delta.head import Head, down
+from raddle.kernels.delta.arrays import KEYS, QUERIES, UPDATES, Prepared, Tokens
+from raddle.kernels.delta.head import Head, as_column
+from raddle.kernels.types import Span
 
 
-def advance(head: Head, t: Any, C: int, values: Any, S: Any, scale: Any, prepared: tuple[Any, ...]) -> tuple[Any, Any]:
-    """The chunk's output and the state after it."""
-    V = head.v[head.batch, head.span(t, C), head.h, values].T
-    if prepared[0] is None:
-        return _with_a_gate_per_head(head, t, C, V, S, scale)
-    return _as_prepared((head.chunk(t, C), head.h), V, S, scale, *prepared)
+class Advanced(NamedTuple):
+    """What a chunk gives."""
+
+    outputs: rd.Tile  # [C, values]
+    state: rd.Tile  # after its last token
 
 
-def inverse_and_mixing(keys: Any, scores: Any) -> tuple[Any, Any]:
-    """What turns the residuals into u, and into outputs. They stay in float16, since similar keys nearly cancel."""
+def advance(
+    head: Head,
+    tokens: Tokens,
+    prepared: Prepared[rd.Array] | None,
+    t: rd.Scalar,
+    C: int,
+    values: Span,
+    S: rd.Tile,
+    scale: rd.Scalar,
+) -> Advanced:
+    """Takes the state S through the chunk that starts at token t. Those of KDA must be `prepared`."""
+    V = tokens.v[head.batch, head.span(t, C), head.h, values].T
+    if prepared is None:
+        return _with_a_gate_per_head(head, tokens, t, C, V, S, scale)
+    return _as_prepared(prepared, (head.chunk(t, C), head.h), V, S, scale)
+
+
+def _with_a_gate_per_head(
+    head: Head, tokens: Tokens, t: rd.Scalar, C: int, V: rd.Tile, S: rd.Tile, scale: rd.Scalar
+) -> Advanced:
+    """Solves a chunk and applies it. Queries and keys stay as they are, and their inverse norms join the decays."""
+    half, chunk = head.form.half, head.span(t, C)
+    i = rd.arange(C)
+    g = head.gates(t, C)
+    Q, q_norm = head.queries(tokens.q, chunk, norms=tokens.q_norms)
+    K, k_norm = head.keys(tokens.k, chunk, norms=tokens.k_norms)
+    beta = head.weight(tokens.beta, chunk)
+    Q, K = Q.astype(half), K.astype(half)
+
+    # The decays, from the running sums of the gates.
+    G = g.cumsum()
+    total = g.sum(keepdims=True)
+    source = G - rd.log2(k_norm) if head.form.normalize else G  # for a key that writes
+    to_query = rd.exp2(G) * q_norm  # from the chunk's start to a query that reads
+    to_key = rd.exp2(G) * k_norm  # and to a key that reads
+    to_end = rd.exp2(total - source)
+    keep = rd.exp2(total)  # over the whole chunk
+    decay = rd.exp2(rd.where(i[:, None] >= i, G[:, None] - source, -inf))  # to token i from token j
+
+    # The system, which does not need the state.
+    keys = K @ K.T * decay * (beta * k_norm)[:, None]
+    scores = (Q @ K.T * decay * as_column(q_norm)).astype(rd.float16)
+    solution = solve(keys, scores)
+    inverse, mixing = solution.inverse.astype(half), solution.mixing.astype(half)
+
+    # The outputs and the next state.
+    N = S.astype(half)
+    residuals = ((V - N @ K.T * to_key) * beta).astype(half)
+    out = (N @ Q.T * to_query + residuals @ mixing.T) * scale
+    return Advanced(out.T, S * keep + (residuals @ inverse.T * to_end).astype(half) @ K)
+
+
+def _as_prepared(
+    prepared: Prepared[rd.Array], at: tuple[rd.Scalar, rd.Scalar], V: rd.Tile, S: rd.Tile, scale: rd.Scalar
+) -> Advanced:
+    """Applies a chunk that `prepare` has solved. `at` is its number and its head."""
+    decayed, mixing, totals = prepared
+    N = S.astype(decayed.dtype)
+    Q, K, updates = decayed[*at, QUERIES], decayed[*at, KEYS], decayed[*at, UPDATES]
+    residuals = (V - N @ K.T).astype(decayed.dtype)
+    out = (N @ Q.T + residuals @ mixing[at].T) * scale
+    return Advanced(out.T, S * rd.exp2(totals[at]) + residuals @ updates)
+
+
+class Solution(NamedTuple):
+    """Two C x C tiles that act on a chunk's residuals, once those are multiplied by beta."""
+
+    inverse: rd.Tile  # of I + L; it turns them into u
+    mixing: rd.Tile  # it turns them into their share of the outputs
+
+
+def solve(keys: rd.Tile, scores: rd.Tile) -> Solution:
+    """Solves a chunk, from L, which lies below the diagonal of `keys`, and the queries' decayed products with the keys.
+
+    The inverse stays in float16, since similar keys nearly cancel.
+    """
     inverse = rd.inverse_lower(keys).astype(rd.float16)
-    return inverse, scores @ inverse
+    return Solution(inverse, scores @ inverse)
 
 
-def solver(keys: Any, inverse: Any, beta: Any) -> Any:
-    """What turns V less its prediction into u. Both factors of beta come last, so that a tiny one keeps its digits."""
+def solver(keys: rd.Tile, inverse: rd.Tile, beta: rd.Tile) -> rd.Tile:
+    """The tile that turns V less its prediction into u. `keys` is L without its beta.
+
+    That is the inverse times beta. Here both factors of beta come last, so that a tiny one keeps its digits.
+    """
     i = rd.arange(beta.shape[0])
     return (rd.where(i[:, None] == i, 1.0, 0.0) - keys @ inverse * beta) * beta[:, None]
 
 
-def _with_a_gate_per_head(head: Head, t: Any, C: int, V: Any, S: Any, scale: Any) -> tuple[Any, Any]:
-    i, r, g, half = rd.arange(C), head.span(t, C), head.gates(t, C), head.form.half
-    (Q, q_norm), (K, k_norm), beta = head.queries(r), head.keys(r), head.weight(r)
-    Q, K = Q.astype(half), K.astype(half)
-    G, total = g.cumsum(), g.sum(keepdims=True)
-    source = G - rd.log2(k_norm) if head.form.normalize else G
-    to_query, to_key, to_end, keep = rd.exp2(G) * q_norm, rd.exp2(G) * k_norm, rd.exp2(total - source), rd.exp2(total)
-    decay = rd.exp2(rd.where(i[:, None] >= i, G[:, None] - source, -inf))
-    keys, scores = K @ K.T * decay * (beta * k_norm)[:, None], (Q @ K.T * decay * down(q_norm)).astype(rd.float16)
-    inverse, mixing, N = (x.astype(half) for x in (*inverse_and_mixing(keys, scores), S))
-    residuals = ((V - N @ K.T * to_key) * beta).astype(half)
-    out = (N @ Q.T * to_query + residuals @ mixing.T) * scale
-    return out.T, S * keep + (residuals @ inverse.T * to_end).astype(half) @ K
+class Decays(NamedTuple):
+    """Of a chunk with a gate per head."""
+
+    G: rd.Tile  # the running sums of the gates
+    faded: rd.Tile  # the decay from the chunk's start to each token
+    to_end: rd.Tile  # and from each token to its end
+    keep: rd.Tile  # and over all of it
 
 
-def _as_prepared(at: Any, V: Any, S: Any, scale: Any, decayed: Any, mixing: Any, totals: Any) -> tuple[Any, Any]:
-    (Q, K, updates), N = (decayed[*at, index] for index in range(3)), S.astype(decayed.dtype)
-    residuals = (V - N @ K.T).astype(decayed.dtype)
-    out = (N @ Q.T + residuals @ mixing[at].T) * scale
-    return out.T, S * rd.exp2(totals[at]) + residuals @ updates
+def decays(head: Head, t: rd.Scalar, C: int) -> Decays:
+    """The decays of the chunk that starts at token t."""
+    g = head.gates(t, C)
+    G = g.cumsum()
+    total = g.sum(keepdims=True)
+    return Decays(G, rd.exp2(G), rd.exp2(total - G), rd.exp2(total))
+
+
+def decays_between(G: rd.Tile, strictly: bool = False) -> rd.Tile:
+    """A tile whose row i has the decays to token i from each token up to it, and then zeros.
+
+    `G` has the running sums of the gates. If `strictly`, the diagonal is 0 too.
+    """
+    i = rd.arange(G.shape[0])
+    return rd.exp2(rd.where(i[:, None] > i if strictly else i[:, None] >= i, G[:, None] - G, -inf))

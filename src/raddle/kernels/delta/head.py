@@ -1,143 +1,168 @@
-"""How the kernels read their arguments."""
+"""How the kernels read their arguments: the options that are fixed at compile time, and one head of one sequence."""
 
 from dataclasses import dataclass
 from math import e, log2
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 import raddle as rd
+from raddle.kernels.delta.arrays import Gating, Sequences
+from raddle.kernels.types import DType, Span
 
 _STEEPEST = -128.0  # exp gives 0 already, and a steeper gate would swallow the others in a running sum
+_NORM_EPSILON = 1e-6  # added to a squared length, so that a vector of zeros has a finite inverse norm
+_OF_Q, _OF_K, _OF_V = range(3)  # in `Form.heads` and `Form.sharers`
+
+Where: TypeAlias = rd.Scalar | Span  # one token, or several
+ALL_CHANNELS = slice(None)
 
 
 @dataclass(frozen=True)
 class Form:
+    """The sizes and options that a kernel is compiled for."""
+
     heads: tuple[int, int, int]  # of q, k and v
-    values: int  # the size of its heads
+    values: int  # the size of v's heads
     sharers: tuple[int, int]  # batches of v for each of q, and of k
-    half: Any  # the type of the products' operands
+    half: DType  # the type of the products' operands
     tiled: bool  # value head h has key head h % heads, rather than its group's
     v_first: bool  # states are [values, keys]
-    normalize: bool
+    normalize: bool  # queries and keys are divided by their lengths
     beta_sigmoid: int  # the multiple of beta's sigmoid to use; 0 for beta itself
     lower_bound: float | None  # of the gate's activation
-    least_beta: float = 0  # in size
+    least_beta: float = 0  # in size; this takes the place of any smaller one
 
-    def load(self, state: Any, index: Any, values: Any, keys: int) -> Any:
-        if state is None:
+    @property
+    def value_heads(self) -> int:
+        """The heads of v, which are those of the state, the gates and the output too."""
+        return self.heads[_OF_V]
+
+    def load_state(self, states: rd.Array | None, index: tuple[rd.Scalar, ...], values: Span, keys: int) -> rd.Tile:
+        """These value channels of the state at this index, as [values, keys] in fp32. With no states it is 0."""
+        if states is None:
             return rd.zeros((values.size, keys))
-        return (state[*index, values, :] if self.v_first else state[*index, :, values].T).astype(rd.float32)
-
-    def store(self, state: Any, index: Any, values: Any, S: Any) -> None:
         if self.v_first:
-            state[*index, values, :] = S
+            return states[*index, values, :].astype(rd.float32)
+        return states[*index, :, values].T.astype(rd.float32)
+
+    def store_state(self, states: rd.Array, index: tuple[rd.Scalar, ...], values: Span, S: rd.Tile) -> None:
+        """Stores S, of [values, keys], as these value channels of the state at this index."""
+        if self.v_first:
+            states[*index, values, :] = S
         else:
-            state[*index, :, values] = S.T
+            states[*index, :, values] = S.T
 
 
-def sequences(v: Any, offsets: Any) -> Any:
-    return v.shape[0] if offsets is None else offsets.shape[0] - 1
+class Normed(NamedTuple):
+    """Queries or keys as they were given, and what each must be multiplied by: its inverse norm, or else 1."""
+
+    rows: rd.Tile
+    norms: rd.Tile | float
 
 
-def sequence_of(chunk: Any, v: Any, offsets: Any, C: int) -> Any:
-    if offsets is None:
-        return chunk // rd.cdiv(v.shape[1], C)
-    n = 0
-    for bit in range(30, -1, -1):
-        later = n + (1 << bit)
-        if later < offsets.shape[0] - 1 and offsets[later] // C + later <= chunk:
-            n = later
-    return n
+def inverse_norm(x: rd.Tile) -> rd.Tile:
+    """1 / the length of each row. A single vector gives a tile of one element."""
+    return rd.rsqrt((x * x).sum(axis=-1, keepdims=len(x.shape) == 1) + _NORM_EPSILON)
 
 
-def inverse_norm(x: Any) -> Any:
-    return rd.rsqrt((x * x).sum(axis=-1, keepdims=len(x.shape) == 1) + 1e-6)
+def as_column(norms: rd.Tile | float) -> rd.Tile | float:
+    """A number for each row, as a column. One number for all stays as it is."""
+    return norms[:, None] if isinstance(norms, rd.Tile) and norms.shape else norms
 
 
-def down(norms: Any) -> Any:
-    """As a factor for each row."""
-    return norms if not getattr(norms, "shape", ()) else norms[:, None]
-
-
-@dataclass
 class Head:
-    """Value head h of sequence n. Tokens are given by an index or a span."""
+    """Value head h of sequence n, whose tokens lie in `batch` from `start` up to `end`."""
 
-    form: Form
-    n: Any
-    h: Any
-    q: Any
-    k: Any
-    v: Any
-    g: Any
-    beta: Any
-    offsets: Any
-    a_log: Any
-    dt_bias: Any
-    q_norms: Any = None  # the inverse norms, where they were worked out beforehand
-    k_norms: Any = None
+    def __init__(self, form: Form, sequences: Sequences, gating: Gating, n: rd.Scalar, h: rd.Scalar) -> None:
+        self.form, self.sequences, self.gating = form, sequences, gating
+        self.n, self.h = n, h
+        self.batch: rd.Scalar = n
+        self.start: rd.Scalar = 0
+        self.end: rd.Scalar = sequences.length
+        if sequences.offsets is not None:
+            # The ends are kept within the tokens, since unchecked offsets must not make a long loop.
+            ends = [rd.minimum(rd.maximum(sequences.offsets[n + i], 0), sequences.length) for i in range(2)]
+            self.batch = 0
+            self.start, self.end = ends
 
-    def __post_init__(self) -> None:
-        self.start: Any
-        if self.offsets is None:
-            self.batch, self.start, self.end = self.n, 0, self.v.shape[1]
-        else:  # unchecked offsets must not make a long loop
-            ends = (rd.minimum(rd.maximum(self.offsets[self.n + i], 0), self.v.shape[1]) for i in range(2))
-            self.batch, self.start, self.end = 0, *ends
+    # Its tokens and chunks.
 
-    def span(self, t: Any, size: int) -> Any:
-        return rd.span(t, size, None if self.offsets is None else self.end)
+    def span(self, t: rd.Scalar, size: int) -> Span:
+        """So many tokens from t on. Those past the sequence's end read as 0, and are not written."""
+        return rd.span(t, size, stop=None if self.sequences.offsets is None else self.end)
 
-    def chunk(self, t: Any, C: int) -> Any:
-        """A number for the chunk that starts there. Packed sequences may leave one unused between them."""
-        return t // C + self.n * (rd.cdiv(self.v.shape[1], C) if self.offsets is None else 1)
+    def chunk(self, t: rd.Scalar, C: int) -> rd.Scalar:
+        """A number for the chunk that starts at token t. Packed sequences may leave one unused between them."""
+        return t // C + self.n * (rd.cdiv(self.sequences.length, C) if self.sequences.offsets is None else 1)
 
-    def first_of(self, chunk: Any, C: int) -> Any:
-        """Its first token, which is past the end if the number is unused."""
+    def first_of(self, chunk: rd.Scalar, C: int) -> rd.Scalar:
+        """The first token of the chunk with this number. It is past the sequence's end if the number is unused."""
         return self.start + rd.maximum(chunk - self.chunk(self.start, C), 0) * C
 
-    def queries(self, tokens: Any, *channels: Any) -> tuple[Any, Any]:
-        """With their inverse norms, or else 1."""
-        return self._keyed(0, self.q, self.q_norms, tokens, *channels)
+    # Its queries, keys and betas.
 
-    def keys(self, tokens: Any, *channels: Any) -> tuple[Any, Any]:
-        return self._keyed(1, self.k, self.k_norms, tokens, *channels)
+    def queries(
+        self, q: rd.Array, tokens: Where, channels: Span | slice = ALL_CHANNELS, norms: rd.Array | None = None
+    ) -> Normed:
+        """Loads the queries of these tokens. `norms` has their inverse norms, if those were worked out beforehand."""
+        return self._normed(_OF_Q, q, tokens, channels, norms)
 
-    def _keyed(self, which: int, x: Any, norms: Any, tokens: Any, *channels: Any) -> tuple[Any, Any]:
-        heads = self.form.heads
-        head = self.h % heads[which] if self.form.tiled else self.h // (heads[2] // heads[which])
-        at = self.batch // self.form.sharers[which], tokens, head
-        if not self.form.normalize:
-            return x[*at, *channels], 1.0
-        return x[at], inverse_norm(x[at].astype(rd.float32)) if norms is None else norms[at]
+    def keys(
+        self, k: rd.Array, tokens: Where, channels: Span | slice = ALL_CHANNELS, norms: rd.Array | None = None
+    ) -> Normed:
+        """Loads the keys of these tokens. `norms` has their inverse norms, if those were worked out beforehand."""
+        return self._normed(_OF_K, k, tokens, channels, norms)
 
-    def weight(self, tokens: Any) -> Any:
-        beta, least = (
-            self.activated_beta(self.beta[self.batch, tokens, self.h].astype(rd.float32)),
-            self.form.least_beta,
-        )
+    def _normed(self, which: int, x: rd.Array, tokens: Where, channels: Span | slice, norms: rd.Array | None) -> Normed:
+        """Loads from the head and the batch of q or k that this head shares. To be normalised, rows must be whole."""
+        form = self.form
+        heads = form.heads[which]
+        head = self.h % heads if form.tiled else self.h // (form.value_heads // heads)
+        at = self.batch // form.sharers[which], tokens, head
+        if not form.normalize:
+            return Normed(x[*at, channels], 1.0)
+        if norms is None:
+            return Normed(x[at], inverse_norm(x[at].astype(rd.float32)))
+        return Normed(x[at], norms[at])
+
+    def weight(self, betas: rd.Array, tokens: Where) -> rd.Tile:
+        """Loads the beta of these tokens, and activates it."""
+        beta = self.activated_beta(betas[self.batch, tokens, self.h].astype(rd.float32))
+        least = self.form.least_beta
         return rd.where(abs(beta) < least, least, beta) if least else beta
 
-    def activated_beta(self, beta: Any) -> Any:
+    def activated_beta(self, beta: rd.Tile) -> rd.Tile:
+        """The beta that the rule uses, from the one that was given."""
         return self.form.beta_sigmoid * rd.sigmoid(beta) if self.form.beta_sigmoid else beta
 
-    def gate(self, tokens: Any, channels: Any = slice(None)) -> Any:
-        """The logarithm of the decay, in base 2."""
-        which = (self.h, channels)[: self.g.ndim - 2]
-        g = self.g[self.batch, tokens, *which].astype(rd.float32)
-        g = g if self.dt_bias is None else g + self.dt_bias[which]
-        return self.activated_gate(g, None if self.a_log is None else self.a_log[self.h])
+    # Its gates.
 
-    def activated_gate(self, g: Any, a_log: Any) -> Any:
+    def gate(self, tokens: Where, channels: Span | slice = ALL_CHANNELS) -> rd.Tile:
+        """Loads the gates of these tokens, and activates them. Each is the logarithm of a decay, in base 2."""
+        gates, a_log, dt_bias = self.gating
+        which = (self.h, channels) if self.gating.per_channel else (self.h,)
+        g = gates[self.batch, tokens, *which].astype(rd.float32)
+        if dt_bias is not None:
+            g = g + dt_bias[which]
+        return self.activated_gate(g, None if a_log is None else a_log[self.h])
+
+    def activated_gate(self, g: rd.Tile, a_log: rd.Scalar | None) -> rd.Tile:
+        """The logarithm of the decay, in base 2, from a gate that has its bias already, and the head's `a_log`."""
         rate = 1.0 if a_log is None else rd.exp(a_log)
         if self.form.lower_bound is not None:
             g = self.form.lower_bound * rd.sigmoid(rate * g)
-        elif self.a_log is not None:
-            g = -rate * (rd.maximum(g, 0.0) + rd.log1p(rd.exp(-abs(g))))
+        elif a_log is not None:
+            g = -rate * _softplus(g)
         return rd.maximum(g, _STEEPEST) * log2(e)
 
-    def gates(self, t: Any, size: int, channels: Any = slice(None)) -> Any:
-        """Of these tokens, and 0 past the sequence's end."""
-        g, real = self.gate(self.span(t, size), channels), rd.arange(size) < self.end - t
-        if self.a_log is None and self.form.lower_bound is None:
+    def gates(self, t: rd.Scalar, size: int, channels: Span | slice = ALL_CHANNELS) -> rd.Tile:
+        """The `gate` of so many tokens from t on, and 0 past the sequence's end."""
+        g = self.gate(self.span(t, size), channels)
+        real = rd.arange(size) < self.end - t
+        if self.gating.a_log is None and self.form.lower_bound is None:  # with no activation, what read as 0 stays 0
             return g
-        return rd.where(real if self.g.ndim == 3 else real[:, None], g, 0.0)
+        return rd.where(real[:, None] if self.gating.per_channel else real, g, 0.0)
+
+
+def _softplus(x: rd.Tile) -> rd.Tile:
+    """log(1 + exp(x)), in a form that cannot overflow."""
+    return rd.maximum(x, 0.0) + rd.log1p(rd.exp(-abs(x)))

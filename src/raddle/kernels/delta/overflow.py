@@ -9,16 +9,16 @@ state that follows, and so in every later output of the segment.
 """
 
 from math import inf
-from typing import Any
 
 import raddle as rd
-from raddle.kernels.delta.chunked import segment_bounds
-from raddle.kernels.delta.head import Form, Head, sequences
+from raddle.kernels.delta.arrays import Gating, Inputs, Sequences, Tokens, slot_of
+from raddle.kernels.delta.head import Form, Head
 from raddle.kernels.delta.recurrent import step
+from raddle.kernels.delta.segments import segment_bounds
 
 
 @rd.kernel
-def save_states(pool: Any, slots: Any, saved: Any, *, BM: int = 32) -> None:
+def save_states(pool: rd.Array, slots: rd.Array, saved: rd.Array, *, BM: int = 32) -> None:
     """Copies each sequence's state out of a pool that is about to be updated. A padding slot gives zeros."""
     count, heads, rows, _ = saved.shape
     for n, h, i in rd.parallel(count, heads, rd.cdiv(rows, BM)):
@@ -27,25 +27,38 @@ def save_states(pool: Any, slots: Any, saved: Any, *, BM: int = 32) -> None:
 
 @rd.kernel
 def redo(
-    inputs: Any, initial: Any, slots: Any, segments: Any, out: Any, final: Any, scale: Any,
+    inputs: Inputs[rd.Array], initial: rd.Array | None, slots: rd.Array | None, segments: rd.Scalar,
+    out: rd.Array, final: rd.Array, scale: rd.Scalar,
     *, form: Form, C: int, BV: int,
 ) -> None:  # fmt: skip
-    """Replaces what `chunked` left in `out` and `final`, where it is not finite. `slots` index only `final`."""
-    for n, h, part in rd.parallel(sequences(inputs.v, inputs.offsets), form.heads[2], rd.cdiv(form.values, BV)):
-        head = Head(form, n, h, *inputs)
-        slot, values = n if slots is None else slots[n], rd.span(part * BV, BV)
+    """Replaces what `chunked` left in `out` and `final`, where it is not finite.
+
+    `segments` and C are those that `chunked` had. `slots` index only `final`, since `initial` has a state for each
+    sequence.
+    """
+    tokens = Tokens(inputs.q, inputs.k, inputs.v, inputs.beta)
+    gating = Gating(inputs.g, inputs.a_log, inputs.dt_bias)
+    sequences = Sequences(inputs.v, inputs.offsets)
+    for n, h, part in rd.parallel(sequences.number(), form.value_heads, rd.cdiv(form.values, BV)):
+        head = Head(form, sequences, gating, n, h)
+        slot = slot_of(slots, n)
+        values = rd.span(part * BV, BV)
+
+        # An overflow shows in any one key channel of the final state, or in the last output of a segment.
         of_first_key = final[slot, h, values, 0] if form.v_first else final[slot, h, 0, values]
         spoilt = _count_not_finite(of_first_key)
         for s in range(segments):
             start, end = segment_bounds(head, s, segments, C)
             if start < end:
                 spoilt += _count_not_finite(out[head.batch, end - 1, h, values])
+
         if spoilt > 0:
-            S = form.load(initial, (n, h), values, inputs.k.shape[3])
+            S = form.load_state(initial, (n, h), values, inputs.k.shape[3])
             for t in range(head.start, head.end):
-                S = step(head, t, values, S, out, scale)
-            form.store(final, (slot, h), values, S)
+                S = step(head, tokens, t, values, S, out, scale)
+            form.store_state(final, (slot, h), values, S)
 
 
-def _count_not_finite(x: Any) -> Any:
+def _count_not_finite(x: rd.Tile) -> rd.Scalar:
+    """How many of the elements are infinite or NaN."""
     return rd.where(abs(x.astype(rd.float32)) < inf, 0, 1).sum()

@@ -1,99 +1,86 @@
-"""With a gate per key channel, solving a chunk takes far longer than using it, so all are solved side by side first.
-
-The decay between two tokens is taken as the product of theirs from and to a token between them, so neither factor
-overflows. That is the middle of the smallest aligned block that holds both.
-"""
-
-from typing import Any
+"""With a gate per key channel, solving a chunk takes far longer than using it, so all are solved side by side first."""
 
 import raddle as rd
-from raddle.kernels.delta.chunk import inverse_and_mixing, solver
-from raddle.kernels.delta.head import Form, Head, down, sequence_of
-
-# Blocks of `near` tokens, up to 8, are not divided further. The floor keeps their factors within bfloat16's range, and
-# what it lets through is below fp32's rounding. Gates are summed in float16, whose range `_GAIN` fills.
-_FLOOR, _GAIN = -26.0, 1024.0
-
-
-class Sums:
-    """Of a chunk's gates, for each token and channel."""
-
-    def __init__(self, head: Head, t: Any, C: int, channels: Any = slice(None)) -> None:
-        self.i, self.j, self.gates = rd.arange(C)[:, None], rd.arange(C), rd.maximum(head.gates(t, C, channels), _FLOOR)
-        self.narrow = (self.gates * _GAIN).astype(rd.float16)
-
-    def of(self, signs: Any) -> Any:
-        """Row i has the sum of the gates j, each with its sign."""
-        return (signs * (1 / _GAIN)).astype(rd.float16) @ self.narrow
-
-    def within(self, near: int) -> Any:
-        """From the middle of each token's block."""
-        return self.of((self.j <= self.i).astype(rd.float32) - (self.j < self.i // near * near + (near + 1) // 2))
-
-    def sizes(self, near: int) -> list[int]:
-        return [near << level for level in range((self.j.shape[0] // near).bit_length() - 1)]
-
-    def between(self, size: int) -> tuple[Any, Any]:
-        """To or from the border in each pair of blocks of this size, and the pairs of tokens that it parts."""
-        i, j = self.i, self.j
-        return self.of((j <= i) ^ (j // size < (i // size | 1))), (j // size == i // size - 1) & (i // size % 2 == 1)
+from raddle.kernels.delta.arrays import KEYS, QUERIES, UPDATES, Gating, Prepared, Sequences, Tokens
+from raddle.kernels.delta.chunk import solve, solver
+from raddle.kernels.delta.gate_sums import MOST_NEAR, GateSums
+from raddle.kernels.delta.head import Form, Head, Normed, as_column
+from raddle.kernels.types import DType
 
 
 @rd.kernel
 def prepare(
-    q: Any, k: Any, v: Any, g: Any, beta: Any, offsets: Any, a_log: Any, dt_bias: Any,
-    decayed: Any, mixing: Any, totals: Any, solvers: Any = None, scale: Any = 1,
-    *, form: Form, C: int = 64, near: int = 8,
+    q: rd.Array, k: rd.Array, v: rd.Array, g: rd.Array, beta: rd.Array,
+    offsets: rd.Array | None, a_log: rd.Array | None, dt_bias: rd.Array | None,
+    decayed: rd.Array, mixing: rd.Array, totals: rd.Array,
+    solvers: rd.Array | None = None, scale: rd.Scalar = 1,
+    *, form: Form, C: int = 64, near: int = MOST_NEAR,
 ) -> None:  # fmt: skip
-    """Fills three arrays of [chunks, heads, ...].
+    """Fills `decayed`, `mixing` and `totals`, which `Prepared` describes. A work item has one chunk of one head.
 
-    `decayed` has the queries and the keys, decayed since the chunk's start, and what each residual adds to the state.
-    `mixing` has what each adds to the outputs, and `totals` the sums of the gates. The gradients need `solvers`
-    too, and the outputs' `scale` in the queries and the mixing.
+    The gradients need each chunk's `solver` too, in `solvers`, of [chunks, heads, C, C]. With those, the outputs'
+    `scale` goes into the queries and the mixing. `near` is the size of the smallest blocks in `GateSums`.
     """
-    for c, h in rd.parallel(totals.shape[0], form.heads[2]):
-        head = Head(form, sequence_of(c, v, offsets, C), h, q, k, v, g, beta, offsets, a_log, dt_bias)
+    tokens = Tokens(q, k, v, beta)
+    gating = Gating(g, a_log, dt_bias)
+    sequences = Sequences(v, offsets)
+    prepared = Prepared(decayed, mixing, totals)
+    for c, h in rd.parallel(totals.shape[0], form.value_heads):
+        head = Head(form, sequences, gating, sequences.owner_of(c, C), h)
         t = head.first_of(c, C)
         if t < head.end:
-            _prepare(head, t, C, near, (c, h), decayed, mixing, totals, solvers, scale)
+            _prepare_chunk(head, tokens, c, t, C, near, prepared, solvers, scale)
 
 
-def _prepare(
+def _prepare_chunk(
     head: Head,
-    t: Any,
+    tokens: Tokens,
+    c: rd.Scalar,
+    t: rd.Scalar,
     C: int,
     near: int,
-    at: tuple[Any, Any],
-    decayed: Any,
-    mixing: Any,
-    totals: Any,
-    solvers: Any,
-    scale: Any,
+    prepared: Prepared[rd.Array],
+    solvers: rd.Array | None,
+    scale: rd.Scalar,
 ) -> None:
-    i, j, r, sums = rd.arange(C)[:, None], rd.arange(C), head.span(t, C), Sums(head, t, C)
-    totals[*at] = sums.gates.sum(axis=0)
-    q, k = head.queries(r), head.keys(r)
+    """Solves chunk c, which starts at token t, and stores the results."""
+    decayed, mixing, totals = prepared
+    at, chunk = (c, head.h), head.span(t, C)
+    i, j = rd.arange(C)[:, None], rd.arange(C)
+    sums = GateSums(head, t, C)
+    totals[at] = sums.gates.sum(axis=0)
+    q, k = head.queries(tokens.q, chunk), head.keys(tokens.k, chunk)
 
-    def faded(x: tuple[Any, Any], G: Any, dtype: Any = rd.float16) -> Any:
-        return (x[0] * (rd.exp2(G) * down(x[1]))).astype(dtype)
-
+    # The queries and the keys that read the chunk's first state.
     G = sums.of(j <= i)
-    for index, x in enumerate(((q[0], q[1] * scale) if solvers is not None else q, k)):
-        decayed[*at, index] = faded(x, G, decayed.dtype)
+    scaled_q = q if solvers is None else Normed(q.rows, q.norms * scale)
+    decayed[*at, QUERIES] = _faded(scaled_q, G, decayed.dtype)
+    decayed[*at, KEYS] = _faded(k, G, decayed.dtype)
+
+    # What each key and each query read from the earlier keys: first within the smallest blocks, then level by level.
     G = sums.within(near)
-    wide = rd.bfloat16 if near > 1 else rd.float16
-    sources, keys, queries = faded(k, -G, wide), faded(k, G, wide), faded(q, G, wide)
-    lower, scores = (rd.where(j <= i, (x @ sources.T).astype(rd.float16), 0.0) for x in (keys, queries))
+    wide = rd.bfloat16 if near > 1 else rd.float16  # a factor above 1 needs bfloat16's range
+    sources, keys, queries = _faded(k, -G, wide), _faded(k, G, wide), _faded(q, G, wide)
+    lower = rd.where(j <= i, (keys @ sources.T).astype(rd.float16), 0.0)
+    scores = rd.where(j <= i, (queries @ sources.T).astype(rd.float16), 0.0)
     for size in sums.sizes(near):
         G, apart = sums.between(size)
-        keys, queries = faded(k, G), faded(q, G)
+        keys, queries = _faded(k, G), _faded(q, G)
         lower = rd.where(apart, (keys @ keys.T).astype(rd.float16), lower)
         scores = rd.where(apart, (queries @ keys.T).astype(rd.float16), scores)
-    weight, updates = head.weight(r), faded(k, sums.of(j > i))
-    inverse, mixed = inverse_and_mixing(lower * weight[:, None], scores)
-    mixing[at], decayed[*at, 2] = (
+
+    # What each residual adds to the outputs, and to the state at the chunk's end.
+    weight = head.weight(tokens.beta, chunk)
+    updates = _faded(k, sums.of(j > i))
+    inverse, mixed = solve(lower * weight[:, None], scores)
+    mixing[at], decayed[*at, UPDATES] = (
         mixed * (weight if solvers is None else weight * scale),
         inverse.T @ updates * weight[:, None],
     )
     if solvers is not None:
         solvers[at] = solver(rd.where(j < i, lower, 0.0), inverse, weight)
+
+
+def _faded(x: Normed, G: rd.Tile, dtype: DType = rd.float16) -> rd.Tile:
+    """The queries or the keys, normalised, and decayed by 2 to the power of G."""
+    return (x.rows * (rd.exp2(G) * as_column(x.norms))).astype(dtype)

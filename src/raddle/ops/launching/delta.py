@@ -1,0 +1,158 @@
+"""What the launches of the chunked delta rule and of its gradients share. kernels/delta explains the kernels."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from raddle.api.arguments import View
+from raddle.ir.types import DType, bfloat16, cdiv, float16, float32, int32, round_up
+from raddle.kernels.delta.arrays import Inputs, Prepared
+from raddle.kernels.delta.gate_sums import MOST_NEAR
+from raddle.kernels.delta.head import Form
+from raddle.kernels.delta.norms import normalise
+from raddle.kernels.delta.prepare import prepare
+from raddle.kernels.delta.segments import PIECES, chain, find_erasures, summarise
+from raddle.ops.recipe import Recipe
+
+CHUNK, SHORT_CHUNK = 64, 32  # tokens; the second is for wide heads
+WIDE_HEAD = 128  # channels, above which a head is wide
+_LEAST_PART, _LARGEST_PART = 64, 128  # value channels of a work item
+
+_LEAST_SEGMENT = 512  # tokens, below which a segment does not pay for its summary
+_MOST_SEGMENTS = 32
+_PREPARED_SEGMENTS = 4  # up to which it is faster to split the values, once the chunks are solved
+_PREPARING_RESIDENTS = 2
+
+
+class Initial(NamedTuple):
+    """Where the sequences' first states are. With no `state` they are 0, and with `slots` it is a pool."""
+
+    state: View | None
+    slots: View | None = None
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """The delta rule's checked inputs, the tiles that they are cut into, and the recipe to add the launches to."""
+
+    recipe: Recipe
+    form: Form
+    inputs: Inputs[View]
+    C: int  # tokens of a chunk
+    BV: int  # value channels of a work item
+
+    @staticmethod
+    def tuned(recipe: Recipe, form: Form, inputs: Inputs[View]) -> "Chunks":
+        """The inputs, with the tiles that suit a target whose registers hold the state."""
+        if inputs.k.shape[3] > WIDE_HEAD:
+            return Chunks(recipe, form, inputs, SHORT_CHUNK, _LEAST_PART)
+        return Chunks(recipe, form, inputs, CHUNK, min(round_up(inputs.v.shape[3], _LEAST_PART), _LARGEST_PART))
+
+    # Sizes.
+
+    @property
+    def heads(self) -> int:
+        """The number of value heads."""
+        return self.inputs.v.shape[2]
+
+    @property
+    def keys(self) -> int:
+        """The head size of q and k."""
+        return self.inputs.k.shape[3]
+
+    @property
+    def values(self) -> int:
+        """The head size of v."""
+        return self.inputs.v.shape[3]
+
+    @property
+    def sequences(self) -> int:
+        """The number of sequences."""
+        offsets = self.inputs.offsets
+        return self.inputs.v.shape[0] if offsets is None else offsets.shape[0] - 1
+
+    @property
+    def is_kda(self) -> bool:
+        """Whether each key channel has a gate of its own."""
+        return len(self.inputs.g.shape) == 4
+
+    def _multiprocessors_each(self) -> int:
+        """The multiprocessors that there are for each work item, if the sequences are not cut."""
+        items = self.sequences * self.heads * cdiv(self.values, self.BV)
+        return self.recipe.target.multiprocessors // max(1, items)
+
+    def constants(self, starts: View | None) -> dict[str, Any]:
+        """The constants of a kernel that goes chunk by chunk. `starts` is what `cut` gave.
+
+        If the sequences are not cut and some multiprocessors would be idle, the values are split more finely.
+        """
+        has_idle = starts is None and self._multiprocessors_each() > 1
+        return {"form": self.form, "BV": _LEAST_PART if has_idle else self.BV, "C": self.C}
+
+    def workspace(self, *shape: int, dtype: DType | None = None) -> View:
+        """Adds an array that has this shape for each chunk and head. By default it has the operands' type."""
+        batch, length = self.inputs.v.shape[:2]
+        is_packed = self.inputs.offsets is not None  # then each sequence may add a partial chunk
+        chunks = length // self.C + self.sequences if is_packed else batch * cdiv(length, self.C)
+        return self.recipe.empty((chunks, self.heads, *shape), self.form.half if dtype is None else dtype)
+
+    # Launches.
+
+    def normalised(self) -> "Chunks":
+        """Adds the launches that make normalised copies of q and k, and returns the chunks of those copies."""
+        recipe, inputs = self.recipe, self.inputs
+        q = recipe.empty(inputs.q.shape, self.form.half)
+        k = recipe.empty(inputs.k.shape, self.form.half)
+        recipe.launch(normalise, inputs.q, q)
+        recipe.launch(normalise, inputs.k, k)
+        return replace(self, inputs=inputs._replace(q=q, k=k), form=replace(self.form, normalize=False))
+
+    def prepare(self, solvers: View | None = None, scale: float = 1) -> Prepared[View | None]:
+        """Adds the launch that solves KDA's chunks. With a gate per head there is none, and all three results are None.
+
+        The backward pass gives `solvers` and the outputs' scale.
+        """
+        if not self.is_kda:
+            return Prepared(None, None, None)
+        C, target = self.C, self.recipe.target
+        prepared: Prepared[View | None] = Prepared(
+            decayed=self.workspace(3, C, self.keys),
+            mixing=self.workspace(C, C),
+            totals=self.workspace(self.keys, dtype=float32),
+        )
+        options: dict[str, Any]
+        if target.holds_tiles_in_registers:
+            options = {"schedule": {"residents": _PREPARING_RESIDENTS}}
+        else:  # blocks of several tokens need more range than float16 has
+            options = {"near": 1 if target.wide_operand_types == (float16,) else MOST_NEAR}
+        self.recipe.launch(prepare, *self.inputs, *prepared, solvers, scale, form=self.form, C=C, **options)
+        return prepared
+
+    def cut(self, initial: Initial, k_norms: View | None, prepared: Prepared[View | None]) -> View | None:
+        """Adds the launches that find the state at the start of each segment, and returns those states.
+
+        If it does not pay to cut the sequences into segments, it adds nothing and returns None.
+        """
+        segments = self._count_segments()
+        if segments == 1:
+            return None
+        recipe, form = self.recipe, self.form
+        _, k, v, g, beta, offsets, a_log, dt_bias = self.inputs
+        pieces = self.sequences, (segments - 1) * PIECES, self.heads
+        erasures = recipe.empty(pieces, int32)
+        high = recipe.empty((*pieces, self.values + self.keys, self.keys), bfloat16)
+        low = recipe.like(high)
+        starts = recipe.empty((self.sequences, segments, self.heads, self.values, self.keys), float32)
+
+        recipe.launch(find_erasures, v, g, offsets, a_log, dt_bias, erasures, form=form, C=self.C)
+        inputs = k, v, g, beta, offsets, a_log, dt_bias, k_norms
+        recipe.launch(summarise, *inputs, *prepared, erasures, high, low, **self.constants(starts))
+        recipe.launch(chain, *initial, high, low, starts, form=form)
+        return starts
+
+    def _count_segments(self) -> int:
+        """Into how many segments each sequence is best cut."""
+        batch, length = self.inputs.v.shape[:2]
+        most_that_pay = batch * length // max(1, self.sequences * _LEAST_SEGMENT)
+        segments = min(self._multiprocessors_each(), most_that_pay, _MOST_SEGMENTS)
+        too_few = _PREPARED_SEGMENTS if self.is_kda else 1
+        return segments if segments > too_few else 1

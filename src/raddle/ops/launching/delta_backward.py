@@ -1,0 +1,195 @@
+"""The launches of the delta rule's gradients.
+
+Two sweeps leave each chunk's first state and the gradient of its last. Then all chunks' gradients are found side by
+side, and small kernels take them back through the norms and the activations.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from raddle.api.arguments import View
+from raddle.ir.types import bfloat16, cdiv, float32, round_up
+from raddle.kernels.copy import copy
+from raddle.kernels.delta.arrays import Inputs
+from raddle.kernels.delta.finishing import finish_gates, pool
+from raddle.kernels.delta.gradients import LEAST_BETA, SHARES, Notes, chunk_gradients
+from raddle.kernels.delta.head import Form
+from raddle.kernels.delta.sweeps import backwards, forwards
+from raddle.kernels.total import total
+from raddle.ops.launching.delta import SHORT_CHUNK, WIDE_HEAD, Chunks, Initial
+from raddle.ops.recipe import Recipe
+
+_KEY_STEP = 16  # an item's key channels are a multiple of this
+_MOST_KEYS, _MOST_KDA_KEYS = 128, 64  # key channels of an item
+_COPYING_TILE = 64  # the side of the tile that changes an array's type
+
+
+class Incoming(NamedTuple):
+    """The gradients of the forward pass's results, and the factor that its output had."""
+
+    d_out: View
+    d_final: View | None
+    scale: float
+
+
+class DeltaGradients(NamedTuple):
+    """The arrays that the backward pass sets. That of an input which was not given has no elements."""
+
+    q: View
+    k: View
+    v: View
+    g: View
+    beta: View
+    state: View
+    a_log: View
+    dt_bias: View
+
+
+class _Swept(NamedTuple):
+    """What the sweeps leave for `chunk_gradients`, in its order."""
+
+    states: View  # at each chunk's start
+    d_states: View  # at its end
+    u: View
+    dv: View
+
+
+def launch_delta_gradients(
+    recipe: Recipe, form: Form, inputs: Inputs[View], state: View | None, incoming: Incoming, gradients: DeltaGradients
+) -> None:
+    """Adds the launches that set the gradients. The form's operands must be bfloat16."""
+    chunks = _chunks_in_bfloat16(recipe, form, inputs)
+    incoming = incoming._replace(d_out=_in_bfloat16(recipe, incoming.d_out))
+    swept = _sweep(chunks, state, incoming, gradients)
+
+    dq = _unpooled(chunks, form, gradients.q)
+    dk = _unpooled(chunks, form, gradients.k)
+    notes = _find_chunks_gradients(chunks, incoming, swept, dq, dk, gradients.g)
+    if dq is not gradients.q:
+        recipe.launch(pool, dq, inputs.q, gradients.q, form=form, main=False)
+    if dk is not gradients.k:
+        recipe.launch(pool, dk, inputs.k, gradients.k, form=form, main=False)
+
+    _finish_gates(chunks, notes, gradients)
+    if inputs.offsets is not None:
+        recipe.clear_spare(inputs.offsets, gradients.q, gradients.k, gradients.v, gradients.g, gradients.beta)
+
+
+def _chunks_in_bfloat16(recipe: Recipe, form: Form, inputs: Inputs[View]) -> Chunks:
+    """The chunks as the backward kernels take them: with q and k normalised, and with q, k and v in bfloat16."""
+    chunks = Chunks.tuned(recipe, replace(form, least_beta=LEAST_BETA), inputs)
+    if chunks.values > WIDE_HEAD:
+        chunks = replace(chunks, C=SHORT_CHUNK)
+    if form.normalize:
+        chunks = chunks.normalised()
+    q = _in_bfloat16(recipe, chunks.inputs.q)
+    k = _in_bfloat16(recipe, chunks.inputs.k)
+    v = _in_bfloat16(recipe, chunks.inputs.v)
+    return replace(chunks, inputs=inputs._replace(q=q, k=k, v=v))
+
+
+def _in_bfloat16(recipe: Recipe, x: View) -> View:
+    """The array, or a copy of it if it has another type."""
+    if x.dtype == bfloat16:
+        return x
+    converted = recipe.empty(x.shape, bfloat16)
+    _copy(recipe, x, converted)
+    return converted
+
+
+def _copy(recipe: Recipe, source: View, target: View) -> None:
+    """Adds a launch that copies an array of [batch, length, heads, dim], a head at a time."""
+    by_head = [recipe.permuted(x, 0, 2, 1, 3) for x in (source, target)]
+    recipe.launch(copy, *by_head, BM=_COPYING_TILE, BN=_COPYING_TILE, main=False)
+
+
+def _sweep(chunks: Chunks, state: View | None, incoming: Incoming, gradients: DeltaGradients) -> _Swept:
+    """Adds the two sweeps, which also set the gradients of v and of the state."""
+    recipe, C = chunks.recipe, chunks.C
+    q, k, v, g, beta, offsets, a_log, dt_bias = chunks.inputs
+    dv = gradients.v if gradients.v.dtype == bfloat16 else recipe.empty(v.shape, bfloat16)
+    solvers = chunks.workspace(C, C)
+    u = chunks.workspace(chunks.values, C)
+    states = chunks.workspace(chunks.values, chunks.keys)
+    d_states = chunks.workspace(chunks.values, chunks.keys)
+    prepared = chunks.prepare(solvers, incoming.scale)
+    starts = chunks.cut(Initial(state), None, prepared)
+
+    inputs = k, v, g, beta, offsets, a_log, dt_bias, prepared.decayed, prepared.totals, state, starts
+    recipe.launch(forwards, *inputs, solvers, states, u, **chunks.constants(starts))
+
+    d_state = None if state is None else gradients.state
+    reads = q, k, incoming.d_out, g, offsets, a_log, dt_bias, *prepared, solvers, incoming.d_final
+    recipe.launch(backwards, *reads, d_states, dv, d_state, incoming.scale, **chunks.constants(starts=None))
+    if dv is not gradients.v:
+        _copy(recipe, dv, gradients.v)
+    return _Swept(states, d_states, u, dv)
+
+
+def _unpooled(chunks: Chunks, form: Form, gradient: View) -> View:
+    """Where `chunk_gradients` is to leave the gradient of q or k: in its own array, or in one that `pool` then reads.
+
+    `chunk_gradients` itself sums over value heads that are neighbours, share both q and k, and have one gate each.
+    """
+    q_heads, k_heads, _ = form.heads
+    sums_groups = q_heads == k_heads and not form.tiled and not chunks.is_kda
+    shape = (*chunks.inputs.v.shape[:2], q_heads if sums_groups else chunks.heads, chunks.keys)
+    if gradient.shape == shape and not form.normalize:
+        return gradient
+    return chunks.recipe.empty(shape, bfloat16)
+
+
+def _find_chunks_gradients(
+    chunks: Chunks, incoming: Incoming, swept: _Swept, dq: View, dk: View, dg: View
+) -> Notes[View]:
+    """Adds the main kernel, and returns its notes."""
+    q, k, _, g, _, offsets, a_log, dt_bias = chunks.inputs
+    BK = min(round_up(chunks.keys, _KEY_STEP), _MOST_KDA_KEYS if chunks.is_kda else _MOST_KEYS)
+    notes = _empty_notes(chunks, cdiv(chunks.keys, BK), dg)
+    arguments = q, k, incoming.d_out, g, offsets, a_log, dt_bias, *swept, dq, dk, notes, incoming.scale
+    chunks.recipe.launch(chunk_gradients, *arguments, form=chunks.form, BK=BK, C=chunks.C)
+    return notes
+
+
+def _empty_notes(chunks: Chunks, parts: int, dg: View) -> Notes[View]:
+    """Adds the notes for so many parts of the keys. With no activation, KDA's go straight to `dg`."""
+    products = chunks.workspace(parts, chunks.C, dtype=float32)
+    if not chunks.is_kda:
+        sums = chunks.workspace(parts, SHARES, chunks.C, dtype=float32)
+        return Notes(products, sums, totals=chunks.workspace(parts, 1, dtype=float32))
+    is_activated = chunks.inputs.a_log is not None or chunks.form.lower_bound is not None
+    return Notes(products, sums=chunks.recipe.empty(dg.shape, float32) if is_activated else dg)
+
+
+def _finish_gates(chunks: Chunks, notes: Notes[View], gradients: DeltaGradients) -> None:
+    """Adds the launches that set the gradients of the gates, of beta, and of the gates' parameters."""
+    recipe = chunks.recipe
+    _, _, v, g, beta, offsets, a_log, dt_bias = chunks.inputs
+    a_log_shares = _empty_shares(chunks, notes, a_log)
+    dt_bias_shares = _empty_shares(chunks, notes, dt_bias)
+    dg: View | None = gradients.g
+    if notes.sums is dg:  # it is finished already
+        notes, dg = Notes(notes.products), None
+
+    arguments = v, g, beta, offsets, a_log, dt_bias, notes, dg, gradients.beta, a_log_shares, dt_bias_shares
+    recipe.launch(finish_gates, *arguments, form=chunks.form, C=chunks.C, main=False)
+    if a_log_shares is not None:
+        _sum_shares(recipe, a_log_shares, gradients.a_log)
+    if dt_bias_shares is not None:
+        _sum_shares(recipe, dt_bias_shares, gradients.dt_bias)
+
+
+def _empty_shares(chunks: Chunks, notes: Notes[View], parameter: View | None) -> View | None:
+    """Adds an array for each chunk's share in the gradient of one of the gates' parameters, if that was given."""
+    if parameter is None:
+        return None
+    count = notes.products.shape[0]
+    return chunks.recipe.empty((chunks.heads, 1, count, *parameter.shape[1:]), float32)
+
+
+def _sum_shares(recipe: Recipe, shares: View, gradient: View) -> None:
+    """Adds the launch that sums the chunks' shares."""
+    if len(shares.shape) == 4:  # one for each key channel
+        recipe.launch(total, shares, gradient, BM=32, BN=shares.shape[3], main=False)
+    else:
+        recipe.launch(total, shares, gradient, BM=256, BN=1, main=False)
