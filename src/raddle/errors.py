@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class _Line(NamedTuple):
+    """The part of a `Position` that comparisons see."""
+
     file: str
     line: int
 
@@ -22,6 +24,7 @@ class Position(_Line):
 
     @property
     def text(self) -> str:
+        """What the line says."""
         return linecache.getline(self.file, self.line).strip()
 
     @property
@@ -56,4 +59,4 @@ class CheckError(AssertionError):
 
 
 class PerformanceWarning(UserWarning):
-    """The kernel is right, but takes a slow path."""
+    """The kernel is right, but takes a slow path. The message says where and why."""

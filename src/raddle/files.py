@@ -11,13 +11,14 @@ _DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/[^/]+)/fd/\d+")  # it ma
 
 
 def cache_directory() -> Path:
+    """The folder for binaries and tuning results: `$RADDLE_CACHE`, or else `raddle` in the user's cache."""
     if chosen := os.environ.get("RADDLE_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "raddle"
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """Other processes, a kill and a full disk all find the old file or the new."""
+    """Writes a file so that other processes, a kill and a full disk all find either the old one or the new."""
     try:
         if _DESCRIPTOR.fullmatch(os.path.abspath(path)) or (path.exists() and not path.is_file()):
             with path.open("ab") as stream:  # a stream, a device or a pipe, which must not be replaced
@@ -29,6 +30,7 @@ def write_whole(path: Path, data: bytes) -> None:
 
 
 def _replace(path: Path, data: bytes) -> None:
+    """Writes a draft beside the file, with its permissions, and then renames the draft."""
     draft = path.with_name(f".raddle-{secrets.token_hex(8)}.draft")
     try:
         with draft.open("xb") as stream:

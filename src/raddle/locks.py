@@ -18,15 +18,20 @@ _native_calls_changed = threading.Condition()
 
 def new_lock() -> threading.RLock:
     """A re-entrant lock that is free in a forked child. What it guards must be usable if its holder stops anywhere."""
-    _locks.add(lock := threading.RLock())
+    lock = threading.RLock()
+    _locks.add(lock)
     return lock
 
 
 @contextmanager
 def delaying_forks() -> Iterator[None]:
-    """For calls of a C library whose own locks a child could not free. Any number of threads may be inside."""
+    """Has any fork wait until the `with` ends. Any number of threads may be inside.
+
+    It is for calls of a C library whose own locks a child could not free.
+    """
+    call = object()
     with _native_calls_changed:
-        _native_calls.add(call := object())
+        _native_calls.add(call)
     try:
         yield
     finally:
@@ -49,11 +54,13 @@ class cached_property(Generic[T]):
 
 
 def _before_fork() -> None:
+    """Waits until no thread is inside `delaying_forks`, and keeps any from entering."""
     _native_calls_changed.acquire()
     _native_calls_changed.wait_for(lambda: not _native_calls)
 
 
 def _in_child() -> None:
+    """Frees every lock that a thread of the parent held."""
     _native_calls_changed._at_fork_reinit()  # type: ignore[attr-defined]
     for lock in _locks:
         if lock.acquire(blocking=False):

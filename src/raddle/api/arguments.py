@@ -15,10 +15,13 @@ import numpy as np
 from raddle.ir.core import Storage
 from raddle.ir.types import MAX_SIZE, Data, DType, Shape, as_dtype, boolean, float32, int32
 
+_ALIGNMENT = 16  # bytes; the fastest loads and copies need addresses that are multiples of this
+_OVERLAP_EFFORT = 100_000  # of numpy's search for an element that two arrays share
+
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """An array, without its contents. Strides count elements."""
+    """An array without its contents. Strides count elements. One with no library is an `rd.spec`."""
 
     shape: Shape
     dtype: DType
@@ -29,28 +32,43 @@ class View:
 
     @property
     def storage(self) -> Storage:
-        """The stride of an axis of size 1 means nothing, and neither does any of an empty array."""
-        steps, last = self.steps(), len(self.shape) - 1
-        inner = max((axis for axis, step in steps.items() if step == 1), default=None if last in steps else last)
-        offsets = [step * self.dtype.itemsize for axis, step in steps.items() if axis != inner]
-        aligned = (0 in self.shape or self.pointer % 16 == 0) and all(x >= 0 and x % 16 == 0 for x in offsets)
-        if inner is None or inner < 0:
+        """How the array lies in memory, as far as a plan may depend on it."""
+        inner = self._contiguous_axis()
+        if inner is None:
             return Storage(None, False)
-        return Storage(inner, aligned, self.shape[inner] * self.dtype.itemsize % 16 == 0)
+        size = self.dtype.itemsize
+        starts_aligned = 0 in self.shape or self.pointer % _ALIGNMENT == 0
+        outer_strides = [step * size for axis, step in self.steps().items() if axis != inner]
+        rows_aligned = all(stride >= 0 and stride % _ALIGNMENT == 0 for stride in outer_strides)
+        return Storage(inner, starts_aligned and rows_aligned, self.shape[inner] * size % _ALIGNMENT == 0)
+
+    def _contiguous_axis(self) -> int | None:
+        """The last axis of stride 1; or else the very last, if its stride means nothing; or else None."""
+        steps = self.steps()
+        if contiguous := [axis for axis, step in steps.items() if step == 1]:
+            return contiguous[-1]
+        last = len(self.shape) - 1
+        return last if self.shape and last not in steps else None
 
     def steps(self) -> dict[int, int]:
-        return {} if 0 in self.shape else {axis: step for axis, step in enumerate(self.strides) if self.shape[axis] > 1}
+        """The strides that mean something, by axis. That of an axis of size 1 does not, nor any of an empty array."""
+        if 0 in self.shape:
+            return {}
+        return {axis: step for axis, step in enumerate(self.strides) if self.shape[axis] > 1}
 
     @property
     def reach(self) -> tuple[int, int]:
-        """The bytes that it spans, from its pointer."""
+        """The start and the end of the bytes that it spans, counted from its pointer."""
         if 0 in self.shape:
             return 0, 0
-        moves = [step * (self.shape[axis] - 1) * self.dtype.itemsize for axis, step in self.steps().items()]
-        return sum(min(move, 0) for move in moves), sum(max(move, 0) for move in moves) + self.dtype.itemsize
+        spans = [step * (self.shape[axis] - 1) * self.dtype.itemsize for axis, step in self.steps().items()]
+        backwards = sum(span for span in spans if span < 0)
+        forwards = sum(span for span in spans if span > 0)
+        return backwards, forwards + self.dtype.itemsize
 
     @property
     def overlaps_itself(self) -> bool:
+        """Whether two of its elements may share memory: an axis steps by less than the finer ones cover."""
         covered = 1
         for step, size in sorted((abs(step), self.shape[axis]) for axis, step in self.steps().items()):
             if step < covered:
@@ -60,14 +78,18 @@ class View:
 
     @property
     def where(self) -> str:
+        """Its device, for messages."""
         return "the CPU" if self.gpu is None else f"GPU {self.gpu} ({self.library})"
 
     def is_same(self, other: "View") -> bool:
+        """Whether both are one real array. Two `rd.spec`s never are."""
         return self.library is not None and vars(self) == vars(other)
 
     def overlaps(self, other: "View") -> bool:
+        """Whether they share an element. If that is too hard to tell, they count as sharing one."""
+        mine, theirs = self._footprint(), other._footprint()
         try:
-            return bool(np.shares_memory(self._footprint(), other._footprint(), max_work=100_000))  # type: ignore[arg-type]
+            return bool(np.shares_memory(mine, theirs, max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             return True
 
@@ -80,17 +102,19 @@ class View:
 
 
 def spec(shape: Sequence[int], dtype: Any) -> View:
-    """A contiguous array's shape and type, to compile for in place of the array."""
+    """Stands for a contiguous array of this shape and type, so that a kernel can be compiled with no such array."""
     sizes = tuple(map(operator.index, np.ravel(shape)))
     if any(size < 0 for size in sizes):
         raise ValueError(f"a shape has no negative sizes: {sizes}")
-    return View(sizes, as_dtype(dtype), tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))))
+    strides = tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+    return View(sizes, as_dtype(dtype), strides)
 
 
-Described = View | DType | None
+Described = View | DType | None  # an array's view, a scalar's type, or None
 
 
 def _find_library(kind: type) -> str | None:
+    """The library whose arrays have this class, or None. It imports no library: one that is in use is loaded."""
     for library, name in ("torch", "Tensor"), ("cupy", "ndarray"), ("numpy", "ndarray"):
         if library in sys.modules and issubclass(kind, getattr(sys.modules[library], name)):
             return library
@@ -101,15 +125,17 @@ _library_of: Callable[[type], str | None] = functools.cache(_find_library)
 
 
 def describe(name: str, x: Any) -> Described:
-    """An array's view, a scalar's type, or None."""
+    """Describes the argument with this name, or refuses it if no kernel can take it."""
     if x is None:
         return None
     if isinstance(x, bool | np.bool_):
         return boolean
-    if isinstance(x, numbers.Real):
-        if isinstance(x, numbers.Integral) and not -(2**31) <= int(x) < 2**31:
+    if isinstance(x, numbers.Integral):
+        if not -(2**31) <= int(x) < 2**31:
             raise ValueError(f"{name} = {x} does not fit in 32 bits")
-        return int32 if isinstance(x, numbers.Integral) else float32
+        return int32
+    if isinstance(x, numbers.Real):
+        return float32
     try:
         view = x if isinstance(x, View) else _view(x)
     except (TypeError, ValueError) as error:
@@ -122,14 +148,10 @@ def describe(name: str, x: Any) -> Described:
 
 
 def _view(x: Any) -> View:
-    if (library := _library_of(type(x))) == "torch":
-        if x.device.type not in ("cpu", "cuda"):
-            raise ValueError(f"Raddle runs on CUDA and CPU tensors, not on {x.device}")
-        if x.layout != sys.modules["torch"].strided or x.is_nested or x.is_neg():
-            raise TypeError("only plain dense tensors are supported")
-        _check_untransformed(x)
-        gpu = x.device.index if x.is_cuda else None
-        return View(tuple(x.shape), as_dtype(x.dtype), x.stride(), x.data_ptr(), "torch", gpu)
+    """The view of an array of any of the libraries."""
+    library = _library_of(type(x))
+    if library == "torch":
+        return _view_of_tensor(x)
     if library is None:
         raise TypeError(f"expected a numpy, torch or CuPy array, or a number, not {type(x).__name__}")
     dtype = as_dtype(x.dtype)
@@ -139,6 +161,17 @@ def _view(x: Any) -> View:
     if library == "cupy":
         return View(x.shape, dtype, strides, x.data.ptr, "cupy", x.device.id)
     return View(x.shape, dtype, strides, x.ctypes.data, "numpy")
+
+
+def _view_of_tensor(x: Any) -> View:
+    """The view of a torch tensor, if it is nothing more than its memory."""
+    if x.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"Raddle runs on CUDA and CPU tensors, not on {x.device}")
+    if x.layout != sys.modules["torch"].strided or x.is_nested or x.is_neg():
+        raise TypeError("only plain dense tensors are supported")
+    _check_untransformed(x)
+    gpu = x.device.index if x.is_cuda else None
+    return View(tuple(x.shape), as_dtype(x.dtype), x.stride(), x.data_ptr(), "torch", gpu)
 
 
 def has_tangent(x: Any) -> bool:
@@ -153,7 +186,7 @@ def has_tangent(x: Any) -> bool:
 
 
 def _check_untransformed(x: Any) -> None:
-    """A kernel sees only a tensor's memory, so it would lose whatever torch's transforms keep beside that."""
+    """Refuses a tensor that one of torch's transforms keeps something beside, which a kernel would lose."""
     if has_tangent(x):
         raise TypeError("it has a forward-mode tangent, which a kernel would drop; detach it")
     if sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(x):
@@ -170,9 +203,8 @@ def device_of(names: Sequence[str], described: Sequence[Described]) -> int | Non
         if view.library is None:
             raise TypeError(f"{name} is an rd.spec, which can be compiled for but not run")
     if len({view.where for view in views.values()}) > 1:
-        raise ValueError(
-            f"the arrays must be together, but {', '.join(f'{n} is on {v.where}' for n, v in views.items())}"
-        )
+        places = ", ".join(f"{name} is on {view.where}" for name, view in views.items())
+        raise ValueError(f"the arrays must be together, but {places}")
     return next((view.gpu for view in views.values()), None)
 
 
@@ -192,12 +224,13 @@ def fingerprint(arguments: Sequence[Any]) -> tuple[list[Any], list[int]]:
                 pointer = x.data_ptr()
             except RuntimeError:  # it has no memory
                 pointer = 0
-            key += x.shape, x.stride(), x.dtype, x.get_device(), pointer & 15 if pointer else None, x.requires_grad
+            misalignment = pointer % _ALIGNMENT if pointer else None
+            key += x.shape, x.stride(), x.dtype, x.get_device(), misalignment, x.requires_grad
             if tangents and has_tangent(x):
                 key.append("tangent")
         elif library == "cupy":
             pointer = x.data.ptr
-            key += x.shape, x.strides, x.dtype, x.device.id, pointer & 15
+            key += x.shape, x.strides, x.dtype, x.device.id, pointer % _ALIGNMENT
         else:
             pointer = 0
             key.append(kind)
@@ -207,22 +240,27 @@ def fingerprint(arguments: Sequence[Any]) -> tuple[list[Any], list[int]]:
 
 def is_capturing(x: Any) -> bool:
     """Whether work on this array goes into a CUDA graph now, so that its contents cannot be read."""
-    if (library := _library_of(type(x))) == "torch" and x.is_cuda:
-        with (cuda := sys.modules["torch"].cuda).device(x.device):
+    library = _library_of(type(x))
+    if library == "torch" and x.is_cuda:
+        cuda = sys.modules["torch"].cuda
+        with cuda.device(x.device):
             return bool(cuda.is_current_stream_capturing())
     return library == "cupy" and bool(sys.modules["cupy"].cuda.get_current_stream(x.device.id).is_capturing())
 
 
 def on_host(x: Any) -> Any:
-    """A numpy array, for which it may wait."""
+    """The array's contents as a numpy array. For one on a GPU, this waits and copies."""
     library = _library_of(type(x))
-    return as_numpy(x.cpu()) if library == "torch" else x.get() if library == "cupy" else x
+    if library == "torch":
+        return as_numpy(x.cpu())
+    return x.get() if library == "cupy" else x
 
 
 def as_numpy(x: Any) -> Any:
-    """The same memory, for an array on the CPU."""
+    """A tensor on the CPU as a numpy array over the same memory. Anything else stays as it is."""
     if _library_of(type(x)) != "torch":
         return x
     torch = sys.modules["torch"]
     with torch._C._DisableFuncTorch():  # a transform would wrap these views
-        return x.detach().view(getattr(torch, f"int{8 * x.itemsize}")).numpy().view(as_dtype(x.dtype))
+        bits = x.detach().view(getattr(torch, f"int{8 * x.itemsize}"))  # torch gives numpy no narrow floats
+        return bits.numpy().view(as_dtype(x.dtype))

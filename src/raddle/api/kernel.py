@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from raddle.api.capture import Departure, first_departure
 from raddle.api.plan import Plan
 from raddle.api.signature import Arguments, flat, flattened
 from raddle.errors import CompileError, PerformanceWarning, Position
-from raddle.ir.core import Program
+from raddle.ir.core import Program, Value
 from raddle.ir.records import announce
 from raddle.ir.types import Shape
 from raddle.language.constants import frozen
@@ -22,34 +22,71 @@ from raddle.language.reads import Reads
 from raddle.language.source import remember_source
 from raddle.language.trace import Example, Outline, trace, trace_with_reads
 from raddle.locks import new_lock
+from raddle.machines import Machine, MachineLike
 from raddle.passes.schedule import Schedule
 from raddle.simulate.sequential import run_in_sequence
 from raddle.targets.nvidia.runtime.copies import Copies
 from raddle.targets.nvidia.runtime.device import in_each_context
 from raddle.targets.registry import target_for
 
-OPTIONS = ("machine", "schedule", "watchdog")
+OPTIONS = ("machine", "schedule", "watchdog")  # keywords that every kernel takes
 MAX_REMEMBERED = 1024  # entries of any one table of plans or prepared calls
 MAX_OUTDATED = 8  # plans or calls that are kept in case the Python values that they read come back
-Launch = Callable[[Sequence[int], Sequence[Any]], None]
+
+Launch = Callable[[Sequence[int], Sequence[Any]], None]  # takes the arguments' addresses, and the arguments
 Axes = tuple[tuple[int, int], ...]  # each is an argument's position, and one of its axes
 T = TypeVar("T")
 
 
 def remember(table: dict[Any, list[tuple[Reads, T]]], key: Any, reads: Reads, entry: T) -> None:
-    """A full table is emptied. Under one key, the entries that still stand come before the outdated ones."""
-    standing, outdated = list[tuple[Reads, T]](), list[tuple[Reads, T]]()
-    for old in table.get(key, ()):
-        (standing if old[0].unchanged() else outdated).append(old)
+    """Files an entry that holds for as long as the Python values in `reads` are unchanged.
+
+    Under one key, the entries that still hold come before the outdated ones. A table that is full is emptied.
+    """
+    standing: list[tuple[Reads, T]] = []
+    outdated: list[tuple[Reads, T]] = []
+    for old_reads, old_entry in table.get(key, ()):
+        if old_reads.unchanged():
+            standing.append((old_reads, old_entry))
+        else:
+            outdated.append((old_reads, old_entry))
     if len(table) >= MAX_REMEMBERED:
         table.clear()
     table[key] = [*standing, (reads, entry), *outdated[:MAX_OUTDATED]]
 
 
+class _Plans:
+    """The plans of one kernel.
+
+    Most sizes are run-time values, but a plan may have some compiled in. Plans are filed by those sizes too, so that a
+    search stays quick however many there are.
+    """
+
+    def __init__(self) -> None:
+        self._table: dict[Any, list[tuple[Reads, Plan]]] = {}
+        self._fixed_axes: set[Axes] = set()  # each set of axes whose sizes some plan has compiled in
+
+    def serving(self, key: Hashable, examples: Sequence[Example]) -> list[tuple[Reads, Plan]]:
+        """The plans under this key that serve such arguments, whether or not the Python values that they read hold."""
+        found: list[tuple[Reads, Plan]] = []
+        for axes in self._fixed_axes:
+            found += self._table.get((key, axes, _sizes(examples, axes)), ())
+        return [(reads, plan) for reads, plan in found if plan._mismatch(examples) is None]
+
+    def add(self, key: Hashable, examples: Sequence[Example], reads: Reads, plan: Plan) -> None:
+        """Files a plan that was compiled for these examples."""
+        axes = _fixed_axes(plan._traced)
+        self._fixed_axes.add(axes)
+        remember(self._table, (key, axes, _sizes(examples, axes)), reads, plan)
+
+
 def _fixed_axes(program: Program) -> Axes:
-    """Those whose sizes are compiled into the program."""
+    """The axes whose sizes are compiled into the program."""
     return tuple(
-        (x.index, axis) for x in program.arrays for axis, size in enumerate(x.sizes) if size.literal is not None
+        (array.index, axis)
+        for array in program.arrays
+        for axis, size in enumerate(array.sizes)
+        if size.literal is not None
     )
 
 
@@ -58,31 +95,28 @@ def _sizes(examples: Sequence[Example], axes: Axes) -> tuple[Shape, ...]:
     return tuple((examples[index].shape or ())[axis : axis + 1] for index, axis in axes)
 
 
-def _nesting(x: Any) -> Any:
-    if not isinstance(x, tuple):
-        return None if x is None else ...
-    return getattr(x, "_make", tuple)(map(_nesting, x))
-
-
 class Kernel:
-    """Positional parameters are arrays, run-time scalars, None or tuples of those. Keyword-only ones are constants."""
+    """A function that `@rd.kernel` has decorated. Call it to run it.
+
+    Its positional parameters are arrays, run-time scalars, None, or tuples of those. Its keyword-only parameters are
+    constants, and each set of their values is compiled apart. Every kernel also takes these keywords:
+
+    - `machine`: a name such as "h100", the path of a machine file, or an `rd.machine`.
+    - `schedule`: a dict of choices, like `plan.schedule`. The compiler makes those that it leaves out.
+    - `watchdog`: whether a wait that never ends on the GPU becomes an error that names its line.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if not isinstance(function, FunctionType):
             raise TypeError(f"@rd.kernel decorates a Python function, not {type(function).__name__}")
-        position = Position(function.__code__.co_filename, function.__code__.co_firstlineno)
-        self._function, self._signature = function, inspect.signature(function, follow_wrapped=False)
+        self._function = function
+        self._signature = inspect.signature(function, follow_wrapped=False)
         parameters = self._signature.parameters.values()
-        for parameter in parameters:
-            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                raise CompileError(f"a kernel names each of its parameters, so it cannot take {parameter}", position)
-            if parameter.name in OPTIONS:
-                raise CompileError(f"`{parameter.name}` is an option of every kernel; rename this parameter", position)
+        _check_parameters(parameters, Position(function.__code__.co_filename, function.__code__.co_firstlineno))
         self._names = [parameter.name for parameter in parameters if parameter.kind != parameter.KEYWORD_ONLY]
         self._outline = Outline(function, self._names, (...,) * len(self._names))
-        self._twins: dict[Any, Kernel] = {}
-        self._plans: dict[Any, list[tuple[Reads, Plan]]] = {}
-        self._fixed_axes: set[Axes] = set()  # of each plan; plans are filed by their sizes along those
+        self._flat_kernels: dict[Any, Kernel] = {}  # see `_flat`
+        self._plans = _Plans()
         self._launches: dict[Any, list[tuple[Reads, Launch]]] = {}
         self._lock = new_lock()
         functools.update_wrapper(self, function)
@@ -92,76 +126,40 @@ class Kernel:
         """Runs on the arrays' GPU, on their library's current stream, or in the simulator if they are on the CPU."""
         if len(arguments) != len(self._names):
             arguments, keywords = self._bind(arguments, keywords)
-        key, pointers = fingerprint(arguments)
-        known = (*key, *map(pointers.index, pointers), *keywords, *map(frozen, keywords.values()))
-        for reads, launch in self._launches.get(known, ()):
+
+        # A call like an earlier one goes no further than this, and its time on the host counts.
+        layouts, pointers = fingerprint(arguments)
+        aliases = map(pointers.index, pointers)  # for each argument, the first that has its address
+        key = (*layouts, *aliases, *keywords, *map(frozen, keywords.values()))
+        for reads, launch in self._launches.get(key, ()):
             if reads.unchanged():
                 return launch(pointers, arguments)
+
         if any(isinstance(x, tuple) for x in arguments):
-            twin, arguments, keywords = self._flat(arguments, keywords)
-            return twin(*arguments, **keywords)
-        call = Arguments(self._function.__name__, self._names, arguments)
+            flat_kernel, arguments, keywords = self._flat(arguments, keywords)
+            return flat_kernel(*arguments, **keywords)
+        call = self._call(arguments)
         gpu = device_of(self._names, call.described)
         if gpu is None:
             return self.compile(*arguments, **keywords).simulate(*arguments)
-        reads, launch = self._checked_launch(call, gpu, keywords)
-        remember(self._launches, known, reads, launch)
+        reads, launch = self._prepare_launch(call, gpu, keywords)
+        remember(self._launches, key, reads, launch)
         return launch(pointers, arguments)
 
     def compile(
         self,
         *arguments: Any,
-        machine: Any = "h100",
+        machine: MachineLike = "h100",
         schedule: Mapping[str, Any] | None = None,
         watchdog: bool = False,
         **constants: Any,
     ) -> Plan:
         """The plan for such arguments, which may be `rd.spec`s. It needs no GPU."""
-        return self._compile(*arguments, machine=machine, schedule=schedule, watchdog=watchdog, **constants)[1]
-
-    def _compile(
-        self, /, *arguments: Any, machine: Any = "h100", schedule: Any = None, watchdog: bool = False, **constants: Any
-    ) -> tuple[Reads, Plan]:
-        self, arguments, constants = self._flat(arguments, constants)
-        call, target = Arguments(self._function.__name__, self._names, arguments), target_for(machines.machine(machine))
-        wanted = Schedule.from_data({} if schedule is None else schedule)
-
-        def plan_for(examples: list[Example]) -> tuple[Reads, Plan]:
-            key = (
-                *(example.kind for example in examples),
-                frozen(constants),
-                frozen(wanted.to_data()),
-                target.machine,
-                watchdog,
-            )
-            known = [
-                entry for axes in self._fixed_axes for entry in self._plans.get((key, axes, _sizes(examples, axes)), ())
-            ]
-            fitting = [(reads, plan) for reads, plan in known if plan._mismatch(examples) is None]
-            for reads, plan in fitting:
-                if reads.unchanged():
-                    return reads, plan
-            if len(fitting) >= MAX_OUTDATED:
-                reason = "reads Python values that keep changing, and is compiled for each; pass them as arguments"
-                warnings.warn(f"{self._function.__name__} {reason}", PerformanceWarning, stacklevel=1)
-            program, reads = trace_with_reads(self._outline, examples, constants)
-            plan = target.plan_class(program, self._names, examples, wanted, target, watchdog)
-            self._fixed_axes.add(axes := _fixed_axes(program))
-            remember(self._plans, (key, axes, _sizes(examples, axes)), reads, plan)
-            return reads, plan
-
-        with self._lock:
-            examples = call.examples(plan_for(call.examples())[1]._traced)
-            reads, plan = plan_for(examples)
-            plan = plan._for(call)
-            if better := plan._better_for_sizes(wanted):
-                wanted = better
-                reads, plan = plan_for(examples)
-                plan = plan._for(call)
-            return reads, plan
+        _, plan = self._compile(*arguments, machine=machine, schedule=schedule, watchdog=watchdog, **constants)
+        return plan
 
     def reference(self, *arguments: Any, **constants: Any) -> None:
-        """Runs the loop exactly as written, in numpy. This is what the kernel means."""
+        """Runs the loop exactly as written, in numpy, on arrays on the CPU. This is what the kernel means."""
         call, program = self._trace(arguments, constants)
         announce(run_in_sequence(program, call.on_cpu(program)))
 
@@ -170,38 +168,90 @@ class Kernel:
         *arguments: Any,
         names: Collection[str] | None = None,
         tolerance: float = 0.02,
-        machine: Any = "h100",
+        machine: MachineLike = "h100",
         schedule: Mapping[str, Any] | None = None,
         watchdog: bool = True,
         **constants: Any,
     ) -> Departure | None:
-        """The first tile assigned to one of these names, or to any, that is not what the reference has there.
+        """Finds the first tile that is not what the reference has there, or gives None if all are.
 
-        It runs on copies of the arguments: on the GPU if there is one, and otherwise in the simulator.
+        It looks at the tiles and scalars that are assigned to `names`, or else at every tile that is given a name.
+        Floats may be off by `tolerance` times the tile's largest. It runs on copies of the arguments: on the GPU if
+        there is one, and otherwise in the simulator.
         """
-        wanted = None if names is None else {names} if isinstance(names, str) else set(names)
-        call, program = self._trace(arguments, constants, lambda name, x: name in wanted if wanted else bool(x.shape))
-        if missing := (wanted or set()) - {op.attrs["note"].text for op in program.find("record")}:
+        wanted = {names} if isinstance(names, str) else set(names or ())
+
+        def is_captured(name: str, value: Value) -> bool:
+            return name in wanted if wanted else bool(value.shape)
+
+        call, program = self._trace(arguments, constants, is_captured)
+        if missing := wanted - {op.attrs["note"].text for op in program.find("record")}:
             raise ValueError(f"{program.name} assigns no tile or run-time scalar to {', '.join(sorted(missing))}")
-        choices, target = Schedule.from_data(schedule or {}), target_for(machines.machine(machine))
+        choices = Schedule.from_data(schedule or {})
+        target = target_for(machines.machine(machine))
         plan = target.plan_class(program, call.names, call.examples(program), choices, target, watchdog)
         return first_departure(plan, Copies(call.values), tolerance)
 
+    def _call(self, arguments: Sequence[Any]) -> Arguments:
+        """These positional arguments, checked and described."""
+        return Arguments(self._function.__name__, self._names, arguments)
+
+    def _compile(
+        self, /, *arguments: Any, machine: Any = "h100", schedule: Any = None, watchdog: bool = False, **constants: Any
+    ) -> tuple[Reads, Plan]:
+        """As `compile`, but it also gives the Python values that the plan depends on."""
+        kernel, arguments, constants = self._flat(arguments, constants)
+        call = kernel._call(arguments)
+        chosen = machines.machine(machine)
+        wanted = Schedule.from_data({} if schedule is None else schedule)
+        with kernel._lock:
+            # Only a trace shows which arrays must count as one when they are passed twice, so this takes two looks.
+            _, first = kernel._plan_for(call.examples(), constants, wanted, chosen, watchdog)
+            examples = call.examples(first._traced)
+            reads, plan = kernel._plan_for(examples, constants, wanted, chosen, watchdog)
+            plan = plan._for(call)
+            if better := plan._better_for_sizes(wanted):
+                reads, plan = kernel._plan_for(examples, constants, better, chosen, watchdog)
+                plan = plan._for(call)
+            return reads, plan
+
+    def _plan_for(
+        self, examples: list[Example], constants: dict[str, Any], wanted: Schedule, machine: Machine, watchdog: bool
+    ) -> tuple[Reads, Plan]:
+        """A plan that is known to serve these, or else a new one."""
+        kinds = [example.kind for example in examples]
+        key = (*kinds, frozen(constants), frozen(wanted.to_data()), machine, watchdog)
+        known = self._plans.serving(key, examples)
+        for reads, plan in known:
+            if reads.unchanged():
+                return reads, plan
+        if len(known) >= MAX_OUTDATED:
+            reason = "reads Python values that keep changing, and is compiled for each; pass them as arguments"
+            warnings.warn(f"{self._function.__name__} {reason}", PerformanceWarning, stacklevel=1)
+        program, reads = trace_with_reads(self._outline, examples, constants)
+        target = target_for(machine)
+        plan = target.plan_class(program, self._names, examples, wanted, target, watchdog)
+        self._plans.add(key, examples, reads, plan)
+        return reads, plan
+
     def _trace(
-        self, arguments: Sequence[Any], constants: Mapping[str, Any], *captures: Any
+        self, arguments: Sequence[Any], constants: Mapping[str, Any], *is_captured: Callable[[str, Value], bool]
     ) -> tuple[Arguments, Program]:
-        self, arguments, constants = self._flat(arguments, constants)
-        call = Arguments(self._function.__name__, self._names, arguments)
-        program = trace(self._outline, call.examples(), constants, *captures)
-        if call.examples(program) != call.examples():
-            program = trace(self._outline, call.examples(program), constants, *captures)
+        """The call and its program, traced afresh. `is_captured`, if it is given, picks the assignments to record."""
+        kernel, arguments, constants = self._flat(arguments, constants)
+        call = kernel._call(arguments)
+        program = trace(kernel._outline, call.examples(), constants, *is_captured)
+        if call.examples(program) != call.examples():  # an array is passed twice, and must count as one
+            program = trace(kernel._outline, call.examples(program), constants, *is_captured)
         return call, program
 
     def _bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Every positional argument in its place, and every constant and option by name, with defaults filled in."""
         options = {name: keywords[name] for name in OPTIONS if name in keywords}
-        keywords = {**(self._function.__kwdefaults__ or {}), **keywords}  # they may have been changed
+        defaults = self._function.__kwdefaults__ or {}  # they may have changed since the signature was read
+        named = {name: value for name, value in {**defaults, **keywords}.items() if name not in options}
         try:
-            bound = self._signature.bind(*arguments, **{k: v for k, v in keywords.items() if k not in options})
+            bound = self._signature.bind(*arguments, **named)
         except TypeError as error:
             raise TypeError(f"{self._function.__name__}({', '.join(self._names)}): {error}") from None
         bound.apply_defaults()
@@ -210,23 +260,37 @@ class Kernel:
     def _flat(
         self, arguments: Sequence[Any], keywords: Mapping[str, Any]
     ) -> tuple["Kernel", tuple[Any, ...], dict[str, Any]]:
-        """A twin that takes what the tuples among these arguments hold, with that and the constants."""
+        """The same call without tuples: a kernel, its positional arguments and its keywords.
+
+        If some arguments are tuples, that kernel is a copy of this one with a parameter for each thing that they hold.
+        """
         arguments, constants = self._bind(arguments, keywords)
         if not any(isinstance(x, tuple) for x in arguments):
             return self, arguments, constants
         nesting = tuple(_nesting(x) if isinstance(x, tuple) else ... for x in arguments)
-        if (key := frozen(nesting)) not in self._twins:
-            twin, names = copy.copy(self), [name for name, _ in flattened(self._names, arguments)]
-            places = [inspect.Parameter(f"_{i}", inspect.Parameter.POSITIONAL_ONLY) for i in range(len(names))]
-            twin._signature = inspect.Signature([*places, *[*self._signature.parameters.values()][len(arguments) :]])
-            twin._names, twin._outline = names, Outline(self._function, names, nesting)
-            twin._plans, twin._fixed_axes, twin._launches = {}, set(), {}
-            self._twins.setdefault(key, twin)
-        return self._twins[key], flat(arguments), constants
+        key = frozen(nesting)
+        if key not in self._flat_kernels:
+            self._flat_kernels.setdefault(key, self._flat_copy(arguments, nesting))  # another thread may have won
+        return self._flat_kernels[key], flat(arguments), constants
 
-    def _checked_launch(self, call: Arguments, gpu: int, keywords: Mapping[str, Any]) -> tuple[Reads, Launch]:
+    def _flat_copy(self, arguments: Sequence[Any], nesting: tuple[Any, ...]) -> "Kernel":
+        """A kernel that takes what these arguments' tuples hold, and nests them again for the function."""
+        names = [name for name, _ in flattened(self._names, arguments)]
+        positional = [inspect.Parameter(f"_{i}", inspect.Parameter.POSITIONAL_ONLY) for i in range(len(names))]
+        keyword_only = list(self._signature.parameters.values())[len(arguments) :]
+        kernel = copy.copy(self)
+        kernel._signature = inspect.Signature([*positional, *keyword_only])
+        kernel._names = names
+        kernel._outline = Outline(self._function, names, nesting)
+        kernel._plans = _Plans()
+        kernel._launches = {}
+        return kernel
+
+    def _prepare_launch(self, call: Arguments, gpu: int, keywords: Mapping[str, Any]) -> tuple[Reads, Launch]:
+        """A function that launches calls like this one, once it has checked that their arrays do not overlap."""
         reads, plan = self._compile(*call.values, **keywords)
-        guard, described = call.guard_for(plan._traced), call.described
+        guard = call.guard_for(plan._traced)
+        described = call.described  # and not the call, which would keep its arrays alive
         launcher = in_each_context(gpu, lambda: plan._launcher(described, gpu).call)
 
         def launch(pointers: Sequence[int], arguments: Sequence[Any]) -> None:
@@ -236,6 +300,28 @@ class Kernel:
         return reads, launch
 
 
+def _check_parameters(parameters: Collection[inspect.Parameter], position: Position) -> None:
+    """Refuses `*args`, `**kwargs`, and a parameter that has the name of an option."""
+    for parameter in parameters:
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise CompileError(f"a kernel names each of its parameters, so it cannot take {parameter}", position)
+        if parameter.name in OPTIONS:
+            raise CompileError(f"`{parameter.name}` is an option of every kernel; rename this parameter", position)
+
+
+def _nesting(x: Any) -> Any:
+    """The shape of a tuple: the same tuples and Nones, with `...` for everything else."""
+    if x is None:
+        return None
+    if not isinstance(x, tuple):
+        return ...
+    make = getattr(x, "_make", tuple)  # a named tuple keeps its class
+    return make(map(_nesting, x))
+
+
 def kernel(function: Callable[..., Any]) -> Kernel:
-    """Makes a tile kernel of a function."""
+    """Makes a tile kernel of a function. Use it as a decorator.
+
+    The function is a plain sequential loop over tiles of its arrays. The kernel means what that loop means.
+    """
     return Kernel(function)

@@ -11,90 +11,100 @@ from raddle.ir.core import Program
 from raddle.ir.types import FLOATS
 from raddle.language.trace import Example
 
-_TABLE = 1 << 16  # elements
-Guard = Callable[[Sequence[int]], None]  # takes each argument's address
+_LARGEST_TABLE = 1 << 16  # elements of an array of integers that the timed model is given
+_REMEMBERED_DISTANCES = 256  # between two arrays that were found not to overlap
+
+Guard = Callable[[Sequence[int]], None]  # takes each argument's address, and refuses arrays that overlap
 
 
 def flattened(names: Sequence[str], values: Sequence[Any]) -> list[tuple[str, Any]]:
-    """Each tuple gives way to what it holds, less any None."""
+    """The named values, with each tuple replaced by what it holds, less any None.
+
+    The parts of a tuple `x` are named `x_0`, `x_1` and so on, or after the fields of a named tuple.
+    """
     found: list[tuple[str, Any]] = []
     for name, value in zip(names, values):
         if isinstance(value, tuple):
-            inner = flattened([f"{name}_{field}" for field in getattr(value, "_fields", range(len(value)))], value)
-            found += [pair for pair in inner if pair[1] is not None]
+            fields = getattr(value, "_fields", range(len(value)))
+            parts = flattened([f"{name}_{field}" for field in fields], value)
+            found += [(part_name, part) for part_name, part in parts if part is not None]
         else:
             found.append((name, value))
     return found
 
 
 def flat(values: Sequence[Any]) -> tuple[Any, ...]:
+    """The values, with each tuple replaced by what it holds, less any None."""
     return tuple(value for _, value in flattened([""] * len(values), values))
 
 
 class Arguments:
+    """The positional arguments of one call: their names, their values, and a description of each."""
+
     def __init__(self, kernel: str, names: Sequence[str], values: Sequence[Any]) -> None:
         values = flat(values)
         if len(values) != len(names):
             raise TypeError(f"{kernel} takes {len(names)} positional arguments ({', '.join(names)}), not {len(values)}")
-        self.names, self.values = names, values
+        self.names = names
+        self.values = values
         self.described = [describe(name, value) for name, value in zip(names, values)]
         self.views = {index: view for index, view in enumerate(self.described) if isinstance(view, View)}
 
     def examples(self, program: Program | None = None) -> list[Example]:
-        """Given the program, an array that it writes or tests with `is` is one array however often it is passed."""
-        arrays = [*program.written, *(array for array in program.arrays if array.told_apart)] if program else []
-        single = [self.views[array.index] for array in arrays if array.index in self.views]
+        """What the tracer needs to know of each argument.
+
+        An array may be passed twice. If `program` writes it or tests it with `is`, the second counts as the first.
+        """
+        sensitive = self._sensitive_views(program) if program else []
         found = []
         for index, x in enumerate(self.described):
             if not isinstance(x, View):
                 found.append(Example(x))
                 continue
             first = next((i for i, other in self.views.items() if x.is_same(other)), index)
-            merged = first < index and 0 not in x.shape and any(map(x.is_same, single))
-            found.append(Example(x.dtype, x.shape, x.storage, first if merged else None))
+            is_repeat = first < index and 0 not in x.shape and any(map(x.is_same, sensitive))
+            found.append(Example(x.dtype, x.shape, x.storage, first if is_repeat else None))
         return found
+
+    def _sensitive_views(self, program: Program) -> list[View]:
+        """The arrays for which it matters to the program whether two arguments are one."""
+        arrays = [*program.written, *(array for array in program.arrays if array.told_apart)]
+        return [self.views[array.index] for array in arrays if array.index in self.views]
 
     def for_model(self) -> list[Any]:
         """What the timed model needs, and keeps no large array alive: scalars, shapes, and small tables on the CPU."""
-
-        def kept(value: Any, view: Described) -> Any:
-            if not isinstance(view, View):
-                return value
-            on_cpu = view.library and view.gpu is None and not isinstance(value, View)
-            table = on_cpu and view.dtype not in FLOATS and math.prod(view.shape) <= _TABLE
-            whole = view.strides == spec(view.shape, view.dtype).strides and view.pointer % 16 == 0
-            return as_numpy(value).copy() if table and whole else replace(view, library=None, gpu=None)
-
-        return list(map(kept, self.values, self.described))
+        return list(map(_for_model, self.values, self.described))
 
     def guard(self, written: Collection[int], arrays: Collection[int]) -> Guard:
-        """Refuses written arrays that overlap any of these; and returns that check, for calls with other addresses."""
+        """Refuses the arrays at the positions `written` if they overlap themselves or any of `arrays`.
+
+        It gives that check as a function, for later calls whose arrays differ only in their addresses.
+        """
         views, names = self.views, self.names
         for index in written:
             if views[index].overlaps_itself:
                 raise ValueError(f"{names[index]} is written, so its elements must not share memory")
-        # Two arrays can overlap only while the distance between their pointers is inside these bounds.
-        pairs = [(a, b, views[a].reach, views[b].reach) for a in sorted(written) for b in arrays if a != b]
-        bounds = [(a, b, mine[0] - theirs[1], mine[1] - theirs[0]) for a, b, mine, theirs in pairs]
+        pairs = [(a, b, *_overlapping_distances(views[a], views[b])) for a in sorted(written) for b in arrays if a != b]
 
-        @functools.lru_cache(maxsize=256)  # interleaved arrays come here in every call
-        def check(a: int, b: int, distance: int) -> None:
+        @functools.lru_cache(maxsize=_REMEMBERED_DISTANCES)  # interleaved arrays come here in every call
+        def check_exactly(a: int, b: int, distance: int) -> None:
             if views[a].overlaps(replace(views[b], pointer=views[a].pointer + distance)):
                 raise ValueError(f"{names[a]} is written, so it must not overlap {names[b]}")
 
         def guard(pointers: Sequence[int]) -> None:
-            for a, b, least, most in bounds:
+            for a, b, least, most in pairs:
                 if least < pointers[b] - pointers[a] < most:
-                    check(a, b, pointers[b] - pointers[a])
+                    check_exactly(a, b, pointers[b] - pointers[a])
 
         guard([x.pointer if isinstance(x, View) else 0 for x in self.described])
         return guard
 
     def guard_for(self, program: Program) -> Guard:
+        """As `guard`, for the arrays that this program writes and uses."""
         return self.guard([array.index for array in program.written], [array.index for array in program.arrays])
 
     def on_cpu(self, program: Program) -> list[Any]:
-        """The arguments for numpy."""
+        """The arguments as numpy arrays and scalars, once it is checked that the program may run on them."""
         if device_of(self.names, self.described) is not None:
             raise ValueError("the simulator and the reference take arrays on the CPU")
         self.guard_for(program)
@@ -103,3 +113,26 @@ class Arguments:
             if not values[array.index].flags.writeable:
                 raise ValueError(f"{array.name} is written, but it is read-only")
         return values
+
+
+def _overlapping_distances(a: View, b: View) -> tuple[int, int]:
+    """The bounds between which `b.pointer - a.pointer` must lie for the two arrays to have a chance to overlap."""
+    (a_start, a_end), (b_start, b_end) = a.reach, b.reach
+    return a_start - b_end, a_end - b_start
+
+
+def _for_model(value: Any, view: Described) -> Any:
+    """A scalar as it is, a copy of a table, or else only the array's shape and strides."""
+    if not isinstance(view, View):
+        return value
+    if _is_table(value, view):
+        return as_numpy(value).copy()
+    return replace(view, library=None, gpu=None)
+
+
+def _is_table(value: Any, view: View) -> bool:
+    """Whether this is a small array of integers on the CPU, such as lengths, and a copy would lie as it does."""
+    on_cpu = view.library is not None and view.gpu is None and not isinstance(value, View)
+    small_integers = view.dtype not in FLOATS and math.prod(view.shape) <= _LARGEST_TABLE
+    contiguous = view.strides == spec(view.shape, view.dtype).strides
+    return on_cpu and small_integers and contiguous and view.pointer % 16 == 0

@@ -1,6 +1,7 @@
 """What holds for every Hopper GPU, and so is in no machine file."""
 
 # From the CUDA Programming Guide, on compute capability 9.0.
+WARP_LANES = 32  # threads of a warp
 RESERVED_BYTES = 1024  # of the scratchpad, that the driver takes for each block
 RESIDENT_WARPS = 64  # on a multiprocessor
 THREAD_REGISTERS = 255  # the most that a thread can use

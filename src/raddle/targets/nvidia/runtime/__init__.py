@@ -1,1 +1,1 @@
-"""Arguments, binaries and launches. Nothing else in Raddle knows the driver."""
+"""Binaries and launches. Nothing else in Raddle knows the driver."""

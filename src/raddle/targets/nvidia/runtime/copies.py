@@ -13,75 +13,104 @@ from raddle.api.arguments import View, describe
 from raddle.ir.types import FLOATS, Data
 from raddle.targets.nvidia.runtime.device import Device, checked, device
 
-_PATTERN = 100_003  # random numbers, which repeat; a prime, so that no two rows are alike
+_RANDOM_NUMBERS = 100_003  # after which they repeat; a prime, so that no two rows are alike
+_ALIGNMENT = 16  # bytes; a copy lies as its array does between such boundaries, so that the same plan serves it
 
 
 class Copies:
-    """They keep their strides and alignment. An `rd.spec` gets normal random floats, or integers that are all 1."""
+    """Copies of some arguments, on the host and on a GPU. They keep their strides and alignment.
+
+    An `rd.spec` gets normal random floats, or integers that are all 1. An array that is passed twice is copied once.
+    """
 
     def __init__(self, arguments: Sequence[Any]) -> None:
         self.arguments = list(arguments)
-        described = (describe("an argument", x) for x in arguments)
-        self.views = views = {index: view for index, view in enumerate(described) if isinstance(view, View)}
-        self.owners = {i: next(j for j in views if j == i or views[j].is_same(view)) for i, view in views.items()}
-        self.memories = {i: _contents(views[i], seed=i) for i in set(self.owners.values())}
-        self.addresses: dict[int, int] = {}
+        described = [describe("an argument", x) for x in arguments]
+        # All of these go by an argument's position.
+        self.views = {index: view for index, view in enumerate(described) if isinstance(view, View)}
+        self.owners = {index: self._first_like(index) for index in self.views}
+        self.memories = {owner: _contents(self.views[owner], seed=owner) for owner in set(self.owners.values())}
+        self.addresses: dict[int, int] = {}  # of those memories on the GPU
+
+    def _first_like(self, index: int) -> int:
+        """The position of the first argument that is the same array as this one."""
+        return next(other for other, view in self.views.items() if other == index or view.is_same(self.views[index]))
 
     def _start(self, index: int) -> int:
         """Where the array's first element is in its memory, which starts on a 16-byte boundary."""
         view = self.views[index]
-        return (view.pointer + view.reach[0]) % 16 - view.reach[0]
+        lowest, _ = view.reach  # below 0 if a stride is negative
+        return (view.pointer + lowest) % _ALIGNMENT - lowest
 
     def _over(self, memories: dict[int, Data]) -> list[Any]:
-        arrays = list(self.arguments)
+        """The arguments, with numpy arrays over these memories in place of their arrays."""
+        arguments = list(self.arguments)
         for index, view in self.views.items():
+            memory = memories[self.owners[index]]
             strides = [step * view.dtype.itemsize for step in view.strides]
-            arrays[index] = np.ndarray(
-                view.shape, view.dtype, memories[self.owners[index]], self._start(index), strides
-            )
-        return arrays
+            arguments[index] = np.ndarray(view.shape, view.dtype, memory, self._start(index), strides)
+        return arguments
 
     def on_host(self, written: Sequence[int]) -> list[Any]:
-        """Numpy arguments; those at these positions are fresh."""
-        return self._over(self.memories | {self.owners[i]: self.memories[self.owners[i]].copy() for i in written})
+        """The arguments for numpy. Those at the positions `written` are fresh copies, which may be changed."""
+        owners = {self.owners[index] for index in written}
+        return self._over(self.memories | {owner: self.memories[owner].copy() for owner in owners})
 
     @contextmanager
     def on(self, gpu: Device | None) -> Iterator[None]:
-        """Keeps them on the GPU too, if there is one."""
+        """Keeps them on the GPU too, if there is one, for the length of a `with`."""
         with ExitStack() as stack:
             if gpu:
                 stack.enter_context(gpu.current())
-                self.addresses = {i: stack.enter_context(gpu.allocated(x.size)) for i, x in self.memories.items()}
+                for owner, memory in self.memories.items():
+                    self.addresses[owner] = stack.enter_context(gpu.allocated(memory.size))
                 self.upload(list(self.memories))
             yield
 
     @property
     def described(self) -> list[Any]:
-        """For a launcher, which then uses the default stream."""
+        """The arguments' descriptions for a launcher. They name no library, so it uses the default stream."""
         views = {index: replace(view, library=None) for index, view in self.views.items()}
         return [views.get(index) or describe("an argument", x) for index, x in enumerate(self.arguments)]
 
     @property
     def pointers(self) -> list[int]:
-        places = range(len(self.arguments))
-        return [self.addresses[self.owners[i]] + self._start(i) if i in self.views else 0 for i in places]
+        """Each argument's address on the GPU, or 0 if it is no array."""
+        pointers = [0] * len(self.arguments)
+        for index, owner in self.owners.items():
+            pointers[index] = self.addresses[owner] + self._start(index)
+        return pointers
 
     def upload(self, indices: Sequence[int]) -> None:
-        for owner in (self.owners[index] for index in indices):
+        """Gives the arrays at these positions their first contents again, on the GPU."""
+        for index in indices:
+            owner = self.owners[index]
             checked(driver.cuMemcpyHtoD(self.addresses[owner], self.memories[owner], self.memories[owner].size))
 
     def download(self, gpu: Device, written: Sequence[int]) -> list[Any]:
+        """The arguments for numpy. Those at the positions `written` are as they now are on the GPU."""
         owners = {self.owners[index] for index in written}
-        return self._over(self.memories | {i: gpu.read(self.addresses[i], self.memories[i].size) for i in owners})
+        changed = {owner: gpu.read(self.addresses[owner], self.memories[owner].size) for owner in owners}
+        return self._over(self.memories | changed)
 
 
 def _contents(view: View, seed: int) -> Data:
-    first, size = view.pointer + view.reach[0], view.reach[1] - view.reach[0]
+    """The bytes that an array spans, after as many zeros as give them the array's alignment."""
+    lowest, end = view.reach
+    first, size = view.pointer + lowest, end - lowest
     if view.library is None:
-        numbers = np.random.default_rng(seed).standard_normal(_PATTERN) if view.dtype in FLOATS else np.ones(1 << 10)
-        data = np.resize(numbers.astype(view.dtype), size // view.dtype.itemsize).view(np.uint8)
+        data = _made_up(view, size, seed)
     elif view.gpu is None:
         data = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(first))
     else:
         data = device(view.gpu).read(first, size)
-    return np.concatenate([np.zeros(first % 16, np.uint8), data])
+    return np.concatenate([np.zeros(first % _ALIGNMENT, np.uint8), data])
+
+
+def _made_up(view: View, size: int, seed: int) -> Data:
+    """This many bytes of contents for an `rd.spec`."""
+    count = size // view.dtype.itemsize
+    if view.dtype not in FLOATS:
+        return np.ones(count, view.dtype).view(np.uint8)
+    numbers = np.random.default_rng(seed).standard_normal(_RANDOM_NUMBERS)
+    return np.resize(numbers.astype(view.dtype), count).view(np.uint8)

@@ -14,7 +14,9 @@ from raddle.locks import cached_property, new_lock
 from raddle.targets.nvidia.runtime import toolkit
 
 Call = Callable[[Any, Any], Any]  # takes the arguments of a kernel or an op, and their addresses
-_COUNTER_BYTES, _COUNTERS_AT_A_TIME = 32, 2048
+_COUNTER_BYTES = 32
+_COUNTERS_AT_A_TIME = 2048  # in one allocation
+_HOPPER = (9, 0)  # its compute capability
 _ADVICE = {
     "CUDA_ERROR_NO_DEVICE": "it finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES",
     "CUDA_ERROR_INVALID_DEVICE": "there is no GPU with that number",
@@ -25,15 +27,17 @@ _ADVICE = {
 
 
 def checked(result: tuple[Any, ...]) -> Any:
-    """What a call of the driver gave, if it succeeded."""
-    if result[0]:
-        name, version = result[0].name, toolkit.driver_version()
+    """What a call of the driver gave. If the call failed, it raises a `DeviceError` that says why."""
+    if status := result[0]:
+        version = toolkit.driver_version()
         whose = f"the driver for CUDA {toolkit.dotted(version)}" if version else "the CUDA driver"
-        raise DeviceError(f"{whose} reported {name}" + (f": {_ADVICE[name]}" if name in _ADVICE else ""))
+        advice = f": {_ADVICE[status.name]}" if status.name in _ADVICE else ""
+        raise DeviceError(f"{whose} reported {status.name}{advice}")
     return result[1] if len(result) > 1 else None
 
 
 def _initialise() -> None:
+    """Starts the driver, if there is one that is new enough."""
     toolkit.check_driver()
     try:
         status = driver.cuInit(0)
@@ -43,11 +47,13 @@ def _initialise() -> None:
 
 
 def gpu_count() -> int:
+    """The number of GPUs that the driver shows, whether or not they can run kernels."""
     _initialise()
     return int(checked(driver.cuDeviceGetCount()))
 
 
 def _attribute(handle: Any, name: str) -> int:
+    """A figure of a GPU, by the end of the driver's name for it."""
     key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
     return int(checked(driver.cuDeviceGetAttribute(key, handle)))
 
@@ -58,7 +64,7 @@ def checked_gpu(index: int) -> tuple[Any, str]:
     handle = checked(driver.cuDeviceGet(index))
     name = checked(driver.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
     major, minor = (_attribute(handle, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
-    if (major, minor) != (9, 0):
+    if (major, minor) != _HOPPER:
         raise DeviceError(
             f"GPU {index} ({name}) has compute capability {major}.{minor}, and Raddle's kernels need Hopper "
             "(9.0, such as an H100 or H200); arrays on the CPU run in the simulator"
@@ -70,25 +76,30 @@ def checked_gpu(index: int) -> tuple[Any, str]:
 def is_available(gpu: int | None = None) -> bool:
     """Whether kernels can run on the GPU with this number, or on any. If they cannot, `raddle version` says why."""
     try:
-        return any(map(is_available, range(gpu_count()))) if gpu is None else bool(checked_gpu(gpu))
+        if gpu is None:
+            return any(is_available(index) for index in range(gpu_count()))
+        checked_gpu(gpu)
     except DeviceError:
         return False
+    return True
 
 
 class Device:
     """A GPU in its primary context, which is the one that torch and CuPy use unless they are told otherwise."""
 
     def __init__(self, index: int) -> None:
-        self.index, (self.handle, self.name) = index, checked_gpu(index)
+        self.index = index
+        self.handle, self.name = checked_gpu(index)
         self.multiprocessors = _attribute(self.handle, "MULTIPROCESSOR_COUNT")
         self.context = self._find_context()
         self.lock = new_lock()
-        self.functions: dict[bytes, Any] = {}
-        self.flags: dict[str, int] = {}  # the watchdog's, for each source
-        self.spare: list[int] = []
-        self.counters: dict[int, int] = {}
+        self.functions: dict[bytes, Any] = {}  # by their cubins
+        self.flags: dict[str, int] = {}  # the address of the watchdog's flags, for each source
+        self.spare: list[int] = []  # see `zeroed`
+        self.counters: dict[int, int] = {}  # see `counter`
 
     def _find_context(self) -> Any:
+        """The context that this object stands for."""
         context = checked(driver.cuDevicePrimaryCtxRetain(self.handle))
         _primary_contexts.add(int(context))
         return context
@@ -106,13 +117,15 @@ class Device:
             driver.cuCtxPopCurrent()
 
     def is_current(self) -> bool:
+        """Whether the thread is using this context."""
         return bool(driver.cuCtxGetCurrent()[1] == self.context)
 
     def function(self, cubin: bytes, entry: str, scratchpad_bytes: int) -> Any:
-        """Loaded for good, since a captured graph may outlive the plan."""
+        """The kernel in this cubin. It stays loaded for good, since a captured graph may outlive the plan."""
         with self.lock, self.current():
             if cubin not in self.functions:
-                function = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(cubin)), entry.encode()))
+                module = checked(driver.cuModuleLoadData(cubin))
+                function = checked(driver.cuModuleGetFunction(module, entry.encode()))
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 checked(driver.cuFuncSetAttribute(function, limit, scratchpad_bytes))
                 self.functions[cubin] = function
@@ -120,7 +133,7 @@ class Device:
 
     @contextmanager
     def allocated(self, size: int) -> Iterator[int]:
-        """Memory for the length of a `with`, during which this is the thread's GPU."""
+        """Gives the address of some memory for the length of a `with`, during which this is the thread's GPU."""
         with self.current():
             address = checked(driver.cuMemAlloc(max(size, 1)))
             try:
@@ -129,7 +142,7 @@ class Device:
                 driver.cuMemFree(address)
 
     def read(self, address: int, size: int) -> Data:
-        """Bytes, once all the work so far is done."""
+        """Copies bytes to the host, once all the work so far is done."""
         data = np.empty(size, np.uint8)
         with self.current():
             checked(driver.cuCtxSynchronize())
@@ -140,27 +153,37 @@ class Device:
         """The address of 32 zero bytes that nothing else uses."""
         with self.lock:
             if not self.spare:
-                with self.current():
-                    size = _COUNTER_BYTES * _COUNTERS_AT_A_TIME
-                    start = checked(driver.cuMemAlloc(size))
-                    stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
-                    checked(driver.cuMemsetD8Async(start, 0, size, stream))
-                    checked(driver.cuStreamSynchronize(stream))
-                    checked(driver.cuStreamDestroy(stream))
-                self.spare += range(int(start), int(start) + size, _COUNTER_BYTES)
+                size = _COUNTER_BYTES * _COUNTERS_AT_A_TIME
+                start = self._allocate_zeros(size)
+                self.spare += range(start, start + size, _COUNTER_BYTES)
             return self.spare.pop()
 
+    def _allocate_zeros(self, size: int) -> int:
+        """The address of new zero bytes. A stream of its own clears them, since the user's may be under capture."""
+        with self.current():
+            start = checked(driver.cuMemAlloc(size))
+            stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+            checked(driver.cuMemsetD8Async(start, 0, size, stream))
+            checked(driver.cuStreamSynchronize(stream))
+            checked(driver.cuStreamDestroy(stream))
+        return int(start)
+
     def counter(self, stream: int) -> int:
-        """A work counter that no concurrent launch has: the stream's, or for a captured launch a new one."""
+        """The address of a work counter that no concurrent launch has: the stream's, or a new one under capture."""
         if stream and driver.cuStreamIsCapturing(stream)[1]:  # the default stream cannot be captured
             return self.zeroed()
         identity = int(driver.cuStreamGetId(stream)[1] or 0) if stream else -1  # the launch reports a bad stream
         return self.counters.get(identity) or self.counters.setdefault(identity, self.zeroed())
 
     @cached_property
-    def stand_ins(self) -> tuple[int, int]:
-        """The copy engine cannot describe an empty array, so it reads the first of these and writes the second."""
-        return self.zeroed(), self.zeroed()
+    def read_stand_in(self) -> int:
+        """The address that TMA reads in place of an empty array, which a tensor map cannot describe."""
+        return self.zeroed()
+
+    @cached_property
+    def written_stand_in(self) -> int:
+        """The address that TMA writes in place of an empty array."""
+        return self.zeroed()
 
 
 class _DeviceInOtherContext(Device):
@@ -178,6 +201,7 @@ class _DeviceInOtherContext(Device):
 
 
 def _identity_of(context: Any) -> int:
+    """The number that the driver gave this context, and gives no other."""
     return int(checked(driver.cuCtxGetId(context)))
 
 
@@ -188,7 +212,8 @@ _in_other_context = functools.cache(_DeviceInOtherContext)
 
 def device(index: int) -> Device:
     """The GPU with this number: in the thread's current context if that is on it, and otherwise in its primary one."""
-    primary, context = _in_primary_context(index), checked(driver.cuCtxGetCurrent())
+    primary = _in_primary_context(index)
+    context = checked(driver.cuCtxGetCurrent())
     if not int(context) or int(context) in _primary_contexts:
         return primary
     if int(checked(driver.cuCtxGetDevice())) != int(primary.handle):
@@ -202,15 +227,17 @@ def in_each_context(gpu: int, prepare: Callable[[], Call]) -> Call:
     `prepare` gives what to call in the context that `device(gpu)` has at the time. It is asked once for each.
     """
     first = device(gpu)
-    calls = {first: (usual := prepare())}
+    usual = prepare()
+    calls = {first: usual}
 
     def call(one: Any, other: Any) -> Any:
         if first.is_current():
             return usual(one, other)
-        if (target := device(gpu)) not in calls:
-            calls[target] = prepare()
-        with target.current():
-            return calls[target](one, other)
+        now = device(gpu)
+        if now not in calls:
+            calls[now] = prepare()
+        with now.current():
+            return calls[now](one, other)
 
     return call
 

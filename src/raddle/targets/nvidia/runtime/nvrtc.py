@@ -26,6 +26,7 @@ _OPTIONS = [
 _FIRST_WITH_A_CACHE = (12, 9)  # it is turned off, since a hit comes without ptxas's log
 _FIRST_THAT_DOES_NOT_CRASH = (13, 0)  # an earlier one runs in a process of its own
 _MAGIC = b"raddle cubin 1\n"
+_DIGEST_BYTES = 32  # of a SHA-256
 _VERSION_PROGRAM = """
 #define QUOTED(x) #x
 #define DOTTED(major, minor, patch) QUOTED(major) "." QUOTED(minor) "." QUOTED(patch)
@@ -39,25 +40,29 @@ class GaveUp(CompileError):
 
 @dataclass(frozen=True)
 class Binary:
+    """A cubin, and what ptxas said as it built it."""
+
     cubin: bytes
     log: str
 
     @property
     def spilled_bytes(self) -> int:
+        """The bytes of each thread that did not fit its registers."""
         return sum(map(int, re.findall(r"(\d+) bytes stack frame", self.log)))
 
     @property
     def registers(self) -> int:
-        """Per thread, at launch."""
+        """The registers of each thread at launch."""
         return max(map(int, re.findall(r"Used (\d+) registers", self.log)))
 
     @property
     def complaints(self) -> list[str]:
-        """ptxas calls these information, but they mean that it serialised products or ignored a register count."""
+        """Where ptxas says, as mere information, that it serialised products or ignored a register count."""
         return list(dict.fromkeys(re.findall(r"\(C75\d\d\).*?(?= in (?:the )?function|$)", self.log, re.MULTILINE)))
 
 
 def build(source: str) -> Binary:
+    """The binary of this CUDA, from the cache or else from NVRTC."""
     key = hashlib.sha256(json.dumps([source, _OPTIONS, version()]).encode()).hexdigest()
     path = cache_directory() / f"{key}.bin"
     if (binary := _read(path)) is None:
@@ -67,16 +72,23 @@ def build(source: str) -> Binary:
 
 
 def _read(path: Path) -> Binary | None:
-    """An entry is the magic line, the SHA-256 of the rest, the log, a zero byte and the cubin."""
+    """The binary in this entry of the cache, or None if it is missing or damaged.
+
+    An entry is the magic line, the SHA-256 of the rest, the log, a zero byte and the cubin.
+    """
     try:
         data = path.read_bytes().removeprefix(_MAGIC)
     except OSError:
         return None
-    log, _, cubin = data[32:].partition(b"\0")
-    return Binary(cubin, log.decode()) if hashlib.sha256(data[32:]).digest() == data[:32] else None
+    digest, payload = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
+    if hashlib.sha256(payload).digest() != digest:
+        return None
+    log, _, cubin = payload.partition(b"\0")
+    return Binary(cubin, log.decode())
 
 
 def _write(path: Path, binary: Binary) -> None:
+    """Keeps a binary in the cache, or warns that it cannot."""
     payload = binary.log.encode() + b"\0" + binary.cubin
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -88,11 +100,17 @@ def _write(path: Path, binary: Binary) -> None:
 
 @functools.cache
 def version() -> str:
-    """Of the NVRTC that is loaded, such as 13.0.88. nvrtcVersion leaves out the last number, so a program is asked."""
-    return _compile(_VERSION_PROGRAM).cubin.partition(b"version=")[2].partition(b"\0")[0].decode()
+    """The version of the NVRTC that is loaded, such as 13.0.88.
+
+    nvrtcVersion leaves out the last number, so it is read from a small program that NVRTC builds.
+    """
+    _, _, rest = _compile(_VERSION_PROGRAM).cubin.partition(b"version=")
+    text, _, _ = rest.partition(b"\0")
+    return text.decode()
 
 
 def _compile(source: str) -> Binary:
+    """Has NVRTC build this CUDA."""
     nvrtc = toolkit.nvrtc()
     name = f"NVRTC {toolkit.dotted(nvrtc.version)}"
     options = [*_OPTIONS, "--no-cache"] if nvrtc.version >= _FIRST_WITH_A_CACHE else _OPTIONS
@@ -100,16 +118,22 @@ def _compile(source: str) -> Binary:
         with delaying_forks():
             written, cubin = nvrtc_call.run(nvrtc.library, source.encode(), options)
     else:
-        command = [sys.executable, "-I", "-S", nvrtc_call.__file__, nvrtc.path, *options]
-        child = subprocess.run(command, input=source.encode(), capture_output=True)
-        if child.returncode == -signal.SIGSEGV:
-            raise GaveUp(f"{name} crashes on this kernel, though NVRTC 13 may build it")
-        if child.returncode:
-            raise CompileError(f"{name} ended with status {child.returncode}:\n{child.stderr.decode(errors='replace')}")
-        written, _, cubin = child.stdout.partition(b"\0")
+        written, cubin = _run_in_child(nvrtc.path, name, source, options)
     log = written.decode(errors="replace")
     if not cubin and "Register allocation failed" in log:
         raise GaveUp("ptxas cannot fit this kernel into the registers")
     if not cubin:
         raise CompileError(f"{name} refused the code that Raddle generated, which is a fault in Raddle:\n{log}")
     return Binary(cubin, log)
+
+
+def _run_in_child(library: str, name: str, source: str, options: list[str]) -> tuple[bytes, bytes]:
+    """As `nvrtc_call.run`, in a process of its own, so that a crash does not take this one with it."""
+    command = [sys.executable, "-I", "-S", nvrtc_call.__file__, library, *options]
+    child = subprocess.run(command, input=source.encode(), capture_output=True)
+    if child.returncode == -signal.SIGSEGV:
+        raise GaveUp(f"{name} crashes on this kernel, though NVRTC 13 may build it")
+    if child.returncode:
+        raise CompileError(f"{name} ended with status {child.returncode}:\n{child.stderr.decode(errors='replace')}")
+    log, _, cubin = child.stdout.partition(b"\0")
+    return log, cubin

@@ -10,8 +10,9 @@ import sys
 
 
 def load(path: str) -> tuple[ctypes.CDLL, tuple[int, int]]:
-    """The library and its version."""
-    library, major, minor = ctypes.CDLL(path), ctypes.c_int(), ctypes.c_int()
+    """Loads the NVRTC at this path, and gives it with its major and minor version."""
+    library = ctypes.CDLL(path)
+    major, minor = ctypes.c_int(), ctypes.c_int()
     library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
     builtins = os.path.join(os.path.dirname(path), f"libnvrtc-builtins.so.{major.value}.{minor.value}")
     if os.path.isabs(builtins) and os.path.isfile(builtins):  # NVRTC opens this by name, and may not look beside itself
@@ -20,12 +21,14 @@ def load(path: str) -> tuple[ctypes.CDLL, tuple[int, int]]:
 
 
 def run(library: ctypes.CDLL, source: bytes, options: list[str]) -> tuple[bytes, bytes]:
-    """The log and the cubin, which is empty if the compilation failed."""
+    """Compiles the source, and gives the log and the cubin, which is empty if the compilation failed."""
     program = ctypes.c_void_p()
 
     def output(name: str) -> bytes:
-        getattr(library, f"nvrtcGet{name}Size")(program, ctypes.byref(size := ctypes.c_size_t()))
-        getattr(library, f"nvrtcGet{name}")(program, data := ctypes.create_string_buffer(size.value))
+        size = ctypes.c_size_t()
+        getattr(library, f"nvrtcGet{name}Size")(program, ctypes.byref(size))
+        data = ctypes.create_string_buffer(size.value)
+        getattr(library, f"nvrtcGet{name}")(program, data)
         return data.raw
 
     texts = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
@@ -35,10 +38,14 @@ def run(library: ctypes.CDLL, source: bytes, options: list[str]) -> tuple[bytes,
     try:
         status = library.nvrtcCompileProgram(program, len(texts), texts)
         log = output("ProgramLog").replace(b"\0", b"")
-        return (log + library.nvrtcGetErrorString(status), b"") if status else (log, output("CUBIN"))
+        if status:
+            return log + library.nvrtcGetErrorString(status), b""
+        return log, output("CUBIN")
     finally:
         library.nvrtcDestroyProgram(ctypes.byref(program))
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(b"\0".join(run(load(sys.argv[1])[0], sys.stdin.buffer.read(), sys.argv[2:])))
+    nvrtc, _ = load(sys.argv[1])
+    log_and_cubin = run(nvrtc, sys.stdin.buffer.read(), sys.argv[2:])
+    sys.stdout.buffer.write(b"\0".join(log_and_cubin))

@@ -26,12 +26,15 @@ _PACKAGES = {13: "nvidia-cuda-nvrtc", 12: "nvidia-cuda-nvrtc-cu12>=12.8"}
 
 
 class Nvrtc(NamedTuple):
+    """An NVRTC library that has been loaded."""
+
     library: ctypes.CDLL
     path: str
     version: Version
 
 
 def dotted(version: Version) -> str:
+    """A version as people write it, such as 12.8."""
     return f"{version[0]}.{version[1]}"
 
 
@@ -41,8 +44,9 @@ def driver_version() -> Version | None:
     try:
         number = driver.cuDriverGetVersion()[1]
     except RuntimeError:  # there is no driver, or one so old that cuda-bindings cannot ask it
+        answer = ctypes.c_int()
         try:
-            ctypes.CDLL(DRIVER_LIBRARY).cuDriverGetVersion(ctypes.byref(answer := ctypes.c_int()))
+            ctypes.CDLL(DRIVER_LIBRARY).cuDriverGetVersion(ctypes.byref(answer))
         except OSError:
             return None
         number = answer.value
@@ -66,19 +70,24 @@ def check_nvrtc() -> None:
         compiler = nvrtc()
     except CompileError as error:
         raise DeviceError(str(error)) from None
-    if (major := compiler.version[0]) > found[0]:
-        older = [f"NVRTC {dotted(x.version)} is too old" for x in _installed() if x.version < _OLDEST_NVRTC]
-        raise DeviceError(
-            f"the NVIDIA driver supports CUDA {dotted(found)}, so it cannot run what NVRTC {dotted(compiler.version)} "
-            f"builds{''.join(f', and {words}' for words in older[:1])}; run `pip install '{_PACKAGES[found[0]]}'`, "
-            f"or install driver {_DRIVER_RELEASES.get(major, f'for CUDA {major}')} or a newer one"
-        )
+    major = compiler.version[0]
+    if major <= found[0]:
+        return
+    problem = f"the NVIDIA driver supports CUDA {dotted(found)}, "
+    problem += f"so it cannot run what NVRTC {dotted(compiler.version)} builds"
+    if too_old := [other for other in _installed() if other.version < _OLDEST_NVRTC]:
+        problem += f", and NVRTC {dotted(too_old[0].version)} is too old"
+    release = _DRIVER_RELEASES.get(major, f"for CUDA {major}")
+    raise DeviceError(
+        f"{problem}; run `pip install '{_PACKAGES[found[0]]}'`, or install driver {release} or a newer one"
+    )
 
 
 @functools.cache
 def nvrtc() -> Nvrtc:
     """The first NVRTC whose binaries the driver can run; or else, since building needs no driver, the first of all."""
-    driver_major = (driver_version() or (max(_FOLDERS), 0))[0]
+    supported = driver_version()
+    driver_major = supported[0] if supported else max(_FOLDERS)
     too_new, too_old = [], []
     for found in _installed():
         if found.version < _OLDEST_NVRTC:
@@ -96,7 +105,10 @@ def nvrtc() -> Nvrtc:
 
 
 def _installed() -> Iterator[Nvrtc]:
-    """The one that `$RADDLE_NVRTC` names; or for each major version pip's, this environment's and the system's."""
+    """Loads each NVRTC in turn, best first.
+
+    That is the one that `$RADDLE_NVRTC` names; or for each major version pip's, this environment's and the system's.
+    """
     if chosen := os.environ.get("RADDLE_NVRTC"):
         try:
             yield _loaded(os.path.abspath(chosen))
@@ -105,8 +117,8 @@ def _installed() -> Iterator[Nvrtc]:
         return
     for major, folder in _FOLDERS.items():
         name = f"libnvrtc.so.{major}"
-        paths = [*(Path(entry, folder, name).absolute() for entry in sys.path), Path(sys.prefix, "lib", name)]
-        for path in *map(str, paths), name:
+        from_pip = [str(Path(entry, folder, name).absolute()) for entry in sys.path]
+        for path in [*from_pip, str(Path(sys.prefix, "lib", name)), name]:
             try:
                 yield _loaded(path)
             except OSError:
@@ -114,5 +126,6 @@ def _installed() -> Iterator[Nvrtc]:
 
 
 def _loaded(path: str) -> Nvrtc:
+    """Loads the NVRTC at this path, or raises an `OSError`."""
     library, version = nvrtc_call.load(path)
     return Nvrtc(library, path, version)
