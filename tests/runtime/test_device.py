@@ -60,7 +60,7 @@ def test_results_are_allocated_on_the_inputs_gpu_whichever_torch_has_current(mon
 FORKING = """
 import os, signal, sys, threading, time
 import numpy as np, raddle as rd
-from raddle.runtime import nvrtc
+from raddle.targets.nvidia.runtime import nvrtc
 
 inside, go_on = threading.Event(), threading.Event()
 parent = os.getpid()
