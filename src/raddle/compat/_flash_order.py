@@ -6,46 +6,46 @@ The versions agree on the first few arguments, and then part:
     version 3:  flash_attn_func(q, k, v, softmax_scale, causal, qv, ...)
 """
 
-import functools
-import inspect
 import numbers
-from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any
 
 import torch
 
 from raddle.compat._arguments import FLASH_ORDERS, check_flag, check_scale, check_tensor, is_used
 from raddle.compat._flash import UNSUPPORTED
+from raddle.compat._signatures import Given, OrderCheck
 
-Parameters = ParamSpec("Parameters")
 _TENSORS = ("seqused_q", "seqused_k", "cache_batch_idx", "block_table", "page_table", "cu_seqlens_q")
 
 
-def checks_order(shared: int) -> Callable[[Callable[Parameters, Any]], Callable[Parameters, Any]]:
-    """Decorates a function whose first `shared` parameters both versions have, and checks the positional rest."""
+def order_after(last_shared: str) -> OrderCheck:
+    """Returns the check for a function whose parameters are the same in both versions up to this one."""
 
-    def decorate(function: Callable[Parameters, Any]) -> Callable[Parameters, Any]:
-        parameters = inspect.signature(function).parameters.values()
-        names = tuple(x.name for x in parameters if x.kind == x.POSITIONAL_OR_KEYWORD)
+    def check(by_position: Given, count: int, keywords: Given) -> None:
+        if count > len(by_position):
+            raise TypeError(f"there are {count} arguments for {len(by_position)} parameters. {FLASH_ORDERS}")
+        doubtful = _after(last_shared, by_position)
+        if doubtful:
+            _check_kinds(doubtful, keywords)
+            _check_values(doubtful, by_position | keywords)
 
-        @functools.wraps(function)
-        def checked(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Any:
-            if len(arguments) > len(names):
-                raise TypeError(f"there are {len(arguments)} arguments for {len(names)} parameters. {FLASH_ORDERS}")
-            if len(arguments) > shared:
-                positional = dict(zip(names[shared:], arguments[shared:]))
-                _check_kinds(positional, keywords)
-                _check_values(positional, dict(zip(names, arguments)) | keywords)
-            return function(*arguments, **keywords)
-
-        return checked
-
-    return decorate
+    return check
 
 
-def _check_kinds(positional: dict[str, Any], keywords: dict[str, Any]) -> None:
+def _after(last_shared: str, by_position: Given) -> Given:
+    """Returns the positional arguments that follow the one of this name. The other version reads those otherwise."""
+    doubtful, is_past = {}, False
+    for name, x in by_position.items():
+        if is_past:
+            doubtful[name] = x
+        elif name == last_shared:
+            is_past = True
+    return doubtful
+
+
+def _check_kinds(doubtful: Given, keywords: Given) -> None:
     """Refuses an argument that cannot be what its place says."""
-    for name, x in positional.items():
+    for name, x in doubtful.items():
         if name in keywords:
             raise TypeError(f"{name} is given both by position and by keyword. {FLASH_ORDERS}")
         if name == "softmax_scale":
@@ -56,19 +56,19 @@ def _check_kinds(positional: dict[str, Any], keywords: dict[str, Any]) -> None:
             check_tensor(name, x)
         elif name == "window_size" and (x is None or isinstance(x, numbers.Real)):
             raise TypeError(f"window_size must be a pair, not {x!r}. {FLASH_ORDERS}")
-    for name, x in positional.items():
+    for name, x in doubtful.items():
         if name in UNSUPPORTED and is_used(x):
             raise NotImplementedError(f"Raddle does not support {name}. {FLASH_ORDERS}")
 
 
-def _check_values(positional: dict[str, Any], given: dict[str, Any]) -> None:
+def _check_values(doubtful: Given, given: Given) -> None:
     """Refuses arguments that are of the right kinds, but make sense only in the other version's order."""
-    scale = positional.get("softmax_scale")
-    if next(iter(positional)) == "softmax_scale" and scale == 0:
+    scale = doubtful.get("softmax_scale")
+    if next(iter(doubtful)) == "softmax_scale" and scale == 0:
         raise TypeError(f"softmax_scale is 0, as a dropout_p would be; to mean it, use the keyword. {FLASH_ORDERS}")
-    if positional.get("dropout_p", 0) is None and isinstance(scale, int) and scale in (0, 1):
+    if doubtful.get("dropout_p", 0) is None and isinstance(scale, int) and scale in (0, 1):
         raise TypeError(f"dropout_p is None and softmax_scale is {scale}, as causal would be. {FLASH_ORDERS}")
-    rows = positional.get("cache_batch_idx")
+    rows = doubtful.get("cache_batch_idx")
     if rows is not None and given.get("cache_seqlens") is None:  # version 3's lengths are in version 2's place for rows
         if given.get("k") is not None:
             raise ValueError(f"to append, give k, v and cache_seqlens. {FLASH_ORDERS}")
@@ -77,5 +77,5 @@ def _check_values(positional: dict[str, Any], given: dict[str, Any]) -> None:
 
 
 def _is_readable(x: Any) -> bool:
-    """Whether a tensor's contents can be read now."""
+    """Whether a tensor's contents can be read now: not while a graph is traced or captured."""
     return not torch.compiler.is_compiling() and not (x.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -3,7 +3,8 @@
 `enable` lists all that is changed in transformers. The parts are:
 
     _attention   the attention function and the mask functions that are registered
-    _layers      what a layer's code does with its mask, and whether Raddle computes what the layer would
+    _layers      what a layer's code does, with its mask above all
+    _eager       whether Raddle computes what a layer's own attention function would
     _loading     which implementation each part of a model gets, from those facts
     _calling     what happens around each call of a model
     _packing     the boundaries in a packed batch
@@ -22,11 +23,21 @@ from raddle.compat.transformers import _attention, _calling, _delta, _loading, _
 
 __all__ = ["disable", "enable"]
 
-_undo: list[Callable[[], object]] = []
+_undo: list[Callable[[], object]] = []  # for each change that `enable` has made, what takes it back
 
 
 def enable() -> None:
-    """Offers `attn_implementation="raddle"`, and takes over the delta rule. A second call changes nothing."""
+    """Offers `attn_implementation="raddle"` to transformers' models, and takes over their delta rule.
+
+    Call it before you load a model:
+
+        raddle.compat.transformers.enable()
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, attn_implementation="raddle")
+
+    A model whose attention Raddle cannot compute keeps its own, with an `rd.PerformanceWarning` that says why. The
+    delta rule runs on Raddle whatever the model's attention, if the model is on a GPU that Raddle serves. A second
+    call changes nothing. docs/compat.md says more.
+    """
     if _undo:
         return
     transformers = importlib.import_module("transformers")
@@ -69,7 +80,8 @@ def _set_item(table: dict[str, Any], name: str, value: Any) -> None:
 
 def _wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
     """Replaces a function of a class or module by `wrapper(function)`, until `disable`."""
-    original, inherited = getattr(owner, name), name not in vars(owner)
+    original = getattr(owner, name)
+    inherited = name not in vars(owner)
     setattr(owner, name, wrapper(original))
     if inherited:
         _undo.append(functools.partial(delattr, owner, name))

@@ -13,12 +13,13 @@ import torch
 from raddle.compat.sdpa import attend
 from raddle.compat.transformers import _packing
 from raddle.compat.transformers._devices import is_served, warn_of_torch
+from raddle.ops.limits import ATTENTION_HEAD_SIZES
 
 COMPACT, ADDITIVE = "raddle", "raddle_additive"
 OURS = (COMPACT, ADDITIVE)
-SPARSE = ("indices", "block_indices")
+SPARSE = ("indices", "block_indices")  # the keywords with which a layer picks keys in place of a mask
 UNSUPPORTED = ("output_attentions", "head_mask")
-_HEAD_MULTIPLE, _LARGEST_HEAD = 8, 256
+_HEAD_MULTIPLE, _LARGEST_HEAD = ATTENTION_HEAD_SIZES.step, ATTENTION_HEAD_SIZES[-1]
 
 
 def never_left_out(eager_mask: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,14 +32,22 @@ def never_left_out(eager_mask: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def with_compact_mask(
-    module: Any, query: Any, key: Any, value: Any, attention_mask: Any, dropout: float = 0.0,
-    scaling: float | None = None, is_causal: bool | None = None, **keywords: Any,
-) -> tuple[Any, None]:  # fmt: skip
+    module: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **keywords: Any,
+) -> tuple[Any, None]:
     """Attends from [batch, heads, length, dim] to [batch, length, heads, dim]. With no mask, `is_causal` decides."""
     if used := [x for x in (*UNSUPPORTED, *SPARSE) if keywords.get(x) is not None and keywords[x] is not False]:
         raise NotImplementedError(f"Raddle does not support {', '.join(used)}")
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    causal = bool(causal and attention_mask is None and query.shape[2] > 1)
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    causal = bool(is_causal and attention_mask is None and query.shape[2] > 1)  # a lone query sees every key
     if attention_mask is None:
         attention_mask = _packing.mask_from_keywords(query, key, causal, keywords)
         causal = causal and attention_mask is None
@@ -55,9 +64,16 @@ def with_compact_mask(
 
 
 def with_additive_mask(
-    module: Any, query: Any, key: Any, value: Any, attention_mask: Any, dropout: float = 0.0,
-    scaling: float | None = None, is_causal: bool | None = None, **keywords: Any,
-) -> tuple[Any, None]:  # fmt: skip
+    module: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **keywords: Any,
+) -> tuple[Any, None]:
     """Attends for a model with eager's masks. These hold any sparse selection, and no layer is causal unasked."""
     if attention_mask is not None:
         keywords = {name: x for name, x in keywords.items() if name not in SPARSE}
@@ -75,16 +91,25 @@ def _why_not_in_raddle(query: Any, value: Any) -> str | None:
 
 
 def _in_raddle(
-    query: Any, key: Any, value: Any, mask: Any, dropout: float, causal: bool, scale: float, bias: Any,
-    softcap: float | None, sinks: Any,
-) -> Any:  # fmt: skip
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any,
+    dropout: float,
+    causal: bool,
+    scale: float,
+    bias: Any,
+    softcap: float | None,
+    sinks: Any,
+) -> Any:
     """Fits what eager attention accepts to the op, and calls that."""
     additive = mask if mask is not None and mask.is_floating_point() else None
     if additive is not None:
         # The lowest finite number stands for a hidden key. As a mere bias, it would swamp a padded query's gradients.
         bias = mask if bias is None else mask + bias
-        mask = mask > torch.finfo(mask.dtype).min / 2
-    batch, size = max(len(query), len(key)), value.shape[3]
+        mask = mask > _hiding_limit(mask)
+    batch = max(len(query), len(key))
+    size = value.shape[3]  # before it is padded
     query, key, value = [_padded(x).expand(batch, -1, -1, -1) for x in (query, key, value)]
     if sinks is None or sinks.ndim == 1:
         out = attend(query, key, value, mask, dropout, causal, scale, bias, softcap=softcap, sinks=sinks)
@@ -97,14 +122,21 @@ def _in_raddle(
     return out if out.shape[3] == size else out[..., :size].contiguous()
 
 
+def _hiding_limit(additive_mask: Any) -> Any:
+    """Returns the number at or below which an entry of an additive mask hides its key."""
+    return torch.finfo(additive_mask.dtype).min / 2
+
+
 def _with_eager_padding(out: Any, value: Any, mask: Any) -> Any:
     """Gives a query whose keys all have the lowest finite number the mean of the values, as a softmax does.
 
     The op gives it 0. Such a query is padding, but a convolution after the attention may still read it.
     """
-    highest = mask[(None,) * (4 - mask.ndim)].amax(3, keepdim=True).transpose(1, 2)
-    sees_no_key = highest.isfinite() & (highest <= torch.finfo(mask.dtype).min / 2)
-    mean = value.mean(2).repeat_interleave(out.shape[2] // value.shape[1], 1)
+    with_four_axes = mask[(None,) * (4 - mask.ndim)]
+    highest = with_four_axes.amax(3, keepdim=True).transpose(1, 2)  # of each query, laid out as `out` is
+    sees_no_key = highest.isfinite() & (highest <= _hiding_limit(mask))
+    group = out.shape[2] // value.shape[1]  # query heads for each key head
+    mean = value.mean(2).repeat_interleave(group, 1)
     return torch.where(sees_no_key, mean[:, None].to(out.dtype), out)
 
 
@@ -115,10 +147,18 @@ def _padded(x: Any) -> Any:
 
 
 def in_torch(
-    query: Any, key: Any, value: Any, mask: Any, dropout: float, causal: bool, scale: float, bias: Any = None,
-    softcap: float | None = None, sinks: Any = None,
-) -> Any:  # fmt: skip
-    """Computes the same in plain torch, on any device."""
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any,
+    dropout: float,
+    causal: bool,
+    scale: float,
+    bias: Any = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+) -> Any:
+    """Computes what `_in_raddle` does in plain torch, on any device."""
     group = query.shape[1] // key.shape[1]
     key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     if bias is None and softcap is None and sinks is None:
@@ -139,5 +179,6 @@ def in_torch(
     if sinks is not None:
         sinks = sinks[:, None, None] if sinks.ndim == 1 else sinks
         scores = torch.cat([scores, sinks.expand(*scores.shape[:3], 1)], 3)
-    weights = torch.nn.functional.dropout(scores.softmax(3)[..., : key.shape[2]], dropout)
+    weights = scores.softmax(3)[..., : key.shape[2]]  # without the sink's
+    weights = torch.nn.functional.dropout(weights, dropout)
     return (weights.to(value.dtype) @ value).transpose(1, 2).contiguous()

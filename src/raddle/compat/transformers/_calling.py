@@ -20,24 +20,20 @@ def around_call(call: Callable[..., Any]) -> Callable[..., Any]:
     def call_model(model: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if not hasattr(getattr(model, "config", None), "_attn_implementation"):
             return call(model, *arguments, **keywords)
-        if model.config._attn_implementation in OURS and not torch.compiler.is_compiling():
-            _loading.settle_once(model)
-        is_ours, has_delta = model.config._attn_implementation in OURS, _delta.is_in(type(model))
-        if not is_ours and not has_delta:
+        if _has_our_attention(model) and not torch.compiler.is_compiling():
+            _loading.settle_once(model)  # which may take our attention away from it
+        if not _has_our_attention(model) and not _delta.is_in(type(model)):
             return call(model, *arguments, **keywords)
+
         names = _positional_names(model, arguments)
         given = {**dict(zip(names, arguments)), **keywords}
-        tokens: Any = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
-        if not torch.is_tensor(tokens) or tokens.ndim < 2 or not (is_ours or _is_on_served_gpu(model, tokens)):
+        tokens = _tokens(given)
+        if tokens is None or not (_has_our_attention(model) or _is_on_served_gpu(model, tokens)):
             return call(model, *arguments, **keywords)
+
         sequences = _sequences(model, given, tokens)
-        changes = _without_padded_offsets(given, tokens)
-        if sequences is not None:
-            _check_layers(model, sequences)
-            changes.update(_missing_positions(model, given, tokens, sequences))
-        if has_delta:
-            changes.update(_for_delta_rule(model, is_ours and tokens.is_cpu, sequences))
-        if changes:
+        changes = _changes(model, given, tokens, sequences)
+        if changes:  # each takes the place of a positional argument, or else is a keyword
             arguments = (*[changes.pop(name, x) for name, x in zip(names, arguments)], *arguments[len(names) :])
             keywords.update(changes)
         if sequences is None:
@@ -45,6 +41,29 @@ def around_call(call: Callable[..., Any]) -> Callable[..., Any]:
         return _call_packed(lambda: call(model, *arguments, **keywords), model, given, sequences)
 
     return call_model
+
+
+def _has_our_attention(model: Any) -> bool:
+    """Whether a model's config names one of Raddle's attention functions."""
+    return model.config._attn_implementation in OURS
+
+
+def _tokens(given: dict[str, Any]) -> Any:
+    """Returns a call's ids or embeddings, as [batch, length, ...], or None if it has no such tensor."""
+    tokens: Any = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+    return tokens if torch.is_tensor(tokens) and tokens.ndim >= 2 else None
+
+
+def _changes(model: Any, given: dict[str, Any], tokens: Any, sequences: Any) -> dict[str, Any]:
+    """Returns the arguments to add to a call, or to replace. Refuses a packed batch that the model would mix up."""
+    changes = _without_padded_offsets(given, tokens)
+    if sequences is not None:
+        _check_layers(model, sequences)
+        changes.update(_missing_positions(model, given, tokens, sequences))
+    if _delta.is_in(type(model)):
+        simulate = _has_our_attention(model) and tokens.is_cpu
+        changes.update(_for_delta_rule(model, simulate, sequences))
+    return changes
 
 
 def _positional_names(model: Any, arguments: tuple[Any, ...]) -> list[str]:
@@ -59,9 +78,14 @@ def _is_on_served_gpu(model: Any, tokens: Any) -> bool:
     return any(is_served(weight.device, simulate=False) for weight in itertools.islice(model.parameters(), 1))
 
 
+def _real_tokens_for_offsets(given: dict[str, Any], tokens: Any) -> Any:
+    """Returns whether each token is no padding, if a call has both `cu_seq_lens_q` and a mask; or else None."""
+    return None if given.get("cu_seq_lens_q") is None else _packing.real_tokens(given, tokens)
+
+
 def _without_padded_offsets(given: dict[str, Any], tokens: Any) -> dict[str, Any]:
     """Returns keywords that hide a padded batch's offsets from the layers, which cannot tell what those count."""
-    real = None if given.get("cu_seq_lens_q") is None else _packing.real_tokens(given, tokens)
+    real = _real_tokens_for_offsets(given, tokens)
     if real is None or not may_hold(~real):
         return {}
     return {name: None for name in ("cu_seq_lens_q", "cu_seq_lens_k") if name in given}
@@ -74,7 +98,8 @@ def _missing_positions(model: Any, given: dict[str, Any], tokens: Any, sequences
         _packing.refuse(sequences, type(model).__name__, f"it takes no position_ids for its {counting.own_table}")
     if given.get("position_ids") is not None or not counting.takes_positions or not _has_no_past(given):
         return {}
-    starts, real = _packing.starts(sequences), _packing.real_tokens(given, tokens)
+    starts = _packing.starts(sequences)
+    real = _packing.real_tokens(given, tokens)
     return {"position_ids": _positions.made(starts, real, given.get("input_ids"), counting.padding_id)}
 
 
@@ -97,19 +122,16 @@ def _is_innermost(model: Any) -> bool:
 
 def _sequences(model: Any, given: dict[str, Any], tokens: Any) -> Any:
     """Returns the number of each token's sequence, or None if the batch is not packed."""
-    mask, outer = given.get("attention_mask"), _packing.current.call
     if tokens.shape[1] < 2:
         return None
-    real = None if given.get("cu_seq_lens_q") is None else _packing.real_tokens(given, tokens)
-    sequences = _packing.from_keywords(given, tokens, real)
-    if sequences is None and outer is not None and outer.sequences.shape == tokens.shape[:2]:
-        sequences = outer.sequences if any(model.config is config for config in outer.configs) else None
-    if sequences is None and mask is None and given.get("position_ids") is not None and _has_no_past(given):
-        begins = _positions.boundaries(model, given, tokens)
-        sequences = None if begins is None else begins.cumsum(1)
+    sequences = _packing.from_keywords(given, tokens, _real_tokens_for_offsets(given, tokens))
+    if sequences is None:
+        sequences = _from_outer_call(model, tokens)
+    if sequences is None:
+        sequences = _from_positions(model, given, tokens)
     if sequences is None or not may_hold(_packing.starts(sequences)):
         return None
-    if not is_readable(sequences):
+    if not is_readable(sequences):  # the batch may turn out not to be packed, so nothing is refused
         return sequences
     if not _has_no_past(given):
         raise NotImplementedError("Raddle does not support packed sequences after cached tokens")
@@ -118,19 +140,37 @@ def _sequences(model: Any, given: dict[str, Any], tokens: Any) -> Any:
     return sequences
 
 
+def _from_outer_call(model: Any, tokens: Any) -> Any:
+    """Returns the `sequences` of the packed call that this one is part of, if these are its tokens; or else None."""
+    outer = _packing.current.call
+    if outer is None or outer.sequences.shape != tokens.shape[:2]:
+        return None
+    return outer.sequences if any(model.config is config for config in outer.configs) else None
+
+
+def _from_positions(model: Any, given: dict[str, Any], tokens: Any) -> Any:
+    """Returns the `sequences` that `position_ids` show, or None. They count only with no mask and no cached tokens."""
+    if given.get("attention_mask") is not None or given.get("position_ids") is None or not _has_no_past(given):
+        return None
+    starts = _positions.boundaries(model, given, tokens)
+    return None if starts is None else starts.cumsum(1)
+
+
 def _has_no_past(given: dict[str, Any]) -> bool:
     """Whether the call is known to have no cached tokens."""
     for name in CACHES:
         if hasattr(given.get(name), "get_seq_length"):
             length = given[name].get_seq_length()
-            return bool((not torch.is_tensor(length) or is_readable(length)) and length == 0)
+            is_known = not torch.is_tensor(length) or is_readable(length)
+            return bool(is_known and length == 0)
     return True
 
 
 def _check_layers(model: Any, sequences: Any) -> None:
     """Refuses a packed batch if the model has a layer that knows nothing of its boundaries."""
-    is_compiling = torch.compiler.is_compiling()
-    if layer := getattr(model, "_raddle_leaking_layer", None) if is_compiling else leaking_layer(model):
+    found_at_loading = getattr(model, "_raddle_leaking_layer", None)  # torch.compile cannot follow the search
+    layer = found_at_loading if torch.compiler.is_compiling() else leaking_layer(model)
+    if layer:
         _packing.refuse(sequences, type(model).__name__, f"its {layer} would mix them")
 
 

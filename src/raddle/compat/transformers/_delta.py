@@ -15,14 +15,15 @@ from raddle.compat import fla
 from raddle.compat.transformers import _packing
 from raddle.compat.transformers._devices import is_readable, is_served, warn_of_torch
 from raddle.errors import PerformanceWarning
+from raddle.ops.limits import DELTA_HEAD_SIZES
 
 # Keywords that are added to a model's own, which it hands down to every layer, also when that is recomputed.
 SIMULATE, SEQUENCES = "raddle_simulate", "raddle_sequences"
-_BOUNDARIES = ("cu_seqlens", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
-_MEANT = ("initial_state", "output_final_state", "use_qk_l2norm_in_kernel")
+_BOUNDARIES = ("cu_seqlens", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")  # the keywords that mark packed sequences
+_OPTIONS = ("initial_state", "output_final_state", "use_qk_l2norm_in_kernel")  # the options that Raddle takes
 _PARAMETERS = ["query", "key", "value", "g", "beta"]
+# The source of a function whose first parameters are those. The group is its name.
 _DEFINITION = re.compile(r"\ndef (\w+)\(\s*" + r"\b[^,()]*,\s*".join(_PARAMETERS) + r"\b")
-_HEAD_SIZES = range(16, 257)
 _FORGET = -40.0  # a gate that leaves nothing of the state, yet does not swamp the sum of a chunk's gates
 
 _files: set[str] = set()  # those that are taken over
@@ -79,11 +80,14 @@ def _as_written(function: Any) -> Any:
 
 def _is_delta_rule(function: Any) -> bool:
     """Whether a function has no options but those of Raddle, and gives the recurrence on a small example."""
-    if not set(inspect.signature(function).parameters) <= {*_PARAMETERS, *_MEANT, "chunk_size", "kwargs"}:
+    if not set(inspect.signature(function).parameters) <= {*_PARAMETERS, *_OPTIONS, "chunk_size", "kwargs"}:
         return False
-    numbers = torch.arange(4 * 3 * 2 * 4, dtype=torch.float32, device="cpu").square().sin()
-    q, k, v, raw = numbers.view(4, 1, 3, 2, 4)
-    beta, state = raw[..., 1].sigmoid(), numbers[:32].view(1, 2, 4, 4)
+    length, heads, dim = 3, 2, 4
+    # These look random, but leave torch's generator as it is.
+    numbers = torch.arange(4 * length * heads * dim, dtype=torch.float32, device="cpu").square().sin()
+    q, k, v, raw = numbers.view(4, 1, length, heads, dim)
+    beta = raw[..., 1].sigmoid()
+    state = numbers[: heads * dim * dim].view(1, heads, dim, dim)
     options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
     for g in -raw[..., 0].abs(), -raw.abs():  # a gate for each head, or for each channel as in KDA
         try:
@@ -99,7 +103,8 @@ def _is_delta_rule(function: Any) -> bool:
 def _recurrence(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any) -> tuple[Any, Any]:
     """Returns the output and the final state, token by token, with normalised queries and keys."""
     q, k = torch.nn.functional.normalize(q, dim=3), torch.nn.functional.normalize(k, dim=3)
-    decay, outs = g.exp().reshape(*beta.shape, -1, 1), []
+    decay = g.exp().reshape(*beta.shape, -1, 1)
+    outs = []
     for t in range(q.shape[1]):
         state = decay[:, t] * state
         update = beta[:, t, :, None] * (v[:, t] - torch.einsum("bhkv,bhk->bhv", state, k[:, t]))
@@ -108,7 +113,7 @@ def _recurrence(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any) -> tuple[
     return torch.stack(outs, 1), state
 
 
-def _told(keywords: dict[str, Any], tokens: Any) -> tuple[bool, Any]:
+def _take_facts(keywords: dict[str, Any], tokens: Any) -> tuple[bool, Any]:
     """Takes two facts out of a layer's keywords: whether Raddle serves it, and its sequences if they are packed."""
     served = is_served(tokens.device, keywords.pop(SIMULATE, False))
     sequences = keywords.pop(SEQUENCES, None)
@@ -128,21 +133,22 @@ def _delta_rule(parameters: tuple[str, ...], original: Callable[..., Any]) -> Ca
     def delta_rule(*arguments: Any, **keywords: Any) -> Any:
         keywords.update(zip(parameters, arguments))
         q, k, v, g, beta = [keywords.pop(name) for name in _PARAMETERS]
-        served, sequences = _told(keywords, q)
+        served, sequences = _take_facts(keywords, q)
         if sequences is None and (call := _packing.current.call) is not None:
             _packing.refuse(call.sequences, "the model", "its forward does not hand **kwargs to its layers")
         if served and not _fits_op(k, v):
             warn_of_torch("the delta rule", "Raddle takes heads of 16 to 256, and no float64", q)
             served = False
-        options = {name: keywords[name] for name in _MEANT if name in keywords}  # the rest is for other layers
+        options = {name: keywords[name] for name in _OPTIONS if name in keywords}  # the rest is for other layers
         if sequences is not None:
             if sequences.shape != q.shape[:2]:
                 raise NotImplementedError("Raddle does not support packed sequences that a layer takes in pieces")
             starts = _packing.starts(sequences)
-            if served and len(q) == 1 and options.get("initial_state") is None and is_readable(starts):
+            can_give_offsets = served and len(q) == 1 and options.get("initial_state") is None and is_readable(starts)
+            if can_give_offsets:
                 out, states = fla.chunk_gated_delta_rule(q, k, v, g, beta, cu_seqlens=_offsets(starts[0]), **options)
                 return out, None if states is None else states[-1:]
-            g = g.masked_fill(starts[..., None] if g.ndim == 3 else starts[..., None, None], _FORGET)
+            g = _forgetting_at(starts, g)
         if served:
             return fla.chunk_gated_delta_rule(q, k, v, g, beta, **options)
         return original(q, k, v, g=g, beta=beta, **keywords)
@@ -151,7 +157,14 @@ def _delta_rule(parameters: tuple[str, ...], original: Callable[..., Any]) -> Ca
 
 
 def _fits_op(k: Any, v: Any) -> bool:
-    return k.shape[3] in _HEAD_SIZES and v.shape[3] in _HEAD_SIZES and v.dtype != torch.float64
+    """Whether the op takes keys and values of these head sizes and this type."""
+    return k.shape[3] in DELTA_HEAD_SIZES and v.shape[3] in DELTA_HEAD_SIZES and v.dtype != torch.float64
+
+
+def _forgetting_at(starts: Any, g: Any) -> Any:
+    """Returns gates that empty the state at each token that starts a sequence, which keeps packed sequences apart."""
+    for_each_gate = starts[..., None] if g.ndim == 3 else starts[..., None, None]
+    return g.masked_fill(for_each_gate, _FORGET)
 
 
 def _offsets(starts: Any) -> Any:
@@ -165,19 +178,23 @@ def _convolution(original: Callable[..., Any]) -> Callable[..., Any]:
     activations = importlib.import_module("transformers.activations").ACT2FN
 
     def convolution(hidden_states: Any, weight: Any, bias: Any = None, activation: Any = None, **keywords: Any) -> Any:
-        _, sequences = _told(keywords, hidden_states.transpose(1, 2))
+        _, sequences = _take_facts(keywords, hidden_states.transpose(1, 2))
         if sequences is None:
             return original(hidden_states, weight, bias, activation=activation, **keywords)
         out = _convolved(hidden_states, weight, sequences, keywords.get("dilation", 1))
-        out = out if bias is None else out + bias[:, None]
-        return (out if activation is None else activations[activation](out)).to(hidden_states.dtype)
+        if bias is not None:
+            out = out + bias[:, None]
+        if activation is not None:
+            out = activations[activation](out)
+        return out.to(hidden_states.dtype)
 
     return convolution
 
 
 def _convolved(x: Any, weight: Any, sequences: Any, dilation: int) -> Any:
     """Convolves each channel of [batch, channels, length] in fp32, leaving out the tokens of other sequences."""
-    pad, length, taps = torch.nn.functional.pad, x.shape[2], weight.shape[1]
+    pad = torch.nn.functional.pad
+    length, taps = x.shape[2], weight.shape[1]
     sequences = pad(sequences, (length - sequences.shape[1], 0))  # a cache puts its state before the first sequence
     out = x * weight[:, -1, None].float()
     for back in range(1, taps):

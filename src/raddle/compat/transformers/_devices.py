@@ -13,6 +13,7 @@ _available: dict[int, bool] = {}  # by GPU, since every layer asks at every step
 
 
 def _is_available(gpu: int) -> bool:
+    """Whether a GPU can run kernels. The driver is asked only once."""
     if gpu not in _available:
         _available[gpu] = is_available(gpu)
     return _available[gpu]

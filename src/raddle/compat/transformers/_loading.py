@@ -40,17 +40,22 @@ def before_building(get_implementation: Callable[..., str]) -> Callable[..., str
     @functools.wraps(get_implementation)
     def checked(model: Any, *arguments: Any, **keywords: Any) -> str:
         name = get_implementation(model, *arguments, **keywords)
-        if name not in OURS:
-            return name
-        for kind in type(model).__mro__:
-            for table in vars(sys.modules.get(kind.__module__, object)).values():
-                if isinstance(table, dict) and isinstance(table.get("eager"), type) and name not in table:
-                    _warn(model, "it picks its attention layers from a table of its own")
-                    model.config._attn_implementation = "eager"  # for its sub-configs too
-                    return "eager"
+        if name in OURS and _has_table_without(name, type(model)):
+            _warn(model, "it picks its attention layers from a table of its own")
+            model.config._attn_implementation = "eager"  # for its sub-configs too
+            return "eager"
         return name
 
     return checked
+
+
+def _has_table_without(name: str, kind: type) -> bool:
+    """Whether the file of a class or of a base has a dict of classes by implementation, which lacks this one."""
+    for base in kind.__mro__:
+        for table in vars(sys.modules.get(base.__module__, object)).values():
+            if isinstance(table, dict) and isinstance(table.get("eager"), type) and name not in table:
+                return True
+    return False
 
 
 def then_settle(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -87,7 +92,8 @@ def _settle(model: Any) -> None:
             config._attn_implementation_internal = ADDITIVE
     if asking or _delta.is_in(type(model)):
         for part in _parts(model):  # for torch.compile, which cannot follow these searches
-            part._raddle_leaking_layer, part._raddle_counting = leaking_layer(part), tuple(counting_of(part))
+            part._raddle_leaking_layer = leaking_layer(part)
+            part._raddle_counting = tuple(counting_of(part))
 
 
 def _parts(model: Any) -> list[Any]:
@@ -96,31 +102,39 @@ def _parts(model: Any) -> list[Any]:
 
 
 def _config_of(module: Any) -> Any:
+    """Returns the config that a module holds itself, or None."""
     config = vars(module).get("config")
     return config if isinstance(config, importlib.import_module("transformers").PreTrainedConfig) else None
 
 
 def _members(module: Any, model: Any, configs: tuple[Any, ...]) -> Iterator[_Member]:
-    """Yields a module and all that it holds."""
+    """Yields a module and all that it holds. `model` and `configs` are those of the module around it."""
     model = module if is_model(module) else model
-    if (config := _config_of(module)) is not None:
+    config = _config_of(module)
+    if config is not None:
         configs = (*configs, config)
     yield _Member(module, layer_of(module), model, configs)
     for child in module.children():
         yield from _members(child, model, configs)
 
 
+def _directly_under(config: Any, members: list[_Member]) -> list[_Member]:
+    """Returns the members whose nearest config is this one."""
+    return [member for member in members if member.configs[-1] is config]
+
+
 def _obstacle(members: list[_Member], config: Any) -> str | None:
     """Returns why a config must stay with eager attention, if it must."""
     if not any(x.layer.calls_interface for x in members) and any(map(_is_attention, members)):
         return "its attention layers do not use transformers' AttentionInterface"
-    layers = [member.layer for member in members if member.configs[-1] is config]
+    layers = [member.layer for member in _directly_under(config, members)]
     if any(x.is_sparse for x in layers) and any(x.asks_for("eager") for x in layers):
         return "it gives sparse indices in place of a mask"
     return next((layer.obstacle for layer in layers if layer.obstacle), None)
 
 
 def _is_attention(member: _Member) -> bool:
+    """Whether a module computes attention, to judge by its code or its name."""
     return member.layer.attends_itself or type(member.module).__name__.endswith("Attention")
 
 
@@ -129,26 +143,35 @@ def _needs_additive_masks(member: _Member) -> bool:
     module, layer, model, _ = member
     if layer.is_sparse or layer.obstacle or layer.asks_for("sdpa"):
         return True
-    if layer.calls_interface:
-        knows_causality = hasattr(module, "is_causal") or "is_causal" in layer.words
-        if not knows_causality or not (model._supports_sdpa or model._supports_flash_attn):
-            return True
+    if layer.calls_interface and not _can_do_without_mask(member):
+        return True
     # Transformers tests its own code with sdpa, which has such masks. Other code may only have inherited the flag.
     if model._supports_sdpa and str(getattr(forward_of(module), "__module__", "")).startswith("transformers."):
         return False
-    if layer.attends_itself:
-        return True
+    return layer.attends_itself or _may_read_its_mask(module, layer)
+
+
+def _can_do_without_mask(member: _Member) -> bool:
+    """Whether an attention layer says if it is causal, and its model supports an implementation that goes by that."""
+    knows_causality = hasattr(member.module, "is_causal") or "is_causal" in member.layer.words
+    return knows_causality and bool(member.model._supports_sdpa or member.model._supports_flash_attn)
+
+
+def _may_read_its_mask(module: Any, layer: Layer) -> bool:
+    """Whether a module takes a mask, and may do more with it than hand it on."""
     if not layer.takes_mask:
         return False
-    has_taker = any(layer_of(part).takes_mask for part in module.modules() if part is not module)
+    has_part_that_takes_it = any(layer_of(part).takes_mask for part in module.modules() if part is not module)
+    if not layer.calls_interface and not has_part_that_takes_it:  # there is nothing to hand it to
+        return True
     if is_model(module):  # it has the padding mask, and makes the others from that
-        return not has_taker and not layer.calls_interface
-    return not (layer.calls_interface or has_taker) or not only_hands_on_mask(forward_of(module))
+        return False
+    return not only_hands_on_mask(forward_of(module))
 
 
 def _is_causal_only_by_mask(members: list[_Member], config: Any) -> bool:
     """Whether a decoder asks for a causal mask, but has no layer that would be causal if that were left out."""
-    own = [member for member in members if member.configs[-1] is config]
+    own = _directly_under(config, members)
     if not getattr(config, "is_decoder", True) or not any("create_causal_mask" in x.layer.words for x in own):
         return False
     if not any(x.layer.calls_interface for x in own):
@@ -157,5 +180,6 @@ def _is_causal_only_by_mask(members: list[_Member], config: Any) -> bool:
 
 
 def _warn(module: Any, reason: str) -> None:
+    """Tells the user why a module stays with eager attention."""
     message = f"{type(module).__name__} runs its own eager attention, and not Raddle's, because {reason}"
     warnings.warn(message, PerformanceWarning, stacklevel=1)

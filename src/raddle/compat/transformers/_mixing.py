@@ -15,23 +15,33 @@ import torch
 from raddle.compat.transformers import _delta
 from raddle.compat.transformers._layers import is_model, layer_of
 
-_SHIFTS = ("pad", "roll", "unfold")
+_SHIFTS = ("pad", "roll", "unfold")  # torch's functions that can move a token beside another
 
 
 def leaking_layer(model: Any) -> str | None:
     """Returns the name of such a layer's class, if a model has one. The models inside it answer for themselves."""
-    return next(filter(None, (_search(child, False) for child in model.children())), None)
+    return _search_children(model, in_block=False)
+
+
+def _search_children(module: Any, in_block: bool) -> str | None:
+    """Returns the first thing that `_search` finds in a module's children."""
+    for child in module.children():
+        if name := _search(child, in_block):
+            return name
+    return None
 
 
 def _search(module: Any, in_block: bool) -> str | None:
-    """Searches a module. `in_block` says that it is in a block of the text, and not in a projector of sound, say."""
+    """Returns the name of such a layer's class, if a module is one or holds one.
+
+    `in_block` says that the module is in a block of the text, and not in a projector of sound, say.
+    """
     layer = layer_of(module)
     if is_model(module) or _delta.keeps_apart(layer.words):
         return None
     if _leaks(module, in_block):
         return type(module).__name__
-    in_block = in_block or layer.takes_cache or layer.takes_mask
-    return next(filter(None, (_search(child, in_block) for child in module.children())), None)
+    return _search_children(module, in_block or layer.takes_cache or layer.takes_mask)
 
 
 def _leaks(module: Any, in_block: bool) -> bool:

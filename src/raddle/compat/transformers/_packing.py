@@ -27,6 +27,8 @@ class Packed:
 
 
 class _Current(threading.local):
+    """The packed call that this thread is in, if any."""
+
     def __init__(self) -> None:
         self.call: Packed | None = None  # torch.compile cannot guard a class's default that the call replaces
 
@@ -36,25 +38,32 @@ current = _Current()
 
 def real_tokens(keywords: dict[str, Any], tokens: Any) -> Any:
     """Returns whether each token is no padding, or None if there is no `attention_mask` of [batch, length] to say."""
-    mask, (batch, length) = keywords.get("attention_mask"), tokens.shape[:2]
+    mask = keywords.get("attention_mask")
+    batch, length = tokens.shape[:2]
     if mask is None or getattr(mask, "ndim", None) != 2 or len(mask) != batch or mask.shape[1] < length:
         return None
     return mask[:, -length:].to(tokens.device) != 0
 
 
 def from_keywords(keywords: dict[str, Any], tokens: Any, real: Any = None) -> Any:
-    """Returns the `sequences` that `cu_seq_lens_q` or `seq_idx` give, or None. `tokens` is [batch, length, ...]."""
+    """Returns the `sequences` that `cu_seq_lens_q` or `seq_idx` give, or None.
+
+    `tokens` is [batch, length, ...]. `real` is what `real_tokens` returns.
+    """
     batch, length = tokens.shape[:2]
-    ends, key_ends, numbers = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k"), keywords.get("seq_idx")
+    ends, numbers = keywords.get("cu_seq_lens_q"), keywords.get("seq_idx")
     if ends is not None:
         if is_readable(ends):
-            _check_ends(ends, key_ends, batch * length)
-        ends, places = ends.to(tokens.device), torch.arange(batch * length, device=tokens.device)
+            _check_ends(ends, keywords.get("cu_seq_lens_k"), batch * length)
+        ends = ends.to(tokens.device)
+        places = torch.arange(batch * length, device=tokens.device)
         sequences = torch.searchsorted(ends[1:], places, right=True).view(batch, length)
         return sequences if real is None else _with_padding(sequences, ends, real)
-    if numbers is not None and numbers.shape != (batch, length):
+    if numbers is None:
+        return None
+    if numbers.shape != (batch, length):
         raise ValueError(f"seq_idx must have the tokens' shape {(batch, length)}, not {tuple(numbers.shape)}")
-    return None if numbers is None else starts(numbers.to(tokens.device)).cumsum(1)
+    return starts(numbers.to(tokens.device)).cumsum(1)
 
 
 def _with_padding(counting_all: Any, ends: Any, real: Any) -> Any:
@@ -62,17 +71,22 @@ def _with_padding(counting_all: Any, ends: Any, real: Any) -> Any:
 
     FlashAttention's do not. Padding then joins the sequence before it, or at the start of a row the one after it.
     """
-    counts = real.flatten().cumsum(0).view(real.shape)
-    first_of_row = counts[:, :1] - real[:, :1].long()
-    counting_real = torch.searchsorted(ends[1:], torch.maximum(counts - 1, first_of_row), right=True)
-    is_all, is_real = ends[-1] == real.numel(), ends[-1] == real.sum()
+    real_so_far = real.flatten().cumsum(0).view(real.shape)
+    first_of_row = real_so_far[:, :1] - real[:, :1].long()
+    place_among_real = torch.maximum(real_so_far - 1, first_of_row)
+    counting_real = torch.searchsorted(ends[1:], place_among_real, right=True)
+    counts_all = ends[-1] == real.numel()
+    counts_real = ends[-1] == real.sum()
     message = "cu_seq_lens_q of packed sequences with padding must end at the count of real tokens, or of all tokens"
-    refuse_if(~is_all & ~is_real & real & (counting_real != counting_all), message)
-    return torch.where(is_all, counting_all, counting_real)
+    refuse_if(~counts_all & ~counts_real & real & (counting_real != counting_all), message)
+    return torch.where(counts_all, counting_all, counting_real)
 
 
 def _check_ends(ends: Any, key_ends: Any, tokens: int) -> None:
-    """Tokens after the last end are padding, and count as one more sequence."""
+    """Refuses ends that do not cut so many tokens into sequences, or that differ for the keys.
+
+    Tokens after the last end are padding, and count as one more sequence.
+    """
     listed = ends.tolist()
     if ends.ndim != 1 or listed[:1] != [0] or listed != sorted(listed) or listed[-1] > tokens:
         raise ValueError(f"cu_seq_lens_q must rise from 0 to at most the {tokens} tokens, but it is {listed}")
@@ -96,12 +110,8 @@ def mask_from_keywords(query: Any, key: Any, causal: bool, keywords: dict[str, A
     if ends is None and numbers is None:
         return None
     tokens = query.transpose(1, 2)
-    if not causal:  # a model hands the text's keywords to its vision and audio layers too
-        count = len(tokens) * tokens.shape[1]
-        if ends is not None and is_readable(ends) and ends[-1] != count:
-            return None
-        if ends is None and numbers is not None and numbers.shape != tokens.shape[:2]:
-            return None
+    if not causal and _are_for_other_tokens(ends, numbers, tokens):
+        return None
     sequences = from_keywords(keywords, tokens)
     if is_readable(sequences) and not starts(sequences).any():
         return None
@@ -109,6 +119,13 @@ def mask_from_keywords(query: Any, key: Any, causal: bool, keywords: dict[str, A
         raise NotImplementedError("Raddle does not support packed sequences with more or fewer keys than queries")
     mask = sequences[:, None, :, None] == sequences[:, None, None, :]
     return mask.tril() if causal else mask
+
+
+def _are_for_other_tokens(ends: Any, numbers: Any, tokens: Any) -> Any:
+    """Whether boundaries do not fit these tokens. A model hands the text's to its vision and audio layers too."""
+    if ends is not None:
+        return is_readable(ends) and ends[-1] != len(tokens) * tokens.shape[1]
+    return numbers.shape != tokens.shape[:2]
 
 
 def separating(make_mask: Callable[..., Any]) -> Callable[..., Any]:
@@ -142,7 +159,11 @@ def _is_for(call: Packed, keywords: dict[str, Any]) -> bool:
 
 
 def _check_chunks(keywords: dict[str, Any]) -> None:
-    """Chunks must start anew with each sequence. They do only if transformers has seen the boundaries itself."""
+    """Refuses a mask for chunked attention whose chunks would not start anew with each sequence.
+
+    They do only if transformers has seen the boundaries itself, and then it does not allow the mask to be skipped.
+    """
     chunk = getattr(keywords["config"], "attention_chunk_size", None)
-    if chunk and chunk == keywords.get("local_size") < keywords["q_length"] and keywords.get("allow_is_causal_skip"):
+    has_several_chunks = chunk and chunk == keywords.get("local_size") and chunk < keywords["q_length"]
+    if has_several_chunks and keywords.get("allow_is_causal_skip"):
         raise NotImplementedError("packed sequences under chunked attention need position_ids and use_cache=False")

@@ -25,7 +25,7 @@ _ADVICE = "give cu_seq_lens_q or seq_idx for packed sequences, or an attention_m
 class Counting(NamedTuple):
     """How a model treats positions."""
 
-    is_decoder: bool = False
+    is_decoder: bool = False  # whether it makes a causal mask
     takes_positions: bool = False  # whether a caller can give it the text's `position_ids`
     padding_id: int | None = None  # RoBERTa's kind counts on from this, and leaves out the tokens that equal it
     own_table: str | None = None  # the name of its table of absolute positions, if no caller can index that
@@ -33,18 +33,34 @@ class Counting(NamedTuple):
 
 def counting_of(model: Any) -> Counting:
     """Finds out from a model's code how it treats positions."""
-    config, modules = model.config, dict(model.named_modules())
-    is_decoder = getattr(_text_config(config), "is_decoder", True) and any(
-        "create_causal_mask" in layer_of(module).words for module in modules.values()
-    )
+    text_config = _text_config(model.config)
+    is_decoder = getattr(text_config, "is_decoder", True) and _makes_causal_mask(model)
     if not _takes_positions(model):
-        is_innermost = not any(is_model(module) for module in modules.values() if module is not model)
-        return Counting(is_decoder, own_table=next(filter(_TABLE.search, modules), None) if is_innermost else None)
-    if _text_config(config) is not config:  # it may place images among the text, so its text model is given them
+        return Counting(is_decoder, own_table=_own_table(model))
+    if text_config is not model.config:  # it may place images among the text, so its text model is given them
         return Counting(is_decoder)
-    skipping = [x for x in modules.values() if "create_position_ids_from_input_ids" in layer_of(x).words]
-    padding_ids = [x.padding_idx for x in skipping if getattr(x, "padding_idx", None) is not None]
-    return Counting(is_decoder, True, padding_ids[0] if padding_ids else None)
+    return Counting(is_decoder, takes_positions=True, padding_id=_padding_id(model))
+
+
+def _makes_causal_mask(model: Any) -> bool:
+    """Whether any of a model's code asks transformers for a causal mask."""
+    return any("create_causal_mask" in layer_of(module).words for module in model.modules())
+
+
+def _own_table(model: Any) -> str | None:
+    """Returns the name of a model's table of absolute positions, or None. A model inside it answers for itself."""
+    if any(is_model(module) for module in model.modules() if module is not model):
+        return None
+    return next((name for name, _ in model.named_modules() if _TABLE.search(name)), None)
+
+
+def _padding_id(model: Any) -> Any:
+    """Returns the padding token's number, if the model counts its positions on from that, as RoBERTa does."""
+    for module in model.modules():
+        skips_padding = "create_position_ids_from_input_ids" in layer_of(module).words
+        if skips_padding and getattr(module, "padding_idx", None) is not None:
+            return module.padding_idx
+    return None
 
 
 def _text_config(config: Any) -> Any:
@@ -84,22 +100,31 @@ def boundaries(model: Any, given: dict[str, Any], tokens: Any) -> Any:
     steps = positions.diff()
     if not may_hold(steps < 1):
         return None
-    breaks, is_lowest = steps != 1, positions[:, 1:] == positions.amin(1, keepdim=True)
-    is_regular, goes_back = (is_lowest | ~breaks).all(1, keepdim=True), (steps < 0).any(1, keepdim=True)
-    is_packed, is_irregular = is_regular & goes_back, ~is_regular & goes_back
+
+    # For each token but the first:
+    breaks = steps != 1
+    is_lowest = positions[:, 1:] == positions.amin(1, keepdim=True)
+    # For each row:
+    is_regular = (is_lowest | ~breaks).all(1, keepdim=True)
+    goes_back = (steps < 0).any(1, keepdim=True)
+    is_packed = is_regular & goes_back
     is_stalled = is_regular & ~goes_back & breaks.any(1, keepdim=True)
-    if may_hold(is_stalled | is_irregular):
+    is_irregular = ~is_regular & goes_back
+
+    is_doubtful = is_stalled | is_irregular
+    if may_hold(is_doubtful):
         if _is_cut_by_transformers(model, given):
-            is_packed = is_packed | is_stalled | is_irregular
+            is_packed = is_packed | is_doubtful
         else:
             starts_again = (steps < 0) & (positions[:, 1:] == positions[:, :1])
             message = f"these position_ids start again, but are not those of packed sequences; {_ADVICE}"
             refuse_if(is_irregular & starts_again, message)
             is_packed = is_packed | (is_stalled & _labels_agree(given.get("labels"), breaks, tokens))
-            if is_readable(is_packed) and ((is_stalled | is_irregular) & ~is_packed).any():
+            if is_readable(is_packed) and (is_doubtful & ~is_packed).any():
                 message = f"position_ids that do not rise are taken for one sequence here; to be clear, {_ADVICE}"
                 warnings.warn(message, stacklevel=1)
-    return torch.nn.functional.pad(breaks & is_packed, (1, 0)).to(tokens.device).expand(tokens.shape[:2])
+    starts = torch.nn.functional.pad(breaks & is_packed, (1, 0))
+    return starts.to(tokens.device).expand(tokens.shape[:2])
 
 
 def _is_cut_by_transformers(model: Any, given: dict[str, Any]) -> bool:
@@ -125,7 +150,8 @@ def made(starts: Any, real: Any, input_ids: Any, padding_id: int | None) -> Any:
     if padding_id is not None and input_ids is not None:
         counted = counted & (input_ids != padding_id)
     in_row = counted.cumsum(1) - counted.long()  # the count of tokens before each
-    in_sequence = in_row - (in_row * starts).cummax(1).values
+    before_sequence = in_row.masked_fill(~starts, 0).cummax(1).values  # the same, at the start of each one's sequence
+    in_sequence = in_row - before_sequence
     if padding_id is None:
-        return in_sequence * counted
-    return padding_id + (in_sequence + 1) * counted
+        return in_sequence.masked_fill(~counted, 0)
+    return padding_id + (in_sequence + 1).masked_fill(~counted, 0)
