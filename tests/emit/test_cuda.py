@@ -156,3 +156,21 @@ def test_a_loop_to_a_negated_count_takes_all_its_steps(device):
     q, k = (normal(*shape, dtype=rd.float8_e4m3, seed=seed) for seed in range(2))
     plan = device.check(counted_by_cdiv, q, k, normal(*shape), blank(*shape, dtype=rd.bfloat16), 0.1, tolerance=0.02)
     assert re.search(r"pin\((stop_\d+)\);.*?for \(int n_\d+ = 1; n_\d+ < \1;", plan.source, re.DOTALL)
+
+
+@rd.kernel
+def scaled_by_rows(a, b, factors, out):
+    acc = rd.zeros((64, 64))
+    for t in range(a.shape[0]):
+        acc = acc * factors[t, :][:, None] + a[t, :, :] @ b[t, :, :].astype(a.dtype)
+    out[:, :] = acc
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_scaling_is_skipped_only_if_every_factor_is_1(device, transposed):
+    """In each step one row has a factor of 2. In a transposed product, a thread holds the factors of 16 rows."""
+    factors = 1 + np.eye(64, dtype=np.float32)[[0, 1, 8, 9, 31, 63]]
+    arguments = small(6, 64, 64), small(6, 64, 64, dtype=rd.int8), factors, blank(64, 64)
+    plan = device.check(scaled_by_rows, *arguments, schedule={"transpose": transposed})
+    assert plan.schedule["transpose"] == transposed
+    assert "skip_ones" in plan.ir()

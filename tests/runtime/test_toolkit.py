@@ -19,9 +19,9 @@ for path in sys.argv[1:]:
     ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
 import raddle as rd
 from raddle.cli import app
-from raddle.runtime.copies import Copies
-from raddle.runtime.device import device
-from raddle.runtime.timer import race
+from raddle.targets.nvidia.runtime.copies import Copies
+from raddle.targets.nvidia.runtime.device import device
+from raddle.targets.nvidia.runtime.timer import race
 
 app(["version"], standalone_mode=False)
 print("available:", rd.is_available())

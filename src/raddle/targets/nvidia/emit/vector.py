@@ -3,6 +3,7 @@
 Each public function writes one kind of op. No element leaves its warp: `place` has seen to that.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -118,8 +119,9 @@ def elementwise(w: Writer, op: Op) -> None:
 def _scale_unless_by_ones(w: Writer, op: Op, product: Element) -> None:
     """Writes a multiplication that a warp skips if its factors are all 1. Those are a scalar, or one for each row."""
     tile, factors = op.args
-    rows = ThreadArray(factors).rows if factors.shape else 1
-    differs = " | ".join(f"({w.element(factors, str(row), '0')} != 1.f)" for row in range(rows))
+    counts = factors.registers.counts(factors.shape) if factors.shape else ()
+    indices = itertools.product(*(map(str, range(count)) for count in counts))
+    differs = " | ".join(f"({w.element(factors, *index)} != 1.f)" for index in indices)
     w.line(f"{w.declaration(op.result)}; assign({w.name(op.result)}, {w.name(tile)});")
     w.line(f"if (__any_sync(~0u, {differs})) {{ {w.filling(op.result, product)} }}")
 
