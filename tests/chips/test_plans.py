@@ -19,14 +19,16 @@ BY_HAND = {"queue": 1, "depths": {"k": 2, "v": 2, "p": 2}}
 
 
 def attention(schedule=None):
+    """The plan for one head of attention on Virgo."""
     q = rd.spec((1, 1024, 1, 64), rd.float32)
     return rd.ops.attention.plan(q, q, q, machine="virgo", schedule=schedule)
 
 
 def delta(size=128, heads=32, length=4096, schedule=None, **machine):
-    q, g, state = (
-        rd.spec(x, rd.float32) for x in [(1, length, heads, size), (1, length, heads), (1, heads, size, size)]
-    )
+    """The plan for the gated delta rule on a Hexagon with these fields changed."""
+    q = rd.spec((1, length, heads, size), rd.float32)
+    g = rd.spec((1, length, heads), rd.float32)
+    state = rd.spec((1, heads, size, size), rd.float32)
     return rd.ops.gated_delta_rule.plan(q, q, q, g, g, state, machine=HEXAGON.replace(**machine), schedule=schedule)
 
 
@@ -44,30 +46,28 @@ def test_virgo_overlaps_three_tiles_of_attention():
 def halves_of_operands(plan, middle):
     """For each product, the halves that hold a byte of each of its operands."""
     program = plan._program
-    buffers = {
-        tile: buffer
-        for op in program.find("receive")
-        for tile, buffer in zip(op.results[1:], op.attrs["channel"].buffers)
-    }
+    buffers = {}
+    for op in program.find("receive"):
+        buffers.update(zip(op.results[1:], op.attrs["channel"].buffers))
 
     def halves(value):
         while value not in buffers:
             op = value.source
             flows = [sources for same, sources in rd.ir.edit.carried(op) if value in same]
             value = flows[0][0] if flows else op.args[0]
-        return {buffers[value].offset // middle, (buffers[value].offset + buffers[value].bytes - 1) // middle}
+        buffer = buffers[value]
+        return {buffer.offset // middle, (buffer.offset + buffer.bytes - 1) // middle}
 
     return [list(map(halves, op.args[:2])) for op in program.find("dot")]
 
 
 def test_operands_lie_in_opposite_halves_even_if_they_are_one_tile():
     squared = kernel_from("def f(x, out):\n    t = x[:, :]\n    out[:, :] = t @ t.T\n")
-    for plan in (
-        attention(),
-        Simulator().check(squared, small(64, 32, dtype=rd.float32), blank(64, 64), machine="virgo"),
-    ):
+    one_tile = Simulator().check(squared, small(64, 32, dtype=rd.float32), blank(64, 64), machine="virgo")
+    for plan in attention(), one_tile:
         found = halves_of_operands(plan, 128 * 1024)
-        assert found == [[{0}, {1}]] * len(found) != []
+        assert found
+        assert all(halves == [{0}, {1}] for halves in found)
 
 
 def test_the_model_puts_virgos_hand_schedule_near_its_published_figure_and_ours_above():
@@ -83,9 +83,10 @@ def test_chunks_need_at_most_half_of_llama_cpps_bytes(heads, theirs):
     assert (report["kernel"], report["given_up"]) == ("chunked", [])
     assert [plan.schedule["depths"][name] for name in "qkv"] == [2, 2, 2]
     assert report["scratchpad_bytes"] <= theirs // 2
-    multiplied = [
-        x.buffers[0] for x in plan._program.channels if "control" in [r.name for r in (x.producer, *x.consumers)]
-    ]
+    multiplied = []
+    for channel in plan._program.channels:
+        if any(role.name == "control" for role in (channel.producer, *channel.consumers)):
+            multiplied.append(channel.buffers[0])
     assert {buffer.offset % 2048 for buffer in multiplied if buffer.name != "item"} == {0}
 
 
@@ -142,9 +143,8 @@ ROOMY = [
 def test_a_random_kernel_means_what_its_plain_loop_means(batch):
     for seed in range(20 * batch, 20 * batch + 20):
         source, arguments, _ = draw(random.Random(seed))
-        assert (
-            Simulator().check(kernel_from(source), *arguments, machine=ROOMY[seed % 3]).report()["modelled_cycles"] > 0
-        )
+        plan = Simulator().check(kernel_from(source), *arguments, machine=ROOMY[seed % 3])
+        assert plan.report()["modelled_cycles"] > 0
 
 
 @pytest.mark.parametrize("batch", range(6))
@@ -156,8 +156,9 @@ def test_random_kernels_with_odd_extents_and_repeated_stores(batch):
 
 
 def test_a_schedule_can_be_passed_back():
-    for plan, again in (attention(), attention), (delta(), lambda schedule: delta(schedule=schedule)):
-        assert again(plan.schedule).source == plan.source
+    for planned in attention, delta:
+        plan = planned()
+        assert planned(schedule=plan.schedule).source == plan.source
 
 
 def test_a_timeline_has_the_units(tmp_path):
@@ -213,9 +214,8 @@ def test_the_versions_of_hexagon_differ_in_their_threads():
 
 def test_the_documented_machine_file_works(tmp_path):
     text = (Path(__file__).parents[2] / "docs" / "chips.md").read_text(encoding="utf-8")
-    (tmp_path / "mine.toml").write_text(
-        text.split("```toml\n")[1].split("```")[0], encoding="utf-8-sig", newline="\r\n"
-    )
+    example = text.split("```toml\n")[1].split("```")[0]
+    (tmp_path / "mine.toml").write_text(example, encoding="utf-8-sig", newline="\r\n")  # as Windows might save it
     plan = Simulator().check(matmul, *ARRAYS, BM=32, BN=32, BK=32, machine=tmp_path / "mine.toml")
     assert [role["name"] for role in plan.report()["roles"]] == ["loader", "control", "math"]
 
@@ -252,9 +252,9 @@ def test_a_pipelined_loop_may_hand_on_a_load_or_a_constant(step):
 def test_every_tile_that_the_matrix_unit_touches_is_aligned_and_whole():
     a = small(80, 64, dtype=rd.float16)
     plans = [matmul.compile(a, a.T, blank(80, 80), BM=40, BN=32, BK=32, machine=HEXAGON), delta()]
-    for source, arguments, _ in (draw(random.Random(seed)) for seed in range(12)):
+    for seed in range(12):
+        source, arguments, _ = draw(random.Random(seed))
         plans.append(kernel_from(source).compile(*arguments, machine=ROOMY[1]))
-    touched = [
-        op.args[0].scratch for x in plans for op in x._program.find("read", "write") if op.role.name == "control"
-    ]
-    assert {(x.alignment, x.rows % 32, x.width % 32) for x in touched} == {(2048, 0, 0)}
+    accesses = [op for plan in plans for op in plan._program.find("read", "write")]
+    touched = [op.args[0].scratch for op in accesses if op.role.name == "control"]
+    assert {(layout.alignment, layout.rows % 32, layout.width % 32) for layout in touched} == {(2048, 0, 0)}

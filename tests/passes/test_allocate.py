@@ -1,3 +1,5 @@
+"""What is given up, and in what order, when the scratchpad is short."""
+
 import pytest
 from support import blank, refused, small
 
@@ -7,10 +9,12 @@ from raddle.kernels.matmul import matmul
 
 
 def within(scratchpad_bytes):
+    """A small H100 with so much scratchpad."""
     return rd.machine("h100").replace(scratchpad_bytes=scratchpad_bytes, multiprocessors=2)
 
 
 def offsets(plan):
+    """Where each buffer starts, by its name."""
     return {buffer["name"]: buffer["offset"] for buffer in plan.report()["buffers"]}
 
 

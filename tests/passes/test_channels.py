@@ -202,11 +202,19 @@ SHAPES = {
 
 
 def arguments(steps):
+    """The data, an output for each of four roles, and the number of steps."""
     return small(12, 16, 32, dtype=rd.float32), *(blank(3, 16, 16, 32) for _ in range(4)), steps
 
 
 def shaped(body):
+    """The kernel with this body for each work item."""
     return kernel_from(HEAD + textwrap.indent(textwrap.dedent(body), " " * 8))
+
+
+def route(channel):
+    """Who fills the channel and who reads it, as `SHAPES` writes that."""
+    consumers = sorted(role.name for role in channel.consumers)
+    return f"{channel.producer.name}>{','.join(consumers)}"
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -215,8 +223,7 @@ def test_each_shape(device, name):
     kernel, machine = shaped(body), rd.machine("h100").replace(multiprocessors=1)
     for steps in 0, 1, 2, 7:
         plan = device.check(kernel, *arguments(steps), machine=machine, schedule={"persistent": True})
-    channels = [x for x in plan._program.channels if x.name != "item"]
-    assert sorted(f"{x.producer.name}>{','.join(sorted(r.name for r in x.consumers))}" for x in channels) == wanted
+    assert sorted(route(channel) for channel in plan._program.channels if channel.name != "item") == wanted
 
 
 @pytest.mark.parametrize("name", ["round trip", "fork"])

@@ -1,3 +1,5 @@
+"""The simulator can run a program after any pass, and it then means what it meant before."""
+
 import numpy as np
 from support import blank, copies, normal
 
@@ -15,13 +17,11 @@ def test_each_pass_before_the_split_keeps_the_meaning():
     want = copies(arguments)
     attention.reference(*want, causal=True)
     program = copy_program(attention.compile(*arguments, causal=True)._traced)
-    schedule, every = (
-        Schedule(roles={"math": 2}, overlap=True),
-        HopperTarget.preparing + HopperTarget.placing + HopperTarget.scheduling,
-    )
-    for each in every:
-        run([each], program, schedule, HopperTarget(rd.machine("h100")))
+    schedule = Schedule(roles={"math": 2}, overlap=True)
+    target = HopperTarget(rd.machine("h100"))
+    for each in target.preparing + target.placing + target.scheduling:
+        run([each], program, schedule, target)
         got = copies(arguments)
         run_in_sequence(program, got)
-        for index in 3, 4:
+        for index in 3, 4:  # the two outputs
             np.testing.assert_allclose(got[index], want[index], atol=5e-3, err_msg=each.name)

@@ -22,6 +22,7 @@ NESTS = {
     "three deep": ["for j in range(m):", "if table[i + j] > item:", "acc += a[i, :, :] @ b[j, :, :]"],
     "an inner counter": ["k = i", "for j in range(m):", "acc += a[k, :, :] @ b[j, :, :]", "k = k * 3 % 7"],
 }
+# These cannot be flattened.
 OTHERS = {
     "two sides": ["acc = acc + a[i, :, :] @ b[i, :, :] if table[i] % 2 else acc - 1"],
     "the outer step's value": ["at = count", "for j in range(m):", "acc += a[at, :, :] @ b[j, :, :]", "count += 1"],
@@ -29,20 +30,28 @@ OTHERS = {
 }
 
 
+def nested(lines):
+    """The kernel that has these lines inside a loop over `i`."""
+    indent = " " * 8
+    indented = []
+    for line in ["for i in range(n):", *lines]:
+        indented.append(indent + line)
+        if line.endswith(":"):
+            indent += " " * 4
+    return kernel_from(HEAD.format("\n".join(indented)))
+
+
 @pytest.mark.parametrize("name", NESTS | OTHERS)
 def test_each_nest(device, name):
-    lines = ["for i in range(n):", *(NESTS | OTHERS)[name]]
-    indents = (8 + sum(line.endswith(":") for line in lines[:at]) for at in range(len(lines)))
-    kernel = kernel_from(HEAD.format("\n".join(" " * indent + line for indent, line in zip(indents, lines))))
+    kernel = nested((NESTS | OTHERS)[name])
     table = np.array([0, 3, 3, 2, 6, 7, 1, 1, 0, 5], np.int32)
     for n, m in (0, 2), (2, 0), (1, 1), (6, 3):
         plan = device.check(kernel, small(8, 64, 32), small(8, 32, 64), table, blank(3, 64, 64), n, m)
     if name in NESTS:  # the only drain is at the end of an item
         assert str(plan).count("pending=0") == 1
         assert str(plan).count("pending=1") == 1
-        assert (
-            sum(op.kind == "for" and any(x.kind == "issue" for x in op.walk()) for op in plan._program.body.walk()) == 1
-        )
+        with_products = [loop for loop in plan._program.find("for") if any(op.kind == "issue" for op in loop.walk())]
+        assert len(with_products) == 1
 
 
 def test_the_loader_gets_every_scalar_that_seeking_the_next_step_needs(device):

@@ -1,3 +1,5 @@
+"""How many rows of work items are finished together."""
+
 import pytest
 from support import blank, small
 
@@ -26,12 +28,17 @@ def products(a, b, sums):
 
 
 def band_in_rows(kernel, *arguments, cluster=1, band=None, **constants):
+    """The height of the band that a launch with these arguments would have."""
     program = copy_program(kernel.compile(*arguments, **constants)._traced)
     every = HopperTarget.preparing + HopperTarget.placing + HopperTarget.scheduling
     schedule = Schedule(roles={"math": 1}, overlap=True, stream=True, cluster=cluster, band=band)
     run(every[: every.index(order_work) + 1], program, schedule, HopperTarget(rd.machine("h100")))
-    list((host := Interpreter(program, arguments)).block(Block(ops=program.body.ops[:-1])))
-    return host.get(program.items.args[-1]) * (cluster if program.cluster_axis == 0 else 1)
+
+    host = Interpreter(program, arguments)
+    before_items = Block(ops=program.body.ops[:-1])
+    list(host.block(before_items))  # it runs as it is iterated
+    band = host.get(program.items.args[-1])
+    return band * cluster if program.cluster_axis == 0 else band  # along that axis it counts rows of clusters
 
 
 @pytest.mark.parametrize(

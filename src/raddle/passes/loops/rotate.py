@@ -12,12 +12,11 @@ It guarantees that each step still runs both stages, for any number of steps.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Op, Role, Value
+from raddle.ir.core import Block, Op, Value
 from raddle.ir.edit import clone
-from raddle.machines import Machine
 
 
 @dataclass
@@ -26,11 +25,10 @@ class Cut:
 
     loop: Op
     late: set[Op]  # the other ops of the body are early
-    allowed: dict[Role, int] | None = None  # TEMPORARY: use reorder
     # Whether the late stage follows the next step's early one. It can only do so if it does not feed that.
-    behind: bool = field(default=False, kw_only=True)
+    behind: bool = False
     # Puts the ops of the steady body in a better order, in place. With None, one stage just follows the other.
-    reorder: Callable[[Block], None] | None = field(default=None, kw_only=True)
+    reorder: Callable[[Block], None] | None = None
 
     @property
     def early_ops(self) -> list[Op]:
@@ -66,7 +64,7 @@ class Cut:
             ops.append(op)
         return [renamed.get(value, value) for value in self.loop.body.yields]
 
-    def steady_body(self, machine: Machine | None = None) -> Block:  # TEMPORARY: pass no machine
+    def steady_body(self) -> Block:
         """A new loop body, which finishes the step before and starts its own. The loop itself is left as it is."""
         index = self.loop.body.params[0].like()
         state = [value.like() for value in self.state]
@@ -77,13 +75,6 @@ class Cut:
         body = Block([index, *state], early + late if self.behind else late + early, next_state)
         if self.reorder:
             self.reorder(body)
-        elif machine:  # TEMPORARY: use reorder
-            from raddle.targets.nvidia.passes import order
-
-            if self.behind:
-                order.sink_waits(body)
-            elif self.allowed is not None:
-                order.reorder(body, machine, self.allowed)
         return body
 
     def signature(self) -> list[object]:
@@ -111,7 +102,7 @@ def _mark_a_stage_later(op: Op) -> None:
         each.attrs["stage"] = each.attrs.get("stage", 0) + 1
 
 
-def rotate(block: Block, chain: list[Cut], machine: Machine | None = None) -> Op:  # TEMPORARY: pass no machine
+def rotate(block: Block, chain: list[Cut]) -> Op:
     """Pipelines some loops of `block`, and returns the branch that takes their place.
 
     The loops of a `chain` stand next to each other, each carries on with the results of the one before, and their cuts
@@ -131,11 +122,12 @@ def rotate(block: Block, chain: list[Cut], machine: Machine | None = None) -> Op
             build.position = cut.loop.position
             start, stop = cut.loop.args[:2]
             step = cut.loop.attrs["step"]
-            first_index = build("add", start, step)  # the prologue has started the loop's first step,
-            if number > 0:  # unless it has started an earlier loop's
+            # The prologue has started this loop's first step, unless an earlier loop had a step to start.
+            first_index = build("add", start, step)
+            if number > 0:
                 first_index = build("where", started[number - 1], start, first_index)
             results = [value.like() for value in state]
-            state = build.op("for", [first_index, stop, *state], results, [cut.steady_body(machine)], step=step).results
+            state = build.op("for", [first_index, stop, *state], results, [cut.steady_body()], step=step).results
         pipelined.yields = chain[-1].finish_step(build.ops, state)
     branch = build.op("if", [started[-1]], loops[-1].results, [pipelined, Block(yields=list(initial))])
 

@@ -26,6 +26,7 @@ from raddle.passes.schedule import Schedule
 from raddle.targets.target import Target
 
 _DEEPEST = 6  # slots that a ring is given for the sake of speed
+_SPARE_FOR_VECTORS = 2  # more slots, since the vectors role feeds both the first of the roles and the last
 _SMALL = 1024  # bytes that are not worth giving anything up for
 _TINY_SLOT = 2 * _SMALL  # bytes; a ring of such slots is among the last to shrink
 _BARRIER_BYTES = 8
@@ -57,12 +58,15 @@ class _DeepRings(Allocator):
     """Hides latency by deep rings. Buffers share bytes only if they must, since their roles then have to wait."""
 
     def __init__(self, program: Program, schedule: Schedule, target: Target) -> None:
-        all_bytes = target.machine.scratchpad_bytes + target.reserved_bytes  # the figure is net of one block's reserve
-        super().__init__(program, schedule, target.machine, all_bytes // program.residents - target.reserved_bytes)
+        # The system reserves some bytes for each resident. The machine's figure is what is left if there is just one.
+        all_bytes = target.machine.scratchpad_bytes + target.reserved_bytes
+        budget = all_bytes // program.residents - target.reserved_bytes
+        super().__init__(program, schedule, target.machine, budget)
         self.stores = stage_stores(program, schedule, target.matrix)
         self.sums = stage_sums(program, target.matrix)
         self.barriers = add_buffer(program, "barriers", 0, _BARRIER_BYTES)
-        self.permitted: list[list[Sharing]] = [[]]  # the sets of sharings to try, in turn; at first, only none
+        # The sets of sharings that `arrange` may try, in turn. At first nothing may share, and `sacrifices` adds more.
+        self.permitted: list[list[Sharing]] = [[]]
         self.sharings_in_use: list[Sharing] = []
 
     def wanted_depth(self, channel: Channel) -> int:
@@ -75,8 +79,8 @@ class _DeepRings(Allocator):
             if producer.fetches:
                 spare = cdiv(self.machine.load_latency, channel.step_cycles)
             spare += len(channel.consumers) - 1  # they may be a step apart
-        if producer.minor and not producer.fetches:  # the vectors role feeds both the first of the roles and the last
-            spare += 2
+        if producer.minor and not producer.fetches:
+            spare += _SPARE_FOR_VECTORS
         return max(channel.least_depth + 1, min(channel.least_depth + spare, _DEEPEST))
 
     def sacrifices(self) -> Iterator[str | None]:
@@ -138,9 +142,11 @@ class _DeepRings(Allocator):
         for sharing in sharings:
             shareable |= buffer_pairs(sharing.first.buffers, sharing.second.buffers)
         buffers = [buffer for buffer in self.program.buffers if buffer is not self.barriers]
-        if sharings:  # the largest go first, so that smaller ones can lie within them
-            buffers.sort(key=lambda buffer: -buffer.bytes)
-        buffers.sort(key=lambda buffer: -buffer.alignment)  # this comes before size: it leaves no gaps
+        # The most aligned go first, which leaves no gaps. Among those, large ones go before any that could lie in them.
+        if sharings:
+            buffers.sort(key=lambda buffer: (-buffer.alignment, -buffer.bytes))
+        else:
+            buffers.sort(key=lambda buffer: -buffer.alignment)
         self.lay_out(buffers, shareable)
 
         # The barriers come last, since each sharing that is really used needs some too.

@@ -1,7 +1,8 @@
 """Passes that give ops to roles, and give each role its own program.
 
 A role is a set of warps, or of workers, with a program of its own. A kernel's loop becomes roles in these steps. Until
-step 5 it stays one sequence of ops, each marked with the role that runs it.
+step 5 it stays one sequence of ops, each marked with the role that runs it. In the examples at the top of each file,
+`load@loader` is a load that the loader runs.
 
 1. The target's own pass marks each op on tiles with a role. `parts` says which ops belong together, and `accesses`
    adds barriers where two threads could touch one element of an array. Ops on scalars get no role: every role that

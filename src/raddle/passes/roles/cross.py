@@ -4,8 +4,8 @@ It assumes that the ops that make or store tiles have roles, but for views, inde
 It guarantees that every tile has a role, and that a role reads another's tile only from a `stash` or a fetched load.
 
 Index tiles, views and the widening of 16-bit tiles are redone by each user. A loop carries a recurrence in the role
-that computes it. An older value that is merely handed on is carried by each role that reads it, so one channel serves
-every distance.
+that computes it. An older value that is merely handed on is carried by each role that reads it. So one channel serves
+all its readers, however many steps back they look.
 
     for .. (prev):                      for .. (prev@b):
         x = make@a                          x = make@a;  t = stash@a x
