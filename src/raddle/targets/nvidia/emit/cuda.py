@@ -23,11 +23,11 @@ from pathlib import Path
 from raddle.ir.core import Block, Op, Program, Role
 from raddle.targets.emit.text import c_name
 from raddle.targets.nvidia.emit import sync
-from raddle.targets.nvidia.emit.parameters import WARP_LANES, Source, check_size
+from raddle.targets.nvidia.emit.parameters import Source, check_size
 from raddle.targets.nvidia.emit.recompute import Recompute
 from raddle.targets.nvidia.emit.roles import RoleWriter
 from raddle.targets.nvidia.emit.writer import Writer
-from raddle.targets.nvidia.wgmma import WGMMA
+from raddle.targets.nvidia.threads import WARP_GROUP, WARP_LANES
 
 _PRELUDE = Path(__file__).with_name("prelude.cuh")
 
@@ -91,7 +91,7 @@ def _body(w: Writer) -> None:
 def _by_first_warp_group(roles: list[Role]) -> list[list[Role]]:
     """The roles in the order of their warps. Those that share a warp group are in one list, and each other is alone."""
     ordered = sorted(roles, key=lambda role: role.first_warp)
-    return [list(sharing) for _, sharing in itertools.groupby(ordered, lambda role: role.first_warp // WGMMA.warps)]
+    return [list(sharing) for _, sharing in itertools.groupby(ordered, lambda role: role.first_warp // WARP_GROUP)]
 
 
 def _change_registers(w: Writer, count: int) -> None:
@@ -105,7 +105,7 @@ def _change_registers(w: Writer, count: int) -> None:
 def _role(w: Writer, role: Role, is_first: bool) -> None:
     """Writes a role's program, inside the branches that keep out the other threads of its warp group."""
     with contextlib.ExitStack() as branches:
-        if role.warps < WGMMA.warps:
+        if role.warps < WARP_GROUP:
             # The roles are the sides of one choice by the warp, so that ptxas knows its lanes to run together.
             test = f"if (block_warp - {role.first_warp} < {role.warps})"
             branches.enter_context(w.block(test if is_first else f"else {test}"))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from raddle.ir.core import Op
 from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.targets.nvidia.copying import TMA
-from raddle.targets.nvidia.emit import bulk, matrix, memory, probes, sync, vector
+from raddle.targets.nvidia.emit import bulk, matrix, memory, probes, shared, sync, vector
 from raddle.targets.nvidia.emit.parameters import Parameter
 from raddle.targets.nvidia.emit.writer import Writer
 
@@ -55,14 +55,14 @@ def _drain(w: Writer, op: Op) -> None:
 
 def _place_in_grid(w: Writer, op: Op) -> None:
     """Defines the number of this cluster, the count of clusters, or the rank of this block in its cluster."""
-    w.define(op.result, lambda *_: f"{_PLACE_IN_GRID[op.kind]} {w.program.cluster}")
+    w.define_scalar(op.result, f"{_PLACE_IN_GRID[op.kind]} {w.program.cluster}")
 
 
 def _draw(w: Writer, op: Op) -> None:
     """Takes the next number from the launch's counter. It is drawn once per item, so it wraps back to 0 by itself."""
     counter = w.parameter(Parameter("counter"), "u32*", "counter")
     items = w.name(op.args[0])
-    w.define(op.result, lambda *_: f"atomicInc({counter}, {items} - 1)")
+    w.define_scalar(op.result, f"atomicInc({counter}, {items} - 1)")
 
 
 _WRITERS: dict[str, Callable[[Writer, Op], None]] = {
@@ -83,13 +83,13 @@ _WRITERS: dict[str, Callable[[Writer, Op], None]] = {
     "copy": _copy,
     "drain": _drain,
     # Shared memory.
-    "read": memory.read,
-    "write": memory.write,
-    "put": memory.put,
-    "get": memory.get,
+    "read": shared.read,
+    "write": shared.write,
+    "put": shared.put,
+    "get": shared.get,
     "fence": _fence,
     # Products.
-    "make_operand": matrix.pack,
+    "make_operand": matrix.make_operand,
     "issue": matrix.issue,
     "await": matrix.wait,
     "collect": matrix.collect,

@@ -10,7 +10,6 @@ from raddle.ir.limits import MAX_PARAMETER_BYTES
 from raddle.ir.types import round_up
 from raddle.targets.nvidia.emit.recompute import Recompute
 
-WARP_LANES = 32  # TEMPORARY: use machines.hopper.WARP_LANES
 FAR = 1 << 30  # the length that a tensor map gives a clipped axis; see `Box`
 
 LOG_WORDS = 1 << 26  # in the log of records, the first two of which count the words asked for
@@ -19,7 +18,6 @@ LOG_WORDS = 1 << 26  # in the log of records, the first two of which count the w
 STAMP_TRACKS = 16
 STAMPS = 8192  # of each track
 STAMP_BYTES = 8  # a number and a clock reading, of 4 bytes each
-STAMP_LANES = STAMP_TRACKS  # TEMPORARY: use STAMP_TRACKS
 
 _BYTES = {"map": 128, "units": 4, "size": 4, "scalar": 4}
 _OTHER_BYTES = 8  # of a pointer or a stride

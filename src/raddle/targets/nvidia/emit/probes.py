@@ -4,14 +4,26 @@
 """
 
 import math
+from typing import NamedTuple
 
 from raddle.ir.core import Op, Value
 from raddle.ir.types import FLOATS
-from raddle.targets.nvidia.emit.parameters import LOG_WORDS, STAMP_BYTES, STAMP_TRACKS, STAMPS, WARP_LANES, Parameter
+from raddle.targets.nvidia.emit.layouts import ThreadArray
+from raddle.targets.nvidia.emit.parameters import LOG_WORDS, STAMP_BYTES, STAMP_TRACKS, STAMPS, Parameter
 from raddle.targets.nvidia.emit.writer import Writer, all_of
-from raddle.targets.nvidia.wgmma import WGMMA
+from raddle.targets.nvidia.threads import WARP_GROUP, WARP_LANES
 
 _WORDS_PER_ELEMENT = 2  # of a record: where the element lies in its tile, and its bits
+
+
+class _Part(NamedTuple):
+    """What one thread records of a value. The last three are expressions for the element that `loops` have reached."""
+
+    size: int  # in elements
+    loops: str
+    number: str  # among the thread's elements
+    position: str  # in the flattened tile, or -1 if it is padding
+    element: str
 
 
 def record(w: Writer, op: Op) -> None:
@@ -22,28 +34,38 @@ def record(w: Writer, op: Op) -> None:
     value, *indices = op.args
     log = w.parameter(Parameter("log"), "u32*", "log")
     head = [str(len(w.recorded)), *map(w.name, indices)]
-    position = _position_in_tile(w, value)
-    element = w.element(value, "r", "c")
-    bits = f"__float_as_uint({element})" if value.dtype in FLOATS else f"({element})"
+    part = _part_of_tile(w, value) if value.shape else _part_of_scalar(w, value)
+    bits = f"__float_as_uint({part.element})" if value.dtype in FLOATS else f"({part.element})"
 
-    rows, columns = value.registers.counts(value.shape) if value.shape else (1, 1)  # of each thread
-    elements = rows * columns * WARP_LANES
+    elements = part.size * WARP_LANES
     w.recorded.append((op, elements))
     words = len(head) + _WORDS_PER_ELEMENT * elements
     with w.block(f"if (u32* at = log_reserve({log}, {words}, {LOG_WORDS}, lane))"):
         w.statements([f"at[{place}] = {word};" for place, word in enumerate(head)])
-        pair = f"u32* pair = at + {len(head)} + ((r * {columns} + c) * {WARP_LANES} + lane) * {_WORDS_PER_ELEMENT};"
-        w.line(f"EACH(r, {rows}) EACH(c, {columns}) {{ {pair} pair[0] = {position}; pair[1] = {bits}; }}")
+        pair = f"u32* pair = at + {len(head)} + (({part.number}) * {WARP_LANES} + lane) * {_WORDS_PER_ELEMENT};"
+        w.line(f"{part.loops} {{ {pair} pair[0] = {part.position}; pair[1] = {bits}; }}")
 
 
-def _position_in_tile(w: Writer, value: Value) -> str:
-    """Where a thread's element [r][c] lies in the flattened tile, or -1 if it is padding."""
-    if not value.shape:
-        return "0"
+def _part_of_tile(w: Writer, tile: Value) -> _Part:
+    """The elements of a tile that a thread holds."""
+    array = ThreadArray(tile)
+    index = [*array.outer, "c"]
     terms = []
-    for axis, coordinate in enumerate(w.coordinates(value, "r", "c")):
-        terms.append(f"{coordinate} * {math.prod(value.shape[axis + 1 :])}")
-    return f"{all_of(w.inside(value, 'r', 'c'))} ? {' + '.join(terms)} : -1"
+    for axis, coordinate in enumerate(w.coordinates(tile, *index)):
+        terms.append(f"{coordinate} * {math.prod(tile.shape[axis + 1 :])}")
+    row = array.row if array.row.isidentifier() else f"({array.row})"
+    return _Part(
+        size=array.rows * array.columns,
+        loops=f"{array.each_row} EACH(c, {array.columns})",
+        number=f"{row} * {array.columns} + c",
+        position=f"{all_of(w.inside(tile, *index))} ? {' + '.join(terms)} : -1",
+        element=w.element(tile, *index),
+    )
+
+
+def _part_of_scalar(w: Writer, scalar: Value) -> _Part:
+    """A scalar, which every thread records as a tile of one element."""
+    return _Part(size=1, loops="EACH(r, 1) EACH(c, 1)", number="r * 1 + c", position="0", element=w.name(scalar))
 
 
 def begin_stamps(w: Writer) -> None:
@@ -53,8 +75,8 @@ def begin_stamps(w: Writer) -> None:
     offset that is past the table's end.
     """
     earlier_roles = w.program.roles[: w.program.roles.index(w.role)]
-    track = f"{sum(role.groups for role in earlier_roles)} + warp / {WGMMA.warps}"
-    is_first_thread = "true" if w.role.is_one_thread else f"warp % {WGMMA.warps} == 0 && lane == 0"
+    track = f"{sum(role.groups for role in earlier_roles)} + warp / {WARP_GROUP}"
+    is_first_thread = "true" if w.role.is_one_thread else f"warp % {WARP_GROUP} == 0 && lane == 0"
     w.line(f"u32 next_stamp = blockIdx.x == 0 && {is_first_thread} ? ({track}) * {STAMP_BYTES} : ~0u;")
 
 

@@ -9,10 +9,10 @@ from raddle.ir.ops import KINDS
 from raddle.targets.emit.control import ControlFlow, carried_params
 from raddle.targets.nvidia.emit import matrix, probes, sync
 from raddle.targets.nvidia.emit.ops import write_op
-from raddle.targets.nvidia.emit.parameters import WARP_LANES
 from raddle.targets.nvidia.emit.recompute import Recompute
 from raddle.targets.nvidia.emit.steady import keep_operands
 from raddle.targets.nvidia.emit.writer import Writer
+from raddle.targets.nvidia.threads import WARP_LANES
 
 
 class RoleWriter(ControlFlow):
@@ -111,7 +111,7 @@ class RoleWriter(ControlFlow):
         loop, and out at the start of each step and after the loop. So a step need not pass it on.
         """
         w = self.w
-        accumulators = matrix.homes(w, loop)
+        accumulators = matrix.carried_in_accumulators(w, loop)
         passed_on = [
             param if param in accumulators else yielded
             for param, yielded in zip(carried_params(loop), loop.body.yields)

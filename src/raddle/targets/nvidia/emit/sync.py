@@ -11,9 +11,9 @@ from typing import Literal
 
 from raddle.errors import CompileError
 from raddle.ir.core import Block, Channel, Op, Role
-from raddle.targets.nvidia.emit.parameters import WARP_LANES, Parameter
+from raddle.targets.nvidia.emit.parameters import Parameter
 from raddle.targets.nvidia.emit.writer import Writer
-from raddle.targets.nvidia.wgmma import WGMMA
+from raddle.targets.nvidia.threads import WARP_GROUP, WARP_LANES
 
 Side = Literal["full", "empty"]
 
@@ -21,8 +21,8 @@ Side = Literal["full", "empty"]
 _MBARRIER_BYTES = 8
 _NAMED_BARRIERS = 16  # of a block
 
-_OWN_GROUP = f"warp / {WGMMA.warps}"  # among its role's warp groups
-_TURN_THREADS = 2 * WGMMA.warps * WARP_LANES  # of the warp group that passes a turn on, and of the one that takes it
+_OWN_GROUP = f"warp / {WARP_GROUP}"  # among its role's warp groups
+_TURN_THREADS = 2 * WARP_GROUP * WARP_LANES  # of the warp group that passes a turn on, and of the one that takes it
 
 
 def barrier(w: Writer, channel: Channel, side: Side, slot: str) -> str:
