@@ -1,6 +1,7 @@
 """The model's figures follow from the machine's, so these tests time nothing."""
 
 import json
+import linecache
 
 import numpy as np
 import pytest
@@ -60,7 +61,9 @@ def test_tables_on_the_cpu_decide_the_loops():
     masks = (np.arange(64 * 128).reshape(64, 128) % every == 0 for every in (1, 4))
     dense, sparse = (kernel.compile(x, x, mask, x).report()["modelled_cycles"] for mask in masks)
     assert 0.25 < sparse / dense < 0.45
-    assert kernel.compile(x, x, rd.spec((64, 128), bool), x).report()["guessed"][0].endswith("matmul.py:13")
+    guessed = kernel.compile(x, x, rd.spec((64, 128), bool), x).report()["guessed"]
+    file, _, line = guessed[0].rpartition(":")
+    assert "mask[" in linecache.getline(file, int(line))
 
 
 def test_a_triangle_of_steps_takes_half_as_long_as_its_square():
