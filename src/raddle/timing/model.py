@@ -17,6 +17,7 @@ import numpy as np
 
 from raddle.errors import Position
 from raddle.ir.core import Block, Program
+from raddle.ir.types import Data
 from raddle.machines import Machine
 from raddle.timing.loops import Scalars
 from raddle.timing.nests import Nests
@@ -39,7 +40,7 @@ class Estimate:
     utilization: dict[str, float]  # the share of the time that each unit is busy
     limit: str  # the unit or the role that sets the pace
     guessed: list[Position]  # where a scalar that decides a loop or a branch was taken to be 1
-    scratchpad_bytes: int  # that the launch asks of one multiprocessor at a time
+    scratchpad_bytes: int  # that a launch asks for: one block's, or where it has all the residents, theirs
 
 
 @dataclass
@@ -127,7 +128,7 @@ def _pick_items(program: Program, arguments: Sequence[Any], items: int) -> list[
     return list(longest_first[share // 2 :: share])  # the middle one of each share
 
 
-def _steps_of_items(program: Program, arguments: Sequence[Any], pool: Any) -> Any:
+def _steps_of_items(program: Program, arguments: Sequence[Any], pool: Data) -> Data:
     """For each work item in the array `pool`, the steps of the first role's loops. It computes all at once."""
     first_role = program.bodies[program.roles[0]]
     item_loop = next(op for op in first_role.ops if op.kind == "while")

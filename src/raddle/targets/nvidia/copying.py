@@ -4,7 +4,7 @@ from raddle.analysis.integers import factor, never_negative
 from raddle.ir.copying import Completion, CopyMethod, Issuer
 from raddle.ir.core import Op, Program
 
-# The limits of a tensor map, from the CUDA driver API on cuTensorMapEncodeTiled.
+# The limits of a tensor map, which describes an array to TMA.
 _MOST_AXES = 5
 _LONGEST_BOX = 256  # elements along one axis of what TMA moves at a time
 _ALIGNMENT = 16  # bytes

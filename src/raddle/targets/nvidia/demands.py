@@ -9,7 +9,8 @@ from raddle.ir.core import Op, Role, Value
 from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.ir.types import HALVES, cdiv, float16
 from raddle.machines import Machine
-from raddle.targets.nvidia.registers import WARP_LANES, elements_per_thread
+from raddle.targets.nvidia.registers import elements_per_thread
+from raddle.targets.nvidia.threads import WARP_GROUP, WARP_LANES
 from raddle.targets.nvidia.wgmma import THREAD_ROWS, WGMMA
 
 # The units, as reports name them.
@@ -148,7 +149,7 @@ def _in_registers(op: Op, machine: Machine) -> _Needs:
     needs = {INSTRUCTIONS: elements * _instructions_per_element(op)}
     if unit == "special" or _converts_integers(op):
         uses = 2 if op.kind in _SPECIAL_TWICE else 1
-        needs[SPECIAL_UNIT] = elements * uses * WARP_LANES * WGMMA.warps / machine.special_lanes
+        needs[SPECIAL_UNIT] = elements * uses * WARP_LANES * WARP_GROUP / machine.special_lanes
     return needs
 
 

@@ -7,7 +7,6 @@ from raddle.ir.core import Block, Op, Role, Value
 from raddle.ir.layouts import Registers
 from raddle.ir.types import boolean, cdiv
 
-WARP_LANES = 32
 _REGISTER_BITS = 32
 _ADDRESS_REGISTERS = 16  # what a math role needs beside its tiles
 _FREE_MOVES = 2  # tiles that it can move by itself with those

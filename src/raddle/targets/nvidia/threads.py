@@ -1,4 +1,4 @@
-"""How the threads of a block are grouped. The figures are from the CUDA Programming Guide."""
+"""How the threads of a block are grouped."""
 
 from raddle.targets.nvidia.wgmma import WGMMA
 

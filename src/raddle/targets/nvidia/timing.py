@@ -16,7 +16,7 @@ from raddle.machines import Machine
 from raddle.machines.hopper import RESERVED_BYTES, RESIDENT_WARPS
 from raddle.simulate.sequential import Steps, count_items
 from raddle.targets.nvidia.demands import INSTRUCTIONS, L2, MATRIX_UNIT, SHARED_MEMORY, SPECIAL_UNIT, UNITS, demands
-from raddle.targets.nvidia.registers import WARP_LANES
+from raddle.targets.nvidia.threads import WARP_LANES
 from raddle.timing.model import Estimate, run_sample
 from raddle.timing.scaling import limit_of, scale_up
 from raddle.timing.timeline import MARKED, WAITS, Mark, Track, Work, touches_tiles
