@@ -10,6 +10,7 @@ from generator import draw
 from support import Simulator, blank, error, kernel_from, refused, small
 
 import raddle as rd
+from raddle.ir.carrying import carried
 from raddle.kernels.matmul import matmul
 from raddle.passes.memory.scratchpad import OverBudget
 
@@ -53,7 +54,7 @@ def halves_of_operands(plan, middle):
     def halves(value):
         while value not in buffers:
             op = value.source
-            flows = [sources for same, sources in rd.ir.edit.carried(op) if value in same]
+            flows = [sources for same, sources in carried(op) if value in same]
             value = flows[0][0] if flows else op.args[0]
         buffer = buffers[value]
         return {buffer.offset // middle, (buffer.offset + buffer.bytes - 1) // middle}

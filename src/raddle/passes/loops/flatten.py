@@ -16,8 +16,9 @@ from typing import NamedTuple
 
 from raddle.analysis.nesting import controls
 from raddle.ir.build import Builder
+from raddle.ir.carrying import carried
 from raddle.ir.core import Block, Op, Program, Value, literal
-from raddle.ir.edit import carried, clone, remove_dead, substitute, users
+from raddle.ir.edit import clone, remove_dead, substitute, users
 from raddle.ir.facts import Fact
 from raddle.ir.types import boolean, int32
 from raddle.passes.manager import compiler_pass

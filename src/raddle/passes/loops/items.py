@@ -24,7 +24,6 @@ from raddle.analysis.nesting import controls, in_loops
 from raddle.errors import CompileError
 from raddle.ir.build import Builder
 from raddle.ir.chains import memoised
-from raddle.ir.copying import Completion
 from raddle.ir.core import Op, Program, Value, literal
 from raddle.ir.facts import Fact
 from raddle.ir.ops import KINDS, evaluate
@@ -249,8 +248,7 @@ def _choose_cluster(program: Program, schedule: Schedule, machine: Machine, grid
 
 def _could_fill_another_block(load: Op) -> bool:
     """Whether a unit does the load and reports to the slot's barrier. Only so would another block learn of it."""
-    method = load.role.copy_method if load.role else None
-    return method is not None and method.completion is Completion.BY_BARRIER
+    return load.role is not None and load.role.copies_outlast_signals
 
 
 def _neighbours_stay_in_step(program: Program) -> bool:

@@ -12,7 +12,8 @@ does not fit, the cheapest thing is given up; in the end the kernel is refused w
 
 from collections.abc import Iterator
 
-from raddle.ir.core import Channel, Program
+from raddle.ir.channels import Channel
+from raddle.ir.core import Program
 from raddle.ir.facts import Fact
 from raddle.ir.types import cdiv
 from raddle.passes.manager import compiler_pass
@@ -79,7 +80,7 @@ class _DeepRings(Allocator):
             if producer.fetches:
                 spare = cdiv(self.machine.load_latency, channel.step_cycles)
             spare += len(channel.consumers) - 1  # they may be a step apart
-        if producer.minor and not producer.fetches:
+        if producer.is_less_than_a_group and not producer.fetches:
             spare += _SPARE_FOR_VECTORS
         return max(channel.least_depth + 1, min(channel.least_depth + spare, _DEEPEST))
 

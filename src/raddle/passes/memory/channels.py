@@ -21,8 +21,10 @@ from typing import NamedTuple
 from raddle.analysis.flow import ancestors
 from raddle.errors import Position
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Buffer, Channel, Op, Program, Role, Value
+from raddle.ir.channels import Buffer, Channel
+from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.facts import Fact
+from raddle.ir.roles import Role
 from raddle.ir.types import int32, round_up
 from raddle.passes.cost import matrix_cycles
 from raddle.passes.manager import compiler_pass
@@ -121,7 +123,7 @@ def _buffer_name(fill: Op) -> str:
 
 def _hoist_addresses_and_vectors(block: Block) -> None:
     """Moves loads' addresses and the work on vectors to the top, so that later tiles can share earlier ones' slots."""
-    vector_work = {op for op in block.ops if op.role and op.role.minor and not op.role.fetches}
+    vector_work = {op for op in block.ops if op.role and op.role.is_less_than_a_group and not op.role.fetches}
     wanted_early = [op for op in block.ops if op.kind == "load" or op in vector_work]
     inputs = ancestors(block, (arg for op in wanted_early for arg in op.args))
 

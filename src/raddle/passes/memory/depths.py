@@ -10,8 +10,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from raddle.errors import CompileError
-from raddle.ir.core import Block, Channel, Op, Program, Role, Value
-from raddle.ir.edit import carried
+from raddle.ir.carrying import carried
+from raddle.ir.channels import Channel
+from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.roles import Role
 from raddle.passes.schedule import Schedule
 
 

@@ -13,7 +13,9 @@ from dataclasses import dataclass, field
 
 from raddle.analysis.nesting import nesting
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Buffer, Channel, Op, Program, Role
+from raddle.ir.channels import Buffer, Channel
+from raddle.ir.core import Block, Op, Program
+from raddle.ir.roles import Role
 from raddle.passes.memory.channels import open_transfer
 
 # Weights in a sharing's cost. Each is more than all the lesser ones can add up to.

@@ -9,7 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Set
 
 from raddle.errors import CompileError
-from raddle.ir.core import Buffer, Channel, Program
+from raddle.ir.channels import Buffer, Channel
+from raddle.ir.core import Program
 from raddle.ir.types import round_up
 from raddle.machines import Machine
 from raddle.passes.memory.depths import settle_least_depths

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from raddle.analysis.flow import dependents
 from raddle.analysis.statements import sunk, tree
 from raddle.analysis.values import viewed
-from raddle.ir.core import Block, Op, Role
+from raddle.ir.core import Block, Op
+from raddle.ir.roles import Role
 
 # Limits, in bytes.
 _LARGEST_BUNDLE = 48 * 1024  # of loads that are used at nearly the same time; more would leave the ring too few slots
@@ -191,7 +192,7 @@ def _join_stashes(slots: list[Slot]) -> list[Slot]:
     latest: dict[object, Slot] = {}
     for slot in slots:
         if not slot.is_loaded and slot.producer not in slot.readers:
-            key = slot.producer, None if slot.producer.minor else slot.readers
+            key = slot.producer, None if slot.producer.is_less_than_a_group else slot.readers
             earlier = latest.get(key)
             if earlier and slot.start < earlier.first_use and earlier.bytes + slot.bytes <= _LARGEST_STASHES:
                 earlier.take_in(slot, slot.start)

@@ -5,7 +5,9 @@ Each warp has its own part of such a buffer, for its own rows of a tile. So warp
 
 from dataclasses import dataclass
 
-from raddle.ir.core import Buffer, Op, Program, Role
+from raddle.ir.channels import Buffer
+from raddle.ir.core import Op, Program
+from raddle.ir.roles import Role
 from raddle.ir.types import float16, float32
 from raddle.passes.memory.channels import add_buffer
 from raddle.passes.memory.lifetimes import Lifetime

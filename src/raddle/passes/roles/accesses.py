@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 from raddle.analysis.integers import advance
 from raddle.analysis.nesting import nesting
-from raddle.ir.core import Array, Op, Program
+from raddle.ir.arrays import Array
+from raddle.ir.core import Op, Program
 from raddle.ir.edit import rebuild
 
 

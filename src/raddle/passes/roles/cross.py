@@ -19,10 +19,12 @@ from typing import NamedTuple
 
 from raddle.analysis.values import index_tiles, viewed
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Op, Program, Role, Value
-from raddle.ir.edit import add_carried, carried, clone, remove_dead, source_lists
+from raddle.ir.carrying import add_carried, carried, carried_in, source_lists
+from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.edit import clone, remove_dead
 from raddle.ir.facts import Fact
 from raddle.ir.ops import VIEWS
+from raddle.ir.roles import Role
 from raddle.ir.types import HALVES, float32
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
@@ -139,12 +141,11 @@ def _settle_roles(body: Block, roles: list[Role]) -> None:
     """Gives what has no role yet that of what flows into it, or else that of a user, or else the math role."""
     aliases: dict[Value, list[Value]] = {}  # for a carried tile: all the values that stand for it
     inflows: list[tuple[Value, Value]] = []  # a value, and a tile that flows into it
-    for op in body.walk():
-        for same, sources in carried(op):
-            if same[0].shape:
-                aliases.update(dict.fromkeys(same, same))
-                # What a step yields counts before what the loop starts with.
-                inflows += [(same[0], _under_views(source)) for source in reversed(sources)]
+    for same, sources in carried_in(body):
+        if same[0].shape:
+            aliases.update(dict.fromkeys(same, same))
+            # What a step yields counts before what the loop starts with.
+            inflows += [(same[0], _under_views(source)) for source in reversed(sources)]
     for op in body.walk():
         if op.kind == "reshape" and not op.result.shape:  # it takes a scalar from a tile
             inflows.append((op.result, _under_views(op.args[0])))

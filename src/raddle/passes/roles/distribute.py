@@ -13,7 +13,8 @@ item through a channel.
 """
 
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Channel, Op, Program, Value, literal
+from raddle.ir.channels import Channel
+from raddle.ir.core import Block, Op, Program, Value, literal
 from raddle.ir.edit import rebuild, remove_dead, substitute
 from raddle.ir.facts import Fact
 from raddle.ir.types import boolean, int32

@@ -19,8 +19,10 @@ from collections.abc import Mapping
 from raddle.analysis.flow import ancestors, dependents, operand_chains
 from raddle.analysis.nesting import in_loops
 from raddle.analysis.values import index_tiles, viewed
-from raddle.ir.core import Array, Op, Program, Value
-from raddle.ir.edit import carried, users
+from raddle.ir.arrays import Array
+from raddle.ir.carrying import carried
+from raddle.ir.core import Op, Program, Value
+from raddle.ir.edit import users
 from raddle.ir.ops import KINDS, REDUCTIONS, VIEWS
 
 PARTS = ("vectors", "converter", "ahead", "storer")

@@ -15,10 +15,12 @@ from collections import defaultdict
 
 from raddle.analysis.nesting import controls, nesting
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Op, Program, Role, Value
-from raddle.ir.edit import carried, substitute
+from raddle.ir.carrying import carried
+from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.edit import substitute
 from raddle.ir.facts import Fact
 from raddle.ir.layouts import Scratch
+from raddle.ir.roles import Role
 from raddle.ir.types import int32
 from raddle.passes.manager import compiler_pass
 from raddle.passes.memory.channels import add_channel, open_transfer

@@ -13,9 +13,11 @@ All roles follow that one order, and each ring is at least as deep as it needs t
 
 from raddle.analysis.values import viewed
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Channel, Op, Program, Role
+from raddle.ir.channels import Channel
+from raddle.ir.core import Block, Op, Program
 from raddle.ir.edit import clone, rebuild, remove_dead
 from raddle.ir.facts import Fact
+from raddle.ir.roles import Role
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
 from raddle.targets.target import Target

@@ -13,8 +13,9 @@ Loads that are worth a DMA go to a loader, or to the control role too if both un
 from raddle.analysis.nesting import in_loops
 from raddle.analysis.values import viewed
 from raddle.errors import CompileError
-from raddle.ir.core import Op, Program, Role
+from raddle.ir.core import Op, Program
 from raddle.ir.facts import Fact
+from raddle.ir.roles import Role
 from raddle.machines import Machine
 from raddle.passes.manager import compiler_pass
 from raddle.passes.roles.accesses import order_accesses

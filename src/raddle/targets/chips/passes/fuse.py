@@ -19,10 +19,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from raddle.analysis.values import index_tiles
-from raddle.ir.core import Block, Op, Program, Role, Value
-from raddle.ir.edit import carried, remove_dead, select_carried, users
+from raddle.ir.carrying import carried, carried_in, select_carried
+from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.edit import remove_dead, users
 from raddle.ir.facts import Fact
 from raddle.ir.ops import REDUCTIONS, VIEWS
+from raddle.ir.roles import Role
 from raddle.machines import Machine
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
@@ -46,12 +48,11 @@ def fuse(program: Program, schedule: Schedule, target: Target) -> None:
 
 def _choose_keepers(body: Block, math: Role) -> None:
     """Gives each tile that a loop or branch carries the role that is to update it."""
-    for op in body.walk():
-        for same, sources in carried(op):
-            if same[0].shape:
-                keeper = _keeper(same[-1], sources[-1]) or math
-                for value in same:
-                    value.keeper = keeper
+    for same, sources in carried_in(body):
+        if same[0].shape:
+            keeper = _keeper(old=same[-1], new=sources[-1]) or math
+            for value in same:
+                value.keeper = keeper
 
 
 def _keeper(old: Value, new: Value) -> Role | None:

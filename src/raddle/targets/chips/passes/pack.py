@@ -13,8 +13,10 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from raddle.ir.core import Block, Channel, Op, Program, Role, Value
+from raddle.ir.channels import Channel
+from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.facts import Fact
+from raddle.ir.roles import Role
 from raddle.ir.types import round_up
 from raddle.machines import Machine
 from raddle.passes.manager import compiler_pass

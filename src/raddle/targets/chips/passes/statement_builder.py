@@ -11,8 +11,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Op, Program, Role, Value, literal
+from raddle.ir.core import Block, Op, Program, Value, literal
 from raddle.ir.layouts import BY_COLUMNS, BY_ROWS, Fused, Scratch
+from raddle.ir.roles import Role
 from raddle.ir.types import round_up
 from raddle.machines import Machine
 
