@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 from raddle.analysis.flow import ancestors, sent_scalars
 from raddle.analysis.nesting import controls, nesting
+from raddle.ir.carrying import carried_in
 from raddle.ir.chains import memoised
 from raddle.ir.core import Block, Op, Program, Value
-from raddle.ir.edit import carried
 
 
 class Nests:
@@ -112,9 +112,8 @@ def _controls_within(block: Block) -> list[Value]:
 def _sources_of_carried(block: Block) -> dict[Value, list[Value]]:
     """For each value that a loop or a branch carries, those that flow into it."""
     found = {}
-    for op in block.walk():
-        for same, sources in carried(op):
-            found.update(dict.fromkeys(same, sources))
+    for same, sources in carried_in(block):
+        found.update(dict.fromkeys(same, sources))
     return found
 
 

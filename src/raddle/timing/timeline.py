@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from raddle.ir.core import Op, Program, Role
+from raddle.ir.core import Op, Program
 from raddle.ir.ops import KINDS
+from raddle.ir.roles import Role
 
 WAITS = ("acquire", "wait", "await", "take_turn", "barrier")  # the kinds of op at which a track can stall
 MARKED = (*WAITS, "issue", "publish", "release", "store")  # the kinds whose times a timeline keeps

@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raddle.errors import Position
-from raddle.ir.core import Channel, Op, Program, Role
+from raddle.ir.channels import Channel
+from raddle.ir.core import Op, Program
+from raddle.ir.roles import Role
 from raddle.machines import Machine
 from raddle.simulate.sequential import Steps
 from raddle.timing.loops import SKIPPED, LoopRunner

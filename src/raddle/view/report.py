@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 from raddle.analysis.nesting import in_loops
 from raddle.analysis.statements import sunk
 from raddle.errors import Position
-from raddle.ir.core import Buffer, Channel, Op, Program, Role
+from raddle.ir.channels import Buffer, Channel
+from raddle.ir.core import Op, Program
 from raddle.ir.ops import KINDS
+from raddle.ir.roles import Role
 from raddle.machines import Machine
 from raddle.timing.model import Estimate
 

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from raddle.errors import Position
-from raddle.ir.core import Buffer, Channel, Op, Program, Value
+from raddle.ir.channels import Buffer, Channel
+from raddle.ir.core import Op, Program, Value
 from raddle.timing.timeline import Mark, Timeline, Track
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from raddle.errors import Position
-from raddle.ir.core import Buffer, Op, Program
+from raddle.ir.channels import Buffer
+from raddle.ir.core import Op, Program
 from raddle.ir.ops import KINDS
 from raddle.timing.timeline import WAITS, Timeline, Track, Work, awaited, works_on_tiles
 from raddle.view.report import product_label

@@ -9,7 +9,8 @@ from typing import Any
 
 from raddle.errors import Position
 from raddle.files import write_whole
-from raddle.ir.core import Buffer, Program
+from raddle.ir.channels import Buffer
+from raddle.ir.core import Program
 from raddle.timing.timeline import Timeline
 from raddle.view.report import main_waits
 from raddle.view.spans import BufferSpan, Job, Span, buffer_spans, track_spans

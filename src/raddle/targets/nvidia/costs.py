@@ -11,11 +11,11 @@ from typing import Literal
 
 from raddle.analysis.nesting import nesting
 from raddle.analysis.values import viewed
-from raddle.ir.core import Block, Op, Role, Value
-from raddle.ir.edit import carried
+from raddle.ir.carrying import carried
+from raddle.ir.core import Block, Op, Value
+from raddle.ir.roles import WARP_GROUP, Role
 from raddle.machines import Machine
 from raddle.passes.cost import TYPICAL_TRIPS, cycles
-from raddle.targets.nvidia.threads import WARP_GROUP
 
 _SETTLED = 4  # steps after which a loop is in its steady state
 _SETTLING = 2  # levels of a nest that are run until then, from the innermost; each multiplies the model's work

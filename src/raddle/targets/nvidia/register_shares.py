@@ -10,11 +10,13 @@ than a warp group lie together in the last one, and so have one count between th
 from collections.abc import Iterator, Mapping
 
 from raddle.errors import CompileError
-from raddle.ir.core import Program, Role
+from raddle.ir.core import Program
+from raddle.ir.roles import WARP_GROUP, Role
 from raddle.ir.types import round_up
-from raddle.machines.hopper import REGISTER_COUNTS, THREAD_REGISTERS
-from raddle.targets.nvidia.threads import MOST_WARPS, WARP_GROUP, WARP_LANES
+from raddle.machines.hopper import REGISTER_COUNTS, THREAD_REGISTERS, WARP_LANES
 from raddle.targets.nvidia.wgmma import BESIDE_PRODUCT, WGMMA
+
+MOST_WARPS = 32  # in a block
 
 _STEP = REGISTER_COUNTS.step
 _FEWEST = REGISTER_COUNTS.start
@@ -55,8 +57,8 @@ def register_shares(
     """
     if program.registers == THREAD_REGISTERS and not pinned:
         return dict.fromkeys(program.roles, THREAD_REGISTERS)
-    large = [role for role in program.roles if not role.minor]
-    small = [role for role in program.roles if role.minor]
+    large = [role for role in program.roles if not role.is_less_than_a_group]
+    small = [role for role in program.roles if role.is_less_than_a_group]
 
     # `spare` counts one lane of each warp: a role's count costs it that many for each of the role's warps.
     shares = {role: pinned.get(role.name, least_registers(program, role)) for role in large}
@@ -100,12 +102,12 @@ def register_splits(program: Program, pinned: Mapping[str, int]) -> Iterator[dic
     yield register_shares(program, pinned, usual)
 
     # Threads that each move or compute their part of a tile need more than one that only instructs TMA.
-    if any(role.minor and not role.is_one_thread for role in program.roles):
+    if any(role.is_less_than_a_group and not role.is_one_thread for role in program.roles):
         yield register_shares(program, pinned, _COPYING)
     for fetching in leaner:
         yield register_shares(program, pinned, fetching)
 
-    large = [role for role in program.roles if not role.minor]
+    large = [role for role in program.roles if not role.is_less_than_a_group]
     if len(large) > 1:
         for role in large:
             yield register_shares(program, pinned, usual, favoured=role)

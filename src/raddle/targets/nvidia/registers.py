@@ -3,8 +3,9 @@
 import math
 
 from raddle.analysis.values import index_tiles, is_read
-from raddle.ir.core import Block, Op, Role, Value
+from raddle.ir.core import Block, Op, Value
 from raddle.ir.layouts import Registers
+from raddle.ir.roles import Role
 from raddle.ir.types import boolean, cdiv
 
 _REGISTER_BITS = 32
@@ -100,7 +101,7 @@ def _tiles_in_registers(block: Block, role: Role) -> dict[Value, int]:
 
 def _address_registers(block: Block, role: Role) -> int:
     """The registers that the role needs beside its tiles. Each tile that it moves by itself has an address to keep."""
-    if role.minor:
+    if role.is_less_than_a_group:
         return _ADDRESS_REGISTERS
     moves = sum(1 for op in block.walk() if op.role is role and op.kind in _MOVES)
     further = _PER_MOVE * max(0, moves - _FREE_MOVES)

@@ -1,7 +1,4 @@
-"""How the threads of a block are grouped."""
+"""TEMPORARY: import these from where they are defined, and delete this file."""
 
-from raddle.targets.nvidia.wgmma import WGMMA
-
-WARP_LANES = 32  # the threads of a warp
-WARP_GROUP = WGMMA.warps  # warps that issue a product, and change their register count, together
-MOST_WARPS = 32  # in a block
+from raddle.ir.roles import WARP_GROUP as WARP_GROUP  # TEMPORARY: use raddle.ir.roles
+from raddle.machines.hopper import WARP_LANES as WARP_LANES  # TEMPORARY: use raddle.machines.hopper

@@ -13,10 +13,9 @@ from typing import Any
 from raddle.ir.core import Block, Op, Program
 from raddle.ir.types import cdiv
 from raddle.machines import Machine
-from raddle.machines.hopper import RESERVED_BYTES, RESIDENT_WARPS
+from raddle.machines.hopper import RESERVED_BYTES, RESIDENT_WARPS, WARP_LANES
 from raddle.simulate.sequential import Steps, count_items
 from raddle.targets.nvidia.demands import INSTRUCTIONS, L2, MATRIX_UNIT, SHARED_MEMORY, SPECIAL_UNIT, UNITS, demands
-from raddle.targets.nvidia.threads import WARP_LANES
 from raddle.timing.model import Estimate, run_sample
 from raddle.timing.scaling import limit_of, scale_up
 from raddle.timing.timeline import MARKED, WAITS, Mark, Track, Work, touches_tiles
@@ -215,7 +214,7 @@ class _WarpGroup(TimedTrack):
         end = self.shared.serve(L2, cycles, began)
         self.shared.units[L2].append(Mark(op, end - cycles, end))
         arrival = end + self.machine.copy_latency
-        if self.track.role.copies_asynchronously:
+        if self.track.role.copies_outlast_signals:
             self._copies_land = arrival
         elif op.kind != "store":
             self.now = max(self.now, arrival)

@@ -13,7 +13,8 @@ from functools import partial
 
 from raddle.analysis.dependences import dependences, descendants, fetches
 from raddle.analysis.values import viewed
-from raddle.ir.core import Block, Op, Role, Value
+from raddle.ir.core import Block, Op, Value
+from raddle.ir.roles import Role
 from raddle.machines import Machine
 from raddle.passes.loops.rotate import Cut
 from raddle.passes.roles.accesses import has_ordered_access

@@ -16,8 +16,9 @@ from typing import NamedTuple
 
 from raddle.analysis.dependences import dependences, descendants, fetches
 from raddle.analysis.values import index_tiles, viewed
-from raddle.ir.core import Block, Op, Role, Value
+from raddle.ir.core import Block, Op, Value
 from raddle.ir.edit import users
+from raddle.ir.roles import Role
 from raddle.machines import Machine
 from raddle.passes.cost import cycles
 from raddle.targets.nvidia.registers import Pressure, register_need, registers_of
@@ -145,7 +146,7 @@ def _register_limits(body: Block, allowed: Mapping[Role, int]) -> list[_Register
     """The limits of the roles that have whole warp groups. Each may use at least what it does in the written order."""
     limits = []
     for role, count in allowed.items():
-        if not role.minor:
+        if not role.is_less_than_a_group:
             pressure = Pressure(body, role)
             ops = {op for op in body.ops if pressure.concerns(op)}
             limits.append(_RegisterLimit(pressure, ops, max(count, pressure.need(body))))

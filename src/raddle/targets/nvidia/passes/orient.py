@@ -16,8 +16,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from raddle.analysis.flow import connected
 from raddle.analysis.nesting import nesting
 from raddle.analysis.values import viewed
+from raddle.ir.carrying import carried
 from raddle.ir.core import Block, Op, Program, Value
-from raddle.ir.edit import carried
 from raddle.ir.facts import Fact
 from raddle.ir.ops import REDUCTIONS
 from raddle.ir.types import QUARTERS

@@ -26,8 +26,9 @@ from raddle.analysis.nesting import in_loops
 from raddle.analysis.values import viewed
 from raddle.errors import CompileError
 from raddle.ir.copying import CopyMethod, Issuer
-from raddle.ir.core import Op, Program, Role
+from raddle.ir.core import Op, Program
 from raddle.ir.facts import Fact
+from raddle.ir.roles import Role
 from raddle.passes.manager import compiler_pass
 from raddle.passes.roles.accesses import order_accesses
 from raddle.passes.roles.parts import PARTS, WORTH_STREAMING, assignment, clear_pins, parts
@@ -91,7 +92,8 @@ def _fetching_role(method: CopyMethod, math_roles: Collection[Role], target: Tar
     """
     if method.issuer is Issuer.ONE_THREAD:
         return Role("loader", 1, method)
-    taken = 1 + sum(role.warps for role in math_roles if role.minor)
+    small_roles = [role for role in math_roles if role.is_less_than_a_group]
+    taken = 1 + sum(role.warps for role in small_roles)
     return Role("copier", target.matrix.warps - taken, method)
 
 
@@ -129,7 +131,7 @@ def _assign_loads(program: Program, fetchers: list[Role], *, stream: bool) -> No
 
 def _may_be_fetched(load: Op) -> bool:
     """Whether the load is of more than one element, and is not one that the vectors role does for itself."""
-    return load.result.size > 1 and not (load.role and load.role.minor)
+    return load.result.size > 1 and not (load.role and load.role.is_less_than_a_group)
 
 
 def _fetch_operand(program: Program, load: Op, fetchers: list[Role]) -> None:

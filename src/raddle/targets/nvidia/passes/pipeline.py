@@ -21,10 +21,12 @@ from collections.abc import Mapping
 
 from raddle.analysis.nesting import is_innermost
 from raddle.analysis.values import viewed
-from raddle.ir.core import Block, Op, Program, Role, Value
-from raddle.ir.edit import clone, remove_dead, select_carried, users
+from raddle.ir.carrying import select_carried
+from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.edit import clone, remove_dead, users
 from raddle.ir.facts import Fact
 from raddle.ir.ops import has_effect
+from raddle.ir.roles import Role
 from raddle.machines import Machine
 from raddle.passes.loops.rotate import Cut, rotate
 from raddle.passes.manager import compiler_pass

@@ -19,8 +19,9 @@ from collections.abc import Sequence
 
 from raddle.analysis.values import is_zero
 from raddle.ir.build import Builder
+from raddle.ir.carrying import carried
 from raddle.ir.core import Block, Op, Program, Value
-from raddle.ir.edit import carried, rebuild, remove_dead, users
+from raddle.ir.edit import rebuild, remove_dead, users
 from raddle.ir.facts import Fact
 from raddle.ir.types import int32
 from raddle.passes.manager import compiler_pass

@@ -11,9 +11,10 @@ vector work that was scheduled under a product is *held* there, since ptxas woul
 
 import itertools
 
-from raddle.ir.core import Block, Op, Program, Role, Value
+from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.facts import Fact
 from raddle.ir.layouts import Registers
+from raddle.ir.roles import Role
 from raddle.ir.types import HALVES
 from raddle.machines import Machine
 from raddle.passes.cost import cycles, matrix_cycles

@@ -13,15 +13,15 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from raddle.ir.core import Op, Program, Role
+from raddle.ir.core import Op, Program
 from raddle.ir.facts import Fact
+from raddle.ir.roles import WARP_GROUP, Role
 from raddle.ir.types import round_up
-from raddle.machines.hopper import THREAD_REGISTERS
+from raddle.machines.hopper import THREAD_REGISTERS, WARP_LANES
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.register_shares import register_splits as register_splits  # TEMPORARY: use register_shares
 from raddle.targets.nvidia.register_shares import whole_steps
-from raddle.targets.nvidia.threads import WARP_GROUP, WARP_LANES
 from raddle.targets.target import Target
 
 
@@ -84,7 +84,7 @@ def share_warps(program: Program, ops_by_role: Mapping[Role, list[Op]]) -> dict[
 
     Such roles never work at the same time. The one that they become is named like `doubler+negater`.
     """
-    may_share = [role for role in ops_by_role if role.name != "math" and not role.minor]
+    may_share = [role for role in ops_by_role if role.name != "math" and not role.is_less_than_a_group]
     regions = []  # for each outermost loop, the roles that have all their ops in it
     for loop in program.items.body.ops:
         if loop.kind == "for":

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from cuda.bindings import driver
 
-from raddle.ir.core import Channel, Op, Program
+from raddle.ir.channels import Channel
+from raddle.ir.core import Op, Program
 from raddle.ir.types import Data
 from raddle.targets.nvidia.demands import L2, MATRIX_UNIT
 from raddle.targets.nvidia.emit.parameters import STAMP_BYTES, STAMP_TRACKS, STAMPS
@@ -146,7 +147,7 @@ def _copies(marks: dict[Track, list[Mark]]) -> Iterator[Mark]:
     seen_full: defaultdict[tuple[Channel, Track], list[float]] = defaultdict(list)
     for track, own in marks.items():
         for mark in own:
-            if mark.op.kind == "publish" and track.role.copies_asynchronously:
+            if mark.op.kind == "publish" and track.role.copies_outlast_signals:
                 published[mark.op.attrs["channel"]].append(mark)
             elif mark.op.kind == "wait":
                 seen_full[mark.op.attrs["channel"], track].append(mark.end)
