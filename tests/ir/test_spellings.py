@@ -65,7 +65,10 @@ def test_it_has_a_spelling_in_c(kind):
     text = code(one_op, kind, "virgo")
     assert "==== code" in text
     missing = sorted(called(text) - known_to_c())
-    assert not missing, f"`{kind}` has no spelling in C; define {', '.join(missing)} in targets/chips/emit/lanes.h"
+    assert not missing, (
+        f"`{kind}` has no spelling in C; define {', '.join(missing)} in targets/chips/emit/lanes.h, "
+        "or give it the name of a function there in targets/chips/emit/arithmetic.py"
+    )
 
 
 @pytest.mark.parametrize("kind", FLOAT_FUNCTIONS)

@@ -1,10 +1,12 @@
 """The verifier must notice any broken schedule."""
 
+import dataclasses
+
 import pytest
-from support import example
+from support import ROOT, example
 
 import raddle as rd
-from raddle.ir.core import Block, Op
+from raddle.ir.core import Block, Op, Value
 from raddle.kernels.attention import attention
 from raddle.kernels.matmul import matmul
 from raddle.passes.manager import Pass
@@ -60,15 +62,26 @@ def delta_rule(length):
 
 
 def without(program, op):
+    """The findings if the program lacked this op."""
     block = next(block for block in program.body.blocks() if op in block.ops)
-    whole, block.ops = block.ops, [other for other in block.ops if other is not op]
-    found, block.ops = findings(program), whole
+    whole = block.ops
+    block.ops = [other for other in whole if other is not op]
+    found = findings(program)
+    block.ops = whole
     return found
 
 
-def test_every_example_is_covered():
-    from support import ROOT
+def remove(program, *kinds):
+    """Breaks the program, by removing every op of these kinds."""
+    for block in program.body.blocks():
+        block.ops = [op for op in block.ops if op.kind not in kinds]
 
+
+def faults(program):
+    return {finding.fault for finding in findings(program)}
+
+
+def test_every_example_is_covered():
     assert {path.stem for path in (ROOT / "examples").glob("*.py")} == set(EXAMPLES)
 
 
@@ -77,16 +90,14 @@ def test_every_example_is_covered():
 def test_removing_any_one_wait_signal_or_fence_is_caught(name):
     program = PLANS[name]()
     assert program.find(*SYNCHRONISATION)
-    assert [
-        (op.kind, op.role.name, op.position) for op in program.find(*SYNCHRONISATION) if not without(program, op)
-    ] == []
+    unnoticed = [op for op in program.find(*SYNCHRONISATION) if not without(program, op)]
+    assert [(op.kind, op.role.name, op.position) for op in unnoticed] == []
 
 
 def test_no_result_depends_on_what_only_steers_timing():
     program = PLANS["attention 128 True"]()
     assert program.find("take_turn") and program.find("hold")
-    for block in program.body.blocks():
-        block.ops = [op for op in block.ops if op.kind not in ("take_turn", "pass_turn", "hold")]
+    remove(program, "take_turn", "pass_turn", "hold")
     assert findings(program) == []
 
 
@@ -107,11 +118,13 @@ def two_readers():
 
 
 def ops(program, kind, role, channel=None):
+    """The ops of this kind in the role of this name, and on the channel of this name if one is given."""
     found = [op for body_role, body in program.bodies.items() if body_role.name == role for op in body.walk()]
     return [op for op in found if op.kind == kind and (channel is None or op.attrs["channel"].name == channel)]
 
 
 def describe(finding):
+    """The fault, and then each party's role with the text of its line."""
     return finding.fault, *((party.role, party.position.text) for party in finding[1:])
 
 
@@ -140,6 +153,22 @@ def test_each_fault_has_its_name(kind, role, channel, fault):
     assert fault in {finding.fault for finding in without(program, ops(program, kind, role, channel)[-1])}
 
 
+def test_copies_that_need_no_fence_still_land_late():
+    program = two_readers()
+    remove(program, "fence")
+    assert "missing proxy fence" in faults(program)
+    loader = next(role for role in program.roles if role.name == "loader")
+    loader.copy_method = dataclasses.replace(loader.copy_method, needs_fence=False)
+    assert faults(program) == set()
+
+    # The copy is no part of the loader's own order, so even the loader cannot read the slot before it has landed.
+    copy = ops(program, "copy", "loader", "b")[0]
+    block = next(block for block in program.body.blocks() if copy in block.ops)
+    tile = copy.args[1]
+    block.ops.insert(block.ops.index(copy) + 1, Op("read", [tile], [Value(tile.dtype, tile.shape)], copy.position))
+    assert "read before landing" in faults(program)
+
+
 def test_a_ring_that_is_too_shallow_deadlocks():
     program = PLANS["matmul"]()
     program.channels[0].resize(1)
@@ -150,7 +179,7 @@ def test_two_live_buffers_on_the_same_bytes():
     program = PLANS["attention 128 False"]()
     buffers = {buffer.name: buffer for buffer in program.buffers}
     buffers["v"].offset = buffers["k"].offset + 1024
-    assert {finding.fault for finding in findings(program)} == {"two live buffers on the same bytes"}
+    assert faults(program) == {"two live buffers on the same bytes"}
 
 
 def test_a_barrier_that_one_block_of_a_cluster_may_skip():
@@ -170,15 +199,13 @@ def test_each_barrier_between_a_store_and_a_load_is_needed():
             x[:, :] = t
 
     program = fresh(turn, half(64, 64), 3)
-    for block in program.body.blocks():
-        block.ops = [op for op in block.ops if op.kind != "barrier"]
-    assert "unordered accesses to an array" in {finding.fault for finding in findings(program)}
+    remove(program, "barrier")
+    assert "unordered accesses to an array" in faults(program)
 
 
 def test_a_compile_with_a_faulty_pass_is_refused(monkeypatch):
     def lose_waits(program, schedule, target):
-        for block in program.body.blocks():
-            block.ops = [op for op in block.ops if op.kind != "wait"]
+        remove(program, "wait")
 
     monkeypatch.setattr(HopperTarget, "finishing", [*HopperTarget.finishing, Pass(lose_waits)])
     with pytest.raises(rd.CompileError, match=r"(?s)verifier rejects.*math role's.*matmul\.py:\d+.*loader role's"):

@@ -16,11 +16,12 @@ def index_tiles(block: Block) -> set[Value]:
     for op in block.walk():
         if op.kind not in _CHEAP or not op.result.shape:
             continue
-        tiles = [arg for arg in op.args if arg.shape]
-        if all(tile in lengths for tile in tiles):
-            length = 1 + max((lengths[tile] for tile in tiles), default=0)
-            if length <= _LONGEST_CHEAP:
-                lengths[op.result] = length
+        longest = 0
+        for arg in op.args:
+            if arg.shape:  # a tile that is not cheap counts as too long a chain
+                longest = max(longest, lengths.get(arg, _LONGEST_CHEAP))
+        if longest < _LONGEST_CHEAP:
+            lengths[op.result] = longest + 1
     return set(lengths)
 
 
