@@ -2,6 +2,9 @@
 
 Call an op to run it. `op.plan(...)` gives the plan of its main kernel, and `op.run(..., machine=...)` runs its C for
 another chip. docs/ops.md has what all the ops share.
+
+In the source, `interfaces` has each op's types and documentation, and `_matmul`, `_attention`, `_cache` and `_delta`
+define them. `operation` leads from a call to its kernels, and `library` makes the ops known to torch.
 """
 
 from raddle.ops._attention import attention

@@ -1,4 +1,4 @@
-"""The op `attention` and its backward pass. This checks their arguments, and `_attending` chooses the kernels."""
+"""The op `attention` and its backward pass. This checks their arguments, and `launching` chooses the kernels."""
 
 import functools
 import numbers
@@ -12,10 +12,12 @@ from raddle.api.arguments import View
 from raddle.ir.types import HALVES, bfloat16, boolean, float8_e4m3, float32, int32
 from raddle.kernels.attention.item import Batch
 from raddle.kernels.attention.scores import Mods, Terms
-from raddle.ops._attending import Attending
 from raddle.ops._cache import check_cache, check_reading
 from raddle.ops.checks import check_offsets, checked_scale, expect, expect_functions, expect_operands, factor
 from raddle.ops.interfaces import Attention
+from raddle.ops.launching.attention import AttentionCall
+from raddle.ops.launching.attention_backward import AttentionGradients, AttentionResults, launch_attention_gradients
+from raddle.ops.launching.attention_forward import launch_attention
 from raddle.ops.limits import ATTENTION_HEAD_SIZES
 from raddle.ops.operation import operation, seen_as
 from raddle.ops.recipe import Recipe
@@ -70,12 +72,12 @@ class BackwardArguments(AttentionArguments):
 @operation(AttentionArguments, arrays=3)
 def attention(recipe: Recipe, given: AttentionArguments) -> View | tuple[View, View]:
     """Launches attention. Returns the output, with the log-sum-exp if that is asked for."""
-    attending = _checked(recipe, given)
+    call = _checked(recipe, given)
     *batch, queries, heads, _ = given.q.shape  # packed queries have no batch axis
     out_dtype = bfloat16 if given.q.dtype == float8_e4m3 else given.q.dtype
     out = recipe.empty((*batch, queries, heads, given.v.shape[-1]), out_dtype)
     lse = recipe.empty((*batch, heads, queries), float32) if given.return_lse else None
-    attending.launch(out, lse)
+    launch_attention(call, out, lse)
     return out if lse is None else (out, lse)
 
 
@@ -85,13 +87,13 @@ def attention_backward(recipe: Recipe, given: BackwardArguments) -> tuple[View, 
     has_scales = any(scale is not None for scale in (given.q_scale, given.k_scale, given.v_scale))
     if given.lengths or given.pages or given.k.dtype not in HALVES or has_scales:
         raise NotImplementedError("attention has no gradients with a cache, fp8 or their scales")
-    gradients = [recipe.like(x) for x in (given.q, given.k, given.v, given.sinks)]
-    results = given.out, given.d_out, given.lse, given.d_lse
-    _checked(recipe, given).gradients(results, gradients, bool(given.deterministic))
+    gradients = AttentionGradients(*[recipe.like(x) for x in (given.q, given.k, given.v, given.sinks)])
+    results = AttentionResults(given.out, given.d_out, given.lse, given.d_lse)
+    launch_attention_gradients(_checked(recipe, given), results, gradients, bool(given.deterministic))
     return tuple(gradients)
 
 
-def _checked(recipe: Recipe, given: AttentionArguments) -> Attending:
+def _checked(recipe: Recipe, given: AttentionArguments) -> AttentionCall:
     """Checks the arguments, and returns them in the form that the kernels take."""
     q, k, v = given.q, given.k, given.v
     _check_options(given)
@@ -112,7 +114,7 @@ def _checked(recipe: Recipe, given: AttentionArguments) -> Attending:
     terms = _terms(recipe, given, sequences, keys)
     scale = checked_scale(given.scale, q.shape[-1])
     mods = Mods(given.score_mod, given.mask_mod)
-    return Attending(recipe, q, k, v, scale, causal, batch, terms, mods, sequences, keys)
+    return AttentionCall(recipe, q, k, v, scale, causal, batch, terms, mods, sequences, keys)
 
 
 def _check_options(given: AttentionArguments) -> None:
@@ -192,7 +194,7 @@ def _most_keys(given: AttentionArguments, sequences: int) -> int:
     return given.k.shape[0]
 
 
-def _terms(recipe: Recipe, given: AttentionArguments, sequences: int, keys: int) -> Terms:
+def _terms(recipe: Recipe, given: AttentionArguments, sequences: int, keys: int) -> Terms[View]:
     """Returns the numbers and arrays that change the scores and values, each broadcast to its whole shape."""
     queries, heads, _ = given.q.shape[-3:]
     scores = sequences, heads, queries, keys

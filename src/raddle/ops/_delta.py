@@ -1,6 +1,6 @@
 """The op `gated_delta_rule` and its backward pass.
 
-This checks their arguments, and decides between going token by token and going by chunks. `_chunking` does the second.
+This checks their arguments, and decides between going token by token and going by chunks. `launching` does the second.
 """
 
 import functools
@@ -8,15 +8,18 @@ import itertools
 import math
 import numbers
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, cast
 
 from raddle.api.arguments import View
 from raddle.ir.types import HALVES, DType, Shape, bfloat16, float32, int32
+from raddle.kernels.delta.arrays import Inputs
 from raddle.kernels.delta.head import Form
 from raddle.kernels.delta.recurrent import recurrent
-from raddle.ops._chunking import Chunking, Inputs, token_constants
 from raddle.ops.checks import check_offsets, checked_scale, expect
 from raddle.ops.interfaces import GatedDeltaRule
+from raddle.ops.launching.delta import Initial
+from raddle.ops.launching.delta_backward import DeltaGradients, Incoming, launch_delta_gradients
+from raddle.ops.launching.delta_forward import Outputs, launch_by_chunks, token_constants
 from raddle.ops.limits import DELTA_HEAD_SIZES
 from raddle.ops.operation import operation, seen_as
 from raddle.ops.recipe import Recipe
@@ -50,7 +53,7 @@ class DeltaArguments:
     check: bool = True
 
     @property
-    def inputs(self) -> Inputs:
+    def inputs(self) -> Inputs[View]:
         """The arrays that every kernel may read, which are all but the state and the slots."""
         return Inputs(self.q, self.k, self.v, self.g, self.beta, self.offsets, self.a_log, self.dt_bias)
 
@@ -106,7 +109,7 @@ def gated_delta_rule(recipe: Recipe, given: DeltaArguments) -> tuple[View, ...]:
     scale = checked_scale(given.scale, given.keys)
 
     if _goes_by_chunks(recipe.target, given):
-        Chunking(recipe, form, given.inputs).launch((state, slots), (out, final, scale))
+        launch_by_chunks(recipe, form, given.inputs, Initial(state, slots), Outputs(out, final, scale))
         if recipe.fits("the chunked delta rule does not fit, so it goes token by token"):
             return out, final
 
@@ -122,9 +125,11 @@ def gated_delta_rule(recipe: Recipe, given: DeltaArguments) -> tuple[View, ...]:
 def gated_delta_rule_backward(recipe: Recipe, given: BackwardArguments) -> tuple[View, ...]:
     """Launches the backward pass. Returns the gradients of q, k, v, g, beta, the state, a_log and dt_bias."""
     differentiable = given.q, given.k, given.v, given.g, given.beta, given.state, given.a_log, given.dt_bias
-    gradients = [recipe.like(x) for x in differentiable]
-    chunking = Chunking(recipe, _form(given, bfloat16), given.inputs)
-    chunking.gradients(given.state, given.d_out, given.d_final, checked_scale(given.scale, given.keys), gradients)
+    gradients = DeltaGradients(*[recipe.like(x) for x in differentiable])
+    form = _form(given, bfloat16)
+    d_out = cast(View, given.d_out)  # autograd always gives it
+    incoming = Incoming(d_out, given.d_final, checked_scale(given.scale, given.keys))
+    launch_delta_gradients(recipe, form, given.inputs, given.state, incoming, gradients)
     return tuple(gradients)
 
 

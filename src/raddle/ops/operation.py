@@ -179,13 +179,12 @@ class Operation:
         if not recipe.target.runs_through_ports or device_of(call.names, recipe.views) is not None:
             raise ValueError("run takes arrays on the CPU, and a machine that compiles to C; for Hopper, call the op")
         self._refuse_overlaps(call)
-        _, _, main_constants = recipe.main
-        main_constants.update(with_choices(main_constants, schedule))
+        recipe.main.constants.update(with_choices(recipe.main.constants, schedule))
 
         def through_port(kernel: Kernel, *given: Any, **constants: Any) -> None:
             kernel.compile(*given, machine=recipe.machine, **constants).run(*given, port=port)
 
-        run = running.checking_contents(recipe, running.on_cpu(recipe, call.outputs(), through_port))
+        run = running.checking_contents(recipe, running.on_cpu(recipe, call.new_arrays(), through_port))
         return run(call.inputs, [])
 
     def _prepare(self, geometry: list[Any], rest: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Prepared:
@@ -367,5 +366,5 @@ def _check_kind(parameter: inspect.Parameter, x: Any) -> None:
 def _runner(call: Call, gpu: int | None, reads: Reads) -> Run:
     """Returns a run of the call's recipe on that GPU, or in the simulator. It adds to `reads` what that depends on."""
     if gpu is None:
-        return running.on_cpu(call.recipe, call.outputs(), operator.call)
-    return in_each_context(gpu, functools.partial(running.on_gpu, call.recipe, call.outputs(), gpu, reads))
+        return running.on_cpu(call.recipe, call.new_arrays(), operator.call)
+    return in_each_context(gpu, functools.partial(running.on_gpu, call.recipe, call.new_arrays(), gpu, reads))

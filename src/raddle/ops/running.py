@@ -25,7 +25,7 @@ Addresses = Callable[[Sequence[Any]], list[int] | None]  # of tensors, if they h
 _NO_ARRAY = -1  # in place of an array's index, for a kernel's argument that is a scalar or None
 
 
-class Outputs(NamedTuple):
+class NewArrays(NamedTuple):
     """How a run makes its new arrays, and which arrays it returns."""
 
     allocators: Callable[[], list[Maker]]  # gives what makes an array for each of the recipe's views after the inputs
@@ -40,17 +40,17 @@ class Call(NamedTuple):
     inputs: list[Any]  # the arrays, or None for each that is absent. Their views are the recipe's first
     names: list[str]  # of the inputs, for messages
 
-    def outputs(self) -> Outputs:
-        """Returns what a run needs to know of the results. It holds no array, since a run outlives the call."""
+    def new_arrays(self) -> NewArrays:
+        """Returns how to make and pick the results. It holds no array, since a run outlives the call."""
         views = self.recipe.views
         results = self.results if isinstance(self.results, tuple) else (self.results,)
         places = [views.index(result) for result in results]
-        return Outputs(makers(views[len(self.inputs) :], like=views[0]), operator.itemgetter(*places))
+        return NewArrays(makers(views[len(self.inputs) :], like=views[0]), operator.itemgetter(*places))
 
 
-def on_cpu(recipe: Recipe, outputs: Outputs, launch: Callable[..., None]) -> Run:
+def on_cpu(recipe: Recipe, new_arrays: NewArrays, launch: Callable[..., None]) -> Run:
     """Returns a run for arrays on the CPU, in which `launch(kernel, *arguments, **constants)` runs each kernel."""
-    allocators, pick_results = outputs
+    allocators, pick_results = new_arrays
 
     def run(inputs: Sequence[Any], pointers: list[int]) -> Any:
         made = [*inputs, *(allocate() for allocate in allocators())]
@@ -72,12 +72,12 @@ def _shown_as(view: View, array: Any) -> Any:
     return np.lib.stride_tricks.as_strided(bits, view.shape, strides).view(view.dtype)
 
 
-def on_gpu(recipe: Recipe, outputs: Outputs, gpu: int, reads: Reads) -> Run:
+def on_gpu(recipe: Recipe, new_arrays: NewArrays, gpu: int, reads: Reads) -> Run:
     """Compiles the kernels for the current context of a GPU, and returns a run that launches them.
 
     It adds to `reads` the Python values that the kernels depend on.
     """
-    allocators, pick_results = outputs
+    allocators, pick_results = new_arrays
     launches = [_launch_on_gpu(recipe, launch, gpu, reads) for launch in recipe.launches]
     if recipe.views[0].library == "torch":
         address_of = sys.modules["torch"].Tensor.data_ptr

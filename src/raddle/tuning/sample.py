@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from raddle.api.capture import difference
-from raddle.ir.core import Array, Op, Program
+from raddle.ir.arrays import Array
+from raddle.ir.core import Op, Program
 from raddle.simulate.sequential import Interpreter, Steps
 
 TOLERANCE = 0.02  # floats may be off by this fraction of the largest that is wanted
@@ -35,8 +36,7 @@ class Sample(Interpreter):
     def store(self, op: Op, tile: Any) -> Callable[[], None]:
         """Notes the region of a store, unless it is an atomic add, to which other items add too."""
         if "adds" not in op.attrs:
-            _, region, _ = self._overlap(op)
-            self.stored.append((op.attrs["window"].array, region))
+            self.stored.append((op.attrs["window"].array, self.common_part(op).in_array))
         return super().store(op, tile)
 
     def fault(self, arrays: Sequence[Any]) -> str | None:
