@@ -15,7 +15,7 @@ LAYERS = """
     api tuning kernels ops compat cli __main__ __init__
 """.split()  # noqa: SIM905
 INTERFACES = "targets.target", "targets.matrix", "targets.registry"
-HANDLE_CUDA_ARRAYS = "api", "tuning", "ops", "cli", "__init__"  # so they may use NVIDIA's runtime
+HANDLE_CUDA_ARRAYS = "api", "tuning", "ops", "compat", "cli", "__init__"  # so they may use NVIDIA's runtime
 
 
 def within(module, *packages):
