@@ -1,4 +1,7 @@
-"""Functions under `functools.cache`, whose contents no snapshot can read or undo."""
+"""Functions under `functools.cache`, whose contents no snapshot can read or undo.
+
+The trace keeps a memo for each: a plain dict that gets an item whenever the cache does. Snapshots watch that instead.
+"""
 
 from typing import Any
 
@@ -7,12 +10,15 @@ from raddle.language.snapshot import Snapshot
 
 
 def call_cached(function: Any, /, *args: Any, **options: Any) -> Any:
-    """Calls the function, and notes each miss in a memo, where the open loops and branches see it as a fill.
+    """Calls a cached function, and notes a miss in its memo, where the open loops and branches see it as a fill.
 
-    A trace that undoes fills uses that memo in place of the cache. The result outlives the call, so it is watched.
+    A trace that undoes fills uses the memo in place of the cache. The result outlives the call, so it is watched.
     """
-    trace, name, code = current(), function.__name__, getattr(function.__wrapped__, "__code__", None)
-    memo, key = trace.memos.setdefault(function, {}), (args, *options.items(), *map(type, args))
+    trace = current()
+    name = function.__name__
+    code = getattr(function.__wrapped__, "__code__", None)
+    memo = trace.memos.setdefault(function, {})
+    key = (args, *options.items(), *map(type, args))
     _add_to(trace.snapshots, name, memo)
     if code in trace.imitated:
         if key not in memo:
@@ -31,12 +37,14 @@ def call_cached(function: Any, /, *args: Any, **options: Any) -> Any:
 def watch(name: str, x: Any) -> None:
     """Adds an object that no variable reaches to the snapshots of the kernel and of the open loops and branches."""
     trace = current()
-    if id(x) not in trace.kernel.roots:  # even if it is reached: that may be only to write to it
+    # It becomes a root even if the kernel reaches it already, since that may be only to write to it.
+    if id(x) not in trace.kernel.roots:
         trace.kernel.add([(name, x)])
     _add_to(trace.snapshots, name, x)
 
 
 def _add_to(snapshots: list[Snapshot], name: str, x: Any) -> None:
+    """Adds the object to each of these snapshots that does not have it."""
     for snapshot in snapshots:
         if not snapshot.reaches(x):
             snapshot.add([(name, x)])

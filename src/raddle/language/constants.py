@@ -12,7 +12,7 @@ import numpy as np
 from raddle.language.names import is_library
 from raddle.language.places import places_in
 
-_EXACTLY_EQUAL = {int, bool, str, type(None), FunctionType}
+_EXACTLY_EQUAL = {int, bool, str, type(None), FunctionType}  # for these, `==` overlooks nothing
 
 
 def frozen(x: Any, within: tuple[int, ...] = ()) -> Hashable:
@@ -34,6 +34,12 @@ def frozen(x: Any, within: tuple[int, ...] = ()) -> Hashable:
     if dataclasses.is_dataclass(x) and not isinstance(x, type):
         fields = {field.name: getattr(x, field.name, None) for field in dataclasses.fields(x)}
         return kind, *[frozen(value, within) for value in fields.values()], _attributes(x, within, fields)
+    return _key_of_object(x, within)
+
+
+def _key_of_object(x: Any, within: tuple[int, ...]) -> Hashable:
+    """The key of a constant that is no number, container or dataclass."""
+    kind: Any = type(x)
     try:
         hash(x)
     except TypeError:
@@ -48,7 +54,7 @@ def frozen(x: Any, within: tuple[int, ...] = ()) -> Hashable:
 
 
 def _attributes(x: Any, within: tuple[int, ...], known: Collection[str] = ()) -> Hashable:
-    """The key of whatever else has been put on the object. A `cached_property` only repeats the rest."""
+    """The key of the object's attributes, but for those `known`, and cached properties, which repeat the rest."""
     if not type(x).__dictoffset__ or id(x) in within:
         return None
     others = [
@@ -74,14 +80,17 @@ class _Strict:
 
 
 def strict_function(x: Any) -> Any:
-    """What to compare later arguments with. Callable objects may be equal and yet compute different things."""
+    """What to keep in a table in place of `x`, to compare later arguments with.
+
+    Callable objects may be equal and yet compute different things, so those are compared by their keys.
+    """
     kind: Any = type(x)
     is_exact = kind.__eq__ is object.__eq__ or kind is MethodType
     return _Strict(x) if callable(x) and not is_exact else x
 
 
 class _Identity:
-    """A key for an object that cannot be hashed."""
+    """A key for an object that cannot be hashed. It equals only the key of that very object."""
 
     def __init__(self, x: Any) -> None:
         self.x = x

@@ -1,8 +1,11 @@
-"""Differentiates an elementwise function, by following each of its traced ops with that op's derivative."""
+"""`rd.derivative`: differentiates an elementwise function, by following each of its ops with that op's derivative.
+
+A value's slope is its derivative by the function's argument. A value that does not depend on the argument has none.
+"""
 
 from collections.abc import Callable
 from math import log
-from typing import Any, overload
+from typing import Any, TypeAlias, overload
 
 from raddle.errors import CompileError
 from raddle.ir.core import Block, Op, Value
@@ -10,12 +13,16 @@ from raddle.ir.edit import add_carried
 from raddle.ir.ops import KINDS
 from raddle.ir.types import FLOATS, float32
 from raddle.language.context import current, refuse
-from raddle.language.rewrite import callee
-from raddle.language.tiles import Number, Operand, Scalar, Tile, apply, as_value, broadcast
+from raddle.language.hooks import callee
+from raddle.language.operands import as_value, broadcast
+from raddle.language.tiles import Number, Operand, Scalar, Tile, apply
 
-# The derivatives by each operand, from the result and the operands.
-_PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
-    **dict.fromkeys(("convert", "broadcast"), lambda y, x: (1.0,)),
+_Slope: TypeAlias = Tile | float
+
+# For each kind of op, its derivatives by each operand, from its result `y` and its operands.
+_PARTIALS: dict[str, Callable[..., tuple[_Slope, ...]]] = {
+    "convert": lambda y, x: (1.0,),
+    "broadcast": lambda y, x: (1.0,),
     "add": lambda y, a, b: (1.0, 1.0),
     "sub": lambda y, a, b: (1.0, -1.0),
     "mul": lambda y, a, b: (b, a),
@@ -27,12 +34,13 @@ _PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "log": lambda y, x: (1 / x,),
     "log2": lambda y, x: (1 / log(2) / x,),
     "log1p": lambda y, x: (1 / (1 + x),),
-    **dict.fromkeys(("tanh", "rough_tanh"), lambda y, x: (1 - y * y,)),
+    "tanh": lambda y, x: (1 - y * y,),
+    "rough_tanh": lambda y, x: (1 - y * y,),
     "sigmoid": lambda y, x: (y * (1 - y),),
     "rsqrt": lambda y, x: (-0.5 * y * y * y,),
 }
-_WITH_POLES = ("div", "log", "log2", "log1p", "rsqrt")
-_CHOICES = ("where", "maximum", "minimum")
+_WITH_POLES = ("div", "log", "log2", "log1p", "rsqrt")  # their derivatives may be infinite
+_CHOICES = ("where", "maximum", "minimum")  # their result is one of their last two operands
 
 
 @overload
@@ -42,70 +50,101 @@ def derivative(function: Callable[[Tile], Operand], x: Tile) -> tuple[Tile, Tile
 @overload  # TEMPORARY: until the kernels are typed
 def derivative(function: Callable[[Any], Any], x: Any) -> tuple[Any, Any]: ...
 def derivative(function: Callable[[Any], Any], x: Any) -> tuple[Any, Any]:
-    """`function(x)`, and its derivative in fp32, for a function that treats each element alone.
+    """`function(x)` and its derivative at `x`, in fp32, for a function that treats each element alone.
 
-    A derivative that is the same for all the elements may be a scalar or a number.
+        y, slope = rd.derivative(lambda x: x * rd.sigmoid(x), x)
+
+    The function may have branches, but no run-time loop. A derivative that is the same for all the elements may come
+    back as a scalar or a number.
     """
     if not isinstance(x, Tile) or x.dtype not in FLOATS:
         refuse(f"rd.derivative needs a tile or a run-time scalar of floats, not {x!r}")
-    own = current().build.value(
-        "convert", [as_value(x)], x.dtype, x.shape
-    )  # the function may use `x` as a constant too
-    if own.literal is not None:
+    # The argument is a copy, since the function may also use `x` itself, as a constant.
+    argument = current().build.value("convert", [as_value(x)], x.dtype, x.shape)
+    if argument.literal is not None:
         refuse("rd.derivative needs a tile or a run-time scalar, not a constant")
-    block, slopes = current().open[-1], dict[Value, Any]({own: 1.0})
-    start, y = len(block.ops), callee(function)(Tile(own))
+    block = current().open[-1]
+    start = len(block.ops)
+    result = callee(function)(Tile(argument))
+    slopes: dict[Value, _Slope] = {argument: 1.0}
     _differentiate(block, start, slopes)
-    return y, slopes.get(as_value(y), 0.0)
+    return result, slopes.get(as_value(result), 0.0)
 
 
-def _differentiate(block: Block, start: int, slopes: dict[Value, Any]) -> None:
-    """The block is open, and its ops from `start` on are put back one by one."""
-    block.ops[start:], ops = [], block.ops[start:]
+def _differentiate(block: Block, start: int, slopes: dict[Value, _Slope]) -> None:
+    """Adds to `slopes` those of the results of the block's ops from `start` on.
+
+    The block is the open one. Its ops are taken out and put back one by one, so each slope is computed after its op.
+    """
+    ops = block.ops[start:]
+    del block.ops[start:]
     for op in ops:
         block.ops.append(op)
         if slopes.keys().isdisjoint(op.reads()) or not any(x.dtype in FLOATS for x in op.results):
             continue
         if op.kind == "if":
-            _through_branch(op, slopes)
-            continue
-        if op.kind not in _PARTIALS and op.kind not in _CHOICES:
-            what = op.kind if KINDS[op.kind].elementwise else f"{op.kind}, which is not elementwise"
-            raise CompileError(f"rd.derivative cannot go through {'a loop' if op.blocks else what}", op.position)
-        args, given = list(map(Tile, op.args)), [slopes.get(arg) for arg in op.args]
-        if op.kind in _CHOICES:
-            slopes[op.result] = _chosen(op.kind, args, *(0.0 if x is None else x for x in given[-2:]))
+            _differentiate_branch(op, slopes)
+        elif op.kind in _CHOICES:
+            slopes[op.result] = _slope_of_choice(op, slopes)
+        elif op.kind in _PARTIALS:
+            slopes[op.result] = _slope_by_chain_rule(op, slopes)
         else:
-            partials = _PARTIALS[op.kind](*(x.astype(float32) for x in (Tile(op.result), *args)))
-            first, *rest = [_chained(op.kind, slope, by) for slope, by in zip(given, partials) if slope is not None]
-            slopes[op.result] = sum(rest, first)
+            raise CompileError(f"rd.derivative cannot go through {_obstacle(op)}", op.position)
 
 
-def _chained(kind: str, slope: Any, partial: Any) -> Any:
-    """What a clamp holds still stays so, even at a pole."""
+def _obstacle(op: Op) -> str:
+    """Words for an op that has no derivative here."""
+    if op.blocks:
+        return "a loop"
+    return op.kind if KINDS[op.kind].elementwise else f"{op.kind}, which is not elementwise"
+
+
+def _slope_by_chain_rule(op: Op, slopes: dict[Value, _Slope]) -> _Slope:
+    """The sum, over the operands that have a slope, of that slope times the op's derivative by the operand."""
+    partials = _PARTIALS[op.kind](*(Tile(x).astype(float32) for x in (op.result, *op.args)))
+    terms = [_term(op.kind, slopes[arg], partial) for arg, partial in zip(op.args, partials) if arg in slopes]
+    return sum(terms[1:], terms[0])
+
+
+def _term(kind: str, slope: _Slope, partial: _Slope) -> _Slope:
+    """`slope * partial`, but 0 where the slope is 0. So what a clamp holds still stays still, even at a pole."""
     if kind in _WITH_POLES and isinstance(slope, Tile):
         return apply("where", slope == 0, 0.0, slope * partial)
     return slope * partial
 
 
-def _chosen(kind: str, args: list[Tile], first: Any, second: Any) -> Tile:
-    """What is not chosen has no part, though its derivative be infinite. A tie gives the mean, as in torch."""
-    if kind == "where":
-        return apply("where", args[0], first, second)
-    a, b = args[:: 1 if kind == "maximum" else -1]
-    return apply("where", a > b, first, apply("where", a < b, second, (first + second) * 0.5))
+def _slope_of_choice(op: Op, slopes: dict[Value, _Slope]) -> Tile:
+    """The slope of the operand that is chosen. The other has no part, even if its slope is infinite.
+
+    A tie gives the mean of the two, as in torch.
+    """
+    first, second = (slopes.get(arg, 0.0) for arg in op.args[-2:])
+    if op.kind == "where":
+        return apply("where", Tile(op.args[0]), first, second)
+    a, b = map(Tile, op.args)
+    if op.kind == "minimum":
+        a, b = b, a
+    first_wins, second_wins = a > b, a < b
+    return apply("where", first_wins, first, apply("where", second_wins, second, (first + second) * 0.5))
 
 
-def _through_branch(branch: Op, slopes: dict[Value, Any]) -> None:
-    trace, results = current(), [(i, x) for i, x in enumerate(branch.results) if x.dtype in FLOATS]
+def _differentiate_branch(branch: Op, slopes: dict[Value, _Slope]) -> None:
+    """Differentiates both sides of a branch, and gives it one more result for the slope of each float result."""
+    floats = {index: result for index, result in enumerate(branch.results) if result.dtype in FLOATS}
+    sides = [_differentiate_side(side, floats, slopes) for side in branch.blocks]
+    for result, *yielded in zip(floats.values(), *sides):
+        slopes[result] = Tile(add_carried(branch, Value(float32, result.shape), yielded)[0])
 
-    def side(block: Block) -> list[Value]:
-        trace.closed.difference_update(x for op in block.ops for x in op.results)
-        trace.open.append(block)
-        _differentiate(block, 0, slopes)
-        found = [broadcast(as_value(slopes.get(block.yields[i], 0.0), float32), x.shape) for i, x in results]
-        trace.close()
-        return found
 
-    for (_, result), *sources in zip(results, *map(side, branch.blocks)):
-        slopes[result] = Tile(add_carried(branch, Value(float32, result.shape), sources)[0])
+def _differentiate_side(side: Block, floats: dict[int, Value], slopes: dict[Value, _Slope]) -> list[Value]:
+    """Opens one side of a branch again, and returns the slopes of what it yields for these results."""
+    trace = current()
+    trace.closed.difference_update(x for op in side.ops for x in op.results)
+    trace.open.append(side)
+    _differentiate(side, 0, slopes)
+    found = []
+    for index, result in floats.items():
+        slope = slopes.get(side.yields[index], 0.0)
+        found.append(broadcast(as_value(slope, float32), result.shape))
+    trace.close()
+    return found

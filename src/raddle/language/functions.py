@@ -1,4 +1,8 @@
-"""The functions that kernels call as `rd.name`."""
+"""The functions that kernels call as `rd.name`.
+
+An elementwise function is a row of `ir.ops.KINDS` and a function here that calls `apply`. Its two overloads tell a
+type checker that a scalar gives a scalar, and a tile a tile.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, overload
@@ -9,12 +13,15 @@ from raddle.language.arrays import Array, Index, Span, as_extent
 from raddle.language.branches import Branch
 from raddle.language.context import current, refuse
 from raddle.language.loops import Parallel
+from raddle.language.operands import as_value, broadcast, is_python_number
 from raddle.language.pins import Pin
 from raddle.language.regions import Statement
 from raddle.language.text import unmarked
-from raddle.language.tiles import Number, Operand, Scalar, Tile, apply, as_value, broadcast, is_python_number
+from raddle.language.tiles import Number, Operand, Scalar, Tile, apply
 
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1}  # the second operands that change nothing
+_COMPILERS_ROLES = ("loader", "copier", "vectors", "control")
+_LEAST_INT32 = -(2**31)  # the one whose negation wraps
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1}  # for each kind of op, the second operand that changes nothing
 
 
 @overload
@@ -22,47 +29,66 @@ def parallel(extent: int, /) -> Iterable[Scalar]: ...
 @overload
 def parallel(*extents: int) -> Iterable[tuple[Scalar, ...]]: ...
 def parallel(*extents: int) -> Iterable[Any]:
-    """Independent work items, as tuples of indices (a bare index for one axis), in no particular order."""
+    """The kernel's independent work items, which run in any order, for use directly in a `for` statement.
+
+        for i, j in rd.parallel(rd.cdiv(M, 128), rd.cdiv(N, 128)):
+
+    Each item is a tuple of indices, or a bare index if there is one extent. An item must not read or write what
+    another writes. A kernel has at most one such loop, and it is the outermost.
+    """
     if not extents:
         refuse("rd.parallel needs at least one extent")
     return Parallel(extents)
 
 
+def span(start: int, size: int, stop: int | None = None) -> Span:
+    """An index for `size` elements along an array's axis, from `start`.
+
+    `size` is fixed at compile time. `start` and `stop` may be run-time scalars. From `stop` on, as outside the array,
+    reads give 0 and writes are dropped. The result has the attributes `start`, `size` and `stop`.
+    """
+    return Span(start, as_extent(size), stop)
+
+
+def atomic_add(array: Array, index: Index, tile: Operand) -> None:
+    """Does `array[index] += tile`, where other work items may add to the same elements, in any order.
+
+    The array is float32, and the kernel does nothing else with it. This compiles only for Hopper.
+    """
+    if not isinstance(array, Array):
+        refuse(f"rd.atomic_add takes an array, an index and a tile, not {array!r} first")
+    array._add(index, tile)
+
+
 def role(name: str) -> Pin:
-    """`with rd.role(name):` pins the statements inside to the warps of one role. It changes no result."""
+    """`with rd.role("name"):` pins the statements inside to the warps of one role. It changes no result."""
     if not (isinstance(name, str) and name.isidentifier() and name.isascii()):
         refuse(f"a role's name is made of letters, digits and underscores, not {name!r}")
-    if name in ("loader", "copier", "vectors", "control"):
+    if name in _COMPILERS_ROLES:
         refuse(f"{name!r} is the compiler's own role; choose another name")
     return Pin(name)
 
 
 def print(value: Operand, label: str | None = None) -> None:
-    """Shows a scalar or a tile once the kernel has ended, in the order of the plain loop, with its line and indices."""
+    """Shows a scalar or a tile, with its line and the indices of the loops around it.
+
+    The text comes once the kernel has ended, in the order of the plain loop. `label` replaces the variable's name.
+    """
     shown = as_value(value)
     current().record("print", shown.name if label is None else unmarked(label), shown)
 
 
 def check(condition: Operand, message: str = "") -> None:
-    """Makes the call raise `rd.CheckError` unless the scalar, or all of the tile, is true. The kernel runs on."""
+    """Makes the call raise `rd.CheckError`, with this message, unless the scalar, or all of the tile, is true.
+
+    A check that fails does not stop the kernel. The error comes when it has ended.
+    """
     holds = Tile(as_value(condition, boolean))
-    branch = Branch(holds.min() == 0, Statement())
-    if branch.runs(True):
+    failure = Branch(holds.min() == 0, Statement())
+    if failure.runs(True):
         current().record("check", unmarked(message), as_value(holds))
-    branch.switch()
-    branch.merge()
-
-
-def span(start: int, size: int, stop: int | None = None) -> Span:
-    """A slice with a run-time start and a fixed size. From `stop` on, reads give 0 and writes are dropped."""
-    return Span(start, as_extent(size), stop)
-
-
-def atomic_add(array: Array, index: Index, tile: Operand) -> None:
-    """`array[index] += tile`, where other work items may add to the same elements, in any order."""
-    if not isinstance(array, Array):
-        refuse(f"rd.atomic_add takes an array, an index and a tile, not {array!r} first")
-    array._add(index, tile)
+    failure.switch()
+    failure.merge()
 
 
 @overload
@@ -72,18 +98,19 @@ def cdiv(a: Tile, b: Operand) -> Tile: ...
 @overload
 def cdiv(a: Operand, b: Tile) -> Tile: ...
 def cdiv(a: Any, b: Any) -> Any:
-    """Division that rounds up."""
+    """`a / b` rounded up: how many tiles of `b` elements cover `a`. On Python ints it works outside a kernel too."""
     traced = [x for x in (a, b) if isinstance(x, Tile)]
     if not traced or (all(x.dtype == int32 for x in traced) and _can_be_negated(as_value(a))):
         return -(-a // b)
-    quotient, inexact = a // b, a % b != 0
+    quotient = a // b
+    inexact = a % b != 0
     return quotient + Tile(as_value(inexact, quotient.dtype), is_python_number(inexact))
 
 
 def _can_be_negated(value: Value) -> bool:
-    """Whether this integer is known not to be -2**31, whose negation wraps. It only saves an instruction or two."""
+    """Whether this integer is known not to be the least int32. Knowing it saves only an instruction or two."""
     if value.literal is not None:
-        return bool(value.literal > -(2**31))
+        return bool(value.literal > _LEAST_INT32)
     if value.kind == "maximum":
         return any(x.literal is not None and _can_be_negated(x) for x in value.source.args)
     if value.kind in _NEUTRAL and value.source.args[1].literal == _NEUTRAL[value.kind]:
@@ -95,8 +122,13 @@ def _can_be_negated(value: Value) -> bool:
 def full(shape: tuple[()], value: Operand, dtype: Any = float32) -> Scalar: ...
 @overload
 def full(shape: int | Sequence[int], value: Operand, dtype: Any = float32) -> Tile: ...
-def full(shape: Any, value: Operand, dtype: Any = float32) -> Tile:
-    extents = tuple(map(as_extent, shape if isinstance(shape, tuple | list) else (shape,)))
+def full(shape: int | Sequence[int], value: Operand, dtype: Any = float32) -> Tile:
+    """A tile of this shape and type, filled with a number, a scalar or a smaller tile that broadcasts to it.
+
+    The extents are fixed at compile time. The shape `()` gives a scalar.
+    """
+    sizes = shape if isinstance(shape, tuple | list) else (shape,)
+    extents = tuple(map(as_extent, sizes))
     return Tile(broadcast(as_value(value, as_dtype(dtype)), extents))
 
 
@@ -105,16 +137,21 @@ def zeros(shape: tuple[()], dtype: Any = float32) -> Scalar: ...
 @overload
 def zeros(shape: int | Sequence[int], dtype: Any = float32) -> Tile: ...
 def zeros(shape: int | Sequence[int], dtype: Any = float32) -> Tile:
+    """A tile of zeros. Its extents are fixed at compile time. The shape `()` gives a scalar."""
     return full(shape, 0, dtype)
 
 
 def arange(size: int) -> Tile:
-    """The int32 tile 0, 1, ... size - 1."""
+    """The int32 tile 0, 1, ... `size` - 1. The size is fixed at compile time."""
     return Tile(current().build.value("arange", [], int32, (as_extent(size),)))
 
 
 def inverse_lower(lower: Tile) -> Tile:
-    """The inverse of the identity plus what is below the diagonal of a square tile: fp32, but as good as float16."""
+    """The inverse of `I + L`, where `L` is what lies below the diagonal of this square tile.
+
+    The result is fp32, but it is made by float16 products. So it is good to about 2e-3 of its largest element, and the
+    elements of both matrices must be within float16's range.
+    """
     value = as_value(lower, float32)
     if len(value.shape) != 2 or value.shape[0] != value.shape[1]:
         refuse(f"rd.inverse_lower takes a square tile, not {lower!r}")
@@ -126,6 +163,7 @@ def where(condition: Number, a: Number, b: Number) -> Scalar: ...
 @overload
 def where(condition: Operand, a: Operand, b: Operand) -> Tile: ...
 def where(condition: Operand, a: Operand, b: Operand) -> Tile:
+    """The element of `a` where the condition is true, and that of `b` elsewhere. All three broadcast."""
     return apply("where", condition, a, b)
 
 
@@ -134,6 +172,7 @@ def maximum(a: Number, b: Number) -> Scalar: ...
 @overload
 def maximum(a: Operand, b: Operand) -> Tile: ...
 def maximum(a: Operand, b: Operand) -> Tile:
+    """The larger of `a` and `b`, element by element. NaN is passed on."""
     return apply("maximum", a, b)
 
 
@@ -142,6 +181,7 @@ def minimum(a: Number, b: Number) -> Scalar: ...
 @overload
 def minimum(a: Operand, b: Operand) -> Tile: ...
 def minimum(a: Operand, b: Operand) -> Tile:
+    """The smaller of `a` and `b`, element by element. NaN is passed on."""
     return apply("minimum", a, b)
 
 
@@ -150,6 +190,7 @@ def exp(x: Number) -> Scalar: ...
 @overload
 def exp(x: Tile) -> Tile: ...
 def exp(x: Operand) -> Tile:
+    """e to the power of each element, in fp32. Subnormal results become 0."""
     return apply("exp", x)
 
 
@@ -158,6 +199,7 @@ def exp2(x: Number) -> Scalar: ...
 @overload
 def exp2(x: Tile) -> Tile: ...
 def exp2(x: Operand) -> Tile:
+    """2 to the power of each element, in fp32. Subnormal results become 0."""
     return apply("exp2", x)
 
 
@@ -166,6 +208,7 @@ def log(x: Number) -> Scalar: ...
 @overload
 def log(x: Tile) -> Tile: ...
 def log(x: Operand) -> Tile:
+    """The natural logarithm of each element, in fp32."""
     return apply("log", x)
 
 
@@ -174,6 +217,7 @@ def log2(x: Number) -> Scalar: ...
 @overload
 def log2(x: Tile) -> Tile: ...
 def log2(x: Operand) -> Tile:
+    """The logarithm to base 2 of each element, in fp32."""
     return apply("log2", x)
 
 
@@ -182,16 +226,8 @@ def log1p(x: Number) -> Scalar: ...
 @overload
 def log1p(x: Tile) -> Tile: ...
 def log1p(x: Operand) -> Tile:
+    """`log(1 + x)` of each element, in fp32. It stays accurate where `x` is near 0."""
     return apply("log1p", x)
-
-
-@overload
-def tanh(x: Number, rough: bool = False) -> Scalar: ...
-@overload
-def tanh(x: Tile, rough: bool = False) -> Tile: ...
-def tanh(x: Operand, rough: bool = False) -> Tile:
-    """A `rough` one may be off by 5e-4 of its value, and is one instruction on Hopper."""
-    return apply("rough_tanh" if rough else "tanh", x)
 
 
 @overload
@@ -199,6 +235,7 @@ def sigmoid(x: Number) -> Scalar: ...
 @overload
 def sigmoid(x: Tile) -> Tile: ...
 def sigmoid(x: Operand) -> Tile:
+    """`1 / (1 + exp(-x))` of each element, in fp32."""
     return apply("sigmoid", x)
 
 
@@ -207,4 +244,17 @@ def rsqrt(x: Number) -> Scalar: ...
 @overload
 def rsqrt(x: Tile) -> Tile: ...
 def rsqrt(x: Operand) -> Tile:
+    """`1 / sqrt(x)` of each element, in fp32. For the root itself, write `x ** 0.5`."""
     return apply("rsqrt", x)
+
+
+@overload
+def tanh(x: Number, rough: bool = False) -> Scalar: ...
+@overload
+def tanh(x: Tile, rough: bool = False) -> Tile: ...
+def tanh(x: Operand, rough: bool = False) -> Tile:
+    """The hyperbolic tangent of each element, in fp32.
+
+    A `rough` one may be off by 5e-4 of its value, and is one instruction on Hopper.
+    """
+    return apply("rough_tanh" if rough else "tanh", x)

@@ -7,20 +7,35 @@ import sys
 from collections.abc import Iterator, Mapping
 from importlib.util import resolve_name
 from types import CellType, CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Mention(NamedTuple):
+    """A name in some code, and how the code uses it. The kinds are:
+
+    global      a global variable, or a built-in
+    attribute   an attribute that is read
+    assigned    an attribute that is written to, or deleted
+    module      a module that is imported
+    text        a string, which may be a name for `getattr`
+    """
+
+    kind: str
+    name: str
+
 
 MODULE_PARTS = ("_modules", "_parameters", "_buffers")  # where a torch.nn.Module keeps some of its attributes
 
 # Code that mentions one of these may get at attributes that it does not name.
-WHOLE_DICT = {("global", "vars"), ("attribute", "__dict__")}  # at all of any object's; each is after its kind
-_WHOLE_OBJECT = {"asdict", "astuple", *(name for _, name in WHOLE_DICT)}
+WHOLE_DICT = {Mention("global", "vars"), Mention("attribute", "__dict__")}  # at all of any object's
+_WHOLE_OBJECT = {"asdict", "astuple", "vars", "__dict__"}
 ALL_FIELDS = _WHOLE_OBJECT | {"replace"}  # at all of a dataclass's
 REFLECTION = _WHOLE_OBJECT | {"__getattribute__", "__setattr__", "attrgetter", "methodcaller"}  # at any
 REFLECTION |= {"delattr", "getattr", "getattr_static", "getmembers", "globals", "setattr"}
-EVALUATION = {("global", "eval"), ("global", "exec")}  # at anything; a model's `.eval()` is not among them
+EVALUATION = {Mention("global", "eval"), Mention("global", "exec")}  # at anything; a model's `.eval()` does not
 
 _LIBRARIES = ("raddle", "numpy", "torch")
-_KINDS = {
+_KIND_OF_INSTRUCTION = {
     **dict.fromkeys(["LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"], "attribute"),
     **dict.fromkeys(["LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"], "global"),
     **dict.fromkeys(["STORE_ATTR", "DELETE_ATTR"], "assigned"),
@@ -29,7 +44,10 @@ _KINDS = {
 
 @functools.lru_cache(maxsize=1024)
 def is_library(module: object) -> bool:
-    """Whether the module is part of Raddle, numpy, torch or the standard library. The shipped kernels are not."""
+    """Whether the module of this name is part of Raddle, numpy, torch or the standard library.
+
+    The shipped kernels do not count, since they are traced as a user's are.
+    """
     package = str(module).partition(".")[0]
     if package not in _LIBRARIES and package not in sys.stdlib_module_names:
         return False
@@ -37,19 +55,22 @@ def is_library(module: object) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def names_in(code: CodeType) -> set[tuple[str, str]]:
-    """The names in this code and in the code inside it, each after its kind.
-
-    The kinds are "global", "attribute", "assigned" (an attribute that is written to), "module" (imported), and "text"
-    for a string that may be a name for `getattr`.
-    """
-    steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
-    found = {(_KINDS[x.opname], x.argval) for x in steps if x.opname in _KINDS}
-    for dots, step in zip(steps, steps[2:]):  # an import's level is loaded two instructions before it
-        if step.opname == "IMPORT_NAME":
-            found.add(("module", "." * dots.argval + step.argval))
-    found |= {("text", x) for x in code.co_consts if isinstance(x, str) and x.isidentifier()}
-    return found.union(*(names_in(x) for x in code.co_consts if isinstance(x, CodeType)))
+def names_in(code: CodeType) -> set[Mention]:
+    """The names in this code, and in the code of the functions inside it."""
+    instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    found = set()
+    for index, instruction in enumerate(instructions):
+        if instruction.opname in _KIND_OF_INSTRUCTION:
+            found.add(Mention(_KIND_OF_INSTRUCTION[instruction.opname], instruction.argval))
+        elif instruction.opname == "IMPORT_NAME":
+            dots = instructions[index - 2].argval  # a relative import's level is loaded two instructions before it
+            found.add(Mention("module", "." * dots + instruction.argval))
+    for constant in code.co_consts:
+        if isinstance(constant, str) and constant.isidentifier():
+            found.add(Mention("text", constant))
+        elif isinstance(constant, CodeType):
+            found |= names_in(constant)
+    return found
 
 
 def imported_by(code: CodeType, scope: Mapping[str, Any]) -> Iterator[str]:
@@ -66,7 +87,7 @@ def cells_of(function: FunctionType) -> dict[str, CellType]:
 
 
 def captured(function: FunctionType) -> dict[str, Any]:
-    """The values of those of its closed-over variables that are assigned."""
+    """The values of those of the function's closed-over variables that are assigned."""
     found = {}
     for name, cell in cells_of(function).items():
         with contextlib.suppress(ValueError):

@@ -9,17 +9,21 @@ from raddle.language.context import current, refuse
 
 @dataclass
 class Pin:
+    """What `rd.role` gives. The ops that are traced inside its `with` statement belong to the role of this name."""
+
     name: str
 
     def __enter__(self) -> None:
-        self.outer, current().role = current().role, Role(self.name)
+        trace = current()
+        self.outer = trace.role
+        trace.role = Role(self.name)
 
     def __exit__(self, *_: object) -> None:
         current().role = self.outer
 
 
 def pinned(manager: Any) -> Pin:
-    """What a `with` statement enters in place of this manager."""
+    """What a `with` statement enters in place of this manager: a copy, so that one pin can be nested in itself."""
     if not isinstance(manager, Pin):
         refuse("`with` takes only rd.role(...) in a kernel")
     return Pin(manager.name)

@@ -24,24 +24,29 @@ _POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
 
 
 class Place(NamedTuple):
-    """One piece of mutable state."""
+    """One piece of mutable state, such as a list's items or an object's attributes."""
 
     read: Callable[[], Contents]
-    write: Callable[[Contents], None] | None = None
+    write: Callable[[Contents], None] | None = None  # None if a change cannot be undone
     by_name: bool = False  # code gets at what it holds only by mentioning the keys
 
 
 def same_value(a: Any, b: Any) -> bool:
     """Whether these are one object, or numbers, texts or tuples that no code can tell apart."""
+    if a is b:
+        return True
     kind = type(a)
-    if a is b or kind is not type(b) or not issubclass(kind, tuple | numbers.Number | str | bytes):
-        return a is b
+    if kind is not type(b) or not issubclass(kind, tuple | numbers.Number | str | bytes):
+        return False
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(same_value, a, b))
-    return bool(a == b) if isinstance(a, int | str | bytes) else repr(a) == repr(b)  # for NaN and -0.0
+    if isinstance(a, int | str | bytes):
+        return bool(a == b)
+    return repr(a) == repr(b)  # `==` would be wrong for NaN and -0.0
 
 
 def same_contents(a: Contents, b: Contents) -> bool:
+    """Whether two readings of a place have the same keys and values, in the same order."""
     return len(a) == len(b) and all(map(same_value, a, b)) and all(map(same_value, a.values(), b.values()))
 
 
@@ -51,14 +56,16 @@ def places_in(x: Any) -> Iterator[Place]:
     if kind.__dictoffset__:
         with contextlib.suppress(AttributeError):
             yield _items(object.__getattribute__(x, "__dict__"), dict)
-    if slots := _slots_of(kind):
+    slots = _slots_of(kind)
+    if slots:
         yield _slots(x, slots)
-    if (place := _native_place(x)) is not None:
-        yield place
+    native = _native_place(x)
+    if native is not None:
+        yield native
 
 
 def namespace(variables: dict[str, Any], names: Collection[str], is_module: bool) -> Place:
-    """Some variables of a module or an object. A module's submodules are left out, since any import may add one."""
+    """The place of some variables of a module or an object. Submodules are left out, as any import may add one."""
     left_out = ModuleType if is_module else ()
 
     def read() -> Contents:
@@ -74,6 +81,8 @@ def namespace(variables: dict[str, Any], names: Collection[str], is_module: bool
 
 
 def class_attributes(kind: type) -> Place:
+    """The place of a class's own members."""
+
     def write(contents: Contents) -> None:
         for name in vars(kind).keys() - contents.keys():
             type.__delattr__(kind, name)
@@ -85,11 +94,14 @@ def class_attributes(kind: type) -> Place:
 
 
 def is_written_in_python(kind: type) -> bool:
-    return not kind.__flags__ & _IMMUTABLE_TYPE and not isinstance(vars(kind).get("__new__"), BuiltinFunctionType)
+    """Whether a `class` statement made this class, rather than code in C."""
+    if kind.__flags__ & _IMMUTABLE_TYPE:
+        return False
+    return not isinstance(vars(kind).get("__new__"), BuiltinFunctionType)
 
 
 def is_plain_class(kind: type) -> bool:
-    """Whether its instances keep all their state in their `__dict__`."""
+    """Whether the class's instances keep all their state in their `__dict__`."""
     return _native_base(kind) is object and not _slots_of(kind)
 
 
@@ -103,13 +115,19 @@ def _native_base(kind: type) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _slots_of(kind: type) -> list[MemberDescriptorType]:
-    declared = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
-    return [x for members in declared for x in members.values() if isinstance(x, MemberDescriptorType)]
+    """The descriptors of all the slots that the class and its bases declare."""
+    slots = []
+    for base in kind.__mro__:
+        if "__slots__" in vars(base):
+            slots += [member for member in vars(base).values() if isinstance(member, MemberDescriptorType)]
+    return slots
 
 
 def _native_place(x: Any) -> Place | None:
+    """The place of what an object's built-in base class holds, or None if that class is only `object`."""
     kind: Any = type(x)
-    base, torch = _native_base(kind), sys.modules.get("torch")
+    base = _native_base(kind)
+    torch = sys.modules.get("torch")
     if base is object:
         return None
     if issubclass(base, dict):
@@ -135,6 +153,8 @@ def _native_place(x: Any) -> Place | None:
 
 
 def _items(x: Any, base: Any) -> Place:
+    """The place of a dict's items. It uses the methods of `base`, so that no override of the user's runs."""
+
     def write(contents: Contents) -> None:
         base.clear(x)
         base.update(x, contents)
@@ -143,6 +163,8 @@ def _items(x: Any, base: Any) -> Place:
 
 
 def _collection(x: Any, base: Any, read: Callable[[], Contents], add: Callable[[Any, Any], None]) -> Place:
+    """The place of the items of a list, a deque or a set. `add` puts items into an empty one."""
+
     def write(contents: Contents) -> None:
         base.clear(x)
         add(x, contents.values())
@@ -151,6 +173,8 @@ def _collection(x: Any, base: Any, read: Callable[[], Contents], add: Callable[[
 
 
 def _cell(cell: CellType) -> Place:
+    """The place of a closed-over variable."""
+
     def read() -> Contents:
         try:
             return {"value": cell.cell_contents}
@@ -167,6 +191,8 @@ def _cell(cell: CellType) -> Place:
 
 
 def _slots(x: Any, slots: list[MemberDescriptorType]) -> Place:
+    """The place of an object's slots."""
+
     def read() -> Contents:
         contents = {}
         for slot in slots:
@@ -184,6 +210,7 @@ def _slots(x: Any, slots: list[MemberDescriptorType]) -> Place:
 
 
 def _elements(array: Any) -> Contents:
+    """The contents of a numpy array: the objects that it holds, or else a hash of its numbers."""
     if array.dtype == object:
         return dict(enumerate(array.flat))
     return {"shape": array.shape, "bytes": hash(np.ndarray.tobytes(array))}
@@ -195,7 +222,7 @@ def _struct(x: Any, base: type) -> Contents:
     if base is GeneratorType and x.gi_frame:  # its frame lies past the end of the struct
         contents["instruction"] = x.gi_frame.f_lasti
     data = bytearray(ctypes.string_at(id(x), base.__basicsize__))
-    for offset in base.__weakrefoffset__, base.__dictoffset__:  # these are filled in when first needed
+    for offset in (base.__weakrefoffset__, base.__dictoffset__):  # blanked, as they are filled in when first needed
         if offset > 0:
             data[offset : offset + _POINTER_BYTES] = bytes(_POINTER_BYTES)
     contents["struct"] = bytes(data[object.__basicsize__ :])

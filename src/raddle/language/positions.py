@@ -1,6 +1,7 @@
 """Finds the line of the user's source that the trace has reached, and the lines that called it."""
 
 import inspect
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
@@ -8,15 +9,18 @@ from types import FrameType
 from raddle.errors import Position
 from raddle.language.names import is_library
 
-_INTERNAL = tuple(str(Path(__file__).parents[1] / name / "_")[:-1] for name in ("language", "ir"))
+_PACKAGE = Path(__file__).parents[1]
+_INTERNAL_FOLDERS = (f"{_PACKAGE / 'language'}{os.sep}", f"{_PACKAGE / 'ir'}{os.sep}")
 _TRACER = "raddle.language.trace"  # the module that calls the kernel's function
 
 
 def is_internal(file: str) -> bool:
-    return file.startswith(_INTERNAL)
+    """Whether this file is part of the tracer or the IR, whose lines are never shown as a kernel's."""
+    return file.startswith(_INTERNAL_FOLDERS)
 
 
 def user_frame() -> FrameType:
+    """The innermost frame on the stack that is not internal."""
     frame = inspect.currentframe()
     while frame is not None and is_internal(frame.f_code.co_filename):
         frame = frame.f_back
@@ -25,10 +29,12 @@ def user_frame() -> FrameType:
 
 
 def user_position() -> Position:
+    """The line that the user's code is running. In a helper, it knows the lines that called it."""
     frame = user_frame()
     position = Position(frame.f_code.co_filename, frame.f_lineno)
-    if callers := [Position(*line) for line in _calling_lines(frame) if line != position]:
-        position.callers = tuple(callers)
+    callers = tuple(Position(*line) for line in _calling_lines(frame) if line != position)
+    if callers:
+        position.callers = callers
     return position
 
 

@@ -1,4 +1,4 @@
-"""Runs a kernel on traced values to get its program."""
+"""Runs a kernel's function on stand-ins for its arguments, to get its program."""
 
 import functools
 import itertools
@@ -17,11 +17,11 @@ from raddle.ir.types import DType, Shape, int32
 from raddle.ir.verify import verify
 from raddle.language.arrays import Array
 from raddle.language.context import Trace, active, current
+from raddle.language.hooks import called, rewritten_kernel
 from raddle.language.names import is_library
 from raddle.language.positions import is_internal
 from raddle.language.reads import Reads, reads_of
-from raddle.language.regions import changed_in_place, check_excused
-from raddle.language.rewrite import called, rewritten_kernel
+from raddle.language.regions import check_excused, refuse_change_in_place
 from raddle.language.sameness import same_programs
 from raddle.language.snapshot import Snapshot
 from raddle.language.tiles import Tile
@@ -30,7 +30,7 @@ from raddle.language.variables import mapped
 from raddle.locks import new_lock
 
 _TRACING = new_lock()  # a trace may undo changes to Python state, which another must not see
-_FEW = 5  # loops and branches that fill caches: each mixture of them costs a trace
+_MOST_TO_MIX = 5  # loops and branches that fill caches; each mixture of them costs a trace
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,18 @@ class Example:
 
     @property
     def kind(self) -> tuple[object, ...]:
-        """What no plan can do without knowing. Sizes and storage count only if the compiler asks for them."""
-        return str(self.dtype), None if self.shape is None else len(self.shape), self.same_as
+        """What every plan depends on: the type, the number of axes, and whether the array is passed twice.
+
+        A plan depends on sizes and storage only if the compiler asks for them.
+        """
+        rank = None if self.shape is None else len(self.shape)
+        return str(self.dtype), rank, self.same_as
 
     def __str__(self) -> str:
         if self.shape is None:
             return "None" if self.dtype is None else f"a {self.dtype} scalar"
-        return f"a {self.dtype} array of {len(self.shape)} axes" + ", passed twice" * (self.same_as is not None)
+        text = f"a {self.dtype} array of {len(self.shape)} axes"
+        return text if self.same_as is None else f"{text}, passed twice"
 
 
 @dataclass(frozen=True)
@@ -58,12 +63,24 @@ class Outline:
     """A kernel's function, with the arguments that it is given as a flat list."""
 
     function: Any
-    names: Sequence[str]
+    names: Sequence[str]  # of the flat list's items
     nesting: tuple[Any, ...]  # the function's positional arguments, with `...` for each of the list's
 
 
-def _in_library(frame: FrameType) -> bool:
-    return is_internal(frame.f_code.co_filename) or is_library(frame.f_globals.get("__name__"))
+def trace_with_reads(
+    outline: Outline, examples: Sequence[Example], constants: Mapping[str, Any]
+) -> tuple[Program, Reads]:
+    """The kernel's program, and the Python values that it was made from.
+
+    Those are taken after the trace, so that what the kernel itself changes, such as a memo, counts as no change.
+    """
+    functions: set[Any] = set()
+    token = called.set(functions)
+    try:
+        program = trace(outline, examples, constants)
+        return program, reads_of([*functions, *constants.values()])
+    finally:
+        called.reset(token)
 
 
 def trace(
@@ -72,78 +89,102 @@ def trace(
     constants: Mapping[str, Any],
     captures: Callable[[str, Value], bool] = lambda name, value: False,
 ) -> Program:
-    """The kernel's program. If tracing it changes any Python state, it is traced again to see that this is harmless."""
+    """The kernel's program. `captures` says whether to record an assignment of a value to a name.
+
+    If tracing the kernel changes any Python state, it is traced again to see that this is harmless.
+    """
     with _TRACING:
         before = Snapshot()
         before.add([("", outline.function), *constants.items()])
-        program = _run(outline, examples, constants, first := Trace(captures, before))
+        first = Trace(captures, before)
+        program = _run(outline, examples, constants, first)
 
-        def is_same(undoes: Callable[[int], bool], imitated: Collection[CodeType] = ()) -> bool:
-            again = Trace(captures, before, undoes, imitated)
+        def comes_out_the_same(undoes: Callable[[int], bool], imitated: Collection[CodeType]) -> bool:
             try:
-                return same_programs(program, _run(outline, examples, constants, again))
+                again = _run(outline, examples, constants, Trace(captures, before, undoes, imitated))
+                return same_programs(program, again)
             except CompileError:
                 return False
 
-        changes = before.changes()
-        after = before.retaken() if changes or first.fills else Snapshot()
-        try:
-            if changes and not is_same(lambda region: False):
-                name = (those_that_matter(changes, before) or changes)[0].name
-                raise CompileError(
-                    f"this kernel changes `{name}`, or something that it holds, so that its next call would "
-                    "not be the same code; pass a value that varies as an argument",
-                    program.position,
-                )
-            filling = [fill.region for fill in first.fills if not fill.is_unread]
-            for undoes in _ways_to_skip(first.regions, filling):
-                if undone := [fill for fill in first.fills if undoes(fill.region)]:
-                    before.restore()
-                    if not is_same(undoes, first.missed):
-                        changed_in_place(undone[0].name, undone[0].position)
-        finally:
-            after.restore()
+        _check_changes(first, before, comes_out_the_same, program.position)
         return program
 
 
-def _ways_to_skip(regions: int, filling: list[int]) -> Iterator[Callable[[int], bool]]:
-    """Sets of loops and sides of branches, by number, to treat as if they had not run, by undoing their fills.
+def _check_changes(first: Trace, before: Snapshot, comes_out_the_same: Callable[..., bool], kernel: Position) -> None:
+    """Refuses a kernel whose program depends on what its first trace did to Python's state.
 
-    The first has them all. For any two of them, the next include a set with one and not the other, each way round.
-    If a few of them are `filling`, every mixture of those follows.
+    `before` is the state before that trace. At the end, the state is put back as that trace left it.
+    """
+    changes = before.changes()
+    after = before.retaken() if changes or first.fills else Snapshot()
+    try:
+        # The kernel's next call would start from the changed state.
+        if changes and not comes_out_the_same(undoes=lambda region: False, imitated=()):
+            name = (those_that_matter(changes, before) or changes)[0].name
+            raise CompileError(
+                f"this kernel changes `{name}`, or something that it holds, so that its next call would "
+                "not be the same code; pass a value that varies as an argument",
+                kernel,
+            )
+        # A loop or branch that filled a cache might not run.
+        filling = [fill.region for fill in first.fills if not fill.is_unread]
+        for undoes in _ways_to_skip(first.regions, filling):
+            undone = [fill for fill in first.fills if undoes(fill.region)]
+            if undone:
+                before.restore()
+                if not comes_out_the_same(undoes=undoes, imitated=first.missed):
+                    refuse_change_in_place(undone[0].name, undone[0].position)
+    finally:
+        after.restore()
+
+
+def _ways_to_skip(regions: int, filling: list[int]) -> Iterator[Callable[[int], bool]]:
+    """Sets of loops and sides of branches to treat as if they had not run. Each is a test of a region's number.
+
+    The first set has them all. The next go by each bit of the number, so for any two regions there is a set with one
+    and not the other, each way round. If a few regions are `filling`, every mixture of those follows.
     """
     yield lambda region: True
-    for bit, value in itertools.product(range((regions - 1).bit_length()), (0, 1)):
-        yield functools.partial(_has_bit, bit, value)
-    if 2 < len(filling) <= _FEW:
+    for bit in range((regions - 1).bit_length()):
+        yield functools.partial(_has_bit, bit, 0)
+        yield functools.partial(_has_bit, bit, 1)
+    if 2 < len(filling) <= _MOST_TO_MIX:
         for count in range(1, len(filling)):
-            yield from (chosen.__contains__ for chosen in itertools.combinations(filling, count))
+            for chosen in itertools.combinations(filling, count):
+                yield chosen.__contains__
 
 
 def _has_bit(bit: int, value: int, number: int) -> bool:
-    return number >> bit & 1 == value
+    """Whether this bit of the number has this value."""
+    return (number >> bit) & 1 == value
 
 
 def _run(outline: Outline, examples: Sequence[Example], constants: Mapping[str, Any], state: Trace) -> Program:
-    """Runs the function once, recording into `state`, and gives its program."""
-    function, code, state.root = outline.function, outline.function.__code__, sys._getframe()
-    program = Program(function.__name__, Position(code.co_filename, code.co_firstlineno), [], {}, state.open[0])
+    """Runs the function once, recording into `state`, and returns its program.
+
+    Any error comes out as a `CompileError` at one of the user's lines.
+    """
+    function = outline.function
+    position = Position(function.__code__.co_filename, function.__code__.co_firstlineno)
+    program = Program(function.__name__, position, [], {}, state.open[0])
+    state.root = sys._getframe()
     token = active.set(state)
     try:
-        given = iter(_arguments(program, outline.names, examples))
-        returned = rewritten_kernel(function)(*mapped(outline.nesting, lambda x: x and next(given)), **constants)
+        flat = iter(_stand_ins(program, outline.names, examples))
+        arguments = mapped(outline.nesting, lambda slot: None if slot is None else next(flat))
+        returned = rewritten_kernel(function)(*arguments, **constants)
         check_excused()
     except CompileError as error:
-        if error.position in _lines_of(error, _in_library):
-            error.position = _last_users_line(error, program.position)
+        if error.position in _lines_of(error, _is_in_library):
+            error.position = _last_users_line(error, position)
         raise
     except Exception as error:
-        raise CompileError(f"{type(error).__name__}: {error}", _last_users_line(error, program.position)) from error
+        raise CompileError(f"{type(error).__name__}: {error}", _last_users_line(error, position)) from error
     finally:
         active.reset(token)
         state.release()
     if returned is not None:
-        raise CompileError("a kernel returns nothing; store its results into an array argument", program.position)
+        raise CompileError("a kernel returns nothing; store its results into an array argument", position)
     _check_ending(program, state)
     verify(program)
     for array in state.told_apart:
@@ -151,18 +192,8 @@ def _run(outline: Outline, examples: Sequence[Example], constants: Mapping[str, 
     return program
 
 
-def _lines_of(error: Exception, counts: Callable[[FrameType], bool]) -> list[Position]:
-    frames = traceback.walk_tb(error.__traceback__)
-    return [Position(frame.f_code.co_filename, line) for frame, line in frames if counts(frame)]
-
-
-def _last_users_line(error: Exception, otherwise: Position) -> Position:
-    """Where the user's code called whatever raised the error."""
-    return [otherwise, *_lines_of(error, lambda frame: not _in_library(frame))][-1]
-
-
-def _arguments(program: Program, names: Sequence[str], examples: Sequence[Example]) -> list[Any]:
-    """Adds the inputs to the program, and gives what the function gets for each."""
+def _stand_ins(program: Program, names: Sequence[str], examples: Sequence[Example]) -> list[Any]:
+    """Adds the inputs to the program, and returns what the function is given for each."""
     arguments: list[Array | Tile | None] = []
     for index, (name, example) in enumerate(zip(names, examples)):
         if example.dtype is None:
@@ -175,8 +206,9 @@ def _arguments(program: Program, names: Sequence[str], examples: Sequence[Exampl
         else:
             sizes = [Value(int32, name=f"{name}_size{axis}") for axis in range(len(example.shape))]
             current().sizes.update(zip(sizes, example.shape))
-            program.arrays.append(core.Array(name, index, example.dtype, sizes, example.storage))
-            arguments.append(Array(program.arrays[-1]))
+            array = core.Array(name, index, example.dtype, sizes, example.storage)
+            program.arrays.append(array)
+            arguments.append(Array(array))
     return arguments
 
 
@@ -188,22 +220,32 @@ def _check_ending(program: Program, state: Trace) -> None:
         raise CompileError("a run-time loop or branch was left unfinished, by a generator perhaps", program.position)
     for array, position in state.reloaded.items():
         if array in program.written:
-            reason = f"this uses a tile of {array.name} that Python has kept from inside a run-time loop or branch"
-            raise CompileError(f"{reason}, though the kernel writes to {array.name}; load it again here", position)
-    for name, position, held, items in state.fixed_lists:
-        if len(held) != len(items) or not all(map(operator.is_, held, items)):
-            reason = (
-                f"this run-time loop or branch carries the list `{name}` as a copy, and something else holds it too"
+            raise CompileError(
+                f"this uses a tile of {array.name} that Python has kept from inside a run-time loop or branch, "
+                f"though the kernel writes to {array.name}; load it again here",
+                position,
             )
-            raise CompileError(f"{reason}, so it must not be changed in place; use a tuple", position)
+    for fixed in state.fixed_lists:
+        if len(fixed.held) != len(fixed.items) or not all(map(operator.is_, fixed.held, fixed.items)):
+            raise CompileError(
+                f"this run-time loop or branch carries the list `{fixed.name}` as a copy, and something else holds it "
+                "too, so it must not be changed in place; use a tuple",
+                fixed.position,
+            )
 
 
-def trace_with_reads(
-    outline: Outline, examples: Sequence[Example], constants: Mapping[str, Any]
-) -> tuple[Program, Reads]:
-    """The reads are taken afterwards, so that what the kernel itself changes, such as a memo, is no change."""
-    token = called.set(functions := set[Any]())
-    try:
-        return trace(outline, examples, constants), reads_of([*functions, *constants.values()])
-    finally:
-        called.reset(token)
+def _is_in_library(frame: FrameType) -> bool:
+    """Whether this frame runs code that is not the user's."""
+    return is_internal(frame.f_code.co_filename) or is_library(frame.f_globals.get("__name__"))
+
+
+def _lines_of(error: Exception, counts: Callable[[FrameType], bool]) -> list[Position]:
+    """The lines of the error's traceback whose frames count, outermost first."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return [Position(frame.f_code.co_filename, line) for frame, line in frames if counts(frame)]
+
+
+def _last_users_line(error: Exception, otherwise: Position) -> Position:
+    """Where the user's code called whatever raised the error."""
+    lines = _lines_of(error, lambda frame: not _is_in_library(frame))
+    return lines[-1] if lines else otherwise

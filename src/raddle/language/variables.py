@@ -1,4 +1,7 @@
-"""What becomes of Python variables at the edges of a run-time loop or branch."""
+"""What becomes of Python variables at the edges of a run-time loop or branch.
+
+A variable that crosses such an edge holds a tree: a tile or a number, or nested tuples and lists of them.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -6,24 +9,28 @@ from types import CellType
 from typing import Any, NoReturn
 
 from raddle.language.context import refuse
-from raddle.language.tiles import is_operand
+from raddle.language.operands import is_operand
 
 
 class Unavailable:
-    """Stands in for a variable that has no one value here. Any use of it is refused."""
+    """What a variable holds where it has no one value. Any use of it is refused, for the reason given."""
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
 
-    def explain(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse_use(self, *_: Any, **__: Any) -> NoReturn:
+        """Says why the variable has no value."""
         refuse(self.reason)
 
-    __getattr__ = __call__ = __bool__ = __iter__ = __index__ = __getitem__ = __setitem__ = __eq__ = __ne__ = explain
+    __getattr__ = __call__ = __bool__ = __iter__ = __index__ = _refuse_use
+    __getitem__ = __setitem__ = __eq__ = __ne__ = _refuse_use
 
 
 def available(x: Any) -> Any:
-    """Every read of a variable goes through here."""
-    return x.explain() if isinstance(x, Unavailable) else x
+    """Returns what a variable holds, or refuses if that is `Unavailable`. Every read of a variable comes here."""
+    if isinstance(x, Unavailable):
+        x._refuse_use()
+    return x
 
 
 @dataclass(eq=False)
@@ -35,23 +42,30 @@ class Variable:
     is_target: bool = False  # the `for` statement itself assigns it
 
     def get(self) -> Any:
+        """What the variable holds, which is `Unavailable` if it is not assigned."""
         try:
             return self.cell.cell_contents
         except ValueError:
             return Unavailable(f"`{self.name}` is used before it is assigned")
 
     def set(self, value: Any) -> None:
+        """Assigns to the variable."""
         self.cell.cell_contents = value
 
 
 def leaves(tree: Any) -> list[Any]:
-    """The items of nested tuples and lists."""
-    return [leaf for item in tree for leaf in leaves(item)] if isinstance(tree, tuple | list) else [tree]
+    """The items of nested tuples and lists, in order."""
+    if not isinstance(tree, tuple | list):
+        return [tree]
+    return [leaf for item in tree for leaf in leaves(item)]
 
 
-def branches_of(tree: Any) -> list[Any]:
-    """The nested tuples and lists themselves."""
-    return [tree, *(x for item in tree for x in branches_of(item))] if isinstance(tree, tuple | list) else []
+def containers_of(tree: Any) -> list[Any]:
+    """The nested tuples and lists themselves, each before those inside it."""
+    if not isinstance(tree, tuple | list):
+        return []
+    inner = [container for item in tree for container in containers_of(item)]
+    return [tree, *inner]
 
 
 def mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
@@ -59,7 +73,9 @@ def mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
     if not isinstance(tree, tuple | list):
         return function(tree)
     items = [mapped(item, function) for item in tree]
-    return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
+    if hasattr(tree, "_make"):  # a named tuple
+        return tree._make(items)
+    return type(tree)(items)
 
 
 def refilled(tree: Any, items: Iterable[Any]) -> Any:
@@ -69,11 +85,14 @@ def refilled(tree: Any, items: Iterable[Any]) -> Any:
 
 
 def can_carry(*trees: Any) -> bool:
-    """Whether these are all tiles and numbers, nested alike. A plain tuple may stand for a named one."""
-    outlines = [mapped(tree, lambda _: None) for tree in trees]
-    if not all(map(is_operand, leaves(trees))) or any(outline != outlines[0] for outline in outlines):
+    """Whether one carried variable could stand for all of these: they are tiles and numbers, nested alike."""
+    nestings = [mapped(tree, lambda _: None) for tree in trees]
+    if not all(map(is_operand, leaves(trees))) or any(nesting != nestings[0] for nesting in nestings):
         return False
-    for containers in zip(*map(branches_of, trees)):
-        if len(set(map(type, containers)) - {tuple}) > 1 or any(getattr(x, "__dict__", None) for x in containers):
-            return False
-    return True
+    return all(map(_can_copy_as_one, zip(*map(containers_of, trees))))
+
+
+def _can_copy_as_one(containers: tuple[Any, ...]) -> bool:
+    """Whether these have one class, and no attributes that a copy would lose. A plain tuple may stand for any."""
+    classes = set(map(type, containers)) - {tuple}
+    return len(classes) <= 1 and not any(getattr(x, "__dict__", None) for x in containers)
