@@ -89,7 +89,7 @@ class ReversedRange:
         self._depth = len(current().open)
 
     def take(self) -> Range:
-        """The range, for its one use. Refuses a use in a deeper loop or branch too, which may run any number of times."""
+        """The range, for its one use. A use in a deeper loop or branch is refused, as that may run many times."""
         items = self._items
         if items is None or len(current().open) > self._depth:
             refuse("reversed(range(...)) is used up by one loop; write it in each `for` statement")
@@ -257,5 +257,5 @@ def _parameters_like(tree: Any, name: str) -> Any:
 
 
 def _carried_tiles(tree: Any) -> Any:
-    """Wraps a tree of carried values. A scalar among them may be Python's number in one step and numpy's in the next."""
+    """Wraps a tree of carried values. A scalar may be Python's number in one step and numpy's in the next."""
     return mapped(tree, lambda value: Tile(value, is_python=None))
