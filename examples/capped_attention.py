@@ -1,4 +1,7 @@
-"""Attention with a tanh cap on the scores and an added bias: a changed copy of the shipped kernel.
+"""Attention with a tanh cap on the scores and an added bias.
+
+This is the bare algorithm: one pass over the keys, with an online softmax. The kernel behind `rd.ops.attention` uses it
+too, but is a longer one, which also has masks, grouped heads, packed batches and caches.
 
 Run it to check the result against float64, on a Hopper GPU if torch finds one and otherwise in the simulator.
 """

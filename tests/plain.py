@@ -13,11 +13,12 @@ class Tile(np.ndarray):
 
 
 def _tile(x):
+    """A copy as a `Tile`, or numpy's scalar if it has no axes."""
     return np.array(x).view(Tile) if np.ndim(x) else np.asarray(x)[()]
 
 
 class Array:
-    """A load is a copy. Indices must be inside the array."""
+    """An array argument, whose loads are copies. Indices must be inside it."""
 
     def __init__(self, data):
         self.data, self.shape, self.ndim, self.dtype = data, data.shape, data.ndim, data.dtype
@@ -30,6 +31,7 @@ class Array:
 
 
 def _parallel(*extents):
+    """The work items, in order."""
     return itertools.product(*map(range, extents)) if len(extents) > 1 else range(*extents)
 
 

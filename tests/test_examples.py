@@ -1,3 +1,5 @@
+"""The examples and the tutorial run, and give the right results."""
+
 import re
 import runpy
 
@@ -14,7 +16,7 @@ def test_each_example_runs_and_agrees_with_float64(path, capsys):
 
 
 @pytest.mark.parametrize("keys", [1, 200, 333])
-def test_a_changed_attention_kernel_is_right(device, keys):
+def test_the_attention_example_is_right(device, keys):
     q, (k, v) = normal(2, 150, 2, 128), normal(2, 2, keys, 2, 128)
     arguments = q, k, v, normal(2, 150, 336)[:, :, :keys], blank(*q.shape, dtype=rd.bfloat16), 0.3, 5.0
     plan = device.check(example("capped_attention").capped_attention, *arguments, tolerance=2e-2)

@@ -9,7 +9,7 @@ import raddle as rd
 
 
 @rd.kernel
-def softmax(x, out, *, ROWS=16):
+def softmax(x: rd.Array, out: rd.Array, *, ROWS: int = 16) -> None:
     for i in rd.parallel(rd.cdiv(x.shape[0], ROWS)):  # independent work items
         rows = rd.span(i * ROWS, ROWS)  # past the array's end, reads give 0 and writes are dropped
         tile = x[rows, :]

@@ -7,7 +7,7 @@ import raddle as rd
 
 
 @rd.kernel
-def relu_matmul(a, b, c, *, BM=128, BN=256, BK=64):
+def relu_matmul(a: rd.Array, b: rd.Array, c: rd.Array, *, BM: int = 128, BN: int = 256, BK: int = 64) -> None:
     for i, j in rd.parallel(rd.cdiv(a.shape[0], BM), rd.cdiv(b.shape[1], BN)):
         rows, columns = rd.span(i * BM, BM), rd.span(j * BN, BN)
         acc = rd.zeros((BM, BN))

@@ -6,7 +6,7 @@ import raddle as rd
 
 
 @rd.kernel
-def running_log(x, out):
+def running_log(x: rd.Array, out: rd.Array) -> None:
     total = rd.zeros(x.shape[1])
     for step in range(x.shape[0]):
         total += x[step, :]

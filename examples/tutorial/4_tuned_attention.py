@@ -12,7 +12,17 @@ import raddle as rd
 
 
 @rd.kernel
-def window_attention(q, k, v, out, window, scale, *, BM=128, BN=128):
+def window_attention(
+    q: rd.Array,
+    k: rd.Array,
+    v: rd.Array,
+    out: rd.Array,
+    window: rd.Scalar,
+    scale: rd.Scalar,
+    *,
+    BM: int = 128,
+    BN: int = 128,
+) -> None:
     """Each query sees the `window` keys up to its own. Arrays are [heads, length, dim]."""
     heads, length, dim = q.shape
     for h, i in rd.parallel(heads, rd.cdiv(length, BM)):

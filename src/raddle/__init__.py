@@ -1,4 +1,7 @@
-"""Raddle compiles plain loops over tiles into warp-specialised, software-pipelined kernels."""
+"""Raddle compiles plain loops over tiles into warp-specialised, software-pipelined kernels.
+
+Use it as `import raddle as rd`. Write a kernel under `@rd.kernel`, or call a ready-made op from `rd.ops`.
+"""
 
 from raddle.api.arguments import spec
 from raddle.api.kernel import kernel
