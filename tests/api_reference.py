@@ -20,7 +20,7 @@ INTRODUCTION = """\
 <!-- Made from the docstrings. To change it, edit those and run `pytest tests/test_api.py --update-golden`. -->
 
 This page has every public name, after `import raddle as rd`. [The language](language.md) has the rules of tile code,
-and [the ops](ops.md) what all the ready-made ops share.
+and [the ops' page](ops.md) has what all the ready-made ops share.
 
 The element types are `rd.float32`, `rd.bfloat16`, `rd.float16`, `rd.float8_e4m3`, `rd.float8_e5m2`, `rd.int32`,
 `rd.int8` and `rd.uint8`. Each is a numpy dtype. Where a `dtype` is wanted, torch's types and `bool` work too.
@@ -99,10 +99,12 @@ def _signatures(entry):
     """How a function is called, as its source spells it, with a line for each overload."""
     for function in typing.get_overloads(entry.thing) or [entry.thing]:
         (node,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
-        parameters = re.sub(r"^self(, /)?(, )?", "", ast.unparse(node.args))
+        parameters = re.sub(r"^self(, /)?(, )?", "", ast.unparse(node.args)).replace("=", " = ")
         result = f" -> {ast.unparse(node.returns)}" if node.returns else ""
         line = f"{node.name}({parameters}){result}"
-        yield textwrap.fill(line, WIDTH, subsequent_indent="    ", break_on_hyphens=False)
+        unbreakable = re.sub(r"(?<!,) ", "\N{NO-BREAK SPACE}", line)  # so that lines end only at commas
+        wrapped = textwrap.fill(unbreakable, WIDTH, subsequent_indent="    ", break_on_hyphens=False)
+        yield wrapped.replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _as_markdown(paragraph):

@@ -6,8 +6,9 @@ from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, overload
 
 from raddle.errors import CompileError
-from raddle.ir import core
-from raddle.ir.core import Value, Window, literal
+from raddle.ir.arrays import Array as ProgramArray
+from raddle.ir.arrays import Window
+from raddle.ir.core import Value, literal
 from raddle.ir.limits import MAX_EXTENT
 from raddle.ir.types import INTEGERS, DType, float32, int32
 from raddle.language.context import current, refuse
@@ -68,7 +69,7 @@ class Array:
 
     __slots__ = ("__weakref__", "_own", "_trace")
 
-    def __init__(self, array: core.Array) -> None:
+    def __init__(self, array: ProgramArray) -> None:
         self._own = array
         self._trace = current()
 
@@ -109,7 +110,7 @@ class Array:
         current().build.op("store", [stored, *indices], window=window)
 
     @property
-    def _array(self) -> core.Array:
+    def _array(self) -> ProgramArray:
         """The program's array. Refuses one that belongs to another trace."""
         if self._trace is not current():
             refuse(

@@ -9,11 +9,14 @@ from typing import Any, Literal, NamedTuple, NoReturn
 import numpy as np
 
 from raddle.errors import CompileError, Position
+from raddle.ir.arrays import Array
+from raddle.ir.attributes import Note
 from raddle.ir.build import Builder
 from raddle.ir.chains import memoised
-from raddle.ir.core import Array, Block, Note, Op, Role, Value, literal
+from raddle.ir.core import Block, Op, Value, literal
 from raddle.ir.limits import MAX_DEPTH, MAX_ELEMENTS, MAX_OPS, MAX_UNROLLED
 from raddle.ir.ops import KINDS, evaluate
+from raddle.ir.roles import Role
 from raddle.language.positions import user_position
 from raddle.language.snapshot import Change, Snapshot
 

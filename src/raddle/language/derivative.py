@@ -8,8 +8,8 @@ from math import log
 from typing import Any, TypeAlias, overload
 
 from raddle.errors import CompileError
+from raddle.ir.carrying import add_carried
 from raddle.ir.core import Block, Op, Value
-from raddle.ir.edit import add_carried
 from raddle.ir.ops import KINDS
 from raddle.ir.types import FLOATS, float32
 from raddle.language.context import current, refuse

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from raddle.ir.core import Role
+from raddle.ir.roles import Role
 from raddle.language.context import current, refuse
 
 

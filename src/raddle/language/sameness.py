@@ -8,7 +8,9 @@ helper caches a tile. Loads, stores, loops and branches must come in the same or
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
-from raddle.ir.core import Array, Block, Note, Op, Program, Value, Window
+from raddle.ir.arrays import Array, Window
+from raddle.ir.attributes import Note
+from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.ops import KINDS
 
 

@@ -11,8 +11,9 @@ from types import CodeType, FrameType
 from typing import Any
 
 from raddle.errors import CompileError, Position
-from raddle.ir import core
-from raddle.ir.core import Program, Storage, Value
+from raddle.ir.arrays import Array as ProgramArray
+from raddle.ir.arrays import Storage
+from raddle.ir.core import Program, Value
 from raddle.ir.types import DType, Shape, int32
 from raddle.ir.verify import verify
 from raddle.language.arrays import Array
@@ -206,7 +207,7 @@ def _stand_ins(program: Program, names: Sequence[str], examples: Sequence[Exampl
         else:
             sizes = [Value(int32, name=f"{name}_size{axis}") for axis in range(len(example.shape))]
             current().sizes.update(zip(sizes, example.shape))
-            array = core.Array(name, index, example.dtype, sizes, example.storage)
+            array = ProgramArray(name, index, example.dtype, sizes, example.storage)
             program.arrays.append(array)
             arguments.append(Array(array))
     return arguments
