@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from raddle.api.arguments import View, describe
-from raddle.ir.core import Array, Program
+from raddle.ir.arrays import Array
+from raddle.ir.core import Program
 from raddle.ir.types import Data, float32, int32, round_up
 from raddle.targets.chips.emit.kernel import AXES
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from raddle.errors import Position
-from raddle.ir.core import Buffer, Channel, Value
+from raddle.ir.channels import Buffer, Channel
+from raddle.ir.core import Value
 from raddle.ir.types import FLOATS, DType, boolean
 
 _INDENT = "  "

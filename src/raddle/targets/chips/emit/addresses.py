@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from raddle.ir.core import Array, Op, Value
+from raddle.ir.arrays import Array
+from raddle.ir.core import Op, Value
 from raddle.targets.chips.emit.writer import Writer, descriptor
 from raddle.targets.emit.arrays import WindowAccess, bounds_tests, strided_terms
 

@@ -7,7 +7,8 @@ port start the threads, and each thread calls the function of its role.
 from typing import NamedTuple
 
 from raddle.errors import CompileError
-from raddle.ir.core import Block, Op, Program, Role
+from raddle.ir.core import Block, Op, Program
+from raddle.ir.roles import Role
 from raddle.machines import Machine
 from raddle.targets.chips.emit.header import header
 from raddle.targets.chips.emit.roles import RoleWriter

@@ -10,7 +10,8 @@ lies at `r` along the other axis. Its first `n` lanes are inside the tile.
 
 from raddle.analysis.statements import gone_through, lane_axis
 from raddle.ir.core import Op, Value
-from raddle.ir.ops import REDUCTIONS, identity_of
+from raddle.ir.meanings import identity_of
+from raddle.ir.ops import REDUCTIONS
 from raddle.ir.types import FLOATS
 from raddle.targets.chips.emit.addresses import ZERO, Access, Coordinate, Place, byte_strides, scratchpad_address
 from raddle.targets.chips.emit.arithmetic import applied, encoded

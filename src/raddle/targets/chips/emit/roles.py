@@ -9,7 +9,9 @@ from contextlib import contextmanager
 
 from raddle.analysis.statements import is_fused, sunk
 from raddle.errors import CompileError
-from raddle.ir.core import Block, Channel, Op, Role, Value
+from raddle.ir.channels import Channel
+from raddle.ir.core import Block, Op, Value
+from raddle.ir.roles import Role
 from raddle.targets.chips.emit import commands, loops, sync
 from raddle.targets.chips.emit.addresses import Access
 from raddle.targets.chips.emit.arithmetic import computed, decoded, encoded, is_arithmetic

@@ -4,7 +4,9 @@ A slot has two counters, which only rise. `full` counts the times that it was fi
 consumer released it. A role's `slot` variable says which slot it has, and on which `lap` of the ring.
 """
 
-from raddle.ir.core import Channel, Op, Role
+from raddle.ir.channels import Channel
+from raddle.ir.core import Op
+from raddle.ir.roles import Role
 from raddle.targets.chips.emit.writer import Writer
 
 

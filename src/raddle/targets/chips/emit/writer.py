@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from raddle.ir.core import Array, Program, Role, Value
+from raddle.ir.arrays import Array
+from raddle.ir.core import Program, Value
+from raddle.ir.roles import Role
 from raddle.ir.types import FLOATS, DType, boolean
 from raddle.machines import Machine
 from raddle.targets.emit.text import Text

@@ -20,14 +20,15 @@ import itertools
 from collections.abc import Mapping
 from pathlib import Path
 
-from raddle.ir.core import Block, Op, Program, Role
+from raddle.ir.core import Block, Op, Program
+from raddle.ir.roles import WARP_GROUP, Role
+from raddle.machines.hopper import WARP_LANES
 from raddle.targets.emit.text import c_name
 from raddle.targets.nvidia.emit import sync
 from raddle.targets.nvidia.emit.parameters import Source, check_size
 from raddle.targets.nvidia.emit.recompute import Recompute
 from raddle.targets.nvidia.emit.roles import RoleWriter
 from raddle.targets.nvidia.emit.writer import Writer
-from raddle.targets.nvidia.threads import WARP_GROUP, WARP_LANES
 
 _PRELUDE = Path(__file__).with_name("prelude.cuh")
 
@@ -105,7 +106,7 @@ def _change_registers(w: Writer, count: int) -> None:
 def _role(w: Writer, role: Role, is_first: bool) -> None:
     """Writes a role's program, inside the branches that keep out the other threads of its warp group."""
     with contextlib.ExitStack() as branches:
-        if role.warps < WARP_GROUP:
+        if role.is_less_than_a_group:
             # The roles are the sides of one choice by the warp, so that ptxas knows its lanes to run together.
             test = f"if (block_warp - {role.first_warp} < {role.warps})"
             branches.enter_context(w.block(test if is_first else f"else {test}"))

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from raddle.errors import CompileError, Position
-from raddle.ir.core import Op, Role
+from raddle.ir.core import Op
 from raddle.ir.limits import MAX_PARAMETER_BYTES
+from raddle.ir.roles import Role
 from raddle.ir.types import round_up
 from raddle.targets.nvidia.emit.recompute import Recompute
 

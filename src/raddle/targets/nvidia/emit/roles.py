@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from raddle.ir.core import Block, Op, Role, Value
+from raddle.ir.core import Block, Op, Value
 from raddle.ir.layouts import Registers
 from raddle.ir.ops import KINDS
+from raddle.ir.roles import Role
+from raddle.machines.hopper import WARP_LANES
 from raddle.targets.emit.control import ControlFlow, carried_params
 from raddle.targets.nvidia.emit import matrix, probes, sync
 from raddle.targets.nvidia.emit.ops import write_op
 from raddle.targets.nvidia.emit.recompute import Recompute
 from raddle.targets.nvidia.emit.steady import keep_operands
 from raddle.targets.nvidia.emit.writer import Writer
-from raddle.targets.nvidia.threads import WARP_LANES
 
 
 class RoleWriter(ControlFlow):

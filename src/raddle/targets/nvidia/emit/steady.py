@@ -10,8 +10,8 @@ from enum import IntEnum
 
 from raddle.analysis.flow import dependents
 from raddle.analysis.values import literal_of
+from raddle.ir.carrying import carried
 from raddle.ir.core import Block, Op, Value
-from raddle.ir.edit import carried
 from raddle.ir.ops import KINDS, REDUCTIONS, VIEWS
 from raddle.ir.types import FLOATS
 from raddle.targets.nvidia.emit.writer import Writer

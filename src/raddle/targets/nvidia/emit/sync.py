@@ -10,10 +10,12 @@ group that passes tiles to itself.
 from typing import Literal
 
 from raddle.errors import CompileError
-from raddle.ir.core import Block, Channel, Op, Role
+from raddle.ir.channels import Channel
+from raddle.ir.core import Block, Op
+from raddle.ir.roles import WARP_GROUP, Role
+from raddle.machines.hopper import WARP_LANES
 from raddle.targets.nvidia.emit.parameters import Parameter
 from raddle.targets.nvidia.emit.writer import Writer
-from raddle.targets.nvidia.threads import WARP_GROUP, WARP_LANES
 
 Side = Literal["full", "empty"]
 
