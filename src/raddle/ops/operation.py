@@ -55,7 +55,7 @@ class Operation:
     """An op. Call it to run it on the arrays' GPU, or in the simulator if they are on the CPU."""
 
     def __init__(self, function: Callable[[Recipe, Any], Any], arguments_class: type, arrays: int) -> None:
-        """See `operation`."""
+        """Wraps a function that fills in a recipe. `operation` explains the parameters."""
         functools.update_wrapper(self, function)
         self._function, self._name = function, function.__name__
         self._arguments_class = arguments_class
@@ -220,8 +220,9 @@ class Operation:
         inputs = _Inputs(self._parameters)
         first_views = [inputs.add(name, x) for name, x in zip(self._array_names, first_arrays)]
         more_arrays, keywords = self._arrays_among(keywords, inputs.add)
-        for name in self._array_options & keywords.keys():
-            _check_kind(self._parameters[name], keywords[name])
+        for name, x in keywords.items():
+            if name in self._array_options:
+                _check_kind(self._parameters[name], x)
 
         recipe = Recipe(cast(list[View], inputs.views), machines.machine(machine))
         results = self._function(recipe, self._arguments_class(*first_views, *positional_options, **keywords))
