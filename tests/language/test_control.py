@@ -1,3 +1,5 @@
+"""Run-time loops and branches: what they carry, and what they refuse."""
+
 import numpy as np
 import pytest
 from samples import stepping

@@ -1,3 +1,5 @@
+"""Tiles and arrays: indexing, arithmetic and the rules for element types."""
+
 import numpy as np
 import pytest
 from support import blank, kernel_from, normal, refused, small
