@@ -8,49 +8,59 @@ from raddle.ops._delta import gated_delta_rule_backward
 
 
 def _bf16(*shape):
+    """A spec of bfloat16."""
     return rd.spec(shape, rd.bfloat16)
 
 
 def _fp32(*shape):
+    """A spec of float32."""
     return rd.spec(shape, rd.float32)
 
 
 def _int32(*shape):
+    """A spec of int32."""
     return rd.spec(shape, rd.int32)
 
 
 def _attention(dim, causal, dtype=rd.bfloat16, **options):
+    """Attention on 4 sequences of 4,096 tokens, with 2,048 channels in all the heads together."""
     x = rd.spec((4, 4096, 2048 // dim, dim), dtype)
     return call(rd.ops.attention, x, x, x, causal, **options)
 
 
 def _same_document(b, h, i, j, documents):
+    """A mask that keeps each query within its own document."""
     return documents[b, i] == documents[b, j]
 
 
 def _packed():
+    """Causal attention on 4 packed sequences."""
     x, ends = _bf16(16384, 16, 128), _int32(5)
     return call(rd.ops.attention, x, x, x, True, offsets=ends, key_offsets=ends, check=False)
 
 
 def _decoding(page):
+    """One query for each of 32 sequences, whose 8,192 keys lie in pages of this size."""
     q, cache, pages = _bf16(32, 1, 32, 128), _bf16(32 * 8192 // page, page, 8, 128), _int32(32, 8192 // page)
     return call(rd.ops.attention, q, cache, cache, lengths=_int32(32), pages=pages, check=False)
 
 
 def _attention_gradients(dim, causal, group=1):
+    """The gradients at the sizes of `_attention`, where a `group` of query heads shares each key head."""
     heads = 2048 // dim
     x, keys = _bf16(4, 4096, heads, dim), _bf16(4, 4096, heads // group, dim)
     return call(attention_backward, x, keys, keys, causal, out=x, d_out=x, lse=_fp32(4, heads, 4096))
 
 
 def _delta(batch, length, kda=False, op=rd.ops.gated_delta_rule, **options):
+    """The delta rule with 32 value heads of size 128."""
     keys, v = _bf16(batch, length, 32 if kda else 16, 128), _bf16(batch, length, 32, 128)
     g = _fp32(*v.shape) if kda else _fp32(batch, length, 32)
     return call(op, keys, keys, v, g, _fp32(batch, length, 32), **options)
 
 
 def _delta_gradients(kda):
+    """The delta rule's gradients, on 4 sequences of 4,096 tokens."""
     return _delta(4, 4096, kda, gated_delta_rule_backward, d_out=_bf16(4, 4096, 32, 128))
 
 
@@ -86,4 +96,4 @@ CALLS = {
 def launches(name):
     """The call's kernels, each with its arguments and constants."""
     op, arguments, options = CALLS[name]
-    return op._recipe(arguments, options)[0].launches
+    return op._recipe(arguments, options).recipe.launches

@@ -1,5 +1,8 @@
 """Calls of the ops that, between them, launch every shipped kernel. Each is made for a length, and a count of heads."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import numpy as np
 from delta_rule import inputs
 from support import normal
@@ -9,45 +12,68 @@ from raddle.ops._attention import attention_backward
 from raddle.ops._delta import gated_delta_rule_backward
 
 
+class Call(NamedTuple):
+    """An op, or a function that calls some, with what it is to be given."""
+
+    op: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+
 def call(op, *arguments, **options):
-    return op, arguments, options
+    """A call that is written as usual, but not made yet."""
+    return Call(op, arguments, options)
 
 
 def _qkv(n, heads, dim, dtype=rd.bfloat16):
-    return [normal(1, n, count, dim, dtype=dtype, seed=seed) for seed, count in enumerate([2 * heads, heads, heads])]
+    """Queries, keys and values for one sequence of n tokens. Two query heads share each key head."""
+    q = normal(1, n, 2 * heads, dim, dtype=dtype, seed=0)
+    k = normal(1, n, heads, dim, dtype=dtype, seed=1)
+    v = normal(1, n, heads, dim, dtype=dtype, seed=2)
+    return q, k, v
 
 
 def _same_parity(b, h, i, j):
+    """A mask like a chessboard, whose squares are whole tiles."""
     return (i // 128 + j // 128) % 2 == 0
 
 
 def _cache(n, heads):
-    """Two sequences, in pages that are out of order."""
-    count = rd.cdiv(4 * n + 3, 64)
+    """The two caches, the lengths and the pages of two sequences, whose pages are out of order."""
+    count = rd.cdiv(4 * n + 3, 64)  # for each sequence, with room to append 3 tokens
     caches = [normal(2 * count, 64, heads, 128, seed=seed) for seed in range(2)]
-    return caches, np.int32([4 * n, n]), np.int32(np.arange(2 * count)[::-1].reshape(2, -1))
+    pages = np.int32(np.arange(2 * count)[::-1].reshape(2, -1))
+    return caches, np.int32([4 * n, n]), pages
 
 
 def _decoding(n, heads):
+    """One query for each sequence of a cache."""
     caches, lengths, pages = _cache(n, heads)
     return call(rd.ops.attention, normal(2, 1, 4 * heads, 128), *caches, lengths=lengths, pages=pages, check=False)
 
 
 def _appended(k_cache, v_cache, *rest):
+    """Appends to the caches, and returns them too, after the new lengths."""
     return rd.ops.append_to_cache(k_cache, v_cache, *rest, check=False), k_cache, v_cache
 
 
 def _appending(n, heads):
-    caches, *tables = _cache(n, heads)
-    return call(_appended, *caches, *(normal(2, 3, heads, 128, seed=seed) for seed in range(2)), *tables)
+    """Adds 3 tokens to each sequence of a cache."""
+    caches, lengths, pages = _cache(n, heads)
+    new = [normal(2, 3, heads, 128, seed=seed) for seed in range(2)]
+    return call(_appended, *caches, *new, lengths, pages)
 
 
 def _packed(n, heads):
-    ends, arrays = np.int32([0, 1, 1, max(1, n // 3), n - n // 8]), (x[0] for x in _qkv(n, heads, 64))
+    """Attention on packed sequences. One is empty, and the last rows are spare."""
+    ends = np.int32([0, 1, 1, max(1, n // 3), n - n // 8])
+    arrays = [x[0] for x in _qkv(n, heads, 64)]
     return call(rd.ops.attention, *arrays, offsets=ends, key_offsets=ends, window=(40, 0), softcap=9.0, check=False)
 
 
 def _attention_gradients(n, heads, dim):
+    """Causal attention with sinks, and then its gradients."""
+
     def gradients(q, k, v, d_out, sinks):
         out, lse = rd.ops.attention(q, k, v, True, sinks=sinks, return_lse=True)
         return attention_backward(q, k, v, True, sinks=sinks, out=out, d_out=d_out, lse=lse)
@@ -56,21 +82,26 @@ def _attention_gradients(n, heads, dim):
 
 
 def _delta(n, heads, kda=False, dtype=rd.bfloat16):
+    """The delta rule's arrays for one sequence, with gates that forget little."""
     return inputs(n, dtype, batch=1, heads=(heads, heads, 2 * heads), kda=kda, steepest=-0.01)
 
 
 def _packed_delta(n, heads):
-    """Its slots are padding, so that the pool stays as it is. Its last rows are spare."""
+    """The delta rule on packed sequences, with spare rows. Its slots are padding, so the pool stays as it is."""
     tables = {"offsets": np.int32([0, n // 3, n - n // 8]), "slots": np.int32([-1, -1])}
     return call(rd.ops.gated_delta_rule, *_delta(n, heads, dtype=rd.float16), **tables, check=False)
 
 
 def _delta_gradients(n, heads, kda):
-    given, options = _delta(n, heads, kda), {"normalize_qk": True, "a_log": np.full(2 * heads, -4, np.float32)}
+    """The delta rule's gradients, through its norms and its gates' activation."""
+    given = _delta(n, heads, kda)
+    options = {"normalize_qk": True, "a_log": np.full(2 * heads, -4, np.float32)}
     return call(gated_delta_rule_backward, *given, d_out=normal(*given[2].shape), **options)
 
 
 FP8 = rd.float8_e4m3
+
+# Each takes a length n and a count of heads h. The matrix products use h to grow their sizes.
 CALLS = {
     "matmul": lambda n, h: call(rd.ops.matmul, normal(n * h, 136), normal(136, 264 * h)),
     "misaligned-batch": lambda n, h: call(rd.ops.matmul, normal(2 * h, n, 75), normal(75, 64), a_scale=0.5),
@@ -94,4 +125,5 @@ CALLS = {
 
 
 def listed(results):
+    """An op's results as a list, even if there is only one."""
     return list(results) if isinstance(results, tuple) else [results]

@@ -22,30 +22,43 @@ ROUNDING = 6e-3  # where a sum's last bit decides how a state is rounded to 16 b
 
 
 def agree(got, want, limit):
+    """Checks that each of an op's results is within this relative error of the one that is wanted."""
     errors = [error(*pair) for pair in zip(listed(got), listed(want), strict=True)]
     assert np.max(errors) <= limit
 
 
+def shipped_kernels():
+    """Every kernel that the package `raddle.kernels` defines."""
+    for module in pkgutil.walk_packages(raddle.kernels.__path__, "raddle.kernels."):
+        members = vars(importlib.import_module(module.name)).values()
+        yield from (member for member in members if isinstance(member, Kernel))
+
+
 def test_the_calls_launch_every_kernel(monkeypatch):
-    launched, modules = set(), pkgutil.walk_packages(raddle.kernels.__path__, "raddle.kernels.")
+    launched = set()
     monkeypatch.setattr(Kernel, "__call__", lambda kernel, *_, **__: launched.add(kernel.__wrapped__))
-    for op, arguments, options in (make(150, 1) for name, make in CALLS.items() if name != SLOW):
+    for name in CALLS.keys() - {SLOW}:
+        op, arguments, options = CALLS[name](150, 1)
         op(*arguments, **options)
-    defined = [x for module in modules for x in vars(importlib.import_module(module.name)).values()]
-    assert launched == {x.__wrapped__ for x in defined if isinstance(x, Kernel)}
+    assert launched == {kernel.__wrapped__ for kernel in shipped_kernels()}
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.long] * (x == SLOW)) for x in CALLS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.long) if name == SLOW else name for name in CALLS]
+)
 def test_emulated_it_gives_what_the_simulator_gives(name):
     op, arguments, options = CALLS[name](150, 1)
-    agree((emulator := Emulator()).call(op, *arguments, **options), op(*copies(arguments), **options), ROUNDING)
+    emulator = Emulator()
+    emulated = emulator.call(op, *arguments, **options)
+    agree(emulated, op(*copies(arguments), **options), ROUNDING)
     assert emulator.launched
 
 
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.long
 def test_ptxas_knows_that_the_lanes_run_together(name, monkeypatch):
-    plans, (op, arguments, options) = [], CALLS[name](150, 1)
+    op, arguments, options = CALLS[name](150, 1)
+    plans = []
     monkeypatch.setattr(Kernel, "__call__", lambda kernel, *given, **more: plans.append(kernel.compile(*given, **more)))
     op(*arguments, **options)
     assert plans and not any("WARPSYNC" in sass(plan) for plan in plans)
@@ -56,14 +69,18 @@ def test_ptxas_knows_that_the_lanes_run_together(name, monkeypatch):
 def test_the_emulator_agrees_with_the_gpu(name):
     op, arguments, options = CALLS[name](150, 1)
     limit = ROUNDING if name in ("delta-segments", "fp8-attention") else 2e-3
-    agree(*(device.call(op, *arguments, **options) for device in (Emulator(), Gpu())), limit)
+    agree(Emulator().call(op, *arguments, **options), Gpu().call(op, *arguments, **options), limit)
 
 
 @pytest.mark.gpu
 @pytest.mark.long
 @pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
 def test_compute_sanitizer_finds_nothing(tool, monkeypatch):
-    """Without torch's cache, each array is an allocation of its own. Loading cuda-bindings causes API errors."""
+    """Runs this file under the sanitizer.
+
+    Without torch's cache, each array is an allocation of its own. API errors are left out, since loading cuda-bindings
+    causes some.
+    """
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
     command = ["compute-sanitizer", "--tool", tool, "--report-api-errors", "no", sys.executable, __file__]
     output = subprocess.check_output(command, text=True)
@@ -71,32 +88,41 @@ def test_compute_sanitizer_finds_nothing(tool, monkeypatch):
     assert all(name in output.split() for name in CALLS)
 
 
-@pytest.mark.gpu
-@pytest.mark.long
-def test_100_000_launches_on_two_streams(monkeypatch):
-    """The first result of a small call is checked by the simulator, and every later one against the first."""
-    import torch
+def first_calls():
+    """Makes each call at several sizes on the GPU, and yields its name, its op, its arguments there and its results.
 
-    calls, count, original = [], [0], launch._launch
+    The results of the small ones are checked by the simulator.
+    """
     for name, make in CALLS.items():
-        for size in (1, 1), (150, 1), (333, 1), (1000, 4), (3001, 8):
-            op, arguments, options = make(*size)
+        for length, heads in (1, 1), (150, 1), (333, 1), (1000, 4), (3001, 8):
+            op, arguments, options = make(length, heads)
             tensors, placed = Gpu().placed(arguments, options)
             first = [x.clone() for x in listed(op(*tensors, **placed))]
             assert all(x.float().isfinite().all() for x in first)
-            if size[1] == 1:
+            if heads == 1:
                 agree(tuple(as_numpy(x.cpu()) for x in first), op(*arguments, **options), ROUNDING)
-            calls.append((name, op, tensors, placed, first))
+            yield name, op, tensors, placed, first
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+def test_100_000_launches_on_two_streams(monkeypatch):
+    """Every later result of a call must be the same as its first."""
+    import torch
+
+    calls = list(first_calls())
+    count, original = 0, launch._launch
 
     def counted(*arguments):
-        count[0] += 1
+        nonlocal count
+        count += 1
         return original(*arguments)
 
     monkeypatch.setattr(launch, "_launch", counted)
     chance, streams = random.Random(0), [torch.cuda.Stream() for _ in range(2)]
     wrong = torch.zeros(2, len(calls), dtype=torch.int64, device="cuda")
     torch.cuda.synchronize()
-    while count[0] < 100_000:
+    while count < 100_000:
         side, index = chance.randrange(2), chance.randrange(len(calls))
         name, op, tensors, placed, first = calls[index]
         with torch.cuda.stream(streams[side]):

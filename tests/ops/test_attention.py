@@ -1,3 +1,5 @@
+"""Plain attention: its results against float64, and its machine code. test_variants.py has the options."""
+
 import numpy as np
 import pytest
 from softmax import exact
@@ -7,6 +9,7 @@ import raddle as rd
 
 
 def check(device, q, k, v, tolerance=4e-3, **options):
+    """Checks the output and the log-sum-exp against the exact ones."""
     out, lse = device.call(rd.ops.attention, q, k, v, return_lse=True, **options)
     want, want_lse = exact(q, k, v, **options)
     assert (out.shape, out.dtype) == (q.shape, q.dtype)
@@ -74,7 +77,11 @@ def test_bad_arguments(shapes, options, saying):
         rd.ops.attention(*(normal(*shape) for shape in shapes), **options)
 
 
+# The plan and the machine code.
+
+
 def plan_for(dim, causal, length=4096):
+    """The main kernel's plan for 4 sequences of 16 heads."""
     return rd.ops.attention.plan(*[rd.spec((4, length, 16, dim), rd.bfloat16)] * 3, causal)
 
 
@@ -90,18 +97,24 @@ def test_machine_code(dim, causal):
 
 
 def test_the_inner_loop_has_no_spare_arithmetic():
-    step = min((loop for loop in loops(sass(plan_for(128, True))) if loop["HGMMA"]), key=lambda loop: loop.total())
+    with_products = [loop for loop in loops(sass(plan_for(128, True))) if loop["HGMMA"]]
+    step = min(with_products, key=lambda loop: loop.total())
     most = {"HGMMA": 16, "MUFU": 66, "FFMA": 68, "FMNMX": 68, "FADD": 66, "F2FP": 32, "FMUL": 70}
     assert {name: step[name] for name in most if not 0 < step[name] <= most[name]} == {}
 
 
 def test_the_next_scores_are_issued_with_this_steps_values():
-    math = [(x["stage"], x["action"].split()[0]) for x in plan_for(128, True).report()["stages"] if x["role"] == "math"]
-    assert [x for x in math if x[1] in ("issue", "await")] == [(0, "issue"), (1, "issue"), (0, "await"), (1, "await")]
+    rows = [row for row in plan_for(128, True).report()["stages"] if row["role"] == "math"]
+    actions = [(row["stage"], row["action"].split()[0]) for row in rows]
+    of_products = [(stage, verb) for stage, verb in actions if verb in ("issue", "await")]
+    assert of_products == [(0, "issue"), (1, "issue"), (0, "await"), (1, "await")]
 
 
 def test_a_new_length_compiles_nothing():
     assert len({id(plan_for(128, True, length).binary) for length in (4096, 777, 1)}) == 1
+
+
+# On a GPU.
 
 
 @pytest.mark.gpu
@@ -116,8 +129,8 @@ def test_error_is_within_half_again_of_cudnn(dim, causal, record_property):
         inputs = [bench.normal(2, length, 4, dim) * scale for scale in (4, 1, 1)]
         theirs = [x.transpose(1, 2) for x in inputs]
         want = torch.nn.functional.scaled_dot_product_attention(*(x.double() for x in theirs), is_causal=causal)
-        results = rd.ops.attention(*inputs, causal).transpose(1, 2), bench.cudnn_attention(*theirs, causal)
-        ours, peers = (float((out - want).norm()) for out in results)
+        ours = float((rd.ops.attention(*inputs, causal).transpose(1, 2) - want).norm())
+        peers = float((bench.cudnn_attention(*theirs, causal) - want).norm())
         record_property("error_ratio", ours / peers)
         assert ours <= 1.5 * peers
 

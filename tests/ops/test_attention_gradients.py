@@ -14,53 +14,91 @@ from raddle.ops._attention import attention_backward
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 
 
-def plain(q, k, v, b, causal=False, scale=None, window=(None, None), softcap=None, tables=(), **given):
-    """One sequence, of [length, heads, dim], in the inputs' type: the output and the log-sum-exp."""
+def plain(q, k, v, b, scale=None, sinks=None, **options):
+    """The output and the log-sum-exp of sequence b, by the plain formula in the inputs' type.
+
+    q, k and v are [length, heads, dim].
+    """
     (Lq, H, D), Lk = q.shape, len(k)
     q, k, v = (x.repeat_interleave(H // x.shape[1], 1).transpose(0, 1) for x in (q, k, v))
     h, i, j = torch.arange(H)[:, None, None], torch.arange(Lq)[:, None], torch.arange(Lk)
-    s, ahead = q * (D**-0.5 if scale is None else scale) @ k.mT, j - (i + Lk - Lq)
-    s = softcap * torch.tanh(s / softcap) if softcap else s
-    s = s - (given["alibi"][h] * ahead.abs()).to(s.dtype) if "alibi" in given else s
-    s = s + given["bias"].to(s.dtype) if "bias" in given else s
-    s = IN_TORCH[given["score_mod"]](s, b, h, i, j, *tables).to(s.dtype) if "score_mod" in given else s
-    left, right = (math.inf if x is None else x for x in window)
-    seen = (ahead <= (0 if causal else right)) & (-ahead <= left) & given.get("mask", True)
-    seen = seen & given["mask_mod"](b, h, i, j, *tables) if "mask_mod" in given else seen
-    sinks = given.get("sinks", torch.full((H,), -1e4)).to(s.dtype)[h].expand(H, Lq, 1)
-    s = torch.cat([s.masked_fill(~seen, -math.inf), sinks], 2)
+    ahead = j - (i + Lk - Lq)  # of the query's own key
+
+    products = q * (D**-0.5 if scale is None else scale) @ k.mT
+    s = plain_scores(products, (b, h, i, j), ahead, **options)
+    s = s.masked_fill(~plain_mask((b, h, i, j), ahead, **options), -math.inf)
+    if sinks is None:
+        sinks = torch.full((H,), -1e4)  # they take nothing from a query that sees some key
+    s = torch.cat([s, sinks.to(s.dtype)[h].expand(H, Lq, 1)], 2)
     return (s.softmax(2)[..., :-1] @ v).transpose(0, 1), s.logsumexp(2)
 
 
+def plain_scores(s, indices, ahead, softcap=None, alibi=None, bias=None, score_mod=None, tables=(), **_):
+    """The scores, from the scaled products."""
+    _, h, _, _ = indices
+    if softcap:
+        s = softcap * torch.tanh(s / softcap)
+    if alibi is not None:
+        s = s - (alibi[h] * ahead.abs()).to(s.dtype)
+    if bias is not None:
+        s = s + bias.to(s.dtype)
+    if score_mod is not None:
+        s = IN_TORCH[score_mod](s, *indices, *tables).to(s.dtype)
+    return s
+
+
+def plain_mask(indices, ahead, causal=False, window=(None, None), mask=True, mask_mod=None, tables=(), **_):
+    """Whether each query sees each key."""
+    left, right = (math.inf if x is None else x for x in window)
+    seen = (ahead <= (0 if causal else right)) & (-ahead <= left) & mask
+    if mask_mod is not None:
+        seen = seen & mask_mod(*indices, *tables)
+    return seen
+
+
+def split(x, offsets):
+    """The sequences of an array, which is packed if it has offsets."""
+    return x if offsets is None else x.split(offsets.diff().tolist())
+
+
 def whole(q, k, v, offsets=None, key_offsets=None, **options):
-    cut = [
-        x if ends is None else x.split(ends.diff().tolist())
-        for x, ends in ((q, offsets), (k, key_offsets), (v, key_offsets))
-    ]
-    outs, lses = zip(*(plain(*each, b, **options) for b, each in enumerate(zip(*cut))))
-    return (torch.stack(outs), torch.stack(lses)) if offsets is None else (torch.cat(outs), torch.cat(lses, 1))
+    """The output and the log-sum-exp of a batch, by the plain formula."""
+    sequences = zip(split(q, offsets), split(k, key_offsets), split(v, key_offsets))
+    outs, lses = zip(*[plain(*arrays, b, **options) for b, arrays in enumerate(sequences)])
+    if offsets is None:
+        return torch.stack(outs), torch.stack(lses)
+    return torch.cat(outs), torch.cat(lses, 1)
 
 
 def gradients(function, inputs, weights, dtype, **options):
-    """With one weight, only the output counts."""
-    leaves = [
-        x.detach().to(dtype if x.ndim > 1 else torch.promote_types(dtype, x.dtype)).requires_grad_() for x in inputs
-    ]
-    results = function(*leaves[:3], **options, **dict(zip(["sinks"], leaves[3:])))[: len(weights)]
-    return torch.autograd.grad(results, leaves, [w.to(x.dtype) for w, x in zip(weights, results)])
+    """The gradients of q, k, v and any sinks, which are the `inputs`, when the function works in this type.
+
+    `weights` are the gradients of its output and its log-sum-exp. With just one, only the output counts.
+    """
+    leaves = [x.detach().to(dtype).requires_grad_() for x in inputs[:3]]
+    if len(inputs) > 3:
+        sinks = inputs[3]
+        options["sinks"] = sinks.detach().to(torch.promote_types(dtype, sinks.dtype)).requires_grad_()
+        leaves.append(options["sinks"])
+    results = function(*leaves[:3], **options)[: len(weights)]
+    return torch.autograd.grad(results, leaves, [weight.to(x.dtype) for weight, x in zip(weights, results)])
 
 
 def ours(*inputs, **options):
+    """The op's output and log-sum-exp."""
     return rd.ops.attention(*inputs, return_lse=True, **options)
 
 
 def agrees(inputs, with_lse=False, deterministic=False, **options):
+    """Returns the op's gradients. Their error must be within twice that of the plain formula in the same type."""
     shape = (*inputs[0].shape[:-1], inputs[2].shape[-1])
-    weights = [torch.randn(shape).to(inputs[0].dtype), torch.randn(shape[:-1]).mT][: 1 + with_lse]
+    d_out, d_lse = torch.randn(shape).to(inputs[0].dtype), torch.randn(shape[:-1]).mT
+    weights = [d_out, d_lse] if with_lse else [d_out]
     got = gradients(ours, inputs, weights, inputs[0].dtype, deterministic=deterministic, **options)
     with torch.device("cpu"):
         inputs, weights, options = tree_map_only(torch.Tensor, torch.Tensor.cpu, (inputs, weights, options))
-        want, rough = (gradients(whole, inputs, weights, x, **options) for x in (torch.float64, inputs[0].dtype))
+        want = gradients(whole, inputs, weights, torch.float64, **options)
+        rough = gradients(whole, inputs, weights, inputs[0].dtype, **options)
     for name, mine, exact, theirs in zip(["q", "k", "v", "sinks"], got, want, rough):
         slack = 1e-2 * exact.norm() if name == "sinks" else 1e-4  # a few numbers, which plain code may get by luck
         assert (mine.cpu() - exact).norm() <= 2 * (theirs - exact).norm() + slack, name
@@ -68,31 +106,43 @@ def agrees(inputs, with_lse=False, deterministic=False, **options):
 
 
 def dense(queries, keys, heads=(4, 2), dims=(64, 64), batch=2, dtype=torch.bfloat16):
+    """Random q, k and v. `heads` are those of q and of k, and `dims` the head sizes of k and of v."""
     shapes = (queries, heads[0], dims[0]), (keys, heads[1], dims[0]), (keys, heads[1], dims[1])
     return [torch.randn(batch, *shape).to(dtype) for shape in shapes]
 
 
 def packed(queries, keys, **options):
+    """Random q, k and v for packed sequences of these lengths, and the options that give their offsets."""
     ends = [torch.tensor([0, *itertools.accumulate(x)], dtype=torch.int32) for x in (queries, keys)]
     arrays = [x[0] for x in dense(sum(queries), sum(keys), batch=1, **options)]
     return arrays, {"offsets": ends[0], "key_offsets": ends[1]}
 
 
 def bent(s, b, h, i, j, gains):
+    """A score function with a run-time branch and a table."""
     if b == 0:
         s = rd.tanh(s) * gains[h]
     return s + rd.log1p(abs(s)) / (i - j + 400)
 
 
 def same_document(b, h, i, j, documents):
+    """A mask that keeps each query within its own document."""
     return documents[b, i] == documents[b, j]
 
 
 def striped(b, h, i, j):
+    """A mask that hides whole tiles of keys, and differs from head to head."""
     return (j // 128 + h) % 2 <= i // 100
 
 
-IN_TORCH = {bent: lambda s, b, h, i, j, gains: (s := s if b else s.tanh() * gains[h]) + s.abs().log1p() / (i - j + 400)}
+def bent_in_torch(s, b, h, i, j, gains):
+    """The same as `bent`, for tensors."""
+    if b == 0:
+        s = s.tanh() * gains[h]
+    return s + s.abs().log1p() / (i - j + 400)
+
+
+IN_TORCH = {bent: bent_in_torch}
 VARIANTS = {
     "window": lambda: {"window": (150, 20)},
     "softcap": lambda: {"softcap": 2.0, "causal": True},
@@ -170,7 +220,8 @@ def test_few_or_no_tokens(where, lengths):
 
 
 def test_the_deterministic_mode_repeats_every_bit(where):
-    inputs = dense(*[2048 if where == "cuda" else 300] * 2, dims=(128, 128))
+    length = 2048 if where == "cuda" else 300
+    inputs = dense(length, length, dims=(128, 128))
     weights = [torch.randn_like(inputs[0])]
     first, second = (gradients(ours, inputs, weights, torch.bfloat16, deterministic=True) for _ in range(2))
     assert all(map(torch.equal, first, second))
@@ -199,7 +250,9 @@ def test_one_turn_holds_three_of_a_steps_five_products():
     x = rd.spec((4, 4096, 16, 128), rd.bfloat16)
     plan = attention_backward.plan(x, x, x, out=x, d_out=x, lse=rd.spec((4, 16, 4096), rd.float32))
     kinds = "take_turn", "issue", "pass_turn"
-    steps = {tuple(op.kind for op in loop.body.ops if op.kind in kinds) for loop in plan._program.find("for")}
+    steps = set()
+    for loop in plan._program.find("for"):
+        steps.add(tuple(op.kind for op in loop.body.ops if op.kind in kinds))
     assert steps - {()} == {("take_turn", *["issue"] * 3, "pass_turn", *["issue"] * 2)}
 
 

@@ -1,3 +1,5 @@
+"""The delta rule's forward pass, against its recurrence in float64."""
+
 import itertools
 import shutil
 
@@ -7,8 +9,8 @@ from delta_rule import inputs, recurrence, unit
 from support import Gpu, Simulator, error
 
 import raddle as rd
-from raddle.kernels.delta.chunked import find_erasures
 from raddle.kernels.delta.head import Form
+from raddle.kernels.delta.segments import find_erasures
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 NEEDS_CLANG = pytest.mark.skipif(not shutil.which("clang-19"), reason="needs clang-19")
@@ -16,14 +18,29 @@ LIMITS = {rd.bfloat16: 6e-3, rd.float16: 1.5e-3, rd.float32: 3.2e-4}
 
 
 def check(device, given, plain=None, limit=None, **options):
+    """Checks the op on the `given` arrays against the recurrence, which takes the `plain` ones if they differ."""
     out, final = device.call(rd.ops.gated_delta_rule, *given, **options)
-    want, states = recurrence(*plain or given, tiled=options.get("heads") == "tiled")
+    want, states = recurrence(*(plain or given), tiled=options.get("heads") == "tiled")
     assert (out.dtype, final.dtype) == (given[2].dtype, rd.float32)
     assert max(error(out, want), error(final, states[-1])) <= (limit or LIMITS[out.dtype])
 
 
+def five_tokens():
+    """The arrays that the op cannot do without, by name."""
+    return dict(zip(["q", "k", "v", "g", "beta"], inputs(5, batch=1)))
+
+
+def launches(*given, **options):
+    """What the op launches for these arguments."""
+    return rd.ops.gated_delta_rule._recipe(given, options).recipe.launches
+
+
 def kernels(*given, **options):
-    return [kernel.__name__ for kernel, _, _ in rd.ops.gated_delta_rule._recipe(given, options)[0].launches]
+    """The names of the kernels that it launches."""
+    return [launch.kernel.__name__ for launch in launches(*given, **options)]
+
+
+# Shapes.
 
 
 @pytest.mark.parametrize("length", [0, 1, 2, 4, 16, 17, 33, 64, 65, 100, 127, 200, 256, 513])
@@ -64,6 +81,9 @@ def test_head_sizes_of_kda(device, dims):
 @pytest.mark.parametrize("length", [3, 70])
 def test_head_pairings(device, pairing, length):
     check(device, inputs(length, batch=1, heads=(3, 2, 6)), heads=pairing)
+
+
+# Hard numbers.
 
 
 @pytest.mark.parametrize("kda", [False, True])
@@ -116,6 +136,9 @@ def test_a_slow_decay_is_not_rounded_away(device):
     check(device, [q, k, v, 0 * g - 2e-5, 0 * beta, state], limit=3e-3)
 
 
+# Segments.
+
+
 @pytest.mark.parametrize(("kda", "length"), [(False, 2047), (True, 2600)])
 @pytest.mark.parametrize("dims", [(32, 32), (64, 40)], ids=str)
 @pytest.mark.sampled(3)
@@ -132,11 +155,18 @@ def test_a_long_sequence_is_cut_whatever_its_gates(device, kda, length, dims):
 def test_only_what_every_channel_has_forgotten_is_skipped(device, kda):
     gates = np.full((1, 1024, 3, 16) if kda else (1, 1024, 3), -0.25, np.float32)
     gates[:, :, 1] = -0.1
-    gates[(slice(None), slice(None), 2, 5)[: gates.ndim]] = -0.01
-    form = Form((3, 3, 3), 16, (1, 1), rd.bfloat16, False, False, False, 0, None)
+    if kda:
+        gates[:, :, 2, 5] = -0.01
+    else:
+        gates[:, :, 2] = -0.01
+    plain = {"tiled": False, "v_first": False, "normalize": False, "beta_sigmoid": 0, "lower_bound": None}
+    form = Form(heads=(3, 3, 3), values=16, sharers=(1, 1), half=rd.bfloat16, **plain)
     erasures = np.zeros((1, 2, 3), np.int32)
     device.run(find_erasures, gates, gates, None, None, None, erasures, form=form)
     assert erasures.tolist() == [[[128, -1, -1], [384, -1, -1]]]
+
+
+# States, activations and packed sequences.
 
 
 @pytest.mark.parametrize("length", [3, 70])
@@ -165,13 +195,12 @@ def test_kda_with_a_gate_of_minus_6_over_17_tokens(device):
 @pytest.mark.parametrize(("length", "kda"), [(3, False), (3, True), (70, False), (70, True)])
 def test_fused_activations(device, length, kda):
     q, k, v, g, beta, state = inputs(length, kda=kda)
-    raw, a_log, dt_bias = (
-        40 * g + 2,
-        np.float32([-2, -1]),
-        np.float32(np.linspace(-1, 1, g[0, 0].size)).reshape(g.shape[2:]),
-    )
+    raw = 40 * g + 2
+    a_log = np.float32([-2, -1])
+    dt_bias = np.float32(np.linspace(-1, 1, g[0, 0].size)).reshape(g.shape[2:])
     q, k = ((10 * np.float32(x)).astype(rd.bfloat16) for x in (q, k))
-    gate = -np.exp(a_log).reshape(2, *[1] * kda) * np.logaddexp(0, raw + dt_bias)
+    rate = np.exp(a_log[:, None] if kda else a_log)
+    gate = -rate * np.logaddexp(0, raw + dt_bias)
     plain = [unit(np.float64(q)), unit(np.float64(k)), v, gate, 1 / (1 + np.exp(-beta)), state]
     check(device, [q, k, v, raw, beta, state, None, a_log, dt_bias], plain, normalize_qk=True, beta_sigmoid=True)
 
@@ -180,9 +209,9 @@ def test_fused_activations(device, length, kda):
 @pytest.mark.parametrize("kda", [False, True])
 def test_packed_sequences_do_not_see_each_other(device, ends, kda):
     *given, _ = inputs(ends[-1], batch=1, kda=kda)
-    state, poisoned = inputs(1, batch=4)[5], ends[2]
+    state = inputs(1, batch=4)[5]
     for x in given:
-        x[:, poisoned : ends[3]] = np.nan
+        x[:, ends[2] : ends[3]] = np.nan  # sequence 2
     out, final = device.call(rd.ops.gated_delta_rule, *given, state, np.int32(ends))
     for n, (start, end) in enumerate(itertools.pairwise(ends)):
         if n != 2:
@@ -192,7 +221,8 @@ def test_packed_sequences_do_not_see_each_other(device, ends, kda):
 
 def test_packed_sequences_are_cut_each_by_its_own_length(device):
     *given, state = inputs(3100, batch=1, heads=(1, 1, 1), dims=(32, 32), steepest=-1e-3)
-    ends, state = np.int32([0, 3033, 3033, 3100]), np.concatenate([state, 2 * state, 3 * state])
+    ends = np.int32([0, 3033, 3033, 3100])
+    state = np.concatenate([state, 2 * state, 3 * state])
     assert "summarise" in kernels(*given, state, ends)
     out, final = device.call(rd.ops.gated_delta_rule, *given, state, ends)
     for n, (start, end) in enumerate(itertools.pairwise(ends)):
@@ -204,9 +234,8 @@ def test_packed_sequences_are_cut_each_by_its_own_length(device):
 def test_a_pool_is_updated_in_place_and_a_padded_row_is_skipped(device, length):
     *given, _ = inputs(length, batch=3, heads=(1, 1, 1), dims=(32, 32), steepest=-1e-3)
     before = inputs(1, batch=4, heads=(1, 1, 1), dims=(32, 32))[5]
-    out, pool = device.call(
-        rd.ops.gated_delta_rule, *given, mine := before.copy(), None, None, None, np.int32([0, -1, 2])
-    )
+    mine = before.copy()
+    out, pool = device.call(rd.ops.gated_delta_rule, *given, mine, None, None, None, np.int32([0, -1, 2]))
     want, states = recurrence(*(x[::2] for x in given), before[::2])
     assert max(error(out[::2], want), error(pool[::2], states[-1])) < 6e-3
     assert error(out[1:2], recurrence(*(x[1:2] for x in given), 0 * before[:1])[0]) < 6e-3
@@ -239,11 +268,10 @@ def test_a_slot_may_start_past_element_2_to_the_31(length):
     ],
 )
 def test_a_refused_call_leaves_the_pool_alone(change, saying):
-    given, pool = dict(zip(["q", "k", "v", "g", "beta"], inputs(5, batch=1))), inputs(1, batch=3)[5]
+    pool = inputs(1, batch=3)[5]
+    given = five_tokens() | {"state": pool, "offsets": np.int32([0, 2, 5]), "slots": np.int32([2, 0])}
     with pytest.raises(ValueError, match=saying):
-        rd.ops.gated_delta_rule(
-            **given | {"state": pool, "offsets": np.int32([0, 2, 5]), "slots": np.int32([2, 0])} | change
-        )
+        rd.ops.gated_delta_rule(**given | change)
     np.testing.assert_array_equal(pool, inputs(1, batch=3)[5])
 
 
@@ -253,6 +281,9 @@ def test_snapshots(device, length):
     snapshots = device.call(rd.ops.gated_delta_rule, *given, snapshots=4)[2]
     states = recurrence(*given)[1]
     assert error(snapshots, [states[max(0, length - s)] for s in range(4)]) < 3.2e-4
+
+
+# Plans and refusals.
 
 
 @pytest.mark.parametrize(
@@ -265,9 +296,11 @@ def test_snapshots(device, length):
 )
 def test_real_shapes_get_their_roles_and_do_not_spill(batch, length, kda, wanted):
     q, v = (rd.spec((batch, length, heads, 128), rd.bfloat16) for heads in (32 if kda else 16, 32))
-    g, beta, state = (rd.spec(x, rd.float32) for x in (v.shape[: 3 + kda], v.shape[:3], (batch, 32, 128, 128)))
-    launches = rd.ops.gated_delta_rule._recipe((q, q, v, g, beta, state), {})[0].launches
-    reports = [kernel.compile(*given, **constants).report() for kernel, given, constants in launches]
+    g = rd.spec(v.shape if kda else v.shape[:3], rd.float32)
+    beta = rd.spec(v.shape[:3], rd.float32)
+    state = rd.spec((batch, 32, 128, 128), rd.float32)
+    plans = [kernel.compile(*given, **constants) for kernel, given, constants in launches(q, q, v, g, beta, state)]
+    reports = [plan.report() for plan in plans]
     assert {x["kernel"]: [role["name"] for role in x["roles"]] for x in reports} == wanted
     assert [path for x in reports for path in x["slow_paths"]] == []
 
@@ -295,25 +328,33 @@ def test_real_shapes_get_their_roles_and_do_not_spill(batch, length, kda, wanted
 )
 def test_bad_arguments(change, saying):
     with pytest.raises((TypeError, ValueError), match=saying):
-        rd.ops.gated_delta_rule(**dict(zip(["q", "k", "v", "g", "beta"], inputs(5, batch=1))) | change)
+        rd.ops.gated_delta_rule(**five_tokens() | change)
+
+
+# Overflow in float16.
 
 
 def huge_state(length, kda, size=65536.0, **sizes):
-    """The state of one head is past float16's range, but the outputs are within it."""
+    """Inputs in float16. The state of one head is past that type's range, but the outputs are within it."""
     given = inputs(length, rd.float16, kda=kda, **sizes)
     given[5][0, -1] = np.sign(given[5][0, -1]) * size
     return given
 
 
 def each_head_agrees(got, want, axis):
-    """A huge head would hide the others' errors."""
-    pairs = zip(*(np.moveaxis(x, axis, 1).reshape(len(x) * x.shape[axis], -1) for x in (got, want)))
-    assert np.max([error(*pair) for pair in pairs]) < LIMITS[rd.bfloat16]
+    """Checks each sequence's heads, which lie along this axis, one by one. A huge one would hide the others' errors."""
+
+    def by_head(x):
+        return np.moveaxis(x, axis, 1).reshape(len(x) * x.shape[axis], -1)
+
+    errors = [error(mine, theirs) for mine, theirs in zip(by_head(got), by_head(want))]
+    assert np.max(errors) < LIMITS[rd.bfloat16]
 
 
 def check_each_head(device, given, plain=None, **options):
+    """The same as `check`, with the error of each head taken apart."""
     out, final = device.call(rd.ops.gated_delta_rule, *given, **options)
-    want, states = recurrence(*plain or given)
+    want, states = recurrence(*(plain or given))
     assert abs(want).max() < 65504
     each_head_agrees(out, want, 2)
     each_head_agrees(final, states[-1], 1)
@@ -335,14 +376,17 @@ def test_a_huge_state_that_the_first_gate_erases(device, kda):
 @pytest.mark.parametrize("kda", [False, True])
 def test_a_value_less_its_prediction_past_float16s_range(device, kda):
     _, k, v, g, beta, state = given = inputs(70, rd.float16, kda=kda)
-    state[..., 5], v[:, 0, :, 5], g[:, 0], beta[:, 0] = -4e4 * np.float32(k[:, 0]), 6e4, 0, 1
+    state[..., 5] = -4e4 * np.float32(k[:, 0])  # so that it predicts -40,000 for the first token
+    v[:, 0, :, 5] = 6e4
+    g[:, 0], beta[:, 0] = 0, 1
     check_each_head(device, given)
 
 
 def test_an_overflow_that_only_the_final_state_sees(device):
     """The last two tokens have one key and opposite values, so that the second's u is 120,000."""
     _, k, v, g, beta, _ = given = inputs(70, rd.float16)
-    k[:, -1], g[:, -2:], beta[:, -2:] = k[:, -2], 0, 1
+    k[:, -1] = k[:, -2]
+    g[:, -2:], beta[:, -2:] = 0, 1
     v[:, -2, :, 5], v[:, -1, :, 5] = 6e4, -6e4
     check_each_head(device, given)
 

@@ -14,38 +14,62 @@ FORMS = pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 
 
 def activated(q, k, g, beta, a_log=None, dt_bias=None, normalize_qk=False, beta_sigmoid=0, lower_bound=None):
-    """With an axis of channels for any gate."""
+    """q, k, g and beta as the recurrence uses them. Any gate gets an axis for the channels."""
     if normalize_qk:
         q, k = (x * (x.square().sum(3, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
-    g = g if dt_bias is None else g + dt_bias
-    g, rate = g if g.ndim == 4 else g[..., None], 1 if a_log is None else a_log.exp()[:, None]
+    if dt_bias is not None:
+        g = g + dt_bias
+    if g.ndim == 3:
+        g = g[..., None]
+    rate = 1 if a_log is None else a_log.exp()[:, None]
     if lower_bound is not None:
         g = lower_bound * (rate * g).sigmoid()
     elif a_log is not None:
         g = -rate * softplus(g)
-    return q, k, g, beta_sigmoid * beta.sigmoid() if beta_sigmoid else beta
+    if beta_sigmoid:
+        beta = beta_sigmoid * beta.sigmoid()
+    return q, k, g, beta
+
+
+def for_each_value_head(x, v, pairing):
+    """q or k, with its heads and its batches repeated to match those of v."""
+    each, heads = torch.arange(v.shape[2]), x.shape[2]
+    shared = each % heads if pairing == "tiled" else each // (len(each) // heads)
+    return x[:, :, shared].repeat_interleave(len(v) // len(x), 0)
+
+
+def split(x, offsets):
+    """The sequences of an array, which is packed if it has offsets."""
+    return x if offsets is None else x[0].split(offsets.diff().tolist())
 
 
 def recurrence(q, k, v, g, beta, state=None, offsets=None, scale=None, heads="grouped", state_v_first=False, **options):
-    (batch, _, count, values), keys, each = v.shape, k.shape[3], torch.arange(v.shape[2])
+    """The output and the final states, token by token, in the inputs' type."""
+    keys, (count, values) = k.shape[3], v.shape[2:]
     q, k, g, beta = activated(q, k, g, beta, **options)
-    q, k = (x[:, :, each % x.shape[2] if heads == "tiled" else each // (count // x.shape[2])] for x in (q, k))
-    arrays = [x.repeat_interleave(batch // len(x), 0) for x in (q, k, v, g, beta)]
-    outs, finals, axes = [], [], (1, 2 if state_v_first else 1)
-    for n, sequence in enumerate(zip(*(x if offsets is None else x[0].split(offsets.diff().tolist()) for x in arrays))):
-        S = v.new_zeros(count, keys, values) if state is None else state[n].transpose(*axes)
+    q, k = for_each_value_head(q, v, heads), for_each_value_head(k, v, heads)
+
+    def turned(S):
+        return S.mT if state_v_first else S
+
+    outs, finals = [], []
+    for n, sequence in enumerate(zip(*[split(x, offsets) for x in (q, k, v, g, beta)])):
+        S = v.new_zeros(count, keys, values) if state is None else turned(state[n])
         for query, key, value, gate, weight in zip(*sequence):
             S = S * gate.exp()[..., None]
-            S = S + key[..., None] * (weight[:, None] * (value - (key[..., None] * S).sum(1)))[:, None]
+            u = weight[:, None] * (value - (key[..., None] * S).sum(1))
+            S = S + key[..., None] * u[:, None]
             outs.append((query[..., None] * S).sum(1) * (scale or keys**-0.5))
-        finals.append(S.transpose(*axes))
+        finals.append(turned(S))
     return torch.stack(outs).view(v.shape), torch.stack(finals)
 
 
 def inputs(length, kda, batch=2, heads=(1, 1, 2), dims=(64, 64), dtype=torch.bfloat16, fade=1.0, sequences=None):
+    """The op's arrays, by name. `heads` are those of q, k and v, and `dims` the head sizes of k and of v."""
     q, k = (normalize(torch.randn(batch, length, n, dims[0]), dim=3).to(dtype) for n in heads[:2])
     v = torch.randn(batch, length, heads[2], dims[1]).to(dtype)
-    g = fade * logsigmoid(torch.randn(*v.shape[:3], *dims[:kda]) + 3)
+    gate_shape = (*v.shape[:3], dims[0]) if kda else v.shape[:3]
+    g = fade * logsigmoid(torch.randn(gate_shape) + 3)
     return {
         "q": q,
         "k": k,
@@ -57,7 +81,7 @@ def inputs(length, kda, batch=2, heads=(1, 1, 2), dims=(64, 64), dtype=torch.bfl
 
 
 def agrees(given, results=2, **options):
-    """Returns the gradients, by name. With one of the `results`, only the output counts."""
+    """Checks the op's gradients, and returns them by name. With one of the `results`, only the output counts."""
     leaves = {name: x.detach().requires_grad_() for name, x in given.items()}
     made = rd.ops.gated_delta_rule(**leaves, **options)[:results]
     weights = list(map(torch.randn_like, made))

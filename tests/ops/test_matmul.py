@@ -1,3 +1,5 @@
+"""The op `matmul`: its results, mostly on small integers so that they are exact, and its machine code."""
+
 import numpy as np
 import pytest
 from support import error, loops, normal, opcodes, sass, small
@@ -8,6 +10,7 @@ SHAPES = [(1, 1, 1), (128, 256, 64), (200, 264, 136), (129, 255, 65), (384, 520,
 
 
 def exact(a, b):
+    """The product in float64."""
     return a.astype(np.float64) @ b.astype(np.float64)
 
 
@@ -48,13 +51,16 @@ def test_batches_broadcast(device, first, second):
 
 
 def biased_relu(x, i, j, bias):
+    """An epilogue that uses both indices and a table."""
     return rd.maximum(x + bias[j] + i, 0.0)
 
 
 @pytest.mark.parametrize(("m", "k"), [(1, 4200), (33, 2100), (128, 3000), (300, 72)])
 def test_an_epilogue_sees_the_whole_sum_though_k_is_split(device, m, k):
     a, b, bias = small(m, k), small(k, 264, seed=1), small(264, dtype=rd.float32, most=50)
-    assert len(rd.ops.matmul._recipe((a, b), {})[0].launches) == 1 + (k > 2048) + (k % 8 > 0)
+    kernels = [launch.kernel.__name__ for launch in rd.ops.matmul._recipe((a, b), {}).recipe.launches]
+    copying = ["copy"] if k % 8 else []  # the rows of a are not aligned then
+    assert kernels == copying + (["fused_matmul", "add_parts"] if k > 2048 else ["matmul"])
     c = device.call(rd.ops.matmul, a, b, epilogue=biased_relu, tables=(bias,), out_dtype=rd.float32)
     np.testing.assert_array_equal(c, np.maximum(exact(a, b) + bias + np.arange(m)[:, None], 0))
 
@@ -64,8 +70,10 @@ def test_an_epilogue_sees_the_whole_sum_though_k_is_split(device, m, k):
 @pytest.mark.parametrize(("m", "n", "k"), [(200, 264, 400), (5, 130, 4099)])
 def test_fp8_with_scales(device, m, n, k, by_columns):
     a, b = small(m, k, dtype=rd.float8_e4m3), small(k, n, dtype=rd.float8_e4m3, seed=1)
-    rows, columns = (np.float32(2.0 ** small(*shape, dtype=np.int32)) for shape in ((m, 1), (n,)))
-    b = np.asfortranarray(b) if by_columns else b
+    rows = np.float32(2.0 ** small(m, 1, dtype=np.int32))
+    columns = np.float32(2.0 ** small(n, dtype=np.int32))
+    if by_columns:
+        b = np.asfortranarray(b)
     for a_scale, b_scale in (rows, columns), (0.25, None):
         c = device.call(rd.ops.matmul, a, b, a_scale=a_scale, b_scale=b_scale)
         want = exact(a, b) * a_scale * (1 if b_scale is None else b_scale)
@@ -110,7 +118,8 @@ def test_machine_code(size):
     assert "USETMAXREG" in text or size == 512
     assert "C75" not in plan.log
     assert "0 bytes spill stores" in plan.log
-    step = min((loop for loop in loops(text) if loop["HGMMA"]), key=lambda loop: loop.total())
+    with_products = [loop for loop in loops(text) if loop["HGMMA"]]
+    step = min(with_products, key=lambda loop: loop.total())
     assert step["HGMMA"] == 4
     assert step.total() < 80
 
@@ -149,5 +158,6 @@ def test_an_epilogue_may_invert_a_condition_on_the_batch(device, k):
         return rd.where(~(n == 0) | (j <= i), x, 0.0)
 
     a, b = small(2, 8, k), small(k, 8, seed=1)
-    c, want = device.call(rd.ops.matmul, a, b, epilogue=first_is_triangular, out_dtype=rd.float32), exact(a, b)
+    c = device.call(rd.ops.matmul, a, b, epilogue=first_is_triangular, out_dtype=rd.float32)
+    want = exact(a, b)
     np.testing.assert_array_equal(c, [np.tril(want[0]), want[1]])

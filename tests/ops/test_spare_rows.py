@@ -20,32 +20,39 @@ NEEDS_CLANG = pytest.mark.skipif(not shutil.which("clang-19"), reason="needs cla
 
 
 def padded(x, tokens, axis=0, value=np.nan):
-    """With spare rows, up to so many tokens."""
+    """The array with spare rows of this value, up to so many tokens along the axis."""
     widths = [(0, tokens - size if each == axis else 0) for each, size in enumerate(x.shape)]
     return np.pad(np.float32(x), widths, constant_values=value).astype(x.dtype)
 
 
 def agrees(got, want, axis=0, limit=1e-6):
-    """`want` has only the sequences' rows. `got` has zeros after those."""
+    """Checks that `got` starts with `want`, which has only the sequences' rows, and has zeros after those."""
     real, spare = np.split(got, [want.shape[axis]], axis)
     assert error(real, want) <= limit
     assert not np.float32(spare).any()
 
 
+# Attention.
+
+
 def qkv(queries, keys, dim=64, dtype=rd.bfloat16):
+    """Random packed q, k and v, with 4 query heads and 2 key heads."""
     shapes = (queries, 4, dim), (keys, 2, dim), (keys, 2, dim)
     return [normal(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
 
 
 def check_attention(device, q, k, v, limit=4e-3, **options):
+    """Checks the output and the log-sum-exp: as the exact ones for the sequences, and 0 for the spare rows."""
     out, lse = device.call(rd.ops.attention, q, k, v, return_lse=True, **options)
-    (want, want_lse), end = exact(q, k, v, **options), options["offsets"][-1]
+    want, want_lse = exact(q, k, v, **options)
+    end = options["offsets"][-1]
     agrees(out, want[:end], limit=limit)
     np.testing.assert_allclose(lse, want_lse, atol=2e-3)
     assert not lse[:, end:].any()
 
 
 def every_other(b, h, i, j):
+    """A mask like a chessboard."""
     return (i + j) % 2 == 0
 
 
@@ -80,12 +87,14 @@ def test_packed_queries_on_any_keys(device, keys, ends, tokens):
 
 @pytest.mark.long
 def test_attention_in_fp8(device):
-    ends, scales = np.int32([0, 60, 160]), {"k_scale": np.float32([[1], [2]]), "v_scale": np.float32([3])}
+    ends = np.int32([0, 60, 160])
+    scales = {"k_scale": np.float32([[1], [2]]), "v_scale": np.float32([3])}
     given = [padded(x, 192) for x in qkv(160, 160, dtype=rd.float8_e4m3)]
     check_attention(device, *given, limit=0.04, offsets=ends, key_offsets=ends, **scales)
 
 
 def attention_and_gradients(q, k, v, d_out, d_lse, **options):
+    """The output, the log-sum-exp, and the gradients of q, k, v and the sinks."""
     out, lse = rd.ops.attention(q, k, v, return_lse=True, **options)
     return out, lse, *attention_backward(q, k, v, out=out, d_out=d_out, lse=lse, d_lse=d_lse, **options)
 
@@ -96,7 +105,8 @@ def test_attentions_gradients_are_as_without_the_spare_rows(device, dim):
     options = {"offsets": np.int32([0, 60, 160]), "key_offsets": np.int32([0, 128, 150]), "sinks": normal(4)}
     given = [*qkv(160, 150, dim), normal(160, 4, dim, seed=3), normal(4, 160, dtype=rd.float32)]
     want = device.call(attention_and_gradients, *given, **options)
-    longer = map(padded, given, [300, 420, 420, 300, 300], [0, 0, 0, 0, 1])
+    q, k, v, d_out, d_lse = given
+    longer = padded(q, 300), padded(k, 420), padded(v, 420), padded(d_out, 300), padded(d_lse, 300, axis=1)
     got = device.call(attention_and_gradients, *longer, **options)
     for mine, theirs, axis in zip(got, want, [0, 1, 0, 0, 0, 0], strict=True):
         agrees(mine, theirs, axis, limit=1e-3)
@@ -105,7 +115,9 @@ def test_attentions_gradients_are_as_without_the_spare_rows(device, dim):
 @pytest.mark.long
 def test_spare_keys_of_queries_that_are_not_packed(device):
     q, k, v = qkv(140, 150)
-    q, d_lse, ends = q.reshape(2, 70, 4, 64), normal(2, 4, 70, dtype=rd.float32), np.int32([0, 128, 150])
+    q = q.reshape(2, 70, 4, 64)
+    d_lse = normal(2, 4, 70, dtype=rd.float32)
+    ends = np.int32([0, 128, 150])
     want = device.call(attention_and_gradients, q, k, v, -q, d_lse, key_offsets=ends)
     got = device.call(attention_and_gradients, q, padded(k, 300), padded(v, 300), -q, d_lse, key_offsets=ends)
     for mine, theirs in zip(got, want, strict=True):
@@ -113,7 +125,8 @@ def test_spare_keys_of_queries_that_are_not_packed(device):
 
 
 def test_attention_with_no_sequences(device):
-    given, none = [*qkv(0, 0, 128), normal(0, 4, 128)], np.int32([0])
+    given = [*qkv(0, 0, 128), normal(0, 4, 128)]
+    none = np.int32([0])
     longer = [*(padded(x, 70) for x in given), np.full((4, 70), np.nan, np.float32)]
     results = device.call(attention_and_gradients, *longer, offsets=none, key_offsets=none, sinks=normal(4))
     assert [np.count_nonzero(np.float32(x)) for x in results] == [0] * 6
@@ -127,7 +140,11 @@ def test_a_cache_with_no_sequences(device):
     agrees(device.call(rd.ops.attention, q, k, v, offsets=np.int32([0]), **cache), q[:0])
 
 
+# The delta rule.
+
+
 def check_delta_rule(call, ends, tokens, limit=6e-3, **sizes):
+    """Checks each sequence's results, and the zeros after them. `call` runs the op."""
     *given, _ = inputs(ends[-1], batch=1, **sizes)
     state = inputs(1, batch=len(ends) - 1)[5]
     out, final = call(*(padded(x, tokens, 1) for x in given), state, np.int32(ends))
@@ -140,7 +157,8 @@ def check_delta_rule(call, ends, tokens, limit=6e-3, **sizes):
 @pytest.mark.parametrize("kda", [False, True])
 def test_the_delta_rule(device, kda):
     """Token by token, by chunks, with empty sequences and with none."""
-    steps, chunks = [([0, 1, 1, 3], 8), ([0, 1, 2, 3], 4)], [([0, 60, 160], 192), ([0, 64], 333), ([0, 0], 70)]
+    steps = [([0, 1, 1, 3], 8), ([0, 1, 2, 3], 4)]
+    chunks = [([0, 60, 160], 192), ([0, 64], 333), ([0, 0], 70)]
     for ends, tokens in *steps, *chunks, ([0], 40):
         check_delta_rule(lambda *given: device.call(rd.ops.gated_delta_rule, *given), ends, tokens, kda=kda)
 
@@ -165,11 +183,15 @@ def test_the_delta_rules_gradients_are_as_without_the_spare_rows(device, kda):
         return device.call(gated_delta_rule_backward, *given, state, np.int32(ends), **options)
 
     arrays = [*inputs(160, batch=1, kda=kda)[:5], normal(1, 160, 2, 64)]
-    got, want = gradients([padded(x, 333, 1) for x in arrays], [0, 60, 160]), gradients(arrays, [0, 60, 160])
+    got = gradients([padded(x, 333, 1) for x in arrays], [0, 60, 160])
+    want = gradients(arrays, [0, 60, 160])
     for mine, theirs, axis in zip(got, want, [1] * 5 + [0] * 3, strict=True):
         agrees(mine, theirs, axis)
     none = gradients([padded(x[:, :0], 70, 1) for x in arrays], [0])
     assert [np.count_nonzero(np.float32(x)) for x in none] == [0] * 8
+
+
+# Other chips.
 
 
 @NEEDS_CLANG
@@ -193,8 +215,11 @@ def test_the_delta_rule_on_other_chips(machine):
         check_delta_rule(call, ends, tokens, dtype=rd.float32)
 
 
+# The drop-ins.
+
+
 def drop_in(name, ends):
-    """A function of q, k and v, which are [tokens, heads, dim]."""
+    """One of the drop-ins, as a function of packed q, k and v, which are [tokens, heads, dim]."""
 
     def delta_rule(q, k, v):
         gates = -v[None, :, :, 0].abs(), v[None, :, :, 1].sigmoid()
@@ -228,7 +253,8 @@ def test_a_cuda_graph_follows_offsets_that_change(name, tokens):
     ends = torch.tensor([0, 3, tokens], dtype=torch.int32, device="cuda")
     function = drop_in(name, ends)
     function(*given)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         out = function(*given)
     for end in tokens, tokens // 2, 3, tokens - 1:
         ends[2] = end

@@ -13,8 +13,10 @@ AT_FULL_SPEED = pytest.mark.filterwarnings("error::raddle.PerformanceWarning")
 
 
 def check(device, q, k, v, **options):
+    """Returns the op's output, once that and the log-sum-exp are checked against the exact ones."""
     out, lse = device.call(rd.ops.attention, q, k, v, return_lse=True, **options)
-    (want, want_lse), (plain, _) = exact(q, k, v, **options), exact(q, k, v, dtype=out.dtype, **options)
+    want, want_lse = exact(q, k, v, **options)
+    plain, _ = exact(q, k, v, dtype=out.dtype, **options)
     assert out.shape == want.shape
     assert error(out, want) <= (0.04 if q.dtype == rd.float8_e4m3 else 2 * error(plain, want) + 1e-6)
     np.testing.assert_allclose(lse, want_lse, rtol=1e-4, atol=2e-2 if "softcap" in options else 2e-3)
@@ -22,12 +24,17 @@ def check(device, q, k, v, **options):
 
 
 def inputs(queries, keys, batch=2, heads=(4, 2), dims=(128, 128), dtype=rd.bfloat16):
+    """Random q, k and v. `heads` are those of q and of k, and `dims` the head sizes of k and of v."""
     shapes = (queries, heads[0], dims[0]), (keys, heads[1], dims[0]), (keys, heads[1], dims[1])
     return [normal(batch, *shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
 
 
 def floats(*shape, seed=0):
+    """A random array of float32."""
     return normal(*shape, dtype=rd.float32, seed=seed)
+
+
+# Windows, masks and scores.
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -52,18 +59,22 @@ def test_tiles_that_no_query_sees_are_not_read(device, how):
 
 
 def relative(s, b, h, i, j, table):
+    """A score function that adds a bias for each head and distance."""
     return s + table[h, (i - j) % 37]
 
 
 def same_document(b, h, i, j, documents):
+    """A mask that keeps each query within its own document."""
     return documents[b, i] == documents[b, j]
 
 
 def by_head(b, h, i, j):
+    """A mask that hides whole tiles of keys, and differs from head to head."""
     return (j // 128 + h) % 3 != 0
 
 
 def features(queries, keys):
+    """The options that turn on each feature, by its name, for two sequences of 4 heads."""
     padding = np.arange(keys) >= np.array([0, keys // 2])[:, None, None, None]
     return {
         "softcap": {"softcap": 2.0},
@@ -99,12 +110,15 @@ def test_head_sizes(device, dims):
     check(device, *inputs(1, 300, batch=1, dims=dims))
 
 
+# Packed sequences.
+
+
 def packed(query_lengths, key_lengths, **sizes):
-    offsets, key_offsets = (np.cumsum([0, *x], dtype=np.int32) for x in (query_lengths, key_lengths))
-    return [x[0] for x in inputs(offsets[-1], key_offsets[-1], batch=1, **sizes)], {
-        "offsets": offsets,
-        "key_offsets": key_offsets,
-    }
+    """Random q, k and v for packed sequences of these lengths, and the options that give their offsets."""
+    offsets = np.cumsum([0, *query_lengths], dtype=np.int32)
+    key_offsets = np.cumsum([0, *key_lengths], dtype=np.int32)
+    arrays = [x[0] for x in inputs(offsets[-1], key_offsets[-1], batch=1, **sizes)]
+    return arrays, {"offsets": offsets, "key_offsets": key_offsets}
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -123,19 +137,25 @@ def test_a_packed_sequence_is_not_spoilt_by_its_neighbours(device):
     assert error(device.call(rd.ops.attention, q, k, v, **offsets)[100:250], want) < 4e-3
 
 
+# Caches.
+
+
 def cached(k, v, lengths, page=None):
-    """What no sequence has is NaN, and so is a page that it does not need."""
+    """Caches that hold so many keys and values of each sequence, and the options that describe them.
+
+    With a `page` size, the pages are shuffled. What no sequence has is NaN, and the entry for a page that it does not
+    need is -1.
+    """
     lengths = np.int32(lengths)
-    k, v = (
-        np.where(np.arange(x.shape[1])[:, None, None] < lengths[:, None, None, None], x, np.nan).astype(x.dtype)
-        for x in (k, v)
-    )
+    is_held = np.arange(k.shape[1])[:, None, None] < lengths[:, None, None, None]
+    k, v = (np.where(is_held, x, np.nan).astype(x.dtype) for x in (k, v))
     if page is None:
         return [k, v], {"lengths": lengths}
     order = np.random.default_rng(0).permutation(k.shape[0] * k.shape[1] // page)
     pages = np.argsort(order).reshape(len(k), -1).astype(np.int32)
     pages[np.arange(pages.shape[1]) * page >= lengths[:, None]] = -1
-    return [x.reshape(-1, page, *x.shape[2:])[order] for x in (k, v)], {"lengths": lengths, "pages": pages}
+    caches = [x.reshape(-1, page, *x.shape[2:])[order] for x in (k, v)]
+    return caches, {"lengths": lengths, "pages": pages}
 
 
 @pytest.mark.parametrize("queries", [1, 5, 150])
@@ -154,7 +174,8 @@ def test_a_cache(device, page, queries):
 def test_pages_behind_the_window_may_be_anything(device, page, queries):
     q, k, v = inputs(queries, 768, batch=4, heads=(6, 2))
     (k, v), cache = cached(k, v, [768, 0, 3, 531], page)
-    options, pages = {"causal": True, "window": (106, 0), **cache}, cache["pages"]
+    options = {"causal": True, "window": (106, 0), **cache}
+    pages = cache["pages"]
     want = exact(q, k, v, **options)[0]
     behind = (np.arange(pages.shape[1]) + 1) * page <= cache["lengths"][:, None] - queries - 106
     k[pages[behind]], v[pages[behind]] = np.nan, np.nan
@@ -170,7 +191,8 @@ def test_the_pages_that_packed_queries_need_follow_from_their_count(device):
     """The second sequence asks nothing. The first query of the third sees one key of its second page."""
     q, offsets = inputs(8, 1, batch=1)[0][0], np.int32([0, 1, 1, 6])
     arrays, cache = cached(*inputs(1, 64, batch=3)[1:], [53, 64, 56], 16)
-    options, pages = {"window": (20, 0), "offsets": offsets, **cache}, cache["pages"]
+    options = {"window": (20, 0), "offsets": offsets, **cache}
+    pages = cache["pages"]
     want = exact(q, *arrays, **options)[0]
     pages[0, :2], pages[1], pages[2, 0] = -1, -1, -1
     assert error(device.call(rd.ops.attention, q, *arrays, **options), want) < 4e-3
@@ -210,16 +232,18 @@ def test_appending(device, page, dtype):
     _, k, v = inputs(1, 64, batch=3, heads=(1, 9), dims=(64, 40), dtype=dtype)
     (want_k, want_v), after = cached(k, v, [20, 35, 64], page)
     before = after["lengths"] - 20
-    scales = np.float32(2 ** small(3, 9, dtype=np.float32)), 0.5
-    new = [np.stack([x[b, n : n + 20] for b, n in enumerate(before)]).astype(rd.float32) for x in (k, v)]
-    new = [(new[0] * scales[0][:, None, :, None]).astype(rd.bfloat16), (new[1] * scales[1]).astype(rd.bfloat16)]
+    caches, _ = cached(k, v, before, page)
+
+    def last_20(x, scale):
+        tokens = np.stack([x[b, start : start + 20] for b, start in enumerate(before)])
+        return (tokens.astype(rd.float32) * scale).astype(rd.bfloat16)
 
     def append(*arrays, **options):
         return rd.ops.append_to_cache(*arrays, **options), *arrays[:2]
 
-    got = device.call(
-        append, *cached(k, v, before, page)[0], *new, before, after.get("pages"), k_scale=scales[0], v_scale=0.5
-    )
+    k_scale, v_scale = np.float32(2 ** small(3, 9, dtype=np.float32)), 0.5
+    new = last_20(k, k_scale[:, None, :, None]), last_20(v, v_scale)
+    got = device.call(append, *caches, *new, before, after.get("pages"), k_scale=k_scale, v_scale=v_scale)
     for mine, theirs in zip(got, (after["lengths"], want_k, want_v)):
         np.testing.assert_array_equal(np.float32(mine), np.float32(theirs))
 
@@ -244,6 +268,9 @@ def test_appending_past_the_end_changes_no_other_page(check):
     else:
         rd.ops.append_to_cache(*arguments, check=False)
     assert np.argwhere(cache[..., 0, 0]).tolist() == ([] if check else [[1, 15]])
+
+
+# 8-bit floats.
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
@@ -271,6 +298,9 @@ def test_fp8_runs_on_the_matrix_unit_as_it_is():
     assert "HGMMA" not in text
 
 
+# Options together, bad options, and the rest.
+
+
 @pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.sampled(2)
@@ -283,33 +313,28 @@ def test_features_together(device, seed):
     }
     q, k, v = inputs(queries, keys, **sizes)
     options = {"window": chance.choice([(None, None), (50, 9)]), "scale": chance.choice([None, -0.1])}
-    choices = {
-        name: x for name, x in features(queries, keys).items() if name not in ("bias of the least float", "score_mod")
-    }
+    choices = features(queries, keys)
+    del choices["bias of the least float"], choices["score_mod"]
     for name in chance.sample(sorted(choices), 3):
         options |= choices[name]
-    if "mask_mod" in options and options["mask_mod"] is by_head:
+    if options.get("mask_mod") is by_head:
         options.pop("tables", None)
     check(device, q, k, v, **options)
     if "bias" not in options and "mask" not in options:
         arrays, cache = cached(k, v, [keys - 5, 40], chance.choice([None, 32]))
-        check(
-            device,
-            q.reshape(-1, *q.shape[2:]),
-            *arrays,
-            offsets=np.int32([0, queries - 1, 2 * queries]),
-            **cache,
-            **options,
-        )
+        offsets = np.int32([0, queries - 1, 2 * queries])
+        check(device, q.reshape(-1, *q.shape[2:]), *arrays, offsets=offsets, **cache, **options)
 
 
-def test_a_mask_is_surveyed_once_for_all_that_share_it():
-    def surveyed(**options):
-        recipe = rd.ops.attention._recipe(inputs(256, 256), options)[0]
-        return recipe.launches[0][1][2].shape
+def test_one_block_mask_serves_all_that_share_the_mask():
+    def block_mask_shape(**options):
+        classifying = rd.ops.attention._recipe(inputs(256, 256), options).recipe.launches[0]
+        _, _, kinds, *_ = classifying.arguments
+        return kinds.shape
 
-    assert surveyed(mask_mod=by_head) == (1, 4, 2, 2)
-    assert surveyed(**features(256, 256)["documents"]) == surveyed(**features(256, 256)["padding"]) == (2, 1, 2, 2)
+    assert block_mask_shape(mask_mod=by_head) == (1, 4, 2, 2)
+    for name in "documents", "padding":
+        assert block_mask_shape(**features(256, 256)[name]) == (2, 1, 2, 2)
 
 
 ONE, TWO = np.int32([0, 8]), np.int32([8, 8])
@@ -378,10 +403,12 @@ def test_a_page_past_2_to_the_31_elements():
 
 
 def first_head_sees_all(b, h, i, j):
+    """A mask that is causal only for the later heads of the first sequence."""
     return ~(h > 0) | ~(b == 0) | (j <= i)
 
 
 def later_heads_are_steeper(s, b, h, i, j):
+    """A score function that doubles all scores but those of the first sequence's first head."""
     return s * (1 + (~(h == 0) | ~(b == 0)))
 
 
@@ -389,6 +416,7 @@ def later_heads_are_steeper(s, b, h, i, j):
 @pytest.mark.sampled(2)
 def test_mods_may_invert_conditions_on_the_sequence_and_the_head(device, queries):
     def with_numpys_b(mod, place):
+        """The reference counts sequences with Python's integers, for which `~` of a comparison is no `not`."""
         return lambda *given: mod(*given[:place], np.int32(given[place]), *given[place + 1 :])
 
     given = inputs(queries, 30, heads=(2, 2), dims=(32, 32))
