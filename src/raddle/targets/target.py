@@ -36,7 +36,7 @@ class Target(ABC):
     # What suits it, for those who choose a kernel and its tiles.
     square_tile: int | None  # the side of the tiles that suit its products; None if the best shape depends on the work
     splits_sums: bool  # where work items are few, it pays to cut a long sum into parts that run side by side
-    prefers_products: bool  # to work on vectors, even if float32 inputs must be rounded for the matrix unit
+    prefers_products: bool  # its vector units are so slow that rounding float32 for the matrix unit pays
 
     # Its compiler: `preparing` runs once, `schedule` for each attempt to fit the machine, and `finishing` once.
     preparing: Sequence[Pass]
@@ -44,6 +44,7 @@ class Target(ABC):
     plan_class: type[Plan]
 
     def __init__(self, machine: Machine) -> None:
+        """A subclass sets the attributes above that depend on the machine. The others are the same for its kind."""
         self.machine = machine
 
     @property

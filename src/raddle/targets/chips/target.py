@@ -51,8 +51,9 @@ class ChipTarget(Target):
         self.square_tile = _square_tile(machine)
 
     def schedule(self, prepared: Program, wanted: Schedule) -> tuple[Program, Schedule]:
-        """There is one set of roles, so there is nothing to search."""
-        program, schedule = copy_program(prepared), wanted.but()
+        """Runs the `scheduling` passes on a copy. There is one set of roles, so there is nothing to search."""
+        program = copy_program(prepared)
+        schedule = wanted.but()  # a copy, in which the passes note what they choose
         run(self.scheduling, program, schedule, self)
         return program, schedule
 
