@@ -7,7 +7,7 @@ from pathlib import Path
 
 import raddle as rd
 from raddle.cli.bench import ATTENTION_SHAPES, CHANNELS, MATMUL_SHAPES, TOKENS, normal
-from raddle.cli.subject import target
+from raddle.cli.subject import subject
 from raddle.targets.nvidia.runtime.timer import race
 from raddle.tuning.search import Search, described
 
@@ -51,7 +51,7 @@ def accuracy():
 
 
 def first_choice(name, words):
-    kernel, arguments, constants, _ = target(name, words)
+    kernel, arguments, constants, _ = subject(name, words)
     with tempfile.TemporaryDirectory() as folder:
         search = Search(kernel, arguments, constants, Path(folder) / "results.json")
         best = search.run(None, keep=6)

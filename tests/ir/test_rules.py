@@ -28,7 +28,7 @@ def tile(*shape, dtype=float32, place=None):
 
 def shared(*shape, dtype=float32):
     """A tile in the scratchpad. No rule looks at its layout."""
-    return tile(*shape, dtype=dtype, place=Scratch(8, 4, 1, dtype.itemsize, swizzled=False, flipped=False))
+    return tile(*shape, dtype=dtype, place=Scratch(8, 4, 1, dtype.itemsize, swizzled=False))
 
 
 def half(*shape):

@@ -40,6 +40,7 @@ class Channel:
     position: Position
     multicast: bool = False  # the blocks of a cluster fill each other's slots, so both must release them
     fetched: bool = False  # loads fill it
+    announces_items: bool = False  # it is the one by which the first role tells the others of each work item
     least_depth: int = 1  # with fewer slots, the roles would deadlock
     step_cycles: int = 0  # modelled time between uses; 0 if it is used once per work item
     barriers: int = 0  # offset of the full barriers, which the empty ones follow

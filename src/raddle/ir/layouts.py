@@ -21,8 +21,6 @@ from typing import Literal, NamedTuple, Self, TypeAlias, TypeVar
 from raddle.ir.types import HALVES, DType, Shape, cdiv, round_up
 from raddle.locks import cached_property
 
-WARP_ROWS = 16  # TEMPORARY: use target.matrix.rows_per_warp
-
 T = TypeVar("T")
 Level: TypeAlias = Literal["register", "lane", "warp"]
 Order: TypeAlias = tuple[int, ...]  # a tile's axes in the order in which they are stored, the outermost first
@@ -245,7 +243,7 @@ class Piece(NamedTuple):
     rows: range
 
 
-@dataclass(frozen=True, init=False)  # TEMPORARY: `init=False` goes with `__init__` below
+@dataclass(frozen=True)
 class Scratch(_Ordered):
     """A tile in the scratchpad: `panels` side by side, each of `rows` x `width` elements.
 
@@ -263,13 +261,6 @@ class Scratch(_Ordered):
     half: int | None = None  # of the scratchpad, in which it must lie
     spare_rows: int = 0  # at the end, which a copy leaves as they are: rows outside an array slow the copy engine
     row_strides: tuple[int, ...] = (1,)  # the rows between neighbours, along each stored axis but the innermost
-
-    def __init__(  # TEMPORARY: pass `order=BY_COLUMNS` for `flipped=True`, and nothing for `flipped=False`
-        self, rows: int, width: int, panels: int, itemsize: int, swizzled: bool, flipped: bool = False, **more: object
-    ) -> None:
-        order = BY_COLUMNS if flipped else BY_ROWS
-        vars(self).update(rows=rows, width=width, panels=panels, itemsize=itemsize, swizzled=swizzled, order=order)
-        vars(self).update(more)
 
     @staticmethod
     def holding(shape: Shape, itemsize: int, *, order: Order, swizzled: bool) -> "Scratch":

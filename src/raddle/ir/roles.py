@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from raddle.ir.copying import Completion, CopyMethod, Issuer
+from raddle.machines.hopper import WARP_GROUP
 
 if TYPE_CHECKING:
     from raddle.ir.core import Op
-
-WARP_GROUP = 4  # warps that issue a product, and change their count of registers, together
 
 
 @dataclass(eq=False)
@@ -76,8 +75,6 @@ class Role:
     def is_less_than_a_group(self) -> bool:
         """Whether it has less than a warp group. Such roles share the last group, and its count of registers."""
         return self.warps < WARP_GROUP and not self.lockstep
-
-    minor = is_less_than_a_group  # TEMPORARY: use is_less_than_a_group
 
     def waiting(self, op: Op) -> str:
         """Says where this role is stuck, if it never gets past this op."""

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from raddle.ir.core import Program
 from raddle.ir.edit import copy_program
 from raddle.passes.manager import run
-from raddle.passes.memory.allocate import NoSuchChannel, OverBudget
+from raddle.passes.memory.depths import NoSuchChannel
+from raddle.passes.memory.scratchpad import OverBudget
 from raddle.passes.schedule import Schedule
 from raddle.targets.target import Target
 

@@ -163,8 +163,6 @@ class Interpreter:
         # With the ellipsis, even an array that has no axes gives a view.
         return CommonPart(array, (*in_array, ...), (*in_window, ...))
 
-    _overlap = common_part  # TEMPORARY: use common_part
-
 
 def _shape_with_every_axis(window: Window) -> list[int]:
     """The window's shape, with an extent of 1 for each integer index."""

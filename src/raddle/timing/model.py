@@ -141,10 +141,3 @@ def _steps_of_items(program: Program, arguments: Sequence[Any], pool: Data) -> D
             start, stop = scalars.all(op.args[:2])
             steps += np.maximum(0, (stop - start) / op.attrs["step"])
     return steps
-
-
-# TEMPORARY: use raddle.targets.nvidia.timing.estimate
-def estimate(program: Program, machine: Machine, arguments: Sequence[Any], persistent: bool, dynamic: bool) -> Estimate:
-    from raddle.targets.nvidia import timing
-
-    return timing.estimate(program, machine, arguments, persistent, dynamic)

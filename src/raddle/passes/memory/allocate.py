@@ -18,10 +18,8 @@ from raddle.ir.facts import Fact
 from raddle.ir.types import cdiv
 from raddle.passes.manager import compiler_pass
 from raddle.passes.memory.channels import add_buffer
-from raddle.passes.memory.depths import NoSuchChannel as NoSuchChannel  # TEMPORARY: use memory.depths.NoSuchChannel
 from raddle.passes.memory.lifetimes import Sharing, possible_sharings
 from raddle.passes.memory.scratchpad import Allocator, BufferPair, buffer_pairs
-from raddle.passes.memory.scratchpad import OverBudget as OverBudget  # TEMPORARY: use memory.scratchpad.OverBudget
 from raddle.passes.memory.staging import stage_stores, stage_sums
 from raddle.passes.schedule import Schedule
 from raddle.targets.target import Target

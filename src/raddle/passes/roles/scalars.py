@@ -55,7 +55,9 @@ def send_scalars(program: Program, schedule: Schedule, target: Target) -> None:
 
     if followers:  # `distribute` fills this channel
         tile = item_message(len(items.body.params))
-        items.attrs["channel"] = add_channel(program, leader, followers, [("item", tile)], items.position)
+        channel = add_channel(program, leader, followers, [("item", tile)], items.position)
+        channel.announces_items = True
+        items.attrs["channel"] = channel
 
 
 def item_message(rank: int) -> Value:

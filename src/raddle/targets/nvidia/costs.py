@@ -13,8 +13,9 @@ from raddle.analysis.nesting import nesting
 from raddle.analysis.values import viewed
 from raddle.ir.carrying import carried
 from raddle.ir.core import Block, Op, Value
-from raddle.ir.roles import WARP_GROUP, Role
+from raddle.ir.roles import Role
 from raddle.machines import Machine
+from raddle.machines.hopper import WARP_GROUP
 from raddle.passes.cost import TYPICAL_TRIPS, cycles
 
 _SETTLED = 4  # steps after which a loop is in its steady state

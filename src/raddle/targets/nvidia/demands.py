@@ -7,10 +7,10 @@ from collections import Counter
 
 from raddle.ir.core import Op, Value
 from raddle.ir.ops import KINDS, REDUCTIONS
-from raddle.ir.roles import WARP_GROUP, Role
+from raddle.ir.roles import Role
 from raddle.ir.types import HALVES, cdiv, float16
 from raddle.machines import Machine
-from raddle.machines.hopper import WARP_LANES
+from raddle.machines.hopper import WARP_GROUP, WARP_LANES
 from raddle.targets.nvidia.registers import elements_per_thread
 from raddle.targets.nvidia.wgmma import THREAD_ROWS, WGMMA
 

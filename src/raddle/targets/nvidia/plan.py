@@ -16,7 +16,8 @@ from raddle.passes.schedule import Schedule
 from raddle.simulate.sequential import count_items
 from raddle.targets.nvidia.emit.cuda import emit
 from raddle.targets.nvidia.emit.parameters import Source
-from raddle.targets.nvidia.passes.warps import register_splits
+from raddle.targets.nvidia.emit.recompute import Recompute
+from raddle.targets.nvidia.register_shares import register_splits
 from raddle.targets.nvidia.runtime import nvrtc
 from raddle.targets.nvidia.runtime.copies import Copies
 from raddle.targets.nvidia.runtime.device import Device, device
@@ -24,8 +25,9 @@ from raddle.targets.nvidia.runtime.launch import Launcher
 from raddle.targets.nvidia.runtime.log import RecordingLauncher
 from raddle.targets.nvidia.runtime.profile import measure
 from raddle.targets.nvidia.spills import least_spilling
+from raddle.targets.nvidia.timing import estimate
 from raddle.targets.target import Target
-from raddle.timing.model import Estimate, estimate
+from raddle.timing.model import Estimate
 from raddle.timing.stamps import stamping
 from raddle.timing.timeline import Timeline
 
@@ -75,7 +77,9 @@ class CudaPlan(Plan):
         stamped = self._launcher(copies.described, 0, stamped=True, quiet=True)
         return measure(plain, stamped, copies, gpu)
 
-    def _emit(self, registers: Mapping[Role, int], recompute: int = 0, stamped: bool = False) -> Source:
+    def _emit(
+        self, registers: Mapping[Role, int], recompute: Recompute = Recompute.NOTHING, stamped: bool = False
+    ) -> Source:
         """Gives these roles these registers, which they then keep, and writes the CUDA."""
         for role, count in registers.items():
             role.registers = count

@@ -11,12 +11,10 @@ from collections.abc import Iterator, Mapping
 
 from raddle.errors import CompileError
 from raddle.ir.core import Program
-from raddle.ir.roles import WARP_GROUP, Role
+from raddle.ir.roles import Role
 from raddle.ir.types import round_up
-from raddle.machines.hopper import REGISTER_COUNTS, THREAD_REGISTERS, WARP_LANES
+from raddle.machines.hopper import MOST_WARPS, REGISTER_COUNTS, THREAD_REGISTERS, WARP_GROUP, WARP_LANES
 from raddle.targets.nvidia.wgmma import BESIDE_PRODUCT, WGMMA
-
-MOST_WARPS = 32  # in a block
 
 _STEP = REGISTER_COUNTS.step
 _FEWEST = REGISTER_COUNTS.start

@@ -12,17 +12,16 @@ from raddle.errors import CompileError
 from raddle.ir.core import Program, Role
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.emit.parameters import Source
-from raddle.targets.nvidia.passes.warps import register_splits
+from raddle.targets.nvidia.emit.recompute import Recompute
+from raddle.targets.nvidia.register_shares import register_splits
 from raddle.targets.nvidia.runtime import nvrtc
-
-_NOTHING, _EACH_ITEM, _EACH_STEP = range(3)  # how often the code works out its threads' coordinates anew
 
 
 class Form(NamedTuple):
     """One way to emit a scheduled program."""
 
     registers: Mapping[Role, int]  # of each thread
-    recompute: int
+    recompute: Recompute
 
 
 class Build(NamedTuple):
@@ -61,7 +60,7 @@ def least_spilling(program: Program, schedule: Schedule, emit: Callable[[Form], 
     forms = _forms(program, schedule)
     if not any(trials.fits(form) for form in forms):
         closest = trials.best().form if trials.builds else forms[0]
-        trials.fits(Form(closest.registers, _EACH_STEP))
+        trials.fits(Form(closest.registers, Recompute.EACH_STEP))
     if not trials.builds:
         first_reason = next(iter(trials.failures.values()))
         raise CompileError(f"{first_reason}; use smaller tiles", program.position)
@@ -71,10 +70,10 @@ def least_spilling(program: Program, schedule: Schedule, emit: Callable[[Form], 
 def _forms(program: Program, schedule: Schedule) -> list[Form]:
     """The forms to try, fastest first."""
     splits = list(register_splits(program, schedule.registers))
-    recompute = _EACH_ITEM if schedule.persistent else _NOTHING
+    recompute = Recompute.EACH_ITEM if schedule.persistent else Recompute.NOTHING
     forms = [Form(registers, recompute) for registers in splits]
     if not _is_one_long_run(program):
-        forms.insert(0, Form(splits[0], _NOTHING))
+        forms.insert(0, Form(splits[0], Recompute.NOTHING))
     return forms
 
 

@@ -2,6 +2,7 @@
 
 from raddle.ir.layouts import AxisLayout, Digit, Registers
 from raddle.ir.types import bfloat16, float8_e4m3, float8_e5m2, float16
+from raddle.machines.hopper import WARP_GROUP
 from raddle.targets.matrix import MatrixInstruction, Memory, ProductCompletion
 
 BESIDE_PRODUCT = 32  # registers that ptxas needs beside the accumulator of one instruction
@@ -23,7 +24,7 @@ WGMMA = MatrixInstruction(
     right=frozenset({Memory.SCRATCHPAD}),
     result=Memory.REGISTERS,
     completion=ProductCompletion.BY_COUNT,
-    warps=4,
+    warps=WARP_GROUP,
     result_fragment=_PAIRS,
     left_fragments=((bfloat16, _PAIRS), (float16, _PAIRS), (float8_e4m3, _FOURS), (float8_e5m2, _FOURS)),
     reads_swizzled=True,

@@ -77,7 +77,7 @@ class _TightPacking(Allocator):
     def wanted_depth(self, channel: Channel) -> int:
         """With overlap, loads and work items have a spare slot. Unless it is packed, so has all that crosses roles."""
         crosses_roles = channel.consumers != [channel.producer]
-        runs_ahead = channel.fetched or _announces_items(channel) or (crosses_roles and not self.schedule.pack)
+        runs_ahead = channel.fetched or channel.announces_items or (crosses_roles and not self.schedule.pack)
         if self.schedule.overlap and runs_ahead:
             return channel.least_depth + 1
         return channel.least_depth
@@ -91,15 +91,10 @@ class _TightPacking(Allocator):
         """Spare slots go, largest first: those outside loops, then those inside, and last that of the work items."""
 
         def dispensability(channel: Channel) -> tuple[bool, bool, int]:
-            return not _announces_items(channel), not channel.step_cycles, channel.bytes
+            return not channel.announces_items, not channel.step_cycles, channel.bytes
 
         while deep := [channel for channel in self.free_channels if channel.depth > channel.least_depth]:
             yield self.give_up_slot(max(deep, key=dispensability))
-
-
-def _announces_items(channel: Channel) -> bool:
-    """Whether it has the name of the channel by which the first role tells the others of each work item."""
-    return channel.name == "item"
 
 
 def _lone_stashes(program: Program) -> set[Channel]:

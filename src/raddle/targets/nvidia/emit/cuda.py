@@ -21,8 +21,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from raddle.ir.core import Block, Op, Program
-from raddle.ir.roles import WARP_GROUP, Role
-from raddle.machines.hopper import WARP_LANES
+from raddle.ir.roles import Role
+from raddle.machines.hopper import WARP_GROUP, WARP_LANES
 from raddle.targets.emit.text import c_name
 from raddle.targets.nvidia.emit import sync
 from raddle.targets.nvidia.emit.parameters import Source, check_size

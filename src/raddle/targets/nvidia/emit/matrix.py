@@ -78,9 +78,6 @@ def carried_in_accumulators(w: Writer, loop: Op) -> dict[Value, Value]:
     return found
 
 
-homes = carried_in_accumulators  # TEMPORARY: use carried_in_accumulators
-
-
 def _can_carry(w: Writer, loop: Op, accumulator: Value) -> bool:
     """Whether it comes from a product that adds to a tile in every step, and that has its registers to itself."""
     if accumulator.kind != "issue":
@@ -254,9 +251,6 @@ def make_operand(w: Writer, op: Op) -> None:
     with w.block(f"EACH(j, {array.words}) EACH(r, {array.rows // THREAD_ROWS})"):
         w.line(f"float x[2][{packing}]; EACH(i, 2) EACH(c, {packing}) x[i][c] = {element};")
         w.line(f"pack_quarters<{operand.dtype}>({name}[2 * r][j], {name}[2 * r + 1][j], x, lane);")
-
-
-pack = make_operand  # TEMPORARY: use make_operand
 
 
 def _pins(w: Writer, op: Op) -> list[str]:

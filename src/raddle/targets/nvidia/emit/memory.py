@@ -10,17 +10,14 @@ from collections.abc import Sequence
 from raddle.ir.core import Array, Op, Value
 from raddle.ir.layouts import dense_strides
 from raddle.ir.types import HALVES, cdiv
+from raddle.machines.hopper import WARP_LANES
 from raddle.targets.emit.arrays import WindowAccess, bounds_tests, strided_terms
-from raddle.targets.nvidia.emit import shared
 from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.parameters import Parameter
 from raddle.targets.nvidia.emit.runs import Elements, Runs, decoded, encoded_scalar, run_width, stored_type
 from raddle.targets.nvidia.emit.writer import Writer, all_of
-from raddle.targets.nvidia.threads import WARP_LANES
 
 _BATCH = 8  # loads that each thread of a copying role has in flight
-
-read, write, put, get = shared.read, shared.write, shared.put, shared.get  # TEMPORARY: use those of emit/shared.py
 
 
 def _pointer(w: Writer, array: Array) -> str:

@@ -7,9 +7,8 @@ import math
 from typing import NamedTuple
 
 from raddle.ir.core import Op, Value
-from raddle.ir.roles import WARP_GROUP
 from raddle.ir.types import FLOATS
-from raddle.machines.hopper import WARP_LANES
+from raddle.machines.hopper import WARP_GROUP, WARP_LANES
 from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.parameters import LOG_WORDS, STAMP_BYTES, STAMP_TRACKS, STAMPS, Parameter
 from raddle.targets.nvidia.emit.writer import Writer, all_of

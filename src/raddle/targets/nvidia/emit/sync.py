@@ -12,8 +12,8 @@ from typing import Literal
 from raddle.errors import CompileError
 from raddle.ir.channels import Channel
 from raddle.ir.core import Block, Op
-from raddle.ir.roles import WARP_GROUP, Role
-from raddle.machines.hopper import WARP_LANES
+from raddle.ir.roles import Role
+from raddle.machines.hopper import WARP_GROUP, WARP_LANES
 from raddle.targets.nvidia.emit.parameters import Parameter
 from raddle.targets.nvidia.emit.writer import Writer
 

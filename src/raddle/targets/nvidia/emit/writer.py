@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from raddle.ir.core import Channel, Op, Program, Role, Value
 from raddle.ir.layouts import AxisLayout
 from raddle.ir.types import FLOATS, HALVES, DType, boolean
-from raddle.targets.emit.text import Text, c_literal
+from raddle.targets.emit.text import Text
 from raddle.targets.nvidia.emit.layouts import ThreadArray, as_spread, axis_members, flat_index
 from raddle.targets.nvidia.emit.parameters import Parameter
 from raddle.targets.nvidia.emit.recompute import Recompute
@@ -42,7 +42,6 @@ class Writer(Text):
         self.recompute = recompute
 
         # Names and declarations.
-        self.names: dict[Value, str] = {}
         self.helpers: dict[str, str] = {}  # definitions that go before the kernel, by name
         self.parameters: dict[Parameter, tuple[str, str]] = {}  # their types and names
         self._inputs = _input_parameters(program)
@@ -75,13 +74,9 @@ class Writer(Text):
 
     def name(self, value: Value) -> str:
         """Returns the name of a value's variable, or its text if it is a literal."""
-        if value.literal is not None:
-            return c_literal(value.literal, value.dtype)
-        if value in self._inputs:
+        if value.literal is None and value in self._inputs:
             return self.parameter(self._inputs[value], c_type(value.dtype), value.name)
-        if value not in self.names:
-            self.names[value] = self.fresh(value.name)
-        return self.names[value]
+        return super().name(value)
 
     def _alias(self, stem: str, template: str, *arguments: int) -> str:
         """Returns a short name for an instance of one of the prelude's templates."""

@@ -22,14 +22,15 @@ from raddle.errors import CompileError
 from raddle.ir.core import Op, Program
 from raddle.ir.edit import copy_program
 from raddle.ir.limits import MAX_PER_THREAD
-from raddle.ir.roles import WARP_GROUP, Role
+from raddle.ir.roles import Role
 from raddle.ir.types import cdiv
 from raddle.machines import Machine
+from raddle.machines.hopper import MOST_WARPS, WARP_GROUP
 from raddle.passes.lower import Candidate
 from raddle.passes.roles.parts import PARTS, assignment, parts
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.costs import item_cycles
-from raddle.targets.nvidia.register_shares import MOST_WARPS, check_registers, register_shares
+from raddle.targets.nvidia.register_shares import check_registers, register_shares
 from raddle.targets.nvidia.registers import elements_per_thread, register_need, registers_of
 from raddle.targets.nvidia.wgmma import WGMMA
 

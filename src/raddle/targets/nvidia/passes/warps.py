@@ -15,12 +15,11 @@ from typing import NamedTuple
 
 from raddle.ir.core import Op, Program
 from raddle.ir.facts import Fact
-from raddle.ir.roles import WARP_GROUP, Role
+from raddle.ir.roles import Role
 from raddle.ir.types import round_up
-from raddle.machines.hopper import THREAD_REGISTERS, WARP_LANES
+from raddle.machines.hopper import THREAD_REGISTERS, WARP_GROUP, WARP_LANES
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
-from raddle.targets.nvidia.register_shares import register_splits as register_splits  # TEMPORARY: use register_shares
 from raddle.targets.nvidia.register_shares import whole_steps
 from raddle.targets.target import Target
 

@@ -153,7 +153,7 @@ def _copies(marks: dict[Track, list[Mark]]) -> Iterator[Mark]:
                 seen_full[mark.op.attrs["channel"], track].append(mark.end)
 
     for channel, publishes in published.items():
-        if channel.name == "item":  # it carries the number of a work item, and no tile
+        if channel.announces_items:  # it carries no tile
             continue
         by_consumer = [times for (waited_on, _), times in seen_full.items() if waited_on is channel]
         for publish, times in zip(publishes, zip(*by_consumer)):

@@ -10,10 +10,10 @@ from raddle.ir.core import Block, Op, Value
 from raddle.ir.edit import rebuild
 from raddle.ir.layouts import BY_COLUMNS, BY_ROWS, AxisLayout, Digit, Registers, rearranged
 from raddle.ir.types import Shape, cdiv, float32
+from raddle.machines.hopper import WARP_LANES
 from raddle.targets.matrix import MatrixInstruction
 from raddle.targets.nvidia.passes.place.families import Families
 from raddle.targets.nvidia.passes.place.stashes import by_way_of_shared_memory, is_shared
-from raddle.targets.nvidia.threads import WARP_LANES
 
 _WORTH_TRANSPOSING = 8192  # elements
 _RUN_BYTES = 16  # that one instruction loads or stores for one thread
