@@ -124,3 +124,16 @@ def test_isinstance_tells_arrays_tiles_and_scalars_apart():
     out = blank(6, 3)
     kinds.reference(blank(4), out, 2)
     assert out.tolist() == [[1, 0, 0], [0, 1, 0]] + [[0, 0, 1]] * 4
+
+
+@rd.kernel
+def with_an_annotated_operand(a, b, out):
+    doubled: rd.Tile = (b[:, :] * 2).astype(a.dtype)
+    out[:, :] = (a[:, :] * 3).astype(a.dtype) @ doubled
+
+
+def test_an_annotated_assignment_keeps_its_channels_name_and_is_compared():
+    arguments = normal(64, 64, dtype=rd.bfloat16), normal(64, 64, dtype=rd.float32), blank(64, 64)
+    stored = {"transpose": False, "depths": {"tile": 1}}
+    assert with_an_annotated_operand.compile(*arguments, schedule=stored).schedule["depths"]["tile"] == 1
+    assert with_an_annotated_operand.compare(*arguments, names="doubled") is None

@@ -92,12 +92,18 @@ def _watch_what_torch_uses(function: Any) -> None:
 
 def _label(names: list[str], items: list[Any]) -> None:
     """Names the values that were just assigned to these variables, and records them if the trace captures them."""
-    trace = current()
     for name, item in zip(names, items):
         if isinstance(item, Tile):
             item._value.name = item._value.name or name
-            if trace.captures(name, item._value):
-                trace.record("capture", name, as_value(item))
+    _capture(names, items)
+
+
+def _capture(names: list[str], items: list[Any]) -> None:
+    """Records the values that were just assigned to these variables, if the trace captures them."""
+    trace = current()
+    for name, item in zip(names, items):
+        if isinstance(item, Tile) and trace.captures(name, item._value):
+            trace.record("capture", name, as_value(item))
 
 
 class _Hooks(SimpleNamespace):
@@ -111,6 +117,7 @@ _HOOKS = _Hooks(
     available=available,
     both=branches.both,
     callee=callee,
+    capture=_capture,
     choose=branches.choose,
     compare=compare,
     delegated=delegated,

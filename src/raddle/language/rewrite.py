@@ -185,10 +185,15 @@ class _Rewriter(ast.NodeTransformer):
         return [self.generic_visit(node), *label]
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
-        """Drops an assignment's annotation, so that types make no difference to what is compiled."""
+        """Drops an assignment's annotation, and lets `kernel.compare` see its value.
+
+        The value is not named after the variable. That would rename its channel, by which stored schedules know it.
+        """
         if node.value is None:
             return node
-        return self.visit(ast.copy_location(ast.Assign([node.target], node.value), node))
+        names = _assigned([node.target])
+        capture = _template(f"HOOKS.capture({names}, [{', '.join(names)}])", node)
+        return [self.generic_visit(ast.copy_location(ast.Assign([node.target], node.value), node)), *capture]
 
     def visit_AugAssign(self, node: ast.AugAssign) -> Any:
         """Treats `x += y` as a read of `x` and an assignment to it."""
