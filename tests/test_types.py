@@ -60,13 +60,14 @@ rd.ops.attention(q, k, v, casual=True)  # refused
 TYPED = """
 def f(x: rd.Array, out: rd.Array, scale: rd.Scalar, *, BM: int = 8) -> None:
     def halved(tile: rd.Tile, by: rd.Scalar | None = None) -> rd.Tile:
-        half: rd.Tile = tile * 0.5
+        half: rd.Tile
+        half = tile * 0.5
         return half
 
     for i in rd.parallel(rd.cdiv(x.shape[0], BM)):
-        acc: rd.Tile = rd.zeros((BM, 32))
+        acc = rd.zeros((BM, 32))
         for k in range(0, x.shape[1], 32):
-            loaded: rd.Tile = x[rd.span(i * BM, BM), rd.span(k, 32)]
+            loaded = x[rd.span(i * BM, BM), rd.span(k, 32)]
             acc = acc + halved(loaded) * scale
         out[rd.span(i * BM, BM), :] = acc
 """
@@ -88,7 +89,8 @@ def test_mypy_accepts_typed_kernels_and_finds_mistakes(tmp_path):
 
 
 def test_annotations_change_nothing_that_is_compiled():
-    plain = re.sub(r": (rd\.\w+( \| None)?|int)| -> [\w.]+", "", TYPED)
+    plain = TYPED.replace("half: rd.Tile\n", "pass\n")
+    plain = re.sub(r": (rd\.\w+( \| None)?|int)| -> [\w.]+", "", plain)
     arguments = normal(16, 64), blank(16, 32), 2.0
     texts = [kernel_from(source).compile(*arguments).source for source in (TYPED, plain)]
     typed_code, plain_code = (re.sub(r"//.*|<kernel \d+>", "", text) for text in texts)  # comments, file names

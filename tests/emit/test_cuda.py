@@ -11,8 +11,9 @@ from support import blank, kernel_from, loops, normal, opcodes, sass, small
 import raddle as rd
 from raddle.errors import Position
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Program, Role, Value
+from raddle.ir.core import Block, Program, Value
 from raddle.ir.layouts import AxisLayout, Digit, Registers, Scratch
+from raddle.ir.roles import Role
 from raddle.targets.nvidia.emit import shared, vector, writer
 from raddle.targets.nvidia.emit.recompute import Recompute
 from raddle.targets.nvidia.runtime import nvrtc

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from raddle.ir.core import Storage
+from raddle.ir.arrays import Storage
 from raddle.ir.types import MAX_SIZE, Data, DType, Shape, as_dtype, boolean, float32, int32
 
 _ALIGNMENT = 16  # bytes; the fastest loads and copies need addresses that are multiples of this

@@ -14,16 +14,12 @@ from typing import Any
 import numpy as np
 
 from raddle.errors import Position
-from raddle.ir.arrays import Array as Array  # TEMPORARY: use raddle.ir.arrays
-from raddle.ir.arrays import Storage as Storage  # TEMPORARY: use raddle.ir.arrays
-from raddle.ir.arrays import Window as Window  # TEMPORARY: use raddle.ir.arrays
-from raddle.ir.attributes import Attributes as Attributes  # TEMPORARY: use raddle.ir.attributes
-from raddle.ir.attributes import Note as Note  # TEMPORARY: use raddle.ir.attributes
-from raddle.ir.channels import Buffer as Buffer  # TEMPORARY: use raddle.ir.channels
-from raddle.ir.channels import Channel as Channel  # TEMPORARY: use raddle.ir.channels
+from raddle.ir.arrays import Array
+from raddle.ir.attributes import Attributes
+from raddle.ir.channels import Buffer, Channel
 from raddle.ir.facts import Fact
 from raddle.ir.layouts import Fused, Registers, Scratch
-from raddle.ir.roles import Role as Role  # TEMPORARY: use raddle.ir.roles
+from raddle.ir.roles import Role
 from raddle.ir.types import DType, Shape, int32
 
 

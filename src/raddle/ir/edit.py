@@ -4,11 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from raddle.ir.build import Builder
-from raddle.ir.carrying import accumulator_chains as accumulator_chains  # TEMPORARY: use raddle.ir.carrying
-from raddle.ir.carrying import add_carried as add_carried  # TEMPORARY: use raddle.ir.carrying
-from raddle.ir.carrying import carried as carried  # TEMPORARY: use raddle.ir.carrying
-from raddle.ir.carrying import select_carried as select_carried  # TEMPORARY: use raddle.ir.carrying
-from raddle.ir.carrying import source_lists as source_lists  # TEMPORARY: use raddle.ir.carrying
+from raddle.ir.carrying import carried, select_carried
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.ops import KINDS
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from raddle.ir import meanings, rules
 from raddle.ir.core import Op, Value
-from raddle.ir.meanings import identity_of as identity_of  # TEMPORARY: use raddle.ir.meanings
 from raddle.ir.rules import Elementwise, Rule
 from raddle.ir.types import FLOATS, INTEGERS, DType, Shape, boolean, float32
 

@@ -32,7 +32,7 @@ _WHOLE_OBJECT = {"asdict", "astuple", "vars", "__dict__"}
 ALL_FIELDS = _WHOLE_OBJECT | {"replace"}  # at all of a dataclass's
 REFLECTION = _WHOLE_OBJECT | {"__getattribute__", "__setattr__", "attrgetter", "methodcaller"}  # at any
 REFLECTION |= {"delattr", "getattr", "getattr_static", "getmembers", "globals", "setattr"}
-EVALUATION = {Mention("global", "eval"), Mention("global", "exec")}  # at anything; a model's `.eval()` does not
+EVALUATION = {Mention("global", "eval"), Mention("global", "exec")}  # at anything; a model's method `eval` does not
 
 _LIBRARIES = ("raddle", "numpy", "torch")
 _KIND_OF_INSTRUCTION = {

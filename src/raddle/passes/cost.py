@@ -6,14 +6,14 @@ from raddle.ir.core import Block, Op, Value
 from raddle.ir.layouts import Registers
 from raddle.ir.ops import KINDS
 from raddle.ir.types import round_up
-from raddle.machines import Machine
+from raddle.machines.figures import GpuFigures
 
 TYPICAL_TRIPS = 16  # of a loop whose bounds are not known
 _RATED_ITEMSIZE = 2  # bytes: a machine's rate of multiply-adds is for 16-bit operands, and doubles for 8-bit ones
 _MOVES = ("read", "write", "load", "gather", "store")  # these take a vector lane for each element, as arithmetic does
 
 
-def cycles(op: Op, machine: Machine) -> float:
+def cycles(op: Op, machine: GpuFigures) -> float:
     """How long the op keeps its unit busy, over all the warps of its role.
 
     A branch counts as its longer side, and a loop as one step.
@@ -32,7 +32,7 @@ def cycles(op: Op, machine: Machine) -> float:
     return 0
 
 
-def matrix_cycles(block: Block, machine: Machine) -> float:
+def matrix_cycles(block: Block, machine: GpuFigures) -> float:
     """How long the block's products keep the matrix unit busy, if each runs once."""
     return sum(cycles(op, machine) for op in block.walk() if KINDS[op.kind].unit == "matrix")
 

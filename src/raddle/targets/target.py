@@ -46,6 +46,7 @@ class Target(ABC):
     def __init__(self, machine: Machine) -> None:
         """A subclass sets the attributes above that depend on the machine. The others are the same for its kind."""
         self.machine = machine
+        self.multiprocessors = machine.multiprocessors
 
     @property
     def holds_tiles_in_registers(self) -> bool:

@@ -11,7 +11,7 @@ from raddle.ir.channels import Buffer, Channel
 from raddle.ir.core import Op, Program
 from raddle.ir.ops import KINDS
 from raddle.ir.roles import Role
-from raddle.machines import Machine
+from raddle.machines.figures import Figures
 from raddle.timing.model import Estimate
 
 _Row = dict[str, Any]
@@ -20,7 +20,7 @@ _NOTABLE_WAIT = 0.01  # of a track's time
 _CHANNEL_VERBS = {"acquire": "fill", "wait": "wait for", "release": "release"}
 
 
-def report(program: Program, machine: Machine, estimate: Estimate) -> dict[str, Any]:
+def report(program: Program, machine: Figures, estimate: Estimate) -> dict[str, Any]:
     """The program's roles, stages, channels and buffers, and what the model says of it, ready for JSON."""
     return {
         "kernel": program.name,

@@ -186,7 +186,8 @@ class _Softmax(NamedTuple):
             p = rd.where(log_total < inf, p, 0.0)
 
         def score_gradient(dp: rd.Tile) -> rd.Tile:
-            ds: rd.Tile = p * (dp - delta)
+            ds: rd.Tile
+            ds = p * (dp - delta)
             if not _is_exactly_one(slope):
                 ds *= slope * (unit / scale if positive else unit)
             return ds if mods.score is None else rd.where(p == 0, 0.0, ds)

@@ -45,13 +45,10 @@ def finish_gates(
 def _from_shares(shares: rd.Array, totals: rd.Array, c: rd.Scalar, h: rd.Scalar) -> rd.Tile:
     """The gradient of the activated gates of chunk c, with a gate per head, from the notes of all parts of the keys."""
     parts = tuple(range(shares.shape[2]))
-
-    def from_running_sums(sums: rd.Scalar) -> rd.Tile:
-        """A gate counts in the running sums from its token on, and in the decay of what earlier tokens write."""
-        total = sum(shares[c, h, part, TO_STATE].sum(keepdims=True) + totals[c, h, part, :] for part in parts)
-        return total + sums.sum(keepdims=True) - sums.cumsum() + sums
-
-    return from_running_sums(sum(shares[c, h, part, BY_QUERIES] + shares[c, h, part, BY_KEYS] for part in parts))
+    sums: rd.Scalar = sum(shares[c, h, part, BY_QUERIES] + shares[c, h, part, BY_KEYS] for part in parts)
+    total = sum(shares[c, h, part, TO_STATE].sum(keepdims=True) + totals[c, h, part, :] for part in parts)
+    # A gate counts in the running sums from its token on, and in the decay of what earlier tokens write.
+    return total + sums.sum(keepdims=True) - sums.cumsum() + sums
 
 
 def _through_activation(

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 from raddle.errors import CompileError, DeviceError
 from raddle.ir.core import Program
-from raddle.machines import PORTS, Machine
+from raddle.machines import PORTS
+from raddle.machines.figures import ChipFigures
 from raddle.targets.chips.emit.kernel import Source
 from raddle.targets.chips.emit.writer import INCLUDES
 from raddle.targets.chips.request import Request
@@ -63,7 +64,7 @@ def _clang(arguments: Sequence[str], source: Source, linked: bool = False) -> by
     raise CompileError(f"clang refused the code that Raddle generated, or its options:\n{done.stderr}")
 
 
-def build_object(source: Source, machine: Machine, assembly: bool = False) -> bytes:
+def build_object(source: Source, machine: ChipFigures, assembly: bool = False) -> bytes:
     """An ELF object of the kernel for the chip itself, or its assembly text."""
     target = [f"--target={machine.target}"] if machine.target else []
     return _clang([*target, *machine.features, "-ffreestanding", "-S" if assembly else "-c"], source)

@@ -7,7 +7,7 @@ from raddle.analysis.statements import gone_through, lane_axis, sunk, tree
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.ops import KINDS, VIEWS
 from raddle.ir.types import cdiv, float32, int32, round_up
-from raddle.machines import Machine
+from raddle.machines.figures import ChipFigures
 from raddle.passes.cost import TYPICAL_TRIPS
 
 # The units, as reports name them.
@@ -30,7 +30,7 @@ class CommandCycles(NamedTuple):
     moves: float  # of tiles
 
 
-def command_cycles(op: Op, machine: Machine) -> CommandCycles:
+def command_cycles(op: Op, machine: ChipFigures) -> CommandCycles:
     """The cycles of a copy, or of a statement of the control role, which the matrix unit runs."""
     tile = op.args[1]
     if op.kind == "copy":
@@ -45,7 +45,7 @@ def command_cycles(op: Op, machine: Machine) -> CommandCycles:
     return CommandCycles(rows * columns * depth / machine.multiply_adds_per_cycle, moves)
 
 
-def worker_cycles(sink: Op, tile: Value, machine: Machine, workers: float) -> float:
+def worker_cycles(sink: Op, tile: Value, machine: ChipFigures, workers: float) -> float:
     """The cycles that this many workers take over the statement that ends in `sink`, which takes this fused tile."""
     per_vector = _vector_cycles(sink, tile, machine)
     whole = gone_through(tile)
@@ -69,7 +69,7 @@ def worker_cycles(sink: Op, tile: Value, machine: Machine, workers: float) -> fl
     return rounds * per_share + meeting
 
 
-def _vector_cycles(sink: Op, tile: Value, machine: Machine) -> float:
+def _vector_cycles(sink: Op, tile: Value, machine: ChipFigures) -> float:
     """The cycles that one worker takes over one vector of a statement: its instructions, and its traffic to arrays."""
     ops = tree(tile)
     instructions = _LOOP_INSTRUCTIONS + sum(_instructions(op, machine) for op in ops) + _SINK_INSTRUCTIONS
@@ -79,7 +79,7 @@ def _vector_cycles(sink: Op, tile: Value, machine: Machine) -> float:
     return instructions * machine.instruction_cycles + bytes_per_lane * machine.lanes / machine.worker_bytes_per_cycle
 
 
-def _instructions(op: Op, machine: Machine) -> int:
+def _instructions(op: Op, machine: ChipFigures) -> int:
     """The instructions that an op within a statement takes for each vector."""
     if op.kind == "transpose" and min(op.result.shape) > 1:
         return machine.lanes  # a gather
@@ -92,7 +92,7 @@ def _instructions(op: Op, machine: Machine) -> int:
     return 1
 
 
-def _typical_needs(block: Block, machine: Machine, workers: float) -> Counter[str]:
+def _typical_needs(block: Block, machine: ChipFigures, workers: float) -> Counter[str]:
     """The cycles that the block asks of each unit, if each loop has a typical number of steps and each branch runs."""
     needs: Counter[str] = Counter()
     for op in block.ops:
@@ -109,7 +109,7 @@ def _typical_needs(block: Block, machine: Machine, workers: float) -> Counter[st
     return needs
 
 
-def best_residents(program: Program, machine: Machine, most: int, items: int | None = None) -> int:
+def best_residents(program: Program, machine: ChipFigures, most: int, items: int | None = None) -> int:
     """How many work items to keep in flight, up to `most`, in a launch of this many items or of very many.
 
     With more residents each has fewer workers, but they hide each other's waits.

@@ -34,7 +34,6 @@ class ChipTarget(Target):
     plan_class = CPlan
 
     copy_methods = (DMA,)
-    multiprocessors = 1
 
     reserved_bytes = 0
     adds_atomically = False

@@ -2,13 +2,13 @@
 
 from raddle.ir.copying import Completion, CopyMethod, Issuer
 from raddle.ir.types import as_dtype
-from raddle.machines import Machine
+from raddle.machines.figures import ChipFigures
 from raddle.targets.matrix import MatrixInstruction, Memory, ProductCompletion
 
 DMA = CopyMethod("DMA", Issuer.ONE_THREAD, Completion.BY_QUEUE)
 
 
-def matrix_command(machine: Machine) -> MatrixInstruction:
+def matrix_command(machine: ChipFigures) -> MatrixInstruction:
     """The product of square tiles that this machine's matrix unit does, from the scratchpad back to it."""
     side = machine.matrix_tile
     types = tuple(as_dtype(name) for name in machine.operand_types)

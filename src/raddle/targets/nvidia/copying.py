@@ -7,7 +7,7 @@ from raddle.ir.core import Op, Program
 # The limits of a tensor map, which describes an array to TMA.
 _MOST_AXES = 5
 _LONGEST_BOX = 256  # elements along one axis of what TMA moves at a time
-_ALIGNMENT = 16  # bytes
+TMA_ALIGNMENT = 16  # bytes
 
 
 def clipping_obstacle(op: Op, program: Program) -> str | None:
@@ -40,14 +40,13 @@ def copy_engine_obstacle(op: Op, program: Program) -> str | None:
     if len(window.axes) == 1 and window.shape[0] > _LONGEST_BOX:
         return f"the tile has one axis, of more than {_LONGEST_BOX} elements"
     if not storage.aligned:
-        return f"the rows of {array.name} do not all start on {_ALIGNMENT}-byte boundaries, in rising order"
+        return f"the rows of {array.name} do not all start on {TMA_ALIGNMENT}-byte boundaries, in rising order"
     if op.kind == "store" and not array.storage("ends_aligned").ends_aligned:
-        return (
-            f"the copy engine would write past the ends of the rows of {array.name}, up to a {_ALIGNMENT}-byte boundary"
-        )
+        overrun = f"up to a {TMA_ALIGNMENT}-byte boundary"
+        return f"the copy engine would write past the ends of the rows of {array.name}, {overrun}"
     start_multiple = factor(window.starts(op)[storage.inner]) * array.dtype.itemsize  # in bytes
-    if start_multiple % _ALIGNMENT != 0:
-        return f"the tile may start off a {_ALIGNMENT}-byte boundary along axis {storage.inner} of {array.name}"
+    if start_multiple % TMA_ALIGNMENT != 0:
+        return f"the tile may start off a {TMA_ALIGNMENT}-byte boundary along axis {storage.inner} of {array.name}"
     return None
 
 

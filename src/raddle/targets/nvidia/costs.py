@@ -14,7 +14,7 @@ from raddle.analysis.values import viewed
 from raddle.ir.carrying import carried
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.roles import Role
-from raddle.machines import Machine
+from raddle.machines.figures import GpuFigures
 from raddle.machines.hopper import WARP_GROUP
 from raddle.passes.cost import TYPICAL_TRIPS, cycles
 
@@ -26,14 +26,14 @@ _FULL_RATE_WARPS = 2 * WARP_GROUP  # a scheduler with one warp of a role issues 
 _Clock = tuple[Role | None, Literal["warps", "products", "matrix", "vector"]]
 
 
-def step_cycles(body: Block, machine: Machine) -> float:
+def step_cycles(body: Block, machine: GpuFigures) -> float:
     """The time of one step of a loop in its steady state, in this order, summed over the roles."""
     moves = _Clocks(machine, staggered=False).steady_moves(body)
     roles = dict.fromkeys(role for role, _ in moves if role)
     return sum(max(moves.get((role, "warps"), 0), moves.get((role, "products"), 0)) for role in roles)
 
 
-def item_cycles(body: Block, machine: Machine) -> float:
+def item_cycles(body: Block, machine: GpuFigures) -> float:
     """The time of a typical work item: that of the slowest role, or of the busiest unit."""
     moves = _Clocks(machine, staggered=True).steady_moves(body)
     return max(moves.values(), default=0)
@@ -59,7 +59,7 @@ def _trips(loop: Op) -> int:
 class _Clocks:
     """The state of the model: each clock, and when each value that takes a while is ready."""
 
-    def __init__(self, machine: Machine, staggered: bool) -> None:
+    def __init__(self, machine: GpuFigures, staggered: bool) -> None:
         self._machine = machine
         self._staggered = staggered  # a role's warp groups drift apart, so each waits only for its own products
         self._cycles = functools.cache(functools.partial(cycles, machine=machine))

@@ -9,7 +9,7 @@ from raddle.ir.core import Op, Value
 from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.ir.roles import Role
 from raddle.ir.types import HALVES, cdiv, float16
-from raddle.machines import Machine
+from raddle.machines.figures import GpuFigures
 from raddle.machines.hopper import WARP_GROUP, WARP_LANES
 from raddle.targets.nvidia.registers import elements_per_thread
 from raddle.targets.nvidia.wgmma import THREAD_ROWS, WGMMA
@@ -52,7 +52,7 @@ _PER_CHAIN = 100  # instructions' worth of waiting, where each needs the one bef
 _PER_SKIPPED_MULTIPLICATION = 6  # its factors are taken to be all 1
 
 
-def demands(op: Op, role: Role, machine: Machine) -> Counter[str]:
+def demands(op: Op, role: Role, machine: GpuFigures) -> Counter[str]:
     """The cycles of each unit that one warp group of the role needs for this op, which has no blocks."""
     if op.kind == "issue":
         return Counter(_product(op, role, machine))
@@ -75,7 +75,7 @@ def _bytes_per_group(tile: Value, role: Role) -> float:
     return tile.size * tile.dtype.itemsize / role.groups
 
 
-def _product(op: Op, role: Role, machine: Machine) -> _Needs:
+def _product(op: Op, role: Role, machine: GpuFigures) -> _Needs:
     """The needs of an `issue`: a row of wgmmas for each strip of the result's rows, and each step of the depth."""
     rows_per_thread, _ = op.result.registers.counts(op.result.shape)
     strips = rows_per_thread // THREAD_ROWS
@@ -95,7 +95,7 @@ def _product(op: Op, role: Role, machine: Machine) -> _Needs:
     }
 
 
-def _copy(op: Op, role: Role, machine: Machine) -> _Needs:
+def _copy(op: Op, role: Role, machine: GpuFigures) -> _Needs:
     """The needs of a `copy` from an array to shared memory."""
     tile = op.args[1]
     instructions: float
@@ -111,7 +111,7 @@ def _copy(op: Op, role: Role, machine: Machine) -> _Needs:
     }
 
 
-def _load_or_store(op: Op, role: Role, machine: Machine) -> _Needs:
+def _load_or_store(op: Op, role: Role, machine: GpuFigures) -> _Needs:
     """The needs of a move between an array and registers."""
     tile = op.result if op.kind == "load" else op.args[0]
     moved = _bytes_per_group(tile, role)
@@ -123,7 +123,7 @@ def _load_or_store(op: Op, role: Role, machine: Machine) -> _Needs:
     return needs
 
 
-def _read_or_write(op: Op, role: Role, machine: Machine) -> _Needs:
+def _read_or_write(op: Op, role: Role, machine: GpuFigures) -> _Needs:
     """The needs of a move between shared memory and registers. Neighbours in a thread go in pairs."""
     tile = op.result if op.kind == "read" else op.args[1]
     per_instruction = min(2, tile.registers.innermost.run)
@@ -133,7 +133,7 @@ def _read_or_write(op: Op, role: Role, machine: Machine) -> _Needs:
     }
 
 
-def _in_registers(op: Op, machine: Machine) -> _Needs:
+def _in_registers(op: Op, machine: GpuFigures) -> _Needs:
     """The needs of any other op: instructions, and perhaps the special unit."""
     unit, elements = KINDS[op.kind].unit, _elements(op)
     if op.kind == "gather":

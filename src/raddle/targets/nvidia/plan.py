@@ -9,8 +9,9 @@ from typing import Any
 from raddle.api.arguments import Described, View
 from raddle.api.plan import Plan
 from raddle.errors import CompileError, PerformanceWarning
-from raddle.ir.core import Program, Role
+from raddle.ir.core import Program
 from raddle.ir.records import Record
+from raddle.ir.roles import Role
 from raddle.language.trace import Example
 from raddle.passes.schedule import Schedule
 from raddle.simulate.sequential import count_items

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from raddle.analysis.nesting import in_loops
 from raddle.errors import CompileError
-from raddle.ir.core import Program, Role
+from raddle.ir.core import Program
+from raddle.ir.roles import Role
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.emit.parameters import Source
 from raddle.targets.nvidia.emit.recompute import Recompute

@@ -19,7 +19,7 @@ from raddle.passes.roles.distribute import distribute
 from raddle.passes.roles.scalars import send_scalars
 from raddle.passes.roles.split import split_roles
 from raddle.passes.schedule import Schedule
-from raddle.targets.nvidia.copying import PLAIN_LOADS, TMA
+from raddle.targets.nvidia.copying import PLAIN_LOADS, TMA, TMA_ALIGNMENT
 from raddle.targets.nvidia.passes.candidates import best_partition
 from raddle.targets.nvidia.passes.economise import economise
 from raddle.targets.nvidia.passes.orient import orient
@@ -59,7 +59,7 @@ class HopperTarget(Target):
     reserved_bytes = RESERVED_BYTES
     adds_atomically = True
     bundles_tiles = True
-    copy_alignment = 16  # TMA's
+    copy_alignment = TMA_ALIGNMENT
     runs_through_ports = False
 
     square_tile = None
@@ -68,7 +68,6 @@ class HopperTarget(Target):
 
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine)
-        self.multiprocessors = machine.multiprocessors
         types = [as_dtype(name) for name in machine.operand_types]
         if machine.multiplies_fp8:
             types += QUARTERS

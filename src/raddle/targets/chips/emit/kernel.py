@@ -9,7 +9,7 @@ from typing import NamedTuple
 from raddle.errors import CompileError
 from raddle.ir.core import Block, Op, Program
 from raddle.ir.roles import Role
-from raddle.machines import Machine
+from raddle.machines.figures import ChipFigures
 from raddle.targets.chips.emit.header import header
 from raddle.targets.chips.emit.roles import RoleWriter
 from raddle.targets.chips.emit.writer import Writer, included
@@ -27,7 +27,7 @@ class Source(NamedTuple):
     prefix: str  # of the names that it exports
 
 
-def emit(program: Program, machine: Machine) -> Source:
+def emit(program: Program, machine: ChipFigures) -> Source:
     """The C for a program whose roles have been split."""
     _check_axes(program)
     w = Writer(program, machine)

@@ -6,7 +6,7 @@ from raddle.ir.arrays import Array
 from raddle.ir.core import Program, Value
 from raddle.ir.roles import Role
 from raddle.ir.types import FLOATS, DType, boolean
-from raddle.machines import Machine
+from raddle.machines.figures import ChipFigures
 from raddle.targets.emit.text import Text
 
 INCLUDES = Path(__file__).parent  # the folder of port.h, lanes.h and channels.h
@@ -36,7 +36,7 @@ def descriptor(array: Array) -> str:
 class Writer(Text):
     """The text so far, with the launch record's fields and the barriers that it refers to."""
 
-    def __init__(self, program: Program, machine: Machine) -> None:
+    def __init__(self, program: Program, machine: ChipFigures) -> None:
         super().__init__()
         self.depth = 0
         self.program = program

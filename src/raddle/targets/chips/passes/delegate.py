@@ -16,7 +16,7 @@ from raddle.errors import CompileError
 from raddle.ir.core import Op, Program
 from raddle.ir.facts import Fact
 from raddle.ir.roles import Role
-from raddle.machines import Machine
+from raddle.machines.figures import ChipFigures
 from raddle.passes.manager import compiler_pass
 from raddle.passes.roles.accesses import order_accesses
 from raddle.passes.roles.parts import WORTH_STREAMING, assignment, clear_pins
@@ -42,7 +42,7 @@ def delegate(program: Program, schedule: Schedule, target: Target) -> None:
     _fill_in_choices(program, schedule, machine)
 
 
-def _check_choices(program: Program, schedule: Schedule, machine: Machine) -> None:
+def _check_choices(program: Program, schedule: Schedule, machine: ChipFigures) -> None:
     """Refuses a schedule that asks for what this machine lacks."""
     unmet = [choice for choice in _FOR_REGISTERS if getattr(schedule, choice)]
     if schedule.cluster not in (None, 1):
@@ -56,7 +56,7 @@ def _check_choices(program: Program, schedule: Schedule, machine: Machine) -> No
         raise CompileError(f"the queue of {machine.name} holds {machine.queue_depth} commands", program.position)
 
 
-def _give_roles(program: Program, schedule: Schedule, machine: Machine) -> None:
+def _give_roles(program: Program, schedule: Schedule, machine: ChipFigures) -> None:
     """Marks ops with their roles, and lists the roles that have work: the loader, the control role, and the teams."""
     control = Role("control", 1, DMA, lockstep=True)
     loader = control if machine.shared_queue else Role("loader", 1, DMA, lockstep=True)
@@ -103,7 +103,7 @@ def _loads_for_dma(program: Program, stream: bool) -> list[Op]:
     return found
 
 
-def _fill_in_choices(program: Program, schedule: Schedule, machine: Machine) -> None:
+def _fill_in_choices(program: Program, schedule: Schedule, machine: ChipFigures) -> None:
     """Sets the choices that these machines leave no room for, and those that the schedule leaves open."""
     schedule.persistent = True
     schedule.cluster = 1

@@ -25,7 +25,7 @@ from raddle.ir.edit import remove_dead, users
 from raddle.ir.facts import Fact
 from raddle.ir.ops import REDUCTIONS, VIEWS
 from raddle.ir.roles import Role
-from raddle.machines import Machine
+from raddle.machines.figures import ChipFigures
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
 from raddle.targets.chips.passes.statement_builder import StatementBuilder
@@ -98,7 +98,7 @@ class _Input(NamedTuple):
 class _Fuser:
     """Goes through the old program in order, and ends a statement at each tile that has to be stored."""
 
-    def __init__(self, program: Program, machine: Machine) -> None:
+    def __init__(self, program: Program, machine: ChipFigures) -> None:
         body = program.items.body
         self.statements = StatementBuilder(program, machine)
         self.stored = self.statements.stored

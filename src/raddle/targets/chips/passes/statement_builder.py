@@ -15,7 +15,7 @@ from raddle.ir.core import Block, Op, Program, Value, literal
 from raddle.ir.layouts import BY_COLUMNS, BY_ROWS, Fused, Scratch
 from raddle.ir.roles import Role
 from raddle.ir.types import round_up
-from raddle.machines import Machine
+from raddle.machines.figures import ChipFigures
 
 
 class _Operand(NamedTuple):
@@ -28,7 +28,7 @@ class _Operand(NamedTuple):
 class StatementBuilder:
     """Appends statements to a block, and knows where in the scratchpad each of the old program's tiles is stored."""
 
-    def __init__(self, program: Program, machine: Machine) -> None:
+    def __init__(self, program: Program, machine: ChipFigures) -> None:
         self.machine = machine
         self.math = program.math_roles[0]  # it does what no other role is given
         self.build = Builder([], program.position)

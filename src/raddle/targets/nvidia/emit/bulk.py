@@ -6,7 +6,8 @@ of its own rows into its own staging bytes and sends it, so it waits for no othe
 
 from typing import Literal, NamedTuple
 
-from raddle.ir.core import Buffer, Op, Value
+from raddle.ir.channels import Buffer
+from raddle.ir.core import Op, Value
 from raddle.ir.layouts import BY_COLUMNS, BY_ROWS, Order, rearranged
 from raddle.ir.types import MAX_SIZE
 from raddle.targets.nvidia.emit import memory

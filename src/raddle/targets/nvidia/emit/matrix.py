@@ -7,8 +7,8 @@ copies values at the edges of loops and branches, and ptxas would have to wait f
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from raddle.ir.carrying import accumulator_chains
 from raddle.ir.core import Block, Op, Value
-from raddle.ir.edit import accumulator_chains
 from raddle.ir.types import HALVES, DType, round_up
 from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.recompute import Recompute

@@ -7,7 +7,8 @@ text has a second branch that moves one element at a time.
 
 from collections.abc import Sequence
 
-from raddle.ir.core import Array, Op, Value
+from raddle.ir.arrays import Array
+from raddle.ir.core import Op, Value
 from raddle.ir.layouts import dense_strides
 from raddle.ir.types import HALVES, cdiv
 from raddle.machines.hopper import WARP_LANES

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from raddle.ir.chains import memoised
 from raddle.ir.core import Op, Value
 from raddle.ir.layouts import AxisLayout
-from raddle.ir.ops import KINDS, REDUCTIONS, identity_of
+from raddle.ir.meanings import identity_of
+from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.ir.types import FLOATS, HALVES, QUARTERS, DType, boolean, int8, uint8
 from raddle.targets.emit.text import c_literal
 from raddle.targets.nvidia.emit.layouts import ThreadArray, as_spread, loop_variables, loops, shuffle_masks

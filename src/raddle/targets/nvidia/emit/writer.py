@@ -7,8 +7,10 @@ An *index* picks an element of a thread's array (see `ThreadArray`), and is in t
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from raddle.ir.core import Channel, Op, Program, Role, Value
+from raddle.ir.channels import Channel
+from raddle.ir.core import Op, Program, Value
 from raddle.ir.layouts import AxisLayout
+from raddle.ir.roles import Role
 from raddle.ir.types import FLOATS, HALVES, DType, boolean
 from raddle.targets.emit.text import Text
 from raddle.targets.nvidia.emit.layouts import ThreadArray, as_spread, axis_members, flat_index

@@ -24,7 +24,7 @@ from raddle.ir.edit import copy_program
 from raddle.ir.limits import MAX_PER_THREAD
 from raddle.ir.roles import Role
 from raddle.ir.types import cdiv
-from raddle.machines import Machine
+from raddle.machines.figures import GpuFigures
 from raddle.machines.hopper import MOST_WARPS, WARP_GROUP
 from raddle.passes.lower import Candidate
 from raddle.passes.roles.parts import PARTS, assignment, parts
@@ -66,7 +66,7 @@ class _Placed(NamedTuple):
 
 
 def best_partition(
-    prepared: Program, wanted: Schedule, machine: Machine, placing: Passes, scheduling: Passes
+    prepared: Program, wanted: Schedule, machine: GpuFigures, placing: Passes, scheduling: Passes
 ) -> Candidate:
     """The program, placed and scheduled with the best set of roles. If no set compiles, it raises the first error."""
     optional = _optional_parts(prepared, wanted)
@@ -116,7 +116,7 @@ def _splits(optional: list[str]) -> list[list[str]]:
     return splits
 
 
-def _charged_cycles(program: Program, schedule: Schedule, split: list[str], machine: Machine) -> float:
+def _charged_cycles(program: Program, schedule: Schedule, split: list[str], machine: GpuFigures) -> float:
     """The modelled time of a work item, raised for each warp group that the split adds."""
     added_groups = sum(schedule.roles.get(name, 1) for name in split)
     return item_cycles(program.items.body, machine) / _WORTH_A_GROUP**added_groups

@@ -15,7 +15,7 @@ from raddle.analysis.dependences import dependences, descendants, fetches
 from raddle.analysis.values import viewed
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.roles import Role
-from raddle.machines import Machine
+from raddle.machines.figures import GpuFigures
 from raddle.passes.loops.rotate import Cut
 from raddle.passes.roles.accesses import has_ordered_access
 from raddle.targets.nvidia.costs import step_cycles
@@ -27,7 +27,7 @@ _SAFE_MARGIN = 32  # spare registers; with fewer, ptxas serialises products that
 _EFFORT = 2400  # ops, over all the cuts that are tried for a role
 
 
-def cut_or_reorder(loop: Op, machine: Machine, spare_registers: Mapping[Role, int]) -> Cut | None:
+def cut_or_reorder(loop: Op, machine: GpuFigures, spare_registers: Mapping[Role, int]) -> Cut | None:
     """The best cut of the loop. If none pays, it returns None, and reorders the loop's body in place if that does."""
     body = loop.body
     before = dependences(body)
@@ -92,7 +92,7 @@ class _CutSearch:
     """Tries cuts of one loop, and remembers the best. Each role in turn may add to the late stage."""
 
     def __init__(
-        self, loop: Op, before: dict[Op, list[Op]], machine: Machine, spare_registers: Mapping[Role, int]
+        self, loop: Op, before: dict[Op, list[Op]], machine: GpuFigures, spare_registers: Mapping[Role, int]
     ) -> None:
         self._loop = loop
         self._before = before

@@ -22,8 +22,9 @@ from raddle.analysis.flow import connected
 from raddle.analysis.nesting import nesting
 from raddle.analysis.values import is_read, is_zero
 from raddle.ir.build import Builder
+from raddle.ir.carrying import carried
 from raddle.ir.core import Block, Op, Program, Value, literal
-from raddle.ir.edit import carried, rebuild, remove_dead, users
+from raddle.ir.edit import rebuild, remove_dead, users
 from raddle.ir.facts import Fact
 from raddle.ir.layouts import AxisLayout, Registers
 from raddle.ir.types import Shape, float32

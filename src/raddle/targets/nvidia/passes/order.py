@@ -19,7 +19,7 @@ from raddle.analysis.values import index_tiles, viewed
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.edit import users
 from raddle.ir.roles import Role
-from raddle.machines import Machine
+from raddle.machines.figures import GpuFigures
 from raddle.passes.cost import cycles
 from raddle.targets.nvidia.registers import Pressure, register_need, registers_of
 
@@ -29,7 +29,7 @@ _FEW_REGISTERS = 2  # a tile that takes no more may as well be read early
 _STRETCH = 200  # ops that are ordered together; the work grows with the cube of this
 
 
-def reorder(body: Block, machine: Machine, allowed: Mapping[Role, int]) -> None:
+def reorder(body: Block, machine: GpuFigures, allowed: Mapping[Role, int]) -> None:
     """List-schedules a loop's body, in place. If that takes more registers than are `allowed`, it keeps within them."""
     written = body.ops
     body.ops = _list_schedule(body, machine, allowed={})
@@ -153,7 +153,7 @@ def _register_limits(body: Block, allowed: Mapping[Role, int]) -> list[_Register
     return limits
 
 
-def _list_schedule(body: Block, machine: Machine, allowed: Mapping[Role, int]) -> list[Op]:
+def _list_schedule(body: Block, machine: GpuFigures, allowed: Mapping[Role, int]) -> list[Op]:
     """The body's ops in a new order. A long body is ordered a stretch at a time, from its end."""
     before = _dependences_in_registers(body)
     uses = users(body)
@@ -176,7 +176,7 @@ def _list_schedule(body: Block, machine: Machine, allowed: Mapping[Role, int]) -
     return ordered
 
 
-def _cycles_to_end(before: _Graph, machine: Machine) -> dict[Op, float]:
+def _cycles_to_end(before: _Graph, machine: GpuFigures) -> dict[Op, float]:
     """For each op, the time of the longest chain of ops that must follow it."""
     remaining = dict.fromkeys(before, 0.0)
     for op in reversed(before):
@@ -190,7 +190,7 @@ class _ListScheduler:
     """Orders one stretch of ops. It does all that it can without waiting, then awaits one product, and so on."""
 
     def __init__(
-        self, before: _Graph, live_after: list[Value], lazy: set[Op], limits: list[_RegisterLimit], machine: Machine
+        self, before: _Graph, live_after: list[Value], lazy: set[Op], limits: list[_RegisterLimit], machine: GpuFigures
     ) -> None:
         self._before = before
         self._live_after = live_after

@@ -27,7 +27,7 @@ from raddle.ir.edit import clone, remove_dead, users
 from raddle.ir.facts import Fact
 from raddle.ir.ops import has_effect
 from raddle.ir.roles import Role
-from raddle.machines import Machine
+from raddle.machines.figures import GpuFigures
 from raddle.passes.loops.rotate import Cut, rotate
 from raddle.passes.manager import compiler_pass
 from raddle.passes.roles.accesses import has_ordered_access
@@ -59,7 +59,7 @@ def _is_worth_pipelining(op: Op) -> bool:
     return op.kind == "for" and any(inner.kind == "issue" for inner in op.body.ops) and is_innermost(op)
 
 
-def _cut_loops(block: Block, machine: Machine, spare_registers: Mapping[Role, int]) -> list[list[Cut]]:
+def _cut_loops(block: Block, machine: GpuFigures, spare_registers: Mapping[Role, int]) -> list[list[Cut]]:
     """The cuts of the block's own loops, in chains. The loops of a chain are moved next to each other."""
     loops = [op for op in block.ops if _is_worth_pipelining(op)]
     use_counts = _count_uses(block) if len(loops) > 1 else Counter()

@@ -16,7 +16,7 @@ from raddle.ir.facts import Fact
 from raddle.ir.layouts import Registers
 from raddle.ir.roles import Role
 from raddle.ir.types import HALVES
-from raddle.machines import Machine
+from raddle.machines.figures import GpuFigures
 from raddle.passes.cost import cycles, matrix_cycles
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
@@ -62,7 +62,7 @@ def _loops_with_products(program: Program) -> dict[Block, Role | None]:
     return found
 
 
-def _has_substantial_vector_work(body: Block, machine: Machine) -> bool:
+def _has_substantial_vector_work(body: Block, machine: GpuFigures) -> bool:
     """Whether a step has enough work beside its products to be worth steering. Preparing operands does not count."""
     vector_work = [op for op in body.ops if op.kind not in ("issue", "write") and "ahead" not in op.attrs]
     return sum(cycles(op, machine) for op in vector_work) > _SUBSTANTIAL * matrix_cycles(body, machine)
@@ -117,7 +117,7 @@ def _hold_work_under_products(body: Block) -> None:
             work.append(op)
 
 
-def _take_turns(body: Block, machine: Machine) -> None:
+def _take_turns(body: Block, machine: GpuFigures) -> None:
     """Puts a turn around each run of products in a loop's body.
 
     Where a product lags, the groups may settle in step or apart, by luck. One turn keeps them apart. It lasts over
@@ -154,7 +154,7 @@ def _may_be_in_turn(op: Op, lags: bool) -> bool:
     return bool(op.results)  # scalars and views may, but signals and stores may not
 
 
-def _until_past(issues: list[Op], limit: float, machine: Machine) -> list[Op]:
+def _until_past(issues: list[Op], limit: float, machine: GpuFigures) -> list[Op]:
     """The first of these products, up to and with the one that takes their cycles past the limit."""
     total = 0.0
     for count, op in enumerate(issues, start=1):

@@ -9,8 +9,9 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Op, Role, Value
+from raddle.ir.core import Block, Op, Value
 from raddle.ir.ops import KINDS
+from raddle.ir.roles import Role
 from raddle.ir.types import QUARTERS, float32
 from raddle.targets.nvidia.passes.place.stashes import by_way_of_shared_memory, is_shared, stash
 

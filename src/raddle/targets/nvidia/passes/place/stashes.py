@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from raddle.analysis.values import viewed
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Op, Role, Value
+from raddle.ir.core import Block, Op, Value
 from raddle.ir.edit import rebuild, remove_dead, substitute
 from raddle.ir.ops import VIEWS
+from raddle.ir.roles import Role
 from raddle.ir.types import QUARTERS, float16, round_up
 from raddle.passes.roles.cross import uses_by
 from raddle.targets.matrix import MatrixInstruction
