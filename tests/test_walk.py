@@ -1,4 +1,4 @@
-"""docs/walk.md shows the compiler's real text. Each excerpt's fence names the pass that it follows."""
+"""docs/walk.md shows the compiler's real text. Each excerpt's fence names a pass, and may name another plan."""
 
 import re
 import runpy
@@ -7,25 +7,25 @@ import pytest
 from support import ROOT
 
 PAGE = (ROOT / "docs" / "walk.md").read_text(encoding="utf-8")
-EXCERPTS = re.findall(r"^```text (\w+)\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
+EXCERPTS = re.findall(r"^```text (\w+) ?(\w*)\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
 TYPE = re.compile(r": \w+(\[[\d, ]+\])?( accumulator| scratchpad)?")
 
 
 @pytest.fixture(scope="module")
-def plan(tmp_path_factory):
+def variables(tmp_path_factory):
     """Runs the page's Python, assertions and all."""
     script = tmp_path_factory.mktemp("walk") / "walk.py"
     script.write_text("\n".join(re.findall(r"^```python\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)))
-    return runpy.run_path(str(script))["plan"]
+    return runpy.run_path(str(script))
 
 
 def unindented(text):
     return "".join(f"{line.strip()}\n" for line in text.splitlines())
 
 
-@pytest.mark.parametrize(("after", "excerpt"), EXCERPTS, ids=[after for after, _ in EXCERPTS])
-def test_an_excerpt_is_what_its_pass_gives(plan, after, excerpt):
-    real = unindented(plan.ir(after))
+@pytest.mark.parametrize(("after", "plan", "excerpt"), EXCERPTS, ids=[after for after, _, _ in EXCERPTS])
+def test_an_excerpt_is_what_its_pass_gives(variables, after, plan, excerpt):
+    real = unindented(variables[plan or "plan"].ir(after))
     if not TYPE.search(excerpt):
         real = TYPE.sub("", real)
     for lines in unindented(excerpt).split("...\n"):

@@ -71,6 +71,15 @@ def test_it_has_a_spelling_in_c(kind):
     )
 
 
+@pytest.mark.parametrize("kind", [kind for kind in FLOAT_FUNCTIONS if KINDS[kind].unit == "special"])
+def test_its_c_takes_scalars_too(kind):
+    on_scalars = re.findall(r"ON_SCALARS\((\w+)\)|INLINE float (\w+)\(float ", "\n".join(fixed_headers()))
+    functions = called(code(one_op, kind, "virgo")) - called(code(one_op, "add", "virgo"))
+    missing = sorted(functions - {name for names in on_scalars for name in names})
+    assert functions
+    assert not missing, f"add ON_SCALARS({missing[0]}) to targets/chips/emit/lanes.h"
+
+
 @pytest.mark.parametrize("kind", FLOAT_FUNCTIONS)
 def test_it_has_a_derivative(kind):
     text = code(one_derivative, kind, "h100")

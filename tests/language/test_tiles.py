@@ -36,12 +36,23 @@ def test_integer_tiles_follow_numpy(device, expression):
     )
 
 
-@pytest.mark.parametrize("name", ["exp", "exp2", "log", "log2", "log1p", "tanh", "sigmoid", "rsqrt"])
+FUNCTIONS = {
+    "exp": np.exp,
+    "exp2": np.exp2,
+    "log": np.log,
+    "log2": np.log2,
+    "log1p": np.log1p,
+    "tanh": np.tanh,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "rsqrt": lambda x: x**-0.5,
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_functions_have_fp32_accuracy(device, name):
     a = np.abs(normal(16, 40, dtype=rd.float32)) + np.float32(0.01)
-    function = {"sigmoid": lambda x: 1 / (1 + np.exp(-x)), "rsqrt": lambda x: x**-0.5}.get(name) or getattr(np, name)
     got = computed(device, f"rd.{name}(a)", a, a, a.shape)
-    np.testing.assert_allclose(got, function(a.astype(np.float64)), rtol=2e-6, atol=1e-6)
+    np.testing.assert_allclose(got, FUNCTIONS[name](a.astype(np.float64)), rtol=2e-6, atol=1e-6)
 
 
 def test_maximum_passes_nan_on(device):

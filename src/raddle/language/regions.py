@@ -21,7 +21,7 @@ from raddle.language.context import Excused, Fill, FixedList, current, refuse
 from raddle.language.names import cells_of
 from raddle.language.positions import is_internal, user_frame
 from raddle.language.snapshot import Change, Snapshot
-from raddle.language.unread import those_that_matter
+from raddle.language.unread import changes_to_read_state
 from raddle.language.variables import Variable, containers_of
 
 
@@ -76,7 +76,7 @@ def check_excused() -> None:
     A cached function's result may bring in the code that reads it.
     """
     trace = current()
-    read = those_that_matter([excused.change for excused in trace.excused], trace.kernel)
+    read = changes_to_read_state([excused.change for excused in trace.excused], trace.kernel)
     if read:
         position = next(excused.position for excused in trace.excused if excused.change is read[0])
         refuse_change_in_place(read[0].name, position)
@@ -161,7 +161,7 @@ class Region:
         """
         trace = self.trace
         changes = trace.snapshots.pop().changes()
-        mattering = those_that_matter(changes, trace.kernel)
+        mattering = changes_to_read_state(changes, trace.kernel)
         for change in changes:
             if trace.repeating or not change.is_fill:
                 trace.excused.append(Excused(change, self.build.position))

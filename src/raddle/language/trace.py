@@ -26,7 +26,7 @@ from raddle.language.regions import check_excused, refuse_change_in_place
 from raddle.language.sameness import same_programs
 from raddle.language.snapshot import Snapshot
 from raddle.language.tiles import Tile
-from raddle.language.unread import those_that_matter
+from raddle.language.unread import changes_to_read_state
 from raddle.language.variables import mapped
 from raddle.locks import new_lock
 
@@ -121,7 +121,7 @@ def _check_changes(first: Trace, before: Snapshot, comes_out_the_same: Callable[
     try:
         # The kernel's next call would start from the changed state.
         if changes and not comes_out_the_same(undoes=lambda region: False, imitated=()):
-            name = (those_that_matter(changes, before) or changes)[0].name
+            name = (changes_to_read_state(changes, before) or changes)[0].name
             raise CompileError(
                 f"this kernel changes `{name}`, or something that it holds, so that its next call would "
                 "not be the same code; pass a value that varies as an argument",

@@ -26,7 +26,7 @@ _NUMBERS_AND_TEXT = {type(None), bool, int, float, str}
 _PASSIVE = _CONTAINERS | _NUMBERS_AND_TEXT  # writing to one of these runs none of the user's code
 
 
-def those_that_matter(changes: list[Change], kernel: Snapshot) -> list[Change]:
+def changes_to_read_state(changes: list[Change], kernel: Snapshot) -> list[Change]:
     """The changes that are not to unread state. `kernel` is the snapshot from the start of the trace."""
     if not changes:
         return changes

@@ -58,14 +58,14 @@ class Nests:
         return loop.attrs["site"] in self._sites_with_tiles
 
     def needed_results(self, loop: Op) -> list[int]:
-        """The places, among the values that this `for` carries, of the scalars that the simulator needs."""
-        return [place for place, result in enumerate(loop.results) if result in self.needed and not result.shape]
+        """The indices, among the values that this `for` carries, of the scalars that the simulator needs."""
+        return [index for index, result in enumerate(loop.results) if result in self.needed and not result.shape]
 
     def sums(self, loop: Op) -> list[int]:
-        """Those of the needed results that each step only adds to, so that a few steps tell what all would give."""
+        """The indices of the needed results that each step only adds to, so that a few steps tell their totals."""
         if loop not in self._sums:
             params, yields = loop.body.params[1:], loop.body.yields
-            self._sums[loop] = [place for place in self.needed_results(loop) if _adds_to(params[place], yields[place])]
+            self._sums[loop] = [index for index in self.needed_results(loop) if _adds_to(params[index], yields[index])]
         return self._sums[loop]
 
     def deciders(self, loop: Op) -> set[int]:
@@ -86,8 +86,8 @@ class Nests:
         It follows the loop's inner conditions, bounds and needed results back to the indices that they come from.
         """
         work = _controls_within(loop.body)
-        work += [loop.body.yields[place] for place in self.needed_results(loop)]
-        seen = {loop.body.params[1 + place] for place in self.sums(loop)}  # where a sum starts changes no step
+        work += [loop.body.yields[index] for index in self.needed_results(loop)]
+        seen = {loop.body.params[1 + index] for index in self.sums(loop)}  # where a sum starts changes no step
         while work:
             value = work.pop()
             if value in seen or value.op is None or value.shape:
@@ -133,11 +133,11 @@ def _adds_to(total: Value, result: Value) -> bool:
             return adds(total, op.args[0])
         if op.kind == "where":
             return all(adds(total, choice) for choice in op.args[1:])
-        place = op.results.index(value)
+        index = op.results.index(value)
         if op.kind == "if":
-            return all(adds(total, side.yields[place]) for side in op.blocks)
+            return all(adds(total, side.yields[index]) for side in op.blocks)
         if op.kind == "for":
-            initial, param, passed = op.args[2 + place], op.body.params[1 + place], op.body.yields[place]
+            initial, param, passed = op.args[2 + index], op.body.params[1 + index], op.body.yields[index]
             return adds(total, initial) and adds(param, passed)
         return False
 

@@ -19,12 +19,15 @@ _SHIFTS = ("pad", "roll", "unfold")  # torch's functions that can move a token b
 
 
 def leaking_layer(model: Any) -> str | None:
-    """Returns the name of such a layer's class, if a model has one. The models inside it answer for themselves."""
+    """Returns the class name of a model's first layer that would mix packed sequences, if it has one.
+
+    The models inside it answer for themselves.
+    """
     return _search_children(model, in_block=False)
 
 
 def _search_children(module: Any, in_block: bool) -> str | None:
-    """Returns the first thing that `_search` finds in a module's children."""
+    """Returns the class name of the first layer that would mix sequences, among a module's children and theirs."""
     for child in module.children():
         if name := _search(child, in_block):
             return name
@@ -32,9 +35,9 @@ def _search_children(module: Any, in_block: bool) -> str | None:
 
 
 def _search(module: Any, in_block: bool) -> str | None:
-    """Returns the name of such a layer's class, if a module is one or holds one.
+    """Returns the class name of a layer that would mix sequences, if a module is one or holds one.
 
-    `in_block` says that the module is in a block of the text, and not in a projector of sound, say.
+    `in_block` says that the module is in a block of the text, and not in an audio projector, say.
     """
     layer = layer_of(module)
     if is_model(module) or _delta.keeps_apart(layer.words):

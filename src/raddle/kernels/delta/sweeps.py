@@ -27,6 +27,10 @@ def forwards(
     """Runs the rule again, without its outputs, and fills `states` and `u`.
 
     It reads the `solvers` if the chunks are prepared, and otherwise it writes them.
+
+    `S` is the state, and `N` the same in `half`, the type of the products' operands. `U` is what a chunk's tokens write
+    to it. `G` has the running sums of the gates. The state decays by `faded` up to each token, by `to_end` from there
+    to the chunk's end, and by `keep` over the whole chunk.
     """
     gating = Gating(g, a_log, dt_bias)
     sequences = Sequences(v, offsets)
@@ -46,13 +50,14 @@ def forwards(
                 U = residuals @ solvers[at].T
                 S = S * rd.exp2(totals[at]) + residuals @ decayed[*at, UPDATES]
             else:
-                # Solve the chunk. Only the head's first part stores the solver: the others' index is out of range.
+                # Solve the chunk.
                 K = head.keys(k, chunk).rows
                 weight = head.weight(beta, chunk)
                 G, faded, to_end, keep = decays(head, t, C)
                 keys = K @ K.T * decays_between(G, strictly=True)
                 inverse = rd.inverse_lower(keys * weight[:, None]).astype(rd.float16)
                 solving = solver(keys.astype(rd.float16), inverse, weight).astype(half)
+                # Only the head's first part stores the solver: the others' index is out of range.
                 solvers[at[0] + part * solvers.shape[0], h] = solving
 
                 U = (V - N @ K.T * faded).astype(half) @ solving.T
