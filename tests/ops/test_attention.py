@@ -142,3 +142,9 @@ def test_repeats_give_the_same_bits():
     q, k, v = torch.randn(3, 4, 2000, 16, 128, device="cuda").bfloat16()
     first = rd.ops.attention(q, k, v, True)
     assert all(torch.equal(rd.ops.attention(q, k, v, True), first) for _ in range(200))
+
+
+def test_an_unknown_keyword_is_refused_in_the_ops_name():
+    x = rd.spec((1, 128, 2, 64), rd.bfloat16)
+    with pytest.raises(TypeError, match="attention: got an unexpected keyword argument 'casual'"):
+        rd.ops.attention.plan(x, x, x, casual=True)

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 class Plan(ABC):
     """A kernel as the compiler has scheduled it for one machine. `kernel.compile` and an op's `plan` give one.
 
-    Making a plan needs no GPU. Its binary is built when it is first needed.
+    Do not construct one yourself. Making a plan needs no GPU, and its binary is built when it is first needed.
     """
 
     # Each target has a subclass, which sets these.
@@ -124,7 +124,10 @@ class Plan(ABC):
         write_timeline(Path(path), timeline, self._estimate.limit if is_ours else None)
 
     def ir(self, after: str | None = None) -> str:
-        """The program as text: in the end, as traced (`after="trace"`), or after the pass of this name."""
+        """The program as text: in the end, as traced (`after="trace"`), or after the pass of this name.
+
+        docs/architecture.md lists the passes, and docs/walk.md shows how to read the text.
+        """
         if after is None:
             return show(self._program)
         history = {"trace": show(self._traced)}

@@ -151,7 +151,7 @@ class Attention(Protocol):
     ) -> A | tuple[A, A]: ...
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        """Returns softmax(scale * q k') v. A query that sees no key gives 0.
+        """Returns softmax(scale * q @ k.T) @ v. A query that sees no key gives 0.
 
         Args:
             q: [batch, queries, heads, dim], of bfloat16 or float16, or of float8_e4m3 if `k` and `v` are. A head

@@ -42,6 +42,7 @@ Interface = TypeVar("Interface")
 _GUESSES = 4  # recent calls that are tried before the fingerprint is taken
 _ALIGNMENT = 16  # bytes. A kernel is compiled for whether each address is a multiple of this, and a guess has all so
 _HELP_WIDTH = 116  # columns of the signature in a docstring, which `help` indents
+_METHODS = "`.plan(...)` gives its main kernel's plan, and `.run(...)` runs it for a chip. Both take `schedule=`."
 
 
 class Prepared(NamedTuple):
@@ -210,7 +211,10 @@ class Operation:
 
     def _recipe(self, arguments: Sequence[Any], options: dict[str, Any], machine: AnyMachine = "h100") -> Call:
         """Checks a call's arguments, and has the op's function work out its recipe."""
-        bound = self.__signature__.bind(*arguments, **options)
+        try:
+            bound = self.__signature__.bind(*arguments, **options)
+        except TypeError as error:
+            raise TypeError(f"{self._name}: {error}") from None
         bound.apply_defaults()
         refuse_bool_scales(bound.arguments)
         first_arrays, positional_options = bound.args[: self._arrays], bound.args[self._arrays :]
@@ -293,7 +297,7 @@ def seen_as(interface: Callable[..., Interface]) -> Callable[[Operation], Interf
     def decorate(op: Operation) -> Interface:
         indent = " " * len(f"{op._name}(")
         signature = textwrap.fill(f"{op._name}{op.__signature__}", _HELP_WIDTH, subsequent_indent=indent)
-        op.__doc__ = f"{signature}\n\n{inspect.getdoc(vars(interface)['__call__'])}"
+        op.__doc__ = f"{signature}\n\n{inspect.getdoc(vars(interface)['__call__'])}\n\n{_METHODS}"
         return cast(Interface, op)
 
     return decorate

@@ -63,7 +63,7 @@ class Recipe:
         return view
 
     def like(self, x: View | None) -> View:
-        """Adds an array of the same shape and type as x, for its gradient. That of None has no elements."""
+        """Adds an array of the same shape and type as x, for its gradient. If x is None, the array is empty."""
         if x is None:
             return self.empty((0,), float32)
         return self.empty(x.shape, x.dtype)
