@@ -127,3 +127,16 @@ def test_a_start_that_overflows_touches_nothing(device, block):
 
     outs = [blank(256, 64, dtype=rd.bfloat16)[64:192] for _ in range(3)]
     device.check(far, small(256, 64)[64:192], small(64, 64), blank(64, 64), *outs, block)
+
+
+def test_a_loop_carries_row_sums_of_floats_and_of_integers(device):
+    @rd.kernel
+    def sums_and_counts(a, sums, counts):
+        total, positives = rd.zeros((64, 1)), rd.zeros((64, 1), rd.int32)
+        for step in range(a.shape[0]):
+            scores = a[step, :, :] @ a[0, :, :]
+            total += scores.sum(axis=1, keepdims=True)
+            positives += (scores > 0).sum(axis=1, keepdims=True)
+        sums[:, :], counts[:, :] = total, positives
+
+    device.check(sums_and_counts, small(3, 64, 64), blank(64, 1), blank(64, 1, dtype=rd.int32))

@@ -27,7 +27,7 @@ from raddle.ir.core import Block, Op, Program, Value, literal
 from raddle.ir.edit import rebuild, remove_dead, users
 from raddle.ir.facts import Fact
 from raddle.ir.layouts import AxisLayout, Registers
-from raddle.ir.types import Shape, float32
+from raddle.ir.types import DType, Shape, float32
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.passes.place.exchanges import with_axis
@@ -59,6 +59,7 @@ def economise(program: Program, schedule: Schedule, target: Target) -> None:
 class _Form(NamedTuple):
     """What sums must have in common for their lanes' parts to be added to each other."""
 
+    dtype: DType
     shape: Shape  # of the result
     layout: Registers  # of the result
     axis: int
@@ -70,7 +71,7 @@ def _sums_by_form(program: Program) -> dict[_Form, list[Value]]:
     groups = defaultdict(list)
     for op in program.find("sum"):
         (tile,), axis = op.args, op.attrs["axis"]
-        form = _Form(op.result.shape, op.result.registers, axis, tile.registers.along(tile.shape, axis))
+        form = _Form(tile.dtype, op.result.shape, op.result.registers, axis, tile.registers.along(tile.shape, axis))
         groups[form].append(op.result)
     return groups
 
