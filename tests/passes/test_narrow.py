@@ -58,3 +58,30 @@ def test_an_operand_from_another_role(device):
     out[:, :] = t @ a[:, :].T + t.T @ a[:, :].T
 """)
     device.check(kernel, small(64, 64, dtype=rd.float8_e4m3), blank(64, 64))
+
+
+CHOSEN_BY_A_BRANCH = """def f(a, b, out, n):
+    if n > 1:
+        left = a[0, :, :]
+    else:
+        left = a[1, :, :]
+    out[:, :] = left @ b[:, :].T
+"""
+CARRIED_BY_A_LOOP = """def f(a, b, out, n):
+    left, acc = a[0, :, :], rd.zeros((64, 64))
+    for step in range(n):
+        acc += left @ b[:, :].T
+        left = a[step + 1, :, :]
+    out[:, :] = acc
+"""
+
+
+@pytest.mark.parametrize("source", [CHOSEN_BY_A_BRANCH, CARRIED_BY_A_LOOP], ids=["branch", "loop"])
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_a_left_operand_that_turns_out_to_be_a_load_may_lie_either_way(device, source, by_columns):
+    """The product's type is settled before the load is moved to where it is used."""
+    a, b = small(3, 64, 64, dtype=rd.float8_e4m3), small(64, 64, dtype=rd.float8_e4m3)
+    if by_columns:
+        a = a.swapaxes(1, 2)
+    plan = device.check(kernel_from(source), a, b, blank(64, 64), 2)
+    assert ("make_operand" in plan.ir()) == by_columns

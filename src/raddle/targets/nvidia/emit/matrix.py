@@ -163,6 +163,7 @@ class _SharedOperand:
         self.layout = self.tile.scratch
         summed_axis = 1 - which
         self.by_rows = not self.layout.is_innermost(self.tile.shape, summed_axis)
+        assert self.tile.dtype in HALVES or not self.by_rows, "wgmma cannot transpose an operand of 8 bits"
 
     def descriptor(self, address: str) -> str:
         """Returns the descriptor of the operand, or of a part of it, that begins at this address."""

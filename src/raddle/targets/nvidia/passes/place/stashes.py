@@ -80,11 +80,21 @@ def _move_factors(build: Builder, product: Op) -> None:
     right = 1 - product.left
     if not is_shared(product.args[right]):
         product.args[right] = stash(build, product.args[right])
-    # wgmma reads 8-bit floats from shared memory only along the depth, and a stashed tile may lie either way.
+    # wgmma reads 8-bit floats from shared memory only along the depth. `simplify` has seen to the right operand.
     first = product.args[0]
-    if first.dtype in QUARTERS and viewed(first).kind == "stash":
+    if first.dtype in QUARTERS and is_shared(first) and not _is_loaded_by_rows(first):
         product.args[0] = read(build, first)
     product.args[2:] = [_in_registers(build, onto) for onto in product.args[2:]]
+
+
+def _is_loaded_by_rows(tile: Value) -> bool:
+    """Whether a matrix in shared memory is sure to have its last axis contiguous. A stashed one may lie either way."""
+    origin = _before_transposes(tile)
+    if origin.tile.kind != "load":
+        return False
+    window = origin.tile.source.attrs["window"]
+    is_loaded_by_columns: bool = window.array.storage().inner == window.axes[0]
+    return is_loaded_by_columns == origin.transposed
 
 
 def _slice_in_shared_memory(build: Builder, op: Op) -> None:
