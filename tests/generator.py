@@ -223,9 +223,56 @@ class WideWriter(Writer):
         return lines
 
 
-def draw(chance, adds=False, wide=False):
+class TransposedWriter(WideWriter):
+    """Writes products that the source or the compiler transposes, so that a tile's rows go across a thread's array."""
+
+    EXTENTS = [64, 64, 128, 16, 40, 33], [64, 64, 64, 128], [32, 64, 64, 16, 24]
+
+    def __init__(self, chance, adds):
+        super().__init__(chance, adds)
+        self.transposes_in_source = chance.random() < 0.4
+
+    def product(self):
+        half = f"clip({self.pick(TILES)}).astype(rd.bfloat16)"
+        if self.transposes_in_source:
+            return self.pick(
+                [
+                    f"({self.load('C', 'K')} @ {self.load('K', 'R')}).T",
+                    f"({self.widened('C', 'K')} @ {self.load('K', 'R')}).T",
+                    f"({half}.T @ {self.load('R', 'R')}).T",
+                ]
+            )
+        return self.pick(  # only the right operand is computed, so the compiler swaps the two
+            [
+                f"{self.load('R', 'K')} @ {self.widened('K', 'C')}",
+                f"{self.load('R', 'K')} @ {self.widened('C', 'K')}.T",
+                f"{self.clipped('R', 'K')} @ {self.gathered('K', 'C')}",
+                f"{self.load('R', 'R')} @ {half}",
+            ]
+        )
+
+    def scaled_sum(self):
+        """A loop that scales its sum by factors which are all 1, but for those of one row or one column."""
+        index = f"i{len(self.indices)}"
+        counter = self.pick(["rd.arange(R)[:, None]", "rd.arange(R)[:, None]", "rd.arange(C)"])
+        factors = f"rd.where({counter} == {index} * 9, -1.0, 1.0)"
+        return [f"for {index} in range(3):", f"    acc = acc * {factors} + {self.product()}"]
+
+    def block(self, depth, length):
+        lines = super().block(depth, length)
+        if depth == 0 and self.chance.random() < 0.5:
+            lines += self.scaled_sum()
+        return lines
+
+
+def draw(chance, adds=False, wide=False, transposed=False):
     """The text of a kernel `f`, and arguments and options for it. Only Hopper has atomic `adds`."""
-    writer = WideWriter(chance, adds) if wide else Writer(chance, adds)
+    if transposed:
+        writer = TransposedWriter(chance, adds)
+    elif wide:
+        writer = WideWriter(chance, adds)
+    else:
+        writer = Writer(chance, adds)
     (rows, columns, _), items = writer.sizes, chance.choice([1, 3, 5])
     a, b = small(150, 136, most=1), small(136, chance.choice([152, 152, 149]), seed=1, most=1)
     table = np.array([chance.randrange(4) for _ in range(8)], np.int32)

@@ -13,10 +13,10 @@ ON_GPU = pytest.mark.gpu, pytest.mark.long
 TOO_LARGE = re.compile("[Uu]se smaller tiles|the roles need at least")
 
 
-def check_batch(device, batch, count, wide):
+def check_batch(device, batch, count, **kind):
     chance, checked = random.Random(batch), 0
     for _ in range(2 * count):
-        source, arguments, options = draw(chance, adds=True, wide=wide)
+        source, arguments, options = draw(chance, adds=True, **kind)
         print(source)
         try:
             device.check(kernel_from(source), *arguments, **options)
@@ -53,3 +53,10 @@ def test_a_random_kernel_means_what_its_plain_loop_means(device, batch, count):
 @pytest.mark.sampled(10)
 def test_with_odd_extents_repeated_stores_and_atomic_adds(device, batch, count):
     check_batch(device, batch, count, wide=True)
+
+
+@pytest.mark.parametrize("batch", range(4))
+@pytest.mark.sampled(4)
+def test_with_transposed_products(batch):
+    """The simulator knows no layouts, so only the generated CUDA can show these faults."""
+    check_batch(Emulator(recompute=batch % 3), batch, 8, transposed=True)
