@@ -26,18 +26,20 @@ def given():
     return *normal(3, 3, 300, 64), blank(3, 300, 64)
 
 
-def math_roles(plan):
+def computing_roles(plan):
     return {role["name"] for role in plan.report()["roles"]} - {"loader"}
 
 
 def test_work_beside_a_recurrence_gets_roles_of_its_own(device):
-    assert math_roles(device.check(linear_attention, *given(), tolerance=1e-2)) > {"math"}
+    assert computing_roles(device.check(linear_attention, *given(), tolerance=1e-2)) > {"math"}
 
 
 @pytest.mark.parametrize("split", [[], ["ahead"], ["storer"], ["ahead", "storer"]], ids=str)
 def test_a_schedule_chooses_the_roles(device, split):
     roles = dict.fromkeys(["math", *split], 1)
-    assert math_roles(device.check(linear_attention, *given(), tolerance=1e-2, schedule={"roles": roles})) == set(roles)
+    assert computing_roles(device.check(linear_attention, *given(), tolerance=1e-2, schedule={"roles": roles})) == set(
+        roles
+    )
 
 
 def test_a_heavy_conversion_gets_a_role(device):
@@ -50,13 +52,13 @@ def test_a_heavy_conversion_gets_a_role(device):
         out[:, :] = acc
 
     plan = device.check(normalised, small(6, 64, 64), small(6, 64, 64, seed=1), blank(64, 64), tolerance=2e-2)
-    assert math_roles(plan) == {"converter", "math"}
+    assert computing_roles(plan) == {"converter", "math"}
 
 
 def test_work_that_the_matrix_unit_bounds_stays_in_one_role():
     shapes = (4096, 128), (128, 4096), (4096, 128), (4096, 128)
     plan = example("chained_products").chained_products.compile(*(rd.spec(shape, rd.bfloat16) for shape in shapes))
-    assert math_roles(plan) == {"math"}
+    assert computing_roles(plan) == {"math"}
 
 
 def test_a_saved_schedule_gives_the_same_plan():
@@ -67,7 +69,7 @@ def test_a_saved_schedule_gives_the_same_plan():
 @pytest.mark.parametrize(
     ("schedule", "saying"),
     [
-        ({"roles": {"converter": 1}}, "role 'converter', but this kernel's can be math, ahead, storer"),
+        ({"roles": {"converter": 1}}, "role 'converter', but .* may name only math, ahead, storer"),
         ({"roles": {"math": 1.5}}, r"roles\['math'\] is an integer from 1 to 4"),
         ({"roles": {"math": -1}}, "from 1 to 4"),
         ({"roles": {"math": 4, "ahead": 4}}, "at most 32 warps"),
@@ -93,7 +95,9 @@ def test_one_warp_does_the_work_on_short_vectors(device):
     arguments = small(64, 200), small(200, 64), -abs(normal(200, dtype=rd.float32)) / 9, blank(64, 64)
     plan = device.check(decayed, *arguments, tolerance=1e-3)
     assert {role["name"]: role["warps"] for role in plan.report()["roles"]}["vectors"] == 1
-    assert math_roles(device.check(decayed, *arguments, tolerance=1e-3, schedule={"roles": {"math": 1}})) == {"math"}
+    assert computing_roles(device.check(decayed, *arguments, tolerance=1e-3, schedule={"roles": {"math": 1}})) == {
+        "math"
+    }
     with pytest.raises(rd.CompileError, match="the vectors role is one warp"):
         decayed.compile(*arguments, schedule={"roles": {"math": 1, "vectors": 2}})
 

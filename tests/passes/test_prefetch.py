@@ -48,7 +48,7 @@ def test_each_shape(device, name):
     for steps in 0, 1, 2, 7:
         plan = device.check(kernel, *arguments(depth, steps), schedule={"roles": {"math": 2}})
     program = plan._program
-    (loop,) = (op for op in program.bodies[program.math_roles[0]].walk() if op.kind == "for")
+    (loop,) = (op for op in program.bodies[program.computing_roles[0]].walk() if op.kind == "for")
     assert sum(op.kind == "issue" for op in loop.body.ops) == products
     assert "C75" not in plan.log
 

@@ -231,7 +231,7 @@ def reachable(after: dict[Op, set[Op]], start: Op) -> set[Op]:
 
 
 def fetches(op: Op) -> bool:
-    """Whether it only makes a tile in the scratchpad available, at no cost to a math role."""
+    """Whether it only makes a tile in the scratchpad available, at no cost to a computing role."""
     if op.kind == "transfer":
         return op.attrs["channel"].producer.fetches
     return op.kind in ("transpose", "slice") and op.result.in_scratchpad

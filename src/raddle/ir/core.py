@@ -237,7 +237,7 @@ class Program:
         return [op for op in self.body.ops if op.kind != "role"]
 
     @property
-    def math_roles(self) -> list[Role]:
+    def computing_roles(self) -> list[Role]:
         """The roles that compute, as opposed to those that fill the scratchpad."""
         return [role for role in self.roles if not role.fetches]
 

@@ -36,7 +36,7 @@ def lower(traced: Program, wanted: Schedule, target: Target, history: dict[str, 
         program.slow_paths = prepared.slow_paths + program.slow_paths
         run(target.finishing, program, schedule, target)
         return program, schedule
-    # The last bill is the one for the leanest attempt.
+    # Of the errors that list what does not fit, the last is for the attempt that gave up most.
     bills = [error for error in misfits if isinstance(error, OverBudget)]
     raise bills[-1] if bills else misfits[0]
 

@@ -32,7 +32,7 @@ class Schedule:
     None, or a name that a table lacks, leaves a choice to the compiler. The pass that `decides` it then fills it in.
     """
 
-    roles: dict[str, int] = field(default_factory=dict)  # the math roles, each with its number of warp groups
+    roles: dict[str, int] = field(default_factory=dict)  # the computing roles, each with its number of warp groups
     stream: bool | None = None  # tiles for vector work are fetched ahead too, as operands are
     transpose: bool | None = None  # products are transposed where that keeps an operand in registers
     prefetch: bool | None = None  # operands are prepared slice by slice

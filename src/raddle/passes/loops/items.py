@@ -252,7 +252,7 @@ def _could_fill_another_block(load: Op) -> bool:
 
 
 def _neighbours_stay_in_step(program: Program) -> bool:
-    """Whether no access is ordered, and no loop or branch depends on what the math roles compute."""
+    """Whether no access is ordered, and no loop or branch depends on what the computing roles compute."""
     computed = computed_by_math(program)
     return all("ordered" not in op.attrs and computed.isdisjoint(controls(op)) for op in program.items.body.walk())
 

@@ -18,7 +18,7 @@ from raddle.passes.schedule import Schedule
 
 
 class NoSuchChannel(CompileError):
-    """The schedule's depths are for other choices."""
+    """The schedule names a channel that this program lacks. An attempt with other choices may have it."""
 
 
 def settle_least_depths(program: Program, schedule: Schedule) -> None:

@@ -53,7 +53,7 @@ def cross_roles(program: Program, schedule: Schedule, target: Target) -> None:
     """Gives the remaining tiles their roles, and stashes those that another role reads."""
     body = program.items.body
     _recompute_at_each_use(body)
-    _settle_roles(body, program.math_roles)
+    _settle_roles(body, program.computing_roles)
     _carry_in_readers(body)
     _recompute_at_each_use(body)  # again, for the tiles that have only just got a role or a new use
     _stash_for_others(body)

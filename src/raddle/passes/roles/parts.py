@@ -31,7 +31,7 @@ _LONGEST_VECTOR = 128  # elements that one warp can work on with the few registe
 
 
 def assignment(program: Program, split: list[str]) -> dict[str, list[Op]]:
-    """Each math role's ops, by the role's name, if the parts named in `split` are split off."""
+    """Each computing role's ops, by the role's name, if the parts named in `split` are split off."""
     available = parts(program) if split else {}
     role_names = {op: name for name in split for op in available.get(name, ())}
     if "ahead" in split:  # it also takes the parts that run ahead and have no role of their own
@@ -70,9 +70,11 @@ def parts(program: Program) -> dict[str, list[Op]]:
         if op.role or op.kind == "load":
             continue
         if not fed.isdisjoint(op.args):
+            # It needs a recurrence's result. If the next step needs its own, it is in the recurrence, and in no part.
             if feeding.isdisjoint(op.results):
                 part_of[op] = "storer"
         elif op in looped and not _only_widens_a_load(op, uses, fed):
+            # It needs no earlier step, so it can run ahead. Operands that come from loads alone are the converter's.
             part_of[op] = "ahead" if for_operands.isdisjoint(op.results) else "converter"
 
     # A tile is narrowed by the role that makes it, since the narrower one is the one to send.
@@ -144,7 +146,7 @@ def _is_sole_use_and_narrows(op: Op, uses: Mapping[Value, list[Op]]) -> bool:
 
 
 def _vector_work(program: Program, candidates: list[Op]) -> list[Op]:
-    """The loads, and those of the candidates, that make short vectors from nothing else, in a loop with products.
+    """The ops for the `vectors` role: loads and candidates that depend only on short vectors, in a loop with products.
 
     Among products many threads hold each element of a vector, and each would repeat the work. Plain arithmetic is too
     cheap for that to matter, so if that is all there is, none is returned.

@@ -116,7 +116,7 @@ def best_residents(program: Program, machine: ChipFigures, most: int, items: int
     """
 
     def launch_cycles(residents: int) -> float:
-        needs = _typical_needs(program.body, machine, machine.workers / residents / len(program.math_roles))
+        needs = _typical_needs(program.body, machine, machine.workers / residents / len(program.computing_roles))
         one_item = needs[WORKERS] + needs[MATRIX_UNIT] + needs[_LATENCY]
         one_round = max(one_item, residents * needs[MATRIX_UNIT], residents * needs[DMA_ENGINE])
         rounds = 1 / residents if items is None else cdiv(items, residents)

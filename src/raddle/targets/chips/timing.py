@@ -55,7 +55,7 @@ class _ChipRole(TimedTrack):
         super().__init__(shared, track, arguments)
         self._in_flight: list[_Command] = []
         self._owed: list[_OwedSignal] = []
-        self._teams = shared.program.residents * len(shared.program.math_roles)  # that share the chip's workers
+        self._teams = shared.program.residents * len(shared.program.computing_roles)  # that share the chip's workers
 
     def block(self, block: Block, params: Sequence[Any] = ()) -> Steps:
         self.set(block.params, params)

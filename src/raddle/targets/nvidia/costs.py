@@ -1,8 +1,8 @@
 """A rough model of the time of a loop's step and of a work item, good enough to rank schedules.
 
-It runs the ops of a program that is not yet split, in their order, and moves clocks. Each math role has one for its
-warps, and one for its queue of products. An op starts when its role is free and its operands are ready. Fetching roles
-are taken to be always ahead.
+It runs the ops of a program that is not yet split, in their order, and moves clocks. Each computing role has one for
+its warps, and one for its queue of products. An op starts when its role is free and its operands are ready. Fetching
+roles are taken to be always ahead.
 """
 
 import functools
@@ -87,7 +87,7 @@ class _Clocks:
                 self._run_op(op, op.role)
 
     def _run_op(self, op: Op, role: Role) -> None:
-        """Runs a math role's op that has no blocks. A product joins the queue, and any other op takes the warps."""
+        """Runs a computing role's op that has no blocks. A product joins the queue; any other op takes the warps."""
         at, ready, time = self._at, self._ready, self._cycles(op)
         now = at[role, "warps"]
         if op.kind != "collect":  # its await has done the waiting

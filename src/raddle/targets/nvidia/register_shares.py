@@ -128,7 +128,7 @@ def check_registers(program: Program, pinned: Mapping[str, int]) -> None:
 
 def _check_products_fit(program: Program, shares: Mapping[Role, int]) -> None:
     """Refuses a role, or a launch, that has too few registers for ptxas to compile its products."""
-    for role in program.math_roles:
+    for role in program.computing_roles:
         least = least_registers(program, role)
         if shares[role] < least:
             raise CompileError(f"the products of the {role.name} role need {least} registers or more", program.position)

@@ -9,7 +9,7 @@ from raddle.ir.roles import Role
 from raddle.ir.types import boolean, cdiv
 
 _REGISTER_BITS = 32
-_ADDRESS_REGISTERS = 16  # what a math role needs beside its tiles
+_ADDRESS_REGISTERS = 16  # what a computing role needs beside its tiles
 _FREE_MOVES = 2  # tiles that it can move by itself with those
 _PER_MOVE = 5  # more, for each further one, up to twice `_ADDRESS_REGISTERS` in all
 _MOVES = ("stash", "write", "load", "read")

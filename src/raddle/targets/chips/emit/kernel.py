@@ -69,7 +69,7 @@ def _prelude(w: Writer, prefix: str) -> list[str]:
     counts = {
         "WORKERS": w.machine.workers,
         "RESIDENTS": program.residents,
-        "TEAMS": program.residents * len(program.math_roles),
+        "TEAMS": program.residents * len(program.computing_roles),
         "QUEUE": program.queue,
         "OWED": _OWED_SIGNALS,
     }
@@ -114,7 +114,7 @@ def _start_thread(w: Writer, functions: dict[Role, str]) -> None:
 
     The workers are dealt out to the teams in turn. Each commanding role then has a thread for each resident.
     """
-    teams = w.program.math_roles
+    teams = w.program.computing_roles
     commanding_roles = [role for role in functions if role.commands_units]
     with w.block("\nstatic void start_thread(int thread, void* state)"):
         w.line(
@@ -131,7 +131,7 @@ def _start_thread(w: Writer, functions: dict[Role, str]) -> None:
 def _prepare_launch(w: Writer, setup: list[Op]) -> None:
     """Writes the host's part of a launch: it counts the work items, and inverts the divisors."""
     w.on_host = True
-    RoleWriter(w, w.program.math_roles[0]).block(Block(ops=setup))
+    RoleWriter(w, w.program.computing_roles[0]).block(Block(ops=setup))
     w.line("launch->first = 0; launch->end = 1;")
     for extent in w.program.body.yields:
         w.line(f"launch->end = mul(launch->end, {w.name(extent)});")

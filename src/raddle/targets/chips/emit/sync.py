@@ -15,7 +15,7 @@ def meet(w: Writer, role: Role, parties: tuple[Role, ...]) -> None:
     if parties == (role,):
         workers = "team"
     else:
-        teams = w.program.math_roles
+        teams = w.program.computing_roles
         workers = " + ".join(f"team_size(resident * {len(teams)} + {teams.index(party)})" for party in parties)
     call = f"port_meet(&state->meetings[resident][{w.meetings.index(parties)}], {workers});"
     w.line(f"if (team > 1) {call}" if len(parties) == 1 else call)

@@ -66,6 +66,6 @@ class Writer(Text):
 
 def _meetings(program: Program) -> list[tuple[Role, ...]]:
     """Who meets at each of a resident's barriers: first each team by itself, then the roles of each `barrier` op."""
-    within_teams = [(role,) for role in program.math_roles]
+    within_teams = [(role,) for role in program.computing_roles]
     between_roles = [op.attrs["roles"] for op in program.find("barrier")]
     return list(dict.fromkeys([*within_teams, *between_roles]))

@@ -39,7 +39,7 @@ _DEEPEST = 64  # ops in a chain, in one statement
 @compiler_pass(needs=[Fact.ROLES], gives=[Fact.PLACES])
 def fuse(program: Program, schedule: Schedule, target: Target) -> None:
     """Rewrites all the work on tiles as statements."""
-    _choose_keepers(program.items.body, program.math_roles[0])
+    _choose_keepers(program.items.body, program.computing_roles[0])
     fuser = _Fuser(program, target.machine)
     fuser.rewrite(program.items.body, results=[])
     remove_dead(program.body)

@@ -33,7 +33,7 @@ def pack(program: Program, schedule: Schedule, target: Target) -> None:
     program.residents = schedule.residents or 1
     allocator = _TightPacking(program, schedule, machine)
     allocator.size_rings()
-    most = min(machine.most_residents, machine.workers // len(program.math_roles))  # each team needs a worker
+    most = min(machine.most_residents, machine.workers // len(program.computing_roles))  # each team needs a worker
     if program.residents > most:
         message = f"{machine.name} can keep {most} such work items in flight, not {schedule.residents}"
         raise OverBudget(message, program.position)
@@ -46,8 +46,8 @@ def pack(program: Program, schedule: Schedule, target: Target) -> None:
     program.port_bytes = allocator.port_bytes
     program.buffers.sort(key=lambda buffer: buffer.offset)
 
-    for team in program.math_roles:
-        team.warps = machine.workers // program.residents // len(program.math_roles)
+    for team in program.computing_roles:
+        team.warps = machine.workers // program.residents // len(program.computing_roles)
     for previous, role in itertools.pairwise(program.roles):
         role.first_warp = previous.first_warp + previous.warps
 

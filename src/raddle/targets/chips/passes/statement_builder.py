@@ -30,7 +30,7 @@ class StatementBuilder:
 
     def __init__(self, program: Program, machine: ChipFigures) -> None:
         self.machine = machine
-        self.math = program.math_roles[0]  # it does what no other role is given
+        self.math = program.computing_roles[0]  # it does what no other role is given
         self.build = Builder([], program.position)
         self.stored: dict[Value, Value] = {}  # for a tile of the old program, the tile in the scratchpad that holds it
         self.updated_in_place: set[Value] = set()  # stored tiles that change, and that only their own role may read

@@ -6,7 +6,8 @@ parts of it could run beside the rest, each as a role of its own: `passes/roles/
 1. lists the *splits*, which are the sets of parts to give roles of their own;
 2. for each split, runs the placing passes (`partition` first), adding warp groups until the tiles fit the registers;
 3. runs the scheduling passes on that, and has the cost model time a work item;
-4. keeps the split that is least short of registers, and of those that are equal in this, the fastest.
+4. keeps the split that is least short of registers, and of those that are equal in this, the fastest. Each warp group
+   that a split adds must save a tenth of the time.
 
     parts: ahead, storer    =>    math | math, ahead | math, storer | math, ahead, storer
 
@@ -182,15 +183,15 @@ def _group_counts(ops: list[Op]) -> list[int]:
 
 
 def _count_needs(program: Program) -> None:
-    """Tells each math role how many registers a thread of it needs."""
-    for role in program.math_roles:
+    """Tells each computing role how many registers a thread of it needs."""
+    for role in program.computing_roles:
         role.need = register_need(program.body, role)
 
 
 def _with_tightest_role(program: Program, schedule: Schedule) -> _Placed:
     """Shares out the registers, and finds the role that needs the most for what it gets."""
     shares = register_shares(program, schedule.registers)
-    tightest = max(program.math_roles, key=lambda role: role.need / shares[role])
+    tightest = max(program.computing_roles, key=lambda role: role.need / shares[role])
     return _Placed(program, schedule, tightest, shares[tightest])
 
 

@@ -1,6 +1,6 @@
 """Makes the roles, and gives each op on tiles to one of them.
 
-It assumes a schedule that names each math role with its number of warp groups. `candidates.py` tries several.
+It assumes a schedule that names each computing role with its number of warp groups. `candidates.py` tries several.
 It guarantees that the program has its roles, and that accesses to an array which must keep their order have barriers.
 The ops stay in one sequence, each marked with its role. `split_roles` makes a program for each role much later.
 
@@ -43,7 +43,7 @@ _OTHER_TARGETS_CHOICES = ("pack", "queue")
 
 @compiler_pass(needs=[Fact.ORIENTED], gives=[Fact.ROLES])
 def partition(program: Program, schedule: Schedule, target: Target) -> None:
-    """Makes the math roles that the schedule names and the fetching roles that the loads need, and deals out ops."""
+    """Makes the computing roles that the schedule names and the fetching roles that the loads need; deals out ops."""
     split = [name for name in PARTS if name in schedule.roles]
     ops_by_name = assignment(program, split)
     _check_schedule(program, schedule, target, ops_by_name)
@@ -58,7 +58,7 @@ def partition(program: Program, schedule: Schedule, target: Target) -> None:
     fetchers = [_fetching_role(method, ops_by_role, target) for method in target.copy_methods]
     _assign_loads(program, fetchers, stream=bool(schedule.stream))
 
-    # A math role that was given only loads may have lost them all to the fetching roles.
+    # A computing role that was given only loads may have lost them all to the fetching roles.
     working = [role for role, ops in ops_by_role.items() if any(op.role is role for op in ops)]
     program.roles = _needed_fetchers(program, fetchers) + working
     order_accesses(program)
@@ -72,7 +72,8 @@ def _check_schedule(program: Program, schedule: Schedule, target: Target, role_n
     for name in schedule.roles:
         if name not in role_names:
             possible = ", ".join(dict.fromkeys([*assignment(program, []), *parts(program)]))
-            reason = f"the schedule has a role {name!r}, but this kernel's can be {possible}"
+            reason = f"the schedule has a role {name!r}, but for this kernel `roles` may name only {possible}"
+            reason += "; the compiler adds the roles that fetch"
             raise CompileError(reason, program.position)
     if schedule.roles.get("vectors", 1) > 1:
         raise CompileError("the vectors role is one warp, so its count in a schedule is 1", program.position)
@@ -85,14 +86,14 @@ def _math_role(name: str, schedule: Schedule, target: Target) -> Role:
     return Role(name, schedule.roles[name] * target.matrix.warps)
 
 
-def _fetching_role(method: CopyMethod, math_roles: Collection[Role], target: Target) -> Role:
+def _fetching_role(method: CopyMethod, computing_roles: Collection[Role], target: Target) -> Role:
     """A new role that copies by this method.
 
     The roles of less than a warp group share one. The loader takes one warp of it, and the copier all that are left.
     """
     if method.issuer is Issuer.ONE_THREAD:
         return Role("loader", 1, method)
-    small_roles = [role for role in math_roles if role.is_less_than_a_group]
+    small_roles = [role for role in computing_roles if role.is_less_than_a_group]
     taken = 1 + sum(role.warps for role in small_roles)
     return Role("copier", target.matrix.warps - taken, method)
 

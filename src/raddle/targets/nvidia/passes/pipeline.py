@@ -46,7 +46,7 @@ def pipeline(program: Program, schedule: Schedule, target: Target) -> None:
     if not schedule.overlap:
         return
     shares = register_shares(program, schedule.registers)
-    spare_registers = {role: shares[role] - register_need(program.body, role) for role in program.math_roles}
+    spare_registers = {role: shares[role] - register_need(program.body, role) for role in program.computing_roles}
     for block in list(program.items.body.blocks()):
         for chain in _cut_loops(block, target.machine, spare_registers):
             rotate(block, chain)

@@ -27,7 +27,7 @@ from raddle.targets.target import Target
 @compiler_pass(needs=[Fact.ROLES], gives=[Fact.WARPS], decides=["residents"])
 def assign_warps(program: Program, schedule: Schedule, target: Target) -> None:
     """Gives each role its first warp, and each thread of the launch an equal part of the machine's registers."""
-    main = max(program.math_roles, key=lambda role: (role.name == "math", role.warps))
+    main = max(program.computing_roles, key=lambda role: (role.name == "math", role.warps))
     others = [role for role in program.roles if role is not main]
     deal = deal_warps(main.warps, [[role.warps for role in others]])
     program.warps = deal.total
