@@ -160,4 +160,4 @@ def test_the_masked_softmax_is_named_as_a_whole():
     longest = max((x for x in track_spans(timeline)["math 0"] if x.style == "work"), key=lambda x: x.end - x.start)
     own = [line.position.text for line in longest.lines if line.depth == 0]
     assert own[0].startswith("s = rd.where(visible(")
-    assert [text.split()[0] for text in own[1:]] == ["high", "new", "base", "p", "shrink,", "total", "acc"]
+    assert [text.split()[0] for text in own[1:]] == ["high", "new", "base", "p", "shrink", "total", "acc"]
