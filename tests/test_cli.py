@@ -76,6 +76,7 @@ def test_explain_a_kernel_in_a_file():
         (False, "N = 1 / 0", "mine.py:2: ZeroDivisionError"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_a_kernel_file_may_import_relatively_and_its_errors_are_plain(tmp_path, marked, line, saying):
     (folder := tmp_path / "project" / "inner").mkdir(parents=True)
     for package in (folder, folder.parent) * marked:

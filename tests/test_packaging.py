@@ -9,6 +9,7 @@ pytest.importorskip("hatchling")
 
 
 @pytest.mark.parametrize("source", [str(ROOT), f"git+{ROOT.as_uri()}"], ids=["folder", "git"])
+@pytest.mark.sampled(2)
 def test_the_wheel_works_outside_the_checkout(tmp_path, source):
     if source.startswith("git+") and not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")

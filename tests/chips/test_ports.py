@@ -59,7 +59,7 @@ def test_attention_on_rv32(queries, keys, causal):
     assert error(rd.ops.attention.run(q, k, v, causal, machine="virgo"), exact(q, k, v, causal)[0]) < 1e-5
 
 
-@pytest.mark.parametrize(("length", "kda", "size"), [(70, False, 128), (70, True, 32), (5, False, 128), (5, True, 20)])
+@pytest.mark.parametrize(("length", "kda", "size"), [(70, True, 32), (70, False, 128), (5, True, 20), (5, False, 128)])
 @pytest.mark.sampled(3)
 def test_the_delta_rule_on_hexagon(length, kda, size):
     value_heads = 2 if size < 128 else 1
@@ -98,6 +98,7 @@ def sanitising(monkeypatch):
     monkeypatch.setattr(clang, "build_runner", lambda *given: build(*given, ["-fsanitize=thread", "-O1", "-Werror"]))
 
 
+@pytest.mark.long
 def test_the_host_port_is_clean_under_thread_sanitizer(monkeypatch):
     sanitising(monkeypatch)
     q, k, v = (normal(1, n, 1, 64, dtype=rd.float32, seed=seed) for seed, n in enumerate([128, 420, 420]))
@@ -175,6 +176,7 @@ def test_the_header_stands_alone_and_no_role_divides():
 
 
 @pytest.mark.parametrize("length", [1, 512], ids=["recurrent", "chunked"])
+@pytest.mark.sampled(2)
 def test_for_v73_the_workers_use_hvx_floats(length):
     q, g = rd.spec((1, length, 8, 128), rd.float32), rd.spec((1, length, 8), rd.float32)
     plan = rd.ops.gated_delta_rule.plan(q, q, q, g, g, machine="hexagon-v73")

@@ -171,7 +171,7 @@ def test_head_sizes(where, dims, causal, deterministic):
 
 @pytest.mark.parametrize(("dim", "deterministic"), [(128, False), (64, True)])
 @pytest.mark.parametrize("name", VARIANTS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_variants(where, name, dim, deterministic):
     agrees(dense(300, 300, dims=(dim, dim), dtype=torch.float16), deterministic=deterministic, **VARIANTS[name]())
 

@@ -112,6 +112,7 @@ def test_two_chunks_of_head_size_64(where, kda):
 
 @FORMS
 @pytest.mark.parametrize("fade", [0.0, 1e-3, 60.0])
+@pytest.mark.sampled(5)
 def test_gates_from_none_to_steep(where, kda, fade):
     agrees(inputs(200, kda, fade=fade))
 

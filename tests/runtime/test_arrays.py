@@ -131,6 +131,7 @@ def test_the_delta_rule_neither_hides_nor_spreads_what_is_not_finite(device, kda
 
 
 @pytest.mark.parametrize("name", ["packed", "decoding", "appending", "packed-delta"])
+@pytest.mark.sampled(3)
 def test_unchecked_indices_touch_nothing_outside_the_arrays(name):
     """In the emulator, such an access is a fault."""
     op, arguments, options = CALLS[name](150, 1)

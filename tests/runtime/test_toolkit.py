@@ -57,6 +57,7 @@ def run_beside(tmp_path, cuda, *packages, init_status=0):
         (13000, ["nvrtc-newest"], "13"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_it_launches_what_an_nvrtc_that_suits_the_driver_builds(tmp_path, cuda, packages, used):
     output = run_beside(tmp_path, cuda, *packages)
     for words in f"NVRTC: {used}.", "Stub H100, which can run", "available: True", "launched", "timed: True":
@@ -73,6 +74,7 @@ def test_it_launches_what_an_nvrtc_that_suits_the_driver_builds(tmp_path, cuda, 
         (13000, [], 999, r"CUDA 13\.0 reported CUDA_ERROR_UNKNOWN"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_it_says_what_it_found_and_what_to_do(tmp_path, cuda, packages, init_status, saying):
     output = run_beside(tmp_path, cuda, *packages, init_status=init_status)
     assert re.search(f"GPU.*: .*{saying}", output)  # from `raddle version`
