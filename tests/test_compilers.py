@@ -27,7 +27,7 @@ def _built_by(path, launches):
             _forget_the_compiler()
             binaries = []
             for kernel, arguments, constants in launches:
-                patch.setattr(kernel, "_plans", {})  # a plan keeps its binary
+                patch.setattr(kernel, "_plans", type(kernel._plans)())  # a plan keeps its binary
                 binaries.append(kernel.compile(*arguments, **constants)._build()[1])
             return tuple(map(int, nvrtc.version().split("."))), binaries
     finally:
