@@ -15,7 +15,7 @@ import numpy as np
 from raddle.ir.arrays import Storage
 from raddle.ir.types import MAX_SIZE, Data, DType, Shape, as_dtype, boolean, float32, int32
 
-_ALIGNMENT = 16  # bytes; the fastest loads and copies need addresses that are multiples of this
+ALIGNMENT = 16  # bytes. The fastest copies need addresses that are multiples of this, so plans depend on which are
 _OVERLAP_EFFORT = 100_000  # of numpy's search for an element that two arrays share
 
 
@@ -37,10 +37,10 @@ class View:
         if inner is None:
             return Storage(None, False)
         size = self.dtype.itemsize
-        starts_aligned = 0 in self.shape or self.pointer % _ALIGNMENT == 0
+        starts_aligned = 0 in self.shape or self.pointer % ALIGNMENT == 0
         outer_strides = [step * size for axis, step in self.steps().items() if axis != inner]
-        rows_aligned = all(stride >= 0 and stride % _ALIGNMENT == 0 for stride in outer_strides)
-        return Storage(inner, starts_aligned and rows_aligned, self.shape[inner] * size % _ALIGNMENT == 0)
+        rows_aligned = all(stride >= 0 and stride % ALIGNMENT == 0 for stride in outer_strides)
+        return Storage(inner, starts_aligned and rows_aligned, self.shape[inner] * size % ALIGNMENT == 0)
 
     def _contiguous_axis(self) -> int | None:
         """The last axis of stride 1; or else the very last, if its stride means nothing; or else None."""
@@ -224,13 +224,13 @@ def fingerprint(arguments: Sequence[Any]) -> tuple[list[Any], list[int]]:
                 pointer = x.data_ptr()
             except RuntimeError:  # it has no memory
                 pointer = 0
-            misalignment = pointer % _ALIGNMENT if pointer else None
+            misalignment = pointer % ALIGNMENT if pointer else None
             key += x.shape, x.stride(), x.dtype, x.get_device(), misalignment, x.requires_grad
             if tangents and has_tangent(x):
                 key.append("tangent")
         elif library == "cupy":
             pointer = x.data.ptr
-            key += x.shape, x.strides, x.dtype, x.device.id, pointer % _ALIGNMENT
+            key += x.shape, x.strides, x.dtype, x.device.id, pointer % ALIGNMENT
         else:
             pointer = 0
             key.append(kind)

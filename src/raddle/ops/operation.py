@@ -21,7 +21,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar, cast, get_args
 
 from raddle import machines
-from raddle.api.arguments import View, describe, device_of, fingerprint
+from raddle.api.arguments import ALIGNMENT, View, describe, device_of, fingerprint
 from raddle.api.kernel import Kernel, remember
 from raddle.api.plan import Plan
 from raddle.api.signature import Arguments, Guard
@@ -40,7 +40,6 @@ Guess = tuple[Addresses, Any, Run]
 Interface = TypeVar("Interface")
 
 _GUESSES = 4  # recent calls that are tried before the fingerprint is taken
-_ALIGNMENT = 16  # bytes. A kernel is compiled for whether each address is a multiple of this, and a guess has all so
 _HELP_WIDTH = 116  # columns of the signature in a docstring, which `help` indents
 _METHODS = "`.plan(...)` gives its main kernel's plan, and `.run(...)` runs it for a chip. Both take `schedule=`."
 
@@ -120,7 +119,7 @@ class Operation:
                 found = addresses(inputs) if expected == rest else None
             except (RuntimeError, ValueError):  # an array in place of an option, which is refused below
                 break
-            if found and math.gcd(_ALIGNMENT, *found) == _ALIGNMENT:
+            if found and math.gcd(ALIGNMENT, *found) == ALIGNMENT:
                 return run(inputs, found)
         if _is_transformed(inputs[0]):
             return NotImplemented
@@ -353,7 +352,7 @@ def _is_transformed(x: Any) -> bool:
 def _has_aligned_tensors(call: Call) -> bool:
     """Whether each input that is given is a tensor at an aligned address."""
     views = call.recipe.views[: len(call.inputs)]
-    return all(view.library == "torch" and view.pointer % _ALIGNMENT == 0 for view in views if view)
+    return all(view.library == "torch" and view.pointer % ALIGNMENT == 0 for view in views if view)
 
 
 def _check_kind(parameter: inspect.Parameter, x: Any) -> None:

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from raddle.api.arguments import View, describe
+from raddle.api.arguments import ALIGNMENT, View, describe
 from raddle.ir.types import FLOATS, Data
 from raddle.targets.nvidia.runtime.device import Device, checked, device
 
 _RANDOM_NUMBERS = 100_003  # after which they repeat; a prime, so that no two rows are alike
-_ALIGNMENT = 16  # bytes; a copy lies as its array does between such boundaries, so that the same plan serves it
 
 
 class Copies:
@@ -40,7 +39,7 @@ class Copies:
         """Where the array's first element is in its memory, which starts on a 16-byte boundary."""
         view = self.views[index]
         lowest, _ = view.reach  # below 0 if a stride is negative
-        return (view.pointer + lowest) % _ALIGNMENT - lowest
+        return (view.pointer + lowest) % ALIGNMENT - lowest
 
     def _over(self, memories: dict[int, Data]) -> list[Any]:
         """The arguments, with numpy arrays over these memories in place of their arrays."""
@@ -104,7 +103,7 @@ def _contents(view: View, seed: int) -> Data:
         data = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(first))
     else:
         data = device(view.gpu).read(first, size)
-    return np.concatenate([np.zeros(first % _ALIGNMENT, np.uint8), data])
+    return np.concatenate([np.zeros(first % ALIGNMENT, np.uint8), data])
 
 
 def _made_up(view: View, size: int, seed: int) -> Data:
