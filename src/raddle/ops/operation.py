@@ -176,7 +176,7 @@ class Operation:
         """
         call = self._recipe(arguments, options, machine)
         recipe = call.recipe
-        if not recipe.target.runs_through_ports or device_of(call.names, recipe.views) is not None:
+        if recipe.target.plan_class._runs_on_gpu or device_of(call.names, recipe.views) is not None:
             raise ValueError("run takes arrays on the CPU, and a machine that compiles to C; for Hopper, call the op")
         self._refuse_overlaps(call)
         recipe.main.constants.update(with_choices(recipe.main.constants, schedule))

@@ -14,13 +14,6 @@ class Memory(Enum):
     SCRATCHPAD = auto()
 
 
-class ProductCompletion(Enum):
-    """How the issuer learns that a product has finished."""
-
-    BY_COUNT = auto()  # it waits until at most so many of its latest products are still in flight
-    BY_QUEUE = auto()  # its signals take effect once its earlier commands have finished
-
-
 @dataclass(frozen=True)
 class MatrixInstruction:
     """One instruction computes `result += left @ right`, for a result of `rows` x one of `columns`."""
@@ -33,7 +26,6 @@ class MatrixInstruction:
     left: frozenset[Memory]
     right: frozenset[Memory]
     result: Memory
-    completion: ProductCompletion
     warps: int = 1  # that issue it together, and share the rows of a result in registers
     # A fragment is the layout of one warp's part of a tile in registers.
     result_fragment: Registers | None = None

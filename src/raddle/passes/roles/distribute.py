@@ -82,7 +82,7 @@ def _lead(program: Program, body: Block, counts: list[Value], schedule: Schedule
     build = Builder(body.ops, items.position)
 
     total = product_of(build, counts)
-    if target.runs_through_ports:  # a port may ask for only some of the items
+    if target.launches_some_items:
         total = build.op("clip_items", [total], [Value(int32, name="end")]).result
     first_item = build.value("cluster_id", [], int32)
     clusters = build.value("clusters", [], int32)

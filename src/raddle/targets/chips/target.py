@@ -39,7 +39,7 @@ class ChipTarget(Target):
     adds_atomically = False
     bundles_tiles = False
     copy_alignment = 1
-    runs_through_ports = True
+    launches_some_items = True
 
     splits_sums = False
     prefers_products = True

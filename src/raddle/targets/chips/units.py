@@ -3,7 +3,7 @@
 from raddle.ir.copying import Completion, CopyMethod, Issuer
 from raddle.ir.types import as_dtype
 from raddle.machines.figures import ChipFigures
-from raddle.targets.matrix import MatrixInstruction, Memory, ProductCompletion
+from raddle.targets.matrix import MatrixInstruction, Memory
 
 DMA = CopyMethod("DMA", Issuer.ONE_THREAD, Completion.BY_QUEUE)
 
@@ -21,5 +21,4 @@ def matrix_command(machine: ChipFigures) -> MatrixInstruction:
         left=frozenset({Memory.SCRATCHPAD}),
         right=frozenset({Memory.SCRATCHPAD}),
         result=Memory.SCRATCHPAD,
-        completion=ProductCompletion.BY_QUEUE,
     )

@@ -60,7 +60,7 @@ class HopperTarget(Target):
     adds_atomically = True
     bundles_tiles = True
     copy_alignment = TMA_ALIGNMENT
-    runs_through_ports = False
+    launches_some_items = False
 
     square_tile = None
     splits_sums = True

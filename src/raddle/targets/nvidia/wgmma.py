@@ -3,7 +3,7 @@
 from raddle.ir.layouts import AxisLayout, Digit, Registers
 from raddle.ir.types import bfloat16, float8_e4m3, float8_e5m2, float16
 from raddle.machines.hopper import WARP_GROUP
-from raddle.targets.matrix import MatrixInstruction, Memory, ProductCompletion
+from raddle.targets.matrix import MatrixInstruction, Memory
 
 BESIDE_PRODUCT = 32  # registers that ptxas needs beside the accumulator of one instruction
 
@@ -23,7 +23,6 @@ WGMMA = MatrixInstruction(
     left=frozenset({Memory.REGISTERS, Memory.SCRATCHPAD}),
     right=frozenset({Memory.SCRATCHPAD}),
     result=Memory.REGISTERS,
-    completion=ProductCompletion.BY_COUNT,
     warps=WARP_GROUP,
     result_fragment=_PAIRS,
     left_fragments=((bfloat16, _PAIRS), (float16, _PAIRS), (float8_e4m3, _FOURS), (float8_e5m2, _FOURS)),
