@@ -24,7 +24,7 @@ def loop_body(machine):
     """The body of the kernel's loop, once it has channels."""
     if machine == "h100":
         target, roles = HopperTarget(rd.machine(machine)), {"math": 1}
-        passes = target.preparing + target.placing + target.scheduling
+        passes = target.preparing + target.arranging + target.placing + target.scheduling
     else:
         target, roles = ChipTarget(rd.machine(machine)), {}
         passes = target.preparing + target.scheduling

@@ -19,7 +19,7 @@ def test_each_pass_before_the_split_keeps_the_meaning():
     program = copy_program(attention.compile(*arguments, causal=True)._traced)
     schedule = Schedule(roles={"math": 2}, overlap=True)
     target = HopperTarget(rd.machine("h100"))
-    for each in target.preparing + target.placing + target.scheduling:
+    for each in target.preparing + target.arranging + target.placing + target.scheduling:
         run([each], program, schedule, target)
         got = copies(arguments)
         run_in_sequence(program, got)

@@ -19,7 +19,7 @@ from raddle.targets.nvidia.target import HopperTarget
 HOPPER = HopperTarget(rd.machine("h100"))
 VIRGO = ChipTarget(rd.machine("virgo"))
 PASSES = {
-    HOPPER: (*HOPPER.preparing, *HOPPER.placing, *HOPPER.scheduling, *HOPPER.finishing),
+    HOPPER: (*HOPPER.preparing, *HOPPER.arranging, *HOPPER.placing, *HOPPER.scheduling, *HOPPER.finishing),
     VIRGO: (*VIRGO.preparing, *VIRGO.scheduling, *VIRGO.finishing),
 }
 

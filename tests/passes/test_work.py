@@ -30,7 +30,7 @@ def products(a, b, sums):
 def band_in_rows(kernel, *arguments, cluster=1, band=None, **constants):
     """The height of the band that a launch with these arguments would have."""
     program = copy_program(kernel.compile(*arguments, **constants)._traced)
-    every = HopperTarget.preparing + HopperTarget.placing + HopperTarget.scheduling
+    every = HopperTarget.preparing + HopperTarget.arranging + HopperTarget.placing + HopperTarget.scheduling
     schedule = Schedule(roles={"math": 1}, overlap=True, stream=True, cluster=cluster, band=band)
     run(every[: every.index(order_work) + 1], program, schedule, HopperTarget(rd.machine("h100")))
 

@@ -12,12 +12,15 @@ from typing import Literal
 from raddle.analysis.nesting import nesting
 from raddle.analysis.values import viewed
 from raddle.ir.carrying import carried
-from raddle.ir.core import Block, Op, Value
+from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.roles import Role
 from raddle.machines.figures import GpuFigures
 from raddle.machines.hopper import WARP_GROUP
 from raddle.passes.cost import TYPICAL_TRIPS, cycles
+from raddle.passes.schedule import Schedule
+from raddle.targets.nvidia.register_shares import register_shares
 
+_UNSPILLED_EXCESS = 1.1  # of the registers that a role needs over those that it has, up to which ptxas may not spill
 _SETTLED = 4  # steps after which a loop is in its steady state
 _SETTLING = 2  # levels of a nest that are run until then, from the innermost; each multiplies the model's work
 _FULL_RATE_WARPS = 2 * WARP_GROUP  # a scheduler with one warp of a role issues every other cycle at best
@@ -37,6 +40,13 @@ def item_cycles(body: Block, machine: GpuFigures) -> float:
     """The time of a typical work item: that of the slowest role, or of the busiest unit."""
     moves = _Clocks(machine, staggered=True).steady_moves(body)
     return max(moves.values(), default=0)
+
+
+def price(program: Program, schedule: Schedule, machine: GpuFigures) -> float:
+    """The cycles of a multiprocessor that a work item takes, for a program that is scheduled but not yet split."""
+    shares = register_shares(program, schedule.registers)
+    excess = max(role.need / shares[role] for role in program.computing_roles)
+    return item_cycles(program.items.body, machine) * max(1, excess / _UNSPILLED_EXCESS) ** 2
 
 
 def _steps_to_run(loop: Op) -> int:

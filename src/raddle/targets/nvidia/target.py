@@ -1,7 +1,7 @@
 """The compiler for Hopper: its passes in order, its units and its limits."""
 
 import dataclasses
-from functools import partial
+from collections.abc import Sequence
 
 from raddle.ir.core import Program
 from raddle.ir.types import QUARTERS, as_dtype
@@ -9,7 +9,6 @@ from raddle.machines import Machine
 from raddle.machines.hopper import RESERVED_BYTES
 from raddle.passes.loops.flatten import flatten
 from raddle.passes.loops.items import order_work
-from raddle.passes.manager import run
 from raddle.passes.memory.allocate import allocate
 from raddle.passes.memory.channels import add_channels
 from raddle.passes.prepare.expand import expand
@@ -20,7 +19,6 @@ from raddle.passes.roles.scalars import send_scalars
 from raddle.passes.roles.split import split_roles
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.copying import PLAIN_LOADS, TMA, TMA_ALIGNMENT
-from raddle.targets.nvidia.passes.candidates import best_partition
 from raddle.targets.nvidia.passes.economise import economise
 from raddle.targets.nvidia.passes.orient import orient
 from raddle.targets.nvidia.passes.partition import partition
@@ -31,6 +29,7 @@ from raddle.targets.nvidia.passes.products import count_pending, split_products
 from raddle.targets.nvidia.passes.steer import steer
 from raddle.targets.nvidia.passes.warps import assign_warps
 from raddle.targets.nvidia.plan import CudaPlan
+from raddle.targets.nvidia.search import Suggester, best_candidate
 from raddle.targets.nvidia.wgmma import WGMMA
 from raddle.targets.target import Target
 
@@ -38,7 +37,10 @@ from raddle.targets.target import Target
 class HopperTarget(Target):
     """GPUs with wgmma and TMA, such as the H100."""
 
-    preparing = (expand, simplify, orient)
+    preparing = (expand, simplify)
+    # `search.py` asks each suggester for choices to try. These passes then run once for each try.
+    suggesting: Sequence[Suggester] = ()
+    arranging = (orient,)
     # These two lists run once for each candidate set of roles.
     placing = (partition, assign_warps, cross_roles, place)
     scheduling = (
@@ -74,7 +76,5 @@ class HopperTarget(Target):
         self.matrix = dataclasses.replace(WGMMA, operand_types=tuple(types))
 
     def schedule(self, prepared: Program, wanted: Schedule) -> tuple[Program, Schedule]:
-        """Tries each candidate set of roles, and keeps the one that the cost model likes best."""
-        placing = partial(run, self.placing, target=self)
-        scheduling = partial(run, self.scheduling, target=self)
-        return best_partition(prepared, wanted, self.machine, placing, scheduling)
+        """Tries some choices and sets of roles, and keeps the candidate that the cost model likes best."""
+        return best_candidate(prepared, wanted, self)
