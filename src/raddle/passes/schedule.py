@@ -13,7 +13,7 @@ from raddle.machines.hopper import REGISTER_COUNTS, THREAD_REGISTERS
 
 VERSION = 1
 
-# The values that the format allows. A choice that is in neither of these is True, False or None.
+# The values that the format allows. A choice that is in none of these is True, False or None.
 _NUMBERS = {
     "cluster": range(1, 3),
     "band": range(1 << 16),
@@ -23,6 +23,7 @@ _NUMBERS = {
     "register_limit": range(REGISTER_COUNTS.start, THREAD_REGISTERS + 1),
 }
 _TABLES = {"roles": range(1, 5), "depths": range(1, 17), "registers": REGISTER_COUNTS}  # from names to such numbers
+_LISTS = {"transposed": range(1 << 16)}  # of such numbers
 
 
 @dataclass
@@ -34,7 +35,8 @@ class Schedule:
 
     roles: dict[str, int] = field(default_factory=dict)  # the computing roles, each with its number of warp groups
     stream: bool | None = None  # tiles for vector work are fetched ahead too, as operands are
-    transpose: bool | None = None  # products are transposed where that keeps an operand in registers
+    transpose: bool | None = None  # some products are transposed
+    transposed: list[int] | None = None  # which ones, by their numbers in program order
     prefetch: bool | None = None  # operands are prepared slice by slice
     overlap: bool | None = None  # loops are software-pipelined
     turns: bool | None = None  # a role's warp groups take turns at the matrix unit
@@ -65,6 +67,8 @@ class Schedule:
             if key not in known:
                 raise CompileError(f"a schedule has no choice {key!r}; its choices are {', '.join(known)}")
             _check_choice(key, choice)
+            if key in _LISTS and choice is not None:
+                choices[key] = sorted(set(choice))
         return Schedule(**choices).but()  # the copy shares no table with the user's data
 
     def to_data(self) -> dict[str, Any]:
@@ -86,6 +90,11 @@ def _check_choice(key: str, choice: Any) -> None:
             _check_number(f"{key}[{name!r}]", number, _TABLES[key])
     elif choice is None:
         return
+    elif key in _LISTS:
+        if not isinstance(choice, list | tuple):
+            raise CompileError(f"a schedule's {key} is a list of integers, not {choice!r}")
+        for index, number in enumerate(choice):
+            _check_number(f"{key}[{index}]", number, _LISTS[key])
     elif key in _NUMBERS:
         _check_number(key, choice, _NUMBERS[key])
     elif not isinstance(choice, bool):

@@ -20,7 +20,7 @@ from raddle.passes.roles.split import split_roles
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.copying import PLAIN_LOADS, TMA, TMA_ALIGNMENT
 from raddle.targets.nvidia.passes.economise import economise
-from raddle.targets.nvidia.passes.orient import orient
+from raddle.targets.nvidia.passes.orient import orient, other_orientations
 from raddle.targets.nvidia.passes.partition import partition
 from raddle.targets.nvidia.passes.pipeline import pipeline
 from raddle.targets.nvidia.passes.place import place
@@ -39,8 +39,8 @@ class HopperTarget(Target):
 
     preparing = (expand, simplify)
     # `search.py` asks each suggester for choices to try. These passes then run once for each try.
-    suggesting: Sequence[Suggester] = ()
-    arranging = (orient,)
+    suggesting: Sequence[Suggester] = (other_orientations,)
+    arranging = (orient,)  # `orient` comes first, since a schedule names products by their numbers before the rest
     # These two lists run once for each candidate set of roles.
     placing = (partition, assign_warps, cross_roles, place)
     scheduling = (

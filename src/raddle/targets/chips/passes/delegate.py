@@ -25,7 +25,17 @@ from raddle.targets.chips.units import DMA
 from raddle.targets.target import Target
 
 # Choices that mean something only where warps hold tiles in registers.
-_FOR_REGISTERS = ("roles", "transpose", "prefetch", "turns", "hold", "staging", "register_limit", "registers")
+_FOR_REGISTERS = (
+    "roles",
+    "transpose",
+    "transposed",
+    "prefetch",
+    "turns",
+    "hold",
+    "staging",
+    "register_limit",
+    "registers",
+)
 
 
 @compiler_pass(

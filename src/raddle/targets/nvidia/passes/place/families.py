@@ -2,10 +2,12 @@
 
 Tiles that meet in an op form a *family*. They all have one layout, or its transpose. A role's products are all in one
 family, whose layout is the accumulator's. An op may ask for a tile one way round when its family has it the other way,
-as `x + x.T` does. It then gets a copy by way of shared memory.
+as `x + x.T` does. It then gets a copy by way of shared memory. Matrices are related first, so that where a vector is
+wanted both ways, it is the vector that is copied.
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from raddle.ir.build import Builder
@@ -46,8 +48,38 @@ class Families:
         """Whether this tile's family must have the accumulator's layout. The tile is its head."""
         return head in self._accumulators.values()
 
-    def connect(self, block: Block) -> None:
-        """Relates the tiles of each op in the block, and adds copies of those that cannot be related."""
+    def connect(self, body: Block) -> None:
+        """Relates the tiles of each op, and adds copies of those that cannot be related."""
+        self._join_matrices(body)
+        self._connect_block(body)
+
+    def _join_matrices(self, block: Block) -> None:
+        """Relates the matrices of each op in the block, as far as that needs no copies."""
+        for op in block.ops:
+            if op.kind == "dot":
+                self._join(self._accumulators[op.role], op.result, transposed=op.left == 1)
+                pairs = [(tile, op.result) for tile in (*op.args[2:], op.args[op.left])]
+            elif op.blocks:
+                pairs = list(zip(op.args[2:], op.body.params[1:])) + list(zip(op.body.params[1:], op.results))
+            elif KINDS[op.kind].meaning:
+                if op.kind == "invert_blocks":  # it is made of small products
+                    self._join(self._accumulators[op.role], op.result)
+                pairs = [(arg, op.result) for arg in op.args]
+            else:
+                continue
+            self._join_if_matrices(pairs, transposed=op.kind == "transpose")
+            for inner in op.blocks:
+                self._join_matrices(inner)
+                self._join_if_matrices(zip(inner.yields, op.results))
+
+    def _join_if_matrices(self, pairs: Iterable[tuple[Value, Value]], transposed: bool = False) -> None:
+        """Joins those pairs that are both matrices in registers."""
+        for pair in pairs:
+            if all(tile.size > max(tile.shape, default=1) and not is_shared(tile) for tile in pair):
+                self._join(*pair, transposed)
+
+    def _connect_block(self, block: Block) -> None:
+        """Relates all the tiles of each op in the block, and adds the copies."""
         old, block.ops = block.ops, []
         for op in old:
             build = Builder(block.ops, op.position, op.role)
@@ -56,9 +88,7 @@ class Families:
             elif op.kind == "dot":
                 self._connect_product(build, op)
             elif KINDS[op.kind].meaning and not is_shared(op.result):
-                if op.kind == "invert_blocks":  # it is made of small products
-                    self._join(self._accumulators[op.role], op.result)
-                op.args = [self._fitted(build, arg, op.result, _transposes(op)) for arg in op.args]
+                op.args = [self._fitted(build, arg, op.result, transposes(op)) for arg in op.args]
             block.ops.append(op)
 
     def _connect_carried(self, op: Op) -> None:
@@ -67,7 +97,7 @@ class Families:
             self._join(initial, param)
             self._join(param, result)
         for block in op.blocks:
-            self.connect(block)
+            self._connect_block(block)
             block.yields = [
                 self._fitted(Builder(block.ops, op.position, result.role), value, result)
                 for value, result in zip(block.yields, op.results)
@@ -76,7 +106,6 @@ class Families:
     def _connect_product(self, build: Builder, product: Op) -> None:
         """Gives the accumulator's layout to a product, to what it adds to, and to a left operand in registers."""
         result, left = product.result, product.args[product.left]
-        self._join(self._accumulators[product.role], result, transposed=product.left == 1)
         product.args[2:] = [self._fitted(build, onto, result) for onto in product.args[2:]]
         if is_shared(left) or self._join(left, result):
             return
@@ -110,7 +139,7 @@ class Families:
         return tile
 
 
-def _transposes(op: Op) -> bool:
+def transposes(op: Op) -> bool:
     """Whether the op moves the last axis of its operand to another position, as one that makes a column does."""
     if op.kind == "reshape" and op.result.size > 1:
         was_last, is_last = op.args[0].shape[-1] > 1, op.result.shape[-1] > 1

@@ -1,14 +1,7 @@
-"""Has the matrix unit compute the transposes of some products, where that spares shared memory.
+"""What a schedule asks for with `transpose=True` and no list of products.
 
-Only wgmma's left operand can come from registers. A right operand that a role has computed must first be written to
-shared memory. But `a @ w` is the transpose of `w.T @ a.T`, in which `w` is on the left.
-
-It assumes that no op has a role yet.
-It guarantees that products whose tiles flow into each other are all swapped or all as written, so that their layouts
-agree. The values keep their shapes: only the layouts that `place` gives them are transposed.
-
-    w = convert x                   w = convert x
-    y = dot a, w        =>          y = dot a, w swapped
+Products whose tiles flow into each other are swapped all together, where fewer elements then go to shared memory.
+Stored schedules name the channels that follow from this, so it must not depend on any estimate of time.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,31 +10,25 @@ from raddle.analysis.flow import connected
 from raddle.analysis.nesting import nesting
 from raddle.analysis.values import viewed
 from raddle.ir.carrying import carried
-from raddle.ir.core import Block, Op, Program, Value
-from raddle.ir.facts import Fact
+from raddle.ir.core import Block, Op, Value
 from raddle.ir.ops import REDUCTIONS
 from raddle.ir.types import QUARTERS
 from raddle.passes.cost import TYPICAL_TRIPS
-from raddle.passes.manager import compiler_pass
-from raddle.passes.schedule import Schedule
 from raddle.targets.matrix import MatrixInstruction
-from raddle.targets.target import Target
 
 # A group with one of these stays as written. A transpose would turn its work within warps into work across them.
 _ALONG_ROWS = (*REDUCTIONS, "cumsum", "invert_blocks")
 
 
-@compiler_pass(needs=[Fact.SIMPLE], before=[Fact.ROLES], gives=[Fact.ORIENTED], decides=["transpose"])
-def orient(program: Program, schedule: Schedule, target: Target) -> None:
-    """Swaps the operands of each connected group of products that gains by it, unless the schedule forbids that."""
-    if schedule.transpose is not False:
-        depths = _loop_depths(program.body)
-        for group in _connected_tiles(program.body):
-            products = [tile.source for tile in group if tile.kind == "dot"]
-            if _can_swap(group, products, target.matrix) and _saved_elements(products, depths) > 0:
-                for op in products:
-                    op.attrs["swapped"] = True
-    schedule.transpose = any(op.attrs.get("swapped") for op in program.find("dot"))
+def sparing_shared_memory(body: Block, matrix: MatrixInstruction) -> list[Op]:
+    """The products of each connected group that writes less to shared memory if it is swapped."""
+    depths = _loop_depths(body)
+    swapped = []
+    for group in _connected_tiles(body):
+        products = [tile.source for tile in group if tile.kind == "dot"]
+        if _can_swap(group, products, matrix) and _saved_elements(products, depths) > 0:
+            swapped += products
+    return swapped
 
 
 def _loop_depths(body: Block) -> dict[Op, int]:

@@ -1,0 +1,118 @@
+"""Has the matrix unit compute the transposes of some products.
+
+`a @ w` is the transpose of `w.T @ a.T`, and wgmma treats its two operands differently. Only the left one can come from
+registers. It has 64 rows for each warp group, where the right one may have as few as 8 columns. So a transpose can
+
+- keep a computed right operand in registers, such as converted weights or the state of a recurrence;
+- spare the padding of a few rows to 64;
+- let several warp groups share a result that is wide but short.
+
+It assumes that no op has a role yet.
+It guarantees that the schedule lists the swapped products, by their numbers in program order. The values keep their
+shapes: only the layouts that `place` gives them are transposed.
+
+    w = convert x                   w = convert x
+    y = dot a, w        =>          y = dot a, w swapped
+
+If the schedule leaves the choice open, the pass takes the way that `estimate.py` likes best. `other_orientations`
+then names its close rivals, for the search to compile and price.
+"""
+
+from collections.abc import Iterator
+
+from raddle.analysis.flow import dependents
+from raddle.errors import CompileError
+from raddle.ir.core import Block, Op, Program
+from raddle.ir.facts import Fact
+from raddle.passes.manager import compiler_pass
+from raddle.passes.schedule import Schedule
+from raddle.targets.nvidia.passes.orient.estimate import Estimate
+from raddle.targets.nvidia.passes.orient.groups import Group, can_swap, find_groups
+from raddle.targets.nvidia.passes.orient.whole import sparing_shared_memory
+from raddle.targets.nvidia.search import Choices, Situation
+from raddle.targets.target import Target
+
+Orientation = frozenset[Op]  # the products that are swapped
+
+_GAIN = 0.97  # of the estimate, to which a change must bring it
+_RIVAL = 1.25  # times the best estimate, up to which the kernel as written is compiled too
+
+
+@compiler_pass(needs=[Fact.SIMPLE], before=[Fact.ROLES], gives=[Fact.ORIENTED], decides=["transpose", "transposed"])
+def orient(program: Program, schedule: Schedule, target: Target) -> None:
+    """Swaps the operands of the products that the schedule lists, or else of those that seem to gain by it."""
+    swapped = _chosen(program, schedule, target)
+    for op in swapped:
+        op.attrs["swapped"] = True
+    schedule.transposed = _numbers(program, swapped)
+    schedule.transpose = bool(swapped)
+
+
+def other_orientations(situation: Situation) -> Iterator[Choices]:
+    """Suggests the kernel as it is written, unless the estimate is clearly against that and something has compiled."""
+    prepared, wanted, best, target = situation
+    if wanted.transpose is not None or wanted.transposed is not None:
+        return
+    if best is None or best[1].transpose:
+        estimates = descent(prepared.body, target)
+        is_close = estimates[frozenset()] <= _RIVAL * min(estimates.values())
+        if len(estimates) > 1 and (is_close or best is None):
+            yield {"transposed": []}
+
+
+def _chosen(program: Program, schedule: Schedule, target: Target) -> Orientation:
+    """The products to swap."""
+    if schedule.transpose is False:
+        return frozenset()
+    if schedule.transposed is not None:
+        return _listed(program, schedule.transposed)
+    if schedule.transpose and (sparing := sparing_shared_memory(program.body, target.matrix)):
+        return frozenset(sparing)
+    *_, best = descent(program.body, target)
+    return best
+
+
+def _listed(program: Program, numbers: list[int]) -> Orientation:
+    """The products that have these numbers. It refuses one that does not exist, or that cannot be swapped."""
+    products = program.find("dot")
+    for number in numbers:
+        if number >= len(products):
+            reason = f"the schedule transposes product {number}, but the kernel has {len(products)}, counted from 0"
+            raise CompileError(reason, program.position)
+        if not can_swap(products[number]):
+            raise CompileError("a product of 8-bit floats cannot be transposed", products[number].position)
+    return frozenset(products[number] for number in numbers)
+
+
+def _numbers(program: Program, swapped: Orientation) -> list[int]:
+    """The numbers by which a schedule lists these products."""
+    return [number for number, op in enumerate(program.find("dot")) if op in swapped]
+
+
+def descent(body: Block, target: Target) -> dict[Orientation, float]:
+    """Better and better orientations, with their estimates. It starts as written, and always makes the best change."""
+    groups = find_groups(body)
+    estimate = Estimate(body, groups, target)
+    changes = _changes(body, [group for group in groups if group.products and group.can_swap])
+    best: Orientation = frozenset()
+    found = {best: estimate.cycles(best)}
+    while changes:
+        nearby = {best ^ change: estimate.cycles(best ^ change) for change in changes}
+        nearest = min(nearby, key=nearby.__getitem__)
+        if nearby[nearest] >= _GAIN * found[best]:
+            break
+        best = nearest
+        found[best] = nearby[best]
+    return found
+
+
+def _changes(body: Block, groups: list[Group]) -> list[Orientation]:
+    """The sets of products that are worth turning round at once: a group's, and those with all that the group feeds."""
+    changes = []
+    for group in groups:
+        fed = dependents(body, group.tiles)
+        followers = [other for other in groups if not fed.isdisjoint(other.tiles)]
+        changes.append(frozenset(group.products))
+        changes.append(frozenset(op for other in followers for op in other.products))
+    changes.append(frozenset(op for group in groups for op in group.products))
+    return [change for change in dict.fromkeys(changes) if change]
