@@ -98,7 +98,7 @@ def descent(body: Block, target: Target) -> dict[Orientation, float]:
     found = {best: estimate.cycles(best)}
     while changes:
         nearby = {best ^ change: estimate.cycles(best ^ change) for change in changes}
-        nearest = min(nearby, key=nearby.__getitem__)
+        nearest = min(nearby, key=lambda swapped: (nearby[swapped], len(swapped)))
         if nearby[nearest] >= _GAIN * found[best]:
             break
         best = nearest

@@ -6,7 +6,7 @@ regard for what overlaps, so that only the most promising are compiled and price
 - rows of padding, in products and in vector work. A role's warp groups have 64 rows each, whether or not they exist;
 - operands that must go through shared memory;
 - reductions and running sums that cross warps;
-- stores that the copy engine cannot take over.
+- stores that go against the grain of their array.
 """
 
 import math
@@ -145,12 +145,15 @@ class Estimate:
         return cycles
 
     def _is_scattered(self, store: Op, layout: Registers) -> bool:
-        """Whether the tile lies across its array's contiguous axis, and cannot be turned round as it is staged."""
+        """Whether the tile lies across its array's contiguous axis, and so leaves in pieces that are too small.
+
+        A 16-bit tile may be turned round as it is staged. Of a wider one, neighbouring lanes still fill a sector.
+        """
         tile = store.args[0]
         if len(tile.shape) < 2 or min(tile.shape) == 1 or layout.is_transposed == lies_by_columns(store):
             return False
         _, columns = layout.extents(tile.shape)
-        return "adds" in store.attrs or tile.dtype not in HALVES or columns % self._matrix.staged_columns != 0
+        return "adds" in store.attrs or (tile.dtype in HALVES and columns % self._matrix.staged_columns != 0)
 
 
 def _trips(op: Op) -> int:

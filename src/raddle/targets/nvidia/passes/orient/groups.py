@@ -42,7 +42,7 @@ def can_swap(product: Op) -> bool:
 
 
 def find_groups(body: Block) -> list[Group]:
-    """The groups of the block's computed tiles. Those with products come first, in the order of their first products."""
+    """The groups of the block's computed tiles. Those with products come first, in program order."""
     products = [op for op in body.walk() if op.kind == "dot"]
     tied = _tied_tiles(body, products)
     neighbours: defaultdict[Value, list[tuple[Value, bool]]] = defaultdict(list)
