@@ -16,6 +16,7 @@ from raddle.ir.arrays import Storage
 from raddle.ir.types import MAX_SIZE, Data, DType, Shape, as_dtype, boolean, float32, int32
 
 ALIGNMENT = 16  # bytes. The fastest copies need addresses that are multiples of this, so plans depend on which are
+_MOST_NEAR_PIECES = 2**32 - 1  # of that many bytes each, in an array that `is_near`
 _OVERLAP_EFFORT = 100_000  # of numpy's search for an element that two arrays share
 
 
@@ -40,7 +41,13 @@ class View:
         starts_aligned = 0 in self.shape or self.pointer % ALIGNMENT == 0
         outer_strides = [step * size for axis, step in self.steps().items() if axis != inner]
         rows_aligned = all(stride >= 0 and stride % ALIGNMENT == 0 for stride in outer_strides)
-        return Storage(inner, starts_aligned and rows_aligned, self.shape[inner] * size % ALIGNMENT == 0)
+        reach = sum(abs(step) * size * self.shape[axis] for axis, step in self.steps().items())  # in bytes
+        return Storage(
+            inner,
+            aligned=starts_aligned and rows_aligned,
+            ends_aligned=self.shape[inner] * size % ALIGNMENT == 0,
+            is_near=reach // ALIGNMENT < _MOST_NEAR_PIECES,
+        )
 
     def _contiguous_axis(self) -> int | None:
         """The last axis of stride 1; or else the very last, if its stride means nothing; or else None."""

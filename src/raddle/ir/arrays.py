@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from raddle.ir.types import DType, Shape
 
 if TYPE_CHECKING:
-    from raddle.ir.core import Op, Value
+    from raddle.ir.core import Block, Op, Value
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Storage:
     inner: int | None  # the axis of stride 1, if it has one
     aligned: bool  # all its rows start on 16-byte boundaries
     ends_aligned: bool = False  # they end on such boundaries too
+    is_near: bool = False  # 32 bits can count the 16-byte pieces from its first element to its last
 
 
 @dataclass(eq=False)
@@ -47,26 +48,45 @@ class Array:
         return None
 
 
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Where each row of a gathered tile starts in its array.
+
+    The block has ops on vectors, which have an element for each row. It reads nothing but its parameters, and arrays
+    that the kernel does not write. It is no part of the program, so no pass walks into it.
+    """
+
+    count: int
+    axes: tuple[int, ...]  # of the array, along which the rows start at different indices
+    block: Block  # it yields a vector for each of those, which is added to the window's start
+
+
 @dataclass(frozen=True)
 class Window:
     """The part of an array that a load, store or copy covers.
 
     The op's last operands are its indices: a start for each axis, and then a stop for each clipped axis.
+
+    A window with `rows` has an extent only along the array's contiguous axis, and its tile has that many columns. Each
+    row lies somewhere else. The op's operands before its indices are then the parameters of the rows' block.
     """
 
     array: Array
     extents: tuple[int | None, ...]  # along each of the array's axes; None for an integer index
     clipped: tuple[int, ...] = ()  # the axes along which it ends at a stop, if that comes before the array's end
+    rows: Rows | None = None
 
     @property
     def axes(self) -> tuple[int, ...]:
-        """The array's axis behind each of the tile's."""
-        return tuple(axis for axis, extent in enumerate(self.extents) if extent is not None)
+        """The array's axis behind each of the tile's. Gathered rows have none, and get one beyond the last."""
+        spanned = tuple(axis for axis, extent in enumerate(self.extents) if extent is not None)
+        return (len(self.extents), *spanned) if self.rows else spanned
 
     @property
     def shape(self) -> Shape:
         """The shape of the tile."""
-        return tuple(extent for extent in self.extents if extent is not None)
+        spans = tuple(extent for extent in self.extents if extent is not None)
+        return (self.rows.count, *spans) if self.rows else spans
 
     @property
     def index_count(self) -> int:
@@ -82,6 +102,12 @@ class Window:
         """The index at which the op's window stops, for each clipped axis."""
         first = len(op.args) - len(self.clipped)
         return dict(zip(self.clipped, op.args[first:]))
+
+    def row_inputs(self, op: Op) -> list[Value]:
+        """The op's operands that the block of the `rows` takes."""
+        count = len(self.rows.block.params) if self.rows else 0
+        end = len(op.args) - self.index_count
+        return op.args[end - count : end]
 
     def moving_axes(self, op: Op) -> list[int]:
         """All the array's axes but those that the op indexes by the constant 0."""

@@ -22,7 +22,7 @@ class Completion(Enum):
     """How a consumer learns that the bytes have arrived."""
 
     IN_ORDER = auto()  # they have arrived before the issuer's next op
-    BY_BARRIER = auto()  # the unit counts the bytes off the slot's barrier, so the issuer never waits
+    BY_BARRIER = auto()  # the slot's barrier is told as they arrive, so the issuer never waits
     BY_QUEUE = auto()  # the issuer's signals take effect once its earlier commands have finished
 
 

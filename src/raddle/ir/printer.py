@@ -60,6 +60,10 @@ class _Printer:
         if op.results:
             words.insert(0, f"{self.declared(op.results)} =")
         yield indent + " ".join(words)
+        rows = op.attrs["window"].rows if "window" in op.attrs else None
+        if rows and rows.block.ops:
+            yield f"{indent}with {self.declared(rows.block.params)}"
+            yield from self.block(rows.block, indent + _INDENT)
         for index, block in enumerate(op.blocks):
             if index > 0:
                 yield f"{indent}else"
@@ -105,7 +109,8 @@ def _attribute(key: str, item: object) -> str:
     """The text of one attribute. A window shows its extents, and a dot for each integer index."""
     if isinstance(item, Window):
         extents = ", ".join(str(extent or ".") for extent in item.extents)
-        return f"{item.array.name}[{extents}]"
+        rows = f"{item.rows.count} rows of " if item.rows else ""
+        return f"{rows}{item.array.name}[{extents}]"
     if isinstance(item, Note):
         return f"{item.purpose} {item.text!r}"
     if isinstance(item, tuple):

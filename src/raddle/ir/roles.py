@@ -55,6 +55,11 @@ class Role:
         return self.copy_method is not None and self.copy_method.completion is Completion.BY_BARRIER
 
     @property
+    def threads_report_copies(self) -> bool:
+        """Whether each thread has the slot's barrier count it, once its own part of the copies has arrived."""
+        return self.copies_outlast_signals and not self.is_one_thread
+
+    @property
     def copies_need_fence(self) -> bool:
         """Whether a thread that has read some bytes must fence before this role may copy over them."""
         return self.copy_method is not None and self.copy_method.needs_fence

@@ -6,7 +6,7 @@ staged store and copy that reports to a barrier acts for itself, at some time be
 it.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -108,6 +108,10 @@ class _Agent(Threads):
         # The actors that do its products and its staged stores, each in order.
         self._products = (self, "issue")
         self._stores = (self, "store")
+        # An actor for its copies to each slot. Those that threads make are ordinary writes, however late they land.
+        self._copies: defaultdict[Hashable, object] = defaultdict(
+            Threads if self.role.threads_report_copies else object
+        )
 
     def _take_steps(self, steps: list[Step]) -> Iterator[_Wait]:
         """Takes the steps in turn, and yields wherever it may have to wait."""
@@ -235,7 +239,7 @@ class _Agent(Threads):
         slot, cluster = tile.slot, self.cluster
         blocks = cluster.blocks_sharing(slot.channel, self.block) if op.attrs.get("multicast") else [self.block]
         for block in blocks:
-            copies_to_slot = (self, block, slot.channel, slot.index)  # an actor, whose times count the laps from 1
+            copies_to_slot = self._copies[block, slot.channel, slot.index]  # its times count the laps from 1
             copy = Event(copies_to_slot, slot.lap + 1, self.role, op, slot.lap, self.role.copies_need_fence)
             cluster.accesses.add(Cell(block, tile.buffer, slot.index), copy, self.clock, writes=True)
             cluster.slot_phase(block, slot, slot.lap, full=True).clock[copy.actor] = copy.time

@@ -224,12 +224,12 @@ def _is_scalar_arithmetic(op: Op) -> bool:
 def _choose_cluster(program: Program, schedule: Schedule, machine: Machine, grid: _Grid) -> None:
     """Forms clusters along the axis on which neighbours share the most, if asked to or if L2 could not keep up."""
     items = program.items
-    loads = [op for op in grid.loads if _could_fill_another_block(op)]
+    loads = [op for op in grid.loads if op.role and op.role.copies_outlast_signals]
     shared_loads: dict[int, list[Op]] = {}
     if _neighbours_stay_in_step(program):
         for axis, varying in enumerate(grid.varying):
             if axis not in grid.uneven_axes and items.args[axis].literal != 1:
-                same = [op for op in loads if varying.isdisjoint(op.args)]
+                same = [op for op in loads if varying.isdisjoint(op.args) and _could_fill_another_block(op)]
                 shared_loads[axis] = [op for op in same if op.result.scratch.pieces(_CLUSTER)]
     best_axis = max(shared_loads, key=lambda axis: _loaded_bytes(shared_loads[axis]), default=0)
     shared = shared_loads.get(best_axis, [])
@@ -248,7 +248,7 @@ def _choose_cluster(program: Program, schedule: Schedule, machine: Machine, grid
 
 def _could_fill_another_block(load: Op) -> bool:
     """Whether a unit does the load and reports to the slot's barrier. Only so would another block learn of it."""
-    return load.role is not None and load.role.copies_outlast_signals
+    return load.role is not None and load.role.copies_outlast_signals and load.role.is_one_thread
 
 
 def _neighbours_stay_in_step(program: Program) -> bool:

@@ -1,13 +1,26 @@
-"""Hopper's two ways to fill shared memory: TMA, its copy engine, and plain loads for what TMA cannot address."""
+"""Hopper's ways to fill shared memory.
+
+| Method        | Moves                                | Is for                                    |
+| ------------- | ------------------------------------ | ----------------------------------------- |
+| TMA           | A whole tile on one thread's command | All that it can address                   |
+| `cp.async`    | 16 bytes for each thread             | Gathered rows                             |
+| Plain loads   | One element for each thread          | The rest, such as rows that are unaligned |
+"""
 
 from raddle.analysis.integers import factor, never_negative
+from raddle.ir.arrays import Array
 from raddle.ir.copying import Completion, CopyMethod, Issuer
 from raddle.ir.core import Op, Program
+from raddle.ir.layouts import AxisLayout, Digit, Registers
+from raddle.machines.hopper import WARP_LANES
 
 # The limits of a tensor map, which describes an array to TMA.
 _MOST_AXES = 5
 _LONGEST_BOX = 256  # elements along one axis of what TMA moves at a time
 TMA_ALIGNMENT = 16  # bytes
+
+CHUNK_BYTES = 16  # that one thread moves by one `cp.async`
+BAND_ROWS = 8  # neighbouring rows that one warp copies; the swizzle repeats after so many
 
 
 def clipping_obstacle(op: Op, program: Program) -> str | None:
@@ -31,6 +44,8 @@ def copy_engine_obstacle(op: Op, program: Program) -> str | None:
     window = op.attrs["window"]
     array = window.array
     storage = array.storage()
+    if window.rows:
+        return "its rows are gathered"
     if op.kind == "load" and (obstacle := clipping_obstacle(op, program)):
         return obstacle
     if len(array.sizes) > _MOST_AXES:
@@ -50,5 +65,27 @@ def copy_engine_obstacle(op: Op, program: Program) -> str | None:
     return None
 
 
+def chunk_obstacle(array: Array) -> str | None:
+    """Why threads cannot move this array's elements several at a time, or None if they can."""
+    storage = array.storage()
+    if storage.inner is None:
+        return f"no axis of {array.name} is contiguous"
+    if not storage.aligned:
+        return f"the rows of {array.name} do not all start on {CHUNK_BYTES}-byte boundaries, in rising order"
+    return None
+
+
+def _async_copy_obstacle(op: Op, program: Program) -> str | None:
+    """Why `cp.async` does not do this load, or None if it does. `find_rows` has seen that rows are aligned."""
+    return None if op.attrs["window"].rows else "it is no gather of rows"
+
+
+def index_layout(warps: int) -> Registers:
+    """The layout of the indices of the rows that so many warps copy. Each row's are in one lane of its own warp."""
+    bands = Digit(WARP_LANES // BAND_ROWS, "lane", stride=BAND_ROWS)
+    return Registers((AxisLayout(), AxisLayout.of(Digit(BAND_ROWS, "lane"), Digit(warps, "warp"), bands)))
+
+
 TMA = CopyMethod("TMA", Issuer.ONE_THREAD, Completion.BY_BARRIER, copy_engine_obstacle, needs_fence=True)
+ASYNC_COPIES = CopyMethod("cp.async", Issuer.EVERY_THREAD, Completion.BY_BARRIER, _async_copy_obstacle)
 PLAIN_LOADS = CopyMethod("plain loads", Issuer.EVERY_THREAD, Completion.IN_ORDER)

@@ -21,12 +21,12 @@ from raddle.targets.nvidia.emit.writer import Writer, all_of
 _BATCH = 8  # loads that each thread of a copying role has in flight
 
 
-def _pointer(w: Writer, array: Array) -> str:
+def pointer_of(w: Writer, array: Array) -> str:
     """Returns the parameter that points at an array's first element."""
     return w.parameter(Parameter("pointer", array.index), f"{stored_type(array.dtype)}*", array.name)
 
 
-def _stride(w: Writer, array: Array, axis: int) -> str:
+def stride_of(w: Writer, array: Array, axis: int) -> str:
     """Returns the stride of an axis, in elements. That of the contiguous axis needs no parameter."""
     if axis == array.storage().inner:
         return "1ll"
@@ -47,7 +47,7 @@ class _Access(WindowAccess):
         self.w = w
         super().__init__(op, w.name)
         self.stored_type = stored_type(self.array.dtype)
-        w.line(f"{self.stored_type}* const origin = {self.address(_pointer(w, self.array), self.starts)};")
+        w.line(f"{self.stored_type}* const origin = {self.address(pointer_of(w, self.array), self.starts)};")
 
     def clipped_end(self, size: str, stop: str) -> str:
         return f"max(0, min({size}, {stop}))"
@@ -58,7 +58,7 @@ class _Access(WindowAccess):
     def stride(self, axis: int) -> str:
         """Asks how the array lies only for the tile's own axes, since the plan then depends on the answer."""
         if axis in self.axes:
-            return _stride(self.w, self.array, axis)
+            return stride_of(self.w, self.array, axis)
         return _stride_parameter(self.w, self.array, axis)
 
     def at(self, coordinates: Sequence[str]) -> str:
@@ -149,8 +149,8 @@ def _loading_elements(w: Writer, access: _Access, tile: Value) -> str:
 def gather(w: Writer, op: Op) -> None:
     """Writes a load whose indices are tiles."""
     array, dtype = op.attrs["array"], op.result.dtype
-    pointer = _pointer(w, array)
-    strides = [_stride(w, array, axis) for axis in range(len(op.args))]
+    pointer = pointer_of(w, array)
+    strides = [stride_of(w, array, axis) for axis in range(len(op.args))]
 
     def element(*index: str) -> str:
         indices = [w.element(arg, *index) for arg in op.args]

@@ -14,6 +14,7 @@ from raddle.ir.channels import Channel
 from raddle.ir.core import Block, Op
 from raddle.ir.roles import Role
 from raddle.machines.hopper import WARP_GROUP, WARP_LANES
+from raddle.targets.nvidia.emit import rows
 from raddle.targets.nvidia.emit.parameters import Parameter
 from raddle.targets.nvidia.emit.writer import Writer
 
@@ -61,7 +62,9 @@ def _initialise(w: Writer, channel: Channel) -> None:
     releases = sum(map(_arrivals, channel.consumers))
     if channel.multicast:
         releases *= w.program.cluster
-    full = f"mbar_init({barrier(w, channel, 'full', 'i')}, {_arrivals(channel.producer)});"
+    producer = channel.producer
+    fills = WARP_LANES * producer.warps if producer.threads_report_copies else _arrivals(producer)
+    full = f"mbar_init({barrier(w, channel, 'full', 'i')}, {fills});"
     empty = f"mbar_init({barrier(w, channel, 'empty', 'i')}, {releases});"
     w.line(f"EACH(i, {channel.depth}) {{ {full} {empty} }}")
 
@@ -114,11 +117,13 @@ def wait(w: Writer, op: Op) -> None:
 
 
 def publish(w: Writer, op: Op) -> None:
-    """Says that a slot is full, or that it will be once the bytes that TMA is copying have arrived."""
+    """Says that a slot is full, or that it will be once the bytes that are being copied have arrived."""
     channel, slot = op.attrs["channel"], op.args[0]
     full = barrier(w, channel, "full", w.name(slot))
     if _stays_in_a_group(channel):
         _unsettle(w, channel, for_empty=False)
+    elif w.role.threads_report_copies:
+        rows.arrive(w, full)
     elif bytes_to_come := w.copied.pop(slot, 0):
         w.line(f"mbar_expect({full}, {bytes_to_come});")
     else:

@@ -1,0 +1,191 @@
+"""What is known of the neighbouring elements of a tile of integers, which decides how a gather by it can load.
+
+A *run* is some neighbours along one axis, starting at a multiple of their number. In an index, all the runs often
+follow one pattern. With runs of 4, and a scalar `k` that is a multiple of 64:
+
+    k + arange(64)              a multiple of 4, plus 0 1 2 3
+    (k + arange(64)) // 2       a multiple of 2, plus 0 0 1 1
+    arange(64) ^ 1              a multiple of 4, plus 1 0 3 2
+    tokens[:, None]             a multiple of 1, plus 0 0 0 0
+
+Each answer errs on the safe side, and holds even where the arithmetic overflows.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from raddle.analysis.integers import factor
+from raddle.analysis.values import literal_of
+from raddle.ir.chains import memoised
+from raddle.ir.core import Op, Value
+from raddle.ir.ops import KINDS, VIEWS
+from raddle.ir.types import int32
+
+_LARGEST_FACTOR = 1 << 16  # it divides 2**31, so what lies between two of its multiples does not wrap
+_BITS = 32
+
+
+class Pattern(NamedTuple):
+    """In each run, the elements are one multiple of `factor`, plus these `offsets`."""
+
+    factor: int  # a power of two
+    offsets: tuple[int, ...]  # the least is from 0 up to `factor`
+
+    @staticmethod
+    def of(multiple_of: int, offsets: Iterable[int]) -> "Pattern":
+        """The pattern of a multiple of any number, plus any offsets."""
+        power = math.gcd(multiple_of, _LARGEST_FACTOR)
+        given = list(offsets)
+        surplus = min(given) // power * power
+        return Pattern(power, tuple(offset - surplus for offset in given))
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether a run's elements are all equal."""
+        return len(set(self.offsets)) == 1
+
+    @property
+    def block(self) -> int | None:
+        """The least power of two such that each run lies between two neighbouring multiples of it, if one is known."""
+        size = 1 << (min(self.offsets) ^ max(self.offsets)).bit_length()
+        return size if size <= self.factor else None
+
+
+def pattern_of(value: Value, axis: int, width: int) -> Pattern | None:
+    """The pattern of the runs of `width` along an axis of a tile or a scalar, or None if none is known.
+
+    The axis counts from the end, as -1 or -2, so that it is the same for values that broadcast against each other.
+    """
+    return _Patterns(width).of(value, axis)
+
+
+def repeats(gather: Op, axis: int) -> int:
+    """How many neighbours along an axis, which counts from the end, are sure to be one element of the array."""
+    width, extent = 1, gather.result.shape[axis]
+    while extent % (2 * width) == 0 and _are_uniform(pattern_of(index, axis, 2 * width) for index in gather.args):
+        width *= 2
+    return width
+
+
+def _are_uniform(patterns: Iterable[Pattern | None]) -> bool:
+    """Whether each of these is known, and has runs of equal elements."""
+    return all(pattern is not None and pattern.is_uniform for pattern in patterns)
+
+
+class _Patterns:
+    """The patterns of runs of one width."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+        self.of = memoised(self._derive)
+
+    def _uniform(self, multiple_of: int = 1, plus: int = 0) -> Pattern:
+        """The pattern of runs of equal elements."""
+        return Pattern.of(multiple_of, [plus] * self.width)
+
+    def _derive(self, value: Value, axis: int | None) -> Pattern | None:
+        """A value's pattern, from those of what it is made from. With no axis, a run repeats any one element."""
+        if not value.shape:
+            if value.dtype != int32:
+                return self._uniform()
+            return self._uniform(factor(value)) if value.literal is None else self._uniform(0, int(value.literal))
+        if axis is not None and (len(value.shape) < -axis or value.shape[axis] == 1):
+            axis = None
+
+        op = value.source
+        if op.kind == "arange" and axis is not None:
+            return Pattern.of(self.width, range(self.width))
+        if op.kind in VIEWS:
+            return self._of_view(op, axis)
+        if KINDS[op.kind].elementwise or op.kind in ("convert", "gather"):
+            operands: list[Pattern | None] = [self.of(arg, axis) for arg in op.args]
+            known = [pattern for pattern in operands if pattern is not None]
+            if len(known) == len(operands) and (found := self._of_arithmetic(op, known)):
+                return found
+            if _are_uniform(operands):
+                return self._uniform()
+        return self._uniform() if axis is None else None
+
+    def _of_view(self, view: Op, axis: int | None) -> Pattern | None:
+        """The pattern of a broadcast, a reshape or a transpose."""
+        (source,), shape = view.args, view.result.shape
+        if axis is not None and view.kind == "transpose":
+            axis = -1 - len(shape) - axis
+        elif axis is not None and view.kind == "reshape":  # it only adds or drops axes of extent 1
+            long_axes_before = sum(1 for extent in shape[:axis] if extent > 1)
+            long_axes = [each for each in range(-len(source.shape), 0) if source.shape[each] > 1]
+            axis = long_axes[long_axes_before]
+        found: Pattern | None = self.of(source, axis)
+        return found
+
+    def _of_arithmetic(self, op: Op, operands: list[Pattern]) -> Pattern | None:
+        """The pattern of the result of an elementwise op on int32, where a rule gives one."""
+        if op.kind == "where":
+            condition, first, second = operands
+            common = math.gcd(first.factor, second.factor)
+            either = Pattern.of(common, first.offsets)
+            is_alike = op.result.dtype == int32 and either == Pattern.of(common, second.offsets)
+            return either if condition.is_uniform and is_alike else None
+        if op.kind == "gather" or any(arg.dtype != int32 for arg in op.args):
+            return None
+        if op.kind == "neg":
+            return Pattern.of(operands[0].factor, (-offset for offset in operands[0].offsets))
+        if len(operands) != 2:
+            return None
+        if op.kind in ("add", "sub"):
+            left, right = operands
+            sign = 1 if op.kind == "add" else -1
+            offsets = (a + sign * b for a, b in zip(left.offsets, right.offsets))
+            return Pattern.of(math.gcd(left.factor, right.factor), offsets)
+        if op.kind in ("lt", "le"):
+            return self._uniform() if _compares_alike(op.kind, *operands) else None
+
+        first_number, second_number = map(literal_of, op.args)
+        if second_number is not None:
+            return self._with_number(op.kind, operands[0], int(second_number))
+        if first_number is not None and op.kind in ("mul", "and", "xor"):
+            return self._with_number(op.kind, operands[1], int(first_number))
+        if op.kind == "mul" and _are_uniform(operands):
+            return self._uniform(math.prod(math.gcd(each.factor, each.offsets[0]) for each in operands))
+        return None
+
+    def _with_number(self, kind: str, pattern: Pattern, number: int) -> Pattern | None:
+        """The pattern of the result of an op whose second operand is a constant."""
+        if kind in ("shl", "shr") and 0 <= number < _BITS - 1:
+            kind, number = "mul" if kind == "shl" else "floordiv", 1 << number
+        if kind == "mul":
+            return Pattern.of(pattern.factor * number, (offset * number for offset in pattern.offsets))
+        if pattern.block is None:
+            return None
+
+        # The multiple and the offsets have no bit in common.
+        low_bits = number % pattern.factor
+        if kind == "xor":
+            return Pattern.of(pattern.factor, (offset ^ low_bits for offset in pattern.offsets))
+        if kind == "and":
+            keeps_high_bits = number != low_bits
+            masked = (offset & low_bits for offset in pattern.offsets)
+            return Pattern.of(pattern.factor if keeps_high_bits else 0, masked)
+        if kind not in ("floordiv", "mod") or number <= 0:
+            return None
+        if pattern.factor % number == 0:
+            if kind == "mod":
+                return Pattern.of(0, (offset % number for offset in pattern.offsets))
+            return Pattern.of(pattern.factor // number, (offset // number for offset in pattern.offsets))
+        if number % pattern.block == 0:  # no multiple of the number cuts a run
+            return Pattern.of(math.gcd(pattern.factor, number), pattern.offsets) if kind == "mod" else self._uniform()
+        return None
+
+
+def _compares_alike(kind: str, left: Pattern, right: Pattern) -> bool:
+    """Whether `lt` or `le` gives one answer for all of a run, since the bound lies at an edge of the run's block."""
+    if right.is_uniform:
+        run, bound = left, right
+        edge = bound.offsets[0] if kind == "lt" else bound.offsets[0] + 1
+    elif left.is_uniform:
+        run, bound = right, left
+        edge = bound.offsets[0] + 1 if kind == "lt" else bound.offsets[0]
+    else:
+        return False
+    return run.block is not None and math.gcd(bound.factor, edge) % run.block == 0
