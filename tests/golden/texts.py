@@ -10,7 +10,6 @@ import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -49,7 +48,7 @@ def _sections(launch, with_report):
     def pretend_to_build(text):
         tried.append(text)
         spilled_bytes = 8 if launch.spilling else 0
-        return SimpleNamespace(cubin=b"", log="", registers=255, complaints=[], spilled_bytes=spilled_bytes)
+        return _nvrtc_module().Binary(b"", f"{spilled_bytes} bytes stack frame. Used 255 registers")
 
     with mock.patch.object(_nvrtc_module(), "build", pretend_to_build):
         sections["code"] = _without_fixed_headers(plan.source)

@@ -22,13 +22,15 @@ from raddle.machines import Machine
 from raddle.timing.loops import Scalars
 from raddle.timing.nests import Nests
 from raddle.timing.sampling import SAMPLINGS, Sampler, Sampling, TooLong
-from raddle.timing.timeline import Timeline, tracks
+from raddle.timing.timeline import Timeline, Track, tracks
 from raddle.timing.tracks import SharedState, TimedTrack
 
 _EVEN_ITEMS = 2  # work items that are run, where all have one length
 _UNEVEN_ITEMS = 16  # and where their lengths differ
 _POOL = 4096  # work items that those are picked from
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples, less their whole parts, spread evenly and have no period
+
+TrackClass = Callable[[SharedState, Track, Sequence[Any]], TimedTrack]
 
 
 @dataclass
@@ -72,7 +74,7 @@ class SampleRun:
 
 
 def run_sample(
-    program: Program, machine: Machine, arguments: Sequence[Any], items: int, track_class: type[TimedTrack]
+    program: Program, machine: Machine, arguments: Sequence[Any], items: int, track_class: TrackClass
 ) -> SampleRun:
     """Runs some of the launch's `items`, with the finest sampling of their loops that ends in time.
 

@@ -10,6 +10,7 @@ from raddle.timing.model import SampleRun
 from raddle.timing.timeline import Timeline
 
 _SATURATED = 0.85  # a unit that is busy for this share of the time is what limits the speed
+_RESIDENTS_SHARPNESS = 4  # as `overlapped` takes it, for blocks that know nothing of each other
 
 # How much later than the average the last block ends, in standard deviations of one work item's time.
 _LAG_IF_DRAWN = 0.5  # where a block that is free takes the next item
@@ -21,6 +22,16 @@ class LaunchCycles(NamedTuple):
 
     whole: float
     busy: dict[str, float]  # for which each unit of a multiprocessor works
+
+
+def overlapped(waiting: float, busy: float, sharpness: float = _RESIDENTS_SHARPNESS) -> float:
+    """The time of work that would take `waiting` if it never queued, and that keeps its busiest unit for `busy`.
+
+    It is the greater of the two if they are far apart. If they are close, the work often finds the unit taken.
+    The greater the `sharpness`, the better its parts keep out of each other's way.
+    """
+    longer, shorter = max(waiting, busy), min(waiting, busy)
+    return float(longer * (1 + (shorter / longer) ** sharpness) ** (1 / sharpness)) if shorter > 0 else longer
 
 
 def scale_up(

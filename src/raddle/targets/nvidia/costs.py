@@ -18,9 +18,10 @@ from raddle.machines.figures import GpuFigures
 from raddle.machines.hopper import WARP_GROUP
 from raddle.passes.cost import TYPICAL_TRIPS, cycles
 from raddle.passes.schedule import Schedule
-from raddle.targets.nvidia.register_shares import register_shares
+from raddle.targets.nvidia.clocks import item_pace
+from raddle.targets.nvidia.sharing import resident_blocks
+from raddle.timing.scaling import overlapped
 
-_UNSPILLED_EXCESS = 1.1  # of the registers that a role needs over those that it has, up to which ptxas may not spill
 _SETTLED = 4  # steps after which a loop is in its steady state
 _SETTLING = 2  # levels of a nest that are run until then, from the innermost; each multiplies the model's work
 _FULL_RATE_WARPS = 2 * WARP_GROUP  # a scheduler with one warp of a role issues every other cycle at best
@@ -44,9 +45,9 @@ def item_cycles(body: Block, machine: GpuFigures) -> float:
 
 def price(program: Program, schedule: Schedule, machine: GpuFigures) -> float:
     """The cycles of a multiprocessor that a work item takes, for a program that is scheduled but not yet split."""
-    shares = register_shares(program, schedule.registers)
-    excess = max(role.need / shares[role] for role in program.computing_roles)
-    return item_cycles(program.items.body, machine) * max(1, excess / _UNSPILLED_EXCESS) ** 2
+    alone, busiest = item_pace(program, schedule, machine)
+    residents = program.residents if schedule.persistent else resident_blocks(program, machine)
+    return max(alone, busiest) if residents == 1 else overlapped(alone / residents, busiest)
 
 
 def _steps_to_run(loop: Op) -> int:

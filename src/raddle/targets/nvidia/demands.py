@@ -1,18 +1,22 @@
-"""What each op asks of the multiprocessor's units, for one warp group. The timed simulator adds these up.
+"""The price of each op on Hopper: what it asks of the multiprocessor's units, for one warp group.
 
-A warp group has one warp on each scheduler, so its instructions are counted for one warp.
+Every choice of the compiler that weighs time, and the timed simulator, adds these up. A warp group has one warp on
+each scheduler, so its instructions are counted for one warp. The counts follow the text that `emit` writes for the op.
 """
 
+import math
 from collections import Counter
+from collections.abc import Callable, Mapping
 
 from raddle.ir.core import Op, Value
+from raddle.ir.layouts import Registers
 from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.ir.roles import Role
-from raddle.ir.types import HALVES, cdiv, float16
+from raddle.ir.types import HALVES, cdiv, float16, float32
 from raddle.machines.figures import GpuFigures
 from raddle.machines.hopper import WARP_GROUP, WARP_LANES
 from raddle.targets.nvidia.registers import elements_per_thread
-from raddle.targets.nvidia.wgmma import THREAD_ROWS, WGMMA
+from raddle.targets.nvidia.wgmma import ROW_LANES, THREAD_ROWS, WGMMA, is_accumulator
 
 # The units, as reports name them.
 MATRIX_UNIT = "matrix unit"
@@ -21,8 +25,9 @@ SPECIAL_UNIT = "special unit"
 SHARED_MEMORY = "scratchpad"
 L2 = "L2"
 UNITS = (MATRIX_UNIT, INSTRUCTIONS, SPECIAL_UNIT, SHARED_MEMORY, L2)
+LATENCY = "latency"  # no unit is busy for these cycles, but the warp waits for a result of its own
 
-_Needs = dict[str, float]  # the cycles of each unit
+Needs = Mapping[str, float]  # the cycles of each unit
 
 # The instructions that ptxas makes of one element, where that is not one.
 _PER_ELEMENT = {
@@ -36,33 +41,62 @@ _PER_ELEMENT = {
     "floordiv": 24,
     "mod": 26,
 }
+_PER_DIVISION_BY_LITERAL = 5
 _PER_HALF = 1.5  # more, to widen a 16-bit float for arithmetic and to narrow it again
-_PER_HALF_CONVERTED = 0.5  # one instruction converts a pair
+_PER_HALF_OF_PAIR = 0.5  # where one instruction takes two
+_PER_BYTE = 1  # more, to cut an 8-bit number out of its word, or down to its 8 bits
 _SPECIAL_TWICE = ("tanh", "sigmoid")  # these use the special unit twice for each element
 
 # The instructions of one whole op, or of a part of one.
-_PER_OP = {"reserve": 4, "receive": 4, "acquire": 3, "wait": 3, "publish": 3, "release": 4, "fence": 12, "hold": 4}
+PER_SIGNAL = {"reserve": 4, "receive": 4, "acquire": 3, "wait": 3, "publish": 3, "release": 4}
+_PER_OP = {**PER_SIGNAL, "fence": 12, "hold": 4}
 _PER_PRODUCT = 4
 _PER_WGMMA = 3
-_PER_SPILL = 32  # at each product, for each register that the role is short of
 _PER_ADDRESS = 12  # of a tile in an array, of a box that TMA copies, or of an element that a thread copies
+_PER_ASYNCHRONOUS_COPY = 5  # of one thread's widest access
 _PER_GATHERED_INDEX = 3
-_PER_SHUFFLE = 4
-_PER_CHAIN = 100  # instructions' worth of waiting, where each needs the one before
 _PER_SKIPPED_MULTIPLICATION = 6  # its factors are taken to be all 1
+_PER_INVERSION = 100  # instructions' worth of waiting for a chain of a warp's own products
+
+# Cycles for which a warp waits.
+_SHUFFLE_LATENCY = 24
+_CACHED_LOAD_LATENCY = 60  # of a scalar or a few elements, which mostly lie in L1
+
+_WIDEST_ACCESS = 16  # bytes that one instruction moves for one thread
+_COPIED_BATCH = 8  # plain loads that a thread of a copying role waits for together
+_CACHED_GATHER = 1024  # elements; a larger gather comes from L2
 
 
 def demands(op: Op, role: Role, machine: GpuFigures) -> Counter[str]:
     """The cycles of each unit that one warp group of the role needs for this op, which has no blocks."""
-    if op.kind == "issue":
-        return Counter(_product(op, role, machine))
-    if op.kind == "copy":
-        return Counter(_copy(op, role, machine))
-    if op.kind in ("load", "store"):
-        return Counter(_load_or_store(op, role, machine))
-    if op.kind in ("read", "write"):
-        return Counter(_read_or_write(op, role, machine))
-    return Counter(_in_registers(op, machine))
+    return Counter(_PRICES.get(op.kind, _in_registers)(op, role, machine))
+
+
+def lone_cycles(needs: Counter[str], machine: GpuFigures) -> float:
+    """How long a warp group with the multiprocessor to itself takes over some ops, but for products and copies.
+
+    It hides most of the shorter kind of work, special or other, under the longer.
+    """
+    issuing = needs[INSTRUCTIONS] * 100 / machine.lone_issue_percent
+    shorter, longer = sorted((issuing, needs[SPECIAL_UNIT]))
+    return longer + shorter * machine.special_serial_percent / 100 + needs[LATENCY]
+
+
+def product_cycles(needs: Counter[str], machine: GpuFigures) -> float:
+    """How long a product with these needs keeps the matrix unit, which may have to wait for its operands' bytes."""
+    return max(needs[MATRIX_UNIT], needs[SHARED_MEMORY]) + machine.product_gap
+
+
+def waits_for_l2(load: Op) -> bool:
+    """Whether a `load` or a `gather` takes so much that it must come from L2, and not from the cache before that."""
+    tile = load.result
+    return bool(tile.shape) if load.kind == "load" else tile.size > _CACHED_GATHER
+
+
+def wgmma_count(product: Op) -> int:
+    """The instructions for the matrix unit that one warp group issues for a product."""
+    strips, columns, steps = _product_extents(product)
+    return strips * steps * cdiv(columns, WGMMA.columns[-1])
 
 
 def _elements(op: Op) -> int:
@@ -75,73 +109,152 @@ def _bytes_per_group(tile: Value, role: Role) -> float:
     return tile.size * tile.dtype.itemsize / role.groups
 
 
-def _product(op: Op, role: Role, machine: GpuFigures) -> _Needs:
-    """The needs of an `issue`: a row of wgmmas for each strip of the result's rows, and each step of the depth."""
-    rows_per_thread, _ = op.result.registers.counts(op.result.shape)
-    strips = rows_per_thread // THREAD_ROWS
-    steps = op.args[0].shape[1] // WGMMA.depth(op.args[0].dtype)
-    columns = op.result.shape[1 - op.left]
-    multiply_adds = strips * steps * WGMMA.rows * columns * WGMMA.depth(float16)  # a step of any type takes as long
+def _warps_per_group(role: Role) -> int:
+    """The warps that share a group's work. A small role has fewer than a whole group's."""
+    return min(role.warps, WARP_GROUP)
 
+
+# Products.
+
+
+def _product_extents(product: Op) -> tuple[int, int, int]:
+    """One warp group's strips of rows, its columns, and the steps of the depth. Padding counts."""
+    rows_per_thread, columns_per_thread = product.result.registers.counts(product.result.shape)
+    steps = cdiv(product.args[0].shape[1], WGMMA.depth(product.args[0].dtype))
+    return cdiv(rows_per_thread, THREAD_ROWS), columns_per_thread * ROW_LANES, steps
+
+
+def _product(op: Op, role: Role, machine: GpuFigures) -> Needs:
+    """The needs of a product: a row of wgmmas for each strip of the result's rows, and each step of the depth."""
+    strips, columns, steps = _product_extents(op)
+    multiply_adds = strips * steps * WGMMA.rows * columns * WGMMA.depth(float16)  # a step of any type takes as long
     rows_read = columns  # of the right operand
     if op.args[op.left].in_scratchpad:
         rows_read += WGMMA.rows
-    wgmmas = strips * steps * cdiv(columns, WGMMA.columns[-1])
-    spills = max(0, role.need - role.registers)
     return {
-        INSTRUCTIONS: _PER_PRODUCT + _PER_WGMMA * wgmmas + _PER_SPILL * spills,
+        INSTRUCTIONS: _PER_PRODUCT + _PER_WGMMA * wgmma_count(op),
         MATRIX_UNIT: multiply_adds / machine.multiply_adds_per_cycle,
         SHARED_MEMORY: strips * steps * rows_read * WGMMA.depth_bytes / machine.scratchpad_bytes_per_cycle,
     }
 
 
-def _copy(op: Op, role: Role, machine: GpuFigures) -> _Needs:
+# Moves.
+
+
+def _copy(op: Op, role: Role, machine: GpuFigures) -> Needs:
     """The needs of a `copy` from an array to shared memory."""
-    tile = op.args[1]
-    instructions: float
+    tile, threads = op.args[1], WARP_LANES * role.warps
+    moved = _bytes_per_group(tile, role)
+    needs = {L2: moved / machine.fill_bytes_per_cycle, SHARED_MEMORY: moved / machine.scratchpad_bytes_per_cycle}
     if role.is_one_thread:  # it describes the tile to TMA, a box at a time
-        instructions = _PER_ADDRESS * len(tile.scratch.pieces())
+        needs[INSTRUCTIONS] = _PER_ADDRESS * len(tile.scratch.pieces())
+    elif role.copies_asynchronously:
+        accesses = tile.size * tile.dtype.itemsize / _WIDEST_ACCESS / threads
+        needs[INSTRUCTIONS] = _PER_ADDRESS + _PER_ASYNCHRONOUS_COPY * accesses
     else:
-        instructions = _PER_ADDRESS * tile.size / WARP_LANES / role.warps
-    moved = _bytes_per_group(tile, role)
-    return {
-        INSTRUCTIONS: instructions,
-        L2: moved / machine.fill_bytes_per_cycle,
-        SHARED_MEMORY: moved / machine.scratchpad_bytes_per_cycle,
-    }
-
-
-def _load_or_store(op: Op, role: Role, machine: GpuFigures) -> _Needs:
-    """The needs of a move between an array and registers."""
-    tile = op.result if op.kind == "load" else op.args[0]
-    moved = _bytes_per_group(tile, role)
-    is_staged = "staging" in op.attrs
-    per_element = 1 if is_staged else 2
-    needs = {INSTRUCTIONS: _PER_ADDRESS + _elements(op) * per_element, L2: moved / machine.fill_bytes_per_cycle}
-    if is_staged:  # the threads write it to shared memory, and TMA reads it there
-        needs[SHARED_MEMORY] = moved / machine.scratchpad_bytes_per_cycle * 2
+        needs[INSTRUCTIONS] = _PER_ADDRESS * tile.size / threads
+        needs[LATENCY] = machine.copy_latency * (cdiv(tile.size, threads * _COPIED_BATCH) - 1)  # but for the last
     return needs
 
 
-def _read_or_write(op: Op, role: Role, machine: GpuFigures) -> _Needs:
-    """The needs of a move between shared memory and registers. Neighbours in a thread go in pairs."""
-    tile = op.result if op.kind == "read" else op.args[1]
-    per_instruction = min(2, tile.registers.innermost.run)
+def _load_or_store(op: Op, role: Role, machine: GpuFigures) -> Needs:
+    """The needs of a move between an array and registers."""
+    tile = op.result if op.kind == "load" else op.args[0]
+    if not tile.shape:
+        return {INSTRUCTIONS: _PER_ADDRESS, LATENCY: _CACHED_LOAD_LATENCY if op.kind == "load" else 0}
+    moved = _bytes_per_group(tile, role)
+    needs = {L2: moved / machine.fill_bytes_per_cycle}
+    if "staging" in op.attrs:  # the threads write it to shared memory, and TMA reads it there
+        needs[INSTRUCTIONS] = _PER_ADDRESS + _elements(op)
+        needs[SHARED_MEMORY] = moved / machine.scratchpad_bytes_per_cycle * 2
+    elif isinstance(tile.place, Registers):
+        accesses = _elements(op) / _run_length(tile)
+        needs[INSTRUCTIONS] = _PER_ADDRESS + _elements(op) + 2 * accesses
+        needs[SHARED_MEMORY] = _cache_cycles(tile, role, accesses)
+    return needs
+
+
+def _gather(op: Op, role: Role, machine: GpuFigures) -> Needs:
+    """The needs of a load whose indices are tiles. Each element has an address, a test and a load of its own."""
+    tile, elements = op.result, _elements(op)
+    needs: dict[str, float] = {INSTRUCTIONS: _PER_ADDRESS + _PER_GATHERED_INDEX * len(op.args) * elements}
+    if not waits_for_l2(op):
+        return needs | {LATENCY: 2 * _CACHED_LOAD_LATENCY}
+    moved = _bytes_per_group(tile, role)
+    return needs | {L2: moved / machine.fill_bytes_per_cycle, SHARED_MEMORY: _cache_cycles(tile, role, elements)}
+
+
+def _cache_cycles(tile: Value, role: Role, accesses: float) -> float:
+    """The cycles of L1, which is one unit with shared memory. It takes the rows of a warp's access in turn."""
+    rows = WARP_LANES // tile.registers.innermost.lanes if len(tile.shape) > 1 else 1
+    return accesses * rows * _warps_per_group(role)
+
+
+def _run_length(tile: Value) -> int:
+    """The most neighbours that a thread can move with one instruction."""
+    return math.gcd(tile.registers.innermost.run, _WIDEST_ACCESS // tile.dtype.itemsize, elements_per_thread(tile))
+
+
+def _read_or_write(op: Op, role: Role, machine: GpuFigures) -> Needs:
+    """The needs of a move between shared memory and registers. Each access of a warp takes at least a cycle there."""
+    shared, tile = op.args[0], op.result if op.kind == "read" else op.args[1]
+    elements = _elements(op)
+    if tile.dtype in HALVES and len(tile.shape) > 1 and is_accumulator(tile.registers):
+        per_access = _WIDEST_ACCESS // tile.dtype.itemsize  # by ldmatrix or stmatrix
+    elif len(tile.shape) == 1 or tile.registers.order == shared.scratch.order:
+        per_access = _run_length(tile)
+    else:
+        per_access = 1
+    accesses = elements / per_access
+    unpacking = _PER_BYTE * elements if tile.dtype.itemsize == 1 else 0
+    by_bytes = _bytes_per_group(tile, role) / machine.scratchpad_bytes_per_cycle
     return {
-        INSTRUCTIONS: _elements(op) / per_instruction,
-        SHARED_MEMORY: _bytes_per_group(tile, role) / machine.scratchpad_bytes_per_cycle,
+        INSTRUCTIONS: 2 * accesses + unpacking,  # with its address
+        SHARED_MEMORY: max(by_bytes, accesses * _warps_per_group(role)),
     }
 
 
-def _in_registers(op: Op, machine: GpuFigures) -> _Needs:
+# Arithmetic.
+
+
+def _reduction(op: Op, role: Role, machine: GpuFigures) -> Needs:
+    """The needs of a sum, a maximum or a minimum: within each thread, and then a level of shuffles at a time."""
+    tile, axis = op.args[0], op.attrs["axis"]
+    lanes_keep_parts = op.result.shape[axis] > 1
+    levels = 0 if lanes_keep_parts else _levels(tile, axis)
+    shuffles = levels * elements_per_thread(op.result)
+    return {
+        INSTRUCTIONS: _elements(op) + 2 * shuffles,
+        SHARED_MEMORY: shuffles * _warps_per_group(role),
+        LATENCY: levels * _SHUFFLE_LATENCY,
+    }
+
+
+def _running_sum(op: Op, role: Role, machine: GpuFigures) -> Needs:
+    """The needs of a `cumsum`. Each run of neighbours has a scan over the lanes, and two shuffles to pass it on."""
+    tile, axis = op.args[0], op.attrs["axis"]
+    levels = _levels(tile, axis) + 2
+    shuffles = levels * _elements(op) / tile.registers.along(tile.shape, axis).run
+    return {
+        INSTRUCTIONS: _elements(op) + 2 * shuffles,
+        SHARED_MEMORY: shuffles * _warps_per_group(role),
+        LATENCY: levels * _SHUFFLE_LATENCY,
+    }
+
+
+def _levels(tile: Value, axis: int) -> int:
+    """The levels of shuffles that combine the lanes along an axis of the tile."""
+    return tile.registers.along(tile.shape, axis).lanes.bit_length() - 1
+
+
+def _inversion(op: Op, role: Role, machine: GpuFigures) -> Needs:
+    """The needs of `invert_blocks`."""
+    return {INSTRUCTIONS: 2 * _elements(op) + _PER_INVERSION}
+
+
+def _in_registers(op: Op, role: Role, machine: GpuFigures) -> Needs:
     """The needs of any other op: instructions, and perhaps the special unit."""
     unit, elements = KINDS[op.kind].unit, _elements(op)
-    if op.kind == "gather":
-        return {INSTRUCTIONS: _PER_CHAIN + _PER_GATHERED_INDEX * len(op.args) * elements}
-    if op.kind in REDUCTIONS:
-        return {INSTRUCTIONS: elements + _PER_SHUFFLE * _shuffles(op) * elements_per_thread(op.result)}
-    if op.kind in ("cumsum", "invert_blocks"):  # chains of shuffles, or of a warp's own products
-        return {INSTRUCTIONS: 2 * elements + _PER_CHAIN}
     if op.attrs.get("skip_ones"):
         return {INSTRUCTIONS: _PER_SKIPPED_MULTIPLICATION}
     if unit not in ("vector", "special"):
@@ -150,27 +263,53 @@ def _in_registers(op: Op, machine: GpuFigures) -> _Needs:
     needs = {INSTRUCTIONS: elements * _instructions_per_element(op)}
     if unit == "special" or _converts_integers(op):
         uses = 2 if op.kind in _SPECIAL_TWICE else 1
-        needs[SPECIAL_UNIT] = elements * uses * WARP_LANES * WARP_GROUP / machine.special_lanes
+        needs[SPECIAL_UNIT] = elements * uses * WARP_LANES * _warps_per_group(role) / machine.special_lanes
     return needs
-
-
-def _shuffles(reduction: Op) -> int:
-    """The levels of shuffles that combine each result across lanes. There are none if the lanes keep their parts."""
-    tile, axis = reduction.args[0], reduction.attrs["axis"]
-    if reduction.result.shape[axis] > 1:
-        return 0
-    return tile.registers.along(tile.shape, axis).lanes.bit_length() - 1
 
 
 def _instructions_per_element(op: Op) -> float:
     """What ptxas makes of one element of an elementwise op."""
-    gives_halves = op.result.dtype in HALVES
+    result = op.result
+    gives_halves = result.dtype in HALVES
     if op.kind == "convert":
-        return _PER_HALF_CONVERTED if gives_halves else 1
+        widens = op.args[0].dtype != float32
+        return (1 if widens else 0) + _PER_HALF_OF_PAIR if gives_halves else 1
+    if _joins_a_multiplication(op):
+        return 0
+    if gives_halves and op.kind in ("mul", "where") and all(arg.shape in ((), result.shape) for arg in op.args[-2:]):
+        return _PER_HALF_OF_PAIR
+    if op.kind in ("floordiv", "mod") and (divisor := op.args[1].literal) is not None:
+        return 1 if int(divisor).bit_count() == 1 else _PER_DIVISION_BY_LITERAL
     instructions = _PER_ELEMENT.get(op.kind, 1)
-    return instructions + _PER_HALF if gives_halves else instructions
+    if gives_halves:
+        return instructions + _PER_HALF
+    return instructions + _PER_BYTE if result.dtype.kind in "iu" and result.dtype.itemsize == 1 else instructions
+
+
+def _joins_a_multiplication(op: Op) -> bool:
+    """Whether the op adds a product of float32 tiles, so that the two become one multiply-add."""
+    result = op.result
+    if op.kind != "add" or result.dtype != float32 or not result.shape:
+        return False
+    products = [arg for arg in op.args if arg.kind == "mul" and arg.shape == result.shape]
+    return any(not product.source.attrs.get("skip_ones") for product in products)
 
 
 def _converts_integers(op: Op) -> bool:
     """Whether the op converts a tile of integers, which takes the special unit."""
     return op.kind == "convert" and op.args[0].dtype.kind in "iu" and bool(op.args[0].shape)
+
+
+_PRICES: dict[str, Callable[[Op, Role, GpuFigures], Needs]] = {
+    "dot": _product,
+    "issue": _product,
+    "copy": _copy,
+    "load": _load_or_store,
+    "store": _load_or_store,
+    "gather": _gather,
+    "read": _read_or_write,
+    "write": _read_or_write,
+    "cumsum": _running_sum,
+    "invert_blocks": _inversion,
+    **dict.fromkeys(REDUCTIONS, _reduction),
+}

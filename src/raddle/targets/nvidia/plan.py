@@ -118,8 +118,8 @@ class CudaPlan(Plan):
         return source, nvrtc.build(source.text)
 
     def _model(self) -> Estimate:
-        persistent, dynamic = bool(self._schedule.persistent), bool(self._schedule.dynamic)
-        return estimate(self._program, self._machine, self._model_arguments, persistent, dynamic)
+        _, binary = self._builds.get(False, (None, None))
+        return estimate(self._program, self._schedule, self._machine, self._model_arguments, binary)
 
     def _built(self) -> dict[str, Any]:
         _, binary = self._build()

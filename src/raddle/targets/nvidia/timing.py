@@ -6,16 +6,31 @@ stretches. A stretch ends where the warp group meets another, or hands work to t
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from raddle.ir.core import Block, Op, Program
+from raddle.ir.roles import Role
 from raddle.ir.types import cdiv
 from raddle.machines import Machine
-from raddle.machines.hopper import RESERVED_BYTES, RESIDENT_WARPS, WARP_LANES
+from raddle.passes.schedule import Schedule
 from raddle.simulate.sequential import Steps, count_items
-from raddle.targets.nvidia.demands import INSTRUCTIONS, L2, MATRIX_UNIT, SHARED_MEMORY, SPECIAL_UNIT, UNITS, demands
+from raddle.targets.nvidia.demands import (
+    INSTRUCTIONS,
+    L2,
+    MATRIX_UNIT,
+    SPECIAL_UNIT,
+    UNITS,
+    demands,
+    lone_cycles,
+    product_cycles,
+    waits_for_l2,
+    wgmma_count,
+)
+from raddle.targets.nvidia.runtime.nvrtc import Binary
+from raddle.targets.nvidia.sharing import add_spills, expected_spills, resident_blocks, spills_of_build
 from raddle.timing.model import Estimate, run_sample
 from raddle.timing.scaling import limit_of, scale_up
 from raddle.timing.timeline import MARKED, WAITS, Mark, Track, Work, touches_tiles
@@ -26,17 +41,33 @@ _SPOKEN = {INSTRUCTIONS: "the issue of instructions", L2: "the path from L2", _M
 
 _FEW_INSTRUCTIONS = 16  # are not worth queueing for
 _BRANCH_INSTRUCTIONS = 2  # to enter a loop or a branch
+_SERIALISED_WAIT = 60  # cycles from the end of a wgmma that is awaited at once to the next instruction
 _TURN_SPEEDUP = 4  # a turn reaches the next warp group this many times as fast as an mbarrier's signal would
 
 
-def estimate(program: Program, machine: Machine, arguments: Sequence[Any], persistent: bool, dynamic: bool) -> Estimate:
-    """Models a launch on these arguments. Arrays need only have a shape."""
+class _Built(NamedTuple):
+    """What ptxas has made of the code, or is expected to."""
+
+    spills: Mapping[Role, float]  # moves to and from memory, for each of a role's other instructions
+    is_serialised: bool  # each wgmma is awaited at once
+
+
+def estimate(
+    program: Program, schedule: Schedule, machine: Machine, arguments: Sequence[Any], binary: Binary | None
+) -> Estimate:
+    """Models a launch on these arguments, whose arrays need only have a shape. It heeds the binary, if there is one."""
+    if binary is None:
+        shares = {role: role.registers for role in program.roles}
+        built = _Built(expected_spills(program, shares, machine), is_serialised=False)
+    else:
+        built = _Built(spills_of_build(program, binary.spill_moves, machine), binary.is_serialised)
+    persistent, dynamic = bool(schedule.persistent), bool(schedule.dynamic)
     items = count_items(program, arguments)
-    run = run_sample(program, machine, arguments, items, _WarpGroup)
-    resident_blocks = None
+    run = run_sample(program, machine, arguments, items, partial(_WarpGroup, built=built))
+    blocks = None
     if items and not persistent:
-        resident_blocks = _resident_blocks(program, machine, items)
-    cycles, busy = scale_up(run, items, UNITS, dynamic=dynamic, resident_blocks=resident_blocks)
+        blocks = min(resident_blocks(program, machine), cdiv(items, machine.multiprocessors))
+    cycles, busy = scale_up(run, items, UNITS, dynamic=dynamic, resident_blocks=blocks)
 
     hertz = _clock_hertz(machine, items * program.cluster, busy[MATRIX_UNIT], cycles)
     busy[_MEMORY] = _memory_seconds(program, machine, arguments, busy[L2]) * hertz
@@ -45,18 +76,6 @@ def estimate(program: Program, machine: Machine, arguments: Sequence[Any], persi
     timeline = run.timeline(seconds=cycles / hertz + machine.launch_ns / 1e9)
     limit = limit_of(timeline, utilization, _SPOKEN)
     return Estimate(timeline, cycles, utilization, limit, run.guessed, program.scratchpad_bytes)
-
-
-def _resident_blocks(program: Program, machine: Machine, items: int) -> int:
-    """How many blocks share a multiprocessor, in a launch that has a block for each work item."""
-    # Roles trade registers within all that the launch allows. A lone role takes only what it needs.
-    registers = program.registers if len(program.roles) > 1 else program.roles[0].need
-    return min(
-        machine.registers // (WARP_LANES * program.warps * registers),
-        machine.scratchpad_bytes // (program.scratchpad_bytes + RESERVED_BYTES),
-        RESIDENT_WARPS // program.warps,
-        cdiv(items, machine.multiprocessors),
-    )
 
 
 def _clock_hertz(machine: Machine, blocks: int, matrix_cycles: float, cycles: float) -> float:
@@ -68,7 +87,8 @@ def _clock_hertz(machine: Machine, blocks: int, matrix_cycles: float, cycles: fl
 
 def _memory_seconds(program: Program, machine: Machine, arguments: Sequence[Any], l2_cycles: float) -> float:
     """The time for which device memory is busy. Whatever is moved a second time is taken to hit in L2."""
-    arrays = {op.attrs["window"].array for op in program.find("copy", "load", "store")}
+    accesses = program.find("copy", "load", "gather", "store")
+    arrays = {op.attrs["window"].array if "window" in op.attrs else op.attrs["array"] for op in accesses}
     array_bytes = sum(math.prod(arguments[array.index].shape) * array.dtype.itemsize for array in arrays)
     l2_bytes = l2_cycles * machine.fill_bytes_per_cycle * machine.multiprocessors
     moved: float = min(array_bytes, l2_bytes)
@@ -87,16 +107,18 @@ class _Stretch:
 
 def _meets_others(op: Op) -> bool:
     """Whether the op's exact time matters to a unit, to another track or to the timeline."""
-    if op.kind == "load":
-        return bool(op.result.shape)
+    if op.kind in ("load", "gather"):
+        return waits_for_l2(op)
     return op.kind in MARKED or op.kind in ("pass_turn", "copy")
 
 
 class _WarpGroup(TimedTrack):
     """The track of one warp group, or of a role that has less than a warp group."""
 
-    def __init__(self, shared: SharedState, track: Track, arguments: Sequence[Any]) -> None:
+    def __init__(self, shared: SharedState, track: Track, arguments: Sequence[Any], built: _Built) -> None:
         super().__init__(shared, track, arguments)
+        self._spills = built.spills[track.role]
+        self._is_serialised = built.is_serialised
         self._copies_land = 0.0  # when the copies into the slot that it is filling will have arrived
         self._products_end: list[float] = []  # for each that it has issued, when its result can be used
         self._stretches: dict[Block, list[_Stretch]] = {}
@@ -129,7 +151,9 @@ class _WarpGroup(TimedTrack):
             if op.blocks:
                 stretch.needs[INSTRUCTIONS] += _BRANCH_INSTRUCTIONS
             else:
-                stretch.needs.update(demands(op, self.track.role, self.machine))
+                needs = demands(op, self.track.role, self.machine)
+                add_spills(needs, self._spills)
+                stretch.needs.update(needs)
             if op.blocks or op.kind in WAITS:
                 stretch.ending = op
                 stretches.append(_Stretch())
@@ -147,10 +171,7 @@ class _WarpGroup(TimedTrack):
         machine, needs, began = self.machine, stretch.needs, self.now
         self.totals.update(needs)
 
-        # With the multiprocessor to itself, it would hide most of the shorter kind of work under the longer.
-        issuing = needs[INSTRUCTIONS] * 100 / machine.lone_issue_percent
-        shorter, longer = sorted((issuing, needs[SPECIAL_UNIT]))
-        self.now += longer + shorter * machine.special_serial_percent / 100
+        self.now += lone_cycles(needs, machine)
         if needs[INSTRUCTIONS] > _FEW_INSTRUCTIONS:
             for unit in (INSTRUCTIONS, SPECIAL_UNIT):
                 self.now = max(self.now, self.shared.serve(unit, needs[unit], began))
@@ -168,7 +189,7 @@ class _WarpGroup(TimedTrack):
             self.give((self.track, self.count("pass_turn")), self.now)
         elif op.kind == "issue":
             self._issue_product(op, needs)
-        elif op.kind in ("copy", "load", "store") and touches_tiles(op):
+        elif op.kind in ("copy", "load", "gather", "store") and touches_tiles(op):
             self._move_tile(op, needs[L2], began)
         else:
             self.carry_out(op)
@@ -194,12 +215,15 @@ class _WarpGroup(TimedTrack):
     def _issue_product(self, op: Op, needs: Counter[str]) -> None:
         """Queues a product for the matrix unit. The warp group goes on while the last part of it is still to do."""
         shared, machine, start = self.shared, self.machine, self.now
-        cycles = max(needs[MATRIX_UNIT], needs[SHARED_MEMORY]) + machine.product_gap
+        cycles = product_cycles(needs, machine)
         shared.serve(INSTRUCTIONS, cycles * machine.product_issue_percent / 100, start)
         end = shared.serve(MATRIX_UNIT, cycles, start)
         shared.units[MATRIX_UNIT].append(Mark(op, end - cycles, end))
         self._products_end.append(end + machine.product_latency)
-        self.now = max(start, end - cycles * machine.product_queued_percent / 100)
+        if self._is_serialised:
+            self.now = self._products_end[-1] = end + _SERIALISED_WAIT * wgmma_count(op)
+        else:
+            self.now = max(start, end - cycles * machine.product_queued_percent / 100)
 
     def _await_products(self, op: Op) -> None:
         """Waits until all but the op's pending products have ended."""
@@ -214,7 +238,7 @@ class _WarpGroup(TimedTrack):
         end = self.shared.serve(L2, cycles, began)
         self.shared.units[L2].append(Mark(op, end - cycles, end))
         arrival = end + self.machine.copy_latency
-        if self.track.role.copies_outlast_signals:
+        if self.track.role.copies_asynchronously:
             self._copies_land = arrival
         elif op.kind != "store":
             self.now = max(self.now, arrival)

@@ -26,6 +26,7 @@ _OPTIONS = [
 _FIRST_WITH_A_CACHE = (12, 9)  # it is turned off, since a hit comes without ptxas's log
 _FIRST_THAT_DOES_NOT_CRASH = (13, 0)  # an earlier one runs in a process of its own
 _MAGIC = b"raddle cubin 1\n"
+_REGISTER_BYTES = 4
 _DIGEST_BYTES = 32  # of a SHA-256
 _VERSION_PROGRAM = """
 #define QUOTED(x) #x
@@ -49,6 +50,16 @@ class Binary:
     def spilled_bytes(self) -> int:
         """The bytes of each thread that did not fit its registers."""
         return sum(map(int, re.findall(r"(\d+) bytes stack frame", self.log)))
+
+    @property
+    def spill_moves(self) -> int:
+        """The instructions that store a register to memory, or load it back."""
+        return sum(map(int, re.findall(r"(\d+) bytes spill (?:stores|loads)", self.log))) // _REGISTER_BYTES
+
+    @property
+    def is_serialised(self) -> bool:
+        """Whether ptxas has made each wgmma wait for its own result."""
+        return any("serialized" in complaint for complaint in self.complaints)
 
     @property
     def registers(self) -> int:
