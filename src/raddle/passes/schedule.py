@@ -25,6 +25,10 @@ _NUMBERS = {
 _TABLES = {"roles": range(1, 5), "depths": range(1, 17), "registers": REGISTER_COUNTS}  # from names to such numbers
 _LISTS = {"transposed": range(1 << 16)}  # of such numbers
 
+# Choices that a stored schedule may lack, each with the value for which its roles and channels were named.
+# A whole schedule that lacks one gets this value. A part of a schedule leaves it open.
+_IF_ABSENT: dict[str, Any] = {}
+
 
 @dataclass
 class Schedule:
@@ -69,6 +73,9 @@ class Schedule:
             _check_choice(key, choice)
             if key in _LISTS and choice is not None:
                 choices[key] = sorted(set(choice))
+        is_whole = choices.keys() | _IF_ABSENT.keys() == set(known)
+        if is_whole:
+            choices = _IF_ABSENT | choices
         return Schedule(**choices).but()  # the copy shares no table with the user's data
 
     def to_data(self) -> dict[str, Any]:
