@@ -137,7 +137,9 @@ def _made_up_sizes(program: Program) -> dict[Value, int]:
     for op in program.body.walk():
         if "window" in op.attrs:
             window = op.attrs["window"]
-            sizes.update({window.array.sizes[axis]: _LONG_AXIS for axis in window.axes})
+            for size, extent in zip(window.array.sizes, window.extents):
+                if extent or window.rows:
+                    sizes[size] = _LONG_AXIS
         elif "array" in op.attrs:
             sizes.update(dict.fromkeys(op.attrs["array"].sizes, _LONG_AXIS))
     return sizes

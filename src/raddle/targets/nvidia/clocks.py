@@ -118,11 +118,12 @@ class _Clocks:
             self._run_block(body)
             self._hand_on(carried, body.yields)
 
-        # A clock that was idle before the first step starts when the others had got to.
-        start = max(at.values(), default=0) if settling == 0 else 0
-        slowest = max((time - max(start, at[clock]) for clock, time in self._state.at.items()), default=0)
+        # Some clocks run ahead of the work and then stall, so the latest of those that moved tells the pace.
+        moved = [clock for clock, time in self._state.at.items() if time != at[clock]]
+        began = max((at[clock] for clock in moved), default=0)
+        slowest = max((self._state.at[clock] for clock in moved), default=0) - began
         busiest = max((cycles - busy[unit] for unit, cycles in self._state.busy.items()), default=0)
-        return Pace(max(0, slowest) / measured, busiest / measured)
+        return Pace(slowest / measured, busiest / measured)
 
     def _run_block(self, block: Block) -> None:
         """Runs each op in turn. Scalars cost little, and are left out."""
@@ -232,9 +233,13 @@ class _Clocks:
         channels = {op.attrs["channel"] for op in loop.walk() if op.kind == "transfer"}
         levels = _levels_within(loop)
         is_innermost = levels == 0
-        wanted = max([_SETTLING, *(channel.depth for channel in channels)]) if is_innermost else 1
-        settling = min(wanted if levels < _SETTLING else 0, math.ceil(trips) // 2)
-        measured = min(wanted, math.ceil(trips) - settling)
+        if is_innermost:  # its fullest ring must go round once, and then again
+            measured = max([_SETTLING, *(channel.depth for channel in channels)])
+            settling = measured + 1
+        else:  # each level of a nest multiplies the model's work
+            settling, measured = (1, 1) if levels == 1 else (0, 1)
+        settling = min(settling, math.ceil(trips) // 2)
+        measured = min(measured, math.ceil(trips) - settling)
 
         before = self._state.copy()
         slowest, busiest = self._steps(loop.body, settling, measured)

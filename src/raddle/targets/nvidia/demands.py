@@ -53,7 +53,8 @@ _PER_OP = {**PER_SIGNAL, "fence": 12, "hold": 4}
 _PER_PRODUCT = 4
 _PER_WGMMA = 3
 _PER_ADDRESS = 12  # of a tile in an array, of a box that TMA copies, or of an element that a thread copies
-_PER_ASYNCHRONOUS_COPY = 5  # of one thread's widest access
+_PER_COPIED_ROW = 5  # to learn where a gathered row lies
+_PER_ASYNCHRONOUS_COPY = 2  # of one thread's widest access
 _PER_GATHERED_INDEX = 3
 _PER_SKIPPED_MULTIPLICATION = 6  # its factors are taken to be all 1
 _PER_INVERSION = 100  # instructions' worth of waiting for a chain of a warp's own products
@@ -150,7 +151,8 @@ def _copy(op: Op, role: Role, machine: GpuFigures) -> Needs:
         needs[INSTRUCTIONS] = _PER_ADDRESS * len(tile.scratch.pieces())
     elif role.copies_asynchronously:
         accesses = tile.size * tile.dtype.itemsize / _WIDEST_ACCESS / threads
-        needs[INSTRUCTIONS] = _PER_ADDRESS + _PER_ASYNCHRONOUS_COPY * accesses
+        rows = accesses / tile.scratch.panels  # of which a thread copies a part
+        needs[INSTRUCTIONS] = 2 * _PER_ADDRESS + _PER_COPIED_ROW * rows + _PER_ASYNCHRONOUS_COPY * accesses
     else:
         needs[INSTRUCTIONS] = _PER_ADDRESS * tile.size / threads
         needs[LATENCY] = machine.copy_latency * (cdiv(tile.size, threads * _COPIED_BATCH) - 1)  # but for the last
