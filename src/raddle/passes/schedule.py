@@ -27,7 +27,12 @@ _LISTS = {"transposed": range(1 << 16)}  # of such numbers
 
 # Choices that a stored schedule may lack, each with the value for which its roles and channels were named.
 # A whole schedule that lacks one gets this value. A part of a schedule leaves it open.
-_IF_ABSENT: dict[str, Any] = {}
+_IF_ABSENT: dict[str, Any] = {
+    "transposed": None,
+    "narrow": False,
+    "shuffle": False,
+    "tighten": False,
+}
 
 
 @dataclass
@@ -41,6 +46,9 @@ class Schedule:
     stream: bool | None = None  # tiles for vector work are fetched ahead too, as operands are
     transpose: bool | None = None  # some products are transposed
     transposed: list[int] | None = None  # which ones, by their numbers in program order
+    narrow: bool | None = None  # roles divide their work so that they pass each other no wide matrices
+    shuffle: bool | None = None  # running sums, and single rows and elements of tiles, stay in registers
+    tighten: bool | None = None  # loops are reordered so that fewer tiles are alive at once
     prefetch: bool | None = None  # operands are prepared slice by slice
     overlap: bool | None = None  # loops are software-pipelined
     turns: bool | None = None  # a role's warp groups take turns at the matrix unit

@@ -48,6 +48,10 @@ class Families:
         """Whether this tile's family must have the accumulator's layout. The tile is its head."""
         return head in self._accumulators.values()
 
+    def join_accumulators(self, role: Role | None, tile: Value, transposed: bool) -> None:
+        """Gives the tile the layout of this role's accumulators, or its transpose, unless it has the other already."""
+        self._join(self._accumulators[role], tile, transposed)
+
     def connect(self, body: Block) -> None:
         """Relates the tiles of each op, and adds copies of those that cannot be related."""
         self._join_matrices(body)
