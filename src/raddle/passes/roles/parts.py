@@ -11,10 +11,13 @@ of itself, so it stays with the `math` role. A part is work that can run beside 
         store o[t], h(state)            storer      is fed by a recurrence, and feeds none
 
 The schedule says which parts are split off. An op that the source pins, with `rd.role`, is in no part.
+
+What passes from one role to another goes through the scratchpad. With the choice `narrow`, the borders between the
+parts move so that less does: a matrix is narrowed before it is sent, and a wide one is made by the role that needs it.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from raddle.analysis.flow import ancestors, dependents, operand_chains
 from raddle.analysis.nesting import in_loops
@@ -24,15 +27,17 @@ from raddle.ir.carrying import carried
 from raddle.ir.core import Op, Program, Value
 from raddle.ir.edit import users
 from raddle.ir.ops import KINDS, REDUCTIONS, VIEWS
+from raddle.ir.types import float16
 
 PARTS = ("vectors", "converter", "ahead", "storer")
+_EARLY = ("converter", "ahead")  # the parts that work on matrices ahead of the recurrence
 WORTH_STREAMING = 2048  # elements, from which a tile for vector work is worth fetching ahead into the scratchpad
 _LONGEST_VECTOR = 128  # elements that one warp can work on with the few registers that it has
 
 
-def assignment(program: Program, split: list[str]) -> dict[str, list[Op]]:
+def assignment(program: Program, split: list[str], narrow: bool = False) -> dict[str, list[Op]]:
     """Each computing role's ops, by the role's name, if the parts named in `split` are split off."""
-    available = parts(program) if split else {}
+    available = parts(program, narrow) if split else {}
     role_names = {op: name for name in split for op in available.get(name, ())}
     if "ahead" in split:  # it also takes the parts that run ahead and have no role of their own
         for name in ("vectors", "converter"):
@@ -54,14 +59,17 @@ def clear_pins(program: Program) -> None:
             value.keeper = None
 
 
-def parts(program: Program) -> dict[str, list[Op]]:
+def parts(program: Program, narrow: bool = False) -> dict[str, list[Op]]:
     """The ops of each part that this kernel has. A part is left out if the source pins a role of the same name."""
     body = program.body
     owned = _owned_ops(program)
     uses = users(body)
-    carried_tiles = _carried_tiles(program)
-    fed = dependents(body, carried_tiles)  # the values that a recurrence feeds
-    feeding = ancestors(body, carried_tiles)  # the values that feed one
+    too_wide = _beyond_one_warp(program)
+    recurring = _carried_tiles(program)
+    if narrow and too_wide.intersection(recurring):  # a recurrence of short vectors alone can run ahead of the others
+        recurring = [tile for tile in recurring if tile in too_wide]
+    fed = dependents(body, recurring)  # the values that a recurrence feeds
+    feeding = ancestors(body, recurring)  # the values that feed one
     for_operands = operand_chains(body)
     looped = in_loops(body)
 
@@ -73,19 +81,23 @@ def parts(program: Program) -> dict[str, list[Op]]:
             # It needs a recurrence's result. If the next step needs its own, it is in the recurrence, and in no part.
             if feeding.isdisjoint(op.results):
                 part_of[op] = "storer"
-        elif op in looped and not _only_widens_a_load(op, uses, fed):
+        elif op in looped:
             # It needs no earlier step, so it can run ahead. Operands that come from loads alone are the converter's.
             part_of[op] = "ahead" if for_operands.isdisjoint(op.results) else "converter"
 
+    if narrow:
+        _leave_epilogue(part_of, looped)
+        _make_wide_tiles_where_used(part_of, uses)
+
     # A tile is narrowed by the role that makes it, since the narrower one is the one to send.
     for op in owned:
-        if not op.role and _is_sole_use_and_narrows(op, uses):
+        if not op.role and _narrows(op) and _is_only_use_in_part(op, part_of if narrow else {}, uses):
             maker = viewed(op.args[0]).op
             if maker and maker.kind != "load":
                 part_of[op] = part_of.get(maker, "math")
 
     not_fed = [op for op in part_of if fed.isdisjoint(op.args)]
-    for op in _vector_work(program, not_fed):
+    for op in _vector_work(program, not_fed, too_wide):
         part_of[op] = "vectors"
 
     pinned = {op.role.name for op in owned if op.role}
@@ -125,36 +137,66 @@ def _carried_tiles(program: Program) -> list[Value]:
     return tiles
 
 
-def _only_widens_a_load(op: Op, uses: Mapping[Value, list[Op]], fed: set[Value]) -> bool:
-    """Whether the op widens a loaded tile, for nothing but vector work that a recurrence feeds.
-
-    If that is all there is to do ahead, the recurrence had better read the loaded tile itself.
-    """
-    if op.kind != "convert" or viewed(op.args[0]).kind != "load":
-        return False
-    if op.result.dtype.itemsize <= op.args[0].dtype.itemsize:
-        return False
-    return all(user.kind != "dot" and not fed.isdisjoint(user.args) for user in uses[op.result])
+# Narrow borders.
 
 
-def _is_sole_use_and_narrows(op: Op, uses: Mapping[Value, list[Op]]) -> bool:
-    """Whether the op converts a tile that nothing else uses to a narrower type."""
-    if op.kind != "convert":
-        return False
-    wide = op.args[0]
-    return op.result.dtype.itemsize < wide.dtype.itemsize and len(uses[wide]) == 1
+def _leave_epilogue(part_of: dict[Op, str], looped: Container[Op]) -> None:
+    """Takes the work that follows the loops from a storer that works in them. It would be sent a whole recurrence."""
+    storers = [op for op, part in part_of.items() if part == "storer"]
+    if any(op in looped for op in storers):
+        for op in storers:
+            if op not in looped:
+                del part_of[op]
 
 
-def _vector_work(program: Program, candidates: list[Op]) -> list[Op]:
+def _make_wide_tiles_where_used(part_of: dict[Op, str], uses: Mapping[Value, list[Op]]) -> None:
+    """Gives each early op that makes a wide matrix to the later part that uses it, if no other part does."""
+    for op in reversed(list(part_of)):
+        if part_of[op] in _EARLY and op.results and _is_wide_matrix(op.result):
+            using = {part_of.get(user, "math") for user in _users_past_views(op.result, uses)}
+            if len(using) == 1 and using.isdisjoint(_EARLY):
+                part_of[op] = using.pop()
+
+
+def _is_wide_matrix(tile: Value) -> bool:
+    """Whether it has several rows and columns, of a wider type than a product's operands have."""
+    return tile.size > max(tile.shape, default=1) and tile.dtype.itemsize > float16.itemsize
+
+
+def _users_past_views(tile: Value, uses: Mapping[Value, list[Op]]) -> list[Op]:
+    """The ops that use the tile or a view of it, other than the views."""
+    found = []
+    for user in uses.get(tile, ()):
+        found += _users_past_views(user.result, uses) if user.kind in VIEWS else [user]
+    return found
+
+
+def _narrows(op: Op) -> bool:
+    """Whether the op converts a tile to a narrower type."""
+    return op.kind == "convert" and op.result.dtype.itemsize < op.args[0].dtype.itemsize
+
+
+def _is_only_use_in_part(op: Op, part_of: Mapping[Op, str], uses: Mapping[Value, list[Op]]) -> bool:
+    """Whether no other op of the same part uses this op's operand."""
+    return all(user is op or part_of.get(user) != part_of.get(op) for user in uses[op.args[0]])
+
+
+# Short vectors.
+
+
+def _beyond_one_warp(program: Program) -> set[Value]:
+    """The values that depend on something other than scalars and short vectors."""
+    written = program.written
+    unsuited = [value for op in program.body.walk() for value in op.results if not _suits_one_warp(value, op, written)]
+    return dependents(program.body, unsuited)
+
+
+def _vector_work(program: Program, candidates: list[Op], out_of_reach: set[Value]) -> list[Op]:
     """The ops for the `vectors` role: loads and candidates that depend only on short vectors, in a loop with products.
 
     Among products many threads hold each element of a vector, and each would repeat the work. Plain arithmetic is too
     cheap for that to matter, so if that is all there is, none is returned.
     """
-    written = program.written
-    unsuited = [value for op in program.body.walk() for value in op.results if not _suits_one_warp(value, op, written)]
-    out_of_reach = dependents(program.body, unsuited)
-
     beside_products: set[Op] = set()
     for loop in program.find("for"):
         if any(op.kind == "dot" for op in loop.body.ops):

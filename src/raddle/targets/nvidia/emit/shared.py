@@ -1,5 +1,7 @@
 """Moves between registers and shared memory."""
 
+from collections.abc import Sequence
+
 from raddle.ir.core import Op, Value
 from raddle.ir.types import HALVES
 from raddle.targets.emit.text import c_literal
@@ -41,10 +43,27 @@ def _read_elements(w: Writer, shared: Value, tile: Value) -> None:
     """Writes a read of one element at a time. Padding becomes 0."""
 
     def element(*index: str) -> str:
-        reference = w.shared_reference(shared, stored_type(tile.dtype), w.coordinates(tile, *index))
+        reference = _element_reference(w, shared, tile, index)
         return f"({all_of(w.inside(tile, *index))} ? {decoded(reference, tile.dtype)} : {c_literal(0, tile.dtype)})"
 
     w.define(tile, element)
+
+
+def _element_reference(w: Writer, shared: Value, tile: Value, index: Sequence[str]) -> str:
+    """Returns a reference to where one of a thread's elements of the tile lies in shared memory.
+
+    A swizzle repeats after some rows, and in each panel. NVRTC does not see that, and would hold an address for each
+    element. So whole repeats are counted apart, as a constant offset.
+    """
+    layout, declared = shared.scratch, stored_type(tile.dtype)
+    if not layout.swizzled or len(tile.shape) != 2:
+        return w.shared_reference(shared, declared, w.coordinates(tile, *index))
+    down, across = layout.in_stored_order(w.steps(tile, *index), "0")
+    period = layout.alignment // layout.row_bytes
+    within = layout.in_tile_order(tile.shape, [f"{down} % {period}", f"{across} % {layout.width}"])
+    coordinates = [f"{first} + {step}" for first, step in zip(w.first_coordinates(tile), within)]
+    rows_apart = f"{down} / {period} * {period} + {across} / {layout.width} * {layout.rows}"
+    return f"(&{w.shared_reference(shared, declared, coordinates)})[({rows_apart}) * {layout.width}]"
 
 
 def write(w: Writer, op: Op) -> None:

@@ -11,12 +11,13 @@ parts of it could run beside the rest, each as a role of its own: `passes/roles/
 
     parts: ahead, storer    =>    math | math, ahead | math, storer | math, ahead, storer
 
-Each try works on a copy of the program. A schedule that names its roles leaves only one split to try.
+The best split then meets a few *variations*, such as one with no role for the vectors. Each try works on a
+copy of the program. A schedule that names its roles leaves only one split to try.
 """
 
 import itertools
-import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from raddle.errors import CompileError
@@ -25,6 +26,7 @@ from raddle.ir.edit import copy_program
 from raddle.ir.limits import MAX_PER_THREAD
 from raddle.ir.roles import Role
 from raddle.ir.types import cdiv
+from raddle.locks import cached_property
 from raddle.machines.figures import GpuFigures
 from raddle.machines.hopper import MOST_WARPS, WARP_GROUP
 from raddle.passes.lower import Candidate
@@ -42,14 +44,45 @@ _TIGHT = 1.1  # up to this excess, ptxas may well find a way without spills
 _HOPELESS = 3  # above this, the kernel is refused
 
 _WORTH_A_GROUP = 0.9  # of the modelled time, for each warp group that is split off: it thins out the registers
+_CLEARLY_FASTER = 0.9  # of the modelled time, for a variation
+_TIE = 1.03  # times the modelled time, up to which the model cannot tell which is faster
 _ONE_GROUP_ELEMENTS = 4096  # the largest tile for which a role without products may be a single warp group
 
 
-class _Score(NamedTuple):
-    """How good a split is. Less is better, and spills count before time."""
+class _Try(NamedTuple):
+    """What to compile."""
 
-    excess: float
-    cycles: float
+    split: list[str]
+    asked: Schedule
+
+
+class _Rival(NamedTuple):
+    """A variation on the best try."""
+
+    choices: _Try
+    wins_ties: bool = False  # it is the plainer of the two; otherwise it must be clearly faster
+
+
+@dataclass
+class _Result:
+    """A try that has been scheduled."""
+
+    choices: _Try
+    program: Program
+    schedule: Schedule
+    excess: float  # before it was scheduled; or `_TIGHT`, if that is more
+    machine: GpuFigures
+
+    @property
+    def final_excess(self) -> float:
+        """The excess of the tightest role in the order in which its ops are to run."""
+        return _with_tightest_role(self.program, self.schedule).excess
+
+    @cached_property
+    def cycles(self) -> float:
+        """The modelled time of a work item, raised for each warp group that the split adds."""
+        added_groups = sum(self.schedule.roles.get(name, 1) for name in self.choices.split if name != "vectors")
+        return item_cycles(self.program.items.body, self.machine) / _WORTH_A_GROUP**added_groups
 
 
 class _Placed(NamedTuple):
@@ -70,31 +103,67 @@ def best_partition(
     prepared: Program, wanted: Schedule, machine: GpuFigures, placing: Passes, scheduling: Passes
 ) -> Candidate:
     """The program, placed and scheduled with the best set of roles. If no set compiles, it raises the first error."""
-    optional = _optional_parts(prepared, wanted)
-    named = [name for name in PARTS if name in wanted.roles]
-    splits = _splits(optional) if optional else [named]
+    asked = wanted.but(narrow=_starts_narrow(prepared, wanted))
+    optional = _optional_parts(prepared, asked)
+    search = _Search(prepared, machine, placing, scheduling)
+    for split in _splits(optional) if optional else [[name for name in PARTS if name in wanted.roles]]:
+        search.consider(_Try(split, asked))
+    if search.best is None:
+        raise search.errors[0]
 
-    best: Candidate | None = None
-    best_score = _Score(math.inf, 0.0)
-    errors: list[CompileError] = []
-    for split in splits:
+    for vary in _VARIATIONS:
+        if rival := vary(prepared, wanted, search.best):
+            search.challenge(rival)
+    return search.best.program, search.best.schedule
+
+
+class _Search:
+    """Compiles tries, and remembers the best."""
+
+    def __init__(self, prepared: Program, machine: GpuFigures, placing: Passes, scheduling: Passes) -> None:
+        self._prepared = prepared
+        self._machine = machine
+        self._placing = placing
+        self._scheduling = scheduling
+        self.best: _Result | None = None
+        self.errors: list[CompileError] = []
+
+    def consider(self, choices: _Try) -> None:
+        """Keeps this try if it is less short of registers than the best so far, or else faster."""
+        result, best = self._compile(choices), self.best
+        if result and (best is None or result.excess < best.excess or result.cycles < best.cycles):
+            self.best = result
+
+    def challenge(self, rival: _Rival) -> None:
+        """Keeps this variation if it is less short of registers than the best, clearly faster, or wins a tie."""
+        result, best = self._compile(rival.choices), self.best
+        if result is None or best is None:
+            return
+        is_tie = result.cycles <= _TIE * best.cycles and result.final_excess <= best.final_excess
+        if result.excess < best.excess or result.cycles < _CLEARLY_FASTER * best.cycles or (is_tie and rival.wins_ties):
+            self.best = result
+
+    def _compile(self, choices: _Try) -> _Result | None:
+        """Places and schedules a try. It returns None if that fails, or is shorter of registers than the best."""
         try:
-            placed = _place_with_enough_warps(prepared, split, wanted, placing)
-            program, schedule = placed.program, placed.schedule
+            placed = _place_with_enough_warps(self._prepared, choices.split, choices.asked, self._placing)
             excess = max(placed.excess, _TIGHT)
-            if excess > best_score.excess:
-                continue  # it loses however fast it is
-            scheduling(program, schedule)
+            if self.best and excess > self.best.excess:
+                return None  # it loses however fast it is
+            self._scheduling(placed.program, placed.schedule)
         except CompileError as error:
-            errors.append(error)
-            continue
-        cycles = _charged_cycles(program, schedule, split, machine) if optional else 0
-        if _Score(excess, cycles) < best_score:
-            best, best_score = (program, schedule), _Score(excess, cycles)
-            _count_needs(program)  # again, since scheduling has moved the ops
-    if best is None:
-        raise errors[0]
-    return best
+            self.errors.append(error)
+            return None
+        _count_needs(placed.program)  # again, since scheduling has moved the ops
+        return _Result(choices, placed.program, placed.schedule, excess, self._machine)
+
+
+def _starts_narrow(prepared: Program, wanted: Schedule) -> bool:
+    """Whether the parts are to have narrow borders. They do by default, unless a named role then has no work."""
+    if wanted.narrow is not None:
+        return wanted.narrow
+    named = set(PARTS).intersection(wanted.roles)
+    return not named or named.intersection(parts(prepared)) <= parts(prepared, narrow=True).keys()
 
 
 def _optional_parts(prepared: Program, wanted: Schedule) -> list[str]:
@@ -104,7 +173,7 @@ def _optional_parts(prepared: Program, wanted: Schedule) -> list[str]:
     """
     if wanted.roles or not prepared.find("dot"):
         return []
-    return list(parts(prepared))
+    return list(parts(prepared, bool(wanted.narrow)))
 
 
 def _splits(optional: list[str]) -> list[list[str]]:
@@ -117,18 +186,50 @@ def _splits(optional: list[str]) -> list[list[str]]:
     return splits
 
 
-def _charged_cycles(program: Program, schedule: Schedule, split: list[str], machine: GpuFigures) -> float:
-    """The modelled time of a work item, raised for each warp group that the split adds."""
-    added_groups = sum(schedule.roles.get(name, 1) for name in split)
-    return item_cycles(program.items.body, machine) / _WORTH_A_GROUP**added_groups
+# Variations on the best split. Each is given the user's choices, and returns None if it has nothing to try.
+
+
+def _without_vectors(prepared: Program, wanted: Schedule, best: _Result) -> _Rival | None:
+    """The other roles do the work on short vectors themselves."""
+    split, asked = best.choices
+    if wanted.roles or "vectors" not in split:
+        return None
+    return _Rival(_Try([name for name in split if name != "vectors"], asked))
+
+
+def _with_wide_borders(prepared: Program, wanted: Schedule, best: _Result) -> _Rival | None:
+    """The role `ahead` does all that it can, and sends wide matrices."""
+    if wanted.roles or wanted.narrow is not None or not prepared.find("dot"):
+        return None
+    wide = parts(prepared)
+    if set(wide.get("ahead", ())) <= set(parts(prepared, narrow=True).get("ahead", ())):
+        return None
+    split = [name for name in wide if name == "ahead" or name in best.choices.split]
+    return _Rival(_Try(split, wanted.but(narrow=False)))
+
+
+def _in_written_order(prepared: Program, wanted: Schedule, best: _Result) -> _Rival | None:
+    """The loops are not tightened. The author's order is preferred, unless it leaves a role shorter of registers."""
+    if wanted.tighten is not None or not best.schedule.tighten:
+        return None
+    split, asked = best.choices
+    return _Rival(_Try(split, asked.but(tighten=False)), wins_ties=True)
+
+
+_VARIATIONS = (_without_vectors, _with_wide_borders, _in_written_order)
+
+
+# Warp groups and registers.
 
 
 def _place_with_enough_warps(prepared: Program, split: list[str], wanted: Schedule, placing: Passes) -> _Placed:
     """Places a copy of the program with this split. While a role is short of registers, it tries more warp groups.
 
     More groups have fewer elements of each tile in a thread, but also fewer registers. So the last try may not be best.
+    If that role cannot have more, a part's role goes down to one group, which leaves more registers for each thread.
     """
     untried = _group_counts_by_role(prepared, split, wanted)
+    shrinkable = [name for name in split if name not in wanted.roles and name in untried]
     tries: list[_Placed] = []
     while True:
         program = copy_program(prepared)
@@ -145,9 +246,14 @@ def _place_with_enough_warps(prepared: Program, split: list[str], wanted: Schedu
         tries.append(placed)
         names = placed.tightest.name.split("+")  # roles that share their warps have become one
         can_grow = [name for name in names if len(untried[name]) > 1]
-        if placed.excess == 1 or not can_grow:
+        can_shrink = [name for name in shrinkable if name not in names and untried[name][0] == 2]
+        has_got_worse = len(tries) > 1 and placed.excess > tries[-2].excess
+        if placed.excess == 1 or has_got_worse or not (can_grow or can_shrink):
             break
-        untried[can_grow[0]].pop(0)
+        if can_grow:
+            untried[can_grow[0]].pop(0)
+        else:
+            untried[can_shrink[0]] = [1]
 
     best = min(tries, key=lambda placed: placed.excess)
     _refuse_hopeless_need(best)
@@ -157,7 +263,7 @@ def _place_with_enough_warps(prepared: Program, split: list[str], wanted: Schedu
 
 def _group_counts_by_role(prepared: Program, split: list[str], wanted: Schedule) -> dict[str, list[int]]:
     """For each role, by name, the numbers of warp groups to try in turn."""
-    counts = {name: _group_counts(ops) for name, ops in assignment(prepared, split).items()}
+    counts = {name: _group_counts(ops) for name, ops in assignment(prepared, split, bool(wanted.narrow)).items()}
     first_total = sum(own[0] for name, own in counts.items() if name != "vectors")
     is_crowded = first_total * WARP_GROUP > MOST_WARPS // 2
     for name, own in counts.items():

@@ -41,11 +41,12 @@ _WORTH_FETCHING = 32
 _OTHER_TARGETS_CHOICES = ("pack", "queue")
 
 
-@compiler_pass(needs=[Fact.ORIENTED], gives=[Fact.ROLES])
+@compiler_pass(needs=[Fact.ORIENTED], gives=[Fact.ROLES], decides=["narrow"])
 def partition(program: Program, schedule: Schedule, target: Target) -> None:
     """Makes the computing roles that the schedule names and the fetching roles that the loads need; deals out ops."""
     split = [name for name in PARTS if name in schedule.roles]
-    ops_by_name = assignment(program, split)
+    schedule.narrow = bool(schedule.narrow)
+    ops_by_name = assignment(program, split, schedule.narrow)
     _check_schedule(program, schedule, target, ops_by_name)
     clear_pins(program)
 
@@ -71,7 +72,7 @@ def _check_schedule(program: Program, schedule: Schedule, target: Target, role_n
             raise CompileError(f"{target.machine.name} has no such choice as {choice}", program.position)
     for name in schedule.roles:
         if name not in role_names:
-            possible = ", ".join(dict.fromkeys([*assignment(program, []), *parts(program)]))
+            possible = ", ".join(dict.fromkeys([*assignment(program, []), *parts(program, bool(schedule.narrow))]))
             reason = f"the schedule has a role {name!r}, but for this kernel `roles` may name only {possible}"
             reason += "; the compiler adds the roles that fetch"
             raise CompileError(reason, program.position)
