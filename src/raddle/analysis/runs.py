@@ -90,7 +90,7 @@ class _Patterns:
             if value.dtype != int32:
                 return self._uniform()
             return self._uniform(factor(value)) if value.literal is None else self._uniform(0, int(value.literal))
-        if axis is not None and (len(value.shape) < -axis or value.shape[axis] == 1):
+        if axis is not None and (len(value.shape) < -axis or 1 in (value.shape[axis], self.width)):
             axis = None
 
         op = value.source

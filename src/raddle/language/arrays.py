@@ -64,7 +64,8 @@ class Array:
         out[batch, rd.span(row, 64), :] = tile * 2
 
     An index for one axis is an integer, an `rd.span`, or a slice with constant ends. A load may also be indexed by
-    tiles of integers. Reads outside the array give 0, and writes there are dropped. Negative indices are outside.
+    tiles of integers, as in `x[rows, rd.span(k, 64)]`. Reads outside the array give 0, and writes there are dropped.
+    Negative indices are outside.
     """
 
     __slots__ = ("__weakref__", "_own", "_trace")
@@ -99,7 +100,7 @@ class Array:
         """Loads a tile, or a scalar if every axis has an integer."""
         items = _items_of(index)
         if any(map(shape_of, items)):
-            return self._load_by_tiles(items)
+            return self._load_by_tiles_and_spans(items)
         window, indices = self._window(items)
         return Tile(current().build.value("load", indices, self.dtype, window.shape, window=window))
 
@@ -152,13 +153,50 @@ class Array:
         items += [whole] * (self.ndim - len(items))
         return [_as_span(item, size) if isinstance(item, slice) else item for item, size in zip(items, self.shape)]
 
+    def _load_by_tiles_and_spans(self, given: tuple[Any, ...]) -> Tile:
+        """Loads by an index that has a tile of integers in it, and perhaps a span or a slice.
+
+        As in numpy, the tiles together give the result one axis, and the span gives it the other.
+        """
+        items = self._one_for_each_axis(given)
+        spanned = [axis for axis, item in enumerate(items) if isinstance(item, Span)]
+        if not spanned:
+            return self._load_by_tiles(tuple(items))
+        name = self._array.name
+        if len(spanned) > 1 or any(len(shape_of(item)) > 1 for item in items):
+            refuse(
+                f"this would give a tile of more than two axes; beside tiles of one axis, {name} may have one span, "
+                f"as in {name}[rows, rd.span(k, 64)]"
+            )
+        (axis,) = spanned
+        span, before = items[axis], items[:axis]
+        is_span_first = not any(map(shape_of, before))
+        if is_span_first and before:
+            refuse(
+                "numpy and torch disagree on the axes of an index with an integer, then a span, then a tile; "
+                "in place of the span, write start + rd.arange(size)[:, None]"
+            )
+
+        build = current().build
+        coordinates = build.value("arange", [], int32, (span.size,))
+        coordinates = build.reshape(coordinates, (span.size, 1) if is_span_first else (1, span.size))
+        positions = build("add", coordinates, as_index(span.start, "an index"))
+        if not is_span_first:
+            items = [item[:, None] if shape_of(item) else item for item in items]
+        items[axis] = Tile(positions)
+        tile = self._load_by_tiles(tuple(items))
+        if span.stop is None:
+            return tile
+        counts = build("lt", positions, as_index(span.stop, "a stop"))
+        return Tile(build("where", counts, as_value(tile), literal(0, self.dtype)))
+
     def _load_by_tiles(self, items: tuple[Any, ...]) -> Tile:
         """Loads by an index that has a tile of integers in it.
 
         That is a gather, unless each such tile counts up along an axis of its own. Then it is an ordinary load.
         """
-        if len(items) != self.ndim or not all(is_operand(x) and natural_type(x) in INTEGERS for x in items):
-            refuse(f"with a tile among its indices, {self._array.name} needs {self.ndim} integers or tiles of them")
+        if not all(is_operand(x) and natural_type(x) in INTEGERS for x in items):
+            refuse(f"an index of {self._array.name} must be an integer, a tile of integers, a span or a slice")
         build = current().build
         indices = [as_value(item, int32) for item in items]
         shape = common_shape(indices)

@@ -17,6 +17,7 @@ from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.parameters import Parameter
 from raddle.targets.nvidia.emit.runs import Elements, Runs, decoded, encoded_scalar, run_width, stored_type
 from raddle.targets.nvidia.emit.writer import Writer, all_of
+from raddle.targets.nvidia.gathering import Blocks, blocks_of
 
 _BATCH = 8  # loads that each thread of a copying role has in flight
 
@@ -147,19 +148,62 @@ def _loading_elements(w: Writer, access: _Access, tile: Value) -> str:
 
 
 def gather(w: Writer, op: Op) -> None:
-    """Writes a load whose indices are tiles."""
+    """Writes a load whose indices are tiles. Neighbours that come from one block of the array share a load."""
     array, dtype = op.attrs["array"], op.result.dtype
+    if blocks := blocks_of(op):
+        _gather_blocks(w, op, blocks)
+        return
     pointer = pointer_of(w, array)
     strides = [stride_of(w, array, axis) for axis in range(len(op.args))]
 
     def element(*index: str) -> str:
-        indices = [w.element(arg, *index) for arg in op.args]
-        sizes = [w.name(size) for size in array.sizes]
-        exists = all_of(bounds_tests(indices, sizes, _Access.unsigned_type))
-        offset = " + ".join(strided_terms(indices, strides))
+        exists, offset = _place_in_array(w, array, [w.element(arg, *index) for arg in op.args], strides)
         return decoded(f"({exists} ? {pointer}[{offset}] : {stored_type(dtype)}())", dtype)
 
     w.define(op.result, element)
+
+
+def _place_in_array(w: Writer, array: Array, indices: list[str], strides: list[str]) -> tuple[str, str]:
+    """Returns the condition that the element with these indices exists, and its offset."""
+    sizes = [w.name(size) for size in array.sizes]
+    return all_of(bounds_tests(indices, sizes, _Access.unsigned_type)), " + ".join(strided_terms(indices, strides))
+
+
+def _gather_blocks(w: Writer, op: Op, blocks: Blocks) -> None:
+    """Writes a gather that loads a block for each run, and then picks the run's elements out of that."""
+    array, tile, width = op.attrs["array"], op.result, len(blocks.picks)
+    own = ThreadArray(tile)
+    indices = [w.element(arg, *own.outer, f"j * {width}") for arg in op.args]
+    if blocks.size > 1:
+        inner = array.storage().inner
+        assert inner is not None
+        indices[inner] = f"sub({indices[inner]}, {blocks.picks[0]})"
+    exists, offset = _place_in_array(w, array, indices, [stride_of(w, array, axis) for axis in range(len(indices))])
+
+    is_paired = tile.dtype in HALVES and blocks.size > 1
+    block_type = (
+        f"Vector<u32, {blocks.size // 2}>" if is_paired else f"Vector<{stored_type(tile.dtype)}, {blocks.size}>"
+    )
+    loaded, picks = w.fresh("blocks"), w.fresh("picks")
+    w.line(f"{block_type} {loaded}[{own.rows}][{own.columns // width}] = {{}};")
+    fetch = f"{loaded}[{own.row}][j] = *({block_type}*)({pointer_of(w, array)} + {offset});"
+    w.line(f"{own.each_row} EACH(j, {own.columns // width}) if ({exists}) {fetch}")
+    w.line(f"constexpr int {picks}[] = {{{', '.join(map(str, blocks.picks))}}};")
+
+    def block(column: str) -> str:
+        return f"{loaded}[{own.row}][{column} / {width}]"
+
+    def pick(column: str) -> str:
+        return f"{picks}[{column} % {width}]"
+
+    if tile.dtype not in HALVES:
+        w.define(tile, lambda *index: decoded(f"{block(index[-1])}.at[{pick(index[-1])}]", tile.dtype))
+        return
+    # The bits of two 16-bit floats go into one word as they are.
+    low, high = "(2 * c)", "(2 * c + 1)"
+    words = ", ".join(f"{block(column)}.at[{pick(column)} / 2]" for column in (low, high))
+    selector = f"0x5410 + {pick(low)} % 2 * 0x22 + {pick(high)} % 2 * 0x2200"
+    w.line(f"{w.declaration(tile)}; {w.filling_words(tile, f'__byte_perm({words}, {selector})')}")
 
 
 def store(w: Writer, op: Op) -> None:

@@ -12,6 +12,7 @@ from raddle.ir.layouts import BY_COLUMNS, BY_ROWS, AxisLayout, Digit, Registers,
 from raddle.ir.types import Shape, cdiv, float32
 from raddle.machines.hopper import WARP_LANES
 from raddle.targets.matrix import MatrixInstruction
+from raddle.targets.nvidia.gathering import axis_of_blocks
 from raddle.targets.nvidia.passes.place.families import Families
 from raddle.targets.nvidia.passes.place.stashes import by_way_of_shared_memory, is_shared
 
@@ -32,6 +33,9 @@ def lies_by_columns(op: Op) -> bool | None:
         if by_columns is not None and op.kind == "transpose":
             return not by_columns
         return by_columns
+    if op.kind == "gather":
+        axis = axis_of_blocks(op)
+        return None if axis is None else _is_matrix(op.result.shape) and axis == 0
     window = op.attrs.get("window")
     if window is None:
         return None
@@ -78,7 +82,7 @@ def lay_out_registers(body: Block, families: Families, matrix: MatrixInstruction
         for value in op.defined():
             if value.shape and not is_shared(value):
                 members[families.find(value).head].append(value)
-        if op.kind in ("load", "store", "read") and (by_columns := lies_by_columns(op)) is not None:
+        if op.kind in ("load", "gather", "store", "read") and (by_columns := lies_by_columns(op)) is not None:
             tile = op.args[0] if op.kind == "store" else op.result
             accesses[families.find(tile).head].append(_Access(tile, by_columns))
 
