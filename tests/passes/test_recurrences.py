@@ -73,3 +73,51 @@ def test_a_recurrence_of_short_vectors_runs_ahead_of_the_state(device):
     arguments = *small(2, 200, 64), normal(200, dtype=np.float32), blank(64, 64)
     schedule = {"roles": {"math": 1, "vectors": 1, "ahead": 1}}
     assert sent(device.check(stabilised, *arguments, tolerance=5e-2, schedule=schedule)) == {("bfloat16", (64, 64))}
+
+
+@rd.kernel
+def two_sums(a, b, x, first, second):
+    """Neither sum needs the other, but both need `spread`, and the second needs the first's operand."""
+    one, two = rd.zeros((64, 64)), rd.zeros((64, 64))
+    for k in range(a.shape[0]):
+        A, B, X = a[k, :, :], b[k, :, :], x[k, :]
+        spread = X[:, None] - X
+        p = (A @ B.T + spread).astype(a.dtype)
+        one += p @ B
+        two += (B @ A.T * spread).astype(a.dtype) @ A + p.T @ A
+    first[:, :], second[:, :] = one, two
+
+
+def two_sums_arguments():
+    return *small(2, 3, 64, 64, most=1), small(3, 64, dtype=np.float32), blank(64, 64), blank(64, 64)
+
+
+def test_a_partner_takes_one_of_two_independent_sums(device):
+    plan = device.check(two_sums, *two_sums_arguments(), schedule={"roles": {"math": 1, "partner": 1}})
+    assert sent(plan) == {("bfloat16", (64, 64))}
+    stores = {role.name: sum(op.kind == "store" for op in body.walk()) for role, body in plan._program.bodies.items()}
+    assert stores == {"loader": 0, "partner": 1, "math": 1}
+
+
+def test_sums_that_need_each_other_have_no_partner():
+    with pytest.raises(rd.CompileError, match="role 'partner', but"):
+        retention.compile(*retention_arguments(), schedule={"roles": {"math": 1, "partner": 1}})
+
+
+def test_a_saved_schedule_outlives_the_pin_that_it_names():
+    saved = two_sums.compile(*two_sums_arguments(), schedule={"roles": {"math": 1, "partner": 1}}).schedule
+    saved |= {"roles": {"math": 1, "pinned": 1}, "depths": {"gone": 2}}
+    assert two_sums.compile(*two_sums_arguments(), schedule=saved).schedule["roles"] == {"math": 1, "partner": 1}
+
+
+def test_a_preparer_takes_what_no_product_feeds_in_a_kernel_without_a_loop(device):
+    @rd.kernel
+    def summed_keys(q, k, out):
+        for n in rd.parallel(q.shape[0]):
+            triangle = (rd.arange(64)[:, None] >= rd.arange(64)).astype(k.dtype)
+            out[n, :, :] = q[n, :, :] @ (triangle @ k[n, :, :]).astype(k.dtype).T
+
+    schedule = {"roles": {"math": 1, "preparer": 1}}
+    plan = device.check(summed_keys, *small(2, 5, 64, 64), blank(5, 64, 64), schedule=schedule)
+    assert sent(plan) == {("bfloat16", (64, 64))}
+    assert {op.role.name for op in plan._program.find("issue")} == {"preparer", "math"}

@@ -3,9 +3,9 @@
 It assumes that the ops that make or store tiles have roles, but for views, index tiles and most loads.
 It guarantees that every tile has a role, and that a role reads another's tile only from a `stash` or a fetched load.
 
-Index tiles, views and the widening of 16-bit tiles are redone by each user. A loop carries a recurrence in the role
-that computes it. An older value that is merely handed on is carried by each role that reads it. So one channel serves
-all its readers, however many steps back they look.
+Index tiles, views and the widening of 16-bit tiles are redone by each user. With `narrow`, so is a matrix such as
+`x[:, None] - x`. A loop carries a recurrence in the role that computes it. An older value that is merely handed on is
+carried by each role that reads it. So one channel serves all its readers, however many steps back they look.
 
     for .. (prev):                      for .. (prev@b):
         x = make@a                          x = make@a;  t = stash@a x
@@ -14,7 +14,7 @@ all its readers, however many steps back they look.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from raddle.analysis.values import index_tiles, viewed
@@ -23,7 +23,7 @@ from raddle.ir.carrying import add_carried, carried, carried_in, source_lists
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.edit import clone, remove_dead
 from raddle.ir.facts import Fact
-from raddle.ir.ops import VIEWS
+from raddle.ir.ops import KINDS, VIEWS
 from raddle.ir.roles import Role
 from raddle.ir.types import HALVES, float32
 from raddle.passes.manager import compiler_pass
@@ -52,7 +52,7 @@ class Use(NamedTuple):
 def cross_roles(program: Program, schedule: Schedule, target: Target) -> None:
     """Gives the remaining tiles their roles, and stashes those that another role reads."""
     body = program.items.body
-    _recompute_at_each_use(body)
+    _recompute_at_each_use(body, also=_spread_for_others(body) if schedule.narrow else ())
     _settle_roles(body, program.computing_roles)
     _carry_in_readers(body)
     _recompute_at_each_use(body)  # again, for the tiles that have only just got a role or a new use
@@ -79,14 +79,33 @@ def _tile_uses(body: Block) -> list[Use]:
 # Cheap tiles are made again wherever they are used.
 
 
-def _recompute_at_each_use(body: Block) -> None:
+def _recompute_at_each_use(body: Block, also: Iterable[Value] = ()) -> None:
     """Gives each use of a cheap tile its own copy of the ops that make it, in the user's role."""
-    cheap = index_tiles(body)
+    cheap = index_tiles(body).union(also)
     for op in body.walk():
         if (op.kind in VIEWS and op.result.shape) or _is_cheap_widening(op):
             cheap.add(op.result)
     _recompute_in(body, [], cheap)
     remove_dead(body)
+
+
+def _spread_for_others(body: Block) -> set[Value]:
+    """The matrices that one step of arithmetic makes of a row and a column, and that another role reads.
+
+    Sending the two vectors costs less than sending the matrix.
+    """
+    found = set()
+    for use in _tile_uses(body):
+        tile = use.value
+        if tile.role and use.role not in (None, tile.role) and _spreads(tile.source):
+            found.add(tile)
+    return found
+
+
+def _spreads(op: Op) -> bool:
+    """Whether the op is plain arithmetic that makes a matrix of smaller operands."""
+    is_arithmetic = KINDS[op.kind].elementwise and KINDS[op.kind].unit == "vector"
+    return is_arithmetic and all(arg.size < op.result.size for arg in op.args) and op.result.size > max(op.result.shape)
 
 
 def _is_cheap_widening(op: Op) -> bool:

@@ -10,7 +10,8 @@ of itself, so it stays with the `math` role. A part is work that can run beside 
         state = f(state, s, g)          (math)
         store o[t], h(state)            storer      is fed by a recurrence, and feeds none
 
-The schedule says which parts are split off. An op that the source pins, with `rd.role`, is in no part.
+`halves.py` has two more. The schedule says which parts are split off. An op that the source pins, with
+`rd.role`, is in no part.
 
 What passes from one role to another goes through the scratchpad. With the choice `narrow`, the borders between the
 parts move so that less does: a matrix is narrowed before it is sent, and a wide one is made by the role that needs it.
@@ -28,8 +29,10 @@ from raddle.ir.core import Op, Program, Value
 from raddle.ir.edit import users
 from raddle.ir.ops import KINDS, REDUCTIONS, VIEWS
 from raddle.ir.types import float16
+from raddle.passes.roles.halves import OTHER_PARTS, halves
 
 PARTS = ("vectors", "converter", "ahead", "storer")
+ALL_PARTS = (*PARTS, *OTHER_PARTS)
 _EARLY = ("converter", "ahead")  # the parts that work on matrices ahead of the recurrence
 WORTH_STREAMING = 2048  # elements, from which a tile for vector work is worth fetching ahead into the scratchpad
 _LONGEST_VECTOR = 128  # elements that one warp can work on with the few registers that it has
@@ -38,7 +41,9 @@ _LONGEST_VECTOR = 128  # elements that one warp can work on with the few registe
 def assignment(program: Program, split: list[str], narrow: bool = False) -> dict[str, list[Op]]:
     """Each computing role's ops, by the role's name, if the parts named in `split` are split off."""
     available = parts(program, narrow) if split else {}
-    role_names = {op: name for name in split for op in available.get(name, ())}
+    if not set(split).isdisjoint(OTHER_PARTS):
+        available |= other_parts(program)
+    role_names = {op: name for name in reversed(split) for op in available.get(name, ())}
     if "ahead" in split:  # it also takes the parts that run ahead and have no role of their own
         for name in ("vectors", "converter"):
             role_names = dict.fromkeys(available.get(name, ()), "ahead") | role_names
@@ -107,6 +112,14 @@ def parts(program: Program, narrow: bool = False) -> dict[str, list[Op]]:
         if ops and name not in pinned:
             found[name] = ops
     return found
+
+
+def other_parts(program: Program) -> dict[str, list[Op]]:
+    """The ops of each part of `halves.py` that this kernel has. These overlap the usual parts, which come first."""
+    owned = _owned_ops(program)
+    pinned = {op.role.name for op in owned if op.role}
+    found = halves(program, [op for op in owned if not op.role and op.kind != "load"])
+    return {name: ops for name, ops in found.items() if name not in pinned}
 
 
 def _owned_ops(program: Program) -> list[Op]:

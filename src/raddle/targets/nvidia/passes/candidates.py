@@ -30,7 +30,7 @@ from raddle.locks import cached_property
 from raddle.machines.figures import GpuFigures
 from raddle.machines.hopper import MOST_WARPS, WARP_GROUP
 from raddle.passes.lower import Candidate
-from raddle.passes.roles.parts import PARTS, assignment, parts
+from raddle.passes.roles.parts import ALL_PARTS, PARTS, assignment, other_parts, parts
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.costs import item_cycles
 from raddle.targets.nvidia.register_shares import check_registers, register_shares
@@ -103,10 +103,11 @@ def best_partition(
     prepared: Program, wanted: Schedule, machine: GpuFigures, placing: Passes, scheduling: Passes
 ) -> Candidate:
     """The program, placed and scheduled with the best set of roles. If no set compiles, it raises the first error."""
+    wanted = _without_lost_pin(prepared, wanted)
     asked = wanted.but(narrow=_starts_narrow(prepared, wanted))
     optional = _optional_parts(prepared, asked)
     search = _Search(prepared, machine, placing, scheduling)
-    for split in _splits(optional) if optional else [[name for name in PARTS if name in wanted.roles]]:
+    for split in _splits(optional) if optional else [[name for name in ALL_PARTS if name in wanted.roles]]:
         search.consider(_Try(split, asked))
     if search.best is None:
         raise search.errors[0]
@@ -158,6 +159,23 @@ class _Search:
         return _Result(choices, placed.program, placed.schedule, excess, self._machine)
 
 
+def _without_lost_pin(prepared: Program, wanted: Schedule) -> Schedule:
+    """The schedule, adapted if it was saved while the source pinned a role that the search would now find by itself.
+
+    That role's counts go to the part that takes its place. The depths are left open, since the channels have changed.
+    """
+    if not wanted.depths:
+        return wanted
+    lost = wanted.roles.keys() - assignment(prepared, []).keys() - set(ALL_PARTS)
+    spare = other_parts(prepared).keys() - wanted.roles.keys() if len(lost) == 1 else set()
+    if not spare:
+        return wanted
+    names = {lost.pop(): spare.pop()}
+    roles = {names.get(name, name): count for name, count in wanted.roles.items()}
+    registers = {names.get(name, name): count for name, count in wanted.registers.items()}
+    return wanted.but(roles=roles, registers=registers, depths={}, narrow=True)
+
+
 def _starts_narrow(prepared: Program, wanted: Schedule) -> bool:
     """Whether the parts are to have narrow borders. They do by default, unless a named role then has no work."""
     if wanted.narrow is not None:
@@ -189,6 +207,14 @@ def _splits(optional: list[str]) -> list[list[str]]:
 # Variations on the best split. Each is given the user's choices, and returns None if it has nothing to try.
 
 
+def _in_halves(prepared: Program, wanted: Schedule, best: _Result) -> _Rival | None:
+    """One other role takes about half of the work, in place of those that run ahead or behind."""
+    split, asked = best.choices
+    if wanted.roles or not (others := other_parts(prepared)):
+        return None
+    return _Rival(_Try([name for name in split if name == "vectors"] + list(others), asked))
+
+
 def _without_vectors(prepared: Program, wanted: Schedule, best: _Result) -> _Rival | None:
     """The other roles do the work on short vectors themselves."""
     split, asked = best.choices
@@ -202,7 +228,8 @@ def _with_wide_borders(prepared: Program, wanted: Schedule, best: _Result) -> _R
     if wanted.roles or wanted.narrow is not None or not prepared.find("dot"):
         return None
     wide = parts(prepared)
-    if set(wide.get("ahead", ())) <= set(parts(prepared, narrow=True).get("ahead", ())):
+    further = set(wide.get("ahead", ())) - set(parts(prepared, narrow=True).get("ahead", ()))
+    if all(op.kind == "convert" for op in further):  # each user widens a tile for itself anyway
         return None
     split = [name for name in wide if name == "ahead" or name in best.choices.split]
     return _Rival(_Try(split, wanted.but(narrow=False)))
@@ -216,7 +243,7 @@ def _in_written_order(prepared: Program, wanted: Schedule, best: _Result) -> _Ri
     return _Rival(_Try(split, asked.but(tighten=False)), wins_ties=True)
 
 
-_VARIATIONS = (_without_vectors, _with_wide_borders, _in_written_order)
+_VARIATIONS = (_in_halves, _without_vectors, _with_wide_borders, _in_written_order)
 
 
 # Warp groups and registers.

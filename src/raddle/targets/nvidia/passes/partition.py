@@ -11,7 +11,7 @@ The ops stay in one sequence, each marked with its role. `split_roles` makes a p
 | Op                                                    | Role                                                    |
 | ----------------------------------------------------- | ------------------------------------------------------- |
 | One that the source pins with `rd.role`               | That role                                               |
-| One in a part that the schedule splits off            | That part's: `vectors`, `converter`, `ahead`, `storer`  |
+| One in a part that the schedule splits off            | That part's, such as `vectors`, `ahead` or `storer`     |
 | Any other work on tiles                               | `math`                                                  |
 | The load of a product's operand                       | `loader`, by TMA; where TMA cannot address it, `copier` |
 | Another load that is worth fetching ahead             | `loader`, if TMA can address it                         |
@@ -31,7 +31,7 @@ from raddle.ir.facts import Fact
 from raddle.ir.roles import Role
 from raddle.passes.manager import compiler_pass
 from raddle.passes.roles.accesses import order_accesses
-from raddle.passes.roles.parts import PARTS, WORTH_STREAMING, assignment, clear_pins, parts
+from raddle.passes.roles.parts import ALL_PARTS, WORTH_STREAMING, assignment, clear_pins, other_parts, parts
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.passes.warps import share_warps
 from raddle.targets.target import Target
@@ -44,7 +44,7 @@ _OTHER_TARGETS_CHOICES = ("pack", "queue")
 @compiler_pass(needs=[Fact.ORIENTED], gives=[Fact.ROLES], decides=["narrow"])
 def partition(program: Program, schedule: Schedule, target: Target) -> None:
     """Makes the computing roles that the schedule names and the fetching roles that the loads need; deals out ops."""
-    split = [name for name in PARTS if name in schedule.roles]
+    split = [name for name in ALL_PARTS if name in schedule.roles]
     schedule.narrow = bool(schedule.narrow)
     ops_by_name = assignment(program, split, schedule.narrow)
     _check_schedule(program, schedule, target, ops_by_name)
@@ -72,7 +72,8 @@ def _check_schedule(program: Program, schedule: Schedule, target: Target, role_n
             raise CompileError(f"{target.machine.name} has no such choice as {choice}", program.position)
     for name in schedule.roles:
         if name not in role_names:
-            possible = ", ".join(dict.fromkeys([*assignment(program, []), *parts(program, bool(schedule.narrow))]))
+            optional = parts(program, bool(schedule.narrow)) | other_parts(program)
+            possible = ", ".join(dict.fromkeys([*assignment(program, []), *optional]))
             reason = f"the schedule has a role {name!r}, but for this kernel `roles` may name only {possible}"
             reason += "; the compiler adds the roles that fetch"
             raise CompileError(reason, program.position)
