@@ -20,6 +20,7 @@ _LONGEST_BOX = 256  # elements along one axis of what TMA moves at a time
 TMA_ALIGNMENT = 16  # bytes
 
 CHUNK_BYTES = 16  # that one thread moves by one `cp.async`
+TEAM_LANES = 8  # that copy the same rows
 BAND_ROWS = 8  # neighbouring rows that one warp copies; the swizzle repeats after so many
 
 
@@ -81,9 +82,11 @@ def _async_copy_obstacle(op: Op, program: Program) -> str | None:
 
 
 def index_layout(warps: int) -> Registers:
-    """The layout of the indices of the rows that so many warps copy. Each row's are in one lane of its own warp."""
-    bands = Digit(WARP_LANES // BAND_ROWS, "lane", stride=BAND_ROWS)
-    return Registers((AxisLayout(), AxisLayout.of(Digit(BAND_ROWS, "lane"), Digit(warps, "warp"), bands)))
+    """The layout of the indices of the rows that so many warps copy. Each row's are in one lane of its own team."""
+    in_pair = Digit(2, "lane")
+    team = Digit(WARP_LANES // TEAM_LANES, "lane", stride=TEAM_LANES)
+    pair = Digit(TEAM_LANES // 2, "lane", stride=2)
+    return Registers((AxisLayout(), AxisLayout.of(in_pair, team, Digit(warps, "warp"), pair)))
 
 
 TMA = CopyMethod("TMA", Issuer.ONE_THREAD, Completion.BY_BARRIER, copy_engine_obstacle, needs_fence=True)

@@ -1,9 +1,14 @@
 """Copies of gathered rows into shared memory, by cp.async.
 
-Each lane has the indices of one row, or of a few, and works out where that row lies. The lanes that copy a row's chunks
-then get that from it by a shuffle. So no address is worked out twice, and few registers are needed.
+A *team* of 8 lanes copies 128 bytes at a time, which is a row of the widest panel. The warps take bands of 8 rows in
+turn, and each team has a pair of rows in each of its warp's bands. With three warps:
 
-    lanes 0-7 copy row 0 of a panel, 16 bytes each;  lanes 8-15 copy row 1;  ..
+    rows      0 1   2 3   4 5   6 7   8 9   ..   24 25
+    warp       0     0     0     0     1           0
+    team       0     1     2     3     0           0
+
+Each lane has the indices of one of its team's rows, or of a few, and works out where that lies. The others then get
+that from it by a shuffle. So no address is worked out twice, and few registers are needed.
 
 A chunk that lies outside the array is filled with zeros. No thread waits: the slot's barrier counts each thread once
 all its chunks have arrived.
@@ -13,7 +18,7 @@ from raddle.ir.core import Op
 from raddle.ir.types import cdiv
 from raddle.machines.hopper import WARP_LANES
 from raddle.targets.emit.arrays import bounds_tests
-from raddle.targets.nvidia.copying import BAND_ROWS, CHUNK_BYTES
+from raddle.targets.nvidia.copying import BAND_ROWS, CHUNK_BYTES, TEAM_LANES
 from raddle.targets.nvidia.emit import memory
 from raddle.targets.nvidia.emit.writer import Writer, all_of
 
@@ -80,30 +85,28 @@ class _RowCopy:
         self.has_whole_chunks = storage.ends_aligned and self.inner not in window.clipped
         self.per_chunk = CHUNK_BYTES // self.array.dtype.itemsize  # elements
         self.lanes_across = self.layout.row_bytes // CHUNK_BYTES
-        self.rows_at_once = WARP_LANES // self.lanes_across  # in one instruction of a warp
 
     def write(self) -> None:
-        """Writes the places of each lane's rows, and then the loops over the rows that its warp copies."""
-        w, warps = self.w, self.w.role.warps
+        """Writes the places of each lane's rows, and then the loop over the rows that its team copies."""
+        w, across = self.w, self.lanes_across
+        at_once = TEAM_LANES // across  # rows of a team, in one instruction
+        period = BAND_ROWS * w.role.warps  # after so many rows it has its next pair, with the same swizzle
         self._write_places()
-
-        # A round is a whole number of bands in each warp, so the swizzle is the same in every round.
-        round_rows = max(BAND_ROWS, self.rows_at_once)
-        rounds, full_rounds = cdiv(self.rows, round_rows * warps), self.rows // (round_rows * warps)
-        w.line(f"const u32 own = lane / {self.lanes_across}, column = lane % {self.lanes_across} * {self.per_chunk};")
-        with w.block(f"EACH(i, {rounds}) EACH(j, {round_rows // self.rows_at_once})"):
-            band = f"own / {BAND_ROWS} * {warps} + warp"
-            w.line(f"const u32 row = ({band}) * {BAND_ROWS} + own % {BAND_ROWS} + j * {self.rows_at_once};")
-            w.line(f"const int before = i * {round_rows} + j * {self.rows_at_once};  // of the warp's rows")
-            w.line(f"const {self.place_type} place = {self._shuffled(f'places[before / {WARP_LANES}]')};")
+        w.line(f"const u32 own = lane % {TEAM_LANES} / {across}, column = lane % {across} * {self.per_chunk};")
+        with w.block(f"EACH(i, {cdiv(2 * cdiv(self.rows, period), at_once)})"):
+            w.line(f"const int before = i * {at_once}, skipped = before / 2 * {period};  // of its rows; of all")
+            pair = f"own / 2 * {period} + warp * {BAND_ROWS} + lane / {TEAM_LANES} * 2"
+            w.line(f"const u32 row = {pair} + own % 2 + before % 2;")
+            register = f"before / {TEAM_LANES}"
+            w.line(f"const {self.place_type} place = {self._shuffled(f'places[{register}]')};")
             first = self.starts[self.inner]
             if self.inner in self.vectors:
-                first = self._shuffled(self._index(self.inner, f"before / {WARP_LANES}"))
+                first = self._shuffled(self._index(self.inner, register))
             w.line(f"const int first = add({first}, (int)column);")
-            skipped = f"i * {round_rows * warps}"  # rows of the rounds before
-            with w.block(f"if (i < {full_rounds} || row + {skipped} < {self.rows})"):
+            all_exist = f"skipped + {cdiv(at_once, 2) * period} <= {self.rows}"  # which the C++ compiler can tell
+            with w.block(f"if ({all_exist} || row + skipped < {self.rows})"):
                 address = w.shared_address(self.tile, ["row", "column"])
-                self._write_chunks(f"{address} + {skipped} * {self.layout.row_bytes}")
+                self._write_chunks(f"{address} + skipped * {self.layout.row_bytes}")
 
     def _index(self, axis: int, register: str) -> str:
         """Returns the index, along an axis of the array, of one of a lane's own rows."""
@@ -113,7 +116,7 @@ class _RowCopy:
 
     def _shuffled(self, own: str) -> str:
         """Returns what the lane that has the indices of the row at hand makes of this expression."""
-        return f"__shfl_sync(~0u, {own}, before % {WARP_LANES} + own)"
+        return f"__shfl_sync(~0u, {own}, before % {TEAM_LANES} + own, {TEAM_LANES})"
 
     def _write_places(self) -> None:
         """Writes the array `places`, which has one for each of a lane's own rows."""
