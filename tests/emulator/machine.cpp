@@ -7,6 +7,7 @@
 #include "machine/numbers.cpp"
 #include "machine/memory.cpp"
 #include "machine/barriers.cpp"
+#include "machine/chunks.cpp"
 #include "machine/tma.cpp"
 #include "machine/matrices.cpp"
 #include "machine/scheduler.cpp"

@@ -28,6 +28,7 @@ MEANINGS = {
     r"add\.u(32|64)": r"$0 = (u\1)$1 + (u\1)$2",
     r"sub\.u32": "$0 = $1 - $2",
     r"setp\.ne\.u32": "$0 = (u32)$1 != (u32)$2",
+    r"setp\.eq\.u32": "$0 = (u32)$1 == (u32)$2",
     r"setp\.lt\.u32": "$0 = (u32)$1 < (u32)$2",
     r"selp\.u32": "$0 = $3 ? $1 : $2",
     r"prmt\.b32": "$0 = E::permute($1, $2, $3)",
@@ -62,6 +63,10 @@ MEANINGS = {
     r"mbarrier\.arrive\.shared::(cta|cluster)\.b64": "E::mbarrier_arrive($1)",
     r"mbarrier\.arrive\.expect_tx\.shared::cta\.b64": "E::mbarrier_arrive($1, $2)",
     r"mbarrier\.try_wait\.parity\.shared::cta\.b64": "$0 = E::mbarrier_wait($1, $2)",
+    # Each thread's own asynchronous copies. The last operand counts the bytes to take, or says to take none.
+    r"cp\.async\.cg\.shared\.global": "E::copy_chunk($*)",
+    r"cp\.async\.mbarrier\.arrive\.noinc\.shared::cta\.b64": "E::arrive_after_chunks($0)",
+    r"cp\.async\.wait_all": "E::wait_for_chunks()",
     # TMA.
     TENSOR + LOAD: r"E::tensor_copy(E::load, \1, $*)",
     TENSOR + r"\.global\.shared::cta\.bulk_group": r"E::tensor_copy(E::store, \1, $2, $0, $1)",

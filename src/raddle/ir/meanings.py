@@ -98,9 +98,14 @@ def dot(op: Op, a: Data, b: Data, onto: Data | float = 0.0) -> Data:
 
 
 def gather(op: Op, array: Data, *indices: Data) -> Data:
+    """The array's elements at these indices, in the shape of the op's result."""
+    return elements_at(array, [np.broadcast_to(index, op.result.shape) for index in indices])
+
+
+def elements_at(array: Data, indices: list[Data]) -> Data:
     """The array's elements at these indices, and 0 where an index lies outside the array."""
     places = np.broadcast_arrays(*indices)
     inside = np.logical_and.reduce([(at >= 0) & (at < size) for at, size in zip(places, array.shape)])
-    tile = np.zeros(op.result.shape, array.dtype)
+    tile = np.zeros(places[0].shape, array.dtype)
     tile[inside] = array[tuple(at[inside] for at in places)]
     return tile

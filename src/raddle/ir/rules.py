@@ -223,9 +223,14 @@ def record(op: Op) -> bool:
 
 
 def _fits_window(window: Window, tile: Value, indices: list[Value]) -> bool:
-    """Whether the tile has the type of the window, and these could be its starts and stops."""
+    """Whether the tile has the type of the window, and these could be its rows' inputs, its starts and stops."""
     if tile.dtype != window.array.dtype or tile.shape != window.shape:
         return False
+    if window.rows:
+        params = window.rows.block.params
+        inputs, indices = indices[: len(params)], indices[len(params) :]
+        if len(inputs) != len(params) or not all(map(_same_type, inputs, params)):
+            return False
     return len(indices) == window.index_count and _are_integers(indices)
 
 

@@ -11,6 +11,7 @@ Action kernel;  // runs the thread that `self` is
 void fiber() {
   kernel();
   if (self->reads.may_be_busy()) fail("it ends while a bulk store may still read the scratchpad");
+  if (self->chunks.may_be_busy()) fail("it ends with a cp.async in flight");
   if (self->warp->products.may_be_busy()) fail("it ends with a product in flight");
   self->writes.finish_all();
   self->ended = true;
@@ -60,7 +61,7 @@ bool take_turn(u32 warp) {
   return moved;
 }
 
-// Lets a random one of TMA's loads arrive.
+// Lets a random one of the asynchronous loads arrive.
 void finish_a_load() {
   std::swap(loads[draw(loads.size())], loads.back());
   loads.back()();

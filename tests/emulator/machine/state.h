@@ -87,12 +87,13 @@ struct Thread {
   const char* waiting_at;
   u64 cluster_round;    // in which it last arrived at the cluster's barrier
   Queue reads, writes;  // the two halves of its TMA stores
+  Queue chunks;         // that it copies by cp.async
 };
 
 std::vector<Block> blocks;
 std::vector<Warp> warps;
 std::vector<Thread> threads;
-std::vector<Action> loads;  // by TMA, which are still on their way
+std::vector<Action> loads;  // by TMA or cp.async, which are still on their way
 Barrier cluster;
 Thread* self;  // the one that is running
 

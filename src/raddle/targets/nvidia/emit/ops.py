@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from raddle.ir.core import Op
 from raddle.ir.ops import KINDS, REDUCTIONS
-from raddle.targets.nvidia.copying import TMA
-from raddle.targets.nvidia.emit import bulk, matrix, memory, probes, shared, sync, vector
+from raddle.targets.nvidia.copying import ASYNC_COPIES, TMA
+from raddle.targets.nvidia.emit import bulk, matrix, memory, probes, rows, shared, sync, vector
 from raddle.targets.nvidia.emit.parameters import Parameter
 from raddle.targets.nvidia.emit.writer import Writer
 
@@ -25,6 +25,8 @@ def _copy(w: Writer, op: Op) -> None:
     """Fills a tile in shared memory, by the role's copy method."""
     if w.role.copy_method is TMA:
         bulk.load(w, op)
+    elif w.role.copy_method is ASYNC_COPIES:
+        rows.copy(w, op)
     else:
         memory.copy(w, op)
 
@@ -49,8 +51,11 @@ def _fence(w: Writer, op: Op) -> None:
 
 
 def _drain(w: Writer, op: Op) -> None:
-    """Waits until the TMA stores that the first lane has started have left shared memory."""
-    w.line("if (lane == 0) tma_store_wait<0>();")
+    """Waits until the TMA stores that the first lane has started have left shared memory, or for its copies."""
+    if w.role.copy_method is ASYNC_COPIES:
+        rows.drain(w)
+    else:
+        w.line("if (lane == 0) tma_store_wait<0>();")
 
 
 def _place_in_grid(w: Writer, op: Op) -> None:

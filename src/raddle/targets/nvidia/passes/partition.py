@@ -14,6 +14,7 @@ The ops stay in one sequence, each marked with its role. `split_roles` makes a p
 | One in a part that the schedule splits off            | That part's, such as `vectors`, `ahead` or `storer`     |
 | Any other work on tiles                               | `math`                                                  |
 | The load of a product's operand                       | `loader`, by TMA; where TMA cannot address it, `copier` |
+| A load of gathered rows                               | `gatherer`, by `cp.async`                               |
 | Another load that is worth fetching ahead             | `loader`, if TMA can address it                         |
 | Any other load of an array that is only read; a view  | None yet: it goes with its users                        |
 | A scalar or an index tile                             | None: each role recomputes those that it needs          |
@@ -56,12 +57,14 @@ def partition(program: Program, schedule: Schedule, target: Target) -> None:
         for op in ops:
             op.role = role
 
-    fetchers = [_fetching_role(method, ops_by_role, target) for method in target.copy_methods]
+    fetchers = [_fetching_role(method, ops_by_role) for method in target.copy_methods]
     _assign_loads(program, fetchers, stream=bool(schedule.stream))
 
     # A computing role that was given only loads may have lost them all to the fetching roles.
     working = [role for role, ops in ops_by_role.items() if any(op.role is role for op in ops)]
-    program.roles = _needed_fetchers(program, fetchers) + working
+    fetchers = _needed_fetchers(program, fetchers)
+    _deal_small_warps(fetchers, ops_by_role, target)
+    program.roles = fetchers + working
     order_accesses(program)
 
 
@@ -88,25 +91,30 @@ def _math_role(name: str, schedule: Schedule, target: Target) -> Role:
     return Role(name, schedule.roles[name] * target.matrix.warps)
 
 
-def _fetching_role(method: CopyMethod, computing_roles: Collection[Role], target: Target) -> Role:
-    """A new role that copies by this method.
-
-    The roles of less than a warp group share one. The loader takes one warp of it, and the copier all that are left.
-    """
+def _fetching_role(method: CopyMethod, computing_roles: Collection[Role]) -> Role:
+    """A new role that copies by this method. It has one warp so far."""
     if method.issuer is Issuer.ONE_THREAD:
         return Role("loader", 1, method)
-    small_roles = [role for role in computing_roles if role.is_less_than_a_group]
-    taken = 1 + sum(role.warps for role in small_roles)
-    return Role("copier", target.matrix.warps - taken, method)
+    if not method.is_asynchronous:
+        return Role("copier", 1, method)
+    is_pinned_too = any(role.name == "gatherer" for role in computing_roles)
+    return Role("gatherer.1" if is_pinned_too else "gatherer", 1, method)
+
+
+def _deal_small_warps(fetchers: list[Role], computing_roles: Collection[Role], target: Target) -> None:
+    """The roles of less than a warp group share one. This gives what is left of it to those whose threads all copy."""
+    taken = sum(role.warps for role in (*fetchers, *computing_roles) if role.is_less_than_a_group)
+    copying = [role for role in fetchers if not role.is_one_thread]
+    if copying:
+        copying[-1].warps += target.matrix.warps - taken  # of two, the one that waits for its loads needs them more
 
 
 def _needed_fetchers(program: Program, fetchers: list[Role]) -> list[Role]:
-    """The fetching roles up to the last that has a load. So the loader is there whenever the copier is."""
+    """The fetching roles that have a load. The loader is there whenever another is, since it picks the work items."""
     used = {op.role for op in program.find("load")}
-    needed = list(fetchers)
-    while needed and needed[-1] not in used:
-        needed.pop()
-    return needed
+    if used.isdisjoint(fetchers):
+        return []
+    return [role for role in fetchers if role in used or role.is_one_thread]
 
 
 def _assign_loads(program: Program, fetchers: list[Role], *, stream: bool) -> None:
@@ -123,7 +131,9 @@ def _assign_loads(program: Program, fetchers: list[Role], *, stream: bool) -> No
 
     for load in filter(_may_be_fetched, program.find("load")):
         is_written = load.attrs["window"].array in written
-        if load.result in operands:
+        if load.attrs["window"].rows:
+            load.role = next(role for role in fetchers if _obstacle(role, load, program) is None)
+        elif load.result in operands:
             if is_written:
                 _note_slow_operand(program, load, "the kernel also writes this array")
             else:
@@ -139,11 +149,8 @@ def _may_be_fetched(load: Op) -> bool:
 
 def _fetch_operand(program: Program, load: Op, fetchers: list[Role]) -> None:
     """Gives the load to the first role whose copy method can do it. The user hears what kept it from a faster one."""
-    for role in fetchers:
-        obstacle = _obstacle(role, load, program)
-        if obstacle is None:
-            load.role = role
-            return
+    load.role = next(role for role in fetchers if _obstacle(role, load, program) is None)
+    if obstacle := _obstacle(fetchers[0], load, program):
         _note_slow_operand(program, load, obstacle)
 
 
