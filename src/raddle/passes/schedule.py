@@ -19,6 +19,7 @@ _NUMBERS = {
     "band": range(1 << 16),
     "staging": range(3),
     "residents": range(1, 17),
+    "most_residents": range(1, 17),
     "queue": range(1, 17),
     "register_limit": range(REGISTER_COUNTS.start, THREAD_REGISTERS + 1),
 }
@@ -29,6 +30,7 @@ _LISTS = {"transposed": range(1 << 16)}  # of such numbers
 # A whole schedule that lacks one gets this value. A part of a schedule leaves it open.
 _IF_ABSENT: dict[str, Any] = {
     "transposed": None,
+    "most_residents": None,
     "narrow": False,
     "shuffle": False,
     "tighten": False,
@@ -60,6 +62,7 @@ class Schedule:
     staging: int | None = None  # slots through which each warp's stores leave; 0 to store from registers
     depths: dict[str, int] = field(default_factory=dict)  # the slots in each channel's ring
     residents: int | None = None  # blocks that must fit a multiprocessor together
+    most_residents: int | None = None  # that the compiler tries if those are left open; None for what a call can fill
     pack: bool | None = None  # buffers are packed tightly, so that more residents fit
     queue: int | None = None  # commands that a role may have in flight
     register_limit: int | None = None  # the registers of each thread at launch

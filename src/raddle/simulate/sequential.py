@@ -198,6 +198,13 @@ def run_in_sequence(program: Program, arguments: Sequence[Any]) -> list[Record]:
     return interpreter.records
 
 
+def items_along_axes(program: Program, arguments: Sequence[Any]) -> list[int]:
+    """How many work items a scheduled program has along each parallel axis. Arrays need only have a shape."""
+    host = Interpreter(program, arguments)
+    _run_alone(host, Block(ops=program.setup))
+    return [int(count) for count in host.all(program.item_counts)]
+
+
 def count_items(program: Program, arguments: Sequence[Any]) -> int:
     """How many work items the clusters of a scheduled program share. Arrays need only have a shape."""
     host = Interpreter(program, arguments)

@@ -17,8 +17,7 @@ from raddle.ops.recipe import addressable
 _FEW_QUERIES = 16  # of a sequence, up to which a call counts as decoding
 _LEAST_PART = 256  # keys, below which a part does not pay
 _FEW_PARTS, _MOST_PARTS = 8, 128  # `merge` is compiled for one of these two
-_RESIDENTS = 2  # when decoding: one block's waits hide under the other's work
-_ROUNDS = 2  # work items for each resident, at which splitting aims
+_ITEMS_EACH = 4  # for each multiprocessor, at which splitting aims: two rounds, of two blocks at once
 
 _SQUARE_HEAD = 64  # the widest head for which the target's square tile has room
 _LEAST_SQUARE = 16
@@ -90,8 +89,8 @@ def _wider_weights(call: AttentionCall) -> dict[str, DType]:
 
 def _launch_in_parts(call: AttentionCall, out: View, lse: View | None) -> None:
     """Adds a launch in which each work item sees one part of its keys, and one that merges the parts."""
-    recipe, terms = call.recipe, call.terms
-    *outer, queries, _, key_size = call.q.shape  # packed queries have no axis for the batch
+    recipe = call.recipe
+    *outer, queries, _, _ = call.q.shape  # packed queries have no axis for the batch
     key_heads, value_size = call.v.shape[-2:]
     tiles = call.within_a_page(Tiles(recipe.target.matrix.rows, keys=64 if value_size <= 128 else 32))
     rows = queries * call.group
@@ -99,9 +98,7 @@ def _launch_in_parts(call: AttentionCall, out: View, lse: View | None) -> None:
 
     parts = recipe.empty((*outer, rows, key_heads * count, value_size), float32)
     part_lses = recipe.empty((*outer, key_heads * count, rows), float32)
-    has_room = key_size + value_size <= 256 and not (terms.bias or terms.mask or terms.tables)
-    schedule = {"residents": _RESIDENTS if has_room else 1, "roles": {"math": 1}, "cluster": 1}
-    constants = {**call.constants(tiles), "group": call.group, "schedule": schedule, **_wider_weights(call)}
+    constants = {**call.constants(tiles), "group": call.group, **_wider_weights(call)}
     _launch(call, call.v, parts, part_lses, BlockMask(), **constants)
 
     most = _FEW_PARTS if count <= _FEW_PARTS else _MOST_PARTS
@@ -112,7 +109,7 @@ def _count_parts(call: AttentionCall, rows: int, tiles: Tiles) -> int:
     """Into how many parts the keys are split. `rows` are those of one sequence, or of all if they are packed."""
     sharing = call.sequences if call.batch.offsets else 1
     unsplit_items = call.sequences * call.v.shape[-2] * cdiv(rows, tiles.queries * sharing)
-    wanted_items = _ROUNDS * _RESIDENTS * call.recipe.target.multiprocessors
+    wanted_items = _ITEMS_EACH * call.recipe.target.multiprocessors
     return max(1, min(wanted_items // unsplit_items, call.keys // _LEAST_PART, _MOST_PARTS))
 
 

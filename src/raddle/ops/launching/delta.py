@@ -20,7 +20,6 @@ _LEAST_PART, _LARGEST_PART = 64, 128  # value channels of a work item
 _LEAST_SEGMENT = 512  # tokens, below which a segment does not pay for its summary
 _MOST_SEGMENTS = 32
 _PREPARED_SEGMENTS = 4  # up to which it is faster to split the values, once the chunks are solved
-_PREPARING_RESIDENTS = 2
 
 
 class Initial(NamedTuple):
@@ -119,12 +118,9 @@ class Chunks:
             mixing=self.workspace(C, C),
             totals=self.workspace(self.keys, dtype=float32),
         )
-        options: dict[str, Any]
-        if target.holds_tiles_in_registers:
-            options = {"schedule": {"residents": _PREPARING_RESIDENTS}}
-        else:  # blocks of several tokens need more range than float16 has
-            options = {"near": 1 if target.wide_operand_types == (float16,) else MOST_NEAR}
-        self.recipe.launch(prepare, *self.inputs, *prepared, solvers, scale, form=self.form, C=C, **options)
+        # Blocks of several tokens need more range than float16 has.
+        near = 1 if target.wide_operand_types == (float16,) else MOST_NEAR
+        self.recipe.launch(prepare, *self.inputs, *prepared, solvers, scale, form=self.form, C=C, near=near)
         return prepared
 
     def cut(self, initial: Initial, k_norms: View | None, prepared: Prepared[View | None]) -> View | None:

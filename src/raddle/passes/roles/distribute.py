@@ -58,6 +58,7 @@ def _item_counts(build: Builder, program: Program, items: Op) -> list[Value]:
     """Builds the number of items along each axis. The neighbours that a cluster takes together count as one."""
     extents = items.args[: len(items.body.params)]
     counts = [build("maximum", extent, 0) for extent in extents]
+    program.item_counts = list(counts)
     if program.cluster > 1:
         rounded_up = build("add", counts[program.cluster_axis], program.cluster - 1)
         counts[program.cluster_axis] = build("floordiv", rounded_up, program.cluster)

@@ -25,6 +25,7 @@ from raddle.targets.nvidia.runtime.device import Device, device
 from raddle.targets.nvidia.runtime.launch import Launcher
 from raddle.targets.nvidia.runtime.log import RecordingLauncher
 from raddle.targets.nvidia.runtime.profile import measure
+from raddle.targets.nvidia.sizes import for_sizes
 from raddle.targets.nvidia.spills import least_spilling
 from raddle.targets.nvidia.timing import estimate
 from raddle.targets.target import Target
@@ -116,6 +117,9 @@ class CudaPlan(Plan):
         plain, _ = self._build()
         source = self._emit({}, plain.recompute, stamped=True)
         return source, nvrtc.build(source.text)
+
+    def _better_for_sizes(self, wanted: Schedule) -> Schedule | None:
+        return for_sizes(self._program, wanted, self._model_arguments, self._machine)
 
     def _model(self) -> Estimate:
         _, binary = self._builds.get(False, (None, None))

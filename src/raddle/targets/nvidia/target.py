@@ -29,6 +29,7 @@ from raddle.targets.nvidia.passes.products import count_pending, split_products
 from raddle.targets.nvidia.passes.steer import steer
 from raddle.targets.nvidia.passes.warps import assign_warps
 from raddle.targets.nvidia.plan import CudaPlan
+from raddle.targets.nvidia.residents import several_residents
 from raddle.targets.nvidia.search import Suggester, best_candidate
 from raddle.targets.nvidia.wgmma import WGMMA
 from raddle.targets.target import Target
@@ -39,7 +40,7 @@ class HopperTarget(Target):
 
     preparing = (expand, simplify)
     # `search.py` asks each suggester for choices to try. These passes then run once for each try.
-    suggesting: Sequence[Suggester] = (other_orientations,)
+    suggesting: Sequence[Suggester] = (several_residents, other_orientations)
     arranging = (orient,)  # `orient` comes first, since a schedule names products by their numbers before the rest
     # These two lists run once for each candidate set of roles.
     placing = (partition, assign_warps, cross_roles, place)

@@ -58,6 +58,8 @@ def other_orientations(situation: Situation) -> Iterator[Choices]:
         is_close = estimates[frozenset()] <= _RIVAL * min(estimates.values())
         if len(estimates) > 1 and (is_close or best is None):
             yield {"transposed": []}
+            if wanted.residents:  # the search may have chosen those, and the roles, to suit the transposes
+                yield {"transposed": [], "residents": None, "roles": {}}
 
 
 def _chosen(program: Program, schedule: Schedule, target: Target) -> Orientation:

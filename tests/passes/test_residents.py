@@ -1,0 +1,64 @@
+"""The choices that follow a call's sizes: how many blocks share a multiprocessor, and whether they form clusters."""
+
+import pytest
+from support import blank, small
+
+import raddle as rd
+
+SMALL = rd.machine("h100").replace(multiprocessors=2)
+
+
+@rd.kernel
+def few_rows(q, k, v, out):
+    """Each step is a short chain of products and of reductions across warps."""
+    for h in rd.parallel(q.shape[0]):
+        queries = q[h, :, :]
+        acc = rd.zeros(queries.shape)
+        for n in range(0, k.shape[1], 64):
+            s = queries @ k[h, rd.span(n, 64), :].T
+            acc += (s == s.max(axis=1, keepdims=True)).astype(v.dtype) @ v[h, rd.span(n, 64), :]
+        out[h, :, :] = acc
+
+
+@rd.kernel
+def product(a, b, c, *, BM=128, BN=256):
+    for i, j in rd.parallel(rd.cdiv(a.shape[0], BM), rd.cdiv(b.shape[1], BN)):
+        rows, columns, acc = rd.span(i * BM, BM), rd.span(j * BN, BN), rd.zeros((BM, BN))
+        for k in range(0, b.shape[0], 64):
+            acc += a[rows, rd.span(k, 64)] @ b[rd.span(k, 64), columns]
+        c[rows, columns] = acc
+
+
+def heads(count):
+    return small(count, 16, 128), small(count, 192, 128), small(count, 192, 128, seed=1), blank(count, 16, 128)
+
+
+def matrices(m, n):
+    return [rd.spec(shape, rd.bfloat16) for shape in ((m, 16384), (16384, n), (m, n))]
+
+
+def test_small_items_share_a_multiprocessor(device):
+    plan = device.check(few_rows, *heads(9), machine=SMALL)
+    assert plan.schedule["residents"] > 1
+    assert few_rows.compile(*heads(9), machine=SMALL, schedule=plan.schedule).ir() == plan.ir()
+
+
+@pytest.mark.parametrize(("items", "residents"), [(0, 1), (2, 1), (3, 2)])
+def test_there_are_no_more_residents_than_the_call_has_items_for(items, residents):
+    assert few_rows.compile(*heads(items), machine=SMALL).schedule["residents"] == residents
+
+
+@pytest.mark.parametrize("choice", ["residents", "most_residents"])
+def test_a_schedule_can_forbid_residents(choice):
+    assert few_rows.compile(*heads(9), machine=SMALL, schedule={choice: 1}).schedule["residents"] == 1
+
+
+def test_items_that_keep_a_unit_busy_have_the_multiprocessor_to_themselves():
+    assert product.compile(*matrices(8192, 8192), BN=128).schedule["residents"] == 1
+
+
+@pytest.mark.parametrize(("tiles_down", "cluster"), [(1, 1), (3, 1), (4, 2), (65, 2)])
+def test_there_is_no_cluster_if_many_blocks_would_lack_a_neighbour(tiles_down, cluster):
+    arguments = matrices(128 * tiles_down, 256 * 132)
+    assert product.compile(*arguments).schedule["cluster"] == cluster
+    assert product.compile(*arguments, schedule={"cluster": 2}).schedule["cluster"] == 2
