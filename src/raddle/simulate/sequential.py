@@ -9,7 +9,7 @@ import numpy as np
 
 from raddle.errors import Position
 from raddle.ir import meanings
-from raddle.ir.arrays import Window
+from raddle.ir.arrays import Rows, Window
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.limits import MAX_ITEMS
 from raddle.ir.ops import KINDS, evaluate
@@ -131,10 +131,29 @@ class Interpreter:
     def load(self, op: Op) -> Any:
         """The tile or scalar in the op's window. Elements outside the array are 0."""
         window = op.attrs["window"]
+        if window.rows:
+            return self._load_rows(op, window.rows)
         array, in_array, in_window = self.common_part(op)
         tile = np.zeros(_shape_with_every_axis(window), array.dtype)
         tile[in_window] = array[in_array]
         return tile.reshape(window.shape)[()]  # an array with no axes becomes a scalar
+
+    def _load_rows(self, op: Op, rows: Rows) -> Data:
+        """The tile in a window whose rows are gathered."""
+        window = op.attrs["window"]
+        self.set(rows.block.params, self.all(window.row_inputs(op)))
+        for inner in rows.block.ops:
+            self.set(inner.results, self.compute(inner, self.all(inner.args)))
+
+        indices = [np.full(window.shape, start, np.int32) for start in self.all(window.starts(op))]
+        for axis, vector in zip(rows.axes, self.all(rows.block.yields)):
+            indices[axis] += vector[:, None]
+        indices[window.axes[1]] += np.arange(window.shape[1], dtype=np.int32)
+
+        array = self.arguments[window.array.index]
+        for axis, stop in window.stops(op).items():
+            array = array[(slice(None),) * axis + (slice(max(0, self.get(stop))),)]
+        return meanings.elements_at(array, indices)
 
     def store(self, op: Op, tile: Any) -> Callable[[], None]:
         """A function that does the store, at the indices of this moment. It drops elements outside the array."""
