@@ -60,11 +60,14 @@ def _fit(program: Program, residents: int, machine: GpuFigures) -> bool:
 
 
 def _fit_as_one_group(program: Program, residents: int, machine: GpuFigures) -> bool:
-    """Whether so many blocks might do so, if one warp group did the work of their several."""
+    """Whether so many blocks might do so, if one warp group did the work of their several.
+
+    It would need no fewer registers than all the groups of the neediest role.
+    """
     roles = _large_roles(program)
     if sum(role.warps for role in roles) <= WARP_GROUP:
         return False
-    need = _BESIDE_TILES + sum(max(0, role.need - _BESIDE_TILES) * role.warps // WARP_GROUP for role in roles)
+    need = _BESIDE_TILES + max(max(0, role.need - _BESIDE_TILES) * role.warps // WARP_GROUP for role in roles)
     fits_registers = _have_registers(program, [(WARP_GROUP, need)], residents, machine)
     return fits_registers and _have_slots(program, residents, machine)
 
@@ -90,6 +93,6 @@ def _have_slots(program: Program, residents: int, machine: GpuFigures) -> bool:
     """
     if not program.roles[0].fetches:
         return False
-    looped = [channel for channel in program.channels if channel.step_cycles]
-    needed = sum(ring.bytes // ring.depth * (ring.least_depth + int(ring.producer.fetches)) for ring in looped)
+    looped = [channel for channel in program.channels if channel.step_cycles and channel.producer.fetches]
+    needed = sum(ring.bytes // ring.depth * (ring.least_depth + 1) for ring in looped)
     return needed <= (machine.scratchpad_bytes + RESERVED_BYTES) // residents - RESERVED_BYTES
