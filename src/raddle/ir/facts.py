@@ -7,6 +7,7 @@ class Fact(Enum):
     """Each value finishes the sentence "it is known that ...", for messages."""
 
     EXPANDED = "every op is one that the target can compute"
+    ROWS_FOUND = "the gathers of rows that are to be fetched ahead are loads"
     SIMPLE = "the body is one loop over work items, with nothing dead or computed twice"
     ORIENTED = "each product knows which of its operands is the left one"
     ROLES = "each op on tiles has a role"
@@ -25,4 +26,5 @@ class Fact(Enum):
     SPLIT = "each role has its own program"
     DISTRIBUTED = "each role loops over the work items of its block"
     STEERED = "the synchronisation that steers timing is in place"
+    ROWS_INDEXED = "the role that gathers rows has the ops that make their indices"
     WAITS_COUNTED = "each wait knows how many products it leaves in flight"

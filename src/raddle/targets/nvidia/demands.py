@@ -15,6 +15,7 @@ from raddle.ir.roles import Role
 from raddle.ir.types import HALVES, cdiv, float16, float32
 from raddle.machines.figures import GpuFigures
 from raddle.machines.hopper import WARP_GROUP, WARP_LANES
+from raddle.targets.nvidia.gathering import blocks_of
 from raddle.targets.nvidia.registers import elements_per_thread
 from raddle.targets.nvidia.wgmma import ROW_LANES, THREAD_ROWS, WGMMA, is_accumulator
 
@@ -177,8 +178,9 @@ def _load_or_store(op: Op, role: Role, machine: GpuFigures) -> Needs:
 
 
 def _gather(op: Op, role: Role, machine: GpuFigures) -> Needs:
-    """The needs of a load whose indices are tiles. Each element has an address, a test and a load of its own."""
-    tile, elements = op.result, _elements(op)
+    """The needs of a load whose indices are tiles. Each block, or else each element, has an address and a test."""
+    blocks = blocks_of(op)
+    tile, elements = op.result, _elements(op) / (len(blocks.picks) if blocks else 1)
     needs: dict[str, float] = {INSTRUCTIONS: _PER_ADDRESS + _PER_GATHERED_INDEX * len(op.args) * elements}
     if not waits_for_l2(op):
         return needs | {LATENCY: 2 * _CACHED_LOAD_LATENCY}
