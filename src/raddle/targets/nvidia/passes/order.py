@@ -104,6 +104,14 @@ def _scale_late(before: _Graph, uses: Mapping[Value, list[Op]]) -> None:
         issues = [op for op in before if op in needed and op.kind == "issue"]
         awaits = [op for op in before if op in needed and op.kind == "await"]
         before[scaling] += issues + awaits[:1]
+        before[scaling] += _earlier_readers(before, scaling, uses)
+
+
+def _earlier_readers(before: _Graph, scaling: Op, uses: Mapping[Value, list[Op]]) -> list[Op]:
+    """The ops that are written before the scaling and read the tile that it scales. It can overwrite that after them."""
+    earlier = set(itertools.takewhile(lambda op: op is not scaling, before))
+    tiles = [arg for arg in scaling.args if arg.shape == scaling.result.shape]
+    return [op for tile in tiles for op in uses[tile] if op in earlier]
 
 
 def _only_prepares(op: Op) -> bool:
