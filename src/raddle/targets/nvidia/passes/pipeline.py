@@ -128,11 +128,21 @@ def _release_early(block: Block) -> None:
         end_of_uses = _end_of_uses(block.ops[:at], tiles)
         if end_of_uses == 0 or block.ops[end_of_uses - 1].kind != "if":
             continue
+        if any(_may_await_a_reader(op, tiles) for op in block.ops[end_of_uses:at]):
+            continue
         branch = block.ops[end_of_uses - 1]
         del block.ops[at]
         for side in branch.blocks:
             place = len(side.ops) if _may_hide_uses(side) else _end_of_uses(side.ops, tiles)
             side.ops[place:place] = clone([release], {})
+
+
+def _may_await_a_reader(op: Op, tiles: set[Value]) -> bool:
+    """Whether the op awaits a product that may be reading one of the tiles until then."""
+    if op.kind != "await":
+        return False
+    issue = op.args[0].source
+    return issue.kind != "issue" or not tiles.isdisjoint(map(viewed, issue.args))
 
 
 def _end_of_uses(ops: list[Op], tiles: set[Value]) -> int:
