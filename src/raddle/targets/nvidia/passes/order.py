@@ -108,7 +108,7 @@ def _scale_late(before: _Graph, uses: Mapping[Value, list[Op]]) -> None:
 
 
 def _earlier_readers(before: _Graph, scaling: Op, uses: Mapping[Value, list[Op]]) -> list[Op]:
-    """The ops that are written before the scaling and read the tile that it scales. It can overwrite that after them."""
+    """The ops written before the scaling that read the tile which it scales. After them it can work in place."""
     earlier = set(itertools.takewhile(lambda op: op is not scaling, before))
     tiles = [arg for arg in scaling.args if arg.shape == scaling.result.shape]
     return [op for tile in tiles for op in uses[tile] if op in earlier]
