@@ -7,6 +7,7 @@ from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.targets.nvidia.copying import ASYNC_COPIES, TMA
 from raddle.targets.nvidia.emit import bulk, matrix, memory, probes, rows, shared, sync, vector
 from raddle.targets.nvidia.emit.parameters import Parameter
+from raddle.targets.nvidia.emit.picks import pick
 from raddle.targets.nvidia.emit.writer import Writer
 
 # Each of these, followed by the number of blocks in a cluster, is the op's result.
@@ -78,6 +79,7 @@ _WRITERS: dict[str, Callable[[Writer, Op], None]] = {
     "reshape": vector.view,
     "transpose": vector.view,
     "slice": vector.part,
+    "pick": pick,
     "pad": vector.pad,
     "cumsum": vector.cumsum,
     **dict.fromkeys(REDUCTIONS, vector.reduce),
