@@ -1,7 +1,9 @@
 """From a traced program to scheduled roles, by the passes of a target."""
 
+import contextlib
 from collections.abc import Iterator
 
+from raddle.errors import CompileError
 from raddle.ir.core import Program
 from raddle.ir.edit import copy_program
 from raddle.passes.manager import run
@@ -21,10 +23,27 @@ _SACRIFICES = (
 
 
 def lower(traced: Program, wanted: Schedule, target: Target, history: dict[str, str] | None = None) -> Candidate:
-    """The best schedule that agrees with `wanted` and fits the machine. `history` receives the text after each pass."""
-    prepared, wanted = copy_program(traced), wanted.but()
+    """The best schedule that agrees with `wanted` and fits the machine. `history` receives the text after each pass.
+
+    Rows that are fetched ahead need slots, and take the place of some roles and channels. So if the kernel does not fit
+    with them, or its schedule names those, the computing roles do its gathers.
+    """
+    prepared, settled = copy_program(traced), wanted.but()
     prepared.history = history
-    run(target.preparing, prepared, wanted, target)
+    run(target.preparing, prepared, settled, target)
+    try:
+        return _first_that_fits(prepared, settled, target)
+    except CompileError:
+        if wanted.gather is None and settled.gather:
+            with contextlib.suppress(CompileError):
+                program, schedule = lower(traced, wanted.but(gather=False), target, history)
+                program.notes.append("fetching gathered rows ahead")
+                return program, schedule
+        raise
+
+
+def _first_that_fits(prepared: Program, wanted: Schedule, target: Target) -> Candidate:
+    """Schedules and finishes a prepared program. It gives up more and more, until that fits the scratchpad."""
     misfits: list[OverBudget | NoSuchChannel] = []
     for attempt, given_up in _attempts(wanted):
         try:

@@ -29,6 +29,7 @@ _LISTS = {"transposed": range(1 << 16)}  # of such numbers
 # Choices that a stored schedule may lack, each with the value for which its roles and channels were named.
 # A whole schedule that lacks one gets this value. A part of a schedule leaves it open.
 _IF_ABSENT: dict[str, Any] = {
+    "gather": False,
     "transposed": None,
     "most_residents": None,
     "narrow": False,
@@ -46,6 +47,7 @@ class Schedule:
 
     roles: dict[str, int] = field(default_factory=dict)  # the computing roles, each with its number of warp groups
     stream: bool | None = None  # tiles for vector work are fetched ahead too, as operands are
+    gather: bool | None = None  # gathered rows are fetched ahead too
     transpose: bool | None = None  # some products are transposed
     transposed: list[int] | None = None  # which ones, by their numbers in program order
     narrow: bool | None = None  # roles divide their work so that they pass each other no wide matrices

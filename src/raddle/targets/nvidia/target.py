@@ -18,14 +18,16 @@ from raddle.passes.roles.distribute import distribute
 from raddle.passes.roles.scalars import send_scalars
 from raddle.passes.roles.split import split_roles
 from raddle.passes.schedule import Schedule
-from raddle.targets.nvidia.copying import PLAIN_LOADS, TMA, TMA_ALIGNMENT
+from raddle.targets.nvidia.copying import ASYNC_COPIES, PLAIN_LOADS, TMA, TMA_ALIGNMENT
 from raddle.targets.nvidia.passes.economise import economise
+from raddle.targets.nvidia.passes.gathers import find_rows
 from raddle.targets.nvidia.passes.orient import orient, other_orientations
 from raddle.targets.nvidia.passes.partition import partition
 from raddle.targets.nvidia.passes.pipeline import pipeline
 from raddle.targets.nvidia.passes.place import place
 from raddle.targets.nvidia.passes.prefetch import prefetch
 from raddle.targets.nvidia.passes.products import count_pending, split_products
+from raddle.targets.nvidia.passes.row_indices import index_rows
 from raddle.targets.nvidia.passes.steer import steer
 from raddle.targets.nvidia.passes.warps import assign_warps
 from raddle.targets.nvidia.plan import CudaPlan
@@ -38,7 +40,7 @@ from raddle.targets.target import Target
 class HopperTarget(Target):
     """GPUs with wgmma and TMA, such as the H100."""
 
-    preparing = (expand, simplify)
+    preparing = (expand, find_rows, simplify)
     # `search.py` asks each suggester for choices to try. These passes then run once for each try.
     suggesting: Sequence[Suggester] = (several_residents, other_orientations)
     arranging = (orient,)  # `orient` comes first, since a schedule names products by their numbers before the rest
@@ -55,10 +57,10 @@ class HopperTarget(Target):
         send_scalars,
         allocate,
     )
-    finishing = (split_roles, distribute, steer, count_pending)
+    finishing = (split_roles, distribute, steer, index_rows, count_pending)
     plan_class = CudaPlan
 
-    copy_methods = (TMA, PLAIN_LOADS)
+    copy_methods = (TMA, ASYNC_COPIES, PLAIN_LOADS)
     reserved_bytes = RESERVED_BYTES
     adds_atomically = True
     bundles_tiles = True

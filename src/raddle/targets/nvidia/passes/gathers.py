@@ -1,0 +1,263 @@
+"""Turns a gather of whole rows into a load, so that it is fetched ahead as any other operand is.
+
+It assumes only that `expand` has run.
+It guarantees that each load with `Rows` is one that `ASYNC_COPIES` can do, and that the user hears of each operand that
+has to stay a gather.
+
+A gather is one of rows if, along one of its axes, only the index of the array's contiguous axis changes, and that by 1.
+The ops that make the rows' indices go into the load's window, as its `Rows`. The load then takes only scalars, so the
+passes that follow need not tell it from any other. `row_indices.py` takes those ops out again.
+
+    t = load tokens[128] i              a = load 128 rows of x[., 64] i, 0, k
+    c = add k, arange           =>      with i
+    a = gather t[:, None], c                yield load tokens[128] i
+
+A `where` that makes zeros of whole rows, or of the columns from some index on, becomes a part of the load. An operand
+whose rows are aligned, and which TMA cannot address all the same, is loaded as rows too.
+"""
+
+from collections.abc import Mapping
+
+from raddle.analysis.flow import operand_chains
+from raddle.analysis.nesting import in_loops
+from raddle.analysis.runs import pattern_of, repeats
+from raddle.analysis.values import literal_of, viewed
+from raddle.ir.arrays import Array, Rows, Window
+from raddle.ir.build import Builder
+from raddle.ir.core import Block, Op, Program, Value, literal
+from raddle.ir.edit import clone, rebuild, remove_dead, substitute, users
+from raddle.ir.facts import Fact
+from raddle.ir.types import int32
+from raddle.passes.manager import compiler_pass
+from raddle.passes.prepare.addresses import carry_addresses
+from raddle.passes.prepare.redundancy import remove_redundant
+from raddle.passes.roles.parts import WORTH_STREAMING
+from raddle.passes.schedule import Schedule
+from raddle.targets.nvidia.copying import CHUNK_BYTES, chunk_obstacle, copy_engine_obstacle
+from raddle.targets.nvidia.passes.lines import Line, Lines, NoLine, Unreachable
+from raddle.targets.target import Target
+
+_OUTSIDE = -1  # an index that is in no array
+_LARGEST_KEPT = 128 * 128  # elements of an operand that a role keeps in its registers throughout a loop
+
+
+@compiler_pass(needs=[Fact.EXPANDED], before=[Fact.SIMPLE], gives=[Fact.ROWS_FOUND], decides=["gather"])
+def find_rows(program: Program, schedule: Schedule, target: Target) -> None:
+    """Makes a load of each gather of rows that is worth fetching ahead, unless the schedule forbids that."""
+    if schedule.gather is not False and (_worth_fetching(program) or _beyond_copy_engine(program)):
+        # Rows that are gathered twice are then fetched once, and indices that a loop loads early are found.
+        remove_redundant(program)
+        carry_addresses(program)
+        _replace_with_rows(program)
+    windows = [op.attrs["window"] for op in program.find("load") if op.attrs["window"].rows]
+    for window in windows:
+        window.array.storage("ends_aligned", "is_near")  # the text of a copy depends on these
+    schedule.gather = bool(windows)
+
+
+def _replace_with_rows(program: Program) -> None:
+    """Replaces the gathers and the loads that are to be fetched as rows, with the masks that can be a part of that."""
+    gathers, loads = _worth_fetching(program), _beyond_copy_engine(program)
+    uses, written = users(program.body), program.written
+    masks = {mask: op for op in gathers if (mask := _sole_mask(op.result, uses))}
+    loaded: dict[Value, Value] = {}
+    for op, build in rebuild(program.body):
+        build.ops.append(op)
+        try:
+            if op in loads:
+                loaded[op.result] = _window_as_rows(build, op)
+            elif op in gathers:
+                loaded[op.result] = _gather_as_rows(build, op, written)
+            elif op in masks and masks[op].result in loaded:
+                loaded[op.result] = _gather_as_rows(build, masks[op], written, kept=op.args[0])
+        except _NoRows as obstacle:
+            if gathers.get(op):
+                program.slow_paths.append(f"{op.position}: an operand is fetched by ordinary loads: {obstacle}")
+    substitute(program.body, loaded)
+    remove_dead(program.body)
+
+
+# Which tiles are to be fetched.
+
+
+def _operands(program: Program) -> set[Value]:
+    """The tiles that the matrix unit takes, in whole or in part. A product with an extent of 1 is vector work."""
+    products = [op for op in program.find("dot") if all(map(_is_matrix, op.args))]
+    return {viewed(arg) for op in products for arg in op.args[:2]}
+
+
+def _is_matrix(tile: Value) -> bool:
+    """Whether it has more than one row and more than one column."""
+    return len(tile.shape) == 2 and min(tile.shape) > 1
+
+
+def _worth_fetching(program: Program) -> dict[Op, bool]:
+    """The gathers of matrices that products would wait for, each with whether it is an operand or becomes one.
+
+    Among the products, those are their operands, and other large tiles that do not repeat their elements. An operand
+    that is gathered once for a whole loop of products is better off in registers, unless it is very large.
+    """
+    written = program.written
+    gathers = [op for op in program.find("gather") if _is_matrix(op.result) and op.attrs["array"] not in written]
+    operands = _operands(program) if gathers else set()
+    if not operands:
+        return {}
+    become_operands = operands | operand_chains(program.body)
+    uses = users(program.body)
+    looped = in_loops(program.body)
+    has_looped_products = any(op.kind == "dot" for op in looped)
+
+    wanted = {}
+    for op in gathers:
+        mask = _sole_mask(op.result, uses)
+        is_operand = (mask or op).result in operands
+        is_among_products = op in looped or not has_looped_products
+        distinct = op.result.size // (repeats(op, -1) * repeats(op, -2))
+        if is_among_products:
+            is_wanted = is_operand or distinct >= WORTH_STREAMING
+        else:
+            is_wanted = is_operand and op.result.size > _LARGEST_KEPT
+        if is_wanted:
+            wanted[op] = op.result in become_operands
+    return wanted
+
+
+def _sole_mask(tile: Value, uses: Mapping[Value, list[Op]]) -> Op | None:
+    """The op that replaces some of the tile's elements with 0, if nothing else uses the tile."""
+    if len(uses[tile]) != 1:
+        return None
+    (user,) = uses[tile]
+    if user.kind != "where" or user.args[1] is not tile or user.result.shape != tile.shape:
+        return None
+    filling = literal_of(user.args[2])
+    return user if filling is not None and not any(filling.tobytes()) else None  # -0.0 would not do
+
+
+def _beyond_copy_engine(program: Program) -> set[Op]:
+    """The loads of operands, from arrays that are only read, that TMA cannot do."""
+    written = program.written
+    loads = [tile.source for tile in _operands(program) if tile.kind == "load"]
+    return {op for op in loads if op.attrs["window"].array not in written and copy_engine_obstacle(op, program)}
+
+
+# Making the loads.
+
+
+class _NoRows(Exception):
+    """Says why a tile cannot be fetched as rows."""
+
+
+def _contiguous_axis(array: Array) -> int:
+    """The array's axis along which rows can be fetched."""
+    if obstacle := chunk_obstacle(array):
+        raise _NoRows(obstacle)
+    inner = array.storage().inner
+    assert inner is not None
+    return inner
+
+
+def _window_as_rows(build: Builder, load: Op) -> Value:
+    """Builds a load of rows that gives the same tile as this ordinary load, and returns that tile."""
+    window = load.attrs["window"]
+    inner = _contiguous_axis(window.array)
+    if inner not in window.axes:
+        raise _NoRows(f"no axis of the tile is contiguous in {window.array.name}")
+    row_axis = 1 - window.axes.index(inner)
+    lines = Lines(load.result, row_axis, set(), load.position)
+    indices = list(window.starts(load))
+    numbers = lines.build.value("arange", [], int32, (lines.count,))
+    indices[window.axes[row_axis]] = lines.build("add", numbers, indices[window.axes[row_axis]])
+    return _load_rows(build, load.result, window.array, lines, indices, window.stops(load))
+
+
+def _gather_as_rows(build: Builder, gather: Op, written: set[Array], kept: Value | None = None) -> Value:
+    """Builds a load of rows that gives the same tile as the gather, but 0 where `kept` is false. Returns that tile."""
+    array = gather.attrs["array"]
+    inner = _contiguous_axis(array)
+    reason = f"only the index of axis {inner} of {array.name} may change along a row, and that as `start + rd.arange`"
+    for row_axis in 0, 1:
+        lines = Lines(gather.result, row_axis, written, gather.position)
+        try:
+            found = [lines.of(index) for index in gather.args]
+            if [line.slope for line in found] != [int(axis == inner) for axis in range(len(found))]:
+                continue
+            indices = [line.first for line in found]
+            stops = {} if kept is None else _fold_mask(lines, kept, indices, inner)
+        except Unreachable:
+            reason = "its indices must come from scalars, `rd.arange` and arrays that are only read, by arithmetic"
+        except NoLine:
+            pass
+        else:
+            return _load_rows(build, gather.result, array, lines, indices, stops)
+    raise _NoRows(reason)
+
+
+def _fold_mask(lines: Lines, kept: Value, indices: list[Value], inner: int) -> dict[int, Value]:
+    """Moves the indices of the rows that are not kept outside the array, and returns any stop for the columns."""
+    outer = [axis for axis in range(len(indices)) if axis != inner]
+    columns = Line(indices[inner], slope=1)
+    stops: dict[int, Value] = {}
+    conditions = [kept]
+    while conditions:
+        condition = conditions.pop()
+        while _only_broadcasts(condition):
+            condition = condition.source.args[0]
+        if condition.kind == "and":
+            conditions += condition.source.args
+        elif (stop := _bound_of(lines, condition, columns)) is not None:
+            stops[inner] = lines.build("minimum", stops[inner], stop) if stops else stop
+        elif outer:
+            indices[outer[0]] = lines.build("where", lines.of(condition).first, indices[outer[0]], _OUTSIDE)
+        else:
+            raise NoLine
+    return stops
+
+
+def _only_broadcasts(view: Value) -> bool:
+    """Whether the tile is another one, with axes added or stretched as broadcasting would."""
+    if view.kind == "reshape":
+        return bool(view.shape) and view.shape[1:] == view.source.args[0].shape
+    return view.kind == "broadcast"
+
+
+def _bound_of(lines: Lines, condition: Value, columns: Line) -> Value | None:
+    """The scalar that the condition says these columns are less than, or None if it says anything else."""
+    if condition.kind != "lt" or not condition.shape:
+        return None
+    left, right = [lines.of(arg) for arg in condition.source.args]
+    is_same = left.slope == columns.slope and left.first.identity == columns.first.identity
+    return right.first if is_same and not right.slope and not right.first.shape else None
+
+
+def _load_rows(
+    build: Builder, like: Value, array: Array, lines: Lines, indices: list[Value], stops: dict[int, Value]
+) -> Value:
+    """Builds the load of the rows that start at these indices, and returns its tile in the shape of `like`."""
+    inner = _contiguous_axis(array)
+    per_chunk = CHUNK_BYTES // array.dtype.itemsize
+    pattern = pattern_of(indices[inner], -1, 1)
+    if pattern is None or pattern.factor % per_chunk != 0 or pattern.offsets[0] % per_chunk != 0:
+        raise _NoRows(f"a row may start off a {CHUNK_BYTES}-byte boundary along axis {inner} of {array.name}")
+
+    build.ops += [op for op in lines.ops if not op.result.shape]
+    rows, inputs = _closed_over([op for op in lines.ops if op.result.shape], indices, lines.count)
+    starts = [literal(0) if index.shape else index for index in indices]
+    extents = tuple(like.size // lines.count if axis == inner else None for axis in range(len(indices)))
+    window = Window(array, extents, tuple(stops), rows)
+    loaded = build.value("load", [*inputs, *starts, *stops.values()], like.dtype, window.shape, window=window)
+    loaded.name = like.name
+    return loaded if lines.row_axis == 0 else build.transpose(loaded)
+
+
+def _closed_over(ops: list[Op], indices: list[Value], count: int) -> tuple[Rows, list[Value]]:
+    """`Rows` that make the vectors among the indices by these ops, and the scalars that they take."""
+    axes = tuple(axis for axis, index in enumerate(indices) if index.shape)
+    needed = Block(ops=ops, yields=[indices[axis] for axis in axes])
+    remove_dead(needed)
+    used = dict.fromkeys(arg for op in needed.ops for arg in op.args)
+    inputs = [value for value in used if not value.shape and value.literal is None]
+    renamed = {value: Value(value.dtype, name=value.name) for value in inputs}
+    block = Block(list(renamed.values()))
+    block.ops = clone(needed.ops, renamed)
+    block.yields = [renamed[vector] for vector in needed.yields]
+    return Rows(count, axes, block), inputs
