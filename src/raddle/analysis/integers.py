@@ -84,7 +84,7 @@ def never_negative(value: Value, program: Program) -> bool:
             start, stop = value.source.args[:2]
             if value.source.attrs["step"] > 0:
                 return holds(start)
-            return holds(stop) or bool(stop.literal == -1)  # the index stays above its stop
+            return is_at_least_minus_one(stop)  # the index stays above its stop
         if value.kind in ("add", "mul", "floordiv", "minimum", "where"):
             return all(map(holds, _numeric_operands(value)))
         if value.kind == "maximum":
@@ -92,6 +92,13 @@ def never_negative(value: Value, program: Program) -> bool:
         if value.kind == "mod":  # it has the sign of the divisor
             return holds(value.source.args[1])
         return value in sizes or _is_item_index(value)
+
+    @memoised
+    def is_at_least_minus_one(value: Value) -> bool:
+        if value.kind in ("maximum", "where"):
+            quantifier = any if value.kind == "maximum" else all
+            return quantifier(map(is_at_least_minus_one, _numeric_operands(value)))
+        return holds(value) or bool(value.literal == -1)
 
     return holds(value)
 

@@ -26,6 +26,7 @@ class Attributes(TypedDict, total=False):
     start: int  # of a slice, along `axis`
     block_size: int  # of the blocks that `invert_blocks` inverts: the rows of an accumulator that one warp holds
     skip_ones: bool  # a multiplication that a warp skips when its factors are all 1
+    slope: int  # of a comparison: how much its left side gains on its right with each element along `axis`
     note: Note
 
     # Of products.
@@ -46,6 +47,7 @@ class Attributes(TypedDict, total=False):
     # Of control flow.
     step: int  # of a loop, or of work items along `axis`
     site: int  # the same for every role's copy of one loop, branch or barrier
+    leads: int  # so many of the loops that follow this one have steps only if it has
     once: bool  # a loop over items, in a launch that has a block for each
 
     # Of synchronisation.

@@ -28,6 +28,7 @@ _ANY = _NUMBERS | {boolean}
 
 # Attributes that several kinds allow.
 _TIMING = {"stage", "ahead"}  # every kind allows these, since they only say when in its loop an op runs
+_OF_COMPARISONS = {"axis", "slope"}
 _OF_LOADS = {"multicast", "ordered"}
 _OF_STORES = {"adds", "ordered", "bulk", "guarded", "staging"}
 
@@ -75,8 +76,8 @@ KINDS: dict[str, Kind] = {
     "not": Kind("vector", Elementwise(1, _BITS), np.invert),
     "shl": Kind("vector", Elementwise(2, _INTEGERS), np.left_shift),
     "shr": Kind("vector", Elementwise(2, _INTEGERS), np.right_shift),
-    "lt": Kind("vector", Elementwise(2, _NUMBERS, boolean), np.less),
-    "le": Kind("vector", Elementwise(2, _NUMBERS, boolean), np.less_equal),
+    "lt": Kind("vector", Elementwise(2, _NUMBERS, boolean), np.less, allows=_OF_COMPARISONS),
+    "le": Kind("vector", Elementwise(2, _NUMBERS, boolean), np.less_equal, allows=_OF_COMPARISONS),
     "eq": Kind("vector", Elementwise(2, _ANY, boolean), np.equal),
     "ne": Kind("vector", Elementwise(2, _ANY, boolean), np.not_equal),
     "where": Kind("vector", Elementwise(3, _ANY, has_condition=True), np.where),
@@ -114,7 +115,7 @@ KINDS: dict[str, Kind] = {
     "record": Kind("memory", rules.record, needs={"note"}, effect=True),
     #
     # Control flow. A `while` goes on for as long as its first carried value is true.
-    "for": Kind("none", rules.for_, needs={"step"}, allows={"site"}, blocks=1),
+    "for": Kind("none", rules.for_, needs={"step"}, allows={"site", "leads"}, blocks=1),
     "while": Kind("none", rules.while_, allows={"site", "once"}, blocks=1),
     "if": Kind("none", rules.if_, allows={"site"}, blocks=2),
     "parallel": Kind("none", rules.parallel, allows={"axis", "step", "channel", "site"}, blocks=1),

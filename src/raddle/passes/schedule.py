@@ -29,6 +29,8 @@ _LISTS = {"transposed": range(1 << 16)}  # of such numbers
 # Choices that a stored schedule may lack, each with the value for which its roles and channels were named.
 # A whole schedule that lacks one gets this value. A part of a schedule leaves it open.
 _IF_ABSENT: dict[str, Any] = {
+    "split_masks": False,
+    "bypass_masks": False,
     "gather": False,
     "transposed": None,
     "most_residents": None,
@@ -53,6 +55,8 @@ class Schedule:
     narrow: bool | None = None  # roles divide their work so that they pass each other no wide matrices
     shuffle: bool | None = None  # running sums, and single rows and elements of tiles, stay in registers
     tighten: bool | None = None  # loops are reordered so that fewer tiles are alive at once
+    split_masks: bool | None = None  # steps in which a mask hides nothing, or everything, have loops of their own
+    bypass_masks: bool | None = None  # a branch goes round a mask in the steps where it hides nothing
     prefetch: bool | None = None  # operands are prepared slice by slice
     overlap: bool | None = None  # loops are software-pipelined
     turns: bool | None = None  # a role's warp groups take turns at the matrix unit

@@ -15,19 +15,17 @@ form a cluster and fetch half each.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from raddle.analysis.flow import computed_by_math, dependents
 from raddle.analysis.nesting import controls, in_loops
+from raddle.analysis.sampling import SAMPLES, Samples
 from raddle.errors import CompileError
 from raddle.ir.build import Builder
-from raddle.ir.chains import memoised
-from raddle.ir.core import Op, Program, Value, literal
+from raddle.ir.core import Block, Op, Program, Value, literal
 from raddle.ir.facts import Fact
-from raddle.ir.ops import KINDS, evaluate
-from raddle.ir.types import float32, int32
+from raddle.ir.types import Data, float32, int32
 from raddle.machines import Machine
 from raddle.passes.cost import matrix_cycles
 from raddle.passes.manager import compiler_pass
@@ -39,10 +37,7 @@ _BAND_BY_L2 = 0  # as a schedule's `band`: as many rows as suit L2, worked out a
 _L2_SHARE = 0.64  # of L2 that a band's tiles may fill
 _SHARERS = 4  # blocks that start on each of a band's rows, so that they do not all wait for memory at once
 _ADDERS = 16  # the same, if they add to the row's sums
-
-# Made-up figures, by which to tell whether later items are longer.
-_LATER_INDEX = 7
-_TYPICAL_ARGUMENT = 4096  # any size or scalar that the kernel is given
+_CLEARLY_LONGER = 1.25  # one item's guessed work, over another's
 
 
 @compiler_pass(
@@ -54,7 +49,7 @@ _TYPICAL_ARGUMENT = 4096  # any size or scalar that the kernel is given
 def order_work(program: Program, schedule: Schedule, target: Target) -> None:
     """Chooses the cluster, how blocks come by their items, the band, and the direction along the minor axis."""
     items, machine = program.items, target.machine
-    grid = _Grid(items)
+    grid = _Grid(program)
     program.uneven = bool(grid.uneven_axes)
     if schedule.cluster != 1:
         _choose_cluster(program, schedule, machine, grid)
@@ -67,20 +62,24 @@ def order_work(program: Program, schedule: Schedule, target: Target) -> None:
     program.body.ops[-1:-1] = build.ops
     items.args.append(band)
     items.attrs["axis"] = grid.minor
-    items.attrs["step"] = -1 if _later_items_are_longer(items, grid.minor) else 1
+    items.attrs["step"] = -1 if grid.uneven_axes and _trend(program, grid.minor) > 0 else 1
 
 
 class _Grid:
     """What changes from one work item to the next, along each axis of the `parallel` op."""
 
-    def __init__(self, items: Op) -> None:
-        body = items.body
-        self.items = items
+    def __init__(self, program: Program) -> None:
+        self.items = program.items
+        body = self.items.body
         self.varying = [dependents(body, [index]) for index in body.params]  # for each axis: the values that follow it
         trip_deciders = {value for op in body.walk() for value in controls(op)}
         self.uneven_axes = [axis for axis, values in enumerate(self.varying) if values & trip_deciders]
         axes = range(len(body.params))
         self.minor = self.uneven_axes[-1] if self.uneven_axes else axes[-1]
+        # Items cannot be taken longest first along an axis on which their lengths are only loaded.
+        sloping = [axis for axis in axes if _is_computed_from(trip_deciders, body.params[axis], loads=False)]
+        if sloping and self.minor not in sloping and _trend(program, sloping[-1]):
+            self.minor = sloping[-1]
         self.majors = [axis for axis in axes if axis != self.minor]
 
         looped = in_loops(body)
@@ -100,18 +99,18 @@ class _Grid:
         """
         place = access.args[1:] if access.kind == "store" else access.args
         index = self.items.body.params[axis]
-        return any(value in self.varying[axis] and _is_computed_from(value, index) for value in place)
+        return _is_computed_from(self.varying[axis].intersection(place), index, loads=True)
 
 
-def _is_computed_from(value: Value, index: Value) -> bool:
-    """Whether `index` goes into the value, other than by way of a loop's parameters."""
+def _is_computed_from(values: set[Value], index: Value, *, loads: bool) -> bool:
+    """Whether `index` goes into one of the values, other than by a loop's parameters, or by loads unless `loads`."""
     seen: set[Value] = set()
-    work = [value]
+    work = list(values)
     while work:
         value = work.pop()
         if value not in seen:
             seen.add(value)
-            if value.op and value in value.op.results:
+            if value.op and value in value.op.results and (loads or value.kind != "load"):
                 work += value.op.reads()
     return index in seen
 
@@ -187,35 +186,28 @@ def product_of(build: Builder, factors: Sequence[Value]) -> Value:
 # The direction along the minor axis.
 
 
-def _later_items_are_longer(items: Op, axis: int) -> bool:
-    """Whether items take more steps as their index along the axis rises, as those of causal attention do."""
-    index = items.body.params[axis]
-    return _guessed_steps(items, index, _LATER_INDEX) > _guessed_steps(items, index, 0)
+def _trend(program: Program, axis: int) -> int:
+    """1 if the last items along the axis are clearly longer than the first, as causal ones are; -1 if shorter; or 0."""
+    items = program.items
+    index, extent = items.body.params[axis], Samples(program).of(items.args[axis])
+    first, last = (_guessed_work(items.body, Samples(program, {index: at})).sum() for at in (0, extent - 1))
+    if max(first, last) <= _CLEARLY_LONGER * min(first, last):
+        return 0
+    return 1 if last > first else -1
 
 
-def _guessed_steps(items: Op, index: Value, at: int) -> int:
-    """The steps that an item takes if `index` is `at`, for made-up sizes. Only how it changes with `at` matters."""
-
-    @memoised
-    def guess(value: Value) -> Any:
-        if value.literal is not None:
-            return value.literal
-        if value.op is None:
-            number = _TYPICAL_ARGUMENT
-        elif _is_scalar_arithmetic(value.op):
-            return evaluate(value.op, [guess(arg) for arg in value.op.args])
+def _guessed_work(block: Block, samples: Samples) -> Data:
+    """For each made-up run, the elements of the tiles that the block loads and computes."""
+    work = np.zeros(SAMPLES)
+    for op in block.ops:
+        inner = [_guessed_work(each, samples) for each in op.blocks]
+        if op.kind == "for":
+            work += samples.steps(op.args[0], op.args[1], op.attrs["step"]) * inner[0]
+        elif op.kind == "if":
+            work += np.where(samples.of(op.args[0]), *inner)
         else:
-            number = at if value is index else 0
-        return np.array(number).astype(value.dtype)[()]
-
-    with np.errstate(all="ignore"):
-        loops = [op for op in items.body.walk() if op.kind == "for"]
-        return sum(len(range(guess(op.args[0]), guess(op.args[1]), op.attrs["step"])) for op in loops)
-
-
-def _is_scalar_arithmetic(op: Op) -> bool:
-    """Whether it makes a scalar from scalars, in a way that `evaluate` knows."""
-    return KINDS[op.kind].meaning is not None and not any(value.shape for value in (*op.results, *op.args))
+            work += sum(value.size for value in op.results if value.shape)
+    return work
 
 
 # Clusters.

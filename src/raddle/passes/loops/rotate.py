@@ -147,7 +147,7 @@ def _has_steps(build: Builder, loop: Op) -> Value:
 def _prologue(build: Builder, chain: list[Cut], has_steps: list[Value], initial: list[Value]) -> list[Value]:
     """Starts the first step of the first of these loops that has any, and returns the state. One of them has."""
     cut = chain[0]
-    if len(chain) == 1:
+    if len(chain) <= 1 + cut.loop.attrs.get("leads", 0):
         return cut.start_step(build.ops, cut.loop.args[0], initial)
     with build.inside(Block()) as this_loop:
         this_loop.yields = cut.start_step(build.ops, cut.loop.args[0], initial)

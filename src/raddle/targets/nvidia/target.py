@@ -9,6 +9,7 @@ from raddle.machines import Machine
 from raddle.machines.hopper import RESERVED_BYTES
 from raddle.passes.loops.flatten import flatten
 from raddle.passes.loops.items import order_work
+from raddle.passes.masks.split import split_by_masks
 from raddle.passes.memory.allocate import allocate
 from raddle.passes.memory.channels import add_channels
 from raddle.passes.prepare.expand import expand
@@ -21,6 +22,7 @@ from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.copying import ASYNC_COPIES, PLAIN_LOADS, TMA, TMA_ALIGNMENT
 from raddle.targets.nvidia.passes.economise import economise
 from raddle.targets.nvidia.passes.gathers import find_rows
+from raddle.targets.nvidia.passes.masks import cheapen_masks, suggest_whole_loops
 from raddle.targets.nvidia.passes.orient import orient, other_orientations
 from raddle.targets.nvidia.passes.partition import partition
 from raddle.targets.nvidia.passes.pipeline import pipeline
@@ -42,13 +44,17 @@ class HopperTarget(Target):
 
     preparing = (expand, find_rows, simplify)
     # `search.py` asks each suggester for choices to try. These passes then run once for each try.
-    suggesting: Sequence[Suggester] = (several_residents, other_orientations)
-    arranging = (orient,)  # `orient` comes first, since a schedule names products by their numbers before the rest
+    suggesting: Sequence[Suggester] = (several_residents, other_orientations, suggest_whole_loops)
+    arranging = (
+        orient,  # it comes first, since a schedule names products by their numbers before the rest
+        split_by_masks,
+    )
     # These two lists run once for each candidate set of roles.
     placing = (partition, assign_warps, cross_roles, place)
     scheduling = (
         economise,
         order_work,
+        cheapen_masks,
         flatten,
         prefetch,
         split_products,

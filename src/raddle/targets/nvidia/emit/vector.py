@@ -15,6 +15,7 @@ from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.ir.types import FLOATS, HALVES, QUARTERS, DType, boolean, int8, uint8
 from raddle.targets.emit.text import c_literal
 from raddle.targets.nvidia.emit.layouts import ThreadArray, as_spread, loop_variables, loops, shuffle_masks
+from raddle.targets.nvidia.emit.limits import compared_with_limit
 from raddle.targets.nvidia.emit.writer import Element, Writer, all_of, c_type
 
 # The functions are CUDA's or the prelude's.
@@ -176,6 +177,8 @@ def _compared_from_first(w: Writer, op: Op, index: Sequence[str]) -> list[str] |
     """
     if op.kind not in ("lt", "le"):
         return None
+    if "slope" in op.attrs:
+        return compared_with_limit(w, op, index)
     for side, tile in enumerate(op.args):
         if counter := _as_counter(tile):
             first = w.first_element(tile)
