@@ -99,6 +99,7 @@ KINDS: dict[str, Kind] = {
     "reshape": Kind("none", rules.reshape, lambda op, x: x.reshape(op.result.shape)),
     "transpose": Kind("none", rules.transpose, lambda op, x: x.T),
     "slice": Kind("none", rules.slice_, meanings.slice_, needs={"axis", "start"}),
+    "pick": Kind("vector", rules.slice_, meanings.slice_, needs={"axis", "start"}),  # a slice of 1, among lanes
     "pad": Kind("vector", rules.pad, meanings.pad),
     "sum": Kind("vector", rules.reduction, meanings.reduction(np.add), needs={"axis"}),
     "max": Kind("vector", rules.reduction, meanings.reduction(np.maximum), needs={"axis"}),
