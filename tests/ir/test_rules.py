@@ -65,6 +65,7 @@ def right_ops():
         op("reshape", [tile(8)], [tile(8, 1)]),
         op("transpose", [tile(8, 4)], [tile(4, 8)]),
         op("slice", [tile(8, 4)], [tile(2, 4)], axis=0, start=6),
+        op("pick", [tile(8, 4)], [tile(1, 4)], axis=0, start=7),
         op("pad", [tile(8, 4)], [tile(8, 16)]),
         *[op(kind, [tile(8, 4)], [tile(8, 1)], axis=1) for kind in ("sum", "max", "min")],
         op("cumsum", [tile(8, 4)], [tile(8, 4)], axis=1),

@@ -1,5 +1,7 @@
 """Chunked recurrences as papers give them: how roles divide their work, and what passes between those."""
 
+import random
+
 import numpy as np
 import pytest
 from support import blank, kernel_from, normal, small
@@ -121,3 +123,89 @@ def test_a_preparer_takes_what_no_product_feeds_in_a_kernel_without_a_loop(devic
     plan = device.check(summed_keys, *small(2, 5, 64, 64), blank(5, 64, 64), schedule=schedule)
     assert sent(plan) == {("bfloat16", (64, 64))}
     assert {op.role.name for op in plan._program.find("issue")} == {"preparer", "math"}
+
+
+# Running sums, and single rows and elements.
+
+
+def with_a_product(statements):
+    """A kernel whose loop has a product, and these statements on `g`. They leave a tile `y` to be stored."""
+    return kernel_from(
+        "def f(a, gates, total, out):\n"
+        "    acc = rd.zeros((64, 64))\n"
+        "    for n in range(a.shape[0]):\n"
+        "        acc += a[n, :, :] @ a[n, :, :]\n"
+        "        g = gates[n, :, :]\n"
+        f"        {statements}\n"
+        "        out[n, :, :] = y\n"
+        "    total[:, :] = acc\n"
+    )
+
+
+def with_gates(*shape, dtype=np.float32):
+    return small(2, 64, 64), small(2, *shape, dtype=dtype), blank(64, 64), blank(2, *shape)
+
+
+def test_a_sum_down_the_rows_and_its_last_row_stay_in_registers(device):
+    kernel = with_a_product("s = g.cumsum(0); y = s[-1] - s")
+    plan = device.check(kernel, *with_gates(64, 128), schedule={"roles": {"math": 1}})
+    assert not plan._program.find("write")
+    assert kernel.compile(*with_gates(64, 128), schedule={"roles": {"math": 1}, "shuffle": False})._program.find(
+        "write"
+    )
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 40))])
+def test_any_row_column_or_element_of_any_tile(device, seed):
+    chance = random.Random(seed)
+    rows, columns = chance.choice([(64, 64), (64, 128), (40, 24), (16, 96), (128, 16), (72, 40)])
+    row, column = chance.randrange(-rows, rows), chance.randrange(-columns, columns)
+    made = chance.choice(["g + 1", "g.cumsum(0)", "g.cumsum(1)", "(g.T + 1).cumsum(0).T", "g.cumsum(0).cumsum(1)"])
+    taken = [f"s[{row}]", f"s[:, {column}][:, None]", f"s[{row}, {column}]", f"abs(s[{row}].cumsum()[{column}]) * 2"]
+    kernel = with_a_product(f"s = {made}; y = s - {' + '.join(chance.sample(taken, 2))}")
+    dtype = chance.choice([np.float32, np.int32, np.float16])
+    device.check(kernel, *with_gates(rows, columns, dtype=dtype), schedule={"roles": {"math": chance.choice([1, 2])}})
+
+
+@rd.kernel
+def gated(k, v, gates, out, *, STEP=64):
+    state = rd.zeros((64, 64))
+    start, stop = (0, k.shape[0]) if STEP > 0 else (k.shape[0] - 64, -64)
+    for t in range(start, stop, STEP):
+        G = gates[rd.span(t, 64)].cumsum()
+        weighted = v[rd.span(t, 64), :] * rd.exp2(G[-1] - G)[:, None]
+        state = state * rd.exp2(G[-1]) + k[rd.span(t, 64), :].T @ weighted.astype(v.dtype)
+    out[:, :] = state
+
+
+@pytest.mark.parametrize(("length", "step"), [(200, 64), (200, -64), (0, 64)])
+def test_the_vectors_role_sends_an_element_with_its_vectors(device, length, step):
+    arguments = *small(2, length, 64), -abs(normal(length, dtype=np.float32)) / 50, blank(64, 64)
+    plan = device.check(gated, *arguments, tolerance=5e-2, schedule={"roles": {"math": 1, "vectors": 1}}, STEP=step)
+    assert sum(row["producer"] == "vectors" for row in plan.report()["channels"]) == 1
+
+
+def test_an_element_that_steers_a_branch_stays_a_scalar(device):
+    kernel = with_a_product("last = g[0].cumsum()[-1]; y = g * last if last > 0 else g")
+    device.check(kernel, *with_gates(8, 64))
+
+
+# The order of a loop.
+
+
+@rd.kernel
+def long_lived(a, b, out):
+    """As written, the wide tile `first` lives through all the work on `second`."""
+    for n in range(a.shape[0]):
+        A, B = a[n, :, :], b[n, :, :]
+        first = A @ B
+        second = rd.maximum(A.T @ B, 0.0).astype(a.dtype) @ B.T
+        out[n, :, :] = second + first.astype(a.dtype) @ B.T
+
+
+def test_a_tightened_loop_needs_fewer_registers(device):
+    arguments = small(3, 64, 64), small(3, 64, 128), blank(3, 64, 64)
+    schedule = {"roles": {"math": 1}, "overlap": False}
+    tight = device.check(long_lived, *arguments, schedule=schedule | {"tighten": True})
+    written = long_lived.compile(*arguments, schedule=schedule | {"tighten": False})
+    assert tight._program.computing_roles[0].need <= written._program.computing_roles[0].need - 32
