@@ -21,6 +21,7 @@ from raddle.passes.roles.split import split_roles
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.copying import ASYNC_COPIES, PLAIN_LOADS, TMA, TMA_ALIGNMENT
 from raddle.targets.nvidia.passes.economise import economise
+from raddle.targets.nvidia.passes.elements import keep_elements
 from raddle.targets.nvidia.passes.gathers import find_rows
 from raddle.targets.nvidia.passes.masks import cheapen_masks, suggest_whole_loops
 from raddle.targets.nvidia.passes.orient import orient, other_orientations
@@ -28,9 +29,11 @@ from raddle.targets.nvidia.passes.partition import partition
 from raddle.targets.nvidia.passes.pipeline import pipeline
 from raddle.targets.nvidia.passes.place import place
 from raddle.targets.nvidia.passes.prefetch import prefetch
+from raddle.targets.nvidia.passes.preload import preload
 from raddle.targets.nvidia.passes.products import count_pending, split_products
 from raddle.targets.nvidia.passes.row_indices import index_rows
 from raddle.targets.nvidia.passes.steer import steer
+from raddle.targets.nvidia.passes.tighten import tighten
 from raddle.targets.nvidia.passes.warps import assign_warps
 from raddle.targets.nvidia.plan import CudaPlan
 from raddle.targets.nvidia.residents import several_residents
@@ -47,15 +50,17 @@ class HopperTarget(Target):
     suggesting: Sequence[Suggester] = (several_residents, other_orientations, suggest_whole_loops)
     arranging = (
         orient,  # it comes first, since a schedule names products by their numbers before the rest
+        keep_elements,
         split_by_masks,
     )
     # These two lists run once for each candidate set of roles.
-    placing = (partition, assign_warps, cross_roles, place)
+    placing = (partition, assign_warps, cross_roles, place, tighten)
     scheduling = (
         economise,
         order_work,
         cheapen_masks,
         flatten,
+        preload,
         prefetch,
         split_products,
         add_channels,

@@ -17,6 +17,7 @@ from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.passes.place.exchanges import make_operands, reduce_across_warps, scan_within_warps
 from raddle.targets.nvidia.passes.place.families import Families
+from raddle.targets.nvidia.passes.place.lines import face_running_sums, find_picks, pick_across_warps
 from raddle.targets.nvidia.passes.place.registers import lay_out_registers, transpose_before_stores
 from raddle.targets.nvidia.passes.place.shared import lay_out_shared_memory, mark_stores
 from raddle.targets.nvidia.passes.place.stashes import hoist_stashes, move_operands, share_stashes, stash_at_once
@@ -29,8 +30,11 @@ def place(program: Program, schedule: Schedule, target: Target) -> None:
     body, matrix = program.items.body, target.matrix
 
     # Which tiles are in registers, and in what layout.
-    move_operands(body, matrix)
     families = Families()
+    if schedule.shuffle:
+        find_picks(body)
+        face_running_sums(program, families, matrix)
+    move_operands(body, matrix)
     families.connect(body)
     transpose_before_stores(body, families)
     lay_out_registers(body, families, matrix)
@@ -38,6 +42,7 @@ def place(program: Program, schedule: Schedule, target: Target) -> None:
     # Ops that need elements from other threads.
     reduce_across_warps(body)
     scan_within_warps(body)
+    pick_across_warps(body)
     make_operands(body, matrix)
 
     # The tiles in shared memory: as few as can be, made early, and then laid out.

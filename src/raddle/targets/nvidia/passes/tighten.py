@@ -1,0 +1,219 @@
+"""Reorders a loop's body so that fewer tiles are alive at once.
+
+It assumes that each tile has its role and its layout, and that products are still single ops.
+It guarantees an order that keeps every dependence, so no result changes. `pipeline` starts from this order, and departs
+from it only as far as the registers allow.
+
+A paper's formulas come in the order that reads best. That may keep a tile alive across work that has no use for it:
+
+    decay = exp(..)                             decay = exp(..)
+    x = invert(k @ k.T * decay)         =>      l = k @ k.T * decay
+    p = q @ k.T * decay                         p = q @ k.T * decay
+                                                x = invert(l)
+"""
+
+import heapq
+import itertools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from raddle.analysis.dependences import dependences
+from raddle.analysis.values import index_tiles, is_read
+from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.edit import users
+from raddle.ir.facts import Fact
+from raddle.ir.ops import VIEWS
+from raddle.ir.roles import Role
+from raddle.passes.manager import compiler_pass
+from raddle.passes.schedule import Schedule
+from raddle.targets.nvidia.register_shares import register_shares
+from raddle.targets.nvidia.registers import register_need, registers_of
+from raddle.targets.target import Target
+
+_COMFORT = 32  # spare registers, with which a role may as well keep the written order
+_WORTH_SAVING = 8  # registers; a thread is given them in steps of this many
+_MOST_STEPS = 120  # of one role in one loop; a longer body keeps its order
+_EFFORT = 1000  # partial orders that one search may look at
+
+_Graph = dict[Op, list[Op]]  # for each op, in the block's order, those that must come before it
+
+
+@compiler_pass(needs=[Fact.PLACES], before=[Fact.ECONOMISED], gives=[], decides=["tighten"])
+def tighten(program: Program, schedule: Schedule, target: Target) -> None:
+    """Reorders each role's work in the loops that have products. By default it does so only if registers are short."""
+    bodies = [loop.body for loop in program.find("for") if _is_free_to_reorder(loop.body)]
+    roles = [role for role in program.computing_roles if not role.is_less_than_a_group]
+    changed = False
+    if bodies and (schedule.tighten or (schedule.tighten is None and _are_short(program, roles, schedule))):
+        for body, role in itertools.product(bodies, roles):
+            changed |= _reorder(body, role)
+    if schedule.tighten is None:
+        schedule.tighten = changed
+
+
+def _are_short(program: Program, roles: list[Role], schedule: Schedule) -> bool:
+    """Whether some role would have too few spare registers to overlap its products with other work."""
+    for role in program.computing_roles:
+        role.need = register_need(program.body, role)
+    shares = register_shares(program, schedule.registers)
+    return any(role.need + _COMFORT > shares[role] for role in roles)
+
+
+def _is_free_to_reorder(body: Block) -> bool:
+    """Whether a loop's body has several products, and neither control flow nor anything that the host sees in order."""
+    products = [op for op in body.ops if op.kind == "dot"]
+    return len(products) > 1 and not any(op.blocks or op.kind == "record" for op in body.ops)
+
+
+class _Step(NamedTuple):
+    """One of a role's ops, with the reads, views and index tiles that only prepare its operands."""
+
+    ops: list[Op]  # in order, and so with that op last
+    after: int  # the set of the steps that must come first. Sets of steps are integers, with a bit for each
+    operands: list[Value]  # the tiles in registers that earlier steps made, or that the loop carries
+    made: int  # the registers of its result
+    passing: int  # those of what it reads from shared memory
+
+
+def _reorder(body: Block, role: Role) -> bool:
+    """Gives the role's ops the order that takes fewest registers, and says whether that is a new one."""
+    before = dependences(body)
+    _keep_order_of_others(before, role)
+    steps = _steps(body, role, before)
+    if not steps or len(steps) > _MOST_STEPS:
+        return False
+
+    search = _OrderSearch(steps, body)
+    best = written = list(range(len(steps)))
+    while better := search.within(search.peak(best) - _WORTH_SAVING):
+        best = better
+    if best is written:
+        return False
+    for first, second in itertools.pairwise(op for number in best for op in steps[number].ops):
+        before[second].append(first)
+    body.ops = _nearest_order(before)
+    return True
+
+
+def _keep_order_of_others(before: _Graph, role: Role) -> None:
+    """Adds dependences that keep each other computing role's ops in their order."""
+    latest: dict[Role, Op] = {}
+    for op in before:
+        if op.role and op.role is not role and not op.role.fetches:
+            if op.role in latest:
+                before[op].append(latest[op.role])
+            latest[op.role] = op
+
+
+def _steps(body: Block, role: Role, before: _Graph) -> list[_Step]:
+    """The role's work, in the written order."""
+    uses = users(body)
+    recomputed = index_tiles(body)
+
+    def only_prepares(op: Op) -> bool:
+        if len(op.results) != 1 or op.result in body.yields:
+            return False
+        is_cheap = op.kind in VIEWS or op.result in recomputed or is_read(op.result)
+        return is_cheap and len(uses[op.result]) == 1 and uses[op.result][0].role is role
+
+    steps: list[_Step] = []
+    waiting: dict[Op, list[Op]] = {}  # each op that only prepares an operand, after those that prepare its own
+    follows: dict[Op, int] = {}  # the steps that each op is, or must follow
+    for op, needs in before.items():
+        follows[op] = 0
+        for need in needs:
+            follows[op] |= follows[need]
+        if op.role is not role:
+            continue
+        ops = [each for arg in op.args if arg.op in waiting for each in waiting.pop(arg.source)] + [op]
+        if only_prepares(op):
+            waiting[op] = ops
+            continue
+        operands = {arg: None for each in ops for arg in each.args if arg.op not in ops and arg.role is role}
+        made = sum(registers_of(result) for result in op.results if result not in recomputed)
+        passing = sum(registers_of(each.result) for each in ops[:-1] if each.kind == "read")
+        steps.append(_Step(ops, follows[op], [tile for tile in operands if tile not in recomputed], made, passing))
+        follows[op] |= 1 << (len(steps) - 1)
+    return steps
+
+
+class _OrderSearch:
+    """Looks for orders of a role's steps that keep within some number of registers.
+
+    It leaves out the tiles that stay alive throughout, since no order changes those.
+    """
+
+    def __init__(self, steps: list[_Step], body: Block) -> None:
+        self._steps = steps
+        self._readers: dict[Value, int] = {}  # of each tile that dies in the body
+        mortal = {*body.params, *(result for op in body.ops for result in op.results)} - set(body.yields)
+        for number, step in enumerate(steps):
+            for tile in step.operands:
+                if tile in mortal:
+                    self._readers[tile] = self._readers.get(tile, 0) | 1 << number
+        self._at_start = sum(registers_of(tile) for tile in body.params if tile in self._readers)
+        self._seen: set[int] = set()
+
+    def peak(self, order: list[int]) -> int:
+        """The most registers that are in use at once, if the steps run in this order."""
+        done, alive, most = 0, self._at_start, 0
+        for number in order:
+            done |= 1 << number
+            during, alive = self._run(number, done, alive)
+            most = max(most, during)
+        return most
+
+    def within(self, limit: int) -> list[int] | None:
+        """The order that departs latest from the written one and never takes more than `limit`, if it finds one."""
+        self._seen.clear()
+        return self._complete(0, self._at_start, limit)
+
+    def _complete(self, done: int, alive: int, limit: int) -> list[int] | None:
+        """An order of the steps that are not yet done, or None. It tries the earliest that can run first."""
+        if done.bit_count() == len(self._steps):
+            return []
+        for number, step in enumerate(self._steps):
+            then = done | 1 << number
+            if then == done or step.after & ~done or then in self._seen or len(self._seen) > _EFFORT:
+                continue
+            during, afterwards = self._run(number, then, alive)
+            if during <= limit:
+                self._seen.add(then)
+                rest = self._complete(then, afterwards, limit)
+                if rest is not None:
+                    return [number, *rest]
+        return None
+
+    def _run(self, number: int, done: int, alive: int) -> tuple[int, int]:
+        """The registers in use during a step and after it. `done` includes it, and `alive` were in use before it."""
+        step = self._steps[number]
+        dying = [tile for tile in step.operands if tile in self._readers and not self._readers[tile] & ~done]
+        afterwards = alive - sum(map(registers_of, dying)) + step.made
+        op = step.ops[-1]
+        if op.kind != "dot":  # each element takes the place of those that it is made from
+            return max(alive + step.passing, afterwards), afterwards
+        # A product's left operand lives until it ends.
+        factors = [tile for tile in dying if tile not in op.args[2:]]
+        return afterwards + sum(map(registers_of, factors)), afterwards
+
+
+def _nearest_order(before: Mapping[Op, list[Op]]) -> list[Op]:
+    """The ops in an order that keeps these dependences, and otherwise always takes the first as written."""
+    ops = list(before)
+    missing = [len(needs) for needs in before.values()]
+    followers: dict[Op, list[int]] = {op: [] for op in ops}
+    for position, needs in enumerate(before.values()):
+        for need in needs:
+            followers[need].append(position)
+
+    ready = [position for position, count in enumerate(missing) if count == 0]
+    ordered = []
+    while ready:
+        op = ops[heapq.heappop(ready)]
+        ordered.append(op)
+        for position in followers[op]:
+            missing[position] -= 1
+            if missing[position] == 0:
+                heapq.heappush(ready, position)
+    assert len(ordered) == len(ops)
+    return ordered
