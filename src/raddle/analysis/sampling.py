@@ -75,7 +75,8 @@ def _made_up_sizes(program: Program) -> dict[Value, int]:
     sizes = dict.fromkeys(program.sizes, _SHORT)
     for op in program.body.walk():
         if window := op.attrs.get("window"):
-            sizes.update({window.array.sizes[axis]: _LONG for axis in window.axes})
+            axes = (*window.axes, *(window.rows.axes if window.rows else ()))
+            sizes.update({size: _LONG for axis, size in enumerate(window.array.sizes) if axis in axes})
         elif array := op.attrs.get("array"):
             sizes.update(dict.fromkeys(array.sizes, _LONG))
     return sizes
