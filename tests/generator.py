@@ -265,9 +265,45 @@ class TransposedWriter(WideWriter):
         return lines
 
 
-def draw(chance, adds=False, wide=False, transposed=False):
+class GatheringWriter(WideWriter):
+    """Writes products of gathered rows, most of which the gatherer can fetch, and other gathers of neighbours."""
+
+    def row_numbers(self, count):
+        ramp = f"rd.arange({count})"
+        return self.pick(
+            [
+                f"table[{ramp} % 9] * 60 - 1",
+                f"table[rd.span({self.scalar()}, {count})] * 7 + {ramp}",
+                f"({ramp} + {self.scalar()}) // 3 * 5 - 4",
+                f"narrow[{self.scalar()}, rd.span(3, {count})].astype(rd.int32) * 9 + {ramp}",
+                f"{ramp} * 2 + {self.scalar()}",
+            ]
+        )
+
+    def gathered(self, rows, columns):
+        array, start = self.pick("aab"), f"{self.scalar()} * {self.pick([8, 16, 56, 1])} - {self.pick([0, 8])}"
+        numbers, along = f"({self.row_numbers(rows)})", f"({start} + rd.arange({columns}))"
+        return self.pick(
+            [
+                f"{array}[{numbers}, rd.span({start}, {columns})]",
+                f"{array}[{numbers}, rd.span({start}, {columns}, {self.scalar()} * 19)]",
+                f"{array}[{self.row_numbers(columns)}, rd.span({start}, {rows})].T",
+                f"{array}[{numbers}[:, None], {numbers}[:, None] % 3 * 8 + {along}]",
+                f"{array}[{numbers}[:, None], {along} {self.pick(['// 2', '^ 1', '% 16', '* 2'])}]",
+                f"rd.where({numbers}[:, None] % 3 > 0, {array}[{numbers}[:, None], {along}], 0)",
+                f"{array}[rd.span({self.scalar()} * 5 - 3, {rows}, 50), rd.span({start}, {columns}, 77)]",
+            ]
+        )
+
+    def load(self, rows, columns):
+        return self.gathered(rows, columns) if self.chance.random() < 0.6 else super().load(rows, columns)
+
+
+def draw(chance, adds=False, wide=False, transposed=False, gathering=False):
     """The text of a kernel `f`, and arguments and options for it. Only Hopper has atomic `adds`."""
-    if transposed:
+    if gathering:
+        writer = GatheringWriter(chance, adds)
+    elif transposed:
         writer = TransposedWriter(chance, adds)
     elif wide:
         writer = WideWriter(chance, adds)

@@ -60,3 +60,16 @@ def test_with_odd_extents_repeated_stores_and_atomic_adds(device, batch, count):
 def test_with_transposed_products(batch):
     """The simulator knows no layouts, so only the generated CUDA can show these faults."""
     check_batch(Emulator(recompute=batch % 3), batch, 8, transposed=True)
+
+
+@pytest.mark.parametrize(
+    ("device", "batch"),
+    [
+        *(pytest.param(Emulator(recompute=batch % 3), batch, id=f"emulator-{batch}") for batch in range(5)),
+        *(pytest.param(Simulator(), batch, id=f"simulator-{batch}") for batch in range(5, 10)),
+        *(pytest.param(Gpu(), batch, id=f"gpu-{batch}", marks=ON_GPU[: 1 + (batch >= 4)]) for batch in range(30)),
+    ],
+)
+@pytest.mark.sampled(10)
+def test_with_gathered_rows(device, batch):
+    check_batch(device, batch, 4, gathering=True)
