@@ -20,6 +20,7 @@ from raddle.passes.lower import lower
 from raddle.passes.schedule import Schedule
 from raddle.simulate.concurrent import run_concurrently
 from raddle.targets.target import Target
+from raddle.timing.assuming import assume
 from raddle.timing.model import Estimate
 from raddle.timing.timeline import Timeline
 from raddle.verifier import check
@@ -147,8 +148,8 @@ class Plan(ABC):
         return as_html(explanation(self.report()))
 
     @abstractmethod
-    def _model(self) -> Estimate:
-        """Runs the timed model for the compiled sizes."""
+    def _model(self, arguments: Sequence[Any]) -> Estimate:
+        """Runs the timed model on these arguments."""
 
     @abstractmethod
     def _built(self) -> dict[str, Any]:
@@ -166,7 +167,8 @@ class Plan(ABC):
     @cached_property
     def _estimate(self) -> Estimate:
         """The timed model's result for the compiled sizes."""
-        return self._model()
+        arguments, assumptions = assume(self._traced, self._model_arguments)
+        return self._model(arguments).assuming(assumptions)
 
     def _for(self, call: Arguments) -> Plan:
         """The same plan and binary, modelled for the sizes of this call."""

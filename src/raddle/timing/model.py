@@ -1,8 +1,8 @@
 """The timed simulator: one block's roles on the machine's units, with real scalars and no tiles.
 
 It runs a sample of the work items, and of the steps of their loops (see `sampling.py`). `scaling.py` then scales that
-up. Each unit serves requests in the order in which they come. A scalar that it cannot know, from a tile or from an
-array that it was not given, is 1.
+up. Each unit serves requests in the order in which they come. `assuming.py` makes up the arrays of lengths that it
+was not given. Any other scalar that it cannot know, from a tile or from an array, is 1.
 
 A target has a subclass of `TimedTrack` that prices its ops, and a function `estimate` that calls `run_sample` with it.
 """
@@ -10,7 +10,7 @@ A target has a subclass of `TimedTrack` that prices its ops, and a function `est
 import contextlib
 import heapq
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from raddle.errors import Position
 from raddle.ir.core import Block, Program
 from raddle.ir.types import Data
 from raddle.machines import Machine
+from raddle.timing.assuming import Assumption
 from raddle.timing.loops import Scalars
 from raddle.timing.nests import Nests
 from raddle.timing.sampling import SAMPLINGS, Sampler, Sampling, TooLong
@@ -41,8 +42,16 @@ class Estimate:
     cycles: float
     utilization: dict[str, float]  # the share of the time that each unit is busy
     limit: str  # the unit or the role that sets the pace
-    guessed: list[Position]  # where a scalar that decides a loop or a branch was taken to be 1
+    guessed: list[Position]  # where a scalar that decides a loop or a branch was made up
     scratchpad_bytes: int  # that a launch asks for: one block's, or where it has all the residents, theirs
+    assumed: list[str] = field(default_factory=list)  # what those scalars were taken to be
+
+    def assuming(self, assumptions: Sequence[Assumption]) -> "Estimate":
+        """This estimate, which was made on arguments with these assumptions, with words on all that was made up."""
+        assumed = [assumption.sentence for assumption in assumptions]
+        assumed += [f"the scalar at {position} is 1" for position in self.guessed]
+        guessed = {*self.guessed, *(position for assumption in assumptions for position in assumption.positions)}
+        return replace(self, guessed=sorted(guessed), assumed=assumed)
 
 
 @dataclass

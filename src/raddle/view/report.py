@@ -40,6 +40,7 @@ def report(program: Program, machine: Figures, estimate: Estimate) -> dict[str, 
         "stalls": estimate.timeline.stalls(),
         "limit": estimate.limit,
         "guessed": [str(position) for position in estimate.guessed],
+        "assumed": estimate.assumed,
         "given_up": list(program.notes),
         "slow_paths": list(dict.fromkeys(program.slow_paths)),
     }

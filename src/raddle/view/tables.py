@@ -56,8 +56,8 @@ def explanation(report: _Data) -> Iterator[RenderableType]:
         yield _note_table("Slow paths", report["slow_paths"])
     yield _unit_table(report)
     yield stall_table("Modelled waits", report["stalls"])
-    if report["guessed"]:
-        yield Text(f"The model guessed 1 for the data that decides loops at {', '.join(report['guessed'])}.\n")
+    if report["assumed"]:
+        yield Text(f"The model could not read all that decides loops. It assumed: {'; '.join(report['assumed'])}.\n")
     yield Text(f"Speed is limited by {report['limit']}.", "bold")
 
 

@@ -71,8 +71,8 @@ class CPlan(Plan):
         best = best_residents(self._program, self._machine, self._program.most_residents, max(1, self.items))
         return None if best == self._schedule.residents else wanted.but(residents=best)
 
-    def _model(self) -> Estimate:
-        return estimate(self._program, self._machine, self._model_arguments, bool(self._schedule.dynamic))
+    def _model(self, arguments: Sequence[Any]) -> Estimate:
+        return estimate(self._program, self._machine, arguments, bool(self._schedule.dynamic))
 
     def _built(self) -> dict[str, Any]:
         return {}

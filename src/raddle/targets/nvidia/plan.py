@@ -121,9 +121,9 @@ class CudaPlan(Plan):
     def _better_for_sizes(self, wanted: Schedule) -> Schedule | None:
         return for_sizes(self._program, wanted, self._model_arguments, self._machine)
 
-    def _model(self) -> Estimate:
+    def _model(self, arguments: Sequence[Any]) -> Estimate:
         _, binary = self._builds.get(False, (None, None))
-        return estimate(self._program, self._schedule, self._machine, self._model_arguments, binary)
+        return estimate(self._program, self._schedule, self._machine, arguments, binary)
 
     def _built(self) -> dict[str, Any]:
         _, binary = self._build()
