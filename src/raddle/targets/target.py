@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from raddle.ir.copying import CopyMethod
-from raddle.ir.core import Program
+from raddle.ir.core import Op, Program
 from raddle.ir.types import QUARTERS, DType
 from raddle.machines import Machine
 from raddle.targets.matrix import MatrixInstruction, Memory
@@ -62,6 +62,13 @@ class Target(ABC):
     def multiplies_fp8(self) -> bool:
         """Whether its matrix unit multiplies 8-bit floats."""
         return any(dtype in QUARTERS for dtype in self.matrix.operand_types)
+
+    @abstractmethod
+    def cycles(self, op: Op) -> float:
+        """The price of an op whose tiles have their places: how long it keeps its unit busy, over all its role's warps.
+
+        The target's own searches and its timed model use the same prices.
+        """
 
     @abstractmethod
     def schedule(self, prepared: Program, wanted: Schedule) -> tuple[Program, Schedule]:

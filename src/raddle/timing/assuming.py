@@ -113,17 +113,18 @@ def _even_step(traced: Program, arguments: Sequence[Any], table: _Table) -> int 
     if not table.has_offsets:
         return None
     offsets = {load.result for load in table.loads}  # and what is added to them, or counts on from them
-    sizes = []
     for op in traced.body.walk():
-        if op.kind in _KEEP_OFFSETS and not offsets.isdisjoint(op.args):
+        keeps = op.kind in _KEEP_OFFSETS or (op.kind == "mul" and any(arg.literal == 1 for arg in op.args))
+        if keeps and not offsets.isdisjoint(op.args):
             offsets.add(op.result)
         elif op.kind == "for" and op.args[0] in offsets:
             offsets.add(op.body.params[0])
         elif "window" in op.attrs:
             window = op.attrs["window"]
-            shape = arguments[window.array.index].shape
-            sizes += [size for size, start in zip(shape, window.starts(op)) if start in offsets]
-    return max(1, min(sizes) // table.intervals) if sizes else None
+            for size, start in zip(arguments[window.array.index].shape, window.starts(op)):
+                if start in offsets and window.array is not table.array:
+                    return max(1, int(size) // table.intervals)
+    return None
 
 
 class _Outcome(NamedTuple):

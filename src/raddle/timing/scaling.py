@@ -57,13 +57,12 @@ def scale_up(
     rounds = share if program.uneven and drawn else math.ceil(share)
 
     # Work items that are resident together hide each other's waits.
-    per_item = statistics.mean(times)
-    if resident_blocks is None:
-        per_item /= max(1, min(program.residents, share))
-    else:
-        per_item = (per_item + filling) / max(1, resident_blocks)  # each block fills a pipeline of its own
-        filling = 0
-    per_item = max(per_item, *busy_per_item.values())
+    per_item, busiest = statistics.mean(times), max(busy_per_item.values())
+    together = min(program.residents, share)
+    if resident_blocks is not None:
+        together = resident_blocks
+        per_item, filling = per_item + filling, 0  # each block fills a pipeline of its own
+    per_item = overlapped(per_item / together, busiest) if together > 1 else max(per_item, busiest)
 
     lag = 0.0
     if share > 1:

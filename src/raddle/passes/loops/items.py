@@ -52,7 +52,7 @@ def order_work(program: Program, schedule: Schedule, target: Target) -> None:
     grid = _Grid(program)
     program.uneven = bool(grid.uneven_axes)
     if schedule.cluster != 1:
-        _choose_cluster(program, schedule, machine, grid)
+        _choose_cluster(program, schedule, target, grid)
     _choose_how_blocks_get_items(program, schedule)
     if schedule.band is None:
         schedule.band = _best_band(grid, machine)
@@ -213,7 +213,7 @@ def _guessed_work(block: Block, samples: Samples) -> Data:
 # Clusters.
 
 
-def _choose_cluster(program: Program, schedule: Schedule, machine: Machine, grid: _Grid) -> None:
+def _choose_cluster(program: Program, schedule: Schedule, target: Target, grid: _Grid) -> None:
     """Forms clusters along the axis on which neighbours share the most, if asked to or if L2 could not keep up."""
     items = program.items
     loads = [op for op in grid.loads if op.role and op.role.copies_outlast_signals]
@@ -227,7 +227,7 @@ def _choose_cluster(program: Program, schedule: Schedule, machine: Machine, grid
     shared = shared_loads.get(best_axis, [])
 
     if schedule.cluster is None:
-        starved = _loaded_bytes(loads) > machine.l2_bytes_per_cycle * matrix_cycles(items.body, machine)
+        starved = _loaded_bytes(loads) > target.machine.l2_bytes_per_cycle * matrix_cycles(items.body, target)
         schedule.cluster = _CLUSTER if starved and shared and not schedule.dynamic else 1
     if schedule.cluster > 1:
         if not shared:

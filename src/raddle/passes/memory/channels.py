@@ -88,7 +88,7 @@ class _Channeller:
 
     def _step_cycles(self, loop: Op) -> int:
         """The modelled time of one step. It is at least 1, since 0 says that a channel is in no loop."""
-        return max(1, round(matrix_cycles(loop.body, self.target.machine)))
+        return max(1, round(matrix_cycles(loop.body, self.target)))
 
     def _channel_for(self, slot: Slot, held: Set[_Hold], step_cycles: int) -> Channel:
         """A ring that carries such slots and of which nobody holds one; or else a new ring."""

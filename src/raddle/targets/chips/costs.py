@@ -4,11 +4,11 @@ from collections import Counter
 from typing import NamedTuple
 
 from raddle.analysis.statements import gone_through, lane_axis, sunk, tree
+from raddle.analysis.typical import TYPICAL_TRIPS
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.ops import KINDS, VIEWS
 from raddle.ir.types import cdiv, float32, int32, round_up
 from raddle.machines.figures import ChipFigures
-from raddle.passes.cost import TYPICAL_TRIPS
 
 # The units, as reports name them.
 MATRIX_UNIT = "matrix unit"
@@ -30,6 +30,18 @@ class CommandCycles(NamedTuple):
     moves: float  # of tiles
 
 
+def cycles(op: Op, machine: ChipFigures) -> float:
+    """How long a product, a copy or a statement keeps its unit busy. Any other op is a part of some statement."""
+    if op.kind == "dot":
+        return _product_cycles(op, machine)
+    if op.kind == "copy":
+        return sum(command_cycles(op, machine))
+    if op.kind == "write" and op.role and op.role.commands_units:
+        return command_cycles(op, machine).moves
+    tile = sunk(op)
+    return worker_cycles(op, tile, machine, op.role.warps) if tile and op.role else 0
+
+
 def command_cycles(op: Op, machine: ChipFigures) -> CommandCycles:
     """The cycles of a copy, or of a statement of the control role, which the matrix unit runs."""
     tile = op.args[1]
@@ -40,9 +52,14 @@ def command_cycles(op: Op, machine: ChipFigures) -> CommandCycles:
     moves = tiles_moved * tile.size * tile.dtype.itemsize / machine.scratchpad_bytes_per_cycle
     if tile.kind != "dot":
         return CommandCycles(0, moves)
-    extents = (*tile.shape, tile.source.args[0].shape[1])
+    return CommandCycles(_product_cycles(tile.source, machine), moves)
+
+
+def _product_cycles(product: Op, machine: ChipFigures) -> float:
+    """The cycles of a product's arithmetic, which the matrix unit does in whole tiles of its own."""
+    extents = (*product.result.shape, product.args[0].shape[1])
     rows, columns, depth = (round_up(extent, machine.matrix_tile) for extent in extents)
-    return CommandCycles(rows * columns * depth / machine.multiply_adds_per_cycle, moves)
+    return rows * columns * depth / machine.multiply_adds_per_cycle
 
 
 def worker_cycles(sink: Op, tile: Value, machine: ChipFigures, workers: float) -> float:
@@ -98,7 +115,7 @@ def _typical_needs(block: Block, machine: ChipFigures, workers: float) -> Counte
     for op in block.ops:
         trips = TYPICAL_TRIPS if op.kind == "for" else 1
         for inner in op.blocks:
-            needs.update({unit: cycles * trips for unit, cycles in _typical_needs(inner, machine, workers).items()})
+            needs.update({unit: time * trips for unit, time in _typical_needs(inner, machine, workers).items()})
         if op.kind == "copy":
             needs.update({DMA_ENGINE: sum(command_cycles(op, machine))})
         elif op.kind == "write" and op.role and op.role.commands_units:

@@ -1,6 +1,6 @@
 """The compiler for Virgo and Hexagon: its passes in order, its units and its limits."""
 
-from raddle.ir.core import Program
+from raddle.ir.core import Op, Program
 from raddle.ir.edit import copy_program
 from raddle.ir.types import float32
 from raddle.machines import Machine
@@ -13,6 +13,7 @@ from raddle.passes.roles.distribute import distribute
 from raddle.passes.roles.scalars import send_scalars
 from raddle.passes.roles.split import split_roles
 from raddle.passes.schedule import Schedule
+from raddle.targets.chips.costs import cycles
 from raddle.targets.chips.passes.delegate import delegate
 from raddle.targets.chips.passes.fuse import fuse
 from raddle.targets.chips.passes.pack import pack
@@ -48,6 +49,10 @@ class ChipTarget(Target):
         super().__init__(machine)
         self.matrix = matrix_command(machine)
         self.square_tile = _square_tile(machine)
+
+    def cycles(self, op: Op) -> float:
+        """The op's price, from `costs.py`."""
+        return cycles(op, self.machine)
 
     def schedule(self, prepared: Program, wanted: Schedule) -> tuple[Program, Schedule]:
         """Runs the `scheduling` passes on a copy. There is one set of roles, so there is nothing to search."""

@@ -13,12 +13,12 @@ as the slowest clock or the busiest unit, and longer if those are close.
 
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from raddle.analysis.nesting import nesting
-from raddle.analysis.typical import Typical
+from raddle.analysis.typical import TYPICAL_TRIPS, Typical
 from raddle.analysis.values import viewed
 from raddle.ir.channels import Channel
 from raddle.ir.core import Block, Op, Program, Value
@@ -33,7 +33,7 @@ from raddle.targets.nvidia.demands import (
     SPECIAL_UNIT,
     UNITS,
     demands,
-    lone_cycles,
+    interleaved_cycles,
     product_cycles,
 )
 from raddle.targets.nvidia.register_shares import register_shares
@@ -57,7 +57,18 @@ class Pace(NamedTuple):
 def item_pace(program: Program, schedule: Schedule, machine: GpuFigures) -> Pace:
     """The pace of a block that has a multiprocessor to itself, for a program that is scheduled but not yet split."""
     spills = expected_spills(program, register_shares(program, schedule.registers), machine)
-    return _Clocks(program, machine, spills).item(is_first=not schedule.persistent)
+    clocks = _Clocks(machine, _roles_in_step(program), spills, Typical(program), program.channels)
+    return clocks.item(program.items.body, is_first=not schedule.persistent)
+
+
+def role_paces(body: Block, machine: GpuFigures) -> dict[Role, float]:
+    """The cycles of each computing role in a steady step of an innermost loop, whose rings have no depths yet.
+
+    The fetching roles are taken to be always ahead. A role's warp groups are taken to be in step, so that only the
+    order of its ops can hide one's time under another's.
+    """
+    roles = {op.role for op in body.walk() if op.role}
+    return _Clocks(machine, roles, spills={}, typical=None, rings=()).role_paces(body)
 
 
 class _Price(NamedTuple):
@@ -89,21 +100,40 @@ class _State:
 class _Clocks:
     """Runs one program on the clocks."""
 
-    def __init__(self, program: Program, machine: GpuFigures, spills: Mapping[Role, float]) -> None:
-        self._program = program
+    def __init__(
+        self,
+        machine: GpuFigures,
+        in_step: Set[Role],
+        spills: Mapping[Role, float],
+        typical: Typical | None,
+        rings: Sequence[Channel],
+    ) -> None:
+        """The groups of the roles `in_step` wait for each other. Only the channels among `rings` can run dry or full."""
         self._machine = machine
+        self._in_step = in_step
         self._spills = spills
-        self._typical = Typical(program)
-        self._in_step = _roles_in_step(program)
+        self._trips = typical.trips if typical else {}
+        self._odds = typical.odds if typical else {}
+        self._rings = set(rings)
         self._prices: dict[Op, _Price] = {}
         self._ready: dict[Value, float] = {}  # each value that takes a while
         self._state = _State()
-        for channel in program.channels:
+        for channel in rings:
             self._state.freed.update({(channel, role): deque([0.0] * channel.depth) for role in channel.consumers})
 
-    def item(self, is_first: bool) -> Pace:
+    def role_paces(self, body: Block) -> dict[Role, float]:
+        """How far each role's clocks move in a step of a loop, once that has settled."""
+        self._steps(body, settling=_SETTLING, measured=1)
+        before = self._state.at.copy()
+        self._run_block(body)
+        paces: dict[Role, float] = {}
+        for (role, clock), time in self._state.at.items():
+            if role and not role.fetches:
+                paces[role] = max(paces.get(role, 0), time - before[role, clock])
+        return paces
+
+    def item(self, body: Block, is_first: bool) -> Pace:
         """The pace of a block's first work item, or of one that follows others."""
-        body = self._program.items.body
         if is_first:
             return self._steps(body, settling=0, measured=1)
         steps = 1 if any(op.kind == "for" for op in body.walk()) else _SETTLING
@@ -158,7 +188,7 @@ class _Clocks:
             done = max(now, end + machine.copy_latency)
             if not role.copies_asynchronously:
                 now = done
-        elif op.kind == "release":
+        elif op.kind == "release" and op.attrs["channel"] in self._rings:
             state.freed[op.attrs["channel"], role].append(now + machine.signal_latency)
         state.at[role, "warps"] = now
         return done
@@ -167,8 +197,8 @@ class _Clocks:
         """Works out what the op costs, and remembers that."""
         machine = self._machine
         needs = demands(op, role, machine)
-        add_spills(needs, self._spills[role])
-        warps = lone_cycles(needs, machine)
+        add_spills(needs, self._spills.get(role, 0))
+        warps = interleaved_cycles(needs, machine)
         product = product_cycles(needs, machine) if needs[MATRIX_UNIT] else 0
         if product:
             needs.update({INSTRUCTIONS: product * machine.product_issue_percent / 100})
@@ -185,9 +215,11 @@ class _Clocks:
     def _run_transfer(self, transfer: Op) -> None:
         """Fills a slot, once it is empty. Its tiles are ready a signal later."""
         state, channel = self._state, transfer.attrs["channel"]
+        if channel.producer.fetches and channel not in self._rings:
+            return
         empty = 0.0
         for role in channel.consumers:
-            if freed := state.freed[channel, role]:
+            if freed := state.freed.get((channel, role)):
                 empty = max(empty, freed.popleft())
             self._signal(role, _PER_RECEIPT)
         self._signal(channel.producer, _PER_FILL)
@@ -199,14 +231,14 @@ class _Clocks:
 
     def _signal(self, role: Role, instructions: int) -> None:
         """Charges the role for its part in one use of a slot."""
-        issuing = lone_cycles(Counter({INSTRUCTIONS: instructions}), self._machine)
+        issuing = interleaved_cycles(Counter({INSTRUCTIONS: instructions}), self._machine)
         self._state.at[role, "warps"] += issuing + self._machine.wait_cycles
         self._state.busy[INSTRUCTIONS] += instructions * role.groups
 
     def _run_branch(self, branch: Op) -> None:
         """Runs the likelier side, and moves the clocks towards where the other would leave them, by its odds."""
         likely, unlikely = branch.blocks
-        odds = self._typical.odds.get(branch)
+        odds = self._odds.get(branch)
         if odds is None:  # the side with more to do is taken to run
             odds = float(_size(likely) >= _size(unlikely))
         if odds < 0.5:
@@ -225,7 +257,7 @@ class _Clocks:
 
     def _run_loop(self, loop: Op) -> None:
         """Runs a few steps of a loop, and moves everything on as if all the steps had the pace of the last ones."""
-        trips, carried = self._typical.trips[loop], loop.body.params[1:]
+        trips, carried = self._trips.get(loop, TYPICAL_TRIPS), loop.body.params[1:]
         self._hand_on(carried, loop.args[2:])
         if not trips:
             self._hand_on(loop.results, carried)

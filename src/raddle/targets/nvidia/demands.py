@@ -12,7 +12,7 @@ from raddle.ir.core import Op, Value
 from raddle.ir.layouts import Registers
 from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.ir.roles import Role
-from raddle.ir.types import HALVES, cdiv, float16, float32
+from raddle.ir.types import FLOATS, HALVES, cdiv, float16, float32
 from raddle.machines.figures import GpuFigures
 from raddle.machines.hopper import WARP_GROUP, WARP_LANES
 from raddle.targets.nvidia.gathering import blocks_of
@@ -46,6 +46,9 @@ _PER_DIVISION_BY_LITERAL = 5
 _PER_HALF = 1.5  # more, to widen a 16-bit float for arithmetic and to narrow it again
 _PER_HALF_OF_PAIR = 0.5  # where one instruction takes two
 _PER_BYTE = 1  # more, to cut an 8-bit number out of its word, or down to its 8 bits
+# Sums and products of floats have two pipes on each scheduler, and these have one. Each counts as so many instructions.
+_ONE_PIPE = {"maximum", "minimum", "max", "min", "lt", "le", "eq", "ne", "where", "convert", "make_operand"}
+_ONE_PIPE_WEIGHT = 1.5
 _SPECIAL_TWICE = ("tanh", "sigmoid")  # these use the special unit twice for each element
 
 # The instructions of one whole op, or of a part of one.
@@ -82,6 +85,12 @@ def lone_cycles(needs: Counter[str], machine: GpuFigures) -> float:
     issuing = needs[INSTRUCTIONS] * 100 / machine.lone_issue_percent
     shorter, longer = sorted((issuing, needs[SPECIAL_UNIT]))
     return longer + shorter * machine.special_serial_percent / 100 + needs[LATENCY]
+
+
+def interleaved_cycles(needs: Counter[str], machine: GpuFigures) -> float:
+    """What one op adds to `lone_cycles`, if the ops around it have enough other work to hide its special work."""
+    issuing = needs[INSTRUCTIONS] * 100 / machine.lone_issue_percent
+    return issuing + needs[SPECIAL_UNIT] * machine.special_serial_percent / 100 + needs[LATENCY]
 
 
 def product_cycles(needs: Counter[str], machine: GpuFigures) -> float:
@@ -228,7 +237,7 @@ def _reduction(op: Op, role: Role, machine: GpuFigures) -> Needs:
     levels = 0 if lanes_keep_parts else _levels(tile, axis)
     shuffles = levels * elements_per_thread(op.result)
     return {
-        INSTRUCTIONS: _elements(op) + 2 * shuffles,
+        INSTRUCTIONS: _elements(op) * _weight(op) + 2 * shuffles,
         SHARED_MEMORY: shuffles * _warps_per_group(role),
         LATENCY: levels * _SHUFFLE_LATENCY,
     }
@@ -264,11 +273,16 @@ def _in_registers(op: Op, role: Role, machine: GpuFigures) -> Needs:
     if unit not in ("vector", "special"):
         return {INSTRUCTIONS: _PER_OP.get(op.kind, 0 if unit == "none" else 1)}
 
-    needs = {INSTRUCTIONS: elements * _instructions_per_element(op)}
+    needs = {INSTRUCTIONS: elements * _instructions_per_element(op) * _weight(op)}
     if unit == "special" or _converts_integers(op):
         uses = 2 if op.kind in _SPECIAL_TWICE else 1
         needs[SPECIAL_UNIT] = elements * uses * WARP_LANES * _warps_per_group(role) / machine.special_lanes
     return needs
+
+
+def _weight(op: Op) -> float:
+    """What each of the instructions for an op's elements counts as. All arithmetic on integers has one pipe."""
+    return _ONE_PIPE_WEIGHT if op.kind in _ONE_PIPE or op.result.dtype not in FLOATS else 1
 
 
 def _instructions_per_element(op: Op) -> float:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from raddle.ir.core import Program
+from raddle.ir.core import Op, Program
 from raddle.ir.types import QUARTERS, as_dtype
 from raddle.machines import Machine
 from raddle.machines.hopper import RESERVED_BYTES
@@ -20,6 +20,7 @@ from raddle.passes.roles.scalars import send_scalars
 from raddle.passes.roles.split import split_roles
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.copying import ASYNC_COPIES, PLAIN_LOADS, TMA, TMA_ALIGNMENT
+from raddle.targets.nvidia.costs import cycles
 from raddle.targets.nvidia.passes.economise import economise
 from raddle.targets.nvidia.passes.elements import keep_elements
 from raddle.targets.nvidia.passes.gathers import find_rows
@@ -88,6 +89,10 @@ class HopperTarget(Target):
         if machine.multiplies_fp8:
             types += QUARTERS
         self.matrix = dataclasses.replace(WGMMA, operand_types=tuple(types))
+
+    def cycles(self, op: Op) -> float:
+        """The op's price, from `demands.py`."""
+        return cycles(op, self.machine)
 
     def schedule(self, prepared: Program, wanted: Schedule) -> tuple[Program, Schedule]:
         """Tries some choices and sets of roles, and keeps the candidate that the cost model likes best."""

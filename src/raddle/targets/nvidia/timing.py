@@ -21,6 +21,7 @@ from raddle.targets.nvidia.demands import (
     INSTRUCTIONS,
     L2,
     MATRIX_UNIT,
+    SHARED_MEMORY,
     SPECIAL_UNIT,
     UNITS,
     demands,
@@ -32,7 +33,7 @@ from raddle.targets.nvidia.demands import (
 from raddle.targets.nvidia.runtime.nvrtc import Binary
 from raddle.targets.nvidia.sharing import add_spills, expected_spills, resident_blocks, spills_of_build
 from raddle.timing.model import Estimate, run_sample
-from raddle.timing.scaling import limit_of, scale_up
+from raddle.timing.scaling import limit_of, overlapped, scale_up
 from raddle.timing.timeline import MARKED, WAITS, Mark, Track, Work, touches_tiles
 from raddle.timing.tracks import Awaited, SharedState, TimedTrack, always
 
@@ -42,6 +43,8 @@ _SPOKEN = {INSTRUCTIONS: "the issue of instructions", L2: "the path from L2", _M
 _FEW_INSTRUCTIONS = 16  # are not worth queueing for
 _BRANCH_INSTRUCTIONS = 2  # to enter a loop or a branch
 _SERIALISED_WAIT = 60  # cycles from the end of a wgmma that is awaited at once to the next instruction
+_OPERANDS_DELAY = 0.2  # of the time for which a product reads the scratchpad, by which it delays other accesses
+_MEMORY_SHARPNESS = 8  # with which the multiprocessors' work overlaps that of device memory, as `overlapped` takes it
 _TURN_SPEEDUP = 4  # a turn reaches the next warp group this many times as fast as an mbarrier's signal would
 
 
@@ -71,7 +74,7 @@ def estimate(
 
     hertz = _clock_hertz(machine, items * program.cluster, busy[MATRIX_UNIT], cycles)
     busy[_MEMORY] = _memory_seconds(program, machine, arguments, busy[L2]) * hertz
-    cycles = max(cycles, *busy.values())
+    cycles = max(overlapped(cycles, busy[_MEMORY], _MEMORY_SHARPNESS), *busy.values())
     utilization = {unit: time / max(cycles, 1) for unit, time in busy.items()}
     timeline = run.timeline(seconds=cycles / hertz + machine.launch_ns / 1e9)
     limit = limit_of(timeline, utilization, _SPOKEN)
@@ -100,6 +103,7 @@ class _Stretch:
     """Ops that ptxas interleaves, and then perhaps a wait, a loop or a branch."""
 
     needs: Counter[str] = field(default_factory=Counter)  # the cycles of each unit
+    accesses: float = 0  # those of the scratchpad's for which the warps must wait: not a product's, nor a copy's
     ops: list[Op] = field(default_factory=list)
     carried_out: list[Op] = field(default_factory=list)  # those of the ops whose effects the simulator needs
     ending: Op | None = None  # the wait, loop or branch
@@ -154,6 +158,8 @@ class _WarpGroup(TimedTrack):
                 needs = demands(op, self.track.role, self.machine)
                 add_spills(needs, self._spills)
                 stretch.needs.update(needs)
+                if op.kind not in ("issue", "copy"):
+                    stretch.accesses += needs[SHARED_MEMORY]
             if op.blocks or op.kind in WAITS:
                 stretch.ending = op
                 stretches.append(_Stretch())
@@ -175,6 +181,8 @@ class _WarpGroup(TimedTrack):
         if needs[INSTRUCTIONS] > _FEW_INSTRUCTIONS:
             for unit in (INSTRUCTIONS, SPECIAL_UNIT):
                 self.now = max(self.now, self.shared.serve(unit, needs[unit], began))
+        if stretch.accesses:
+            self.now = max(self.now, self.shared.serve(SHARED_MEMORY, stretch.accesses, began))
 
         for op in stretch.carried_out:
             self._carry_out_after(op, needs, began)
@@ -217,6 +225,7 @@ class _WarpGroup(TimedTrack):
         shared, machine, start = self.shared, self.machine, self.now
         cycles = product_cycles(needs, machine)
         shared.serve(INSTRUCTIONS, cycles * machine.product_issue_percent / 100, start)
+        shared.serve(SHARED_MEMORY, needs[SHARED_MEMORY] * _OPERANDS_DELAY, start)
         end = shared.serve(MATRIX_UNIT, cycles, start)
         shared.units[MATRIX_UNIT].append(Mark(op, end - cycles, end))
         self._products_end.append(end + machine.product_latency)

@@ -32,7 +32,7 @@ from raddle.machines.hopper import MOST_WARPS, WARP_GROUP
 from raddle.passes.lower import Candidate
 from raddle.passes.roles.parts import ALL_PARTS, PARTS, assignment, other_parts, parts
 from raddle.passes.schedule import Schedule
-from raddle.targets.nvidia.costs import item_cycles
+from raddle.targets.nvidia.costs import price
 from raddle.targets.nvidia.register_shares import check_registers, register_shares
 from raddle.targets.nvidia.registers import elements_per_thread, register_need, registers_of
 from raddle.targets.nvidia.wgmma import WGMMA
@@ -82,7 +82,7 @@ class _Result:
     def cycles(self) -> float:
         """The modelled time of a work item, raised for each warp group that the split adds."""
         added_groups = sum(self.schedule.roles.get(name, 1) for name in self.choices.split if name != "vectors")
-        return item_cycles(self.program.items.body, self.machine) / _WORTH_A_GROUP**added_groups
+        return price(self.program, self.schedule, self.machine) / _WORTH_A_GROUP**added_groups
 
 
 class _Placed(NamedTuple):

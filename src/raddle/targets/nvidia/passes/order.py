@@ -20,7 +20,7 @@ from raddle.ir.core import Block, Op, Value
 from raddle.ir.edit import users
 from raddle.ir.roles import Role
 from raddle.machines.figures import GpuFigures
-from raddle.passes.cost import cycles
+from raddle.targets.nvidia.costs import cycles
 from raddle.targets.nvidia.registers import Pressure, register_need, registers_of
 
 _Graph = dict[Op, list[Op]]  # for each op, in the written order, those that must come before it

@@ -16,8 +16,7 @@ from raddle.ir.facts import Fact
 from raddle.ir.layouts import Registers
 from raddle.ir.roles import Role
 from raddle.ir.types import HALVES
-from raddle.machines.figures import GpuFigures
-from raddle.passes.cost import cycles, matrix_cycles
+from raddle.passes.cost import matrix_cycles
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
 from raddle.targets.target import Target
@@ -35,7 +34,7 @@ def steer(program: Program, schedule: Schedule, target: Target) -> None:
     """Adds turns and holds to the loops with products. Left to itself, it does so if they have much vector work."""
     role_of = _loops_with_products(program)
     of_several_groups = [body for body, role in role_of.items() if role and role.warps > target.matrix.warps]
-    with_vector_work = {body for body in role_of if _has_substantial_vector_work(body, target.machine)}
+    with_vector_work = {body for body in role_of if _has_substantial_vector_work(body, target)}
     if schedule.turns is None:
         schedule.turns = not with_vector_work.isdisjoint(of_several_groups)
     elif not of_several_groups:
@@ -49,7 +48,7 @@ def steer(program: Program, schedule: Schedule, target: Target) -> None:
         if schedule.hold:
             _hold_work_under_products(body)
         if schedule.turns and body in of_several_groups:
-            _take_turns(body, target.machine)
+            _take_turns(body, target)
 
 
 def _loops_with_products(program: Program) -> dict[Block, Role | None]:
@@ -62,10 +61,10 @@ def _loops_with_products(program: Program) -> dict[Block, Role | None]:
     return found
 
 
-def _has_substantial_vector_work(body: Block, machine: GpuFigures) -> bool:
+def _has_substantial_vector_work(body: Block, target: Target) -> bool:
     """Whether a step has enough work beside its products to be worth steering. Preparing operands does not count."""
     vector_work = [op for op in body.ops if op.kind not in ("issue", "write") and "ahead" not in op.attrs]
-    return sum(cycles(op, machine) for op in vector_work) > _SUBSTANTIAL * matrix_cycles(body, machine)
+    return sum(target.cycles(op) for op in vector_work) > _SUBSTANTIAL * matrix_cycles(body, target)
 
 
 def _makes_a_tile_in_registers(op: Op) -> bool:
@@ -117,7 +116,7 @@ def _hold_work_under_products(body: Block) -> None:
             work.append(op)
 
 
-def _take_turns(body: Block, machine: GpuFigures) -> None:
+def _take_turns(body: Block, target: Target) -> None:
     """Puts a turn around each run of products in a loop's body.
 
     Where a product lags, the groups may settle in step or apart, by luck. One turn keeps them apart. It lasts over
@@ -130,7 +129,7 @@ def _take_turns(body: Block, machine: GpuFigures) -> None:
         if issues:
             turns.append(issues)
     if lags:
-        turns = [_until_past(turns[0], matrix_cycles(body, machine) / 2, machine)]
+        turns = [_until_past(turns[0], matrix_cycles(body, target) / 2, target)]
     for issues in turns:
         position = issues[0].position
         body.ops.insert(body.ops.index(issues[0]), Op("take_turn", [], [], position))
@@ -154,11 +153,11 @@ def _may_be_in_turn(op: Op, lags: bool) -> bool:
     return bool(op.results)  # scalars and views may, but signals and stores may not
 
 
-def _until_past(issues: list[Op], limit: float, machine: GpuFigures) -> list[Op]:
+def _until_past(issues: list[Op], limit: float, target: Target) -> list[Op]:
     """The first of these products, up to and with the one that takes their cycles past the limit."""
     total = 0.0
     for count, op in enumerate(issues, start=1):
-        total += cycles(op, machine)
+        total += target.cycles(op)
         if total > limit:
             return issues[:count]
     return issues

@@ -15,6 +15,7 @@ from collections.abc import Set
 
 from raddle.analysis.flow import ancestors, dependents
 from raddle.analysis.nesting import nesting
+from raddle.analysis.typical import TYPICAL_TRIPS
 from raddle.analysis.values import viewed
 from raddle.ir.carrying import carried_in
 from raddle.ir.core import Block, Op, Value
@@ -22,7 +23,6 @@ from raddle.ir.layouts import Registers
 from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.ir.types import HALVES, cdiv, round_up
 from raddle.machines.hopper import WARP_LANES
-from raddle.passes.cost import TYPICAL_TRIPS
 from raddle.targets.nvidia.passes.orient.groups import Group
 from raddle.targets.nvidia.passes.place.registers import lies_by_columns
 from raddle.targets.target import Target

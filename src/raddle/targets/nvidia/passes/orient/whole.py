@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from raddle.analysis.flow import connected
 from raddle.analysis.nesting import nesting
+from raddle.analysis.typical import TYPICAL_TRIPS
 from raddle.analysis.values import viewed
 from raddle.ir.carrying import carried
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.ops import REDUCTIONS
 from raddle.ir.types import QUARTERS
-from raddle.passes.cost import TYPICAL_TRIPS
 from raddle.targets.matrix import MatrixInstruction
 
 # A group with one of these stays as written. A transpose would turn its work within warps into work across them.
