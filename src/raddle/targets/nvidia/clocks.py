@@ -108,7 +108,7 @@ class _Clocks:
         typical: Typical | None,
         rings: Sequence[Channel],
     ) -> None:
-        """The groups of the roles `in_step` wait for each other. Only the channels among `rings` can run dry or full."""
+        """The groups of the roles `in_step` wait for each other. Only the channels in `rings` have depths."""
         self._machine = machine
         self._in_step = in_step
         self._spills = spills
