@@ -93,7 +93,7 @@ def decayed(a, b, gates, out):
 
 def test_one_warp_does_the_work_on_short_vectors(device):
     arguments = small(64, 200), small(200, 64), -abs(normal(200, dtype=rd.float32)) / 9, blank(64, 64)
-    plan = device.check(decayed, *arguments, tolerance=1e-3)
+    plan = device.check(decayed, *arguments, tolerance=1e-3, schedule={"roles": {"math": 1, "vectors": 1}})
     assert {role["name"]: role["warps"] for role in plan.report()["roles"]}["vectors"] == 1
     assert computing_roles(device.check(decayed, *arguments, tolerance=1e-3, schedule={"roles": {"math": 1}})) == {
         "math"

@@ -186,7 +186,9 @@ class _Clocks:
         elif cost.moving and op.kind != "store":
             end = state.at[None, L2] = max(began, state.at[None, L2]) + cost.moving
             done = max(now, end + machine.copy_latency)
-            if not role.copies_asynchronously:
+            if op.results:  # the warps wait for a load only when they use it
+                ready[op.result] = done
+            elif not role.copies_asynchronously:
                 now = done
         elif op.kind == "release" and op.attrs["channel"] in self._rings:
             state.freed[op.attrs["channel"], role].append(now + machine.signal_latency)

@@ -1,10 +1,12 @@
 """How many registers a role's threads need: the most that their tiles take at once, and some for addresses."""
 
 import math
+from collections import Counter
 
 from raddle.analysis.values import index_tiles, is_read
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.layouts import Registers
+from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.ir.roles import Role
 from raddle.ir.types import boolean, cdiv
 
@@ -38,14 +40,16 @@ def register_need(block: Block, role: Role) -> int:
 class Pressure:
     """Counts the registers of one of a role's threads, for any order of a block's ops.
 
-    Index tiles take none. Nor does what is read from shared memory as it is consumed, unless it is held over a wait.
+    Index tiles take none. Nor, unless they are held over a wait, do those whose elements are consumed as they are made:
+    what is read from shared memory, and the terms of a reduction.
     """
 
     def __init__(self, block: Block, role: Role) -> None:
         self.role = role
         # The registers of each of the role's tiles: while it is held over a wait, and at any other time.
         self._held = _tiles_in_registers(block, role)
-        self._passing = {tile: 0 if is_read(tile) else size for tile, size in self._held.items()}
+        terms = _terms_of_reductions(block, role)
+        self._passing = {tile: 0 if is_read(tile) or tile in terms else size for tile, size in self._held.items()}
         self._addresses = _address_registers(block, role)
         self._reads: dict[Op, set[Value]] = {}  # which of those tiles each op reads, once that has been asked
 
@@ -97,6 +101,22 @@ def _tiles_in_registers(block: Block, role: Role) -> dict[Value, int]:
         values.update(inner.yields)
     own = [value for value in values - index_tiles(block) if value.shape and value.role is role]
     return {tile: size for tile in own if (size := registers_of(tile))}
+
+
+def _terms_of_reductions(block: Block, role: Role) -> set[Value]:
+    """The role's tiles that elementwise ops make only for one reduction, directly or by way of other such tiles."""
+    work = [op.args[0] for op in block.walk() if op.kind in REDUCTIONS and op.role is role]
+    if not work:
+        return set()
+    uses = Counter(value for op in block.walk() for value in op.args)
+    uses.update(value for inner in block.blocks() for value in inner.yields)
+    terms = set()
+    while work:
+        tile = work.pop()
+        if tile.shape and uses[tile] == 1 and tile.op and KINDS[tile.kind].elementwise:
+            terms.add(tile)
+            work += tile.op.args
+    return terms
 
 
 def _address_registers(block: Block, role: Role) -> int:

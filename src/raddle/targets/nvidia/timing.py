@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from raddle.ir.core import Block, Op, Program
+from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.layouts import Registers
 from raddle.ir.roles import Role
 from raddle.ir.types import cdiv
 from raddle.machines import Machine
@@ -105,8 +106,20 @@ class _Stretch:
     needs: Counter[str] = field(default_factory=Counter)  # the cycles of each unit
     accesses: float = 0  # those of the scratchpad's for which the warps must wait: not a product's, nor a copy's
     ops: list[Op] = field(default_factory=list)
+    loaded: list[Value] = field(default_factory=list)  # the tiles that they use, and that may not have arrived
     carried_out: list[Op] = field(default_factory=list)  # those of the ops whose effects the simulator needs
     ending: Op | None = None  # the wait, loop or branch
+
+
+class _InFlight(NamedTuple):
+    """What the simulator holds in place of a tile that a load has asked for."""
+
+    arrival: float
+
+
+def _may_be_in_flight(value: Value) -> bool:
+    """Whether the value is a tile in registers that comes straight from a load, or that a loop or branch carries."""
+    return isinstance(value.place, Registers) and value.kind in ("load", "gather", "for", "if")
 
 
 def _meets_others(op: Op) -> bool:
@@ -165,6 +178,7 @@ class _WarpGroup(TimedTrack):
                 stretches.append(_Stretch())
                 continue
             stretch.ops.append(op)
+            stretch.loaded += filter(_may_be_in_flight, op.args)
             if _meets_others(op):
                 stretch.carried_out.append(op)
                 stretches.append(_Stretch())
@@ -174,7 +188,9 @@ class _WarpGroup(TimedTrack):
 
     def _run_stretch(self, stretch: _Stretch) -> None:
         """Moves the clock over the stretch's instructions, and then carries out those of its ops that matter."""
-        machine, needs, began = self.machine, stretch.needs, self.now
+        machine, needs, called = self.machine, stretch.needs, self.now
+        arrivals = [held.arrival for held in self.all(stretch.loaded) if isinstance(held, _InFlight)]
+        began = self.now = max([called, *arrivals])
         self.totals.update(needs)
 
         self.now += lone_cycles(needs, machine)
@@ -186,7 +202,7 @@ class _WarpGroup(TimedTrack):
 
         for op in stretch.carried_out:
             self._carry_out_after(op, needs, began)
-        self.work.append(Work(stretch.ops, began, self.now))
+        self.work.append(Work(stretch.ops, called, self.now))
 
     def _carry_out_after(self, op: Op, needs: Counter[str], began: float) -> None:
         """Carries out an op of the stretch that has these needs and that began at this time."""
@@ -243,11 +259,13 @@ class _WarpGroup(TimedTrack):
         self.mark(op, began)
 
     def _move_tile(self, op: Op, cycles: float, began: float) -> None:
-        """Queues a tile for the path from L2. The track waits for it, unless it is a store or TMA brings it."""
+        """Queues a tile for the path from L2. The track waits here only for a copy by plain loads."""
         end = self.shared.serve(L2, cycles, began)
         self.shared.units[L2].append(Mark(op, end - cycles, end))
         arrival = end + self.machine.copy_latency
         if self.track.role.copies_asynchronously:
             self._copies_land = arrival
-        elif op.kind != "store":
+        elif op.kind == "copy":
             self.now = max(self.now, arrival)
+        elif op.results:
+            self.set(op.results, [_InFlight(arrival)])
