@@ -22,7 +22,7 @@ from raddle.targets.nvidia.costs import step_cycles
 from raddle.targets.nvidia.passes.order import reorder, sink_waits
 from raddle.targets.nvidia.registers import register_need
 
-_WORTHWHILE = 0.97  # a later candidate must take at most this share of the best time so far
+_WORTHWHILE = 0.96  # a later candidate must take at most this share of the best time so far
 _SAFE_MARGIN = 32  # spare registers; with fewer, ptxas serialises products that move about beside several running sums
 _EFFORT = 2400  # ops, over all the cuts that are tried for a role
 
