@@ -116,7 +116,7 @@ def test_a_typical_launch_follows_bounds_and_branches():
     assert list(typical.odds.values()) == [pytest.approx(0.3, abs=0.1)]
 
 
-def test_the_terms_of_a_reduction_take_no_registers():
+def test_the_terms_of_a_reduction_never_exist_whole():
     @rd.kernel
     def rows(a, b, out, *, summed):
         s = a[:, :] @ b[:, :]
@@ -129,7 +129,7 @@ def test_the_terms_of_a_reduction_take_no_registers():
             rows, [half(128, 64), half(64, 256), half(128, 1)], {"summed": summed}, roles={"math": 2}
         )
         needs.append(register_need(program.body, program.roles[-1]))
-    assert needs[1] <= needs[0] + 8
+    assert needs[1] < needs[0] + 80  # a whole tile takes 128
 
 
 @pytest.mark.parametrize("name", ["h100", "virgo", "hexagon"])

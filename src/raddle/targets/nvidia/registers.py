@@ -14,6 +14,7 @@ _REGISTER_BITS = 32
 _ADDRESS_REGISTERS = 16  # what a computing role needs beside its tiles
 _FREE_MOVES = 2  # tiles that it can move by itself with those
 _PER_MOVE = 5  # more, for each further one, up to twice `_ADDRESS_REGISTERS` in all
+_TERMS_AHEAD = 64  # registers that ptxas may fill with the terms of a reduction before it combines them
 _MOVES = ("stash", "write", "load", "read")
 
 
@@ -40,16 +41,17 @@ def register_need(block: Block, role: Role) -> int:
 class Pressure:
     """Counts the registers of one of a role's threads, for any order of a block's ops.
 
-    Index tiles take none. Nor, unless they are held over a wait, do those whose elements are consumed as they are made:
-    what is read from shared memory, and the terms of a reduction.
+    Index tiles take none. Nor does what is read from shared memory as it is consumed, unless it is held over a wait.
+    The terms of a reduction are consumed as they are made too, so a large tile of them never exists whole.
     """
 
     def __init__(self, block: Block, role: Role) -> None:
         self.role = role
         # The registers of each of the role's tiles: while it is held over a wait, and at any other time.
         self._held = _tiles_in_registers(block, role)
-        terms = _terms_of_reductions(block, role)
-        self._passing = {tile: 0 if is_read(tile) or tile in terms else size for tile, size in self._held.items()}
+        self._passing = {tile: 0 if is_read(tile) else size for tile, size in self._held.items()}
+        if large := {tile for tile, size in self._passing.items() if size > _TERMS_AHEAD}:
+            self._passing.update(dict.fromkeys(large & _terms_of_reductions(block, role), _TERMS_AHEAD))
         self._addresses = _address_registers(block, role)
         self._reads: dict[Op, set[Value]] = {}  # which of those tiles each op reads, once that has been asked
 
