@@ -22,7 +22,8 @@ from raddle.targets.nvidia.costs import step_cycles
 from raddle.targets.nvidia.passes.order import reorder, sink_waits
 from raddle.targets.nvidia.registers import register_need
 
-_WORTHWHILE = 0.96  # a later candidate must take at most this share of the best time so far
+_WORTH_REORDERING = 0.97  # of the time of a step as it is written
+_WORTH_CUTTING = 0.96  # of the best time so far; a cut also costs a prologue and a drain
 _SAFE_MARGIN = 32  # spare registers; with fewer, ptxas serialises products that move about beside several running sums
 _EFFORT = 2400  # ops, over all the cuts that are tried for a role
 
@@ -127,7 +128,7 @@ class _CutSearch:
     def _consider(self, cut: Cut | None, body: Block) -> None:
         """Keeps the cut, which gives the loop this body, if it is clearly the fastest so far and fits the registers."""
         cycles = step_cycles(body, self._machine)
-        if cycles > _WORTHWHILE * self._best_cycles:
+        if cycles > (_WORTH_CUTTING if cut else _WORTH_REORDERING) * self._best_cycles:
             return
         if all(register_need(body, role) <= count for role, count in self._allowed.items()):
             self._best_cut, self._best_body, self._best_cycles = cut, body, cycles
