@@ -65,9 +65,9 @@ class Target(ABC):
 
     @abstractmethod
     def cycles(self, op: Op) -> float:
-        """The price of an op whose tiles have their places: how long it keeps its unit busy, over all its role's warps.
+        """The price of an op: how long it keeps its unit busy, over all its role's warps.
 
-        The target's own searches and its timed model use the same prices.
+        It is rougher while the op's tiles have no places. The target's searches and timed model use the same prices.
         """
 
     @abstractmethod

@@ -23,14 +23,13 @@ from raddle.analysis.flow import computed_by_math
 from raddle.analysis.indices import IndexReader
 from raddle.analysis.masks import Cases, both, requirements, when_all
 from raddle.analysis.sampling import Samples
+from raddle.analysis.typical import TYPICAL_TRIPS
 from raddle.ir.build import Builder
 from raddle.ir.core import Block, Op, Program, Value, literal
 from raddle.ir.edit import clone, remove_dead, substitute
 from raddle.ir.facts import Fact
 from raddle.ir.ops import KINDS, VIEWS
 from raddle.ir.types import Data
-from raddle.machines.figures import GpuFigures
-from raddle.passes.cost import TYPICAL_TRIPS, cycles
 from raddle.passes.manager import compiler_pass
 from raddle.passes.masks.finding import Mask, find_masks
 from raddle.passes.masks.fold import Truths, fold
@@ -53,10 +52,10 @@ _HIDDEN_SHARE = 0.1  # of the steps: so many must be hidden, over all the made-u
 def split_by_masks(program: Program, schedule: Schedule, target: Target) -> None:
     """Splits each loop that gains by it, innermost first, unless the schedule forbids that."""
     if schedule.split_masks is not False:
-        schedule.split_masks = split_loops(program, target.machine, eager=bool(schedule.split_masks))
+        schedule.split_masks = split_loops(program, target, eager=bool(schedule.split_masks))
 
 
-def split_loops(program: Program, machine: GpuFigures, *, eager: bool = False) -> bool | None:
+def split_loops(program: Program, target: Target, *, eager: bool = False) -> bool | None:
     """Splits the loops that gain enough, or if `eager`, all that gain. Returns a `split_masks` that does the same."""
     pieces: set[Op] = set()
     hidden: set[Op] = set()
@@ -67,7 +66,7 @@ def split_loops(program: Program, machine: GpuFigures, *, eager: bool = False) -
             masks = find_masks(loop.body)[:_MOST_MASKS]
             if not masks:
                 continue
-            splitter = _Splitter(program, loop, computed, machine, eager)
+            splitter = _Splitter(program, loop, computed, target, eager)
             ops = splitter.split(masks)
             declined |= splitter.declined
             if ops:
@@ -129,12 +128,12 @@ class _Piece(NamedTuple):
 class _Splitter:
     """Chooses the pieces of one loop, and builds the ops that take its place."""
 
-    def __init__(self, program: Program, loop: Op, computed: set[Value], machine: GpuFigures, eager: bool) -> None:
+    def __init__(self, program: Program, loop: Op, computed: set[Value], target: Target, eager: bool) -> None:
         self.declined = False  # a piece that would have saved something, but too little
         self.hidden_loops: list[Op] = []  # those that it has built for hidden steps
         self._eager = eager
         self._loop = loop
-        self._machine = machine
+        self._target = target
         self._build = Builder([], loop.position)
         self._samples = Samples(program)
 
@@ -236,8 +235,8 @@ class _Splitter:
 
     def _saves_enough(self, truths: Truths) -> bool:
         """Whether the work that goes from a step if the masks are known counts beside that of its busiest unit."""
-        before = _work(self._loop.body, self._machine)
-        after = _work(self._copy(truths).body, self._machine)
+        before = _work(self._loop.body, self._target)
+        after = _work(self._copy(truths).body, self._target)
         saved = before.total() - after.total()
         if saved <= 0:
             return False
@@ -318,13 +317,13 @@ def _follows_the_step(cases: Cases) -> bool:
     return any(map(step_factors, cases))
 
 
-def _work(block: Block, machine: GpuFigures) -> Counter[str]:
+def _work(block: Block, target: Target) -> Counter[str]:
     """For each unit, the cycles for which the block keeps it busy. Loads run ahead, and are left out."""
     found: Counter[str] = Counter()
     for op in block.ops:
         for inner in op.blocks:
-            for unit, time in _work(inner, machine).items():
+            for unit, time in _work(inner, target).items():
                 found[unit] += time * (TYPICAL_TRIPS if op.kind == "for" else 1)
         if not op.blocks and op.kind != "load":
-            found[KINDS[op.kind].unit] += round(cycles(op, machine))
+            found[KINDS[op.kind].unit] += round(target.cycles(op))
     return found

@@ -8,7 +8,7 @@ from raddle.ir.ops import KINDS
 from raddle.machines.figures import GpuFigures
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.clocks import item_pace, role_paces
-from raddle.targets.nvidia.demands import INSTRUCTIONS, MATRIX_UNIT, SPECIAL_UNIT, demands
+from raddle.targets.nvidia.demands import INSTRUCTIONS, MATRIX_UNIT, SPECIAL_UNIT, demands, unplaced_cycles
 from raddle.targets.nvidia.sharing import resident_blocks
 from raddle.timing.scaling import overlapped
 
@@ -20,7 +20,11 @@ def cycles(op: Op, machine: GpuFigures) -> float:
     """
     if op.blocks:
         return max(sum(cycles(inner, machine) for inner in block.ops) for block in op.blocks)
-    if op.role is None or op.role.fetches or KINDS[op.kind].unit in ("none", "sync"):
+    if KINDS[op.kind].unit in ("none", "sync"):
+        return 0
+    if any(value.shape and value.place is None for value in (*op.args, *op.results)):
+        return unplaced_cycles(op, machine)
+    if op.role is None or op.role.fetches:
         return 0
     needs = demands(op, op.role, machine)
     return op.role.groups * (needs[MATRIX_UNIT] or max(needs[INSTRUCTIONS], needs[SPECIAL_UNIT]))

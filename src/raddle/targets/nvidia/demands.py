@@ -77,6 +77,17 @@ def demands(op: Op, role: Role, machine: GpuFigures) -> Counter[str]:
     return Counter(_PRICES.get(op.kind, _in_registers)(op, role, machine))
 
 
+def unplaced_cycles(op: Op, machine: GpuFigures) -> float:
+    """How long an op on tiles that have no layouts yet keeps its unit busy, if they can be dealt out evenly."""
+    unit, size = KINDS[op.kind].unit, max(value.size for value in (*op.args, *op.results))
+    if unit == "matrix":
+        steps = op.args[0].shape[1] / WGMMA.depth(op.args[0].dtype)
+        return op.result.size * steps * WGMMA.depth(float16) / machine.multiply_adds_per_cycle
+    if unit == "special":
+        return size / machine.special_lanes
+    return size / machine.vector_lanes * (_instructions_per_element(op) * _weight(op) if unit == "vector" else 1)
+
+
 def lone_cycles(needs: Counter[str], machine: GpuFigures) -> float:
     """How long a warp group with the multiprocessor to itself takes over some ops, but for products and copies.
 
@@ -255,6 +266,12 @@ def _running_sum(op: Op, role: Role, machine: GpuFigures) -> Needs:
     }
 
 
+def _pick(op: Op, role: Role, machine: GpuFigures) -> Needs:
+    """The needs of a `pick`: a shuffle for each element of its result."""
+    shuffles = elements_per_thread(op.result)
+    return {INSTRUCTIONS: shuffles, SHARED_MEMORY: shuffles * _warps_per_group(role), LATENCY: _SHUFFLE_LATENCY}
+
+
 def _levels(tile: Value, axis: int) -> int:
     """The levels of shuffles that combine the lanes along an axis of the tile."""
     return tile.registers.along(tile.shape, axis).lanes.bit_length() - 1
@@ -327,6 +344,7 @@ _PRICES: dict[str, Callable[[Op, Role, GpuFigures], Needs]] = {
     "gather": _gather,
     "read": _read_or_write,
     "write": _read_or_write,
+    "pick": _pick,
     "cumsum": _running_sum,
     "invert_blocks": _inversion,
     **dict.fromkeys(REDUCTIONS, _reduction),

@@ -33,9 +33,8 @@ def preload(program: Program, schedule: Schedule, target: Target) -> None:
     """Rewrites each loop whose products take less time than a load does, if the schedule allows overlap."""
     if not schedule.overlap or not any(map(_loads_a_vector, program.find("load"))):
         return
-    machine = target.machine
     for op, before in rebuild(program.items.body):
-        if op.kind == "for" and matrix_cycles(op.body, machine) < machine.load_latency:
+        if op.kind == "for" and matrix_cycles(op.body, target) < target.machine.load_latency:
             loads = [load for load in op.body.ops if _loads_a_vector(load)]
             if sum(registers_of(load.result) for load in loads) <= _MOST_REGISTERS:
                 for load in loads:
