@@ -101,7 +101,7 @@ def assert_same_once_split(kernel, given):
     run_in_sequence(program, want)
     target = HopperTarget(rd.machine("h100"))
     run(target.preparing, program, Schedule(), target)
-    was_split = split_loops(program, target.machine, eager=True)
+    was_split = split_loops(program, target, eager=True)
     run_in_sequence(program, got)
     np.testing.assert_array_equal(got[2], want[2])
     return was_split
@@ -160,7 +160,7 @@ def test_a_window_too_wide_to_hide_anything_leaves_the_steps_clear():
     program = copy_program(kernel.compile(*given)._traced)
     target = HopperTarget(rd.machine("h100"))
     run(target.preparing, program, Schedule(), target)
-    split_loops(program, target.machine)
+    split_loops(program, target)
     _, _, clear, _ = program.find("for")
     for loop in program.find("for"):
         if loop is not clear:

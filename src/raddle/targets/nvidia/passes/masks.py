@@ -64,7 +64,7 @@ def cheapen_masks(program: Program, schedule: Schedule, target: Target) -> None:
 def suggest_whole_loops(situation: Situation) -> Iterator[Choices]:
     """Suggests splitting no loop, if nothing else has compiled. The pieces of a loop may need different buffers."""
     prepared, wanted, best, target = situation
-    if best is None and wanted.split_masks is None and split_loops(copy_program(prepared), target.machine) is not False:
+    if best is None and wanted.split_masks is None and split_loops(copy_program(prepared), target) is not False:
         yield {"split_masks": False}
 
 
