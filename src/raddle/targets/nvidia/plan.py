@@ -119,7 +119,7 @@ class CudaPlan(Plan):
         return source, nvrtc.build(source.text)
 
     def _better_for_sizes(self, wanted: Schedule) -> Schedule | None:
-        return for_sizes(self._program, wanted, self._model_arguments, self._machine)
+        return for_sizes(self._program, wanted, self._schedule, self._model_arguments, self._machine)
 
     def _model(self, arguments: Sequence[Any]) -> Estimate:
         _, binary = self._builds.get(False, (None, None))

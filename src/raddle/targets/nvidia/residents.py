@@ -21,6 +21,7 @@ from raddle.targets.nvidia.clocks import item_pace
 from raddle.targets.nvidia.register_shares import whole_steps
 from raddle.targets.nvidia.search import Choices, Situation
 
+_MOST_RESIDENTS = 4  # more would launch with too few registers for products
 _BESIDE_TILES = 32  # of the registers that a role needs, the most that do not depend on its number of warp groups
 _BUSY = 0.8  # the share of the time for which some unit works, from which on other blocks have little to fill
 _MARGIN = 8  # registers that must be left over, since only ptxas knows the need exactly
@@ -42,9 +43,11 @@ def several_residents(situation: Situation) -> Iterator[Choices]:
             yield {"residents": residents, "roles": {"math": 1}}
 
 
-def has_small_items(program: Program, machine: GpuFigures) -> bool:
-    """Whether `several_residents` might have something to suggest, for this scheduled program."""
-    return _fit(program, 2, machine) or _fit_as_one_group(program, 2, machine)
+def most_worth_trying(program: Program, schedule: Schedule, machine: GpuFigures) -> int:
+    """The most residents that `several_residents` would suggest for this candidate, if a call had items enough."""
+    counts = range(2, _MOST_RESIDENTS + 1)
+    fitting = [n for n in counts if _fit(program, n, machine) or _fit_as_one_group(program, n, machine)]
+    return max(fitting) if fitting and _mostly_waits(program, schedule, machine) else 1
 
 
 def _mostly_waits(program: Program, schedule: Schedule, machine: GpuFigures) -> bool:

@@ -13,26 +13,27 @@ from raddle.ir.types import cdiv, round_up
 from raddle.machines.figures import GpuFigures
 from raddle.passes.schedule import Schedule
 from raddle.simulate.sequential import items_along_axes
-from raddle.targets.nvidia.residents import has_small_items
 
-_MOST_RESIDENTS = 4  # more would launch with too few registers for products
 _WORTH_OF_SHARING = 1.0625  # the most by which shared loads are taken to speed up a work item
+# The choices that are made after the cluster, or that it may have cost. Without it, they are made afresh.
+_AFTER_CLUSTER = ("stream", "overlap", "dynamic", "band", "staging", "depths")
 
 
-def for_sizes(program: Program, wanted: Schedule, arguments: Sequence[Any], machine: GpuFigures) -> Schedule | None:
-    """What to ask for in place of `wanted`, which gave this program, or None if that suits these arguments."""
-    changes: dict[str, int] = {}
-    may_add_residents = wanted.residents is None and wanted.most_residents is None and has_small_items(program, machine)
-    may_drop_cluster = wanted.cluster is None and program.cluster > 1
-    if not (may_add_residents or may_drop_cluster):
+def for_sizes(
+    program: Program, wanted: Schedule, chosen: Schedule, arguments: Sequence[Any], machine: GpuFigures
+) -> Schedule | None:
+    """What to ask for in place of `wanted`, which gave this program and `chosen`; or None if those suit the call."""
+    has_open_cluster = wanted.cluster is None and program.cluster > 1
+    if program.most_residents == 1 and not has_open_cluster:
         return None
     counts = items_along_axes(program, arguments)
     rounds = cdiv(math.prod(counts), machine.multiprocessors)
-    if may_add_residents and rounds > 1:
-        changes["most_residents"] = min(rounds, _MOST_RESIDENTS)
-    if may_drop_cluster and rounds and not _cluster_pays(program, counts, machine):
-        changes["cluster"] = 1
-    return wanted.but(**changes) if changes else None
+    drops_cluster = has_open_cluster and rounds > 0 and not _cluster_pays(program, counts, machine)
+    if (residents := min(rounds, program.most_residents)) > 1:
+        return wanted.but(most_residents=residents, cluster=1 if drops_cluster else wanted.cluster)
+    if drops_cluster:  # the search need not be repeated
+        return chosen.but(cluster=1, **{name: getattr(wanted, name) for name in _AFTER_CLUSTER})
+    return None
 
 
 def _cluster_pays(program: Program, counts: list[int], machine: GpuFigures) -> bool:

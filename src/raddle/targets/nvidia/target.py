@@ -37,7 +37,7 @@ from raddle.targets.nvidia.passes.steer import steer
 from raddle.targets.nvidia.passes.tighten import tighten
 from raddle.targets.nvidia.passes.warps import assign_warps
 from raddle.targets.nvidia.plan import CudaPlan
-from raddle.targets.nvidia.residents import several_residents
+from raddle.targets.nvidia.residents import most_worth_trying, several_residents
 from raddle.targets.nvidia.search import Suggester, best_candidate
 from raddle.targets.nvidia.wgmma import WGMMA
 from raddle.targets.target import Target
@@ -96,4 +96,7 @@ class HopperTarget(Target):
 
     def schedule(self, prepared: Program, wanted: Schedule) -> tuple[Program, Schedule]:
         """Tries some choices and sets of roles, and keeps the candidate that the cost model likes best."""
-        return best_candidate(prepared, wanted, self)
+        program, schedule = best_candidate(prepared, wanted, self)
+        if wanted.residents is None and wanted.most_residents is None:
+            program.most_residents = most_worth_trying(program, schedule, self.machine)
+        return program, schedule
