@@ -15,10 +15,10 @@ The role's loads are ordinary ones, and it has no other work to do while it wait
 
 from raddle.ir.build import Builder
 from raddle.ir.carrying import add_carried
-from raddle.ir.core import Op, Program, Value
+from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.edit import clone, rebuild, remove_dead, substitute
 from raddle.ir.facts import Fact
-from raddle.ir.ops import KINDS
+from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.passes.cost import matrix_cycles
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
@@ -30,11 +30,11 @@ _MOST_REGISTERS = 4  # that the vectors of the following step may take; the role
 
 @compiler_pass(needs=[Fact.FLAT], before=[Fact.CHANNELS], gives=[])
 def preload(program: Program, schedule: Schedule, target: Target) -> None:
-    """Rewrites each loop whose products take less time than a load does, if the schedule allows overlap."""
+    """Rewrites each loop in which that role might not keep up, if the schedule allows overlap."""
     if not schedule.overlap or not any(map(_loads_a_vector, program.find("load"))):
         return
     for op, before in rebuild(program.items.body):
-        if op.kind == "for" and matrix_cycles(op.body, target) < target.machine.load_latency:
+        if op.kind == "for" and _would_hold_up(op.body, target):
             loads = [load for load in op.body.ops if _loads_a_vector(load)]
             if sum(registers_of(load.result) for load in loads) <= _MOST_REGISTERS:
                 for load in loads:
@@ -43,9 +43,20 @@ def preload(program: Program, schedule: Schedule, target: Target) -> None:
     remove_dead(program.body)
 
 
+def _would_hold_up(body: Block, target: Target) -> bool:
+    """Whether a step's products take less time than a load, which the role must follow with a chain of shuffles."""
+    shuffles = any(_is_of_vectors_role(op) and (op.kind == "cumsum" or op.kind in REDUCTIONS) for op in body.ops)
+    return shuffles and matrix_cycles(body, target) < target.machine.load_latency
+
+
+def _is_of_vectors_role(op: Op) -> bool:
+    """Whether the `vectors` role runs it."""
+    return op.role is not None and op.role.is_less_than_a_group and not op.role.fetches
+
+
 def _loads_a_vector(op: Op) -> bool:
     """Whether it is a load that the `vectors` role does for itself."""
-    return op.kind == "load" and op.role is not None and op.role.is_less_than_a_group and not op.role.fetches
+    return op.kind == "load" and _is_of_vectors_role(op)
 
 
 def _load_a_step_early(load: Op, loop: Op, before: Builder) -> None:
