@@ -181,6 +181,34 @@ def test_a_mask_that_is_never_clear_is_left_alone(text):
     assert (schedule["split_masks"], schedule["bypass_masks"]) == (False, False)
 
 
+@pytest.mark.parametrize(
+    "steps, condition, start, is_trimmed",
+    [
+        (ALL, "n < first + 64", "t", True),
+        ("range(L // 64)", "n <= x and item > t - 3", "t * 64", True),
+        (ALL, "not (n + 63 < x)", "t", True),
+        ("range(L // 64, -1, -1)", "y >= n", "t * 64", True),
+        ("range(L // 64, -1, -1)", "t > y", "t * 64", True),
+        (ALL, "n + x < y", "t", False),  # the sum may wrap
+    ],
+)
+def test_a_branch_that_skips_the_first_or_last_steps_becomes_the_range(steps, condition, start, is_trimmed):
+    kernel = kernel_from(f"""
+def f(a, b, out, lengths, x, y):
+    L = b.shape[0]
+    for item in rd.parallel(5):
+        first, total = item * 64, rd.zeros((64, 64))
+        for t in {steps}:
+            n = {start}
+            if {condition}:
+                total = total * 2 + a[rd.span(first, 64), :] @ b[rd.span(n, 64), :].T
+        out[rd.span(first, 64), :] = total
+""")
+    assert ("= if " not in kernel.compile(*arguments()).ir("split_by_masks")) == is_trimmed
+    for x, y in (128, 2), (127, 191), (-1, 192), (INT_MAX, -INT_MAX - 1), (-INT_MAX - 1, INT_MAX):
+        assert_same_once_split(kernel, arguments(x, y))
+
+
 # Steps that are wholly hidden.
 
 

@@ -93,11 +93,23 @@ def requirements(mask: Value, truth: bool) -> list[tuple[Value, bool]]:
         mask, truth = work.pop()
         if mask.kind in (*VIEWS, "not"):
             work.append((mask.source.args[0], truth != (mask.kind == "not")))
-        elif mask.kind == ("and" if truth else "or"):
-            work += [(part, truth) for part in reversed(mask.source.args)]
+        elif parts := _joined_by("and" if truth else "or", mask):
+            work += [(part, truth) for part in reversed(parts)]
         else:
             found.append((mask, truth))
     return found + work
+
+
+def _joined_by(kind: str, mask: Value) -> list[Value]:
+    """The two bools of which the mask is the `and`, or the `or`, if it is. Python's own two words make a branch."""
+    if mask.kind == kind:
+        return mask.source.args
+    if mask.kind != "if" or mask.shape:
+        return []
+    branch = mask.source
+    (condition,), sides = branch.args, [side.yields[branch.results.index(mask)] for side in branch.blocks]
+    second, shortcut = sides if kind == "and" else sides[::-1]
+    return [condition, second] if shortcut is condition or shortcut.literal == (kind == "or") else []
 
 
 class _MaskReader:
@@ -123,9 +135,10 @@ class _MaskReader:
 
         if op.kind in (*VIEWS, "not"):
             return operand(0, truth != (op.kind == "not"))
-        if op.kind in ("and", "or"):
-            needs_both = truth == (op.kind == "and")
-            return (both if needs_both else either)([operand(0, truth), operand(1, truth)])
+        for kind in "and", "or":
+            if parts := _joined_by(kind, mask):
+                cases = [self.when(part, truth, operand_axes(op, part, axes) if axes else ()) for part in parts]
+                return both(cases) if truth == (kind == "and") else either(cases)
         if op.kind == "where":
             chosen = [both([operand(0, True), operand(1, truth)]), both([operand(0, False), operand(2, truth)])]
             return either([*chosen, both([operand(1, truth), operand(2, truth)])])

@@ -34,6 +34,10 @@ class Ranges:
         self.of = memoised(self._range)
         self._slope_along = memoised(self._slope)
 
+    def never_wraps(self, op: Op) -> bool:
+        """Whether some arithmetic on int32 is sure to give what it would in true integers."""
+        return self._unwrapped(op).fits
+
     def slope(self, op: Op, operand: Value, axis: int) -> int | None:
         """By how much an operand of an elementwise op grows from each element to the next, along an axis of the result.
 
@@ -48,7 +52,7 @@ class Ranges:
         if value.kind == "arange":
             return 1
         op = value.source
-        if op.kind not in (*VIEWS, "add", "sub", "neg", "mul") or value.dtype != int32 or not self._unwrapped(op).fits:
+        if op.kind not in (*VIEWS, "add", "sub", "neg", "mul") or value.dtype != int32 or not self.never_wraps(op):
             return None
         slopes = [self._slope_along(arg, operand_axes(op, arg, axes), axis) for arg in op.args]
         left, right = slopes[0], slopes[-1]

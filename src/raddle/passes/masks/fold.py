@@ -17,6 +17,7 @@ import numpy as np
 from raddle.analysis.values import literal_of
 from raddle.ir.build import Builder
 from raddle.ir.core import Block, Op, Value, literal
+from raddle.ir.edit import clone, remove_dead
 from raddle.ir.ops import KINDS, REDUCTIONS, VIEWS
 from raddle.ir.types import FLOATS, INTEGERS, boolean, float32
 
@@ -29,6 +30,15 @@ _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0, "xor": 0, "maximum"
 def fold(block: Block, truths: Truths) -> None:
     """Rewrites the block in place, and leaves dead ops behind. The masks may be defined inside it or outside."""
     _Folder(truths).rewrite(block)
+
+
+def folded_copy(loop: Op, truths: Truths) -> Op:
+    """A copy of the loop, whose body is simplified for these masks."""
+    renamed: dict[Value, Value] = {}
+    (copy,) = clone([loop], renamed)
+    fold(copy.body, {renamed.get(mask, mask): truth for mask, truth in truths.items()})
+    remove_dead(copy.body)
+    return copy
 
 
 def unchanged_operand(op: Op, args: Sequence[Value]) -> Value | None:

@@ -9,7 +9,7 @@ from raddle.ir.build import Builder
 from raddle.ir.core import Op, Value, literal
 from raddle.ir.types import boolean
 
-_FARTHEST = 1 << 29  # from 0, for the bounds of a loop that is split
+FARTHEST = 1 << 29  # from 0, for the bounds of a loop that is split
 
 
 def step_factors(case: Case) -> list[int]:
@@ -97,7 +97,7 @@ class StepSolver:
         (start, stop), step = loop.args[:2], loop.attrs["step"]
         limits = [test for case in cases for test in case if isinstance(test, Small)]
         most_steps = [test.limit for test in limits if _limits_the_step(test)]
-        farthest = min([_FARTHEST, *(count * abs(step) // 2 for count in most_steps)])
+        farthest = min([FARTHEST, *(count * abs(step) // 2 for count in most_steps)])
         self.fits = build("and", tester.is_small(start, farthest), tester.is_small(stop, farthest))
 
         distance = build("sub", stop, start) if step > 0 else build("sub", start, stop)

@@ -26,14 +26,16 @@ from raddle.analysis.sampling import Samples
 from raddle.analysis.typical import TYPICAL_TRIPS
 from raddle.ir.build import Builder
 from raddle.ir.core import Block, Op, Program, Value, literal
-from raddle.ir.edit import clone, remove_dead, substitute
+from raddle.ir.edit import substitute
 from raddle.ir.facts import Fact
 from raddle.ir.ops import KINDS, VIEWS
 from raddle.ir.types import Data
 from raddle.passes.manager import compiler_pass
 from raddle.passes.masks.finding import Mask, find_masks
-from raddle.passes.masks.fold import Truths, fold
-from raddle.passes.masks.solve import Steps, StepSolver, Tester, holds_early, holds_late, step_factors
+from raddle.passes.masks.fold import Truths, folded_copy
+from raddle.passes.masks.invariants import Invariants
+from raddle.passes.masks.solve import FARTHEST, Steps, StepSolver, Tester, holds_early, holds_late, step_factors
+from raddle.passes.masks.trim import trim
 from raddle.passes.prepare.redundancy import remove_redundant
 from raddle.passes.schedule import Schedule
 from raddle.targets.target import Target
@@ -45,6 +47,7 @@ _CLEAR_SAVING = 0.04  # of a step's time, from which clear steps get a loop
 _CLEAR_SHARE = 0.25  # of the steps: so many must be clear in some made-up run,
 _FEWEST_CLEAR = 2  # and no fewer than this,
 _FEWEST_PARTLY_CLEAR = 8  # or than this, if only a part of the mask would go
+_LONG_LOOP = 16  # steps, in some made-up run
 _HIDDEN_SHARE = 0.1  # of the steps: so many must be hidden, over all the made-up runs
 
 
@@ -57,32 +60,42 @@ def split_by_masks(program: Program, schedule: Schedule, target: Target) -> None
 
 def split_loops(program: Program, target: Target, *, eager: bool = False) -> bool | None:
     """Splits the loops that gain enough, or if `eager`, all that gain. Returns a `split_masks` that does the same."""
+    body = program.items.body
+    computed = computed_by_math(program)
     pieces: set[Op] = set()
     hidden: set[Op] = set()
-    declined = False
-    computed = computed_by_math(program)
-    for block in list(program.items.body.blocks()):
-        for loop in [op for op in block.ops if _may_be_copied(op) and pieces.isdisjoint(op.walk())]:
-            masks = find_masks(loop.body)[:_MOST_MASKS]
+    changed = declined = False
+    for block in list(body.blocks()):
+        for loop in [op for op in block.ops if op.kind == "for" and pieces.isdisjoint(op.walk())]:
+            changed |= trim(block, loop, program, computed)
+            masks = find_masks(loop.body)[:_MOST_MASKS] if _may_be_copied(loop) else []
             if not masks:
                 continue
             splitter = _Splitter(program, loop, computed, target, eager)
-            ops = splitter.split(masks)
+            ops = splitter.split(masks, is_nested=_is_all_the_work_of_a_loop(loop, body))
             declined |= splitter.declined
             if ops:
                 at = block.ops.index(loop)
                 block.ops[at : at + 1] = ops
-                substitute(program.body, dict(zip(loop.results, ops[-1].results)))
+                substitute(body, dict(zip(loop.results, ops[-1].results)))
                 pieces.update(ops)
                 hidden.update(splitter.hidden_loops)
-                computed = computed_by_math(program)
-    if not pieces:
+                changed, computed = True, computed_by_math(program)
+    if not changed:
         return False
     remove_redundant(program)
-    for block in program.items.body.blocks():
+    for block in body.blocks():
         for loop in [op for op in block.ops if op in hidden]:
             _hoist_vectors(block, loop)
     return None if declined else True
+
+
+def _is_all_the_work_of_a_loop(loop: Op, body: Block) -> bool:
+    """Whether it lies in another loop that has only scalars beside it. One pipeline can run through both."""
+    for outer in body.walk():
+        if outer.kind == "for" and loop in outer.body.ops:
+            return not any(value.shape for op in outer.body.ops if op is not loop for value in op.results)
+    return False
 
 
 def _hoist_vectors(block: Block, loop: Op) -> None:
@@ -99,12 +112,10 @@ def _hoist_vectors(block: Block, loop: Op) -> None:
 
 
 def _may_be_copied(loop: Op) -> bool:
-    """Whether the op is a loop that is short enough, and that stores nothing but by atomic adds.
+    """Whether the loop is short enough, and stores nothing but by atomic adds.
 
     Two loops that store to one array would seem to overlap, so their stores would have to wait for each other.
     """
-    if loop.kind != "for":
-        return False
     ops = list(loop.walk())
     return len(ops) <= _MOST_OPS and all(op.kind != "store" or "adds" in op.attrs for op in ops)
 
@@ -136,25 +147,16 @@ class _Splitter:
         self._target = target
         self._build = Builder([], loop.position)
         self._samples = Samples(program)
+        self._invariants = Invariants(loop, computed, self._build)
+        self._tester = Tester(self._build, self._invariants.before_loop)
 
-        # A bound must be there before the loop starts, and must not keep the loader waiting for the math.
-        self._inside = set(loop.walk())
-        self._computed = computed
-        self._movable: set[Op] = set()
-        self._moved: dict[Value, Value] = {}
-        for op in loop.body.walk():
-            is_pure = op.kind == "load" or KINDS[op.kind].meaning is not None
-            if (
-                is_pure
-                and not op.result.shape
-                and op.result not in self._computed
-                and all(map(self._is_given, op.args))
-            ):
-                self._movable.add(op)
-        self._tester = Tester(self._build, self._before_loop)
+    def split(self, masks: list[Mask], is_nested: bool) -> list[Op]:
+        """The ops that take the loop's place, of which the last gives its results. None if it is to stay as it is.
 
-    def split(self, masks: list[Mask]) -> list[Op]:
-        """The ops that take the loop's place, of which the last gives its results. None if it is to stay as it is."""
+        A loop that `is_nested` must be long, since its pieces would fill and drain a pipeline in each outer step.
+        """
+        if is_nested and self._samples.steps(*self._loop.args[:2], self._loop.attrs["step"]).max() < _LONG_LOOP:
+            return []
         clear = self._clear(masks)
         early, late = self._hidden(masks, late=False), self._hidden(masks, late=True)
         cases = [case for known in (early, clear, late) if known for case in known.cases]
@@ -164,29 +166,18 @@ class _Splitter:
         self._build_loops(self._pieces(solver, early, clear, late), solver)
         return self._build.ops
 
-    # Scalars that the loop does not change.
-
-    def _is_given(self, value: Value) -> bool:
-        """Whether it is a scalar that every role can have before the loop starts."""
-        if value.shape or value in self._computed:
-            return False
-        return value.op not in self._inside or value.op in self._movable
-
-    def _before_loop(self, scalar: Value) -> Value:
-        """A scalar that is given, or else a copy of it that is built before the loop."""
-        if scalar.op in self._movable and not self._moved:
-            self._build.ops += clone([op for op in self._loop.walk() if op in self._movable], self._moved)
-        return self._moved.get(scalar, scalar)
-
     # Which pieces are worth having.
 
     def _when_all(self, mask: Value, truth: bool) -> Cases:
         """The cases in which every element of a mask is `truth`."""
-        return when_all(mask, truth, IndexReader(self._is_given, self._loop))
+        return when_all(mask, truth, IndexReader(self._invariants.has, self._loop))
 
     def _clear(self, masks: list[Mask]) -> _Known | None:
-        """As much of the masks as can be known in one run of steps, if that pays in a loop with products."""
-        if not any(op.kind == "dot" for op in self._inside):
+        """As much of the masks as can be known in one run of steps, if that pays.
+
+        It cannot unless the body itself has products. Pieces that have them in a loop or a branch share no pipeline.
+        """
+        if not any(op.kind == "dot" for op in self._loop.body.ops):
             return None
         known = _Known({}, [()])
         fewest = _FEWEST_PARTLY_CLEAR
@@ -224,7 +215,7 @@ class _Splitter:
         """Whether a step has fewer products, or loads fewer tiles, if the masks are known."""
         before, after = (
             sum(op.kind in ("dot", "load", "gather") and bool(op.result.shape) for op in loop.walk())
-            for loop in (self._loop, self._copy(truths))
+            for loop in (self._loop, folded_copy(self._loop, truths))
         )
         return after < before
 
@@ -236,7 +227,7 @@ class _Splitter:
     def _saves_enough(self, truths: Truths) -> bool:
         """Whether the work that goes from a step if the masks are known counts beside that of its busiest unit."""
         before = _work(self._loop.body, self._target)
-        after = _work(self._copy(truths).body, self._target)
+        after = _work(folded_copy(self._loop, truths).body, self._target)
         saved = before.total() - after.total()
         if saved <= 0:
             return False
@@ -292,9 +283,11 @@ class _Splitter:
             its_stop = build(earlier, index(piece.steps.end), stop)
             if piece is fallback:
                 its_stop = stop if piece.steps.end is solver.count else build("where", solver.fits, its_stop, stop)
+            elif step > 1:  # this changes no range, but shows that the index cannot wrap as it steps
+                its_stop = build("minimum", its_stop, FARTHEST)
             ranges.append([index(piece.steps.first), its_stop])
         for piece, bounds in zip(pieces, ranges):
-            loop = self._copy(piece.truths)
+            loop = folded_copy(self._loop, piece.truths)
             loop.args = [*bounds, *state]
             if piece.leads:
                 loop.attrs["leads"] = piece.leads
@@ -302,14 +295,6 @@ class _Splitter:
             state = loop.results
             if piece.is_hidden:
                 self.hidden_loops.append(loop)
-
-    def _copy(self, truths: Truths) -> Op:
-        """A copy of the loop, whose body is simplified for these masks."""
-        renamed: dict[Value, Value] = {}
-        (loop,) = clone([self._loop], renamed)
-        fold(loop.body, {renamed.get(mask, mask): truth for mask, truth in truths.items()})
-        remove_dead(loop.body)
-        return loop
 
 
 def _follows_the_step(cases: Cases) -> bool:
