@@ -33,15 +33,15 @@ class Samples:
         with np.errstate(all="ignore"):
             return np.broadcast_to(self._of(scalar), SAMPLES)
 
-    def steps(self, start: Value, stop: Value, step: int) -> Data:
-        """How many steps a loop over this range has in each run."""
-        return _count(self.of(start), self.of(stop), step)
+    def steps_of(self, loop: Op) -> Data:
+        """How many steps a `for` has in each run."""
+        return _count(self.of(loop.args[0]), self.of(loop.args[1]), loop.attrs["step"])
 
     def reach(self, loops: Iterable[Op]) -> Data:
         """Whether each run has a step in every one of these loops."""
         reached = np.ones(SAMPLES, bool)
         for loop in loops:
-            reached &= self.steps(loop.args[0], loop.args[1], loop.attrs["step"]) > 0
+            reached &= self.steps_of(loop) > 0
         return reached
 
     def _derive(self, value: Value) -> Any:

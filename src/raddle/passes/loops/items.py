@@ -202,7 +202,7 @@ def _guessed_work(block: Block, samples: Samples) -> Data:
     for op in block.ops:
         inner = [_guessed_work(each, samples) for each in op.blocks]
         if op.kind == "for":
-            work += samples.steps(op.args[0], op.args[1], op.attrs["step"]) * inner[0]
+            work += samples.steps_of(op) * inner[0]
         elif op.kind == "if":
             work += np.where(samples.of(op.args[0]), *inner)
         else:

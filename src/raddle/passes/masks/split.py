@@ -155,7 +155,7 @@ class _Splitter:
 
         A loop that `is_nested` must be long, since its pieces would fill and drain a pipeline in each outer step.
         """
-        if is_nested and self._samples.steps(*self._loop.args[:2], self._loop.attrs["step"]).max() < _LONG_LOOP:
+        if is_nested and self._samples.steps_of(self._loop).max() < _LONG_LOOP:
             return []
         clear = self._clear(masks)
         early, late = self._hidden(masks, late=False), self._hidden(masks, late=True)
@@ -222,7 +222,8 @@ class _Splitter:
     def _sampled_steps(self, cases: Cases) -> tuple[Data, Data]:
         """For each made-up run: the steps in which the cases hold, and all the steps."""
         solver = StepSolver(self._tester, self._loop, cases)
-        return self._samples.steps(*solver.longest(cases), 1), self._samples.of(solver.count)
+        first, end = map(self._samples.of, solver.longest(cases))
+        return end - first, self._samples.of(solver.count)
 
     def _saves_enough(self, truths: Truths) -> bool:
         """Whether the work that goes from a step if the masks are known counts beside that of its busiest unit."""
