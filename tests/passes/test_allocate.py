@@ -23,7 +23,7 @@ def offsets(plan):
     [
         (220000, 4, "second staging slot"),
         (170000, 3, "slot 4"),
-        (100000, 2, "straight from"),
+        (100000, 2, "slot 3"),
         (70000, 1, "between steps"),
     ],
 )
@@ -33,6 +33,13 @@ def test_the_cheapest_thing_is_given_up_first(device, budget, depth, given_up):
     assert report["scratchpad_bytes"] <= budget
     assert report["channels"][0]["depth"] == depth
     assert given_up in " ".join(report["given_up"])
+
+
+def test_overlap_is_priced_against_the_spare_slot_that_it_takes():
+    arguments = [rd.spec((4096, 4096), rd.bfloat16)] * 3
+    assert matmul.compile(*arguments, machine=within(100000)).schedule["overlap"] is False
+    plan = matmul.compile(*arguments, machine=within(100000), schedule={"overlap": True})
+    assert "straight from" in " ".join(plan.report()["given_up"])
 
 
 def test_in_the_end_it_refuses_with_a_bill():

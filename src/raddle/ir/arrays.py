@@ -75,6 +75,7 @@ class Window:
     extents: tuple[int | None, ...]  # along each of the array's axes; None for an integer index
     clipped: tuple[int, ...] = ()  # the axes along which it ends at a stop, if that comes before the array's end
     rows: Rows | None = None
+    is_apart: bool = False  # a work item is known to touch its elements only here, and only once
 
     @property
     def axes(self) -> tuple[int, ...]:

@@ -60,13 +60,17 @@ def _first_that_fits(prepared: Program, wanted: Schedule, target: Target) -> Can
     raise bills[-1] if bills else misfits[0]
 
 
+def with_defaults(wanted: Schedule) -> Schedule:
+    """A copy in which `stream` and `overlap` are on unless they are given up. A target's passes start from this."""
+    return wanted.but(stream=wanted.stream is not False, overlap=wanted.overlap is not False)
+
+
 def _attempts(wanted: Schedule) -> Iterator[tuple[Schedule, list[str]]]:
     """Schedules that need less and less of the scratchpad, each with notes on what it gives up.
 
     Only choices that the user left open are given up. A costly one goes only after every set of the cheaper ones.
     """
-    best = wanted.but(stream=wanted.stream is not False, overlap=wanted.overlap is not False)
     possible = [(choice, less, note) for choice, less, note in _SACRIFICES if getattr(wanted, choice) is None]
     for subset in range(2 ** len(possible)):  # counting in binary gives that order
         made = [sacrifice for bit, sacrifice in enumerate(possible) if subset & (1 << bit)]
-        yield best.but(**{choice: less for choice, less, _ in made}), [note for _, _, note in made]
+        yield wanted.but(**{choice: less for choice, less, _ in made}), [note for _, _, note in made]

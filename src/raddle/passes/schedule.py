@@ -16,6 +16,7 @@ VERSION = 1
 # The values that the format allows. A choice that is in none of these is True, False or None.
 _NUMBERS = {
     "cluster": range(1, 3),
+    "columns": range(1, 5),
     "band": range(1 << 16),
     "staging": range(3),
     "residents": range(1, 17),
@@ -37,6 +38,9 @@ _IF_ABSENT: dict[str, Any] = {
     "narrow": False,
     "shuffle": False,
     "tighten": False,
+    "columns": 1,
+    "common_role": False,
+    "compact": False,
 }
 
 
@@ -57,6 +61,9 @@ class Schedule:
     tighten: bool | None = None  # loops are reordered so that fewer tiles are alive at once
     split_masks: bool | None = None  # steps in which a mask hides nothing, or everything, have loops of their own
     bypass_masks: bool | None = None  # a branch goes round a mask in the steps where it hides nothing
+    columns: int | None = None  # the parts into which the widest tiles are cut, each for a role
+    common_role: bool | None = None  # the work that those parts share is not in the first one's role
+    compact: bool | None = None  # products read slices where they lie, and vectors in the scratchpad are not padded
     prefetch: bool | None = None  # operands are prepared slice by slice
     overlap: bool | None = None  # loops are software-pipelined
     turns: bool | None = None  # a role's warp groups take turns at the matrix unit

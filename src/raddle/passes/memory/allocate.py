@@ -5,12 +5,14 @@ It guarantees that the buffers and the barriers fit a resident's share of the sc
 channels hand the bytes over from one to the other.
 
 Every ring starts as deep as its latency asks for, and stores leave through staging bytes by the copy engine. While that
-does not fit, the cheapest thing is given up; in the end the kernel is refused with an itemised bill.
+does not fit, the cheapest thing is given up; in the end the kernel is refused with an itemised bill. A large slot may
+free more than was needed, so costly things that went before it are taken back if they then fit.
 
     channel k, v; store o       =>      k: 2 x 32768 at 0;  v: 2 x 32768 at 65536;  staging: 2 x 16384 at 131072
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from raddle.ir.channels import Channel
 from raddle.ir.core import Program
@@ -38,6 +40,7 @@ def allocate(program: Program, schedule: Schedule, target: Target) -> None:
     allocator = _DeepRings(program, schedule, target)
     allocator.size_rings()
     allocator.shrink_to_fit()
+    allocator.take_back()
 
     schedule.staging = max((staging.buffer.slots for staging in allocator.stores), default=0)
     for staging in allocator.stores + allocator.sums:
@@ -51,6 +54,14 @@ def allocate(program: Program, schedule: Schedule, target: Target) -> None:
         channel.barriers = offset
         offset += _BARRIER_PAIR * channel.depth
     program.buffers = sorted((buffer for buffer in program.buffers if buffer.bytes), key=lambda buffer: buffer.offset)
+
+
+class _Loss(NamedTuple):
+    """Something that has been given up: a ring's slot, or the staging buffers'."""
+
+    note: str
+    resize: Callable[[int], None]
+    slots: int  # that there were before
 
 
 class _DeepRings(Allocator):
@@ -67,6 +78,7 @@ class _DeepRings(Allocator):
         # The sets of sharings that `arrange` may try, in turn. At first nothing may share, and `sacrifices` adds more.
         self.permitted: list[list[Sharing]] = [[]]
         self.sharings_in_use: list[Sharing] = []
+        self._costly_losses: list[_Loss] = []  # in the order in which they were made
 
     def wanted_depth(self, channel: Channel) -> int:
         """Enough spare slots for the producer to stay ahead of its consumers."""
@@ -99,8 +111,11 @@ class _DeepRings(Allocator):
         yield from self._shrink_rings(looped, spare=1)
         self.permitted.append([sharing for sharing in sharings if not sharing.looped])
         yield None
-        yield from self._shrink_staging(slots=0, note="staging: stores go straight from registers")
-        yield from self._shrink_rings(looped + tiny, spare=0)
+        for note in self._shrink_staging(slots=0, note="staging: stores go straight from registers"):
+            self._costly_losses.append(_Loss(note, self._resize_staging, slots=1))
+            yield note
+        yield from self._take_last_spare_slots(looped + tiny)
+        self._costly_losses.clear()  # none is worth more than the separate bytes that go next
         self.permitted.append(sharings)
         yield None
 
@@ -110,11 +125,52 @@ class _DeepRings(Allocator):
             yield self.give_up_slot(max(deep, key=lambda channel: (channel.depth - channel.least_depth, channel.bytes)))
 
     def _shrink_staging(self, slots: int, note: str) -> Iterator[str]:
-        """Cuts each role's buffer for stores down to so many slots, unless the schedule says how many."""
+        """Cuts all the roles' buffers for stores down to so many slots, unless the schedule says how many."""
+        if self.schedule.staging is None and any(staging.buffer.slots > slots for staging in self.stores):
+            self._resize_staging(slots)
+            yield note
+
+    def _resize_staging(self, slots: int) -> None:
+        """Gives each role's buffer for stores so many slots."""
         for staging in self.stores:
-            if self.schedule.staging is None and staging.buffer.slots > slots:
-                staging.buffer.slots = slots
-                yield note
+            staging.buffer.slots = slots
+
+    def _take_last_spare_slots(self, channels: list[Channel]) -> Iterator[str]:
+        """Takes the spare slots that are left, always that which costs least for each missing byte that it frees."""
+
+        def cost_of_a_byte(channel: Channel) -> float:
+            missing = self.program.scratchpad_bytes - self.budget
+            spare = channel.depth - channel.least_depth
+            return self._refill_cycles(channel) / spare / min(missing, channel.bytes // channel.depth)
+
+        while deep := [channel for channel in channels if channel.depth > channel.least_depth]:
+            cheapest = min(deep, key=cost_of_a_byte)
+            note = self.give_up_slot(cheapest)
+            self._costly_losses.append(_Loss(note, cheapest.resize, cheapest.depth + 1))
+            yield note
+
+    def _refill_cycles(self, channel: Channel) -> float:
+        """How long the consumers wait in each step, if the ring has no spare slot: from a release until it is full."""
+        slot_bytes = channel.bytes / channel.depth
+        if channel.producer.fetches:
+            return self.machine.load_latency + slot_bytes / self.machine.fill_bytes_per_cycle
+        return 2 * self.machine.signal_latency + slot_bytes / self.machine.scratchpad_bytes_per_cycle
+
+    def take_back(self) -> None:
+        """Undoes each costly loss for which there is room after all, the dearest first."""
+        settled = []  # the ways to resize what must stay as it is
+        for note, resize, slots in reversed(self._costly_losses):
+            if resize in settled:
+                continue
+            resize(slots)
+            self.arrange()
+            if self.fits():
+                self.program.notes.remove(note)
+            else:
+                resize(slots - 1)
+                self.arrange()
+                settled.append(resize)
+        self.schedule.depths = {channel.name: channel.depth for channel in self.program.channels}
 
     def arrange(self) -> None:
         """Uses the first permitted set of sharings that is enough, less those that it can do without."""

@@ -22,7 +22,7 @@ def order_accesses(program: Program) -> None:
 
     Even one role must meet, since another of its threads may have touched the same element.
     """
-    for array in sorted(_revisited_arrays(program), key=lambda array: array.index):
+    for array in sorted(revisited_arrays(program), key=lambda array: array.index):
         accesses = {op for op in program.find("load", "store") if op.attrs["window"].array is array}
         involved = {op.role for op in accesses}
         roles = tuple(role for role in program.roles if role in involved)
@@ -69,11 +69,11 @@ class _Access:
         return False
 
 
-def _revisited_arrays(program: Program) -> list[Array]:
+def revisited_arrays(program: Program) -> list[Array]:
     """The written arrays in which one work item may touch an element twice."""
     accesses: dict[Array, list[_Access]] = {array: [] for array in program.written}
     for op, around in nesting(program.body):
-        if op.kind in ("load", "store") and op.attrs["window"].array in accesses:
+        if op.kind in ("load", "store") and op.attrs["window"].array in accesses and not op.attrs["window"].is_apart:
             loops = [outer for outer in around if outer.kind == "for"]
             accesses[op.attrs["window"].array].append(_Access(op, loops, _constant_ranges(op)))
 

@@ -83,7 +83,8 @@ def _recompute_at_each_use(body: Block, also: Iterable[Value] = ()) -> None:
     """Gives each use of a cheap tile its own copy of the ops that make it, in the user's role."""
     cheap = index_tiles(body).union(also)
     for op in body.walk():
-        if (op.kind in VIEWS and op.result.shape) or _is_cheap_widening(op):
+        is_view = op.kind in VIEWS or (op.kind == "slice" and op.role is None)
+        if (is_view and op.result.shape) or _is_cheap_widening(op):
             cheap.add(op.result)
     _recompute_in(body, [], cheap)
     remove_dead(body)

@@ -5,6 +5,7 @@ from raddle.ir.edit import copy_program
 from raddle.ir.types import float32
 from raddle.machines import Machine
 from raddle.passes.loops.items import order_work
+from raddle.passes.lower import with_defaults
 from raddle.passes.manager import run
 from raddle.passes.memory.channels import add_channels
 from raddle.passes.prepare.expand import expand
@@ -57,7 +58,7 @@ class ChipTarget(Target):
     def schedule(self, prepared: Program, wanted: Schedule) -> tuple[Program, Schedule]:
         """Runs the `scheduling` passes on a copy. There is one set of roles, so there is nothing to search."""
         program = copy_program(prepared)
-        schedule = wanted.but()  # a copy, in which the passes note what they choose
+        schedule = with_defaults(wanted)  # a copy, in which the passes note what they choose
         run(self.scheduling, program, schedule, self)
         return program, schedule
 

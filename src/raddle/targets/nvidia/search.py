@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from raddle.errors import CompileError
 from raddle.ir.core import Program
 from raddle.ir.edit import copy_program
-from raddle.passes.lower import Candidate
+from raddle.passes.lower import Candidate, with_defaults
 from raddle.passes.manager import run
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.costs import price
@@ -93,7 +93,7 @@ class _Search:
     def _compile(self, asked: Schedule) -> Candidate:
         """Arranges a copy of the program as asked, and finds its best roles."""
         target = self._target
-        arranged, schedule = copy_program(self._prepared), asked.but()
+        arranged, schedule = copy_program(self._prepared), with_defaults(asked)
         run(target.arranging, arranged, schedule, target)
         placing = partial(run, target.placing, target=target)
         scheduling = partial(run, target.scheduling, target=target)

@@ -21,6 +21,8 @@ from raddle.passes.roles.split import split_roles
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.copying import ASYNC_COPIES, PLAIN_LOADS, TMA, TMA_ALIGNMENT
 from raddle.targets.nvidia.costs import cycles
+from raddle.targets.nvidia.passes.columns import split_columns
+from raddle.targets.nvidia.passes.columns.suggest import suggest_columns
 from raddle.targets.nvidia.passes.economise import economise
 from raddle.targets.nvidia.passes.elements import keep_elements
 from raddle.targets.nvidia.passes.gathers import find_rows
@@ -38,6 +40,7 @@ from raddle.targets.nvidia.passes.tighten import tighten
 from raddle.targets.nvidia.passes.warps import assign_warps
 from raddle.targets.nvidia.plan import CudaPlan
 from raddle.targets.nvidia.residents import most_worth_trying, several_residents
+from raddle.targets.nvidia.rings import without_overlap
 from raddle.targets.nvidia.search import Suggester, best_candidate
 from raddle.targets.nvidia.wgmma import WGMMA
 from raddle.targets.target import Target
@@ -48,9 +51,16 @@ class HopperTarget(Target):
 
     preparing = (expand, find_rows, simplify)
     # `search.py` asks each suggester for choices to try. These passes then run once for each try.
-    suggesting: Sequence[Suggester] = (several_residents, other_orientations, suggest_whole_loops)
+    suggesting: Sequence[Suggester] = (
+        several_residents,
+        other_orientations,
+        suggest_whole_loops,
+        suggest_columns,
+        without_overlap,
+    )
     arranging = (
         orient,  # it comes first, since a schedule names products by their numbers before the rest
+        split_columns,
         keep_elements,
         split_by_masks,
     )

@@ -29,6 +29,7 @@ _FOR_REGISTERS = (
     "roles",
     "transpose",
     "transposed",
+    "common_role",
     "prefetch",
     "turns",
     "hold",
@@ -55,6 +56,8 @@ def delegate(program: Program, schedule: Schedule, target: Target) -> None:
 def _check_choices(program: Program, schedule: Schedule, machine: ChipFigures) -> None:
     """Refuses a schedule that asks for what this machine lacks."""
     unmet = [choice for choice in _FOR_REGISTERS if getattr(schedule, choice)]
+    if schedule.columns not in (None, 1):
+        unmet.append("columns")
     if schedule.cluster not in (None, 1):
         unmet.append("cluster")
     if schedule.persistent is False:

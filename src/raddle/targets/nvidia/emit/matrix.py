@@ -179,14 +179,14 @@ class _SharedOperand:
     def arguments(self, descriptor: str, elements: int) -> str:
         """Returns the macro's two arguments for the part that is so far along, at step `k` of the summed axis."""
         layout, depth = self.layout, WGMMA.depth(self.tile.dtype)
-        skipped = sum(layout.origin)  # only the summed axis is ever sliced
+        skipped, first = layout.origin if self.by_rows else reversed(layout.origin)  # along the summed axis; the other
         k = f"(k + {skipped // depth})" if skipped else "k"
         if self.by_rows:
             step = f"{k} * {depth * layout.row_bytes}"
         else:
             per_panel = layout.row_bytes // WGMMA.depth_bytes
             step = f"{k} / {per_panel} * {layout.panel_bytes} + {k} % {per_panel} * {WGMMA.depth_bytes}"
-        return f"stepped({descriptor}, {self.offset(elements)} + {step}), {int(self.by_rows)}"
+        return f"stepped({descriptor}, {self.offset(first + elements)} + {step}), {int(self.by_rows)}"
 
 
 def issue(w: Writer, op: Op) -> None:

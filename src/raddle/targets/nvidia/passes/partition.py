@@ -59,6 +59,8 @@ def partition(program: Program, schedule: Schedule, target: Target) -> None:
 
     fetchers = [_fetching_role(method, ops_by_role) for method in target.copy_methods]
     _assign_loads(program, fetchers, stream=bool(schedule.stream))
+    if schedule.compact is not False:
+        _free_slices_of_fetched_operands(program)
 
     # A computing role that was given only loads may have lost them all to the fetching roles.
     working = [role for role, ops in ops_by_role.items() if any(op.role is role for op in ops)]
@@ -140,6 +142,16 @@ def _assign_loads(program: Program, fetchers: list[Role], *, stream: bool) -> No
                 _fetch_operand(program, load, fetchers)
         elif stream and operands and not is_written and (load in looped or not looped):
             _stream(program, load, fetchers[0], in_loop=load in looped, becomes_operand=load.result in become_operands)
+
+
+def _free_slices_of_fetched_operands(program: Program) -> None:
+    """Takes the role from each slice by which a product reads a fetched tile. As a view, it goes with its users."""
+    for product in program.find("dot"):
+        for tile in product.args[:2]:
+            fetcher = viewed(tile).role
+            while fetcher and fetcher.fetches and tile is not viewed(tile):
+                tile.source.role = None
+                tile = tile.source.args[0]
 
 
 def _may_be_fetched(load: Op) -> bool:

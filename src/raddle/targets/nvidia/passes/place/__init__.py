@@ -20,6 +20,7 @@ from raddle.targets.nvidia.passes.place.families import Families
 from raddle.targets.nvidia.passes.place.lines import face_running_sums, find_picks, pick_across_warps
 from raddle.targets.nvidia.passes.place.registers import lay_out_registers, transpose_before_stores
 from raddle.targets.nvidia.passes.place.shared import lay_out_shared_memory, mark_stores
+from raddle.targets.nvidia.passes.place.slices import slices_read_in_place
 from raddle.targets.nvidia.passes.place.stashes import hoist_stashes, move_operands, share_stashes, stash_at_once
 from raddle.targets.target import Target
 
@@ -28,13 +29,15 @@ from raddle.targets.target import Target
 def place(program: Program, schedule: Schedule, target: Target) -> None:
     """Chooses each tile's memory and layout, and adds the moves between them."""
     body, matrix = program.items.body, target.matrix
+    is_compact = schedule.compact is not False
 
     # Which tiles are in registers, and in what layout.
     families = Families()
     if schedule.shuffle:
         find_picks(body)
         face_running_sums(program, families, matrix)
-    move_operands(body, matrix)
+    in_place = slices_read_in_place(body, matrix) if is_compact else set()
+    move_operands(body, matrix, in_place)
     families.connect(body)
     transpose_before_stores(body, families)
     lay_out_registers(body, families, matrix)
@@ -49,5 +52,5 @@ def place(program: Program, schedule: Schedule, target: Target) -> None:
     share_stashes(body)
     hoist_stashes(body)
     stash_at_once(body)
-    lay_out_shared_memory(body, matrix)
+    lay_out_shared_memory(body, matrix, is_compact)
     mark_stores(program, matrix)

@@ -19,7 +19,7 @@ _WIDEST_SUMS = 128  # columns of an atomic add that a warp stages at once
 _Users = Mapping[Value, list[Op]]
 
 
-def lay_out_shared_memory(body: Block, matrix: MatrixInstruction) -> None:
+def lay_out_shared_memory(body: Block, matrix: MatrixInstruction, is_compact: bool) -> None:
     """Gives every tile in shared memory its layout.
 
     A loaded tile lies as it does in its array, and a stashed one as it does in registers. It is swizzled if it is a
@@ -39,8 +39,17 @@ def lay_out_shared_memory(body: Block, matrix: MatrixInstruction) -> None:
             by_columns = has_rows and window.array.storage().inner == window.axes[0]
             op.result.place = _layout(op.result, uses, BY_COLUMNS if by_columns else BY_ROWS, swizzled=has_rows)
         elif op.kind == "stash":
-            order = op.args[0].registers.order if len(op.result.shape) == 2 else BY_ROWS
+            order = _order_of_stash(op.args[0], may_turn=is_compact and op.result not in operands)
             op.result.place = _layout(op.result, uses, order, swizzled=matrix.reads_swizzled and op.result in operands)
+
+
+def _order_of_stash(tile: Value, may_turn: bool) -> Order:
+    """Returns how a tile from registers is to lie. A vector that `may_turn` lies in one row, as rows are padded."""
+    if len(tile.shape) != 2:
+        return BY_ROWS
+    if not may_turn or min(tile.shape) > 1 or tile.size == 1:
+        return tile.registers.order
+    return BY_ROWS if tile.shape[0] == 1 else BY_COLUMNS
 
 
 def _layout(tile: Value, uses: _Users, order: Order, swizzled: bool) -> Scratch:
@@ -52,7 +61,7 @@ def _layout(tile: Value, uses: _Users, order: Order, swizzled: bool) -> Scratch:
 
 
 def _shape_read(tile: Value, uses: _Users) -> Shape:
-    """Returns the tile's shape, with the padding that products read of it or of its transposes.
+    """Returns the tile's shape, with the padding that products read of it or of its views.
 
     Every warp reads its rows of a left operand, whether or not they exist. What it makes of the padding is never used.
     """
@@ -61,6 +70,10 @@ def _shape_read(tile: Value, uses: _Users) -> Shape:
         if user.kind == "transpose":
             transposed = _shape_read(user.result, uses)
             shape = [max(pair) for pair in zip(shape, reversed(transposed))]
+        elif user.kind == "slice":
+            reach = list(_shape_read(user.result, uses))
+            reach[user.attrs["axis"]] += user.attrs["start"]
+            shape = [max(pair) for pair in zip(shape, reach)]
         elif user.kind == "dot" and user.args[user.left] is tile:
             rows_axis = user.left  # a product that is computed transposed has its left operand's rows last
             shape[rows_axis] = round_up(shape[rows_axis], user.result.registers.outermost.period)

@@ -1,5 +1,6 @@
 """The steps of `place` that add moves between registers and shared memory, and that tidy them."""
 
+from collections.abc import Set
 from typing import NamedTuple
 
 from raddle.analysis.values import viewed
@@ -43,16 +44,26 @@ def _in_registers(build: Builder, value: Value) -> Value:
     return read(build, value) if is_shared(value) else value
 
 
-def move_operands(block: Block, matrix: MatrixInstruction) -> None:
-    """Moves each operand to a memory in which its op can use it. Only products use tiles in shared memory."""
+def _in_shared_memory(build: Builder, tile: Value) -> Value:
+    """Returns the tile, after stashing it if it is in registers."""
+    return tile if is_shared(tile) else stash(build, tile)
+
+
+def move_operands(block: Block, matrix: MatrixInstruction, in_place: Set[Op]) -> None:
+    """Moves each operand to a memory in which its op can use it. Only products use tiles in shared memory.
+
+    The slices that are `in_place` stay there, and the others are read.
+    """
     old, block.ops = block.ops, []
     for op in old:
         for inner in op.blocks:
-            move_operands(inner, matrix)
+            move_operands(inner, matrix, in_place)
         build = Builder(block.ops, op.position, op.role)
         if op.kind == "dot":
             _pad_depth(build, op, matrix)
             _move_factors(build, op)
+        elif op in in_place:
+            op.args = [_in_shared_memory(build, op.args[0])]
         elif op.kind == "slice":
             _slice_in_shared_memory(build, op)
         elif op.kind != "transpose":
@@ -78,8 +89,7 @@ def _pad_depth(build: Builder, product: Op, matrix: MatrixInstruction) -> None:
 def _move_factors(build: Builder, product: Op) -> None:
     """Puts wgmma's right operand into shared memory, and what the product adds to into registers."""
     right = 1 - product.left
-    if not is_shared(product.args[right]):
-        product.args[right] = stash(build, product.args[right])
+    product.args[right] = _in_shared_memory(build, product.args[right])
     # wgmma reads 8-bit floats from shared memory only along the depth. `simplify` has seen to the right operand.
     first = product.args[0]
     if first.dtype in QUARTERS and is_shared(first) and not _is_loaded_by_rows(first):
@@ -99,9 +109,7 @@ def _is_loaded_by_rows(tile: Value) -> bool:
 
 def _slice_in_shared_memory(build: Builder, op: Op) -> None:
     """Turns a slice into the read of a slice of shared memory, since its elements change threads."""
-    whole = op.args[0]
-    if not is_shared(whole):
-        whole = stash(build, whole)
+    whole = _in_shared_memory(build, op.args[0])
     part = build.value("slice", [whole], op.result.dtype, op.result.shape, **op.attrs)
     op.kind, op.args, op.attrs = "read", [part], {}
 
