@@ -32,6 +32,7 @@ MEANINGS = {
     r"setp\.lt\.u32": "$0 = (u32)$1 < (u32)$2",
     r"selp\.u32": "$0 = $3 ? $1 : $2",
     r"prmt\.b32": "$0 = E::permute($1, $2, $3)",
+    r"lop3\.b32": "$0 = E::look_up_bits($1, $2, $3, $4)",
     r"bra(\.uni)?": "goto $0",
     r"trap": "__builtin_trap()",
     # Floats.
@@ -41,6 +42,9 @@ MEANINGS = {
     r"ex2\.approx\.ftz\.f32": "$0 = E::power_of_2($1)",
     r"tanh\.approx\.f32": "$0 = __builtin_tanhf($1)",
     r"mul\.rn\.(b?f16)x2": r"$0 = E::multiply_pairs($1, $2, E::\1)",
+    r"add\.rn\.(b?f16)x2": r"$0 = E::add_pairs($1, $2, E::\1)",
+    r"sub\.rn\.(b?f16)x2": r"$0 = E::add_pairs($1, $2 ^ 0x80008000, E::\1)",
+    r"fma\.rn\.(b?f16)x2": r"$0 = E::multiply_add_pairs($1, $2, $3, E::\1)",
     r"cvt\.f32\.f16": "$0 = E::widen($1, E::f16)",
     r"cvt\.rn\.(b?f16)x2\.f32": r"$0 = E::narrow($1, E::\1) << 16 | E::narrow($2, E::\1)",
     r"cvt\.rn\.satfinite\.(e.m.)x2\.f32": r"$0 = E::narrow($1, E::\1) << 8 | E::narrow($2, E::\1)",

@@ -7,6 +7,7 @@ from raddle.ir.arrays import Array, Storage, Window
 from raddle.ir.attributes import Attributes, Note
 from raddle.ir.channels import Buffer, Channel
 from raddle.ir.core import Block, Op, Value
+from raddle.ir.fields import Field
 from raddle.ir.layouts import Fused, Scratch
 from raddle.ir.ops import KINDS
 from raddle.ir.roles import Role
@@ -60,6 +61,7 @@ def right_ops():
     ops = [
         op("convert", [tile(8, 4)], [half(8, 4)]),
         op("make_operand", [tile(8, 4)], [tile(8, 4, dtype=float8_e4m3)]),
+        op("unpack", [tile(8, 4, dtype=int32)], [half(8, 4)], field=Field(4, 4, False, -8)),
         op("arange", [], [tile(8, dtype=int32)]),
         op("broadcast", [tile(8, 1)], [tile(8, 4)]),
         op("reshape", [tile(8)], [tile(8, 1)]),
@@ -127,6 +129,7 @@ WRONG = {
     "a conversion that changes the shape": op("convert", [tile(8, 4)], [half(4, 8)]),
     "a conversion in the scratchpad": op("convert", [shared(8, 4)], [half(8, 4)]),
     "an operand of 16 bits": op("make_operand", [tile(8, 4)], [half(8, 4)]),
+    "a field of floats": op("unpack", [tile(8, 4)], [half(8, 4)], field=Field(0, 4, False, 0)),
     "a range of floats": op("arange", [], [tile(8)]),
     "a range with two axes": op("arange", [], [tile(8, 4, dtype=int32)]),
     "a broadcast of a long axis": op("broadcast", [tile(8, 2)], [tile(8, 4)]),

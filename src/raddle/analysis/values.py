@@ -39,7 +39,7 @@ def is_zero(value: Value) -> bool:
 
 def is_read(tile: Value) -> bool:
     """Whether it comes straight from the scratchpad, with at most a change of type."""
-    if tile.kind == "convert":
+    if tile.kind in ("convert", "unpack"):
         tile = tile.source.args[0]
     return tile.kind == "read"
 

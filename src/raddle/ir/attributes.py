@@ -5,6 +5,7 @@ from typing import Literal, TypedDict
 
 from raddle.ir.arrays import Array, Window
 from raddle.ir.channels import Buffer, Channel
+from raddle.ir.fields import Field
 from raddle.ir.roles import Role
 
 
@@ -27,6 +28,7 @@ class Attributes(TypedDict, total=False):
     block_size: int  # of the blocks that `invert_blocks` inverts: the rows of an accumulator that one warp holds
     skip_ones: bool  # a multiplication that a warp skips when its factors are all 1
     slope: int  # of a comparison: how much its left side gains on its right with each element along `axis`
+    field: Field  # of the integers that an `unpack` takes
     note: Note
 
     # Of products.

@@ -14,6 +14,7 @@ class Fact(Enum):
     WARPS = "each role has its warps"
     CROSSINGS = "tiles pass between roles only through the scratchpad"
     PLACES = "each tile has a place and a layout"
+    UNPACKED = "small integers become floats by bit tricks"
     ECONOMISED = "vector work has been rewritten to suit the layouts"
     ITEM_ORDER = "the order of the work items is settled"
     FLAT = "nests of loops have been flattened"

@@ -34,6 +34,11 @@ def convert(op: Op, x: Data) -> Data:
     return x.astype(dtype)
 
 
+def unpack(op: Op, x: Data) -> Data:
+    """The number for which a field of each element stands."""
+    return op.attrs["field"].numbers(x).astype(float32)
+
+
 def slice_(op: Op, x: Data) -> Data:
     """A view of the part of `x` that the op takes."""
     axis, start = op.attrs["axis"], op.attrs["start"]

@@ -94,6 +94,7 @@ KINDS: dict[str, Kind] = {
     # Other ops on tiles.
     "convert": Kind("vector", rules.convert, meanings.convert),
     "make_operand": Kind("vector", rules.make_operand, meanings.convert),  # a left operand of 8 bits, in registers
+    "unpack": Kind("vector", rules.unpack, meanings.unpack, needs={"field"}),  # some bits of integers, as floats
     "arange": Kind("none", rules.arange, lambda op: np.arange(op.result.size)),
     "broadcast": Kind("none", rules.broadcast, lambda op, x: np.broadcast_to(x, op.result.shape)),
     "reshape": Kind("none", rules.reshape, lambda op, x: x.reshape(op.result.shape)),

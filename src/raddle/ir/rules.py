@@ -16,7 +16,7 @@ import numpy as np
 
 from raddle.ir.arrays import Window
 from raddle.ir.core import Op, Value
-from raddle.ir.types import FLOATS, QUARTERS, DType, Shape, boolean, float32, int32
+from raddle.ir.types import FLOATS, INTEGERS, QUARTERS, DType, Shape, boolean, float32, int32
 
 Rule: TypeAlias = Callable[[Op], bool]
 
@@ -86,6 +86,12 @@ def convert(op: Op) -> bool:
 def make_operand(op: Op) -> bool:
     """A tile of floats gives one of 8-bit floats, of the same shape."""
     return convert(op) and op.args[0].dtype in FLOATS and op.result.dtype in QUARTERS
+
+
+def unpack(op: Op) -> bool:
+    """A tile of integers gives one of 16- or 32-bit floats, of the same shape."""
+    is_wide_float = op.result.dtype in FLOATS and op.result.dtype not in QUARTERS
+    return convert(op) and bool(op.result.shape) and op.args[0].dtype in INTEGERS and is_wide_float
 
 
 def arange(op: Op) -> bool:

@@ -63,6 +63,28 @@ u32 multiply_pairs(u32 a, u32 b, Format format) {
   return high << 16 | low;
 }
 
+// Adds the low halves of two words, and their high halves.
+u32 add_pairs(u32 a, u32 b, Format format) {
+  const u32 low = narrow(widen(a, format) + widen(b, format), format);
+  const u32 high = narrow(widen(a >> 16, format) + widen(b >> 16, format), format);
+  return high << 16 | low;
+}
+
+// a * b + c, for each half. It is rounded to a float first, which the hardware does not do.
+u32 multiply_add_pairs(u32 a, u32 b, u32 c, Format format) {
+  const u32 low = narrow(fmaf(widen(a, format), widen(b, format), widen(c, format)), format);
+  const u32 high = narrow(fmaf(widen(a >> 16, format), widen(b >> 16, format), widen(c >> 16, format)), format);
+  return high << 16 | low;
+}
+
+// lop3: each bit of the result is the bit of the table that the three operands' bits number.
+u32 look_up_bits(u32 a, u32 b, u32 c, u32 table) {
+  u32 word = 0;
+  for (int entry = 0; entry < 8; ++entry)
+    if (table >> entry & 1) word |= (entry & 4 ? a : ~a) & (entry & 2 ? b : ~b) & (entry & 1 ? c : ~c);
+  return word;
+}
+
 // prmt: each four bits of the selector pick one of the eight bytes of a and b.
 u32 permute(u32 a, u32 b, u32 selector) {
   const u64 bytes = (u64)b << 32 | a;

@@ -37,6 +37,7 @@ from raddle.targets.nvidia.passes.products import count_pending, split_products
 from raddle.targets.nvidia.passes.row_indices import index_rows
 from raddle.targets.nvidia.passes.steer import steer
 from raddle.targets.nvidia.passes.tighten import tighten
+from raddle.targets.nvidia.passes.unpack import unpack
 from raddle.targets.nvidia.passes.warps import assign_warps
 from raddle.targets.nvidia.plan import CudaPlan
 from raddle.targets.nvidia.residents import most_worth_trying, several_residents
@@ -67,6 +68,7 @@ class HopperTarget(Target):
     # These two lists run once for each candidate set of roles.
     placing = (partition, assign_warps, cross_roles, place, tighten)
     scheduling = (
+        unpack,
         economise,
         order_work,
         cheapen_masks,

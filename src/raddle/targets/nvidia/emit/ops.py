@@ -5,7 +5,7 @@ from collections.abc import Callable
 from raddle.ir.core import Op
 from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.targets.nvidia.copying import ASYNC_COPIES, TMA
-from raddle.targets.nvidia.emit import bulk, matrix, memory, probes, rows, shared, sync, vector
+from raddle.targets.nvidia.emit import bulk, matrix, memory, pairs, probes, rows, shared, sync, vector
 from raddle.targets.nvidia.emit.parameters import Parameter
 from raddle.targets.nvidia.emit.picks import pick
 from raddle.targets.nvidia.emit.writer import Writer
@@ -74,6 +74,7 @@ def _draw(w: Writer, op: Op) -> None:
 _WRITERS: dict[str, Callable[[Writer, Op], None]] = {
     # Tiles in registers.
     "convert": vector.convert,
+    "unpack": pairs.unpack,
     "arange": vector.arange,
     "broadcast": vector.broadcast,
     "reshape": vector.view,

@@ -52,15 +52,46 @@ struct bfloat16 {
   static INLINE u32 pack(float lo, float hi) { u32 r; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(hi), "f"(lo)); return r; }
   static INLINE float unpack(u32 pair, int hi) { return __uint_as_float(hi ? pair & 0xffff0000 : pair << 16); }
   static INLINE u32 multiply(u32 a, u32 b) { u32 r; asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b)); return r; }
+  static INLINE u32 add(u32 a, u32 b) { u32 r; asm("add.rn.bf16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b)); return r; }
+  static INLINE u32 subtract(u32 a, u32 b) { u32 r; asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b)); return r; }
+  static constexpr int FRACTION = 7, BIAS = 127;  // the bits of its fraction, and the exponent of 1
 };
 struct float16 {
   static INLINE u32 pack(float lo, float hi) { u32 r; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(hi), "f"(lo)); return r; }
   static INLINE float unpack(u32 pair, int hi) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"((u16)(pair >> 16 * hi))); return r; }
   static INLINE u32 multiply(u32 a, u32 b) { u32 r; asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b)); return r; }
+  static INLINE u32 add(u32 a, u32 b) { u32 r; asm("add.rn.f16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b)); return r; }
+  static INLINE u32 subtract(u32 a, u32 b) { u32 r; asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b)); return r; }
+  static constexpr int FRACTION = 10, BIAS = 15;  // the bits of its fraction, and the exponent of 1
 };
 INLINE u32 select_pair(bool lo, bool hi, u32 a, u32 b) {
   u32 r;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"((lo ? 0x10 : 0x54) | (hi ? 0x3200 : 0x7600)));
+  return r;
+}
+// Floats from a few bits, as emit/pairs.py explains. Each is `least` plus the `width` bits from `start` on, of which some
+// are flipped. All but the first argument are constants once the loops are unrolled.
+INLINE u32 mask_and_flip(u32 x, u32 mask, u32 flips) { u32 r; asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(r) : "r"(x), "r"(mask), "r"(flips)); return r; }
+INLINE float field_to_float(u32 word, int start, int width, u32 flips, int least) {
+  const int shift = start + width > 23 ? 16 : 0, at = start - shift, power = 23 - at;
+  const u32 biased = mask_and_flip(word >> shift, ((1u << width) - 1) << at, (127u + power) << 23 | flips << at);
+  return __uint_as_float(biased) - (float)((1 << power) - least);
+}
+// Two bytes of one word, from byte `i` on, and two of another, from byte `j` on. Past a word's end they mean nothing.
+INLINE u32 halves_from(u32 a, int i, u32 b, int j) { return __byte_perm(a, b, i | (i + 1) % 4 << 4 | (4 + j) << 8 | (4 + (j + 1) % 4) << 12); }
+// The bits of a 16-bit float for an integer that it holds exactly, in both halves of a word.
+template <typename Half> INLINE u32 twice(int number) {
+  const u32 wide = __float_as_uint((float)number), size = ((wide & 0x7fffffff) >> (23 - Half::FRACTION)) - ((127 - Half::BIAS) << Half::FRACTION);
+  return number ? ((wide >> 16 & 0x8000) | size) * 0x10001 : 0;
+}
+template <typename Half> INLINE u32 fields_to_pair(u32 halves, int start, int width, u32 flips, int least) {
+  const int shift = start + width > Half::FRACTION ? start : 0, at = start - shift, base = 1 << (Half::FRACTION - at);
+  const u32 mask = ((1u << width) - 1) * 0x10001 << at, flipped = flips * 0x10001 << at;
+  if (width <= Half::FRACTION) return Half::subtract(mask_and_flip(halves >> shift, mask, twice<Half>(base) | flipped), twice<Half>(base - least));
+  // Eight bits overfill the fraction of a bfloat16. But with no exponent set they are n / 2^133, which 2^127 and 64 undo.
+  const u32 scaled = bfloat16::multiply(mask_and_flip(halves >> shift, mask, flipped), 0x7f007f00);
+  u32 r;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(r) : "r"(scaled), "r"(twice<bfloat16>(64)), "r"(twice<bfloat16>(least)));
   return r;
 }
 // An 8-bit float as it is stored. In registers it is a float that has been rounded.

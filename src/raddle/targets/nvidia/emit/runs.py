@@ -74,6 +74,7 @@ class Runs:
     def __init__(self, tile: Value, width: int) -> None:
         array = ThreadArray(tile)
         self.tile = tile
+        self.width = width
         self.loops = f"{array.each_row} EACH(j, {array.columns // width})"
         self.index = (*array.outer, f"j * {width}")  # of the first element of the run that the loops have reached
         self._row = array.row

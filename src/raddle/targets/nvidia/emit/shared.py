@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from raddle.ir.core import Op, Value
-from raddle.ir.types import HALVES
+from raddle.ir.types import HALVES, int8, uint8
 from raddle.targets.emit.text import c_literal
+from raddle.targets.nvidia.emit import pairs
 from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.runs import Elements, Runs, decoded, run_width, stored_type
 from raddle.targets.nvidia.emit.writer import Writer, all_of, c_type
@@ -13,6 +14,7 @@ from raddle.targets.nvidia.wgmma import ROW_LANES, THREAD_ROWS, WARP_ROWS, is_ac
 # One ldmatrix or stmatrix moves four matrices of 8 x 8 elements, which make a square block.
 _MATRIX = 8
 _BLOCK = 2 * _MATRIX
+_PIECE_BYTES = 16  # that a swizzle moves together
 
 
 def read(w: Writer, op: Op) -> None:
@@ -29,14 +31,45 @@ def read(w: Writer, op: Op) -> None:
 def _read_runs(w: Writer, shared: Value, tile: Value, width: int) -> None:
     """Writes a read of `width` elements at a time."""
     runs = Runs(tile, width)
+    is_bytes = tile.dtype in (int8, uint8)
+    vector_type = pairs.word_vector(runs) if is_bytes else runs.vector_type
     w.line(f"{w.declaration(tile)};")
     if len(tile.shape) == 1 and not shared.scratch.swizzled:  # count from the first, so one register addresses all
-        first = w.shared_reference(shared, runs.vector_type, w.first_coordinates(tile))
+        first = w.shared_reference(shared, vector_type, w.first_coordinates(tile))
         (step,) = w.steps(tile, *runs.index)
         reference = f"(&{first})[{step} / {width}]"
+    elif is_bytes and _has_pieces_in_step(shared, tile):
+        reference = _reference_in_piece(w, shared, runs, vector_type)
     else:
-        reference = w.shared_reference(shared, runs.vector_type, w.coordinates(tile, *runs.index))
-    runs.load(w, reference, w.inside(tile, *runs.index))
+        reference = w.shared_reference(shared, vector_type, w.coordinates(tile, *runs.index))
+    if is_bytes:
+        pairs.read_bytes(w, runs, reference, w.inside(tile, *runs.index))
+    else:
+        runs.load(w, reference, w.inside(tile, *runs.index))
+
+
+def _has_pieces_in_step(shared: Value, tile: Value) -> bool:
+    """Whether a thread's bytes lie at the same places in each 16-byte piece, and its rows are swizzled alike."""
+    _, first_column = shared.scratch.origin
+    return (
+        len(tile.shape) == 2
+        and is_accumulator(tile.registers)
+        and first_column % _PIECE_BYTES == 0
+        and (shared.scratch.row_bytes % _PIECE_BYTES == 0)
+    )
+
+
+def _reference_in_piece(w: Writer, shared: Value, runs: Runs, declared: str) -> str:
+    """Returns a reference to a run of bytes, counted from a piece of the thread's first row.
+
+    The CUDA compiler does not see through the swizzle, and would work out an address for each run.
+    """
+    tile, layout = runs.tile, runs.tile.registers
+    first_row, first_column = layout.in_stored_order(w.first_coordinates(tile), "0")
+    rows, columns = layout.in_stored_order(w.steps(tile, *runs.index), "0")
+    piece = [first_row, f"{columns} / {_PIECE_BYTES} * {_PIECE_BYTES} + {first_column}"]
+    start = w.shared_reference(shared, declared, layout.in_tile_order(tile.shape, piece))
+    return f"(&{start})[({rows} * {shared.scratch.row_bytes} + {columns} % {_PIECE_BYTES}) / {runs.width}]"
 
 
 def _read_elements(w: Writer, shared: Value, tile: Value) -> None:

@@ -14,6 +14,7 @@ from raddle.ir.meanings import identity_of
 from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.ir.types import FLOATS, HALVES, QUARTERS, DType, boolean, int8, uint8
 from raddle.targets.emit.text import c_literal
+from raddle.targets.nvidia.emit import pairs
 from raddle.targets.nvidia.emit.layouts import ThreadArray, as_spread, loop_variables, loops, shuffle_masks
 from raddle.targets.nvidia.emit.limits import compared_with_limit
 from raddle.targets.nvidia.emit.writer import Element, Writer, all_of, c_type
@@ -110,8 +111,10 @@ def elementwise(w: Writer, op: Op) -> None:
 
     if counter := _divided_alike_in_all_lanes(op):
         _divide_for_first_lane(w, op, counter, spelling)
-    elif _works_on_pairs(op):
-        _pairwise(w, op)
+    elif pairs.is_arithmetic_on_pairs(op):
+        pairs.arithmetic(w, op)
+    elif _chooses_pairs(op):
+        _choose_pairs(w, op)
     elif op.attrs.get("skip_ones"):
         _scale_unless_by_ones(w, op, element)
     else:
@@ -191,10 +194,10 @@ def _compared_from_first(w: Writer, op: Op, index: Sequence[str]) -> list[str] |
 # Pairs of 16-bit floats.
 
 
-def _works_on_pairs(op: Op) -> bool:
-    """Whether it multiplies 16-bit tiles or chooses between them, and can take two elements at a time."""
+def _chooses_pairs(op: Op) -> bool:
+    """Whether it chooses between 16-bit tiles, and can take two elements at a time."""
     tile = op.result
-    if op.kind not in ("where", "mul") or not tile.shape or tile.dtype not in HALVES:
+    if op.kind != "where" or not tile.shape or tile.dtype not in HALVES:
         return False
     return ThreadArray(tile).columns % 2 == 0 and all(arg.shape in ((), tile.shape) for arg in op.args[-2:])
 
@@ -215,25 +218,19 @@ def _is_same_in_pairs(condition: Value) -> bool:
     return same(condition)
 
 
-def _pairwise(w: Writer, op: Op) -> None:
-    """Writes a multiplication of 16-bit tiles, or a choice between them, that does not unpack them."""
+def _choose_pairs(w: Writer, op: Op) -> None:
+    """Writes a choice between 16-bit tiles that does not unpack them."""
     tile, condition = op.result, op.args[0]
     array = ThreadArray(tile)
-
-    def pair(value: Value) -> str:
-        name = w.name(value)
-        return f"{name}[{array.row}][c]" if value.shape else f"{value.dtype}::pack({name}, {name})"
 
     def holds(column: str) -> str:
         return w.element(condition, *array.outer, column)
 
-    pairs = ", ".join(pair(value) for value in op.args[-2:])
-    if op.kind == "mul":
-        word = f"{tile.dtype}::multiply({pairs})"
-    elif _is_same_in_pairs(condition):
-        word = f"select({holds('(2 * c)')}, {pairs})"
+    sides = ", ".join(pairs.pair(w, value, tile) for value in op.args[-2:])
+    if _is_same_in_pairs(condition):
+        word = f"select({holds('(2 * c)')}, {sides})"
     else:
-        word = f"select_pair({holds('(2 * c)')}, {holds('(2 * c + 1)')}, {pairs})"
+        word = f"select_pair({holds('(2 * c)')}, {holds('(2 * c + 1)')}, {sides})"
     w.line(f"{w.declaration(tile)}; {w.filling_words(tile, word)}")
 
 

@@ -49,6 +49,9 @@ class Writer(Text):
         self._inputs = _input_parameters(program)
         self._type_names: dict[str, str] = {}  # of the types among the helpers, by what defines them
 
+        # For the name of a tile of bytes that was read in words: the name of those words, and the bytes in each.
+        self.byte_words: dict[str, tuple[str, int]] = {}
+
         # Products.
         self._has_products = bool(program.find("issue"))
         self.in_flight: set[Value] = set()  # accumulators in named registers

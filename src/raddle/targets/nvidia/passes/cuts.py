@@ -20,6 +20,7 @@ from raddle.passes.loops.rotate import Cut
 from raddle.passes.roles.accesses import has_ordered_access
 from raddle.targets.nvidia.costs import step_cycles
 from raddle.targets.nvidia.passes.order import reorder, sink_waits
+from raddle.targets.nvidia.passes.prefetch import slices_in_flight
 from raddle.targets.nvidia.registers import register_need
 
 _WORTH_REORDERING = 0.97  # of the time of a step as it is written
@@ -167,7 +168,9 @@ def _suggested_seeds(body: Block, role: Role) -> list[list[Op]]:
 
     # One cut only puts off the waits for the accumulators that stay in flight.
     collected = {op.args[1] for op in body.ops if op.kind == "collect"}
-    uncollected = [op for op in own if op.kind == "await" and op.args[0] not in collected]
+    slices, most = slices_in_flight(body, role)
+    finished = collected | {op.results[1] for op in slices[:-most]}  # within their own step
+    uncollected = [op for op in own if op.kind == "await" and op.args[0] not in finished]
     if uncollected:
         suggested.append(uncollected)
 

@@ -21,6 +21,7 @@ from raddle.ir.edit import users
 from raddle.ir.roles import Role
 from raddle.machines.figures import GpuFigures
 from raddle.targets.nvidia.costs import cycles
+from raddle.targets.nvidia.passes.prefetch import slices_in_flight
 from raddle.targets.nvidia.registers import Pressure, register_need, registers_of
 
 _Graph = dict[Op, list[Op]]  # for each op, in the written order, those that must come before it
@@ -74,7 +75,22 @@ def _dependences_in_registers(body: Block) -> _Graph:
             continue
         earlier = body.ops[: body.ops.index(maker)]
         before[maker] += [op for op in earlier if op.kind == "await" and param in map(viewed, op.args)]
+    _limit_slices_in_flight(body, before)
     return before
+
+
+def _limit_slices_in_flight(body: Block, before: _Graph) -> None:
+    """Makes each slice wait for the one that was issued so many before it, in its own step or in the last."""
+    awaits = {op.args[0]: op for op in body.ops if op.kind == "await"}
+    carried_as = dict(zip(reversed(body.yields), reversed(body.params)))
+    position = {op: index for index, op in enumerate(body.ops)}
+    for role in dict.fromkeys(op.role for op in body.ops if op.kind == "issue"):
+        slices, most = slices_in_flight(body, role)
+        for number, op in enumerate(slices):
+            ticket = slices[number - most].results[1]
+            earlier = awaits.get(ticket if number >= most else carried_as.get(ticket, ticket))
+            if earlier and position[earlier] < position[op]:
+                before[op].append(earlier)
 
 
 def _await_in_turn(body: Block, before: _Graph) -> None:
@@ -116,7 +132,7 @@ def _earlier_readers(before: _Graph, scaling: Op, uses: Mapping[Value, list[Op]]
 
 def _only_prepares(op: Op) -> bool:
     """Whether doing the op early would take registers and save next to no time."""
-    if fetches(op) or op.kind in ("transpose", "reshape") or "ahead" in op.attrs:
+    if fetches(op) or op.kind in ("transpose", "reshape", "unpack") or "ahead" in op.attrs:
         return True
     if op.kind == "read":
         return registers_of(op.result) > _FEW_REGISTERS

@@ -5,6 +5,9 @@ It assumes that tiles have their places, and that products are still single ops.
 It guarantees that each slice has its own copy of the vector ops between shared memory and the product, whatever else
 uses their results. Those copies are marked `ahead`. `pipeline` then carries the overlap from one step to the next.
 
+Each slice costs a wait and a trip to shared memory, which only a long product hides. So a short product, such as one
+with 16 columns, gets fewer slices. Its small sum also leaves registers in which to keep what several slices read.
+
     w = mul (read x), s                 w0 = mul (read x[:, 0:16]), s;   y0 = dot w0, b[0:16], acc
     y = dot w, b, acc       =>          w1 = mul (read x[:, 16:32]), s;  y = dot w1, b[16:32], y0
 """
@@ -13,19 +16,22 @@ from typing import NamedTuple
 
 from raddle.analysis.flow import dependents
 from raddle.analysis.nesting import in_loops
+from raddle.analysis.values import viewed
 from raddle.ir.build import Builder
 from raddle.ir.chains import memoised
-from raddle.ir.core import Op, Program, Value
-from raddle.ir.edit import remove_dead
+from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.edit import remove_dead, substitute
 from raddle.ir.facts import Fact
 from raddle.ir.ops import KINDS, VIEWS
+from raddle.ir.roles import Role
 from raddle.ir.types import HALVES, cdiv
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
 from raddle.targets.matrix import MatrixInstruction
 from raddle.targets.target import Target
 
-_MOST_SLICES = 4
+_MOST_SLICES = 4  # of one product, and in flight at once
+_SHORTEST_SLICE = 32 * 16  # the result's columns times a slice's depth; a product of less is over before it pays
 
 
 @compiler_pass(needs=[Fact.PLACES], before=[Fact.ASYNCHRONOUS_PRODUCTS], gives=[Fact.SLICED], decides=["prefetch"])
@@ -41,13 +47,68 @@ def prefetch(program: Program, schedule: Schedule, target: Target) -> None:
             continue
         members = set(block.ops)
         late = dependents(block, [*block.params[1:], *(op.result for op in products)])
-        for product in candidates:
-            if _can_prepare_ahead(members, product, late):
-                found = True
-                at = block.ops.index(product)
-                block.ops[at : at + 1] = _sliced(members, product, target.matrix)
+        chosen = [product for product in candidates if _can_prepare_ahead(members, product, late)]
+        reads_for_short: list[Op] = []
+        for product in chosen:
+            found = True
+            count = _slice_count(product, is_alone=len(chosen) == 1)
+            ops = _sliced(members, product, count, target.matrix)
+            at = block.ops.index(product)
+            block.ops[at : at + 1] = ops
+            if _is_short(product):
+                reads_for_short += [op for op in ops if op.kind == "read"]
+        _read_once(block, reads_for_short)
     schedule.prefetch = found
     remove_dead(program.body)
+
+
+def slices_in_flight(body: Block, role: Role | None) -> tuple[list[Op], int]:
+    """The issues of the role's slices in a loop's body, in order, and how many of those may be in flight at once.
+
+    A wait for a slot is a branch. ptxas loses count of products that stay in flight across two branches, and then
+    serialises them all (C7513). So no more may be in flight than are issued between any two such waits.
+    """
+    stretches: list[list[Op]] = [[]]
+    for op in body.ops:
+        if op.kind == "issue" and op.role is role and _is_prepared_ahead(op.args[op.left]):
+            stretches[-1].append(op)
+        elif op.blocks and (op.kind != "transfer" or role in op.attrs["channel"].consumers):
+            stretches.append([])
+    most = min([_MOST_SLICES, *(len(stretch) for stretch in stretches if stretch)])
+    return [op for stretch in stretches for op in stretch], most
+
+
+def _is_prepared_ahead(operand: Value) -> bool:
+    """Whether it is a slice that this pass has made."""
+    return operand.op is not None and "ahead" in operand.op.attrs
+
+
+def _columns(product: Op) -> int:
+    """The columns of the result as the matrix unit computes it, which say how long each instruction takes."""
+    return product.result.shape[1 - product.left]
+
+
+def _is_short(product: Op) -> bool:
+    """Whether the product is too short for the most slices."""
+    return _columns(product) * product.args[0].shape[1] < _MOST_SLICES * _SHORTEST_SLICE
+
+
+def _slice_count(product: Op, *, is_alone: bool) -> int:
+    """How many slices to make. A step needs two in all, so that there is a product to prepare each under."""
+    worthwhile = _columns(product) * product.args[0].shape[1] // _SHORTEST_SLICE
+    return max(2 if is_alone else 1, min(worthwhile, _MOST_SLICES))
+
+
+def _read_once(block: Block, reads: list[Op]) -> None:
+    """Drops each of these reads that repeats an earlier one, as that of a byte's second nibble does."""
+    first: dict[object, Value] = {}
+    repeats = {}
+    for op in reads:
+        (shared,), tile = op.args, op.result
+        earlier = first.setdefault((viewed(shared), shared.place, tile.shape, tile.place, op.role), tile)
+        if earlier is not tile:
+            repeats[tile] = earlier
+    substitute(block, repeats)
 
 
 class _Input(NamedTuple):
@@ -63,7 +124,7 @@ def _inputs(members: set[Op], tile: Value, axis: int) -> list[_Input] | None:
     Only ops among `members` are redone.
     """
     op = tile.source
-    is_pointwise = KINDS[op.kind].elementwise or op.kind in ("convert", "read", *VIEWS)
+    is_pointwise = KINDS[op.kind].elementwise or op.kind in ("convert", "unpack", "read", *VIEWS)
     if tile.in_scratchpad or not is_pointwise or op not in members:
         return None
     if op.kind == "transpose":
@@ -105,12 +166,12 @@ def _can_prepare_ahead(members: set[Op], product: Op, late: set[Value]) -> bool:
     return bool(fetched) and late.isdisjoint(sources - fetched)
 
 
-def _sliced(members: set[Op], product: Op, matrix: MatrixInstruction) -> list[Op]:
+def _sliced(members: set[Op], product: Op, count: int, matrix: MatrixInstruction) -> list[Op]:
     """Returns the ops that replace a product: for each slice of its depth, the operands' and a product of those."""
     a, b, *onto = product.args
     depth, step = a.shape[1], matrix.depth(a.dtype)
-    width = step * cdiv(depth, step * _MOST_SLICES)
-    if width == depth:
+    width = step * cdiv(depth, step * count)
+    if depth == step:
         return [product]
     build = Builder([], product.position, product.role)
 
@@ -128,6 +189,7 @@ def _sliced(members: set[Op], product: Op, matrix: MatrixInstruction) -> list[Op
                 piece.place = value.scratch.sliced(value.shape, axis, start)
         else:
             op = build.op(value.kind, [part(each.value, each.axis, start) for each in inputs], [piece])
+            op.attrs.update(value.source.attrs)
             op.position = value.source.position
         op.attrs["ahead"] = True
         return piece
