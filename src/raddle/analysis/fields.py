@@ -110,7 +110,7 @@ def as_field(tile: Value, positions: Mapping[Op, int], integers: Integers) -> Un
 
 
 def _sole_origins(tile: Value, positions: Mapping[Op, int]) -> Iterator[tuple[Value, list[Op]]]:
-    """Each tile from which alone this one is computed, element by element, with the ops between. The nearest is first."""
+    """Each tile from which alone this one is computed, with the ops between them. The nearest is first."""
     needed = {tile}
     chain: list[Op] = []
     while len(chain) < _LONGEST_CHAIN:

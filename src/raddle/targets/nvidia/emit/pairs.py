@@ -90,7 +90,7 @@ def _word_and_byte(w: Writer, packed: Value, column: str) -> tuple[str, str]:
 
 
 def _bits_of_pair(w: Writer, packed: Value, field: Field) -> tuple[str, str]:
-    """Returns a word whose halves hold the fields of elements `2 * c` and `2 * c + 1`, and where in them those start."""
+    """Returns a word whose halves hold the fields of elements `2 * c` and `2 * c + 1`, and where those start."""
     skipped, start = divmod(field.start, _BYTE_BITS)
     columns = ThreadArray(packed).columns
     # The last pair of an odd number of elements holds one of them twice.

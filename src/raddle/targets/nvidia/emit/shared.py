@@ -51,12 +51,8 @@ def _read_runs(w: Writer, shared: Value, tile: Value, width: int) -> None:
 def _has_pieces_in_step(shared: Value, tile: Value) -> bool:
     """Whether a thread's bytes lie at the same places in each 16-byte piece, and its rows are swizzled alike."""
     _, first_column = shared.scratch.origin
-    return (
-        len(tile.shape) == 2
-        and is_accumulator(tile.registers)
-        and first_column % _PIECE_BYTES == 0
-        and (shared.scratch.row_bytes % _PIECE_BYTES == 0)
-    )
+    is_aligned = first_column % _PIECE_BYTES == 0 and shared.scratch.row_bytes % _PIECE_BYTES == 0
+    return is_aligned and len(tile.shape) == 2 and is_accumulator(tile.registers)
 
 
 def _reference_in_piece(w: Writer, shared: Value, runs: Runs, declared: str) -> str:

@@ -57,9 +57,9 @@ def _made_from_integers(body: Block) -> set[Value]:
     for op in body.walk():
         if op.kind != "convert" and not KINDS[op.kind].elementwise:
             continue
-        if op.result.shape and op.result.dtype in _FLOATS and op.result not in coordinates:
-            if op.args[0].dtype in INTEGERS or not found.isdisjoint(op.args):
-                found.add(op.result)
+        is_of_floats = op.result.shape and op.result.dtype in _FLOATS and op.result not in coordinates
+        if is_of_floats and (op.args[0].dtype in INTEGERS or not found.isdisjoint(op.args)):
+            found.add(op.result)
     return found
 
 
