@@ -1,7 +1,10 @@
-"""Finds the form of a kernel's CUDA in which ptxas spills least.
+"""Finds the form of a kernel's CUDA in which ptxas spills least, and serialises no products.
 
 Only ptxas knows how many registers some code needs. So a scheduled program is emitted in several forms, which differ
 in how the roles split the registers and in how much the code recomputes, until one of them does not spill.
+
+ptxas also makes every wgmma wait for its result, if it cannot follow which products are in flight. The passes avoid
+the known causes of that. For any other, the waits are made to leave fewer products in flight, until ptxas can follow.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,6 +19,8 @@ from raddle.targets.nvidia.emit.parameters import Source
 from raddle.targets.nvidia.emit.recompute import Recompute
 from raddle.targets.nvidia.register_shares import register_splits
 from raddle.targets.nvidia.runtime import nvrtc
+
+_FEWER_PENDING = (1, 0)  # the most products that a wait may leave in flight, in the order in which they are tried
 
 
 class Form(NamedTuple):
@@ -41,18 +46,23 @@ class _Trials:
         self.failures: dict[str, str] = {}  # why ptxas gave up on a text
 
     def fits(self, form: Form) -> bool:
-        """Builds this form, unless another had the same text, and says whether it is free of spills."""
+        """Builds this form, unless another had the same text, and says whether its registers were enough."""
         text = self.emit(form).text
         if text not in self.builds and text not in self.failures:
             try:
                 self.builds[text] = Build(form, nvrtc.build(text))
             except nvrtc.GaveUp as error:
                 self.failures[text] = error.reason
-        return text in self.builds and not self.builds[text].binary.spilled_bytes
+        return text in self.builds and not _lacks_registers(self.builds[text].binary)
 
     def best(self) -> Build:
         """The build with the fewest serialised products, and among those the one that spills least."""
         return min(self.builds.values(), key=lambda build: (len(build.binary.complaints), build.binary.spilled_bytes))
+
+
+def _lacks_registers(binary: nvrtc.Binary) -> bool:
+    """Whether ptxas spilled registers, or serialised products to save some."""
+    return bool(binary.spilled_bytes) or any("insufficient register" in each for each in binary.complaints)
 
 
 def least_spilling(program: Program, schedule: Schedule, emit: Callable[[Form], Source]) -> Build:
@@ -65,7 +75,30 @@ def least_spilling(program: Program, schedule: Schedule, emit: Callable[[Form], 
     if not trials.builds:
         first_reason = next(iter(trials.failures.values()))
         raise CompileError(f"{first_reason}; use smaller tiles", program.position)
-    return trials.best()
+    best = trials.best()
+    if best.binary.is_serialised and not _lacks_registers(best.binary):
+        return _with_stricter_waits(program, best, emit)
+    return best
+
+
+def _with_stricter_waits(program: Program, serialised: Build, emit: Callable[[Form], Source]) -> Build:
+    """A build of the same form that is not serialised, whose waits the program then keeps; or else this build.
+
+    A wait that leaves fewer products in flight is always safe.
+    """
+    written = {op: op.attrs["pending"] for op in program.find("await")}
+    for most in _FEWER_PENDING:
+        if most >= max(written.values()):
+            continue
+        for op, pending in written.items():
+            op.attrs["pending"] = min(pending, most)
+        trials = _Trials(emit)
+        if trials.fits(serialised.form) and not trials.best().binary.is_serialised:
+            program.notes.append(f"more than {most} products in flight at a wait, since ptxas would serialise them")
+            return trials.best()
+    for op, pending in written.items():
+        op.attrs["pending"] = pending
+    return serialised
 
 
 def _forms(program: Program, schedule: Schedule) -> list[Form]:
