@@ -55,7 +55,9 @@ def _has_products_beside_running_sums(body: Block, role: Role) -> bool:
     """Whether the role keeps several accumulators in flight around the loop, and has other products too."""
     issues = [op for op in body.ops if op.kind == "issue" and op.role is role]
     running_sums = [op for op in issues if op.result in body.yields]
-    return 1 < len(running_sums) < len(issues)
+    continued = {onto for op in slices_in_flight(body, role)[0] for onto in op.args[2:]}
+    products = [op for op in issues if op.result not in continued]  # a product's slices count as one
+    return 1 < len(running_sums) < len(products)
 
 
 def _lagging_stage(body: Block, before: dict[Op, list[Op]]) -> set[Op]:

@@ -171,8 +171,6 @@ def _sliced(members: set[Op], product: Op, count: int, matrix: MatrixInstruction
     a, b, *onto = product.args
     depth, step = a.shape[1], matrix.depth(a.dtype)
     width = step * cdiv(depth, step * count)
-    if depth == step:
-        return [product]
     build = Builder([], product.position, product.role)
 
     @memoised

@@ -120,15 +120,16 @@ def _take_turns(body: Block, target: Target) -> None:
     """Puts a turn around each run of products in a loop's body.
 
     Where a product lags, the groups may settle in step or apart, by luck. One turn keeps them apart. It lasts over
-    half the step's products, unless a slot changes hands before that.
+    half the step's products, unless a slot changes hands before that. Slices get one turn too, since a turn for each
+    would keep the groups in step.
     """
-    lags = any("lags" in op.attrs for op in body.ops)
+    is_one_turn = any("lags" in op.attrs or "ahead" in op.attrs for op in body.ops)
     turns = []  # the products of each
-    for _, run in itertools.groupby(body.ops, lambda op: _may_be_in_turn(op, lags)):
+    for _, run in itertools.groupby(body.ops, lambda op: _may_be_in_turn(op, is_one_turn)):
         issues = [op for op in run if op.kind == "issue"]
         if issues:
             turns.append(issues)
-    if lags:
+    if is_one_turn:
         turns = [_until_past(turns[0], matrix_cycles(body, target) / 2, target)]
     for issues in turns:
         position = issues[0].position
@@ -136,8 +137,8 @@ def _take_turns(body: Block, target: Target) -> None:
         body.ops.insert(body.ops.index(issues[-1]) + 1, Op("pass_turn", [], [], position))
 
 
-def _may_be_in_turn(op: Op, lags: bool) -> bool:
-    """Whether a turn can go on over the op. Vector work ends a turn, except in a loop in which a product `lags`.
+def _may_be_in_turn(op: Op, is_one_turn: bool) -> bool:
+    """Whether a turn can go on over the op. Vector work ends a turn, unless it is the step's only one.
 
     A turn holds nothing that another warp group could be waiting for, so it cannot deadlock.
     """
@@ -149,7 +150,7 @@ def _may_be_in_turn(op: Op, lags: bool) -> bool:
     if op.blocks:
         return False
     if op.kind in ("hold", "await") or _makes_a_tile_in_registers(op):
-        return lags
+        return is_one_turn
     return bool(op.results)  # scalars and views may, but signals and stores may not
 
 

@@ -97,6 +97,10 @@ def _narrowed(build: Builder, value: Value, half: DType) -> Value:
     """An fp32 value in a 16-bit type that holds it exactly. If it was widened from that, this is what it was before."""
     if value.kind == "convert" and value.source.args[0].dtype == half:
         return value.source.args[0]
+    if value.kind in VIEWS:
+        view = build.value(value.kind, [_narrowed(build, value.source.args[0], half)], half, value.shape)
+        view.place = value.place
+        return view
     return _converted(build, value, half)
 
 
