@@ -12,7 +12,7 @@ from raddle.ir.core import Op, Value
 from raddle.ir.layouts import Registers
 from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.ir.roles import Role
-from raddle.ir.types import FLOATS, HALVES, cdiv, float16, float32
+from raddle.ir.types import FLOATS, HALVES, bfloat16, cdiv, float16, float32, int8, uint8
 from raddle.machines.figures import GpuFigures
 from raddle.machines.hopper import WARP_GROUP, WARP_LANES
 from raddle.targets.nvidia.gathering import blocks_of
@@ -45,6 +45,7 @@ _PER_ELEMENT = {
 _PER_DIVISION_BY_LITERAL = 5
 _PER_HALF = 1.5  # more, to widen a 16-bit float for arithmetic and to narrow it again
 _PER_HALF_OF_PAIR = 0.5  # where one instruction takes two
+_PER_FIELD = 2  # a mask and a subtraction make a float, or a pair of them, of a few bits
 _PER_BYTE = 1  # more, to cut an 8-bit number out of its word, or down to its 8 bits
 # Sums and products of floats have two pipes on each scheduler, and these have one. Each counts as so many instructions.
 _ONE_PIPE = {"maximum", "minimum", "max", "min", "lt", "le", "eq", "ne", "where", "convert", "make_operand"}
@@ -230,10 +231,12 @@ def _read_or_write(op: Op, role: Role, machine: GpuFigures) -> Needs:
     else:
         per_access = 1
     accesses = elements / per_access
+    # Bytes of integers are usually unpacked where they lie in their words, and a few addresses serve them all.
+    is_packed = tile.dtype in (int8, uint8)
     unpacking = _PER_BYTE * elements if tile.dtype.itemsize == 1 else 0
     by_bytes = _bytes_per_group(tile, role) / machine.scratchpad_bytes_per_cycle
     return {
-        INSTRUCTIONS: 2 * accesses + unpacking,  # with its address
+        INSTRUCTIONS: accesses if is_packed else 2 * accesses + unpacking,  # with its address
         SHARED_MEMORY: max(by_bytes, accesses * _warps_per_group(role)),
     }
 
@@ -309,9 +312,13 @@ def _instructions_per_element(op: Op) -> float:
     if op.kind == "convert":
         widens = op.args[0].dtype != float32
         return (1 if widens else 0) + _PER_HALF_OF_PAIR if gives_halves else 1
+    if op.kind == "unpack":
+        return _instructions_to_unpack(op)
     if _joins_a_multiplication(op):
         return 0
-    if gives_halves and op.kind in ("mul", "where") and all(arg.shape in ((), result.shape) for arg in op.args[-2:]):
+    if gives_halves and op.kind in ("add", "sub", "mul"):
+        return _PER_HALF_OF_PAIR
+    if gives_halves and op.kind == "where" and all(arg.shape in ((), result.shape) for arg in op.args[-2:]):
         return _PER_HALF_OF_PAIR
     if op.kind in ("floordiv", "mod") and (divisor := op.args[1].literal) is not None:
         return 1 if int(divisor).bit_count() == 1 else _PER_DIVISION_BY_LITERAL
@@ -319,6 +326,15 @@ def _instructions_per_element(op: Op) -> float:
     if gives_halves:
         return instructions + _PER_HALF
     return instructions + _PER_BYTE if result.dtype.kind in "iu" and result.dtype.itemsize == 1 else instructions
+
+
+def _instructions_to_unpack(op: Op) -> float:
+    """Those for one element: a mask and a subtraction. A pair is first put side by side, and may need one step more."""
+    if op.result.dtype not in HALVES:
+        return _PER_FIELD
+    field = op.attrs["field"]
+    fills_a_byte = op.result.dtype == bfloat16 and field.start % 8 + field.width >= 8
+    return (_PER_FIELD + (2 if fills_a_byte else 1)) * _PER_HALF_OF_PAIR
 
 
 def _joins_a_multiplication(op: Op) -> bool:
