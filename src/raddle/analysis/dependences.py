@@ -109,15 +109,15 @@ class DependenceGraph:
 
     def _release_edges(self) -> Iterator[Edge]:
         """To a release, from each op in which the releasing role reads one of the slot's tiles."""
-        for reader, release in self._reads_before_releases:
+        for reader, release, holder in self._reads_before_releases:
             if _involves_role_of(reader, release):
-                yield reader, release
+                yield reader, holder
 
     def _possible_release_edges(self) -> Iterator[Edge]:
         """To a release, from the readers that have no role, and from those whose tile cannot be told."""
-        for reader, release in self._reads_before_releases:
+        for reader, release, holder in self._reads_before_releases:
             if reader.role is None and not _involves_role_of(reader, release):
-                yield reader, release
+                yield reader, holder
         # A tile carried over from the step before may be read through a view that was carried beside it.
         carried_tiles = {param for param in self.block.params if param.in_scratchpad}
         carried_readers: list[Op] = []
@@ -157,13 +157,18 @@ class DependenceGraph:
             yield from _both_ways(ops)
 
     @cached_property
-    def _reads_before_releases(self) -> list[Edge]:
-        """Each release, after each earlier op that reads one of its tiles or a view of one, in any role."""
+    def _reads_before_releases(self) -> list[tuple[Op, Op, Op]]:
+        """Each op that reads a tile or a view of one, in any role, with each later release of that tile.
+
+        The third of each is the block's own op that does the release: the release itself, or a branch around it.
+        """
         readers: defaultdict[Value, list[Op]] = defaultdict(list)
-        found: list[Edge] = []
+        found: list[tuple[Op, Op, Op]] = []
         for op, values in self._reads.items():
+            for release in op.walk() if op.kind == "if" else [op]:
+                if release.kind == "release":
+                    found += [(reader, release, op) for tile in release.args[1:] for reader in readers[tile]]
             if op.kind == "release":
-                found += [(reader, op) for tile in op.args[1:] for reader in readers[tile]]
                 continue
             for value in values:
                 if value.in_scratchpad:
