@@ -169,18 +169,17 @@ def _users_of_fetches(body: Block, before: dict[Op, list[Op]]) -> dict[Op, list[
     return found
 
 
-def _slices_finished_in_their_step(body: Block, role: Role, collected: set[Value]) -> set[Value]:
-    """The tickets of all but the last few slices, and of those that come before a product which the step collects."""
+def _finished_beside_slices(body: Block, role: Role) -> set[Value]:
+    """The tickets of the products that must end within their step, for ptxas to follow the role's slices.
+
+    Of those whose operand is in registers, only the last few slices may stay in flight, and only if nothing follows.
+    """
     slices, most = slices_in_flight(body, role)
-    finished = {op.results[1] for op in slices[:-most]}
-    earlier = set()
-    for op in body.ops:
-        if op.kind == "issue" and op.role is role:
-            if op.results[1] in collected:
-                finished |= earlier
-            if op in slices:
-                earlier.add(op.results[1])
-    return finished
+    if not slices:
+        return set()
+    issues = [op for op in body.ops if op.kind == "issue" and op.role is role and not op.args[op.left].in_scratchpad]
+    unfinished = slices[-most:] if issues[-most:] == slices[-most:] else []
+    return {op.results[1] for op in issues if op not in unfinished}
 
 
 def _suggested_seeds(body: Block, role: Role) -> list[list[Op]]:
@@ -190,7 +189,7 @@ def _suggested_seeds(body: Block, role: Role) -> list[list[Op]]:
 
     # One cut only puts off the waits for the accumulators that stay in flight.
     collected = {op.args[1] for op in body.ops if op.kind == "collect"}
-    finished = collected | _slices_finished_in_their_step(body, role, collected)
+    finished = collected | _finished_beside_slices(body, role)
     uncollected = [op for op in own if op.kind == "await" and op.args[0] not in finished]
     if uncollected:
         suggested.append(uncollected)
