@@ -122,8 +122,9 @@ class DependenceGraph:
         carried_tiles = {param for param in self.block.params if param.in_scratchpad}
         carried_readers: list[Op] = []
         for op, values in self._reads.items():
-            if op.kind == "release" and op.args[0] in self.block.params:
-                yield from ((reader, op) for reader in carried_readers if reader.role in (None, op.role))
+            for release in _releases_in(op):
+                if release.args[0] in self.block.params:
+                    yield from ((reader, op) for reader in carried_readers if reader.role in (None, release.role))
             if not carried_tiles.isdisjoint(values):
                 carried_readers.append(op)
 
@@ -165,9 +166,8 @@ class DependenceGraph:
         readers: defaultdict[Value, list[Op]] = defaultdict(list)
         found: list[tuple[Op, Op, Op]] = []
         for op, values in self._reads.items():
-            for release in op.walk() if op.kind == "if" else [op]:
-                if release.kind == "release":
-                    found += [(reader, release, op) for tile in release.args[1:] for reader in readers[tile]]
+            for release in _releases_in(op):
+                found += [(reader, release, op) for tile in release.args[1:] for reader in readers[tile]]
             if op.kind == "release":
                 continue
             for value in values:
@@ -189,6 +189,13 @@ class DependenceGraph:
                 for value in values:
                     users[value].append(op)
         return users
+
+
+def _releases_in(op: Op) -> list[Op]:
+    """The op itself if it is a release, or the releases within it if it is a branch."""
+    if op.kind == "if":
+        return [inner for inner in op.walk() if inner.kind == "release"]
+    return [op] if op.kind == "release" else []
 
 
 def _involves_role_of(op: Op, release: Op) -> bool:
