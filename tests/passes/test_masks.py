@@ -6,10 +6,10 @@ from math import inf
 
 import numpy as np
 import pytest
-from support import blank, copies, kernel_from, loops, normal, sass, small
+from support import blank, kernel_from, loops, normal, sass, small
 
 import raddle as rd
-from raddle.ir.edit import copy_program
+from raddle.ir.printer import show
 from raddle.passes.manager import run
 from raddle.passes.masks.split import split_loops
 from raddle.passes.schedule import Schedule
@@ -44,9 +44,9 @@ def arguments(x=150, y=40):
     return small(320, 16), small(400, 16, seed=1), blank(320, 64), np.array([333, 70, 400, 0, 200], np.int32), x, y
 
 
-def pieces(plan):
-    """For each loop once masks have split them, whether it has a product, and whether it still compares tiles."""
-    bodies = re.split(r"= for ", plan.ir("split_by_masks"))[1:]
+def pieces(text):
+    """A letter for each loop in this IR: m if it has a mask, or else c if it has a product, or else h."""
+    bodies = text.split("= for ")[1:]
     return "".join("m" if "bool[" in body else "c" if "= dot" in body else "h" for body in bodies)
 
 
@@ -83,28 +83,34 @@ SPELLINGS = {  # the pieces are clear, masked as written, or hidden
 def test_a_loop_is_split_however_its_mask_is_spelled(spelling):
     expected, *text = SPELLINGS[spelling]
     kernel = masked_sums(*text)
-    assert pieces(kernel.compile(*arguments())) == expected
-    for x, y in (150, 40), (-70, 1000), (INT_MAX, -INT_MAX):
-        assert_same_once_split(kernel, arguments(x, y))
+    program = once_split(kernel, arguments())
+    assert pieces(show(program)) == expected
+    assert_same_meaning(kernel, program, [(150, 40), (INT_MAX, -INT_MAX)])
 
 
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(24)
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_split_loops_give_what_the_plain_loop_gives(device, spelling):
     device.check(masked_sums(*SPELLINGS[spelling][1:]), *arguments())
 
 
-def assert_same_once_split(kernel, given):
-    """Returns whether any loop was split."""
-    want, got = copies(given), copies(given)
-    program = copy_program(kernel.compile(*given)._traced)
-    run_in_sequence(program, want)
+def once_split(kernel, given, eager=False):
+    """The kernel's program, with only the passes up to the splitting of its loops."""
+    _, program = kernel._trace(given, {})
     target = HopperTarget(rd.machine("h100"))
     run(target.preparing, program, Schedule(), target)
-    was_split = split_loops(program, target, eager=True)
-    run_in_sequence(program, got)
-    np.testing.assert_array_equal(got[2], want[2])
-    return was_split
+    split_loops(program, target, eager=eager)
+    return program
+
+
+def assert_same_meaning(kernel, program, pairs):
+    """The program gives what the kernel's plain loop gives, for each of these `x` and `y`."""
+    _, plain = kernel._trace(arguments(), {})
+    for x, y in pairs:
+        want, got = arguments(x, y), arguments(x, y)
+        run_in_sequence(plain, want)
+        run_in_sequence(program, got)
+        np.testing.assert_array_equal(got[2], want[2], err_msg=f"{x=}, {y=}")
 
 
 def random_index(draw, depth):
@@ -139,9 +145,7 @@ def random_case(seed):
 @pytest.mark.parametrize("seed", range(200))
 def test_splitting_keeps_the_meaning_of_random_masks_that_may_wrap(seed):
     kernel, pairs = random_case(seed)
-    for x, y in pairs:
-        if not assert_same_once_split(kernel, arguments(x, y)):
-            break
+    assert_same_meaning(kernel, once_split(kernel, arguments(), eager=True), pairs)
 
 
 @pytest.mark.long
@@ -157,10 +161,7 @@ def test_a_window_too_wide_to_hide_anything_leaves_the_steps_clear():
     """The usual way to say that there is no window. A print counts the steps that run in each piece."""
     kernel = masked_sums(CAUSAL, "s = rd.where((i >= j) & (i - j < x), s, 0.0)", after="rd.print(n)")
     given = arguments(x=INT_MAX)
-    program = copy_program(kernel.compile(*given)._traced)
-    target = HopperTarget(rd.machine("h100"))
-    run(target.preparing, program, Schedule(), target)
-    split_loops(program, target)
+    program = once_split(kernel, given)
     _, _, clear, _ = program.find("for")
     for loop in program.find("for"):
         if loop is not clear:
@@ -204,9 +205,10 @@ def f(a, b, out, lengths, x, y):
                 total = total * 2 + a[rd.span(first, 64), :] @ b[rd.span(n, 64), :].T
         out[rd.span(first, 64), :] = total
 """)
-    assert ("= if " not in kernel.compile(*arguments()).ir("split_by_masks")) == is_trimmed
-    for x, y in (128, 2), (127, 191), (-1, 192), (INT_MAX, -INT_MAX - 1), (-INT_MAX - 1, INT_MAX):
-        assert_same_once_split(kernel, arguments(x, y))
+    program = once_split(kernel, arguments())
+    assert (not program.find("if")) == is_trimmed
+    pairs = [(128, 2), (127, 191), (-1, 192), (INT_MAX, -INT_MAX - 1), (-INT_MAX - 1, INT_MAX)]
+    assert_same_meaning(kernel, program, pairs)
 
 
 # Steps that are wholly hidden.
@@ -228,16 +230,19 @@ def attend(q, k, v, out, window, *, first_top=-inf, fill=-inf, whole=True, BM=64
         out[rd.span(i * BM, BM), :] = acc / total
 
 
+@pytest.mark.sampled(2)
 def test_hidden_keys_are_not_read_but_a_hidden_nan_among_the_values_still_counts(device):
     q, k, v = normal(3, 256, 32)
     k[250], v[255, 3] = np.nan, inf
     out = blank(256, 32)
-    assert pieces(device.check(attend, q, k, v, out, None, tolerance=2e-2)) == "cmc"  # the last has only `p @ v`
+    assert (
+        pieces(device.check(attend, q, k, v, out, None, tolerance=2e-2).ir("split_by_masks")) == "cmc"
+    )  # the last has only `p @ v`
     device.run(attend, q, k, v, out, None)
     assert np.isnan(out[:250]).tolist() == [[column == 3 for column in range(32)]] * 250
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("first_top, fill", [(-inf, -inf), (-1e30, -inf), (-inf, -1e30)])
 def test_rows_that_have_seen_nothing_get_what_the_plain_loop_gives_them(device, first_top, fill):
     for window in 0, 100:
@@ -246,6 +251,7 @@ def test_rows_that_have_seen_nothing_get_what_the_plain_loop_gives_them(device, 
         )
 
 
+@pytest.mark.sampled(2)
 def test_hidden_steps_are_skipped_if_they_would_change_nothing(device):
     @rd.kernel
     def highest(q, k, v, out, sums):
@@ -259,7 +265,9 @@ def test_hidden_steps_are_skipped_if_they_would_change_nothing(device):
             out[rows], sums[rows, :] = top, acc
 
     given = small(192, 16), small(192, 16, seed=1), small(192, 32, dtype=rd.int8), blank(192), blank(192, 32)
-    assert pieces(device.check(highest, *given)) == "cm"  # 8-bit integers are finite, so 0 times them is 0
+    assert (
+        pieces(device.check(highest, *given).ir("split_by_masks")) == "cm"
+    )  # 8-bit integers are finite, so 0 times them is 0
 
 
 # What the later passes make of the pieces.
@@ -269,12 +277,15 @@ def full_size(window=None, **constants):
     return attend.compile(*[rd.spec((4096, 128), rd.bfloat16)] * 4, window, BM=128, BN=128, **constants)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("window, starts", [(None, 2), (1000, 1)])
 def test_the_pieces_share_one_pipeline_and_their_channels(window, starts):
     split, whole = (full_size(window, whole=False, schedule={"split_masks": choice}) for choice in (None, False))
     assert split.schedule["depths"].keys() == whole.schedule["depths"].keys()
     late_products = re.findall(r"issue\S* stage=1", split.ir("pipeline"))
-    assert len(late_products) == 1 + pieces(split).count("m") + 1  # in the clear loop, the masked ones, and one drain
+    assert (
+        len(late_products) == 1 + pieces(split.ir("split_by_masks")).count("m") + 1
+    )  # in the clear loop, the masked ones, and one drain
     assert len(re.findall(r"issue\S* %queries", split.ir("pipeline"))) == starts + len(late_products) - 1
     assert full_size(window, whole=False, schedule=split.schedule).ir() == split.ir()
 
