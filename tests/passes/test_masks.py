@@ -59,6 +59,8 @@ SPELLINGS = {  # the pieces are clear, masked as written, or hidden
     "factor": ("cm", CAUSAL, "s = s * (j <= i)"),
     "added": ("cm", CAUSAL, "s = s + rd.where(j <= i, 0.0, -64.0)"),
     "penalty": ("cm", CAUSAL, "s = s - (1.0 - (j <= i).astype(rd.float32)) * 64"),
+    "filled at run time": ("cm", CAUSAL, "s = rd.where(j > i, y * 1.0, s)"),
+    "distance": ("cm", CAUSAL, "d = (i - j).astype(rd.float32); s = rd.where(d >= 0, s - d, 0.0)"),
     "transposed": ("cm", CAUSAL, "s = rd.where((j[:, None] <= i.T).T, s, 0.0)"),
     "twice": ("cm", CAUSAL, "s = rd.where(j < L, rd.where(j <= i, s, 1.0), 2.0)"),
     "with rows": ("cmh", CAUSAL, "s = rd.where((j <= i) & (i < y * 6), s, 0.0)"),

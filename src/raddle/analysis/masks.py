@@ -27,11 +27,12 @@ from raddle.analysis.indices import (
 from raddle.analysis.values import literal_of
 from raddle.ir.core import Value
 from raddle.ir.ops import VIEWS
-from raddle.ir.types import INT32_MAX, boolean
+from raddle.ir.types import INT32_MAX, boolean, float32
 
 _FOR_UNKNOWNS = 1 << 30  # of an int32's range: what the unknowns of a sum may come to,
 _FOR_CONSTANTS = 1 << 29  # and its constants. The rest is left for solving it
 _CAP = 1 << 27  # on a bound that stands alone, since a huge one is the usual way to say that there is none
+_EXACT_FLOATS = 1 << 24  # a float32 holds every integer up to this
 _MOST_CASES = 8
 _MOST_TESTS = 64  # in one case
 _MOST_PARTS = 32  # comparisons and logical ops in one mask
@@ -144,8 +145,26 @@ class _MaskReader:
             return either([*chosen, both([operand(1, truth), operand(2, truth)])])
         if op.kind not in ("lt", "le", "eq", "ne") or op.args[0].dtype == boolean:
             return []
-        left, right = (self._indices.read(arg, operand_axes(op, arg, axes)) for arg in op.args)
+        read = self._indices.read
+        if op.args[0].dtype == float32 and any(map(_is_small_whole_number, op.args)):
+            read = self._read_float
+        left, right = (read(arg, operand_axes(op, arg, axes)) for arg in op.args)
         return [] if left is None or right is None else _when_compared(op.kind, left, right, truth)
+
+    def _read_float(self, value: Value, axes: Axes) -> Sum | None:
+        """Reads a float that is an index or a whole number. Rounding takes no index past a small whole number."""
+        if _is_small_whole_number(value):
+            return Sum(constant=int(literal_of(value)))
+        while value.kind in (*VIEWS, "convert") and value.dtype == float32:
+            op = value.source
+            value, axes = op.args[0], operand_axes(op, op.args[0], axes)
+        return self._indices.read(value, axes)
+
+
+def _is_small_whole_number(value: Value) -> bool:
+    """Whether it is a literal integer, whose neighbours a float32 can hold too."""
+    number = literal_of(value)
+    return number is not None and abs(number) < _EXACT_FLOATS and number == int(number)
 
 
 def _when_compared(kind: str, left: Sum, right: Sum, truth: bool) -> Cases:

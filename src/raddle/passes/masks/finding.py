@@ -53,7 +53,7 @@ def _elements_made(block: Block) -> int:
 def _hiding(op: Op, truth: bool, uses: Mapping[Value, list[Op]]) -> tuple[int, int]:
     """How much a mask seems to hide, if all its elements are `truth`. Less is clearer.
 
-    It counts the places where a constant from the mask goes into the data, and then the constants that the mask gives.
+    It counts the places where a fill from the mask goes into the data, and then the constants that the mask gives.
     """
     constants = {op.args[0]: literal(truth, boolean)}
     work, merges = [op], 0
@@ -63,7 +63,7 @@ def _hiding(op: Op, truth: bool, uses: Mapping[Value, list[Op]]) -> tuple[int, i
         if op.kind == "dot" and args[:2] == op.args[:2] and is_zero(args[2]):
             continue  # adding a product to 0 changes nothing
         result = without_work(op, args)
-        if result is None:
+        if result is None or (literal_of(result) is None and result.size < op.result.size):
             merges += 1
         elif literal_of(result) is not None and op.result not in constants:
             constants[op.result] = literal(literal_of(result), result.dtype)
