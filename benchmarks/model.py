@@ -1,4 +1,7 @@
-"""The timed model beside the GPU. With `tune`, its first choice of tiles beside the best that a search finds."""
+"""The timed model beside the GPU. With `tune`, its first choice of tiles beside the best that a search finds.
+
+`plain_loops/measure.py` prints the modelled and the measured time of the first drafts.
+"""
 
 import sys
 import tempfile

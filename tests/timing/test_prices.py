@@ -116,6 +116,18 @@ def test_a_typical_launch_follows_bounds_and_branches():
     assert list(typical.odds.values()) == [pytest.approx(0.3, abs=0.1)]
 
 
+def test_a_kernel_that_made_up_numbers_would_leave_idle_is_priced_at_work():
+    @rd.kernel
+    def picky(a, b, c, key):
+        for i in rd.parallel(a.shape[0]):
+            total = rd.zeros((64, 64))
+            for k in range(rd.where(key == 3, b.shape[0], 0)):
+                total += a[i, :, :] @ b[k, :, :]
+            c[i, :, :] = total
+
+    assert cost(picky, [half(4, 64, 64)] * 3 + [3]) > 16 * 64**3 / H100.multiply_adds_per_cycle
+
+
 def test_the_terms_of_a_reduction_never_exist_whole():
     @rd.kernel
     def rows(a, b, out, *, summed):

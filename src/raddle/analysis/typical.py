@@ -7,13 +7,15 @@ loop that has been split in two, flattened or pipelined comes to the same number
     for n in range(128, L, 128)     =>      15
 
 Each scalar that decides a loop or a branch is computed for a few dozen *draws* at once. A draw is one work item, and
-one step of each loop.
+one step of each loop. Items that the made-up numbers leave without any product are not typical, and do not count.
 """
 
 from typing import Any
 
 import numpy as np
 
+from raddle.analysis.flow import ancestors
+from raddle.ir.arrays import Array
 from raddle.ir.chains import memoised
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.ops import KINDS, evaluate
@@ -22,9 +24,11 @@ from raddle.ir.types import INTEGERS, Data
 TYPICAL_TRIPS = 16  # of a loop whose bounds cannot be computed
 
 _DRAWS = 64
-_SHORT_AXIS = 16  # elements along an axis that is only indexed by scalars, such as that of heads
+_SHORT_AXIS = 16  # elements along an axis that is only indexed by scalars, such as a row of a table
+_FEW_ITEMS = 4  # along such an axis if it counts work items, which may share out a long one
 _LONG_AXIS = 2048  # along any other
 _LENGTH = 2000  # an integer that the kernel is given, or loads; it is no multiple of a tile's size
+_PRODUCTS = ("dot", "issue")
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19)  # the multiples of their roots, less the whole parts, spread evenly
 
 
@@ -36,28 +40,40 @@ class Typical:
         self.odds: dict[Op, float] = {}  # that the first side runs; a branch on something unknown has none
         self._sizes = _made_up_sizes(program)
         self._sent = _sent_scalars(program)
+        self._offsets = _arrays_of_offsets(program)
         self._spreads: dict[Value, Data] = {}  # of each index: how far through its range each draw lies
         self._draws = memoised(self._compute)
         with np.errstate(all="ignore"):
-            self._count(program.items.body, np.ones(_DRAWS))
+            products = self._count(program.items.body, np.ones(_DRAWS))
+            if not products.all() and program.find(*_PRODUCTS):
+                self._count_without_empty_items(program, products > 0)
 
-    def _count(self, block: Block, weights: Data) -> None:
-        """Notes the trips and odds within a block, which runs this many times for each draw."""
-        if not weights.any():
-            weights = np.ones(_DRAWS)
-        weights = weights / weights.sum()
+    def _count_without_empty_items(self, program: Program, has_work: Data) -> None:
+        """Counts again for only these draws. If there are none, the made-up numbers do not suit the kernel at all."""
+        if not has_work.any():
+            self.odds.clear()
+            self._draws = lambda value: value.literal
+        self._count(program.items.body, has_work.astype(float))
+
+    def _count(self, block: Block, runs: Data) -> Data:
+        """Notes the trips and odds within a block that runs so often for each draw. Gives each draw's products."""
+        weights = runs if runs.any() else np.ones(_DRAWS)
+        products = np.zeros(_DRAWS)
         for op in block.ops:
             if op.kind == "for":
                 trips = self._trips(op)
-                self.trips[op] = float((weights * trips).sum())
-                self._count(op.body, weights * trips)
+                self.trips[op] = float((weights * trips).sum() / weights.sum())
+                products += self._count(op.body, weights * trips)
             elif op.kind == "if" and (holds := self._draws(op.args[0])) is not None:
-                self.odds[op] = float((weights * holds).sum())
-                self._count(op.blocks[0], weights * holds)
-                self._count(op.blocks[1], weights * np.logical_not(holds))
+                self.odds[op] = float((weights * holds).sum() / weights.sum())
+                products += self._count(op.blocks[0], weights * holds)
+                products += self._count(op.blocks[1], weights * np.logical_not(holds))
+            elif op.kind in _PRODUCTS:
+                products += weights
             else:
                 for inner in op.blocks:
-                    self._count(inner, weights)
+                    products += self._count(inner, weights)
+        return products if runs.any() else np.zeros(_DRAWS)
 
     def _trips(self, loop: Op) -> Any:
         """The steps of a `for`, in each draw."""
@@ -85,11 +101,9 @@ class Typical:
         return evaluate(op, operands)
 
     def _loaded(self, load: Op) -> Any:
-        """A made-up element of an array. In a list of integers, that after an index is greater, as offsets are."""
-        number = _made_up_scalar(load.result)
-        if number == _LENGTH and len(load.args) == 1 and load.args[0].kind == "add":
-            number *= 2
-        return load.result.dtype.type(number)
+        """A made-up element of an array. Of two neighbouring offsets the first is 0, so that a length lies between."""
+        is_start = load.attrs["window"].array in self._offsets and not _is_at_next(load)
+        return load.result.dtype.type(0 if is_start else _made_up_scalar(load.result))
 
     def _of_control(self, op: Op, value: Value) -> Any:
         """The draws of an index, of a branch's result, or of a sum that a loop carries."""
@@ -131,9 +145,21 @@ def _made_up_scalar(value: Value) -> int:
     return _LENGTH if value.dtype in INTEGERS and value.dtype.itemsize > 1 else 1
 
 
+def _is_at_next(load: Op) -> bool:
+    """Whether the load's last index is something plus 1."""
+    return any(index.kind == "add" and any(term.literal == 1 for term in index.source.args) for index in load.args[-1:])
+
+
+def _arrays_of_offsets(program: Program) -> set[Array]:
+    """The arrays of which scalars are loaded both at some index plus 1, and at another index."""
+    kinds = {(op.attrs["window"].array, _is_at_next(op)) for op in program.find("load") if not op.result.shape}
+    return {array for array, is_next in kinds if is_next and (array, False) in kinds and len(array.sizes) == 1}
+
+
 def _made_up_sizes(program: Program) -> dict[Value, int]:
     """A number for each size of each array."""
-    sizes = dict.fromkeys(program.sizes, _SHORT_AXIS)
+    counting_items = ancestors(program.body, program.items.args[: len(program.items.body.params)])
+    sizes = {size: _FEW_ITEMS if size in counting_items else _SHORT_AXIS for size in program.sizes}
     for op in program.body.walk():
         if "window" in op.attrs:
             window = op.attrs["window"]
