@@ -208,9 +208,14 @@ def _splits(optional: list[str]) -> list[list[str]]:
 
 
 def _in_halves(prepared: Program, wanted: Schedule, best: _Result) -> _Rival | None:
-    """One other role takes about half of the work, in place of those that run ahead or behind."""
+    """One other role takes about half of the work, in place of those that run ahead or behind.
+
+    A preparer is tried only where registers are short. Otherwise a second resident gives the same overlap for less.
+    """
     split, asked = best.choices
     if wanted.roles or not (others := other_parts(prepared)):
+        return None
+    if "preparer" in others and best.excess <= _TIGHT:
         return None
     return _Rival(_Try([name for name in split if name == "vectors"] + list(others), asked))
 
