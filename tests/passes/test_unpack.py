@@ -59,7 +59,7 @@ def check_elementwise(device, text, dtype, result, columns=64):
 
 
 @pytest.mark.parametrize("result", [rd.bfloat16, rd.float16, rd.float32], ids=str)
-@pytest.mark.parametrize(("text", "dtype", "found"), SPELLINGS, ids=[f"{row[0]} of {row[1]}" for row in SPELLINGS])
+@pytest.mark.parametrize(("text", "dtype", "found"), SPELLINGS, ids=range(len(SPELLINGS)))
 @pytest.mark.sampled(23)
 def test_each_spelling(device, text, dtype, found, result):
     plan = check_elementwise(device, text, dtype, result)
@@ -111,7 +111,7 @@ WEIGHTS = [
 ]
 
 
-@pytest.mark.parametrize(("weight", "zero_type"), WEIGHTS)
+@pytest.mark.parametrize(("weight", "zero_type"), WEIGHTS, ids=["floats", "integers", "eight"])
 @pytest.mark.parametrize(
     ("rows", "dtype", "by_rows"), [(16, rd.bfloat16, True), (128, rd.float16, True), (16, rd.bfloat16, False)]
 )
@@ -125,7 +125,7 @@ def test_four_bit_weights(device, weight, zero_type, rows, dtype, by_rows):
         device.check(kernel_from(PRODUCT.format(weight)), *given, BM=rows)
 
 
-@pytest.mark.parametrize(("weight", "zero_type"), WEIGHTS)
+@pytest.mark.parametrize(("weight", "zero_type"), WEIGHTS, ids=["floats", "integers", "eight"])
 @pytest.mark.parametrize("rows", [16, 256])
 @pytest.mark.sampled(5)
 def test_a_weight_takes_a_few_instructions_and_no_product_is_serialised(weight, zero_type, rows):

@@ -8,6 +8,7 @@ fastest that fits the registers wins. In attention, for example, the second prod
 The late product of one step then runs under the softmax of the next.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 
@@ -15,6 +16,7 @@ from raddle.analysis.dependences import dependences, descendants, fetches
 from raddle.analysis.values import viewed
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.roles import Role
+from raddle.ir.types import FLOATS
 from raddle.machines.figures import GpuFigures
 from raddle.passes.loops.rotate import Cut
 from raddle.passes.roles.accesses import has_ordered_access
@@ -115,6 +117,8 @@ class _CutSearch:
         uncut = Block(body.params, list(body.ops), body.yields)
         self._reorder(uncut)
         self._consider(None, uncut)
+        if self._best_body is body and self._hides_more_fetches(uncut):
+            self._best_body = uncut
 
         for role in self._allowed:
             settled = list(self._best_cut.late) if self._best_cut else []
@@ -133,8 +137,17 @@ class _CutSearch:
         cycles = step_cycles(body, self._machine)
         if cycles > (_WORTH_CUTTING if cut else _WORTH_REORDERING) * self._best_cycles:
             return
-        if all(register_need(body, role) <= count for role, count in self._allowed.items()):
+        if self._fits(body):
             self._best_cut, self._best_body, self._best_cycles = cut, body, cycles
+
+    def _hides_more_fetches(self, reordered: Block) -> bool:
+        """Whether this order is clearly faster than the written one, once waits for memory are counted too."""
+        written = _cycles_with_fetches(self._loop.body, self._machine)
+        return _cycles_with_fetches(reordered, self._machine) <= _WORTH_REORDERING * written and self._fits(reordered)
+
+    def _fits(self, body: Block) -> bool:
+        """Whether every role has the registers for the body in this order."""
+        return all(register_need(body, role) <= count for role, count in self._allowed.items())
 
     def _late_stage(self, seeds: list[Op]) -> set[Op]:
         """The seeds and all that follows from them. A tile that only those need is waited for there too."""
@@ -158,6 +171,20 @@ class _CutSearch:
         carried = {param for param in self._loop.body.params if param.shape and not param.in_scratchpad}
         awaits = [op for op in late if op.kind == "await" and op.args[0].op not in late]
         return any(viewed(operand) in carried for op in awaits for operand in op.args[1:])
+
+
+def _cycles_with_fetches(body: Block, machine: GpuFigures) -> float:
+    """The time of a step of an uncut loop, with a wait for each fetch during which no product is in flight."""
+    in_flight: Counter[Role | None] = Counter()
+    unhidden = 0
+    for op in body.ops:
+        if op.kind in ("issue", "await"):
+            in_flight[op.role] += 1 if op.kind == "issue" else -1
+        elif op.kind == "transfer" and fetches(op):
+            unhidden += sum(1 for role in op.attrs["channel"].consumers if not in_flight[role])
+        elif op.kind in ("load", "gather") and op.result.dtype in FLOATS:  # an integer may be for the loader alone
+            unhidden += 0 if in_flight.total() else 1
+    return step_cycles(body, machine) + unhidden * machine.wait_cycles
 
 
 def _users_of_fetches(body: Block, before: dict[Op, list[Op]]) -> dict[Op, list[Op]]:

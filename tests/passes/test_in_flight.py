@@ -1,0 +1,60 @@
+"""Products stay in flight in ways that ptxas can follow, so it serialises none, and fetches are hidden under them."""
+
+import pytest
+from support import blank, kernel_from, small
+
+import raddle as rd
+
+LOOP = """
+def f(a, b, w, s, t, out, n):
+    half, acc, other, kept = a.dtype, rd.zeros((128, 64)), rd.zeros((128, 64)), a[0, :, :]
+    for i in range(n):
+        A, B, W = a[i, :, :], b[i, :, :], w[i, :, :].astype(half)
+        {}
+    out[:, :] = acc + other
+"""
+BODIES = {
+    "slices that feed a product": "acc += (W @ B).astype(half) @ b[i + 1, :, :]",
+    "an operand from the step before": "acc += kept @ B; kept = (A * s[i, 0]).astype(half)",
+    "that, beside slices": "acc += kept @ B; other += W @ B; kept = -W",
+    "two sums of slices": "acc += W @ B; other += -W @ B",
+    "slices beside a branch": "acc += W @ B\n        if t[i] > 0: other += A @ B",
+    "a scaled product": "acc += A @ B * s[i, :][:, None] * s[0, i]",
+}
+TWO_GROUPS = {"roles": {"math": 2}}
+
+
+def arguments(steps):
+    """Those of the kernel in `LOOP`."""
+    tiles = small(8, 128, 64), small(8, 64, 64), small(8, 128, 64, dtype=rd.int8)
+    return *tiles, small(8, 128, dtype=rd.float32), small(8, dtype=rd.int32), blank(128, 64), steps
+
+
+@pytest.mark.parametrize("name", BODIES)
+@pytest.mark.sampled(5)
+def test_each_loop_is_right(device, name):
+    kernel = kernel_from(LOOP.format(BODIES[name]))
+    for steps in 0, 1, 5:
+        device.check(kernel, *arguments(steps), schedule=TWO_GROUPS)
+
+
+@pytest.mark.parametrize("name", BODIES)
+@pytest.mark.sampled(3)
+def test_no_loop_is_serialised_or_needs_stricter_waits(name):
+    plan = kernel_from(LOOP.format(BODIES[name])).compile(*arguments(5), schedule=TWO_GROUPS)
+    assert "C75" not in plan.log
+    assert not any("ptxas" in note for note in plan.report()["given_up"])
+
+
+def test_waits_are_made_stricter_if_ptxas_would_serialise_the_products(device):
+    # CUDA's log1p has a branch, which no pass can see.
+    kernel = kernel_from(LOOP.format("acc += rd.log1p(abs(A.astype(rd.float32))).astype(half) @ B"))
+    plan = device.check(kernel, *arguments(3), schedule=TWO_GROUPS, tolerance=1e-2)
+    assert "C75" not in plan.log
+
+
+def test_scales_are_fetched_while_the_product_that_they_scale_runs():
+    plan = kernel_from(LOOP.format(BODIES["a scaled product"])).compile(*arguments(5), schedule=TWO_GROUPS)
+    (loop,) = (op for op in plan._program.bodies[plan._program.computing_roles[0]].walk() if op.kind == "for")
+    kinds = [op.kind for op in loop.body.ops]
+    assert {"load", "read"} <= set(kinds[kinds.index("issue") : kinds.index("await")])
