@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from raddle.ir import meanings, rules
+from raddle.ir import exponents, meanings, rules
 from raddle.ir.core import Op, Value
 from raddle.ir.rules import Elementwise, Rule
 from raddle.ir.types import FLOATS, INTEGERS, DType, Shape, boolean, float32
@@ -60,7 +60,7 @@ class Kind:
 KINDS: dict[str, Kind] = {
     # Elementwise ops: how many operands, their types, and the result's type where that differs.
     "add": Kind("vector", Elementwise(2, _NUMBERS), np.add),
-    "sub": Kind("vector", Elementwise(2, _NUMBERS), np.subtract),
+    "sub": Kind("vector", Elementwise(2, _NUMBERS), np.subtract, allows={"from_top"}),
     "mul": Kind("vector", Elementwise(2, _NUMBERS), np.multiply, allows={"skip_ones"}),
     "fma": Kind("vector", Elementwise(3, _FP32), meanings.fma),
     "div": Kind("special", Elementwise(2, _FLOATS), np.divide),
@@ -105,6 +105,8 @@ KINDS: dict[str, Kind] = {
     "sum": Kind("vector", rules.reduction, meanings.reduction(np.add), needs={"axis"}),
     "max": Kind("vector", rules.reduction, meanings.reduction(np.maximum), needs={"axis"}),
     "min": Kind("vector", rules.reduction, meanings.reduction(np.minimum), needs={"axis"}),
+    "extreme": Kind("vector", exponents.extreme_rule, exponents.extreme, needs={"axis"}),
+    "exponent": Kind("vector", exponents.exponent_rule, exponents.exponent, needs={"scalings"}),
     "cumsum": Kind("vector", rules.running_sum, lambda op, x: x.cumsum(op.attrs["axis"], x.dtype), needs={"axis"}),
     "inverse_lower": Kind("vector", rules.inverse, meanings.inverse_lower),
     "invert_blocks": Kind("vector", rules.inverse, meanings.invert_blocks, needs={"block_size"}),

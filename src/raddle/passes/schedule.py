@@ -41,6 +41,7 @@ _IF_ABSENT: dict[str, Any] = {
     "columns": 1,
     "common_role": False,
     "compact": False,
+    "park": False,
 }
 
 
@@ -64,6 +65,7 @@ class Schedule:
     columns: int | None = None  # the parts into which the widest tiles are cut, each for a role
     common_role: bool | None = None  # the work that those parts share is not in the first one's role
     compact: bool | None = None  # products read slices where they lie, and vectors in the scratchpad are not padded
+    park: bool | None = None  # a computed operand that a loop does not change waits in the scratchpad
     prefetch: bool | None = None  # operands are prepared slice by slice
     overlap: bool | None = None  # loops are software-pipelined
     turns: bool | None = None  # a role's warp groups take turns at the matrix unit

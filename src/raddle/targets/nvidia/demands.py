@@ -257,6 +257,11 @@ def _reduction(op: Op, role: Role, machine: GpuFigures) -> Needs:
     }
 
 
+def _exponent(op: Op, role: Role, machine: GpuFigures) -> Needs:
+    """The needs of an `exponent`: a multiply-add for each element, a test of each top, and a branch."""
+    return {INSTRUCTIONS: _elements(op) + 3 * elements_per_thread(op.args[1]) + 2}
+
+
 def _running_sum(op: Op, role: Role, machine: GpuFigures) -> Needs:
     """The needs of a `cumsum`. Each run of neighbours has a scan over the lanes, and two shuffles to pass it on."""
     tile, axis = op.args[0], op.attrs["axis"]
@@ -361,6 +366,8 @@ _PRICES: dict[str, Callable[[Op, Role, GpuFigures], Needs]] = {
     "read": _read_or_write,
     "write": _read_or_write,
     "pick": _pick,
+    "extreme": _reduction,
+    "exponent": _exponent,
     "cumsum": _running_sum,
     "invert_blocks": _inversion,
     **dict.fromkeys(REDUCTIONS, _reduction),

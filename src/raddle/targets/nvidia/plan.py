@@ -15,6 +15,7 @@ from raddle.ir.roles import Role
 from raddle.language.trace import Example
 from raddle.passes.schedule import Schedule
 from raddle.simulate.sequential import count_items
+from raddle.targets.nvidia.crowding import explain_spill
 from raddle.targets.nvidia.emit.cuda import emit
 from raddle.targets.nvidia.emit.parameters import Source
 from raddle.targets.nvidia.emit.recompute import Recompute
@@ -105,8 +106,7 @@ class CudaPlan(Plan):
             reason = "the roles ask for more registers than the launch has, so it would hang"
             raise CompileError(reason, program.position)
         if binary.spilled_bytes:
-            spill = f"{binary.spilled_bytes} bytes of registers spill; use smaller tiles"
-            program.slow_paths.append(f"{program.position}: {spill}")
+            program.slow_paths.append(explain_spill(program, self._schedule, self._machine, binary.spilled_bytes))
         program.slow_paths += [f"{program.position}: ptxas: {complaint}" for complaint in binary.complaints]
         for message in dict.fromkeys(program.slow_paths):
             warnings.warn(message, PerformanceWarning, stacklevel=1)

@@ -15,6 +15,7 @@ _ADDRESS_REGISTERS = 16  # what a computing role needs beside its tiles
 _FREE_MOVES = 2  # tiles that it can move by itself with those
 _PER_MOVE = 5  # more, for each further one, up to twice `_ADDRESS_REGISTERS` in all
 _TERMS_AHEAD = 64  # registers that ptxas may fill with the terms of a reduction before it combines them
+_FEW = 32  # spare registers, which may be too few to overlap the steps of a loop
 _MOVES = ("stash", "write", "load", "read")
 
 
@@ -38,6 +39,18 @@ def register_need(block: Block, role: Role) -> int:
     return Pressure(block, role).need(block)
 
 
+def spare_in_loops(block: Block, role: Role, share: int) -> int:
+    """The registers that the role's loops may use beyond their need, if a thread has this share.
+
+    If few are left at the block's peak, it asks whether that peak lies outside the loops, as a long prologue's does.
+    """
+    pressure = Pressure(block, role)
+    spare = share - pressure.need(block)
+    if spare >= _FEW:
+        return spare
+    return share - pressure.peak_in_loops - _address_registers(block, role)
+
+
 class Pressure:
     """Counts the registers of one of a role's threads, for any order of a block's ops.
 
@@ -54,6 +67,8 @@ class Pressure:
             self._passing.update(dict.fromkeys(large & _terms_of_reductions(block, role), _TERMS_AHEAD))
         self._addresses = _address_registers(block, role)
         self._reads: dict[Op, set[Value]] = {}  # which of those tiles each op reads, once that has been asked
+        self._crowds: dict[int, set[Value]] | None = None  # for `fullest`: the live tiles, by their registers
+        self.peak_in_loops = 0  # the most that tiles have taken within a loop, in the blocks that `need` has counted
 
     def concerns(self, op: Op) -> bool:
         """Whether the op's place in the order can change the count."""
@@ -63,6 +78,13 @@ class Pressure:
         """The most registers in use at once, if the ops run in this block's order."""
         return self._peak(block, set()) + self._addresses
 
+    def fullest(self, block: Block) -> tuple[int, set[Value]]:
+        """The same as `need`, with the tiles that take registers at that point."""
+        self._crowds = crowds = {0: set[Value]()}
+        need = self.need(block)
+        self._crowds = None
+        return need, crowds[max(crowds)]
+
     def _peak(self, block: Block, live_after: set[Value]) -> int:
         """The most that tiles take at once within the block. It walks backwards, keeping the set of live tiles."""
         passing = self._passing
@@ -70,10 +92,12 @@ class Pressure:
         in_use = sum(map(passing.__getitem__, live))
         most = 0
         for op in reversed(block.ops):
-            if op.kind == "await" and op.role is self.role:
-                most = max(most, sum(map(self._held.__getitem__, live)))
-            elif in_use > most:
-                most = in_use
+            waits = op.kind == "await" and op.role is self.role
+            count = sum(map(self._held.__getitem__, live)) if waits else in_use
+            if count > most:
+                most = count
+                if self._crowds is not None:
+                    self._crowds.setdefault(count, {tile for tile in live if waits or passing[tile]})
 
             for tile in op.results:
                 if tile in live:
@@ -87,7 +111,10 @@ class Pressure:
                 # What a loop's body reads from outside stays live to its end, for the next step.
                 live_throughout = live | reads.difference(op.args) if op.kind == "for" else live
                 for inner in op.blocks:
-                    most = max(most, self._peak(inner, live_throughout))
+                    peak = self._peak(inner, live_throughout)
+                    most = max(most, peak)
+                    if op.kind == "for":
+                        self.peak_in_loops = max(self.peak_in_loops, peak)
 
             for tile in reads:
                 if tile not in live:

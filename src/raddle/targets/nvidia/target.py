@@ -27,7 +27,9 @@ from raddle.targets.nvidia.passes.economise import economise
 from raddle.targets.nvidia.passes.elements import keep_elements
 from raddle.targets.nvidia.passes.gathers import find_rows
 from raddle.targets.nvidia.passes.masks import cheapen_masks, suggest_whole_loops
+from raddle.targets.nvidia.passes.maxima import steady_maxima
 from raddle.targets.nvidia.passes.orient import orient, other_orientations
+from raddle.targets.nvidia.passes.park import park, parking
 from raddle.targets.nvidia.passes.partition import partition
 from raddle.targets.nvidia.passes.pipeline import pipeline
 from raddle.targets.nvidia.passes.place import place
@@ -57,6 +59,7 @@ class HopperTarget(Target):
         other_orientations,
         suggest_whole_loops,
         suggest_columns,
+        parking,
         without_overlap,
     )
     arranging = (
@@ -64,9 +67,10 @@ class HopperTarget(Target):
         split_columns,
         keep_elements,
         split_by_masks,
+        steady_maxima,
     )
     # These two lists run once for each candidate set of roles.
-    placing = (partition, assign_warps, cross_roles, place, tighten)
+    placing = (partition, assign_warps, cross_roles, park, place, tighten)
     scheduling = (
         unpack,
         economise,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from raddle.ir.core import Op
 from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.targets.nvidia.copying import ASYNC_COPIES, TMA
-from raddle.targets.nvidia.emit import bulk, matrix, memory, pairs, probes, rows, shared, sync, vector
+from raddle.targets.nvidia.emit import bulk, exponents, matrix, memory, pairs, probes, rows, shared, sync, vector
 from raddle.targets.nvidia.emit.parameters import Parameter
 from raddle.targets.nvidia.emit.picks import pick
 from raddle.targets.nvidia.emit.writer import Writer
@@ -16,7 +16,9 @@ _PLACE_IN_GRID = {"cluster_id": "blockIdx.x /", "clusters": "gridDim.x /", "rank
 
 def write_op(w: Writer, op: Op) -> None:
     """Writes an op that is neither a loop nor a branch."""
-    if KINDS[op.kind].elementwise:
+    if exponents.must_not_be_fused(op):
+        exponents.difference(w, op)
+    elif KINDS[op.kind].elementwise:
         vector.elementwise(w, op)
     else:
         _WRITERS[op.kind](w, op)
@@ -83,6 +85,8 @@ _WRITERS: dict[str, Callable[[Writer, Op], None]] = {
     "pick": pick,
     "pad": vector.pad,
     "cumsum": vector.cumsum,
+    "extreme": exponents.extreme,
+    "exponent": exponents.exponent,
     **dict.fromkeys(REDUCTIONS, vector.reduce),
     # Arrays.
     "load": memory.load,

@@ -18,6 +18,7 @@ from raddle.targets.nvidia.emit.writer import Writer
 
 _FRESH = ("read", "get", "draw", "issue")  # their results are new in each step, and no compiler can know them
 _SIGNED = ("add", "sub", "mul", "fma", "neg", "where", *VIEWS)  # one operand of any sign gives them any sign
+_ACROSS_LANES = (*REDUCTIONS, "extreme", "exponent")  # they shuffle or vote, in each step
 _EQUALITIES = ("eq", "ne")
 _COMPARISONS = ("lt", "le", *_EQUALITIES)
 
@@ -101,6 +102,15 @@ class _Variation:
         """Whether all of one of these values surely varies."""
         return any(self.of(value) is _Known.VARIES for value in values)
 
+    def _is_masked_or_varies(self, tile: Value) -> bool:
+        """Whether each element of a tile varies, or is a literal, or is the one scalar that a mask fills it with."""
+        while self.of(tile) is _Known.NOTHING and tile.kind == "where":
+            sides = [side for side in tile.source.args[1:] if side.shape]
+            if len(sides) != 1:
+                return False
+            (tile,) = sides
+        return self.of(tile) is not _Known.NOTHING
+
     def _of_result(self, op: Op) -> _Known:
         """What is known of the result of an op that is neither a loop nor a branch."""
         if op.kind in _FRESH:
@@ -118,7 +128,7 @@ class _Variation:
             return _Known.NOTHING if self.moving.isdisjoint(op.args) else _Known.VARIES_OR_LITERAL
 
         levels = self._of_non_literals(op.args) or [_Known.NOTHING]
-        if op.kind in REDUCTIONS and max(levels) is not _Known.NOTHING:
+        if op.kind in _ACROSS_LANES and self._is_masked_or_varies(op.args[0]):
             return _Known.VARIES  # literals too are shuffled in each step
         if op.kind == "pad" or (KINDS[op.kind].elementwise and op.result.dtype not in FLOATS):
             return min(*levels, _Known.VARIES_OR_LITERAL)  # an integer or a comparison may be decided too
@@ -132,7 +142,7 @@ def _undecidable_comparisons(loop: Op) -> set[Op]:
     found: set[Op] = set()
     for op in loop.walk():
         unbounded_operands = [arg for arg in op.args if arg in unbounded]
-        if op.kind in _FRESH or op.kind in REDUCTIONS or (op.kind in _SIGNED and len(unbounded_operands) == 1):
+        if op.kind in _FRESH or op.kind in _ACROSS_LANES or (op.kind in _SIGNED and len(unbounded_operands) == 1):
             unbounded.update(result for result in op.results if result.dtype in FLOATS)
         elif op.kind in _COMPARISONS and unbounded_operands and _can_go_either_way(op):
             found.add(op)

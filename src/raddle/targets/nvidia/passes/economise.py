@@ -2,7 +2,7 @@
 
 It assumes that every tile has its layout, and that products are still single ops.
 
-It guarantees the same results, but for the order and the rounding of some additions. There are three rewrites.
+It guarantees the same results, but for the order and the rounding of some operations. There are five rewrites.
 
 1. A sum that a loop carries stays in its lanes, whose parts are added up once, after the loop.
 
@@ -12,6 +12,8 @@ It guarantees the same results, but for the order and the rounding of some addit
 
 2. `tile * a - b` is one instruction.
 3. A warp skips scaling an accumulator when its factors are all 1.
+4. A softmax's scales are folded into its exponents: see `fold.py`.
+5. A tile is divided by one reciprocal for each row: see `divisions.py`.
 """
 
 from collections import defaultdict
@@ -30,6 +32,8 @@ from raddle.ir.layouts import AxisLayout, Registers
 from raddle.ir.types import DType, Shape, float32
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
+from raddle.targets.nvidia.passes.divisions import divide_by_reciprocals
+from raddle.targets.nvidia.passes.fold import fold_scales
 from raddle.targets.nvidia.passes.place.exchanges import with_axis
 from raddle.targets.target import Target
 
@@ -43,12 +47,14 @@ _Users = Mapping[Value, list[Op]]
     gives=[Fact.ECONOMISED],
 )
 def economise(program: Program, schedule: Schedule, target: Target) -> None:
-    """Makes the three rewrites."""
+    """Makes the five rewrites."""
     body = program.items.body
+    fold_scales(body)
     for form, sums in _sums_by_form(program).items():
         is_across_lanes = form.summed.lanes > 1 and form.shape[form.axis] == 1
         if is_across_lanes and sums[0].size > 1:
             _keep_sums_in_lanes(body, sums, form)
+    divide_by_reciprocals(body)
     _fuse_multiply_adds(body)
     _skip_scaling_by_ones(program)
 
@@ -194,7 +200,7 @@ def _fuse_multiply_adds(body: Block) -> None:
     """
     uses = users(body)
     for op, build in rebuild(body):
-        if op.kind in ("add", "sub") and op.result.dtype == float32:
+        if op.kind in ("add", "sub") and op.result.dtype == float32 and "from_top" not in op.attrs:
             larger, smaller = _larger_first(*op.args)
             if _is_worth_fusing(op, larger, smaller, uses):
                 _fuse(build, op, larger, smaller)

@@ -34,7 +34,7 @@ from raddle.passes.roles.accesses import has_ordered_access
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.passes.cuts import cut_or_reorder
 from raddle.targets.nvidia.register_shares import register_shares
-from raddle.targets.nvidia.registers import register_need
+from raddle.targets.nvidia.registers import spare_in_loops
 from raddle.targets.target import Target
 
 _LONGEST_CHAIN = 8  # loops that share a prologue, which nests a branch for each
@@ -46,7 +46,7 @@ def pipeline(program: Program, schedule: Schedule, target: Target) -> None:
     if not schedule.overlap:
         return
     shares = register_shares(program, schedule.registers)
-    spare_registers = {role: shares[role] - register_need(program.body, role) for role in program.computing_roles}
+    spare_registers = {role: spare_in_loops(program.body, role, shares[role]) for role in program.computing_roles}
     for block in list(program.items.body.blocks()):
         for chain in _cut_loops(block, target.machine, spare_registers):
             rotate(block, chain)

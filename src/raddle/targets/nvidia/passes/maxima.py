@@ -1,0 +1,230 @@
+"""Prepares the maxima that a softmax takes from its scores.
+
+It assumes a simplified program. It guarantees the same results, but for the rounding of weights. It does two things.
+
+1. It marks each subtraction of a maximum that leads to a power. That must give exactly 0 at the maximum, however large
+   the scores, so no later pass or compiler may fuse it with a multiplication unless it checks their size.
+
+2. An online softmax rescales its sums whenever its running maximum moves. Any *base* near the maximum would serve as
+   well, so the weights get one that seldom moves. The factor is then mostly exactly 1, and `economise` skips it.
+
+    for ..:                                 for ..:
+        new = maximum top, high                 new = where(high > base, high + 8, base)
+        p = exp2(s - new)           =>          p = exp2(s - new)
+        acc = acc * exp2(top - new) + p @ v     acc = acc * exp2(base - new) + p @ v
+    use acc                                 use acc * exp2(base - top)
+
+`weights.py` shows that this is sound. The true maximum is kept too, for whatever else needs it.
+"""
+
+import math
+
+from raddle.analysis.powers import rate
+from raddle.ir.build import Builder
+from raddle.ir.carrying import add_carried, carried, source_lists
+from raddle.ir.core import Block, Op, Program, Value, literal
+from raddle.ir.edit import rebuild, remove_dead
+from raddle.ir.facts import Fact
+from raddle.ir.ops import KINDS, VIEWS
+from raddle.ir.types import float32
+from raddle.passes.manager import compiler_pass
+from raddle.passes.prepare.redundancy import remove_redundant
+from raddle.passes.schedule import Schedule
+from raddle.targets.nvidia.passes.tops import as_unset_test
+from raddle.targets.nvidia.passes.weights import Softmax, Weight, online_softmax, power_parts
+from raddle.targets.target import Target
+
+_SLACK = 8.0  # as a power of 2: how far the base may be from the maximum
+_LEAST_RATE = 2.0**-20  # for which the slack is worked out; below it, the base is the maximum itself
+
+
+@compiler_pass(needs=[Fact.SIMPLE], before=[Fact.ROLES], gives=[Fact.STEADY_MAXIMA])
+def steady_maxima(program: Program, schedule: Schedule, target: Target) -> None:
+    """Marks the subtractions of maxima, and gives each online softmax around a product a base that seldom moves."""
+    if not _mark_subtractions(program.body):
+        return
+    body = program.items.body
+    running = _running_maxima(body) if program.find("dot") else []
+    if running and _hoist_rates(body):
+        remove_redundant(program)
+        running = _running_maxima(body)
+
+    done: set[Value] = set()
+    for top in running:
+        softmax = None if top in done else online_softmax(body, top)
+        if softmax is not None:
+            done.update(softmax.tops.roots)
+            _Rebaser(softmax).rewrite(body)
+    if done:
+        remove_dead(program.body)
+        remove_redundant(program)
+
+
+# Subtractions of maxima.
+
+
+def _mark_subtractions(body: Block) -> bool:
+    """Marks the subtractions of a maximum that lead to a power, and says whether there are any."""
+    maxima = _maxima(body)
+    exponents: set[Value] = set()
+    found = False
+    for op in reversed(list(body.walk())):
+        if op.kind in ("exp", "exp2") or (op.kind in _KEEPS_ZERO and op.result in exponents):
+            exponents.update(op.args)
+        elif op.kind == "sub" and op.result in exponents and op.result.dtype == float32 and op.args[1] in maxima:
+            op.attrs["from_top"] = found = True
+    return found
+
+
+_KEEPS_ZERO = ("mul", "div", "neg", "where", *VIEWS)  # what may lie between such a subtraction and its power
+_KEEPS_MAXIMUM = ("max", "maximum", "convert", *_KEEPS_ZERO)  # and between a maximum and the subtraction
+
+
+def _maxima(body: Block) -> set[Value]:
+    """The values that may be the maximum of some scores, perhaps scaled."""
+    found = {op.result for op in body.walk() if op.kind in ("max", "maximum") and op.result.dtype == float32}
+    count = 0
+    while len(found) > count:  # a loop carries values back to earlier ops
+        count = len(found)
+        for op in body.walk():
+            if op.kind in _KEEPS_MAXIMUM and not found.isdisjoint(op.args):
+                found.add(op.result)
+            for same, sources in carried(op):
+                if not found.isdisjoint(sources):
+                    found.update(same)
+    return found
+
+
+def _running_maxima(body: Block) -> list[Value]:
+    """For each vector that a loop carries and that may be a maximum, the parameter that stands for it."""
+    maxima = _maxima(body)
+    params = [param for op in body.walk() if op.kind == "for" for param in op.body.params[1:]]
+    return [param for param in params if param in maxima and 1 < param.size == max(param.shape)]
+
+
+def _hoist_rates(body: Block) -> bool:
+    """Moves the scalars that scale exponents out of loops and branches that do not change them; says if any moved."""
+    wanted = {by for op in body.walk() if (parts := power_parts(op)) for _, by in parts.scalings}
+    for op in reversed(list(body.walk())):
+        if not op.blocks and not wanted.isdisjoint(op.results):
+            wanted.update(op.args)
+
+    moved = False
+    for op, build in rebuild(body):
+        inside = {value for inner in op.walk() for value in inner.defined()} if op.blocks else set()
+        for block in op.blocks:
+            for inner in list(block.ops):
+                is_scalar = KINDS[inner.kind].meaning is not None and not inner.result.shape
+                if is_scalar and inner.result in wanted and inside.isdisjoint(inner.args):
+                    block.ops.remove(inner)
+                    build.ops.append(inner)
+                    inside.remove(inner.result)
+                    moved = True
+        build.ops.append(op)
+    return moved
+
+
+# The base.
+
+
+def _number(value: float) -> Value:
+    """A literal of float32."""
+    return literal(value, float32)
+
+
+class _Rebaser:
+    """Makes the weights of one softmax relative to a base, and corrects them where they are put to another use.
+
+    The base is above the maximum, so that no weight and no sum grows. Weights that become float16 would lose bits that
+    way, and are too small to overflow, so for them the base lags below the maximum instead.
+    """
+
+    def __init__(self, softmax: Softmax) -> None:
+        self.softmax = softmax
+        self.bases: dict[Value, Value] = {}  # for each top
+
+    def rewrite(self, block: Block) -> None:
+        """Rewrites the ops of a block, in order."""
+        softmax = self.softmax
+        old, block.ops = block.ops, []
+        for op in old:
+            build = Builder(block.ops, op.position, op.role)
+            if op.blocks:
+                self._rewrite_control(op)
+            elif op in softmax.powers:
+                self._rebase_power(build, op)
+            elif op in softmax.exits:
+                self._correct_operands(build, op)
+            block.ops.append(op)
+            if not op.blocks and op.results and op.result in softmax.tops.roots:
+                self.bases[op.result] = self._base(build, op)
+
+    def _base_of(self, value: Value) -> Value:
+        """The base that goes with a top. Any other value, such as the first maximum, is its own."""
+        return self.bases.get(value, value)
+
+    def _rewrite_control(self, op: Op) -> None:
+        """Rewrites the blocks of a loop or a branch, and has it carry the base of any top that it carries."""
+        tops = [each for each in carried(op) if each.same[0] in self.softmax.tops.roots]
+        for same, sources in tops:
+            self.bases.update(zip(same, add_carried(op, same[0], sources)))
+        for block in op.blocks:
+            self.rewrite(block)
+        if tops:  # there is only one, so its base comes last
+            for sources in source_lists(op):
+                sources[-1] = self._base_of(sources[-1])
+
+    def _base(self, build: Builder, op: Op) -> Value:
+        """Builds the base of the top that this op makes."""
+        tops = self.softmax.tops
+        if op.result in tops.moves:
+            top, high = tops.moves[op.result]
+            base = self._moved(build, self.bases[top], high)
+        elif test := as_unset_test(op):
+            unguarded = self.bases[test.tested]
+            base = build("where", build("eq", unguarded, _number(-math.inf)), test.if_unset, unguarded)
+        else:
+            base = build.value(op.kind, [self._base_of(arg) for arg in op.args], float32, op.result.shape)
+        base.name = op.result.name
+        return base
+
+    def _moved(self, build: Builder, base: Value, high: Value) -> Value:
+        """Builds the base that follows another, given the highest of some more scores."""
+        its_rate = self._rate(build)
+        is_usable = build("lt", _number(_LEAST_RATE), its_rate)
+        slack = build("where", is_usable, build("div", _number(_SLACK), its_rate), _number(0))
+        rise = build("sub", high, base)
+        if self.softmax.must_lag:
+            return build("where", build("lt", slack, rise), high, base)
+        return build("where", build("lt", _number(0), rise), build("add", high, slack), base)
+
+    def _rate(self, build: Builder) -> Value:
+        """Builds the factor that turns a difference of scores into a power of 2."""
+        return rate(build, self.softmax.function, self.softmax.scalings)
+
+    def _power(self, build: Builder, minuend: Value, subtrahend: Value) -> Value:
+        """Builds the operand of the softmax's `exp` or `exp2`, for a difference."""
+        exponent = build("sub", minuend, subtrahend)
+        exponent.source.attrs["from_top"] = True
+        for kind, by in self.softmax.scalings:
+            exponent = build(kind, exponent, by)
+        return exponent
+
+    def _rebase_power(self, build: Builder, op: Op) -> None:
+        """Makes a power take bases in place of tops."""
+        parts = self.softmax.powers[op]
+        op.args = [self._power(build, self._base_of(parts.minuend), self._base_of(parts.subtrahend))]
+
+    def _correct_operands(self, build: Builder, op: Op) -> None:
+        """Gives an op the true values of its weighted operands."""
+        for index, arg in enumerate(op.args):
+            if arg in self.softmax.weights:
+                op.args[index] = build("mul", arg, self._correction(build, arg, self.softmax.weights[arg]))
+
+    def _correction(self, build: Builder, tile: Value, weight: Weight) -> Value:
+        """Builds the factors that make a weighted tile relative to its top. Before any score, both are infinite."""
+        top, base = weight.top, self.bases[weight.top]
+        factors = build(self.softmax.function, self._power(build, base, top))
+        factors = build("where", build("eq", base, top), _number(1), factors)
+        shape = tuple(extent if axis == weight.axis else 1 for axis, extent in enumerate(tile.shape))
+        return build.reshape(factors, shape)
