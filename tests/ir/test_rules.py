@@ -4,7 +4,7 @@ import pytest
 
 from raddle.errors import Position
 from raddle.ir.arrays import Array, Storage, Window
-from raddle.ir.attributes import Attributes, Note
+from raddle.ir.attributes import Attributes, Note, Repeat
 from raddle.ir.channels import Buffer, Channel
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.fields import Field
@@ -68,6 +68,7 @@ def right_ops():
         op("transpose", [tile(8, 4)], [tile(4, 8)]),
         op("slice", [tile(8, 4)], [tile(2, 4)], axis=0, start=6),
         op("pick", [tile(8, 4)], [tile(1, 4)], axis=0, start=7),
+        op("repeat", [tile(8, 4)], [tile(8, 6)], repeat=Repeat(axis=1, times=2, skipped=2)),
         op("pad", [tile(8, 4)], [tile(8, 16)]),
         *[op(kind, [tile(8, 4)], [tile(8, 1)], axis=1) for kind in ("sum", "max", "min")],
         op("extreme", [tile(8, 4), tile()], [tile(8, 1)], axis=1),
@@ -142,6 +143,7 @@ WRONG = {
     "a transpose out of the scratchpad": op("transpose", [shared(8, 4)], [tile(4, 8)]),
     "a slice past the end": op("slice", [tile(8, 4)], [tile(2, 4)], axis=0, start=7),
     "a slice along the other axis": op("slice", [tile(8, 4)], [tile(2, 4)], axis=1, start=0),
+    "a repeat past the end": op("repeat", [tile(8, 4)], [tile(8, 9)], repeat=Repeat(axis=1, times=2)),
     "padding that shortens": op("pad", [tile(8, 4)], [tile(4, 16)]),
     "a sum along the other axis": op("sum", [tile(8, 4)], [tile(8, 1)], axis=0),
     "a maximum that drops its axis": op("max", [tile(8, 4)], [tile(8)], axis=1),

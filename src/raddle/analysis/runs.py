@@ -45,6 +45,10 @@ class Pattern(NamedTuple):
         """Whether a run's elements are all equal."""
         return len(set(self.offsets)) == 1
 
+    def is_aligned(self, step: int) -> bool:
+        """Whether each run's first element is a multiple of `step`."""
+        return self.factor % step == 0 and self.offsets[0] % step == 0
+
     @property
     def block(self) -> int | None:
         """The least power of two such that each run lies between two neighbouring multiples of it, if one is known."""
@@ -87,15 +91,14 @@ class _Patterns:
     def _derive(self, value: Value, axis: int | None) -> Pattern | None:
         """A value's pattern, from those of what it is made from. With no axis, a run repeats any one element."""
         if not value.shape:
-            if value.dtype != int32:
-                return self._uniform()
-            return self._uniform(factor(value)) if value.literal is None else self._uniform(0, int(value.literal))
+            return self._of_scalar(value)
         if axis is not None and (len(value.shape) < -axis or 1 in (value.shape[axis], self.width)):
             axis = None
 
         op = value.source
         if op.kind == "arange" and axis is not None:
-            return Pattern.of(self.width, range(self.width))
+            is_one_run = self.width == value.size
+            return Pattern.of(0 if is_one_run else self.width, range(self.width))
         if op.kind in VIEWS:
             return self._of_view(op, axis)
         if KINDS[op.kind].elementwise or op.kind in ("convert", "gather"):
@@ -106,6 +109,19 @@ class _Patterns:
             if _are_uniform(operands):
                 return self._uniform()
         return self._uniform() if axis is None else None
+
+    def _of_scalar(self, scalar: Value) -> Pattern:
+        """The pattern of a scalar. `factor` sees through loops, and the rules here see through a division."""
+        if scalar.dtype != int32:
+            return self._uniform()
+        if scalar.literal is not None:
+            return self._uniform(0, int(scalar.literal))
+        plain = self._uniform(factor(scalar))
+        if scalar.op is None or not KINDS[scalar.kind].elementwise:
+            return plain
+        operands = [self.of(arg, None) or self._uniform() for arg in scalar.op.args]
+        derived = self._of_arithmetic(scalar.op, operands)
+        return derived if derived and derived.factor > plain.factor else plain
 
     def _of_view(self, view: Op, axis: int | None) -> Pattern | None:
         """The pattern of a broadcast, a reshape or a transpose."""

@@ -1,7 +1,7 @@
 """What an op knows at compile time. The table in `ops.py` says which kinds of op may have which attributes."""
 
 from dataclasses import dataclass
-from typing import Literal, TypedDict
+from typing import Literal, NamedTuple, TypedDict
 
 from raddle.ir.arrays import Array, Window
 from raddle.ir.channels import Buffer, Channel
@@ -19,6 +19,14 @@ class Note:
     number: int  # these numbers, and those of the loops, follow the order of the source
 
 
+class Repeat(NamedTuple):
+    """Along an axis, element `i` of a result is element `(skipped + i) // times` of the operand."""
+
+    axis: int
+    times: int
+    skipped: int = 0
+
+
 class Attributes(TypedDict, total=False):
     """Every attribute that any op can have, with its type."""
 
@@ -32,6 +40,7 @@ class Attributes(TypedDict, total=False):
     from_top: bool  # a subtraction of a maximum, which must give exactly 0 at that maximum
     scalings: str  # of an `exponent`: "mul" or "div" for each of its scales, with commas between
     note: Note
+    repeat: Repeat  # of a `repeat`, or of the `read` that one becomes
 
     # Of products.
     swapped: bool  # the matrix unit computes the transpose of this product, so `b` is its left operand

@@ -102,6 +102,14 @@ def dot(op: Op, a: Data, b: Data, onto: Data | float = 0.0) -> Data:
     return product
 
 
+def repeat(op: Op, tile: Data) -> Data:
+    """The tile with its elements repeated as the op's `repeat` says. A read that has none leaves it as it is."""
+    if "repeat" not in op.attrs:
+        return tile
+    axis, times, skipped = op.attrs["repeat"]
+    return tile.take((skipped + np.arange(op.result.shape[axis])) // times, axis)
+
+
 def gather(op: Op, array: Data, *indices: Data) -> Data:
     """The array's elements at these indices, in the shape of the op's result."""
     return elements_at(array, [np.broadcast_to(index, op.result.shape) for index in indices])

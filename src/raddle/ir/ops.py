@@ -101,6 +101,7 @@ KINDS: dict[str, Kind] = {
     "transpose": Kind("none", rules.transpose, lambda op, x: x.T),
     "slice": Kind("none", rules.slice_, meanings.slice_, needs={"axis", "start"}),
     "pick": Kind("vector", rules.slice_, meanings.slice_, needs={"axis", "start"}),  # a slice of 1, among lanes
+    "repeat": Kind("vector", rules.repeat, meanings.repeat, needs={"repeat"}),  # until a `read` takes its place
     "pad": Kind("vector", rules.pad, meanings.pad),
     "sum": Kind("vector", rules.reduction, meanings.reduction(np.add), needs={"axis"}),
     "max": Kind("vector", rules.reduction, meanings.reduction(np.maximum), needs={"axis"}),
@@ -127,7 +128,7 @@ KINDS: dict[str, Kind] = {
     #
     # Into and out of the scratchpad.
     "stash": Kind("memory", rules.stash, lambda op, x: x),  # until a channel takes its place
-    "read": Kind("memory", rules.read),
+    "read": Kind("memory", rules.read, allows={"repeat"}),
     "write": Kind("memory", rules.write, effect=True),
     "copy": Kind("memory", rules.copy, needs={"window", "channel"}, allows=_OF_LOADS, effect=True),  # by a copy method
     "put": Kind("memory", rules.put, effect=True),  # scalars, for another role

@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from raddle.ir.arrays import Array, Window
-from raddle.ir.attributes import Note
+from raddle.ir.attributes import Note, Repeat
 from raddle.ir.channels import Buffer, Channel
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.roles import Role
@@ -113,6 +113,8 @@ def _attribute(key: str, item: object) -> str:
         return f"{rows}{item.array.name}[{extents}]"
     if isinstance(item, Note):
         return f"{item.purpose} {item.text!r}"
+    if isinstance(item, Repeat):
+        return f"axis={item.axis} times={item.times} skipped={item.skipped}"
     if isinstance(item, tuple):
         return f"{key}={'+'.join(role.name for role in item)}"
     if isinstance(item, Array | Channel | Role | Buffer):

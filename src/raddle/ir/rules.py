@@ -118,6 +118,13 @@ def transpose(op: Op) -> bool:
     return _is_view_of(result, source) and result.shape == source.shape[::-1]
 
 
+def repeat(op: Op) -> bool:
+    """The result differs from the operand only along the axis of `repeat`, and takes no element past its end."""
+    (source,), (result,), (axis, times, skipped) = op.args, op.results, op.attrs["repeat"]
+    fits = skipped + result.shape[axis] <= times * source.shape[axis]
+    return result.dtype == source.dtype and _agree_but_along(axis, source, result) and fits
+
+
 def slice_(op: Op) -> bool:
     """The result is a part of the operand along `axis`, from `start`. It lies in the scratchpad if the whole does."""
     (source,), (result,) = op.args, op.results
@@ -302,9 +309,10 @@ def stash(op: Op) -> bool:
 
 
 def read(op: Op) -> bool:
-    """A tile in the scratchpad gives one of the same type outside it."""
+    """A tile in the scratchpad gives one of the same type outside it, or one with its elements repeated."""
     (source,), (result,) = op.args, op.results
-    return _same_type(result, source) and source.in_scratchpad and not result.in_scratchpad
+    agree = repeat(op) if "repeat" in op.attrs else _same_type(result, source)
+    return agree and source.in_scratchpad and not result.in_scratchpad
 
 
 def write(op: Op) -> bool:

@@ -101,7 +101,7 @@ class RoleThread(Interpreter):
             case "write":
                 block.tile(args[0])[...] = args[1]
             case "read":
-                return [block.tile(args[0]).copy()]
+                return [meanings.repeat(op, block.tile(args[0])).copy()]
             case "put":
                 for index, (scalar, number) in enumerate(zip(op.args[1:], args[1:])):
                     self._word(args[0], index, scalar.dtype)[0] = number

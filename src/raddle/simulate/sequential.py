@@ -120,7 +120,9 @@ class Interpreter:
                 self.values[op.args[0]] = args[1:]
             case "get":
                 return list(args[0])
-            case "read" | "collect":
+            case "read":
+                return [meanings.repeat(op, args[0])]
+            case "collect":
                 return [args[0]]
             case "issue":
                 return [meanings.dot(op, *args), _NO_TICKET]

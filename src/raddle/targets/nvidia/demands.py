@@ -231,6 +231,10 @@ def _read_or_write(op: Op, role: Role, machine: GpuFigures) -> Needs:
     else:
         per_access = 1
     accesses = elements / per_access
+    if "repeat" in op.attrs:
+        axis, times, _ = op.attrs["repeat"]
+        layout = tile.registers.along(tile.shape, axis)
+        accesses = elements / max(1, math.gcd(times, layout.run), times * layout.registers_per_period // layout.period)
     # Bytes of integers are usually unpacked where they lie in their words, and a few addresses serve them all.
     is_packed = tile.dtype in (int8, uint8)
     unpacking = _PER_BYTE * elements if tile.dtype.itemsize == 1 else 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from raddle.ir.attributes import Repeat
 from raddle.ir.core import Op, Value
 from raddle.ir.types import HALVES, int8, uint8
 from raddle.targets.emit.text import c_literal
@@ -20,7 +21,9 @@ _PIECE_BYTES = 16  # that a swizzle moves together
 def read(w: Writer, op: Op) -> None:
     """Writes the move of a tile from shared memory to registers, as many elements at a time as the layouts allow."""
     (shared,), tile = op.args, op.result
-    if _moves_in_matrices(shared, tile):
+    if "repeat" in op.attrs:
+        _read_elements(w, shared, tile, op.attrs["repeat"])
+    elif _moves_in_matrices(shared, tile):
         w.line(f"{w.declaration(tile)}; {_move_matrices(w, 'read_matrices', shared, tile)}")
     elif (width := _run_width(shared, tile)) > 1:
         _read_runs(w, shared, tile, width)
@@ -68,29 +71,49 @@ def _reference_in_piece(w: Writer, shared: Value, runs: Runs, declared: str) -> 
     return f"(&{start})[({rows} * {shared.scratch.row_bytes} + {columns} % {_PIECE_BYTES}) / {runs.width}]"
 
 
-def _read_elements(w: Writer, shared: Value, tile: Value) -> None:
-    """Writes a read of one element at a time. Padding becomes 0."""
+def _read_elements(w: Writer, shared: Value, tile: Value, repeat: Repeat | None = None) -> None:
+    """Writes a read of one element at a time. Padding becomes 0. NVRTC reads an element that is repeated only once."""
 
     def element(*index: str) -> str:
-        reference = _element_reference(w, shared, tile, index)
+        firsts, steps = w.first_coordinates(tile), w.steps(tile, *index)
+        if repeat:
+            axis = repeat.axis
+            firsts[axis], steps[axis] = _before_repeating(tile, repeat, firsts[axis], steps[axis])
+        elif not shared.scratch.swizzled or len(tile.shape) != 2:
+            firsts, steps = w.coordinates(tile, *index), []
+        reference = _element_reference(w, shared, firsts, steps)
         return f"({all_of(w.inside(tile, *index))} ? {decoded(reference, tile.dtype)} : {c_literal(0, tile.dtype)})"
 
     w.define(tile, element)
 
 
-def _element_reference(w: Writer, shared: Value, tile: Value, index: Sequence[str]) -> str:
-    """Returns a reference to where one of a thread's elements of the tile lies in shared memory.
+def _before_repeating(tile: Value, repeat: Repeat, first: str, step: str) -> tuple[str, str]:
+    """Returns the first coordinate and the step from which an element of the tile is repeated, given its own.
+
+    The two can be divided apart if `times` cuts none of the layout's digits unevenly. The step then stays a constant.
+    """
+    layout, times = tile.registers.along(tile.shape, repeat.axis), repeat.times
+    weights = [layout.period, *(weight for _, weight in layout.weighted())]
+    if repeat.skipped % layout.period == 0 and all(times % each == 0 or each % times == 0 for each in weights):
+        return f"(u32){first} / {times}", f"(({step} + {repeat.skipped}) / {times})"
+    return f"(u32)({first} + {step} + {repeat.skipped}) / {times}", "0"
+
+
+def _element_reference(w: Writer, shared: Value, firsts: Sequence[str], steps: Sequence[str]) -> str:
+    """Returns a reference to the element in shared memory that lies any `steps` beyond the coordinates `firsts`.
 
     A swizzle repeats after some rows, and in each panel. NVRTC does not see that, and would hold an address for each
     element. So whole repeats are counted apart, as a constant offset.
     """
-    layout, declared = shared.scratch, stored_type(tile.dtype)
-    if not layout.swizzled or len(tile.shape) != 2:
-        return w.shared_reference(shared, declared, w.coordinates(tile, *index))
-    down, across = layout.in_stored_order(w.steps(tile, *index), "0")
+    layout, declared = shared.scratch, stored_type(shared.dtype)
+    if not steps:
+        return w.shared_reference(shared, declared, list(firsts))
+    if not layout.swizzled:
+        return w.shared_reference(shared, declared, [f"{first} + {step}" for first, step in zip(firsts, steps)])
+    down, across = layout.in_stored_order(steps, "0")
     period = layout.alignment // layout.row_bytes
-    within = layout.in_tile_order(tile.shape, [f"{down} % {period}", f"{across} % {layout.width}"])
-    coordinates = [f"{first} + {step}" for first, step in zip(w.first_coordinates(tile), within)]
+    within = layout.in_tile_order(shared.shape, [f"{down} % {period}", f"{across} % {layout.width}"])
+    coordinates = [f"{first} + {step}" for first, step in zip(firsts, within)]
     rows_apart = f"{down} / {period} * {period} + {across} / {layout.width} * {layout.rows}"
     return f"(&{w.shared_reference(shared, declared, coordinates)})[({rows_apart}) * {layout.width}]"
 

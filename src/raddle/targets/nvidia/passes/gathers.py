@@ -13,7 +13,8 @@ passes that follow need not tell it from any other. `row_indices.py` takes those
     a = gather t[:, None], c                yield load tokens[128] i
 
 A `where` that makes zeros of whole rows, or of the columns from some index on, becomes a part of the load. An operand
-whose rows are aligned, and which TMA cannot address all the same, is loaded as rows too.
+whose rows are aligned, and which TMA cannot address all the same, is loaded as rows too. Before all that,
+`windows.py` makes ordinary loads of the gathers that only repeat the elements of a window.
 """
 
 from collections.abc import Mapping
@@ -35,6 +36,7 @@ from raddle.passes.roles.parts import WORTH_STREAMING
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.copying import CHUNK_BYTES, chunk_obstacle, copy_engine_obstacle
 from raddle.targets.nvidia.passes.lines import Line, Lines, NoLine, Unreachable
+from raddle.targets.nvidia.passes.windows import load_windows, show_alignment
 from raddle.targets.target import Target
 
 _OUTSIDE = -1  # an index that is in no array
@@ -44,7 +46,12 @@ _LARGEST_KEPT = 128 * 128  # elements of an operand that a role keeps in its reg
 @compiler_pass(needs=[Fact.EXPANDED], before=[Fact.SIMPLE], gives=[Fact.ROWS_FOUND], decides=["gather"])
 def find_rows(program: Program, schedule: Schedule, target: Target) -> None:
     """Makes a load of each gather of rows that is worth fetching ahead, unless the schedule forbids that."""
-    if schedule.gather is not False and (_worth_fetching(program) or _beyond_copy_engine(program)):
+    if schedule.gather is False:
+        return
+    has_windows = bool(_operands(program)) and show_alignment(program)
+    if program.find("gather"):
+        has_windows |= load_windows(program, _among_products(program))
+    if _worth_fetching(program) or _beyond_copy_engine(program):
         # Rows that are gathered twice are then fetched once, and indices that a loop loads early are found.
         remove_redundant(program)
         carry_addresses(program)
@@ -52,7 +59,7 @@ def find_rows(program: Program, schedule: Schedule, target: Target) -> None:
     windows = [op.attrs["window"] for op in program.find("load") if op.attrs["window"].rows]
     for window in windows:
         window.array.storage("ends_aligned", "is_near")  # the text of a copy depends on these
-    schedule.gather = bool(windows)
+    schedule.gather = has_windows or bool(windows)
 
 
 def _replace_with_rows(program: Program) -> None:
@@ -91,6 +98,14 @@ def _is_matrix(tile: Value) -> bool:
     return len(tile.shape) == 2 and min(tile.shape) > 1
 
 
+def _among_products(program: Program) -> set[Op]:
+    """The ops that run about as often as the products: those in loops, or all if no loop has a product."""
+    looped = set(in_loops(program.body))
+    if any(op.kind == "dot" for op in looped):
+        return looped
+    return set(program.body.walk()) if _operands(program) else set()
+
+
 def _worth_fetching(program: Program) -> dict[Op, bool]:
     """The gathers of matrices that products would wait for, each with whether it is an operand or becomes one.
 
@@ -104,16 +119,14 @@ def _worth_fetching(program: Program) -> dict[Op, bool]:
         return {}
     become_operands = operands | operand_chains(program.body)
     uses = users(program.body)
-    looped = in_loops(program.body)
-    has_looped_products = any(op.kind == "dot" for op in looped)
+    among_products = _among_products(program)
 
     wanted = {}
     for op in gathers:
         mask = _sole_mask(op.result, uses)
         is_operand = (mask or op).result in operands
-        is_among_products = op in looped or not has_looped_products
         distinct = op.result.size // (repeats(op, -1) * repeats(op, -2))
-        if is_among_products:
+        if op in among_products:
             is_wanted = is_operand or distinct >= WORTH_STREAMING
         else:
             is_wanted = is_operand and op.result.size > _LARGEST_KEPT
@@ -236,7 +249,7 @@ def _load_rows(
     inner = _contiguous_axis(array)
     per_chunk = CHUNK_BYTES // array.dtype.itemsize
     pattern = pattern_of(indices[inner], -1, 1)
-    if pattern is None or pattern.factor % per_chunk != 0 or pattern.offsets[0] % per_chunk != 0:
+    if pattern is None or not pattern.is_aligned(per_chunk):
         raise _NoRows(f"a row may start off a {CHUNK_BYTES}-byte boundary along axis {inner} of {array.name}")
 
     build.ops += [op for op in lines.ops if not op.result.shape]

@@ -105,7 +105,8 @@ def _read_once(block: Block, reads: list[Op]) -> None:
     repeats = {}
     for op in reads:
         (shared,), tile = op.args, op.result
-        earlier = first.setdefault((viewed(shared), shared.place, tile.shape, tile.place, op.role), tile)
+        elements = viewed(shared), shared.place, op.attrs.get("repeat")
+        earlier = first.setdefault((elements, tile.shape, tile.place, op.role), tile)
         if earlier is not tile:
             repeats[tile] = earlier
     substitute(block, repeats)
@@ -181,10 +182,13 @@ def _sliced(members: set[Op], product: Op, count: int, matrix: MatrixInstruction
         piece = value.like()
         piece.shape = (*value.shape[:axis], min(width, depth - start), *value.shape[axis + 1 :])
         inputs = _inputs(members, value, axis)
+        repeat = value.source.attrs.get("repeat")
         if inputs is None:
             op = build.op("slice", [value], [piece], axis=axis, start=start)
             if value.in_scratchpad:
                 piece.place = value.scratch.sliced(value.shape, axis, start)
+        elif repeat and repeat.axis == axis:
+            op = build.op("read", value.source.args, [piece], repeat=repeat._replace(skipped=start))
         else:
             op = build.op(value.kind, [part(each.value, each.axis, start) for each in inputs], [piece])
             op.attrs.update(value.source.attrs)

@@ -66,6 +66,8 @@ def move_operands(block: Block, matrix: MatrixInstruction, in_place: Set[Op]) ->
             op.args = [_in_shared_memory(build, op.args[0])]
         elif op.kind == "slice":
             _slice_in_shared_memory(build, op)
+        elif op.kind == "repeat":  # its elements change threads, so it is a way to read shared memory
+            op.kind, op.args = "read", op.args if is_shared(op.args[0]) else [stash(build, op.args[0])]
         elif op.kind != "transpose":
             _read_operands(block, op)
         block.ops.append(op)
