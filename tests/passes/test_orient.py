@@ -128,3 +128,27 @@ def test_any_products_of_a_random_kernel_may_be_transposed(seed):
         Emulator(recompute=seed % 3).check(kernel, *arguments, **options, schedule=schedule)
     except rd.CompileError as error:
         assert any(words in str(error) for words in ("smaller tiles", "the roles need at least", "8-bit floats"))
+
+
+@rd.kernel
+def fading_sums(q, k, out, *, KEEPDIMS):
+    for h in rd.parallel(q.shape[0]):
+        rows = q.shape[1]
+        total = rd.zeros((rows, 1) if KEEPDIMS else (rows,))
+        signs = 1.0 - rd.arange(rows) % 2 * 2
+        for n in range(0, k.shape[1], 48):
+            if n != 48:
+                terms = (q[h, :, :] @ k[h, rd.span(n, 48), :].T + 1).sum(axis=1, keepdims=KEEPDIMS)
+                total = (signs[:, None] if KEEPDIMS else signs) * total * 2 + terms
+        out[h, :] = total[:, 0] if KEEPDIMS else total
+
+
+@pytest.mark.parametrize("transposed", [[0], []], ids=str)
+@pytest.mark.parametrize("keepdims", [False, True])
+@pytest.mark.sampled(3)
+def test_a_carried_sum_crosses_threads_only_after_its_loop(device, keepdims, transposed):
+    arguments = small(2, 12, 32), small(2, 192, 32), blank(2, 12)
+    plan = device.check(fading_sums, *arguments, KEEPDIMS=keepdims, schedule={"transposed": transposed})
+    in_loop, after = plan.ir(after="economise").rsplit("yield", 1)
+    assert "stash" not in in_loop
+    assert " sum@" in after

@@ -22,6 +22,7 @@ from raddle.targets.nvidia.passes.place.registers import lay_out_registers, tran
 from raddle.targets.nvidia.passes.place.shared import lay_out_shared_memory, mark_stores
 from raddle.targets.nvidia.passes.place.slices import slices_read_in_place
 from raddle.targets.nvidia.passes.place.stashes import hoist_stashes, move_operands, share_stashes, stash_at_once
+from raddle.targets.nvidia.passes.place.sums import keep_sums_in_warps
 from raddle.targets.target import Target
 
 
@@ -43,6 +44,7 @@ def place(program: Program, schedule: Schedule, target: Target) -> None:
     lay_out_registers(body, families, matrix)
 
     # Ops that need elements from other threads.
+    keep_sums_in_warps(body)
     reduce_across_warps(body)
     scan_within_warps(body)
     pick_across_warps(body)

@@ -28,9 +28,10 @@ def reduce_across_warps(body: Block) -> None:
     """Splits in two each reduction along an axis that warps share.
 
     Each warp reduces its part. The parts meet in shared memory, and every thread reads them all and reduces those.
+    A reduction that leaves each thread its part stays as it is.
     """
     for op, build in rebuild(body):
-        if op.kind in REDUCTIONS and _along_own_axis(op).warps > 1:
+        if op.kind in REDUCTIONS and _along_own_axis(op).warps > 1 and op.result.shape[op.attrs["axis"]] == 1:
             (tile,), axis, dealt = op.args, op.attrs["axis"], _along_own_axis(op)
             one_per_warp = with_axis(tile, axis, dealt.warps, AxisLayout.of(*dealt.digits_at("warp")))
             all_in_each_thread = with_axis(tile, axis, dealt.warps, AxisLayout())
