@@ -41,6 +41,8 @@ _IF_ABSENT: dict[str, Any] = {
     "columns": 1,
     "common_role": False,
     "compact": False,
+    "lag": True,
+    "keep_order": True,
     "park": False,
 }
 
@@ -68,6 +70,8 @@ class Schedule:
     park: bool | None = None  # a computed operand that a loop does not change waits in the scratchpad
     prefetch: bool | None = None  # operands are prepared slice by slice
     overlap: bool | None = None  # loops are software-pipelined
+    lag: bool | None = None  # products that need the rows of all warp groups run a step late
+    keep_order: bool | None = None  # loops whose running sums leave few registers free are not cut or reordered
     turns: bool | None = None  # a role's warp groups take turns at the matrix unit
     hold: bool | None = None  # the assembler may not move a wait for a product above the vector work under it
     cluster: int | None = None  # blocks that share loads

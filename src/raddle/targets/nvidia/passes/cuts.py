@@ -10,6 +10,7 @@ The late product of one step then runs under the softmax of the next.
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 
 from raddle.analysis.dependences import dependences, descendants, fetches
@@ -31,20 +32,35 @@ _SAFE_MARGIN = 32  # spare registers; with fewer, ptxas serialises products that
 _EFFORT = 2400  # ops, over all the cuts that are tried for a role
 
 
-def cut_or_reorder(loop: Op, machine: GpuFigures, spare_registers: Mapping[Role, int]) -> Cut | None:
-    """The best cut of the loop. If none pays, it returns None, and reorders the loop's body in place if that does."""
+@dataclass
+class Ways:
+    """Whether loops may be treated in each of two special ways, or whether any has been."""
+
+    lag: bool = False  # products that need the rows of all warp groups run a step late
+    keep_order: bool = False  # a loop whose running sums leave few registers free only has its waits put off
+
+
+def cut_or_reorder(
+    loop: Op, machine: GpuFigures, spare_registers: Mapping[Role, int], allowed: Ways, used: Ways
+) -> Cut | None:
+    """The best cut of the loop. If none pays, it returns None, and reorders the loop's body in place if that does.
+
+    If it treats the loop in one of the special ways, it notes that in `used`.
+    """
     body = loop.body
     before = dependences(body)
 
     lagging = _lagging_stage(body, before)
-    if lagging:
+    if lagging and allowed.lag:
+        used.lag = True
         for op in lagging:
             if op.kind == "issue":
                 op.attrs["lags"] = True
         return Cut(loop, lagging, behind=True, reorder=sink_waits)
 
     for role, spare in spare_registers.items():
-        if spare < _SAFE_MARGIN and _has_products_beside_running_sums(body, role):
+        if allowed.keep_order and spare < _SAFE_MARGIN and _has_products_beside_running_sums(body, role):
+            used.keep_order = True
             sink_waits(body)
             return None
 

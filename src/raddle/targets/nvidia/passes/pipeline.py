@@ -17,7 +17,8 @@ here, so the loader inherits the order in which their tiles are needed.
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable
+from functools import partial
 
 from raddle.analysis.nesting import is_innermost
 from raddle.analysis.values import viewed
@@ -26,13 +27,11 @@ from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.edit import clone, remove_dead, users
 from raddle.ir.facts import Fact
 from raddle.ir.ops import has_effect
-from raddle.ir.roles import Role
-from raddle.machines.figures import GpuFigures
 from raddle.passes.loops.rotate import Cut, rotate
 from raddle.passes.manager import compiler_pass
 from raddle.passes.roles.accesses import has_ordered_access
 from raddle.passes.schedule import Schedule
-from raddle.targets.nvidia.passes.cuts import cut_or_reorder
+from raddle.targets.nvidia.passes.cuts import Ways, cut_or_reorder
 from raddle.targets.nvidia.register_shares import register_shares
 from raddle.targets.nvidia.registers import spare_in_loops
 from raddle.targets.target import Target
@@ -40,15 +39,27 @@ from raddle.targets.target import Target
 _LONGEST_CHAIN = 8  # loops that share a prologue, which nests a branch for each
 
 
-@compiler_pass(needs=[Fact.ASYNCHRONOUS_PRODUCTS, Fact.CHANNELS], before=[Fact.SCALARS_SENT], gives=[Fact.PIPELINED])
+@compiler_pass(
+    needs=[Fact.ASYNCHRONOUS_PRODUCTS, Fact.CHANNELS],
+    before=[Fact.SCALARS_SENT],
+    gives=[Fact.PIPELINED],
+    decides=["lag", "keep_order"],
+)
 def pipeline(program: Program, schedule: Schedule, target: Target) -> None:
     """Cuts, or only reorders, each innermost loop that has products, if the schedule allows overlap."""
-    if not schedule.overlap:
-        return
+    allowed = Ways(lag=schedule.lag is not False, keep_order=schedule.keep_order is not False)
+    used = Ways()
+    if schedule.overlap:
+        _pipeline_loops(program, schedule, partial(cut_or_reorder, machine=target.machine, allowed=allowed, used=used))
+    schedule.lag, schedule.keep_order = used.lag, used.keep_order
+
+
+def _pipeline_loops(program: Program, schedule: Schedule, choose_cut: Callable[..., Cut | None]) -> None:
+    """Cuts each loop as `choose_cut` says, given the loop and each role's spare registers."""
     shares = register_shares(program, schedule.registers)
     spare_registers = {role: spare_in_loops(program.body, role, shares[role]) for role in program.computing_roles}
     for block in list(program.items.body.blocks()):
-        for chain in _cut_loops(block, target.machine, spare_registers):
+        for chain in _cut_loops(block, partial(choose_cut, spare_registers=spare_registers)):
             rotate(block, chain)
         _release_early(block)
     remove_dead(program.body)
@@ -59,13 +70,13 @@ def _is_worth_pipelining(op: Op) -> bool:
     return op.kind == "for" and any(inner.kind == "issue" for inner in op.body.ops) and is_innermost(op)
 
 
-def _cut_loops(block: Block, machine: GpuFigures, spare_registers: Mapping[Role, int]) -> list[list[Cut]]:
+def _cut_loops(block: Block, choose_cut: Callable[[Op], Cut | None]) -> list[list[Cut]]:
     """The cuts of the block's own loops, in chains. The loops of a chain are moved next to each other."""
     loops = [op for op in block.ops if _is_worth_pipelining(op)]
     use_counts = _count_uses(block) if len(loops) > 1 else Counter()
     chains: list[list[Cut]] = []
     for loop in loops:
-        cut = cut_or_reorder(loop, machine, spare_registers)
+        cut = choose_cut(loop)
         if cut is None:
             continue
         if not chains or not _try_to_extend(chains[-1], cut, block, use_counts):
