@@ -58,3 +58,16 @@ def test_scales_are_fetched_while_the_product_that_they_scale_runs():
     (loop,) = (op for op in plan._program.bodies[plan._program.computing_roles[0]].walk() if op.kind == "for")
     kinds = [op.kind for op in loop.body.ops]
     assert {"load", "read"} <= set(kinds[kinds.index("issue") : kinds.index("await")])
+
+
+@pytest.mark.parametrize("lag", [None, False])
+@pytest.mark.sampled(3)
+def test_a_product_that_needs_all_rows_lags_unless_the_schedule_forbids_it(device, lag):
+    @rd.kernel
+    def pooling(a, b, out):
+        for i in range(b.shape[0]):
+            out[i, :, :] = a[:, :] @ (b[i, :, :] * 2)
+
+    schedule = {**TWO_GROUPS, "transpose": False, "lag": lag}
+    plan = device.check(pooling, small(128, 128), small(3, 128, 64), blank(3, 128, 64), schedule=schedule)
+    assert plan.schedule["lag"] == ("lags=True" in str(plan)) == (lag is None)

@@ -43,7 +43,7 @@ from raddle.targets.nvidia.passes.unpack import unpack
 from raddle.targets.nvidia.passes.warps import assign_warps
 from raddle.targets.nvidia.plan import CudaPlan
 from raddle.targets.nvidia.residents import most_worth_trying, several_residents
-from raddle.targets.nvidia.rings import without_overlap
+from raddle.targets.nvidia.rings import without_lag, without_overlap
 from raddle.targets.nvidia.search import Suggester, best_candidate
 from raddle.targets.nvidia.wgmma import WGMMA
 from raddle.targets.target import Target
@@ -60,6 +60,7 @@ class HopperTarget(Target):
         suggest_whole_loops,
         suggest_columns,
         parking,
+        without_lag,
         without_overlap,
     )
     arranging = (
