@@ -194,8 +194,10 @@ def by_columns(q, k, v, out, lse, c):
 @pytest.mark.sampled(3)
 def test_a_softmax_down_the_columns(device):
     q, k, v, *_ = arguments(0)
-    plan = device.check(by_columns, q, k, v, blank(64, 64), blank(64), -0.1, tolerance=1e-2)
+    schedule = {"roles": {"math": 1}, "transposed": [0, 1]}
+    plan = device.check(by_columns, q, k, v, blank(64, 64), blank(64), -0.1, tolerance=1e-2, schedule=schedule)
     assert is_lazy(plan)
+    assert "skip_ones=True %acc" in plan.ir("economise").partition("yield")[0]
 
 
 @rd.kernel

@@ -18,7 +18,7 @@ from raddle.targets.nvidia.registers import elements_per_thread
 _LARGEST_DIVISOR = 2.0**126  # whose reciprocal is a normal float32
 _SHRINKING = 2.0**-2
 _GROWING = 2.0**24
-_LEAST_SHARERS = 8  # of a thread's elements that must have one divisor
+_LEAST_SHARERS = 8  # of a thread's elements that must have one factor
 
 
 def divide_by_reciprocals(body: Block) -> None:
@@ -46,7 +46,12 @@ def _shares_divisors(division: Op) -> bool:
     tile, divisors = division.args
     if not tile.shape or tile.dtype != float32 or tile.shape != division.result.shape or divisors.literal is not None:
         return False
-    return tile.registers.of_matrix_unit and elements_per_thread(tile) >= _LEAST_SHARERS * elements_per_thread(divisors)
+    return tile.registers.of_matrix_unit and shares_factors(tile, divisors)
+
+
+def shares_factors(tile: Value, factors: Value) -> bool:
+    """Whether a thread has so many elements for each factor that a test of the factors costs little beside them."""
+    return elements_per_thread(tile) >= _LEAST_SHARERS * elements_per_thread(factors)
 
 
 def _multiply_instead(build: Builder, division: Op) -> None:

@@ -21,7 +21,7 @@ from raddle.ir.facts import Fact
 from raddle.ir.types import float32
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
-from raddle.targets.nvidia.passes.divisions import divide_by_reciprocals
+from raddle.targets.nvidia.passes.divisions import divide_by_reciprocals, shares_factors
 from raddle.targets.nvidia.passes.fold import fold_scales
 from raddle.targets.nvidia.passes.place.sums import keep_sums_in_lanes
 from raddle.targets.target import Target
@@ -96,14 +96,19 @@ def _negated(build: Builder, value: Value) -> Value:
 
 
 def _skip_scaling_by_ones(program: Program) -> None:
-    """Marks the multiplications that scale a carried accumulator in place, by one factor or by one for each row."""
+    """Marks the multiplications that scale a carried accumulator in place, by one factor for many elements."""
     uses = users(program.items.body)
-    for op in program.find("mul"):
+    for op, around in nesting(program.items.body):
+        if op.kind != "mul":
+            continue
         tile, factors = _larger_first(*op.args)
-        is_in_place = tile.kind == "for" and len(uses[tile]) == 1
+        others = [user for user in uses[tile] if user is not op]
+        # A step that a branch skips passes the tile on as it is.
+        is_passed_on = all(user.kind == "if" and user in around for user in others)
+        is_in_place = tile.kind == "for" and (not others or (is_passed_on and shares_factors(tile, factors)))
         if not is_in_place or not _is_only_accumulated_onto(op.result, uses):
             continue
-        if factors.literal is None and factors.shape in ((), (tile.shape[0], 1)):
+        if factors.literal is None and (factors.shape in ((), (tile.shape[0], 1)) or shares_factors(tile, factors)):
             op.args = [tile, factors]
             op.attrs["skip_ones"] = True
 

@@ -28,7 +28,9 @@ from raddle.ir.edit import users
 from raddle.ir.types import bfloat16, float16, float32
 from raddle.targets.nvidia.passes.tops import Tops, as_unset_test, find_tops
 
-_LEAST_WIDTH = 32  # of a sum of products, for each top, if skipping its rescaling is to pay for the base
+# The matrix unit's columns for each top, or its rows if it has the tops the other way, from which a base pays.
+_LEAST_COLUMNS = 32
+_LEAST_ROWS = 256
 
 
 class Weight(NamedTuple):
@@ -100,9 +102,16 @@ def online_softmax(body: Block, top: Value) -> Softmax | None:
             _Tracker(body, softmax, axis).follow(body, in_loop=False)
         except _Unsound:
             continue
-        sums = [tile for tile in softmax.weights if tile.kind == "dot" and tile.size >= _LEAST_WIDTH * top.size]
-        return softmax if sums else None
+        return softmax if any(_is_wide_sum(*each) for each in softmax.weights.items()) else None
     return None
+
+
+def _is_wide_sum(tile: Value, weight: Weight) -> bool:
+    """Whether a weighted tile is a product, of which each thread would rescale many elements for each top."""
+    if tile.kind != "dot":
+        return False
+    has_tops_by_rows = weight.axis == tile.source.left  # as the matrix unit sees it
+    return tile.shape[1 - weight.axis] >= (_LEAST_COLUMNS if has_tops_by_rows else _LEAST_ROWS)
 
 
 def _are_at_hand(body: Block, scalars: list[Value], loop: Op) -> bool:
