@@ -114,10 +114,10 @@ def test_a_row_that_is_wholly_filled_with_a_low_number_stays_finite(device, firs
 
 
 @pytest.mark.sampled(3)
-@pytest.mark.parametrize("power", ["exp", "by hand"])
-def test_huge_scores_stay_finite(device, power):
-    for size in 2.0**6, 2.0**20, 2.0**60, 2.0**110:
-        assert check(device, softmax("masked", power), arguments(0.3, size)).all()
+@pytest.mark.parametrize(("scores", "power"), [("scaled", "exp"), ("masked", "exp2"), ("masked", "by hand")])
+def test_huge_scores_stay_finite(device, scores, power):
+    for size in 2.0**6, 2.0**20, 2.0**26, 2.0**60, 2.0**110:
+        assert check(device, softmax(scores, power), arguments(0.3, size)).all()
 
 
 @pytest.mark.sampled(3)

@@ -37,6 +37,7 @@ class Attributes(TypedDict, total=False):
     skip_ones: bool  # a multiplication that a warp skips when its factors are all 1
     slope: int  # of a comparison: how much its left side gains on its right with each element along `axis`
     field: Field  # of the integers that an `unpack` takes
+    unfused: bool  # a multiplication whose result is rounded before anything is added to it
     from_top: bool  # a subtraction of a maximum, which must give exactly 0 at that maximum
     scalings: str  # of an `exponent`: "mul" or "div" for each of its scales, with commas between
     note: Note

@@ -61,7 +61,7 @@ KINDS: dict[str, Kind] = {
     # Elementwise ops: how many operands, their types, and the result's type where that differs.
     "add": Kind("vector", Elementwise(2, _NUMBERS), np.add),
     "sub": Kind("vector", Elementwise(2, _NUMBERS), np.subtract, allows={"from_top"}),
-    "mul": Kind("vector", Elementwise(2, _NUMBERS), np.multiply, allows={"skip_ones"}),
+    "mul": Kind("vector", Elementwise(2, _NUMBERS), np.multiply, allows={"skip_ones", "unfused"}),
     "fma": Kind("vector", Elementwise(3, _FP32), meanings.fma),
     "div": Kind("special", Elementwise(2, _FLOATS), np.divide),
     "floordiv": Kind("vector", Elementwise(2, _INTEGERS), np.floor_divide),

@@ -9,11 +9,13 @@ from raddle.ir.types import boolean
 from raddle.targets.nvidia.emit import vector
 from raddle.targets.nvidia.emit.writer import Element, Writer
 
-_SCALINGS = {"mul": "__fmul_rn({0}, {1})", "div": "divide({0}, {1})"}  # neither is fused with what follows
+_UNFUSED = {"sub": "__fsub_rn({0}, {1})", "mul": "__fmul_rn({0}, {1})", "div": "divide({0}, {1})"}
 
 
 def must_not_be_fused(op: Op) -> bool:
-    """Whether the op takes away a maximum, and the CUDA compiler could fuse it with a multiplication."""
+    """Whether the op is marked so, or takes away a maximum and could be fused with a multiplication."""
+    if "unfused" in op.attrs:
+        return True
     sources = list(op.args) if "from_top" in op.attrs else []
     seen: set[Value] = set()
     while sources:
@@ -26,10 +28,10 @@ def must_not_be_fused(op: Op) -> bool:
     return False
 
 
-def difference(w: Writer, op: Op) -> None:
-    """Writes a subtraction whose operands are rounded first."""
+def unfused(w: Writer, op: Op) -> None:
+    """Writes a subtraction or a multiplication that the CUDA compiler does not fuse with another op."""
     left, right = op.args
-    w.define(op.result, lambda *index: f"__fsub_rn({w.element(left, *index)}, {w.element(right, *index)})")
+    w.define(op.result, lambda *index: _UNFUSED[op.kind].format(w.element(left, *index), w.element(right, *index)))
 
 
 def extreme(w: Writer, op: Op) -> None:
@@ -89,9 +91,9 @@ def _difference(w: Writer, given: Operands[Value], index: tuple[str, ...]) -> st
     """Returns an expression for one scaled score less its top, rounded at each step."""
     score = raw = w.element(given.tile, *index)
     for kind, by in given.scalings:
-        score = _SCALINGS[kind].format(score, w.name(by))
+        score = _UNFUSED[kind].format(score, w.name(by))
     if given.hidden:
         least, greatest, fill = map(w.name, given.hidden)
         is_hidden = f"{raw} == {least}" if least == greatest else f"({least} <= {raw}) & ({raw} <= {greatest})"
         score = f"select({is_hidden}, {fill}, {score})"
-    return f"__fsub_rn({score}, {w.element(given.top, *index)})"
+    return _UNFUSED["sub"].format(score, w.element(given.top, *index))

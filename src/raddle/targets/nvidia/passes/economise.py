@@ -13,6 +13,7 @@ It guarantees the same results, but for the order and the rounding of some opera
 
 from collections.abc import Mapping
 
+from raddle.analysis.nesting import nesting
 from raddle.analysis.values import is_read
 from raddle.ir.build import Builder
 from raddle.ir.core import Block, Op, Program, Value
@@ -72,6 +73,8 @@ def _fuse_multiply_adds(body: Block) -> None:
 def _is_worth_fusing(op: Op, product: Value, rest: Value, uses: _Users) -> bool:
     """Whether one operand is a full-sized product with no other use, and the other is smaller or is waited for."""
     if product.kind != "mul" or len(uses[product]) != 1 or product.size != op.result.size:
+        return False
+    if "unfused" in product.source.attrs:
         return False
     return rest.size < product.size or is_read(rest) or rest.kind == "dot"
 

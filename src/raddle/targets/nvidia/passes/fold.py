@@ -84,7 +84,7 @@ def fold_scales(body: Block) -> None:
             op.kind, op.args = "exp2", [scores.exponent(build, fold.power)]
         elif op in folded:
             high = folded[op].maximum(build, op)
-            op.kind, op.args, op.attrs = high.kind, high.source.args, {}
+            op.kind, op.args, op.attrs = high.kind, high.source.args, high.source.attrs
             build.ops.pop()  # `op` takes the place of the one that made `high`
         build.ops.append(op)
     if folds:
@@ -241,6 +241,8 @@ class _Folded:
         else:
             build.op("min" if math.copysign(1, self.scale.literal) < 0 else "max", [self.tile], [extreme], axis=axis)
         high = scaled(build, extreme, self.scalings)
+        if high.kind == "mul":
+            high.source.attrs["unfused"] = True
         if not self.hidden:
             return high
         least, greatest, fill = self.hidden

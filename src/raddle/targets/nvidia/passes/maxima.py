@@ -132,6 +132,13 @@ def _number(value: float) -> Value:
     return literal(value, float32)
 
 
+def _difference(build: Builder, minuend: Value, subtrahend: Value) -> Value:
+    """Builds a subtraction that is never fused. For huge scores, a base must come out as exactly their maximum."""
+    difference = build("sub", minuend, subtrahend)
+    difference.source.attrs["from_top"] = True
+    return difference
+
+
 class _Rebaser:
     """Makes the weights of one softmax relative to a base, and corrects them where they are put to another use.
 
@@ -193,10 +200,11 @@ class _Rebaser:
         its_rate = self._rate(build)
         is_usable = build("lt", _number(_LEAST_RATE), its_rate)
         slack = build("where", is_usable, build("div", _number(_SLACK), its_rate), _number(0))
-        rise = build("sub", high, base)
+        rise = _difference(build, high, base)
         if self.softmax.must_lag:
             return build("where", build("lt", slack, rise), high, base)
-        return build("where", build("lt", _number(0), rise), build("add", high, slack), base)
+        raised = _difference(build, high, build("neg", slack))
+        return build("where", build("lt", _number(0), rise), raised, base)
 
     def _rate(self, build: Builder) -> Value:
         """Builds the factor that turns a difference of scores into a power of 2."""
@@ -204,8 +212,7 @@ class _Rebaser:
 
     def _power(self, build: Builder, minuend: Value, subtrahend: Value) -> Value:
         """Builds the operand of the softmax's `exp` or `exp2`, for a difference."""
-        exponent = build("sub", minuend, subtrahend)
-        exponent.source.attrs["from_top"] = True
+        exponent = _difference(build, minuend, subtrahend)
         for kind, by in self.softmax.scalings:
             exponent = build(kind, exponent, by)
         return exponent
