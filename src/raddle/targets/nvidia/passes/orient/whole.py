@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from raddle.analysis.flow import connected
 from raddle.analysis.nesting import nesting
-from raddle.analysis.typical import TYPICAL_TRIPS
 from raddle.analysis.values import viewed
 from raddle.ir.carrying import carried
 from raddle.ir.core import Block, Op, Value
@@ -18,6 +17,7 @@ from raddle.targets.matrix import MatrixInstruction
 
 # A group with one of these stays as written. A transpose would turn its work within warps into work across them.
 _ALONG_ROWS = (*REDUCTIONS, "cumsum", "invert_blocks")
+_TRIPS = 16  # that every loop is taken to have
 
 
 def sparing_shared_memory(body: Block, matrix: MatrixInstruction) -> list[Op]:
@@ -76,5 +76,5 @@ def _written_elements(operand: Value, depths: Mapping[Op, int]) -> int:
     tile = viewed(operand)
     if tile.kind == "load":
         return 0  # it is there anyway
-    times: int = TYPICAL_TRIPS ** depths[tile.source]
+    times: int = _TRIPS ** depths[tile.source]
     return tile.size * times
