@@ -14,6 +14,7 @@ free more than was needed, so costly things that went before it are taken back i
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from raddle.analysis.nesting import in_loops
 from raddle.ir.channels import Channel
 from raddle.ir.core import Program
 from raddle.ir.facts import Fact
@@ -111,10 +112,11 @@ class _DeepRings(Allocator):
         yield from self._shrink_rings(looped, spare=1)
         self.permitted.append([sharing for sharing in sharings if not sharing.looped])
         yield None
-        for note in self._shrink_staging(slots=0, note="staging: stores go straight from registers"):
-            self._costly_losses.append(_Loss(note, self._resize_staging, slots=1))
-            yield note
+        in_a_loop = in_loops(self.program.body)
+        if not any(staging.turns_tiles(in_a_loop) for staging in self.stores):
+            yield from self._take_staging()
         yield from self._take_last_spare_slots(looped + tiny)
+        yield from self._take_staging()
         self._costly_losses.clear()  # none is worth more than the separate bytes that go next
         self.permitted.append(sharings)
         yield None
@@ -128,6 +130,12 @@ class _DeepRings(Allocator):
         """Cuts all the roles' buffers for stores down to so many slots, unless the schedule says how many."""
         if self.schedule.staging is None and any(staging.buffer.slots > slots for staging in self.stores):
             self._resize_staging(slots)
+            yield note
+
+    def _take_staging(self) -> Iterator[str]:
+        """Has stores go straight from registers, if any are still staged."""
+        for note in self._shrink_staging(slots=0, note="staging: stores go straight from registers"):
+            self._costly_losses.append(_Loss(note, self._resize_staging, slots=1))
             yield note
 
     def _resize_staging(self, slots: int) -> None:

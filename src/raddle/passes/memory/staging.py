@@ -3,6 +3,7 @@
 Each warp has its own part of such a buffer, for its own rows of a tile. So warps need not wait for each other.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 from raddle.ir.channels import Buffer
@@ -30,6 +31,10 @@ class Staging:
     def lifetime(self) -> Lifetime:
         """When the buffer is in use."""
         return Lifetime(self.buffer.name, [self.buffer], self.stores, writer=self.role, readers=[self.role])
+
+    def turns_tiles(self, looped: Container[Op]) -> bool:
+        """Whether a store in a loop transposes its tile on the way. From registers, that would move single elements."""
+        return any(store in looped and _transposes(store) for store in self.stores)
 
     def attach(self) -> None:
         """Tells the stores of the buffer, unless all its slots have been given up."""
@@ -63,6 +68,13 @@ def stage_sums(program: Program, matrix: MatrixInstruction) -> list[Staging]:
             slot_bytes = _rows(role, matrix) * max(map(_columns, adds)) * float32.itemsize
             stagings.append(Staging(role, add_buffer(program, "sums", slot_bytes, _SUMS_ALIGNMENT), adds))
     return stagings
+
+
+def _transposes(store: Op) -> bool:
+    """Whether a thread's neighbouring elements of the tile lie along another axis than the array's do."""
+    window = store.attrs["window"]
+    by_columns: bool = window.array.storage().inner == window.axes[0]
+    return by_columns != store.args[0].registers.is_transposed
 
 
 def _bulk_stores(program: Program, role: Role) -> list[Op]:
