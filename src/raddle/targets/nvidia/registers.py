@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Collection
 
 from raddle.analysis.values import index_tiles, is_read
 from raddle.ir.core import Block, Op, Value
@@ -12,6 +13,7 @@ from raddle.ir.types import boolean, cdiv
 
 _REGISTER_BITS = 32
 _ADDRESS_REGISTERS = 16  # what a computing role needs beside its tiles
+_NOT_FOR_PRODUCTS = 26  # registers in which ptxas puts no accumulator: the first 24, and the last 2
 _FREE_MOVES = 2  # tiles that it can move by itself with those
 _PER_MOVE = 5  # more, for each further one, up to twice `_ADDRESS_REGISTERS` in all
 _TERMS_AHEAD = 64  # registers that ptxas may fill with the terms of a reduction before it combines them
@@ -66,6 +68,7 @@ class Pressure:
         if large := {tile for tile, size in self._passing.items() if size > _TERMS_AHEAD}:
             self._passing.update(dict.fromkeys(large & _terms_of_reductions(block, role), _TERMS_AHEAD))
         self._addresses = _address_registers(block, role)
+        self._for_products = _tiles_of_products(block, self._held)
         self._reads: dict[Op, set[Value]] = {}  # which of those tiles each op reads, once that has been asked
         self._crowds: dict[int, set[Value]] | None = None  # for `fullest`: the live tiles, by their registers
         self.peak_in_loops = 0  # the most that tiles have taken within a loop, in the blocks that `need` has counted
@@ -94,6 +97,9 @@ class Pressure:
         for op in reversed(block.ops):
             waits = op.kind == "await" and op.role is self.role
             count = sum(map(self._held.__getitem__, live)) if waits else in_use
+            if waits and self._addresses < _NOT_FOR_PRODUCTS:
+                in_products = sum(self._held[tile] for tile in live.union(op.args) & self._for_products)
+                count = max(count, in_products + _NOT_FOR_PRODUCTS - self._addresses)
             if count > most:
                 most = count
                 if self._crowds is not None:
@@ -121,6 +127,13 @@ class Pressure:
                     live.add(tile)
                     in_use += passing[tile]
         return most
+
+
+def _tiles_of_products(block: Block, tiles: Collection[Value]) -> set[Value]:
+    """Those of the tiles that products in flight read or write, and the accumulators that are carried between them."""
+    found = {tile for op in block.walk() if op.kind == "issue" for tile in (*op.args, *op.results)}
+    carried = [tile for tile in tiles if tile.kind == "for" or tile in block.params]
+    return found.intersection(tiles).union(tile for tile in carried if tile.size > max(tile.shape))
 
 
 def _tiles_in_registers(block: Block, role: Role) -> dict[Value, int]:

@@ -41,6 +41,7 @@ Passes = Callable[[Program, Schedule], None]  # runs a list of passes
 
 # A role's *excess* is the registers that a thread needs, as a multiple of those that it can have.
 _TIGHT = 1.1  # up to this excess, ptxas may well find a way without spills
+_SNUG = 1.05  # and up to this, once the ops are in their final order, it nearly always does
 _HOPELESS = 3  # above this, the kernel is refused
 
 _WORTH_A_GROUP = 0.9  # of the modelled time, for each warp group that is split off: it thins out the registers
@@ -140,7 +141,7 @@ class _Search:
         result, best = self._compile(rival.choices), self.best
         if result is None or best is None:
             return
-        is_tie = result.cycles <= _TIE * best.cycles and result.final_excess <= best.final_excess
+        is_tie = result.cycles <= _TIE * best.cycles and result.final_excess <= max(best.final_excess, _SNUG)
         if result.excess < best.excess or result.cycles < _CLEARLY_FASTER * best.cycles or (is_tie and rival.wins_ties):
             self.best = result
 

@@ -27,6 +27,7 @@ from raddle.targets.nvidia.registers import Pressure, register_need, registers_o
 _Graph = dict[Op, list[Op]]  # for each op, in the written order, those that must come before it
 
 _FEW_REGISTERS = 2  # a tile that takes no more may as well be read early
+_MANY_FACTORS = 16  # registers; an accumulator that is scaled column by column takes so many for the factors, or more
 _STRETCH = 200  # ops that are ordered together; the work grows with the cube of this
 
 
@@ -120,7 +121,24 @@ def _scale_late(before: _Graph, uses: Mapping[Value, list[Op]]) -> None:
         issues = [op for op in before if op in needed and op.kind == "issue"]
         awaits = [op for op in before if op in needed and op.kind == "await"]
         before[scaling] += issues + awaits[:1]
-        before[scaling] += _earlier_readers(before, scaling, uses)
+        readers = _earlier_readers(before, scaling, uses)
+        before[scaling] += readers
+        if not awaits:  # nothing holds the scaling back
+            _keep_from_first_products(before, scaling, readers)
+
+
+def _keep_from_first_products(before: _Graph, scaling: Op, readers: list[Op]) -> None:
+    """Keeps an accumulator's other readers, and so its scaling, from moving up under the first products of a step."""
+    for op in readers:
+        before[op] += _first_await_before(before, op)
+    if min(map(registers_of, scaling.args)) >= _MANY_FACTORS:
+        before[scaling] += _ends_of_copies(before, readers, scaling)
+
+
+def _first_await_before(before: _Graph, later: Op) -> list[Op]:
+    """The first await of this op's role, if it is written before the op; or else nothing."""
+    earlier = itertools.takewhile(lambda op: op is not later, before)
+    return [op for op in earlier if op.kind == "await" and op.role is later.role][:1]
 
 
 def _earlier_readers(before: _Graph, scaling: Op, uses: Mapping[Value, list[Op]]) -> list[Op]:
@@ -128,6 +146,16 @@ def _earlier_readers(before: _Graph, scaling: Op, uses: Mapping[Value, list[Op]]
     earlier = set(itertools.takewhile(lambda op: op is not scaling, before))
     tiles = [arg for arg in scaling.args if arg.shape == scaling.result.shape]
     return [op for tile in tiles for op in uses[tile] if op in earlier]
+
+
+def _ends_of_copies(before: _Graph, readers: list[Op], scaling: Op) -> list[Op]:
+    """The awaits, written before the scaling, of the products that take those readers' results from registers.
+
+    Beside such a copy of the accumulator and many factors, ptxas finds no room to scale it in place.
+    """
+    copies = {result for op in readers for result in op.results}
+    earlier = itertools.takewhile(lambda op: op is not scaling, before)
+    return [op for op in earlier if op.kind == "await" and not copies.isdisjoint(map(viewed, op.args))]
 
 
 def _only_prepares(op: Op) -> bool:
