@@ -12,15 +12,19 @@ vector work that was scheduled under a product is *held* there, since ptxas woul
 import itertools
 
 from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.edit import users
 from raddle.ir.facts import Fact
 from raddle.ir.layouts import Registers
+from raddle.ir.ops import KINDS, VIEWS
 from raddle.ir.roles import Role
 from raddle.ir.types import HALVES
 from raddle.passes.cost import matrix_cycles
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
+from raddle.targets.nvidia.registers import registers_of
 from raddle.targets.target import Target
 
+_LARGE = 64  # registers of one tile
 _SUBSTANTIAL = 0.25  # vector time, as a share of matrix time, that is worth steering
 
 
@@ -43,6 +47,7 @@ def steer(program: Program, schedule: Schedule, target: Target) -> None:
         schedule.hold = bool(with_vector_work)
 
     for block in program.body.blocks():
+        _sink_large_terms(block)
         _hold_halves_before_products(block)
     for body in role_of:
         if schedule.hold:
@@ -75,6 +80,34 @@ def _makes_a_tile_in_registers(op: Op) -> bool:
 def _insert_hold(block: Block, before: Op, tiles: list[Value]) -> None:
     """Has these tiles computed before the op."""
     block.ops.insert(block.ops.index(before), Op("hold", list(tiles), [], before.position))
+
+
+def _sink_large_terms(block: Block) -> None:
+    """Moves the making of a large tile below the wait for a slot, if it is only to be combined with that slot's tile.
+
+    Above the wait, it would have to exist whole. Below it, each element is used up as it is made.
+    """
+    if not any(op.kind == "wait" for op in block.ops):
+        return
+    uses = users(block)
+    for op in reversed(list(block.ops)):
+        if _is_large_term(op) and len(uses[op.result]) == 1 and uses[op.result][0] in block.ops:
+            (user,) = uses[op.result]
+            between = block.ops[block.ops.index(op) + 1 : block.ops.index(user)]
+            waits = [each for each in between if each.kind == "wait"]
+            if waits and KINDS[user.kind].elementwise and all(map(_only_gets_an_operand, between)):
+                block.ops.remove(op)
+                block.ops.insert(block.ops.index(waits[-1]) + 1, op)
+
+
+def _is_large_term(op: Op) -> bool:
+    """Whether the op is elementwise, and its result takes many registers."""
+    return KINDS[op.kind].elementwise and registers_of(op.result) >= _LARGE
+
+
+def _only_gets_an_operand(op: Op) -> bool:
+    """Whether the op waits for a slot, reads from one, or converts or views a tile."""
+    return op.kind in ("receive", "wait", "read", "convert", *VIEWS)
 
 
 def _hold_halves_before_products(block: Block) -> None:
