@@ -10,6 +10,7 @@ from generator import Writer, draw
 from support import blank, kernel_from, normal, refused, small
 
 import raddle as rd
+from raddle.kernels.matmul import matmul
 
 HALVES = {"columns": 2, "common_role": False}
 APART = {"columns": 2, "common_role": True}
@@ -171,6 +172,59 @@ def test_a_slice_is_copied_if_the_schedule_says_so(device):
     assert "values" in plan.schedule["depths"]
 
 
+@rd.kernel
+def retention(q, k, v, out, last, sums, *, C=64):
+    """Linear attention, in which only the columns of the state are independent."""
+    for b in rd.parallel(q.shape[0]):
+        state = rd.zeros((q.shape[2], v.shape[2]))
+        for t in range(0, q.shape[1], C):
+            rows = rd.span(t, C)
+            s = rd.where(rd.arange(C)[:, None] >= rd.arange(C), q[b, rows, :] @ k[b, rows, :].T, 0.0)
+            out[b, rows, :] = s.astype(q.dtype) @ v[b, rows, :] + q[b, rows, :] @ state.astype(q.dtype)
+            state = state + k[b, rows, :].T @ v[b, rows, :]
+            rd.atomic_add(sums, rows, s.sum(axis=1))
+        last[b, :, :] = state
+
+
+def retention_arguments(keys, values):
+    q, k = small(2, 3, 128, keys, most=1)
+    return q, k, small(3, 128, values, most=1), blank(3, 128, values), blank(3, keys, values), blank(128)
+
+
+@pytest.mark.parametrize("schedule", [{"pieces": 2}, {"pieces": 4}, {"pieces": 2, **APART}, HALVES])
+@pytest.mark.sampled(8)
+def test_the_common_work_is_stored_once(device, schedule):
+    device.check(retention, *retention_arguments(32, 256), schedule={**schedule, "transposed": []})
+
+
+def test_a_state_too_large_for_the_registers_is_cut_into_work_items():
+    assert retention.compile(*retention_arguments(128, 512)).schedule["pieces"] > 1
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(128, 512), (512, 128)])
+@pytest.mark.sampled(4)
+def test_a_sum_as_large_as_all_the_registers_is_cut_into_work_items(device, rows, columns):
+    arguments = small(rows + 8, 64), small(64, 600), blank(rows + 8, 600, dtype=rd.bfloat16)
+    plan = device.check(matmul, *arguments, BM=rows, BN=columns, BK=32)
+    assert plan.schedule["pieces"] == 2
+    assert str(matmul.compile(*arguments, BM=rows, BN=columns, BK=32, schedule=plan.schedule)) == str(plan)
+
+
+@pytest.mark.parametrize(
+    ("line", "saying"),
+    [
+        ("y = y - y.sum()", "this sum needs them all"),
+        ("out[:, :] = y", "this must keep its order"),
+    ],
+)
+def test_pieces_must_be_independent(line, saying):
+    kernel = kernel_from(f"""def f(x, w, out):
+        y = x[:, :] @ w[:, :]
+        {line}
+        out[:, :] = y * 2""")
+    refused(kernel, small(128, 32), small(32, 128), blank(128, 128), schedule={"pieces": 2}, saying=saying, at=line)
+
+
 class BroadWriter(Writer):
     """Writes kernels whose tiles have columns enough for several parts."""
 
@@ -187,7 +241,7 @@ def test_random_kernels_keep_their_meaning_when_cut(device, seed):
         with mock.patch("generator.Writer", BroadWriter):
             source, arguments, options = draw(chance, adds=True)
         print(source)
-        schedule = {"columns": 2, "common_role": chance.random() < 0.5, "transposed": []}
+        schedule = {**chance.choice([HALVES, APART, {"pieces": 2}]), "transposed": []}
         try:
             device.check(kernel_from(source), *arguments, **options, schedule=schedule)
             checked += 1

@@ -16,6 +16,7 @@ VERSION = 1
 # The values that the format allows. A choice that is in none of these is True, False or None.
 _NUMBERS = {
     "cluster": range(1, 3),
+    "pieces": range(1, 5),
     "columns": range(1, 5),
     "band": range(1 << 16),
     "staging": range(3),
@@ -38,6 +39,7 @@ _IF_ABSENT: dict[str, Any] = {
     "narrow": False,
     "shuffle": False,
     "tighten": False,
+    "pieces": 1,
     "columns": 1,
     "common_role": False,
     "compact": False,
@@ -64,6 +66,7 @@ class Schedule:
     tighten: bool | None = None  # loops are reordered so that fewer tiles are alive at once
     split_masks: bool | None = None  # steps in which a mask hides nothing, or everything, have loops of their own
     bypass_masks: bool | None = None  # a branch goes round a mask in the steps where it hides nothing
+    pieces: int | None = None  # the work items into which each is cut, with a piece of its widest tiles each
     columns: int | None = None  # the parts into which the widest tiles are cut, each for a role
     common_role: bool | None = None  # the work that those parts share is not in the first one's role
     compact: bool | None = None  # products read slices where they lie, and vectors in the scratchpad are not padded

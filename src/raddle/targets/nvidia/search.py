@@ -83,12 +83,17 @@ class _Search:
             return
         if self.best is not None:
             if self._best_price is None:
-                self._best_price = price(*self.best, self._target.machine)
-            its_price = price(*candidate, self._target.machine)
+                self._best_price = self._price(self.best)
+            its_price = self._price(candidate)
             if its_price > _CLEARLY_CHEAPER * self._best_price:
                 return
             self._best_price = its_price
         self.best, self.winning = candidate, asked
+
+    def _price(self, candidate: Candidate) -> float:
+        """The cycles of one of the user's work items, in however many pieces."""
+        program, schedule = candidate
+        return price(program, schedule, self._target.machine) * (schedule.pieces or 1)
 
     def _compile(self, asked: Schedule) -> Candidate:
         """Arranges a copy of the program as asked, and finds its best roles."""

@@ -22,7 +22,8 @@ from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.copying import ASYNC_COPIES, PLAIN_LOADS, TMA, TMA_ALIGNMENT
 from raddle.targets.nvidia.costs import cycles
 from raddle.targets.nvidia.passes.columns import split_columns
-from raddle.targets.nvidia.passes.columns.suggest import suggest_columns
+from raddle.targets.nvidia.passes.columns.pieces import split_items
+from raddle.targets.nvidia.passes.columns.suggest import suggest_columns, suggest_pieces
 from raddle.targets.nvidia.passes.economise import economise
 from raddle.targets.nvidia.passes.elements import keep_elements
 from raddle.targets.nvidia.passes.gathers import find_rows
@@ -59,12 +60,14 @@ class HopperTarget(Target):
         other_orientations,
         suggest_whole_loops,
         suggest_columns,
+        suggest_pieces,
         parking,
         without_lag,
         without_overlap,
     )
     arranging = (
-        orient,  # it comes first, since a schedule names products by their numbers before the rest
+        split_items,
+        orient,  # a schedule names products by their numbers here, so no earlier pass may add or drop any
         split_columns,
         keep_elements,
         split_by_masks,

@@ -56,10 +56,7 @@ def delegate(program: Program, schedule: Schedule, target: Target) -> None:
 def _check_choices(program: Program, schedule: Schedule, machine: ChipFigures) -> None:
     """Refuses a schedule that asks for what this machine lacks."""
     unmet = [choice for choice in _FOR_REGISTERS if getattr(schedule, choice)]
-    if schedule.columns not in (None, 1):
-        unmet.append("columns")
-    if schedule.cluster not in (None, 1):
-        unmet.append("cluster")
+    unmet += [choice for choice in ("pieces", "columns", "cluster") if getattr(schedule, choice) not in (None, 1)]
     if schedule.persistent is False:
         unmet.append("persistent")
     if unmet:

@@ -12,15 +12,16 @@ The *common* work, which has none of those columns, is done once, and the parts 
                                     y1 = dot@columns1 p, v[:, 256:], acc1
 
 `group.py` finds the tiles that are cut together, `cutting.py` rewrites the program, and `suggest.py` says when to try.
+`pieces.py` makes such a cut for work items, in place of roles.
 """
 
 from raddle.errors import CompileError
-from raddle.ir.core import Program
+from raddle.ir.core import Program, literal
 from raddle.ir.facts import Fact
 from raddle.ir.roles import Role
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
-from raddle.targets.nvidia.passes.columns.cutting import cut
+from raddle.targets.nvidia.passes.columns.cutting import Part, cut
 from raddle.targets.nvidia.passes.columns.group import widest_group
 from raddle.targets.nvidia.passes.place.slices import SLICE_STEP
 from raddle.targets.target import Target
@@ -36,12 +37,13 @@ def split_columns(program: Program, schedule: Schedule, target: Target) -> None:
     group = widest_group(program)
     if group.width < schedule.columns * SLICE_STEP:
         reason = f"{group.width} columns are too few for {schedule.columns} parts, since each has {SLICE_STEP} or more"
-        raise CompileError(reason, group.products[0].position)
+        raise CompileError(reason, group.position)
 
     roles = [Role(f"columns{number}") for number in range(schedule.columns)]
     if not schedule.common_role:
         roles[0] = Role("math")
-    cut(program, group, dict(zip(roles, _spans(group.width, schedule.columns))))
+    spans = _spans(group.width, schedule.columns)
+    cut(program, group, [Part(role, literal(span.start), len(span)) for role, span in zip(roles, spans)])
 
 
 def _spans(width: int, count: int) -> list[range]:

@@ -9,7 +9,6 @@ An op that combines all the columns does so within each part, and the common wor
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 
 from raddle.ir.build import Builder
 from raddle.ir.carrying import add_carried, carried, source_lists
@@ -23,20 +22,13 @@ from raddle.targets.nvidia.passes.columns.group import Axis, Group, operand_axes
 _KEEPS_ITS_PLACE = ("dot", "load", "store")  # the parts' other ops wait until one of these needs them
 
 
-def cut(program: Program, group: Group, spans: Mapping[Role, range]) -> None:
-    """Cuts the group's tiles into these spans of columns, and pins each span's ops to its role."""
-    cutter = _Cutter(program, group, spans)
-    cutter.rewrite(program.body)
-    substitute(program.body, cutter.joined)
-    remove_dead(program.body)
+class Part:
+    """Some neighbouring columns, with the role to which their ops are pinned, and their share of each tile."""
 
-
-class _Part:
-    """One span of the columns, with its role and its share of each tile."""
-
-    def __init__(self, role: Role, span: range) -> None:
+    def __init__(self, role: Role | None, start: Value, width: int) -> None:
         self.role = role
-        self.span = span
+        self.start = start  # it must be a literal if a share is to be sliced from a whole tile
+        self.width = width
         self.shares: dict[Axis, Value] = {}
         self.waiting: list[Op] = []  # its ops that are yet to be put in their block
 
@@ -47,7 +39,7 @@ class _Part:
     def new_share(self, axis: Axis) -> Value:
         """Returns a new value for its share of a tile, which no op defines yet."""
         tile, number = axis
-        shape = (*tile.shape[:number], len(self.span), *tile.shape[number + 1 :])
+        shape = (*tile.shape[:number], self.width, *tile.shape[number + 1 :])
         self.shares[axis] = Value(tile.dtype, shape, tile.name)
         return self.shares[axis]
 
@@ -57,7 +49,7 @@ class _Part:
 
     def slice(self, op: Op, axis: Axis) -> None:
         """Takes its share of the op's result from the whole. A slice of a slice becomes one."""
-        whole, start = axis.tile, self.span.start
+        whole, start = axis.tile, int(self.start.literal)
         if op.kind == "slice" and op.attrs["axis"] == axis.number:
             whole, start = op.args[0], op.attrs["start"] + start
         self.builder(op).op("slice", [whole], [self.new_share(axis)], axis=axis.number, start=start)
@@ -66,17 +58,17 @@ class _Part:
         """Makes its share of an `arange`."""
         build = self.builder(op)
         from_zero = build.op("arange", [], [self.new_share(axis)]).result
-        if self.span.start:
-            self.shares[axis] = build("add", from_zero, self.span.start)
+        if self.start.literal != 0:
+            self.shares[axis] = build("add", from_zero, self.start)
 
     def access(self, op: Op, number: int, is_apart: bool) -> None:
         """Makes its share of a load or a store whose tile is cut along this axis."""
         window = op.attrs["window"]
         along = window.axes[number]
         starts, extents = window.starts(op), list(window.extents)
-        extents[along] = len(self.span)
-        if self.span.start:
-            starts[along] = Builder(self.waiting, op.position)("add", starts[along], self.span.start)
+        extents[along] = self.width
+        if self.start.literal != 0:
+            starts[along] = Builder(self.waiting, op.position)("add", starts[along], self.start)
         indices = [*starts, *window.stops(op).values()]
         attrs = op.attrs.copy()
         attrs["window"] = dataclasses.replace(window, extents=tuple(extents), is_apart=is_apart)
@@ -93,12 +85,20 @@ class _Part:
         self.builder(op).op(op.kind, args, [self.new_share(axis)], **op.attrs)
 
 
+def cut(program: Program, group: Group, parts: list[Part]) -> None:
+    """Puts these parts in the place of the group's tiles."""
+    cutter = _Cutter(program, group, parts)
+    cutter.rewrite(program.body)
+    substitute(program.body, cutter.joined)
+    remove_dead(program.body)
+
+
 class _Cutter:
     """Goes through a program in order, and adds the parts' ops."""
 
-    def __init__(self, program: Program, group: Group, spans: Mapping[Role, range]) -> None:
+    def __init__(self, program: Program, group: Group, parts: list[Part]) -> None:
         self._group = group
-        self._parts = [_Part(role, span) for role, span in spans.items()]
+        self._parts = parts
         self._visited_once = program.written.difference(revisited_arrays(program))
         self.joined: dict[Value, Value] = {}  # what takes the place of each join's result
 
@@ -143,7 +143,7 @@ class _Cutter:
                 if op.kind in _KEEPS_ITS_PLACE:
                     self._put_waiting_in(block)
 
-    def _make_share(self, part: _Part, op: Op, axis: Axis) -> None:
+    def _make_share(self, part: Part, op: Op, axis: Axis) -> None:
         """Has one part make its share of the op's result."""
         if op.kind == "arange":
             part.count(op, axis)
@@ -152,7 +152,7 @@ class _Cutter:
         else:
             part.compute(op, axis)
 
-    def _access(self, part: _Part, op: Op, number: int) -> None:
+    def _access(self, part: Part, op: Op, number: int) -> None:
         """Has one part do its share of a load or store. The shares are apart, so they need no order if it had none."""
         part.access(op, number, is_apart=op.attrs["window"].array in self._visited_once)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from raddle.analysis.flow import dependents
 from raddle.analysis.values import viewed
-from raddle.errors import CompileError
+from raddle.errors import CompileError, Position
 from raddle.ir.carrying import carried_in
 from raddle.ir.core import Op, Program, Value
 from raddle.ir.edit import users
@@ -29,6 +29,11 @@ class Axis(NamedTuple):
     tile: Value
     number: int
 
+    @property
+    def extent(self) -> int:
+        """How many elements lie along it."""
+        return self.tile.shape[self.number]
+
 
 class Uncuttable(CompileError):
     """Some op needs the whole of a tile that was to be cut."""
@@ -38,7 +43,7 @@ class Uncuttable(CompileError):
 class Group:
     """The tiles that are cut along one axis, which has the same extent in all."""
 
-    products: list[Op]  # from whose columns it was found
+    seeds: list[Axis]  # of products' results, from which it was found
     made: set[Axis] = field(default_factory=set)  # each part makes its share of these, by the same kind of op
     sliced: set[Axis] = field(default_factory=set)  # each takes its share of these from the whole
     stores: dict[Op, int] = field(default_factory=dict)  # each with the axis of its tile that is cut
@@ -47,43 +52,42 @@ class Group:
     @property
     def width(self) -> int:
         """The extent of the axis."""
-        tile, number = columns_of(self.products[0])
-        return tile.shape[number]
+        return self.seeds[0].extent
+
+    @property
+    def position(self) -> Position:
+        """The line of the product from which it was found, for messages."""
+        return self.seeds[0].tile.source.position
+
+    def cuts(self, op: Op) -> bool:
+        """Whether the parts do this op's work, each its own share."""
+        is_made = any(Axis(tile, number) in self.made for tile in op.results for number in range(len(tile.shape)))
+        return is_made or op in self.joins or op in self.stores
 
 
-def columns_of(product: Op) -> Axis:
-    """Returns the axis of a product's result that the matrix unit takes for its columns."""
-    return Axis(product.result, 1 - product.left)
-
-
-def widest_group(program: Program) -> Group:
+def widest_group(program: Program, *, by_rows: bool = False, shares_loads: bool = True) -> Group:
     """Returns the group of the products with the largest results, or of as many of them as can be cut together.
 
-    It raises `Uncuttable` if none can.
+    Rows and columns are the matrix unit's. With `shares_loads`, the parts slice an operand that is in shared memory as
+    a whole. It raises `Uncuttable` if no product can be cut.
     """
-    products = program.find("dot")
-    if not products:
-        raise Uncuttable("only a kernel with products can be cut into columns", program.position)
-    largest = max(map(_size_and_width, products))
-    finder = _Finder(program)
+    seeds = [Axis(op.result, op.left if by_rows else 1 - op.left) for op in program.find("dot")]
+    if not seeds:
+        raise Uncuttable("only a kernel with products can be cut into parts", program.position)
+    largest = max((seed.tile.size, seed.extent) for seed in seeds)
+    finder = _Finder(program, shares_loads)
     group: Group | None = None
     errors = []
-    for product in reversed(products):  # a loop's running sum tends to come last
-        if _size_and_width(product) != largest or (group and columns_of(product) in group.made):
+    for seed in reversed(seeds):  # a loop's running sum tends to come last
+        if (seed.tile.size, seed.extent) != largest or (group and seed in group.made):
             continue
         try:
-            group = finder.find([*group.products, product] if group else [product])
+            group = finder.find([*group.seeds, seed] if group else [seed])
         except Uncuttable as error:
             errors.append(error)
     if group is None:
         raise errors[0]
     return group
-
-
-def _size_and_width(product: Op) -> tuple[int, int]:
-    """Returns the elements and the columns of a product's result."""
-    tile, number = columns_of(product)
-    return tile.size, tile.shape[number]
 
 
 def operand_axes(op: Op, axis: int) -> list[int | None] | None:
@@ -111,7 +115,7 @@ def operand_axes(op: Op, axis: int) -> list[int | None] | None:
 class _Finder:
     """Finds groups in one program."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, shares_loads: bool) -> None:
         body = program.body
         self._uses = users(body)
         self._carried_with: dict[Value, list[Value]] = {}  # for a carried tile: all that stand for it or flow into it
@@ -127,20 +131,31 @@ class _Finder:
         read_back = [op.result for op in program.find("load") if op.attrs["window"].array in written]
         # These are too costly to make both whole and in parts.
         self._made_once = dependents(body, [*(op.result for op in products), *self._carried_with, *read_back])
-        # These will lie in shared memory, where each part can find its share.
-        operands = [viewed(operand) for op in products for operand in op.args[:2]]
-        fetched = [tile for tile in operands if tile.kind in ("load", "gather") and tile.dtype in HALVES]
-        self._fetched = set(fetched).difference(read_back)
+        self._products = products if shares_loads else []
+        self._read_back = read_back
 
-    def find(self, products: list[Op]) -> Group:
-        """Returns the group of these products' columns."""
-        group = Group(products)
-        work = [columns_of(op) for op in products]
+    def find(self, seeds: list[Axis]) -> Group:
+        """Returns the group of these axes of products.
+
+        The parts slice the tiles that lie whole in shared memory anyway: those that are fetched for products, and the
+        right operands of the products that are not cut.
+        """
+        operands = {viewed(operand) for op in self._products for operand in op.args[:2] if operand.dtype in HALVES}
+        fetched = {tile for tile in operands if tile.kind == "load"}.difference(self._read_back)
+        group = self._grow(seeds, fetched)
+        whole = {viewed(op.args[1 - op.left]) for op in self._products if not group.cuts(op)}
+        stashed = {tile for tile, _ in group.made if tile in whole and tile not in self._made_once}
+        return self._grow(seeds, fetched | stashed) if stashed else group
+
+    def _grow(self, seeds: list[Axis], shared: set[Value]) -> Group:
+        """Returns the group of these axes, in which the `shared` tiles and their views are sliced."""
+        group = Group(seeds)
+        work = list(seeds)
         while work:
             axis = work.pop()
             if axis in group.made or axis in group.sliced:
                 continue
-            sources = self._sources(axis)
+            sources = None if viewed(axis.tile) in shared else self._sources(axis)
             if sources is None:
                 group.sliced.add(axis)
                 continue
@@ -161,7 +176,7 @@ class _Finder:
         if op.role and op.kind == "dot":
             raise _pinned(op, op.role.name)
         has_gathered_rows = op.kind == "load" and op.attrs["window"].rows is not None
-        if axes is None or op.role or has_gathered_rows or viewed(tile) in self._fetched:
+        if axes is None or op.role or has_gathered_rows:
             return None
         return [Axis(arg, each) for arg, each in zip(op.args, axes) if each is not None]
 
@@ -205,7 +220,7 @@ def _check_one_way(group: Group, made_once: set[Value]) -> None:
     twice += [tile for tile, number in group.made if tile in made_once and Axis(tile, 1 - number) in group.made]
     if twice:
         reason = "the columns cannot be cut into parts, since they also become another axis"
-        raise Uncuttable(reason, group.products[-1].position)
+        raise Uncuttable(reason, group.position)
 
 
 def _pinned(op: Op, role: str) -> Uncuttable:

@@ -1,11 +1,15 @@
-"""Says when the search is to try cutting a kernel's widest tiles into columns."""
+"""Says when the search is to try cutting a kernel's widest tiles: into parts for roles, or pieces for work items."""
 
 from collections.abc import Iterator
 
 from raddle.ir.core import Op, Program
+from raddle.ir.edit import copy_program
 from raddle.ir.ops import KINDS
+from raddle.ir.roles import Role
 from raddle.ir.types import cdiv
-from raddle.targets.nvidia.passes.columns.group import Axis, Group, Uncuttable, widest_group
+from raddle.passes.manager import run
+from raddle.targets.nvidia.passes.columns.group import Group, Uncuttable, widest_group
+from raddle.targets.nvidia.passes.columns.pieces import group_for_pieces, split_items
 from raddle.targets.nvidia.passes.place.slices import SLICE_STEP
 from raddle.targets.nvidia.register_shares import register_shares
 from raddle.targets.nvidia.search import Choices, Situation
@@ -14,6 +18,9 @@ from raddle.targets.nvidia.wgmma import WGMMA
 _WIDEST_INSTRUCTION = WGMMA.columns[-1]  # columns
 _WIDEST_PART = 384  # columns of one strip, beyond which a warp group has too few registers
 _MOST_PARTS = 3  # with more, the block's registers run out before a group's do
+_PIECES = (2, 3, 4)
+_MOST_FOR_ONE_TILE = 0.75  # of a multiprocessor's registers
+_SHORT = 1.1  # of the registers that a role needs over those that it has, from which on it is likely to spill
 
 
 def suggest_columns(situation: Situation) -> Iterator[Choices]:
@@ -21,22 +28,56 @@ def suggest_columns(situation: Situation) -> Iterator[Choices]:
 
     The products are as written: the warp groups of one role can share the columns of a transposed one.
     """
-    wanted = situation.wanted
+    program, wanted, best, target = situation
     if wanted.roles or wanted.columns == 1:
         return
     try:
-        group = widest_group(situation.prepared)
+        if wanted.pieces not in (None, 1):
+            program = copy_program(program)
+            run([split_items], program, wanted.but(), target)
+        group = widest_group(program)
     except Uncuttable:
         return
-    has_common_work = _has_costly_common_work(situation.prepared, group)
+    has_common_work = _has_costly_common_work(program, group)
     for count in [wanted.columns] if wanted.columns else _part_counts(group, situation):
         choices = {"columns": count, "transposed": []}
-        if not wanted.columns or situation.best is None:
+        if not wanted.columns or best is None:
             yield choices
-        if has_common_work:  # its products would hold a slot into the next step, for which the parts leave no room
+        if has_common_work:  # its products would hold a slot into the next step, for which there may be no room
             yield choices | {"overlap": False}
         if has_common_work and wanted.common_role is None:
             yield choices | {"common_role": True}
+
+
+def suggest_pieces(situation: Situation) -> Iterator[Choices]:
+    """Suggests the fewest pieces in which the widest tiles may fit the registers, if the whole ones do not.
+
+    A piece may in turn be better off cut into parts, or with its products as written.
+    """
+    program, wanted, best, target = situation
+    if wanted.roles or wanted.pieces:
+        return
+    largest = max((op.result.size for op in program.find("dot")), default=0)
+    room = _MOST_FOR_ONE_TILE * target.machine.registers
+    if largest <= room and not _roles_short_of_registers(situation):
+        return
+    count = next((count for count in _PIECES if largest / count <= room and _can_cut(program, count)), None)
+    if count is None:
+        return
+    yield {"pieces": count}
+    if wanted.transposed is None and (best is None or best[1].transposed):
+        yield {"pieces": count, "transposed": []}
+    for choices in suggest_columns(Situation(program, wanted.but(pieces=count), None, target)):
+        yield {"pieces": count, **choices}
+
+
+def _can_cut(program: Program, count: int) -> bool:
+    """Whether a work item can be cut into so many pieces."""
+    try:
+        group_for_pieces(program, count)
+    except Uncuttable:
+        return False
+    return True
 
 
 def _part_counts(group: Group, situation: Situation) -> range:
@@ -46,7 +87,8 @@ def _part_counts(group: Group, situation: Situation) -> range:
     It must also fill a whole instruction, unless registers are short.
     """
     rows = [tile.shape[0] for tile, number in group.made if tile.kind == "dot" and number == 1]
-    least_width = 2 * SLICE_STEP if _is_one_group_short_of_registers(situation) else _WIDEST_INSTRUCTION
+    is_short = any(role.warps == WGMMA.warps for role in _roles_short_of_registers(situation))
+    least_width = 2 * SLICE_STEP if is_short else _WIDEST_INSTRUCTION
     if min(rows) > WGMMA.rows or group.width < least_width:
         return range(0)
     fewest = max(2, cdiv(group.width, _WIDEST_PART))
@@ -54,13 +96,13 @@ def _part_counts(group: Group, situation: Situation) -> range:
     return range(min(fewest, _MOST_PARTS), min(most, _MOST_PARTS) + 1)
 
 
-def _is_one_group_short_of_registers(situation: Situation) -> bool:
-    """Whether the best candidate so far has a role of one warp group that needs more than it can have."""
+def _roles_short_of_registers(situation: Situation) -> list[Role]:
+    """Returns the roles of the best candidate so far that need clearly more registers than they can have."""
     if situation.best is None:
-        return False
+        return []
     program, schedule = situation.best
     shares = register_shares(program, schedule.registers)
-    return any(role.warps == WGMMA.warps and role.need > shares[role] for role in program.computing_roles)
+    return [role for role in program.computing_roles if role.need > _SHORT * shares[role]]
 
 
 def _has_costly_common_work(program: Program, group: Group) -> bool:
@@ -69,7 +111,4 @@ def _has_costly_common_work(program: Program, group: Group) -> bool:
     def is_costly(op: Op) -> bool:
         return KINDS[op.kind].unit in ("matrix", "special") and len(op.result.shape) == 2 and min(op.result.shape) > 1
 
-    def is_cut(op: Op) -> bool:
-        return op in group.joins or any(Axis(op.result, number) in group.made for number in (0, 1))
-
-    return any(is_costly(op) and not is_cut(op) for op in program.body.walk())
+    return any(is_costly(op) and not group.cuts(op) for op in program.body.walk())
