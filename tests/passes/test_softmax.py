@@ -6,10 +6,9 @@ from math import inf
 
 import numpy as np
 import pytest
-from support import Simulator, blank, copies, kernel_from, normal, opcodes, sass, small
+from support import Simulator, blank, copies, error, kernel_from, normal, opcodes, sass, small
 
 import raddle as rd
-from raddle.targets.nvidia.target import HopperTarget
 
 LOWEST = float(np.finfo(np.float32).min)
 ONE_ROLE = {"roles": {"math": 1}, "transpose": False}
@@ -91,13 +90,6 @@ def check(device, kernel, given, schedule=ONE_ROLE):
     return is_finite
 
 
-def is_lazy(plan):
-    """Whether the weights are taken from a base that seldom moves. The pass adds a choice for that."""
-    passes = [each.name for each in HopperTarget.arranging]
-    before = passes[passes.index("steady_maxima") - 1]
-    return plan.ir("steady_maxima").count("= where") > plan.ir(before).count("= where")
-
-
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize("scores", ["masked", "filled", "filled fully", "masked first", "filled a little", "biased"])
 def test_a_mask_hides_scores_under_a_scale_of_either_sign_or_zero(device, scores):
@@ -132,13 +124,22 @@ def test_weights_of_float16_neither_overflow_nor_vanish(device):
     kernel = softmax("masked", "exp2", GUARDED, stops=(128, 256))
     for c in 0.05, 1.0, 2.0**19:
         check(device, kernel, arguments(c, least_seen=0, dtype=rd.float16))
-    assert is_lazy(kernel.compile(*arguments(1.0, dtype=rd.float16), schedule=ONE_ROLE))
+    assert kernel.compile(*arguments(1.0, dtype=rd.float16), schedule=ONE_ROLE).schedule["rebase"]
 
 
 @pytest.mark.sampled(3)
 def test_another_role_may_scale_the_scores(device):
     schedule = {"roles": {"math": 1, "ahead": 1}}
     assert check(device, softmax("filled"), arguments(-0.3, least_seen=0), schedule).all()
+
+
+def test_a_schedule_can_keep_the_true_maximum():
+    kernel, given, schedule = softmax("scaled"), arguments(0.1), {**ONE_ROLE, "rebase": False}
+    want = copies(given)
+    kernel.reference(*want)
+    kernel(*given, schedule=schedule)
+    assert error(given[4], want[4]) < 1e-4
+    assert not kernel.compile(*given, schedule=schedule).schedule["rebase"]
 
 
 @pytest.mark.sampled(12)
@@ -157,7 +158,7 @@ def test_any_spelling_is_folded_and_gives_what_the_plain_loop_gives(seed):
         given = arguments(c, chance.choice([1, 1, 2.0**30]), least_seen=chance.choice([0, 1]))
         check(Simulator(), kernel, given)
     plan = kernel.compile(*given, schedule=ONE_ROLE)
-    assert is_lazy(plan)
+    assert plan.schedule["rebase"]
     assert "= exp@" not in "".join(line for line in plan.ir("economise").splitlines() if "[64, 64]" in line)
 
 
@@ -196,7 +197,7 @@ def test_a_softmax_down_the_columns(device):
     q, k, v, *_ = arguments(0)
     schedule = {"roles": {"math": 1}, "transposed": [0, 1]}
     plan = device.check(by_columns, q, k, v, blank(64, 64), blank(64), -0.1, tolerance=1e-2, schedule=schedule)
-    assert is_lazy(plan)
+    assert plan.schedule["rebase"]
     assert "skip_ones=True %acc" in plan.ir("economise").partition("yield")[0]
 
 
@@ -215,7 +216,7 @@ def shows_its_weights(q, k, v, out, weights):
 def test_weights_that_the_loop_also_stores_are_taken_from_the_true_maximum():
     q, k, v, *_ = arguments(0)
     plan = Simulator().check(shows_its_weights, q, k, v, blank(64, 64), blank(64, 256), tolerance=1e-2)
-    assert not is_lazy(plan)
+    assert not plan.schedule["rebase"]
 
 
 @rd.kernel

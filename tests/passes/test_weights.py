@@ -45,7 +45,14 @@ STEPS = {
         "acc * shrink + rd.where(s > 0, p, 0).astype(dt) @ v[rd.span(n, 64), :]",
         "acc * shrink + rd.where(s > 0, p, 1).astype(dt) @ v[rd.span(n, 64), :]",
     ],
-    "more": ["", "other += new", "other += l", "other = l", "other = shrink", "other += (acc / l).sum(axis=1)[:, None]"],
+    "more": [
+        "",
+        "other += new",
+        "other += l",
+        "other = l",
+        "other = shrink",
+        "other += (acc / l).sum(axis=1)[:, None]",
+    ],
     "m": ["new", "new + 1", "m", "rd.maximum(new, 3.0)"],
 }
 SHAPES = [

@@ -46,6 +46,7 @@ _IF_ABSENT: dict[str, Any] = {
     "lag": True,
     "keep_order": True,
     "park": False,
+    "rebase": False,
 }
 
 
@@ -70,6 +71,7 @@ class Schedule:
     columns: int | None = None  # the parts into which the widest tiles are cut, each for a role
     common_role: bool | None = None  # the work that those parts share is not in the first one's role
     compact: bool | None = None  # products read slices where they lie, and vectors in the scratchpad are not padded
+    rebase: bool | None = None  # an online softmax takes its weights from a number that moves less than its maximum
     park: bool | None = None  # a computed operand that a loop does not change waits in the scratchpad
     prefetch: bool | None = None  # operands are prepared slice by slice
     overlap: bool | None = None  # loops are software-pipelined

@@ -15,6 +15,7 @@ It assumes a simplified program. It guarantees the same results, but for the rou
     use acc                                 use acc * exp2(base - top)
 
 `weights.py` shows that this is sound. The true maximum is kept too, for whatever else needs it.
+A schedule can turn this off, by `rebase`.
 """
 
 import math
@@ -38,9 +39,10 @@ _SLACK = 8.0  # as a power of 2: how far the base may be from the maximum
 _LEAST_RATE = 2.0**-20  # for which the slack is worked out; below it, the base is the maximum itself
 
 
-@compiler_pass(needs=[Fact.SIMPLE], before=[Fact.ROLES], gives=[Fact.STEADY_MAXIMA])
+@compiler_pass(needs=[Fact.SIMPLE], before=[Fact.ROLES], gives=[Fact.STEADY_MAXIMA], decides=["rebase"])
 def steady_maxima(program: Program, schedule: Schedule, target: Target) -> None:
     """Marks the subtractions of maxima, and gives each online softmax around a product a base that seldom moves."""
+    may_rebase, schedule.rebase = schedule.rebase is not False, False
     if not _mark_subtractions(program.body):
         return
     body = program.items.body
@@ -51,11 +53,12 @@ def steady_maxima(program: Program, schedule: Schedule, target: Target) -> None:
 
     done: set[Value] = set()
     for top in running:
-        softmax = None if top in done else online_softmax(body, top)
+        softmax = online_softmax(body, top) if may_rebase and top not in done else None
         if softmax is not None:
             done.update(softmax.tops.roots)
             _Rebaser(softmax).rewrite(body)
     if done:
+        schedule.rebase = True
         remove_dead(program.body)
         remove_redundant(program)
 
@@ -203,8 +206,9 @@ class _Rebaser:
         rise = _difference(build, high, base)
         if self.softmax.must_lag:
             return build("where", build("lt", slack, rise), high, base)
-        raised = _difference(build, high, build("neg", slack))
-        return build("where", build("lt", _number(0), rise), raised, base)
+        # Each op needs the old base, so that a role which runs ahead has only `high` to send.
+        moves = build("lt", _number(0), rise)
+        return build("add", build("where", moves, high, base), build("where", moves, slack, _number(0)))
 
     def _rate(self, build: Builder) -> Value:
         """Builds the factor that turns a difference of scores into a power of 2."""
