@@ -28,6 +28,7 @@ _SHORT_AXIS = 16  # elements along an axis that is only indexed by scalars, such
 _FEW_ITEMS = 4  # along such an axis if it counts work items, which may share out a long one
 _LONG_AXIS = 2048  # along any other
 _LENGTH = 2000  # an integer that the kernel is given, or loads; it is no multiple of a tile's size
+_MOST_RUNS = 1e100  # of a block, so that no nest overflows a float
 _PRODUCTS = ("dot", "issue")
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19)  # the multiples of their roots, less the whole parts, spread evenly
 
@@ -63,7 +64,7 @@ class Typical:
             if op.kind == "for":
                 trips = self._trips(op)
                 self.trips[op] = float((weights * trips).sum() / weights.sum())
-                products += self._count(op.body, weights * trips)
+                products += self._count(op.body, np.minimum(weights * trips, _MOST_RUNS))
             elif op.kind == "if" and (holds := self._draws(op.args[0])) is not None:
                 self.odds[op] = float((weights * holds).sum() / weights.sum())
                 products += self._count(op.blocks[0], weights * holds)
