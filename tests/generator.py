@@ -290,6 +290,7 @@ class GatheringWriter(WideWriter):
                 f"{array}[{self.row_numbers(columns)}, rd.span({start}, {rows})].T",
                 f"{array}[{numbers}[:, None], {numbers}[:, None] % 3 * 8 + {along}]",
                 f"{array}[{numbers}[:, None], {along} {self.pick(['// 2', '^ 1', '% 16', '* 2'])}]",
+                f"{array}[{numbers}[:, None] + {along} // 24, {along} % {array}.shape[1]]",
                 f"rd.where({numbers}[:, None] % 3 > 0, {array}[{numbers}[:, None], {along}], 0)",
                 f"{array}[rd.span({self.scalar()} * 5 - 3, {rows}, 50), rd.span({start}, {columns}, 77)]",
             ]

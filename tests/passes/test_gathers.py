@@ -103,6 +103,31 @@ def test_a_cluster_shares_the_weights_beside_computed_rows(device):
     assert [channel.name for channel in plan._program.channels if channel.multicast] == ["w"]
 
 
+@rd.kernel
+def all_taps(x, w, out, *, BM=128, BK=64):
+    N, H, W, C = x.shape
+    for i in rd.parallel(rd.cdiv(N * H * W, BM)):
+        m, acc = i * BM + rd.arange(BM)[:, None], rd.zeros((BM, 64))
+        for start in range(0, 9 * C, BK):
+            k = start + rd.arange(BK)
+            patch = x[m // (H * W), m // W % H + k // (3 * C) - 1, m % W + k // C % 3 - 1, k % C]
+            acc += rd.where(k < 9 * C, patch, 0) @ w[:, rd.span(start, BK)].T
+        out[rd.span(i * BM, BM), :] = acc
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize(("BM", "BK"), [(128, 64), (72, 96), (40, 16)])
+def test_a_row_may_be_gathered_in_chunks(device, BM, BK):
+    plan = device.check(all_taps, small(2, 9, 11, 24), small(64, 216), blank(198, 64), BM=BM, BK=BK)
+    assert "gatherer" in roles(plan) and not slow_paths(plan)
+
+
+def test_chunks_are_only_for_arrays_whose_rows_are_whole_chunks():
+    others = small(64, 216), blank(198, 64)
+    assert "gatherer" in roles(all_taps.compile(small(2, 9, 11, 24), *others))
+    assert "gatherer" not in roles(Simulator().check(all_taps, small(2, 9, 11, 24)[..., :20], *others))
+
+
 def test_no_step_divides_again():
     plan = convolution.compile(small(3, 9, 11, 64), small(64, 3, 3, 64), blank(297, 64))
     loops = [op for op in plan._program.find("for") if any(inner.kind == "copy" for inner in op.body.ops)]
@@ -139,6 +164,11 @@ SPELLINGS = [
     "b @ b + wide[rows, :64]",
     "x[rd.span(k - 70, 64, 40), rd.span(k, 64, 131)] @ b",
     "by_columns[rd.span(k, 64, 131), 0:64] @ b",
+    "x[rows[:, None] + (k + c) // 128, (k + c) % 128] @ b",
+    "x[rows, rd.span(k % x.shape[1], 64)] @ b",
+    "x[rows[:, None], (c + 24) % 64] @ b",
+    "by_columns[(k + c[:, None]) % 40, r + (k + c[:, None]) // 40] @ b",
+    "rd.where(r[:, None] > c // 8, x[rows[:, None], k + c], 0) @ x[rows[:, None] + c // 16, c]",
 ]
 
 
@@ -159,7 +189,10 @@ def test_spellings(device, product):
 @pytest.mark.parametrize(
     ("product", "reason"),
     [
-        ("x[rows[:, None], 2 * c] @ b", "only the index of axis 1 of x may change along a row"),
+        (
+            "x[rows[:, None], 2 * c] @ b",
+            "its indices are not known to name 16 aligned bytes at a time along axis 1 of x",
+        ),
         ("x[rows, rd.span(k + 4, 64)] @ b", "a row may start off a 16-byte boundary along axis 1 of x"),
         ("x[rows.cumsum(0) % 60, :64] @ b", "its indices must come from scalars"),
     ],

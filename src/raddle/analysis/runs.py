@@ -8,15 +8,16 @@ follow one pattern. With runs of 4, and a scalar `k` that is a multiple of 64:
     arange(64) ^ 1              a multiple of 4, plus 1 0 3 2
     tokens[:, None]             a multiple of 1, plus 0 0 0 0
 
-Each answer errs on the safe side, and holds even where the arithmetic overflows.
+Each answer errs on the safe side. It holds even where the arithmetic overflows, but for a product of arrays' sizes.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from raddle.analysis.integers import factor
 from raddle.analysis.values import literal_of
+from raddle.ir.arrays import Array
 from raddle.ir.chains import memoised
 from raddle.ir.core import Op, Value
 from raddle.ir.ops import KINDS, VIEWS
@@ -24,6 +25,7 @@ from raddle.ir.types import int32
 
 _LARGEST_FACTOR = 1 << 16  # it divides 2**31, so what lies between two of its multiples does not wrap
 _BITS = 32
+_ALIGNED_BYTES = 16  # as `Storage` has them
 
 
 class Pattern(NamedTuple):
@@ -45,9 +47,19 @@ class Pattern(NamedTuple):
         """Whether a run's elements are all equal."""
         return len(set(self.offsets)) == 1
 
+    @property
+    def divisor(self) -> int:
+        """A number that divides each run's first element."""
+        return math.gcd(self.factor, self.offsets[0])
+
+    @property
+    def counts_up(self) -> bool:
+        """Whether each of a run's elements is 1 more than the one before."""
+        return self.offsets == tuple(range(self.offsets[0], self.offsets[0] + len(self.offsets)))
+
     def is_aligned(self, step: int) -> bool:
         """Whether each run's first element is a multiple of `step`."""
-        return self.factor % step == 0 and self.offsets[0] % step == 0
+        return self.divisor % step == 0
 
     @property
     def block(self) -> int | None:
@@ -56,12 +68,13 @@ class Pattern(NamedTuple):
         return size if size <= self.factor else None
 
 
-def pattern_of(value: Value, axis: int, width: int) -> Pattern | None:
+def pattern_of(value: Value, axis: int, width: int, arrays: Sequence[Array] = ()) -> Pattern | None:
     """The pattern of the runs of `width` along an axis of a tile or a scalar, or None if none is known.
 
     The axis counts from the end, as -1 or -2, so that it is the same for values that broadcast against each other.
+    It may use what is known of the sizes of these `arrays`, and the plan then depends on that.
     """
-    return _Patterns(width).of(value, axis)
+    return _Patterns(width, arrays).of(value, axis)
 
 
 def repeats(gather: Op, axis: int) -> int:
@@ -80,8 +93,9 @@ def _are_uniform(patterns: Iterable[Pattern | None]) -> bool:
 class _Patterns:
     """The patterns of runs of one width."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, arrays: Sequence[Array]) -> None:
         self.width = width
+        self.arrays = arrays
         self.of = memoised(self._derive)
 
     def _uniform(self, multiple_of: int = 1, plus: int = 0) -> Pattern:
@@ -116,12 +130,34 @@ class _Patterns:
             return self._uniform()
         if scalar.literal is not None:
             return self._uniform(0, int(scalar.literal))
-        plain = self._uniform(factor(scalar))
+        plain = self._uniform(factor(scalar) * self._factor_of_size(scalar))
         if scalar.op is None or not KINDS[scalar.kind].elementwise:
             return plain
         operands = [self.of(arg, None) or self._uniform() for arg in scalar.op.args]
         derived = self._of_arithmetic(scalar.op, operands)
         return derived if derived and derived.factor > plain.factor else plain
+
+    def _factor_of_size(self, scalar: Value) -> int:
+        """A number that divides the scalar, if that is the length of some array's aligned rows; or else 1."""
+        for array in self.arrays:
+            inner = array.example.inner
+            if inner is not None and array.sizes[inner] is scalar and array.storage("ends_aligned").ends_aligned:
+                return _ALIGNED_BYTES // array.dtype.itemsize
+        return 1
+
+    def _is_positive(self, value: Value) -> bool:
+        """Whether it is a product of positive constants, and of the sizes of arrays that are not empty."""
+        factors = [value]
+        while factors:
+            each = factors.pop()
+            if each.kind in ("mul", *VIEWS):
+                factors += each.source.args
+            elif each.literal is not None:
+                if each.literal <= 0:
+                    return False
+            elif not any(each in array.sizes and array.storage("has_elements").has_elements for array in self.arrays):
+                return False
+        return True
 
     def _of_view(self, view: Op, axis: int | None) -> Pattern | None:
         """The pattern of a broadcast, a reshape or a transpose."""
@@ -163,8 +199,20 @@ class _Patterns:
         if first_number is not None and op.kind in ("mul", "and", "xor"):
             return self._with_number(op.kind, operands[1], int(first_number))
         if op.kind == "mul" and _are_uniform(operands):
-            return self._uniform(math.prod(math.gcd(each.factor, each.offsets[0]) for each in operands))
+            return self._uniform(math.prod(each.divisor for each in operands))
+        if op.kind in ("floordiv", "mod") and operands[1].is_uniform:
+            dividend, step = operands[0], operands[1].divisor
+            if dividend.is_uniform or self._is_positive(op.args[1]):
+                return self._divided(op.kind, dividend, step)
         return None
+
+    def _divided(self, kind: str, pattern: Pattern, step: int) -> Pattern | None:
+        """The pattern of a quotient or a remainder by a positive multiple of `step`, if no such number cuts a run."""
+        if kind == "mod" and pattern.is_uniform:  # which holds for any divisor, even 0
+            return self._uniform(math.gcd(pattern.divisor, step))
+        if pattern.block is None or step % pattern.block != 0:
+            return None
+        return Pattern.of(math.gcd(pattern.factor, step), pattern.offsets) if kind == "mod" else self._uniform()
 
     def _with_number(self, kind: str, pattern: Pattern, number: int) -> Pattern | None:
         """The pattern of the result of an op whose second operand is a constant."""
@@ -189,9 +237,7 @@ class _Patterns:
             if kind == "mod":
                 return Pattern.of(0, (offset % number for offset in pattern.offsets))
             return Pattern.of(pattern.factor // number, (offset // number for offset in pattern.offsets))
-        if number % pattern.block == 0:  # no multiple of the number cuts a run
-            return Pattern.of(math.gcd(pattern.factor, number), pattern.offsets) if kind == "mod" else self._uniform()
-        return None
+        return self._divided(kind, pattern, number)
 
 
 def _compares_alike(kind: str, left: Pattern, right: Pattern) -> bool:

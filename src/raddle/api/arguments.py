@@ -46,6 +46,7 @@ class View:
             inner,
             aligned=starts_aligned and rows_aligned,
             ends_aligned=self.shape[inner] * size % ALIGNMENT == 0,
+            has_elements=0 not in self.shape,
             is_near=reach // ALIGNMENT < _MOST_NEAR_PIECES,
         )
 

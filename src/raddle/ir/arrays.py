@@ -18,6 +18,7 @@ class Storage:
     inner: int | None  # the axis of stride 1, if it has one
     aligned: bool  # all its rows start on 16-byte boundaries
     ends_aligned: bool = False  # they end on such boundaries too
+    has_elements: bool = False
     is_near: bool = False  # 32 bits can count the 16-byte pieces from its first element to its last
 
 
@@ -54,11 +55,14 @@ class Rows:
 
     The block has ops on vectors, which have an element for each row. It reads nothing but its parameters, and arrays
     that the kernel does not write. It is no part of the program, so no pass walks into it.
+
+    A row may itself be gathered, in chunks of neighbours. The block's tiles then have two axes: rows, and chunks.
     """
 
     count: int
     axes: tuple[int, ...]  # of the array, along which the rows start at different indices
-    block: Block  # it yields a vector for each of those, which is added to the window's start
+    block: Block  # it yields a tile for each of those, which is added to the window's start
+    chunk: int | None = None  # the elements in each chunk, unless a row lies in one piece
 
 
 @dataclass(frozen=True)

@@ -148,9 +148,11 @@ class Interpreter:
             self.set(inner.results, self.compute(inner, self.all(inner.args)))
 
         indices = [np.full(window.shape, start, np.int32) for start in self.all(window.starts(op))]
-        for axis, vector in zip(rows.axes, self.all(rows.block.yields)):
-            indices[axis] += vector[:, None]
-        indices[window.axes[1]] += np.arange(window.shape[1], dtype=np.int32)
+        columns = np.arange(window.shape[1], dtype=np.int32)
+        chunks, within_chunks = np.divmod(columns, rows.chunk or len(columns))
+        for axis, firsts in zip(rows.axes, self.all(rows.block.yields)):
+            indices[axis] += firsts.reshape(len(firsts), -1).take(chunks, axis=1, mode="clip")
+        indices[window.axes[1]] += within_chunks
 
         array = self.arguments[window.array.index]
         for axis, stop in window.stops(op).items():

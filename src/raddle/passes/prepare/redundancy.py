@@ -72,7 +72,7 @@ def _computation(op: Op) -> Hashable:
     is_pinned_tile = op.result.shape and op.kind != "load"
     role = op.role.name if op.role and is_pinned_tile else None
     operands = [arg.identity for arg in op.args]
-    return (op.kind, op.result.dtype, op.result.shape, role, *op.attrs.values(), *operands)
+    return (op.kind, op.result.dtype, op.result.shape, op.result.place, role, *op.attrs.values(), *operands)
 
 
 def _shortcut(op: Op) -> Value | None:

@@ -8,10 +8,11 @@
 """
 
 from raddle.analysis.integers import factor, never_negative
-from raddle.ir.arrays import Array
+from raddle.ir.arrays import Array, Rows
 from raddle.ir.copying import Completion, CopyMethod, Issuer
 from raddle.ir.core import Op, Program
 from raddle.ir.layouts import AxisLayout, Digit, Registers
+from raddle.ir.types import cdiv
 from raddle.machines.hopper import WARP_LANES
 
 # The limits of a tensor map, which describes an array to TMA.
@@ -87,6 +88,21 @@ def index_layout(warps: int) -> Registers:
     team = Digit(WARP_LANES // TEAM_LANES, "lane", stride=TEAM_LANES)
     pair = Digit(TEAM_LANES // 2, "lane", stride=2)
     return Registers((AxisLayout(), AxisLayout.of(in_pair, team, Digit(warps, "warp"), pair)))
+
+
+def chunk_layout(warps: int, row_bytes: int) -> Registers:
+    """The layout of the indices of chunks, for panels with rows of this length. Each lane has those that it copies."""
+    across = row_bytes // CHUNK_BYTES
+    down = Digit(WARP_LANES // across, "lane", stride=across)
+    rest_of_band = Digit(cdiv(BAND_ROWS, down.size), "register")
+    return Registers((AxisLayout.of(down, rest_of_band, Digit(warps, "warp")), AxisLayout.of(Digit(across, "lane"))))
+
+
+def registers_for_indices(rows: Rows, warps: int) -> int:
+    """About how many registers each thread of so many warps keeps the indices of these rows in, from step to step."""
+    threads_down = warps * (WARP_LANES // TEAM_LANES if rows.chunk else WARP_LANES)
+    varying = [tile for tile in rows.block.yields if tile.shape[0] > 1]
+    return len(varying) * cdiv(rows.count, threads_down)
 
 
 TMA = CopyMethod("TMA", Issuer.ONE_THREAD, Completion.BY_BARRIER, copy_engine_obstacle, needs_fence=True)

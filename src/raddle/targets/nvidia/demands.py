@@ -174,6 +174,9 @@ def _copy(op: Op, role: Role, machine: GpuFigures) -> Needs:
     elif role.copies_asynchronously:
         accesses = tile.size * tile.dtype.itemsize / _WIDEST_ACCESS / threads
         rows = accesses / tile.scratch.panels  # of which a thread copies a part
+        window = op.attrs["window"]
+        if window.rows and window.rows.chunk:  # each has a place of its own, from all its indices
+            rows = accesses * len(window.rows.axes)
         needs[INSTRUCTIONS] = 2 * _PER_ADDRESS + _PER_COPIED_ROW * rows + _PER_ASYNCHRONOUS_COPY * accesses
     else:
         needs[INSTRUCTIONS] = _PER_ADDRESS * tile.size / threads

@@ -57,7 +57,9 @@ def _blocks(gather: Op, axis: int, width: int) -> Blocks | None:
 
 def _changing_indices(gather: Op, axis: int, width: int) -> dict[int, Pattern | None]:
     """The patterns of the indices that may change within a run, by the array's axis."""
-    patterns = {number: pattern_of(index, axis, width) for number, index in enumerate(gather.args)}
+    patterns = {
+        number: pattern_of(index, axis, width, [gather.attrs["array"]]) for number, index in enumerate(gather.args)
+    }
     return {number: pattern for number, pattern in patterns.items() if pattern is None or not pattern.is_uniform}
 
 

@@ -8,19 +8,21 @@ turn, and each team has a pair of rows in each of its warp's bands. With three w
     team       0     1     2     3     0           0
 
 Each lane has the indices of one of its team's rows, or of a few, and works out where that lies. The others then get
-that from it by a shuffle. So no address is worked out twice, and few registers are needed.
+that from it by a shuffle. So no address is worked out twice, and few registers are needed. Only where a row
+is itself gathered in chunks does each lane work out all its own addresses.
 
 A chunk that lies outside the array is filled with zeros. No thread waits: the slot's barrier counts each thread once
 all its chunks have arrived.
 """
 
+from raddle.ir.arrays import Rows
 from raddle.ir.core import Op
 from raddle.ir.types import cdiv
 from raddle.machines.hopper import WARP_LANES
 from raddle.targets.emit.arrays import bounds_tests
 from raddle.targets.nvidia.copying import BAND_ROWS, CHUNK_BYTES, TEAM_LANES
 from raddle.targets.nvidia.emit import memory
-from raddle.targets.nvidia.emit.writer import Writer, all_of
+from raddle.targets.nvidia.emit.writer import Writer
 
 _HELPERS = {
     "copy_chunk": """\
@@ -57,28 +59,33 @@ def drain(w: Writer) -> None:
 
 
 def copy(w: Writer, op: Op) -> None:
-    """Writes a copy of rows, whose indices are vectors in the layout that `index_layout` gives."""
+    """Writes a copy of rows, whose indices are in the layout that `index_layout` or `chunk_layout` gives."""
+    rows = op.attrs["window"].rows
+    assert rows is not None
     with w.block(""):
-        _RowCopy(w, op).write()
+        copier = _Copy(w, op, rows)
+        if rows.chunk:
+            copier.write_chunk_by_chunk()
+        else:
+            copier.write_row_by_row()
 
 
-class _RowCopy:
-    """The text of one copy. A row's *place* is its distance from the array's start in chunks, or all ones if none."""
+class _Copy:
+    """The text of one copy. A row's *place* is its distance from the array's start, in chunks."""
 
-    def __init__(self, w: Writer, op: Op) -> None:
+    def __init__(self, w: Writer, op: Op, rows: Rows) -> None:
         self.w = w
         self.tile = op.args[1]
         self.layout = self.tile.scratch
         window = op.attrs["window"]
-        assert window.rows is not None
         self.array = window.array
         self.inner = window.axes[1]
-        self.rows = window.rows.count
+        self.rows = rows.count
         self.starts = [w.name(start) for start in window.starts(op)]
         self.ends = [w.name(size) for size in self.array.sizes]
         for axis, stop in window.stops(op).items():
             self.ends[axis] = f"max(0, min({self.ends[axis]}, {w.name(stop)}))"
-        self.vectors = dict(zip(window.rows.axes, window.row_inputs(op)))
+        self.indices = dict(zip(rows.axes, window.row_inputs(op)))
 
         storage = self.array.storage("ends_aligned", "is_near")
         self.place_type = "u32" if storage.is_near else "u64"
@@ -86,61 +93,83 @@ class _RowCopy:
         self.per_chunk = CHUNK_BYTES // self.array.dtype.itemsize  # elements
         self.lanes_across = self.layout.row_bytes // CHUNK_BYTES
 
-    def write(self) -> None:
+    def write_row_by_row(self) -> None:
         """Writes the places of each lane's rows, and then the loop over the rows that its team copies."""
-        w, across = self.w, self.lanes_across
+        w, across, layout, kind = self.w, self.lanes_across, self.layout, self.place_type
+        count = cdiv(self.rows, WARP_LANES * w.role.warps)
+        exists, place = self._place("0", "i")
+        w.line(f"{kind} places[{count}]; EACH(i, {count}) places[i] = select<{kind}>({exists}, {place}, ~({kind})0);")
+
         at_once = TEAM_LANES // across  # rows of a team, in one instruction
         period = BAND_ROWS * w.role.warps  # after so many rows it has its next pair, with the same swizzle
-        self._write_places()
         w.line(f"const u32 own = lane % {TEAM_LANES} / {across}, column = lane % {across} * {self.per_chunk};")
         with w.block(f"EACH(i, {cdiv(2 * cdiv(self.rows, period), at_once)})"):
             w.line(f"const int before = i * {at_once}, skipped = before / 2 * {period};  // of its rows; of all")
             pair = f"own / 2 * {period} + warp * {BAND_ROWS} + lane / {TEAM_LANES} * 2"
             w.line(f"const u32 row = {pair} + own % 2 + before % 2;")
             register = f"before / {TEAM_LANES}"
-            w.line(f"const {self.place_type} place = {self._shuffled(f'places[{register}]')};")
-            first = self.starts[self.inner]
-            if self.inner in self.vectors:
-                first = self._shuffled(self._index(self.inner, register))
-            w.line(f"const int first = add({first}, (int)column);")
-            all_exist = f"skipped + {cdiv(at_once, 2) * period} <= {self.rows}"  # which the C++ compiler can tell
-            with w.block(f"if ({all_exist} || row + skipped < {self.rows})"):
-                address = w.shared_address(self.tile, ["row", "column"])
-                self._write_chunks(f"{address} + skipped * {self.layout.row_bytes}")
+            w.line(f"const {kind} place = {_shuffled(f'places[{register}]')};")
+            first = self._index(self.inner, "0", register)
+            w.line(f"const int first = add({_shuffled(first) if self.inner in self.indices else first}, (int)column);")
+            with w.block(self._each_panel(rows_at_once=cdiv(at_once, 2) * period)):
+                source = f"{self._source('first')} + panel * {layout.row_bytes}"
+                self._write_chunk(source, "~place != 0", f"add(first, panel * {layout.width})")
 
-    def _index(self, axis: int, register: str) -> str:
-        """Returns the index, along an axis of the array, of one of a lane's own rows."""
-        if axis not in self.vectors:
+    def write_chunk_by_chunk(self) -> None:
+        """Writes the loops in which each lane works out the place of each of its own chunks, and copies it."""
+        w = self.w
+        down = next(iter(self.indices.values())).registers.outermost
+        w.line(f"const u32 column = lane % {self.lanes_across} * {self.per_chunk};")
+        with w.block(f"EACH(i, {down.count(self.rows)})"):
+            step = w.step(down, "i")
+            w.line(f"const int skipped = {step} / {BAND_ROWS} * {BAND_ROWS};")
+            w.line(f"const u32 row = {w.coordinate(down, '0')} + {step} % {BAND_ROWS};")
+            with w.block(self._each_panel(rows_at_once=down.period)):
+                exists, place = self._place("i", "panel")
+                w.line(f"const {self.place_type} place = {place};")
+                w.line(f"const int first = {self._index(self.inner, 'i', 'panel')};")
+                self._write_chunk(self._source("first"), exists, "first")
+
+    def _each_panel(self, rows_at_once: int) -> str:
+        """Returns the head of a loop over the panels of the row at hand. It is skipped if the tile lacks that row."""
+        all_exist = f"skipped + {rows_at_once} <= {self.rows}"  # which the C++ compiler can tell
+        return f"if ({all_exist} || row + skipped < {self.rows}) EACH(panel, {self.layout.panels})"
+
+    def _index(self, axis: int, *element: str) -> str:
+        """Returns an index along an axis of the array, given which of a lane's own elements of the indices is meant."""
+        if axis not in self.indices:
             return self.starts[axis]
-        return f"add({self.starts[axis]}, {self.w.element(self.vectors[axis], '0', register)})"
+        return f"add({self.starts[axis]}, {self.w.element(self.indices[axis], *element)})"
 
-    def _shuffled(self, own: str) -> str:
-        """Returns what the lane that has the indices of the row at hand makes of this expression."""
-        return f"__shfl_sync(~0u, {own}, before % {TEAM_LANES} + own, {TEAM_LANES})"
-
-    def _write_places(self) -> None:
-        """Writes the array `places`, which has one for each of a lane's own rows."""
-        w, kind = self.w, self.place_type
+    def _place(self, *element: str) -> tuple[str, str]:
+        """Returns the condition that the row which such an element names is in the array, and its place."""
         outer = [axis for axis in range(len(self.starts)) if axis != self.inner]
-        indices = [self._index(axis, "i") for axis in outer]
-        exists = all_of(bounds_tests(indices, [self.ends[axis] for axis in outer], "u32"))
+        indices = [self._index(axis, *element) for axis in outer]
         shift = self.per_chunk.bit_length() - 1
-        steps = [f"({kind})({memory.stride_of(w, self.array, axis)} >> {shift})" for axis in outer]
+        steps = [f"({self.place_type})({memory.stride_of(self.w, self.array, axis)} >> {shift})" for axis in outer]
         place = " + ".join(f"(u32){index} * {step}" for index, step in zip(indices, steps)) or "0"
-        count = cdiv(self.rows, WARP_LANES * w.role.warps)
-        w.line(f"{kind} places[{count}]; EACH(i, {count}) places[i] = select<{kind}>({exists}, {place}, ~({kind})0);")
+        tests = bounds_tests(indices, [self.ends[axis] for axis in outer], "u32")
+        return " & ".join(f"({test})" for test in tests) or "true", place
 
-    def _write_chunks(self, to: str) -> None:
-        """Writes the copies of a lane's chunk of the row at hand, one in each panel. The first goes to `to`."""
-        w, layout, itemsize = self.w, self.layout, self.array.dtype.itemsize
-        start = f"__cvta_generic_to_global({memory.pointer_of(w, self.array)}) + (i64)first * {itemsize}"
-        w.line(f"const u64 from = {start} + (u64)place * {CHUNK_BYTES};")
-        with w.block(f"EACH(panel, {layout.panels})"):
-            w.line(f"const u32 at = add(first, panel * {layout.width}), end = {self.ends[self.inner]};")
-            ends = f"{to} + panel * {layout.panel_bytes}", f"from + panel * {layout.row_bytes}"
-            exists = "(~place != 0) & (at < end)"
-            if self.has_whole_chunks:
-                w.line(_call(w, "copy_chunk", *ends, exists))
-            else:
-                count = f"select({exists}, min(end - at, {self.per_chunk}u) * {itemsize}, 0u)"
-                w.line(_call(w, "copy_bytes", *ends, count))
+    def _source(self, index: str) -> str:
+        """Returns the address of the element with this index, in the row at `place`."""
+        start = f"__cvta_generic_to_global({memory.pointer_of(self.w, self.array)})"
+        return f"{start} + (i64){index} * {self.array.dtype.itemsize} + (u64)place * {CHUNK_BYTES}"
+
+    def _write_chunk(self, source: str, row_exists: str, index: str) -> None:
+        """Writes the copy of a lane's chunk of the panel at hand, which starts at this index of its row."""
+        w, layout = self.w, self.layout
+        in_first_band = w.shared_address(self.tile, ["row", "column"])
+        w.line(f"const u32 to = {in_first_band} + skipped * {layout.row_bytes} + panel * {layout.panel_bytes};")
+        w.line(f"const u32 at = {index}, end = {self.ends[self.inner]};")
+        exists = f"({row_exists}) & (at < end)"
+        if self.has_whole_chunks:
+            w.line(_call(w, "copy_chunk", "to", source, exists))
+        else:
+            count = f"select({exists}, min(end - at, {self.per_chunk}u) * {self.array.dtype.itemsize}, 0u)"
+            w.line(_call(w, "copy_bytes", "to", source, count))
+
+
+def _shuffled(own: str) -> str:
+    """Returns what the lane that has the indices of the row at hand makes of this expression."""
+    return f"__shfl_sync(~0u, {own}, before % {TEAM_LANES} + own, {TEAM_LANES})"

@@ -5,6 +5,7 @@ It guarantees that each load with `Rows` is one that `ASYNC_COPIES` can do, and 
 has to stay a gather.
 
 A gather is one of rows if, along one of its axes, only the index of the array's contiguous axis changes, and that by 1.
+Failing that, it is enough if this holds in each chunk of 16 bytes, as in a convolution with one loop for its taps.
 The ops that make the rows' indices go into the load's window, as its `Rows`. The load then takes only scalars, so the
 passes that follow need not tell it from any other. `row_indices.py` takes those ops out again.
 
@@ -17,7 +18,9 @@ whose rows are aligned, and which TMA cannot address all the same, is loaded as 
 `windows.py` makes ordinary loads of the gathers that only repeat the elements of a window.
 """
 
+import itertools
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from raddle.analysis.flow import operand_chains
 from raddle.analysis.nesting import in_loops
@@ -35,7 +38,7 @@ from raddle.passes.prepare.redundancy import remove_redundant
 from raddle.passes.roles.parts import WORTH_STREAMING
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.copying import CHUNK_BYTES, chunk_obstacle, copy_engine_obstacle
-from raddle.targets.nvidia.passes.lines import Line, Lines, NoLine, Unreachable
+from raddle.targets.nvidia.passes.lines import Chunks, Line, Lines, NoLine, Unreachable
 from raddle.targets.nvidia.passes.windows import load_windows, show_alignment
 from raddle.targets.target import Target
 
@@ -65,18 +68,18 @@ def find_rows(program: Program, schedule: Schedule, target: Target) -> None:
 def _replace_with_rows(program: Program) -> None:
     """Replaces the gathers and the loads that are to be fetched as rows, with the masks that can be a part of that."""
     gathers, loads = _worth_fetching(program), _beyond_copy_engine(program)
-    uses, written = users(program.body), program.written
+    uses = users(program.body)
     masks = {mask: op for op in gathers if (mask := _sole_mask(op.result, uses))}
     loaded: dict[Value, Value] = {}
     for op, build in rebuild(program.body):
         build.ops.append(op)
         try:
             if op in loads:
-                loaded[op.result] = _window_as_rows(build, op)
+                loaded[op.result] = _window_as_rows(build, op, program)
             elif op in gathers:
-                loaded[op.result] = _gather_as_rows(build, op, written)
+                loaded[op.result] = _gather_as_rows(build, op, program)
             elif op in masks and masks[op].result in loaded:
-                loaded[op.result] = _gather_as_rows(build, masks[op], written, kept=op.args[0])
+                loaded[op.result] = _gather_as_rows(build, masks[op], program, kept=op.args[0])
         except _NoRows as obstacle:
             if gathers.get(op):
                 program.slow_paths.append(f"{op.position}: an operand is fetched by ordinary loads: {obstacle}")
@@ -169,7 +172,7 @@ def _contiguous_axis(array: Array) -> int:
     return inner
 
 
-def _window_as_rows(build: Builder, load: Op) -> Value:
+def _window_as_rows(build: Builder, load: Op, program: Program) -> Value:
     """Builds a load of rows that gives the same tile as this ordinary load, and returns that tile."""
     window = load.attrs["window"]
     inner = _contiguous_axis(window.array)
@@ -180,29 +183,75 @@ def _window_as_rows(build: Builder, load: Op) -> Value:
     indices = list(window.starts(load))
     numbers = lines.build.value("arange", [], int32, (lines.count,))
     indices[window.axes[row_axis]] = lines.build("add", numbers, indices[window.axes[row_axis]])
+    _check_alignment(indices[inner], window.array, program)
     return _load_rows(build, load.result, window.array, lines, indices, window.stops(load))
 
 
-def _gather_as_rows(build: Builder, gather: Op, written: set[Array], kept: Value | None = None) -> Value:
+def _gather_as_rows(build: Builder, gather: Op, program: Program, kept: Value | None = None) -> Value:
     """Builds a load of rows that gives the same tile as the gather, but 0 where `kept` is false. Returns that tile."""
     array = gather.attrs["array"]
     inner = _contiguous_axis(array)
-    reason = f"only the index of axis {inner} of {array.name} may change along a row, and that as `start + rd.arange`"
-    for row_axis in 0, 1:
-        lines = Lines(gather.result, row_axis, written, gather.position)
+    for attempt, row_axis in itertools.product((_in_whole_rows, _in_chunks), (0, 1)):
         try:
-            found = [lines.of(index) for index in gather.args]
-            if [line.slope for line in found] != [int(axis == inner) for axis in range(len(found))]:
-                continue
-            indices = [line.first for line in found]
-            stops = {} if kept is None else _fold_mask(lines, kept, indices, inner)
+            lines, indices, stops = attempt(gather, row_axis, program, kept)
         except Unreachable:
             reason = "its indices must come from scalars, `rd.arange` and arrays that are only read, by arithmetic"
+            raise _NoRows(reason) from None
         except NoLine:
-            pass
-        else:
-            return _load_rows(build, gather.result, array, lines, indices, stops)
-    raise _NoRows(reason)
+            continue
+        return _load_rows(build, gather.result, array, lines, indices, stops)
+    chunks = f"{CHUNK_BYTES} aligned bytes at a time"
+    raise _NoRows(f"its indices are not known to name {chunks} along axis {inner} of {array.name}")
+
+
+class _Found(NamedTuple):
+    """Where a tile's rows, or their chunks, start."""
+
+    lines: Lines  # with the ops that say so
+    indices: list[Value]  # along each of the array's axes
+    stops: dict[int, Value]
+
+
+def _in_whole_rows(gather: Op, row_axis: int, program: Program, kept: Value | None) -> _Found:
+    """Finds the gather's rows, which are numbered along this axis of its tile, if each lies in one piece."""
+    array = gather.attrs["array"]
+    inner = _contiguous_axis(array)
+    lines = Lines(gather.result, row_axis, program.written, gather.position)
+    found = [lines.of(index) for index in gather.args]
+    if [line.slope for line in found] != [int(axis == inner) for axis in range(len(found))]:
+        raise NoLine
+    indices = [line.first for line in found]
+    _check_alignment(indices[inner], array, program)
+    return _Found(lines, indices, {} if kept is None else _fold_mask(lines, kept, indices, inner))
+
+
+def _in_chunks(gather: Op, row_axis: int, program: Program, kept: Value | None) -> _Found:
+    """Finds the chunks of the gather's rows, if each lies in one piece and is kept or not as a whole."""
+    array = gather.attrs["array"]
+    inner = _contiguous_axis(array)
+    chunk, length = CHUNK_BYTES // array.dtype.itemsize, gather.result.shape[1 - row_axis]
+    if length % chunk != 0 or length == chunk:
+        raise NoLine
+    for number, tile in enumerate(gather.args if kept is None else [*gather.args, kept]):
+        pattern = pattern_of(tile, -1 - row_axis, chunk, program.arrays)
+        if pattern is None:
+            raise NoLine
+        is_one_piece = pattern.counts_up and pattern.is_aligned(chunk) if number == inner else pattern.is_uniform
+        if not is_one_piece:
+            raise NoLine
+    lines = Chunks(gather.result, row_axis, program.written, gather.position, chunk)
+    indices = [lines.of(index).first for index in gather.args]
+    if kept is not None:
+        indices[inner] = lines.build("where", lines.of(kept).first, indices[inner], _OUTSIDE * chunk)
+    return _Found(lines, indices, {})
+
+
+def _check_alignment(first: Value, array: Array, program: Program) -> None:
+    """Raises `_NoRows` unless each row starts with a whole chunk, given its first index along the contiguous axis."""
+    pattern = pattern_of(first, -1, 1, program.arrays)
+    if pattern is None or not pattern.is_aligned(CHUNK_BYTES // array.dtype.itemsize):
+        inner = _contiguous_axis(array)
+        raise _NoRows(f"a row may start off a {CHUNK_BYTES}-byte boundary along axis {inner} of {array.name}")
 
 
 def _fold_mask(lines: Lines, kept: Value, indices: list[Value], inner: int) -> dict[int, Value]:
@@ -247,13 +296,8 @@ def _load_rows(
 ) -> Value:
     """Builds the load of the rows that start at these indices, and returns its tile in the shape of `like`."""
     inner = _contiguous_axis(array)
-    per_chunk = CHUNK_BYTES // array.dtype.itemsize
-    pattern = pattern_of(indices[inner], -1, 1)
-    if pattern is None or not pattern.is_aligned(per_chunk):
-        raise _NoRows(f"a row may start off a {CHUNK_BYTES}-byte boundary along axis {inner} of {array.name}")
-
     build.ops += [op for op in lines.ops if not op.result.shape]
-    rows, inputs = _closed_over([op for op in lines.ops if op.result.shape], indices, lines.count)
+    rows, inputs = _closed_over(lines, indices)
     starts = [literal(0) if index.shape else index for index in indices]
     extents = tuple(like.size // lines.count if axis == inner else None for axis in range(len(indices)))
     window = Window(array, extents, tuple(stops), rows)
@@ -262,10 +306,10 @@ def _load_rows(
     return loaded if lines.row_axis == 0 else build.transpose(loaded)
 
 
-def _closed_over(ops: list[Op], indices: list[Value], count: int) -> tuple[Rows, list[Value]]:
-    """`Rows` that make the vectors among the indices by these ops, and the scalars that they take."""
+def _closed_over(lines: Lines, indices: list[Value]) -> tuple[Rows, list[Value]]:
+    """`Rows` that make the tiles among the indices by the ops of these lines, and the scalars that they take."""
     axes = tuple(axis for axis, index in enumerate(indices) if index.shape)
-    needed = Block(ops=ops, yields=[indices[axis] for axis in axes])
+    needed = Block(ops=[op for op in lines.ops if op.result.shape], yields=[indices[axis] for axis in axes])
     remove_dead(needed)
     used = dict.fromkeys(arg for op in needed.ops for arg in op.args)
     inputs = [value for value in used if not value.shape and value.literal is None]
@@ -273,4 +317,4 @@ def _closed_over(ops: list[Op], indices: list[Value], count: int) -> tuple[Rows,
     block = Block(list(renamed.values()))
     block.ops = clone(needed.ops, renamed)
     block.yields = [renamed[vector] for vector in needed.yields]
-    return Rows(count, axes, block), inputs
+    return Rows(lines.count, axes, block, lines.chunk), inputs

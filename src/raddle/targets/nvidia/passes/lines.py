@@ -9,6 +9,9 @@ with an element for each row, whatever shapes the kernel gave its indices on the
 
 from typing import NamedTuple
 
+import numpy as np
+
+from raddle.analysis.runs import pattern_of
 from raddle.analysis.values import literal_of
 from raddle.errors import Position
 from raddle.ir.arrays import Array, Window
@@ -16,7 +19,7 @@ from raddle.ir.build import Builder
 from raddle.ir.chains import memoised
 from raddle.ir.core import Op, Value, literal
 from raddle.ir.ops import KINDS
-from raddle.ir.types import int32
+from raddle.ir.types import cdiv, int32
 
 
 class NoLine(Exception):
@@ -47,6 +50,8 @@ class Line(NamedTuple):
 
 class Lines:
     """The lines of the tiles that broadcast to one matrix. Their vectors and new scalars are the results of `ops`."""
+
+    chunk: int | None = None  # as in `Rows`
 
     def __init__(self, matrix: Value, row_axis: int, written: set[Array], position: Position) -> None:
         """The rows are numbered along `row_axis` of the matrix. The kernel stores to the arrays that are `written`."""
@@ -83,26 +88,30 @@ class Lines:
         if op.kind == "broadcast":
             return self.of(op.args[0], places)
         if op.kind == "arange":
-            return Line(self._coordinates(places[0]), places[0].per_column)
+            return self._coordinates(places[0])
         if op.kind == "load" and op.attrs["window"].array not in self.written and not op.attrs["window"].rows:
             return Line(self._loaded(op, places))
         if KINDS[op.kind].elementwise or op.kind in ("convert", "gather"):
             lines = [self.of(arg, places) for arg in op.args]
             firsts = [line.first for line in lines]
-            shape = (self.count,) if any(first.shape for first in firsts) else ()
-            slope = self._slope(op, lines)
+            shape = np.broadcast_shapes(*(first.shape for first in firsts))
+            slope = self._slope(op, lines, places)
             if op.kind == "gather" and not shape:
                 window = Window(op.attrs["array"], (None,) * len(firsts))
                 return Line(self.build.value("load", firsts, value.dtype, window=window))
             return Line(self.build.value(op.kind, firsts, value.dtype, shape, **op.attrs), slope)
         raise Unreachable
 
-    def _coordinates(self, place: _Place) -> Value:
-        """Builds the coordinates that a place has in the first column of each row."""
+    def _coordinates(self, place: _Place) -> Line:
+        """Builds the line of the coordinates that a place has."""
         if not place.per_row:
-            return literal(place.first)
-        numbers = self.build.value("arange", [], int32, (self.count,))
-        return self.build("add", numbers, place.first) if place.first else numbers
+            return Line(literal(place.first), place.per_column)
+        numbers = self._down_the_rows(self.build.value("arange", [], int32, (self.count,)))
+        return Line(self.build("add", numbers, place.first) if place.first else numbers)
+
+    def _down_the_rows(self, vector: Value) -> Value:
+        """The tile that stands for a vector with an element for each row."""
+        return vector
 
     def _loaded(self, load: Op, places: tuple[_Place, ...]) -> Value:
         """Builds a load of only those of a tile's elements that are at these places."""
@@ -120,10 +129,10 @@ class Lines:
         indices = [*starts, *window.stops(load).values()]
         loaded = self.build.value("load", indices, load.result.dtype, part.shape, window=part)
         loaded.name = load.result.name
-        return loaded
+        return self._down_the_rows(loaded) if loaded.shape else loaded
 
-    def _slope(self, op: Op, lines: list[Line]) -> int:
-        """The slope of the result of an op whose operands have these lines."""
+    def _slope(self, op: Op, lines: list[Line], places: tuple[_Place, ...]) -> int:
+        """The slope of the result of an op at these places, whose operands have these lines."""
         slopes = [line.slope for line in lines]
         if not any(slopes):
             return 0
@@ -137,7 +146,32 @@ class Lines:
             for slope, other in zip(slopes, reversed(op.args)):
                 if slope and literal_of(other) is not None:
                     return slope * int(literal_of(other))
+        axis = [place.per_column for place in places].index(1)  # it may be a quotient that no row crosses
+        pattern = pattern_of(op.result, axis - len(places), op.result.shape[axis])
+        if pattern and (pattern.is_uniform or pattern.counts_up):
+            return 0 if pattern.is_uniform else 1
         raise NoLine
+
+
+class Chunks(Lines):
+    """The same for rows that are cut into chunks. A tile is taken only at the first column of each, so no slope counts.
+
+    The new tiles have a row for each row and a column for each chunk, or broadcast to that.
+    """
+
+    def __init__(self, matrix: Value, row_axis: int, written: set[Array], position: Position, chunk: int) -> None:
+        super().__init__(matrix, row_axis, written, position)
+        self.chunk: int = chunk
+        self.chunks = cdiv(matrix.shape[1 - row_axis], chunk)  # in each row
+
+    def _coordinates(self, place: _Place) -> Line:
+        if not place.per_column:
+            return super()._coordinates(place)
+        numbers = self.build.reshape(self.build.value("arange", [], int32, (self.chunks,)), (1, self.chunks))
+        return Line(self.build("add", self.build("mul", numbers, self.chunk), place.first))
+
+    def _down_the_rows(self, vector: Value) -> Value:
+        return self.build.reshape(vector, (self.count, 1))
 
 
 def _places_in_operand(view: Op, places: tuple[_Place, ...]) -> tuple[_Place, ...]:

@@ -34,11 +34,13 @@ from raddle.passes.manager import compiler_pass
 from raddle.passes.roles.accesses import order_accesses
 from raddle.passes.roles.parts import ALL_PARTS, WORTH_STREAMING, assignment, clear_pins, other_parts, parts
 from raddle.passes.schedule import Schedule
+from raddle.targets.nvidia.copying import registers_for_indices
 from raddle.targets.nvidia.passes.warps import share_warps
 from raddle.targets.target import Target
 
 # The elements of a tile that is worth fetching ahead between products, which would wait for a plain load.
 _WORTH_FETCHING = 32
+_BESIDE_INDICES = 32  # registers that a thread of the gatherer needs
 _OTHER_TARGETS_CHOICES = ("pack", "queue")
 
 
@@ -66,6 +68,7 @@ def partition(program: Program, schedule: Schedule, target: Target) -> None:
     working = [role for role, ops in ops_by_role.items() if any(op.role is role for op in ops)]
     fetchers = _needed_fetchers(program, fetchers)
     _deal_small_warps(fetchers, ops_by_role, target)
+    _count_needs_of_gatherer(program)
     program.roles = fetchers + working
     order_accesses(program)
 
@@ -109,6 +112,14 @@ def _deal_small_warps(fetchers: list[Role], computing_roles: Collection[Role], t
     copying = [role for role in fetchers if not role.is_one_thread]
     if copying:
         copying[-1].warps += target.matrix.warps - taken  # of two, the one that waits for its loads needs them more
+
+
+def _count_needs_of_gatherer(program: Program) -> None:
+    """Says how many registers the role that gathers rows needs, if there is one. Chunks have many more indices."""
+    for load in program.find("load"):
+        rows = load.attrs["window"].rows
+        if rows and rows.chunk and load.role:
+            load.role.need = (load.role.need or _BESIDE_INDICES) + registers_for_indices(rows, load.role.warps)
 
 
 def _needed_fetchers(program: Program, fetchers: list[Role]) -> list[Role]:

@@ -1,7 +1,7 @@
 """Gives the role that gathers rows the ops that make their indices, as early as it can run them.
 
 It assumes that each role has its own program and its loop over work items, and that turns have been dealt out.
-It guarantees that each copy of rows takes their indices as vectors in registers, with one row to a lane, and that a
+It guarantees that each copy of rows takes their indices as tiles in registers, in the layout that suits it, and that a
 fence comes between the arrival of those rows and any product that reads them. The user hears of large gathers
 that load an element at a time.
 
@@ -18,7 +18,6 @@ are loaded in the step before it.
 import dataclasses
 
 from raddle.analysis.values import viewed
-from raddle.ir.arrays import Rows
 from raddle.ir.build import Builder
 from raddle.ir.carrying import add_carried
 from raddle.ir.core import Block, Op, Program, Value
@@ -29,7 +28,7 @@ from raddle.ir.roles import Role
 from raddle.passes.manager import compiler_pass
 from raddle.passes.prepare.redundancy import remove_redundant
 from raddle.passes.schedule import Schedule
-from raddle.targets.nvidia.copying import ASYNC_COPIES, index_layout
+from raddle.targets.nvidia.copying import ASYNC_COPIES, chunk_layout, index_layout
 from raddle.targets.nvidia.gathering import element_obstacle
 from raddle.targets.target import Target
 
@@ -73,16 +72,19 @@ def _take_out_indices(block: Block, copy: Op, role: Role) -> None:
     assert rows is not None
     renamed = dict(zip(rows.block.params, window.row_inputs(copy)))
     ops = clone(rows.block.ops, renamed)
-    for op in ops:
-        op.role, op.result.place = role, index_layout(role.warps)
     slot, tile = copy.args[:2]
+    layout = chunk_layout(role.warps, tile.scratch.row_bytes) if rows.chunk else index_layout(role.warps)
+    for op in ops:
+        op.role, op.result.place = role, layout
+        if op.kind == "reshape" and op.result.shape[0] > 1:  # a vector that becomes a column
+            op.args[0].place = layout.transposed()
     at = block.ops.index(slot.source)
     block.ops[at:at] = ops
 
     vectors = [renamed[vector] for vector in rows.block.yields]
     params = [vector.like() for vector in vectors]
     copy.args = [slot, tile, *vectors, *copy.args[-window.index_count :]]
-    copy.attrs["window"] = dataclasses.replace(window, rows=Rows(rows.count, rows.axes, Block(params, [], params)))
+    copy.attrs["window"] = dataclasses.replace(window, rows=dataclasses.replace(rows, block=Block(params, [], params)))
 
 
 def _is_pure(op: Op) -> bool:

@@ -52,29 +52,28 @@ def load_windows(program: Program, among_products: Collection[Op]) -> bool:
 
 
 def show_alignment(program: Program) -> bool:
-    """Spells each aligned start such as `k // 2` as a multiple, so that TMA may load there. Says whether any was."""
+    """Spells aligned starts such as `k // 2` or `k % C` as multiples, so that TMA may load there. Says if any was."""
     found = False
     for op, build in rebuild(program.body):
         if op.kind == "load" and len(op.result.shape) == 2:
             build.role = None
-            found |= _align_start(build, op)
+            found |= _align_start(build, op, program)
         build.ops.append(op)
     return found
 
 
-def _align_start(build: Builder, load: Op) -> bool:
+def _align_start(build: Builder, load: Op, program: Program) -> bool:
     """Does that for the start of a load along the contiguous axis, if it needs it and is known to be aligned."""
     window = load.attrs["window"]
     step = TMA_ALIGNMENT // window.array.dtype.itemsize
-    found = False
-    for axis in window.axes:
-        start = window.starts(load)[axis]
-        pattern = pattern_of(start, -1, 1)
-        is_hidden = factor(start) % step != 0 and pattern is not None and pattern.is_aligned(step)
-        if is_hidden and axis == window.array.storage().inner:
-            load.args[axis] = build("mul", build("floordiv", start, step), step)
-            found = True
-    return found
+    inner = window.array.storage().inner
+    if inner is None or inner not in window.axes or factor(start := window.starts(load)[inner]) % step == 0:
+        return False
+    pattern = pattern_of(start, -1, 1, program.arrays)
+    if pattern is None or not pattern.is_aligned(step):
+        return False
+    load.args[inner] = build("mul", build("floordiv", start, step), step)
+    return True
 
 
 class _Sweep(NamedTuple):
@@ -121,7 +120,7 @@ def _as_window(build: Builder, gather: Op, program: Program, *, may_repeat: bool
     starts = [corner.first_element(index) for index in gather.args]
     window = Window(array, tuple(extents.get(axis) for axis in range(len(starts))))
     load = Op("load", starts, [Value(tile.dtype, window.shape)], gather.position, {"window": window}, role=build.role)
-    _align_start(corner.build, load)
+    _align_start(corner.build, load, program)
     if repeats and copy_engine_obstacle(load, program):
         return None
     build.ops += [*corner.ops, load]
