@@ -152,6 +152,15 @@ class _OrderSearch:
                 if tile in mortal:
                     self._readers[tile] = self._readers.get(tile, 0) | 1 << number
         self._at_start = sum(registers_of(tile) for tile in body.params if tile in self._readers)
+        # For each step, the tiles that may die in it: who reads each, its registers, and `_outlives_start`.
+        self._operands = [
+            [
+                (self._readers[tile], registers_of(tile), _outlives_start(tile, step.ops[-1]))
+                for tile in step.operands
+                if tile in self._readers
+            ]
+            for step in steps
+        ]
         self._seen: set[int] = set()
 
     def peak(self, order: list[int]) -> int:
@@ -187,14 +196,20 @@ class _OrderSearch:
     def _run(self, number: int, done: int, alive: int) -> tuple[int, int]:
         """The registers in use during a step and after it. `done` includes it, and `alive` were in use before it."""
         step = self._steps[number]
-        dying = [tile for tile in step.operands if tile in self._readers and not self._readers[tile] & ~done]
-        afterwards = alive - sum(map(registers_of, dying)) + step.made
-        op = step.ops[-1]
-        if op.kind != "dot":  # each element takes the place of those that it is made from
-            return max(alive + step.passing, afterwards), afterwards
-        # A product's left operand lives until it ends.
-        factors = [tile for tile in dying if tile not in op.args[2:]]
-        return afterwards + sum(map(registers_of, factors)), afterwards
+        afterwards, lingering = alive + step.made, 0
+        for readers, registers, outlives_start in self._operands[number]:
+            if not readers & ~done:
+                afterwards -= registers
+                lingering += registers if outlives_start else 0
+        return max(alive + step.passing, afterwards + lingering), afterwards
+
+
+def _outlives_start(tile: Value, op: Op) -> bool:
+    """Whether the op needs this operand beside its whole result, as a product needs its left one.
+
+    Otherwise each element of the result takes the place of those that it is made from.
+    """
+    return op.kind == "dot" and tile not in op.args[2:]
 
 
 def _nearest_order(before: Mapping[Op, list[Op]]) -> list[Op]:
