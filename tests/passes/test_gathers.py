@@ -203,6 +203,24 @@ def test_an_operand_that_stays_a_gather_says_why(product, reason):
     assert reason in note and ":7: " in note
 
 
+@rd.kernel
+def advancing(x, w, t, y):
+    rows, inner, acc = t[0, :64], rd.arange(32), rd.zeros((64, 64))
+    for _ in range(2):
+        for _ in range(t[0, 0] % 2 + 2):
+            acc += x[rows[:, None], inner] @ w[inner[:, None], rd.arange(64)]
+            inner += 32
+        rows, inner = rows - 1, 8 + inner
+    y[0, :, :] = acc + inner.sum() + rows
+
+
+@pytest.mark.sampled(2)
+def test_a_loop_may_move_its_indices_along(device):
+    x, _, _, _, w, t, _, y = spelled_arguments()
+    plan = device.check(advancing, x, w, t, y)
+    assert roles(plan)[:2] == ["loader", "gatherer"] and not plan._program.find("gather") and not slow_paths(plan)
+
+
 def test_a_mask_of_rows_and_columns_costs_no_vector_work():
     plan = kernel_from(SPELLED.format(SPELLINGS[13])).compile(*spelled_arguments())
     assert all(op.args[0].in_scratchpad for op in plan._program.find("issue"))

@@ -15,7 +15,8 @@ passes that follow need not tell it from any other. `row_indices.py` takes those
 
 A `where` that makes zeros of whole rows, or of the columns from some index on, becomes a part of the load. An operand
 whose rows are aligned, and which TMA cannot address all the same, is loaded as rows too. Before all that,
-`windows.py` makes ordinary loads of the gathers that only repeat the elements of a window.
+`offsets.py` takes indices out of what loops carry, and `windows.py` makes ordinary loads of the gathers that only
+repeat the elements of a window.
 """
 
 import itertools
@@ -39,6 +40,7 @@ from raddle.passes.roles.parts import WORTH_STREAMING
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.copying import CHUNK_BYTES, chunk_obstacle, copy_engine_obstacle
 from raddle.targets.nvidia.passes.lines import Chunks, Line, Lines, NoLine, Unreachable
+from raddle.targets.nvidia.passes.offsets import carry_offsets
 from raddle.targets.nvidia.passes.windows import load_windows, show_alignment
 from raddle.targets.target import Target
 
@@ -51,9 +53,10 @@ def find_rows(program: Program, schedule: Schedule, target: Target) -> None:
     """Makes a load of each gather of rows that is worth fetching ahead, unless the schedule forbids that."""
     if schedule.gather is False:
         return
-    has_windows = bool(_operands(program)) and show_alignment(program)
+    has_changed = bool(_operands(program)) and show_alignment(program)
     if program.find("gather"):
-        has_windows |= load_windows(program, _among_products(program))
+        has_changed |= carry_offsets(program.body)
+        has_changed |= load_windows(program, _among_products(program))
     if _worth_fetching(program) or _beyond_copy_engine(program):
         # Rows that are gathered twice are then fetched once, and indices that a loop loads early are found.
         remove_redundant(program)
@@ -62,7 +65,7 @@ def find_rows(program: Program, schedule: Schedule, target: Target) -> None:
     windows = [op.attrs["window"] for op in program.find("load") if op.attrs["window"].rows]
     for window in windows:
         window.array.storage("ends_aligned", "is_near")  # the text of a copy depends on these
-    schedule.gather = has_windows or bool(windows)
+    schedule.gather = has_changed or bool(windows)
 
 
 def _replace_with_rows(program: Program) -> None:
