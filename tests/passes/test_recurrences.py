@@ -1,6 +1,7 @@
 """Chunked recurrences as papers give them: how roles divide their work, and what passes between those."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -190,6 +191,20 @@ def test_an_element_that_steers_a_branch_stays_a_scalar(device):
     device.check(kernel, *with_gates(8, 64))
 
 
+def test_a_running_maximum_of_scalars_needs_no_channel_of_its_own(device):
+    kernel = kernel_from(
+        "def f(k, v, gates, out):\n"
+        "    state, top = rd.zeros((64, 64)), 0.0\n"
+        "    for n in range(k.shape[0]):\n"
+        "        new = rd.maximum(top, gates[n, :].max())\n"
+        "        state, top = state * (new - top) + k[n, :, :] @ v[n, :, :], new\n"
+        "    out[:, :] = state + top\n"
+    )
+    arguments = *small(2, 4, 64, 64), small(4, 64, dtype=np.float32, most=500), blank(64, 64)
+    plan = device.check(kernel, *arguments, schedule={"roles": {"math": 1, "vectors": 1}})
+    assert not [op for op in plan._program.find("put") if op.role and op.role.name == "vectors"]
+
+
 # The order of a loop.
 
 
@@ -209,3 +224,66 @@ def test_a_tightened_loop_needs_fewer_registers(device):
     tight = device.check(long_lived, *arguments, schedule=schedule | {"tighten": True})
     written = long_lived.compile(*arguments, schedule=schedule | {"tighten": False})
     assert tight._program.computing_roles[0].need <= written._program.computing_roles[0].need - 32
+
+
+# Any recurrence, divided in any way.
+
+
+def random_recurrence(chance):
+    """The source of a loop that carries two matrices, a vector and a scalar. All its numbers are small integers."""
+    matrices, vectors, lines = ["A", "B"], ["g"], []
+    forms = [
+        "{m} * {v} - {n}",
+        "{v}[:, None] - {w}",
+        "{m}.cumsum(0) - {n}[-1]",
+        "{m} * {v}[-1]",
+        *["{m}.astype(rd.bfloat16) @ {n}.astype(rd.bfloat16)", "{m}.astype(rd.bfloat16).T @ A + {n}"] * 2,
+    ]
+    vector_forms = [
+        "{v}.cumsum() - {w}[5]",
+        "rd.maximum({v}, {w}.max())",
+        "{v} + top",
+        "{v} - trail",
+        "{m}.sum(axis=0)",
+    ]
+    for number in range(chance.randrange(5, 10)):
+        if number == 3:
+            matrices += ["first", "second"]
+        names = dict(zip("mnvw", chance.choices(matrices, k=2) + chance.choices(vectors, k=2)))
+        is_vector = chance.random() < 0.3
+        form = chance.choice(vector_forms if is_vector else forms)
+        lines.append(f"t{number} = clip({form.format(**names)})")
+        (vectors if is_vector else matrices).append(f"t{number}")
+    m, n, stored = chance.choices(matrices, k=3)
+    lines += [
+        f"out[item, n, :, :] = {stored}",
+        f"first, second = clip(first + A @ {m}.astype(rd.bfloat16)), clip(second + {n}.astype(rd.bfloat16) @ B)",
+        f"trail, top = clip(trail + {chance.choice(vectors)}), clip(top + {chance.choice(vectors)}[7])",
+    ]
+    return (
+        "def clip(x):\n"
+        "    return rd.minimum(rd.maximum(x, -3.0), 3.0)\n"
+        "def f(a, gates, out, last):\n"
+        "    for item in rd.parallel(2):\n"
+        "        first, second, trail, top = rd.zeros((64, 64)), rd.zeros((64, 64)), rd.zeros(64), 0.0\n"
+        "        for n in range(gates.shape[0]):\n"
+        "            A, B, g = a[item, n, :, :], a[1 - item, n, :, :], gates[n, :]\n"
+        + "".join(f"            {line}\n" for line in lines)
+        + "        last[item, :, :] = first - second + trail + top\n"
+    )
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 30))])
+def test_a_random_recurrence_means_the_same_however_it_is_divided(device, seed):
+    chance = random.Random(seed)
+    kernel = kernel_from(random_recurrence(chance))
+    arguments = small(2, 3, 64, 64, most=1), small(3, 64, dtype=np.float32), blank(2, 3, 64, 64), blank(2, 64, 64)
+    choices = {"narrow": chance.random() < 0.8, "tighten": chance.random() < 0.7, "transposed": []}
+    with pytest.raises(rd.CompileError, match="may name only") as refusal:
+        kernel.compile(*arguments, schedule=choices | {"roles": {"nobody": 1}})
+    possible = re.search("may name only (.*);", str(refusal.value))[1].split(", ")[1:]
+    if "partner" in possible and chance.random() < 0.5:
+        possible = [name for name in possible if name in ("vectors", "partner")]
+    else:
+        possible = [name for name in possible if name != "partner" and chance.random() < 0.8]
+    device.check(kernel, *arguments, schedule=choices | {"roles": dict.fromkeys(["math", *possible], 1)})

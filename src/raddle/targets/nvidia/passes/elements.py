@@ -13,6 +13,7 @@ tile, it is worked on once, by the role that has the vector, and travels in one 
 
 from collections.abc import Mapping
 
+from raddle.ir.carrying import carried
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.edit import rebuild, remove_dead, users
 from raddle.ir.facts import Fact
@@ -61,16 +62,24 @@ def _takes_scalar_from_vector(op: Op) -> bool:
 
 
 def _with_descendants(scalar: Value, uses: Mapping[Value, list[Op]]) -> set[Value]:
-    """The scalar and those that elementwise ops make of it; or none, if any of them has a use of another kind."""
+    """The scalar and those that follow from it, by elementwise ops and from step to step of a loop.
+
+    There are none if any of them has a use of another kind.
+    """
     found = {scalar}
     work = [scalar]
     while work:
-        for user in uses[work.pop()]:
-            if not KINDS[user.kind].elementwise and user.kind != "convert":
+        value = work.pop()
+        for user in uses[value]:
+            if KINDS[user.kind].elementwise or user.kind == "convert":
+                following = user.results
+            elif user.kind == "for" and value not in user.args:
+                following = [each for same, (_, passed) in carried(user) if passed is value for each in same]
+            else:
                 return set()
-            if not user.result.shape and user.result not in found:
-                found.add(user.result)
-                work.append(user.result)
+            new = [each for each in following if not each.shape and each not in found]
+            found.update(new)
+            work += new
     return found
 
 
@@ -79,7 +88,11 @@ def _turn_into_tiles(body: Block, scalars: set[Value]) -> None:
     for scalar in scalars:
         scalar.shape = (1,)
     for op, build in rebuild(body):
-        if not scalars.isdisjoint(op.args):
+        if op.kind == "for":
+            for at, result in enumerate(op.results, start=len(op.args) - len(op.results)):
+                if result in scalars:
+                    op.args[at] = build.reshape(op.args[at], result.shape)
+        elif not scalars.isdisjoint(op.args):
             shape = (1,) * len(op.result.shape)
             op.args = [build.reshape(arg, shape) if arg in scalars else arg for arg in op.args]
         build.ops.append(op)
