@@ -296,7 +296,17 @@ def test_the_pieces_share_one_pipeline_and_their_channels(window, starts):
 def test_a_clear_step_compares_nothing_and_a_masked_one_compares_each_element_once():
     clear, masked, _ = [loop for loop in loops(sass(full_size(whole=False))) if loop["HGMMA"]]
     assert clear["ISETP"] + clear["FSEL"] < 16
-    assert masked.total() - clear.total() < 2 * 64 + 24
+    assert 64 <= masked["ISETP"] < 64 + 16
+    assert masked["IADD3"] + masked["VIADD"] < 16
+
+
+@pytest.mark.long
+def test_hidden_steps_before_the_pipeline_leave_its_sum_in_place():
+    plan = full_size(1000, first_top=-1e30)
+    steps = [loop for loop in loops(sass(plan)) if loop["HGMMA"] == 16]
+    assert len(steps) == 3
+    assert all(step["MOV"] + step["IMAD"] < 64 for step in steps)
+    assert plan.report()["spilled_bytes"] == 0
 
 
 def test_a_branch_goes_round_the_mask_of_a_loaded_block(device):

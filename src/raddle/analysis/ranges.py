@@ -26,6 +26,12 @@ class Range(NamedTuple):
 _ANY = Range(INT32_MIN, INT32_MAX)
 
 
+def _of_multiples(known: Range, scalar: Value) -> Range:
+    """A scalar's range, less the numbers at its top that the scalar's factor rules out."""
+    multiple = max(1, factor(scalar))
+    return Range(known.least, max(known.least, known.most - known.most % multiple))
+
+
 class Ranges:
     """What is sure of the int32 scalars and tiles of a program whose roles have not been split."""
 
@@ -79,7 +85,10 @@ class Ranges:
         if op.kind == "for" and value is op.body.params[0]:
             return self._of_index(op)
         unwrapped = self._unwrapped(op)
-        return unwrapped if unwrapped.fits else _ANY
+        if unwrapped.fits:
+            return unwrapped
+        is_scaled_scalar = op.kind == "mul" and not value.shape  # as the start of a block is
+        return _of_multiples(_ANY, value) if is_scaled_scalar else _ANY
 
     def _of_index(self, loop: Op) -> Range:
         """The range of a loop's index."""
@@ -88,8 +97,7 @@ class Ranges:
             least, most = start.least, stop.most - 1
         else:
             least, most = stop.least + 1, start.most
-        multiple = max(1, factor(loop.body.params[0]))
-        return Range(least, max(least, most - most % multiple))
+        return _of_multiples(Range(least, most), loop.body.params[0])
 
     def _unwrapped(self, op: Op) -> Range:
         """The range that the result of an op on int32 would have in true integers."""

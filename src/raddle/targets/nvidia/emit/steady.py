@@ -109,6 +109,9 @@ class _Variation:
             if len(sides) != 1:
                 return False
             (tile,) = sides
+        if self.of(tile) is _Known.NOTHING and tile.kind == "if":  # a branch may go round the mask
+            sides = next(sources for same, sources in carried(tile.source) if tile in same)
+            return all(side.shape and self._is_masked_or_varies(side) for side in sides)
         return self.of(tile) is not _Known.NOTHING
 
     def _of_result(self, op: Op) -> _Known:

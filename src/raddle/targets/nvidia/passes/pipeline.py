@@ -60,9 +60,19 @@ def _pipeline_loops(program: Program, schedule: Schedule, choose_cut: Callable[.
     spare_registers = {role: spare_in_loops(program.body, role, shares[role]) for role in program.computing_roles}
     for block in list(program.items.body.blocks()):
         for chain in _cut_loops(block, partial(choose_cut, spare_registers=spare_registers)):
-            rotate(block, chain)
+            _always_scale_earlier_sums(rotate(block, chain), block)
         _release_early(block)
     remove_dead(program.body)
+
+
+def _always_scale_earlier_sums(pipelined: Op, block: Block) -> None:
+    """Keeps the prologue from skipping the scaling of a sum that an earlier loop of the block has left.
+
+    With that branch, ptxas gives the two loops' sums different registers, and moves the sum in every step.
+    """
+    for op in pipelined.walk():
+        if op.attrs.get("skip_ones") and op.args[0].kind == "for" and op.args[0].op in block.ops:
+            del op.attrs["skip_ones"]
 
 
 def _is_worth_pipelining(op: Op) -> bool:
