@@ -300,6 +300,10 @@ def test_a_clear_step_compares_nothing_and_a_masked_one_compares_each_element_on
     assert masked["IADD3"] + masked["VIADD"] < 16
 
 
+def test_hidden_steps_leave_the_softmax_its_steady_base():
+    assert attend.compile(*normal(3, 256, 32), blank(256, 32), None).schedule["rebase"]
+
+
 @pytest.mark.long
 def test_hidden_steps_before_the_pipeline_leave_its_sum_in_place():
     plan = full_size(1000, first_top=-1e30)

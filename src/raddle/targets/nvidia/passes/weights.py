@@ -222,6 +222,8 @@ class _Tracker:
                 return weight._replace(axis=len(op.result.shape) - 1 - weight.axis)
             case "reshape":
                 return weight._replace(axis=_long_axis(op.result)) if _is_vector(op.result) else None
+            case "broadcast":  # as when a step's scores are all hidden
+                return weight if op.args[0].shape[weight.axis] > 1 else None
             case "add" | "sub":
                 return self._common(op.args)
             case "where":
@@ -270,7 +272,7 @@ class _Tracker:
             return True
         while uses:
             user = uses.pop()
-            if user.kind == "transpose":
+            if user.kind in ("transpose", "broadcast"):
                 uses += self.uses[user.result]
             elif user.kind != "dot" and (user.kind != "convert" or user.result.dtype != float32):
                 return False
