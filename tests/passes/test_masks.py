@@ -52,6 +52,7 @@ def pieces(text):
 
 ALL = "range(0, L, 64)"
 CAUSAL = "range(0, first + 64, 64)"
+CHUNK = "range(first // 256 * 256, first + 64, 64)"
 SPELLINGS = {  # the pieces are clear, masked as written, or hidden
     "causal": ("cm", CAUSAL, "s = rd.where(i >= j, s, 0.0)"),
     "other way round": ("cm", CAUSAL, "s = rd.where(j > i, 0.0, s)"),
@@ -67,6 +68,8 @@ SPELLINGS = {  # the pieces are clear, masked as written, or hidden
     "prefix": ("cm", ALL, "s = s * ((j <= i) | (j < x))"),
     "grouped": ("cm", ALL, "s = s * (j <= i // 3 + x)"),
     "blocks": ("cm", ALL, "s = s * (j // 32 <= i >> 5)"),
+    "chunks": ("mcm", CHUNK, "s = s * ((j <= i) & (j // 256 == i // 256))"),
+    "start of a chunk": ("mcm", CHUNK, "s = s * ((j <= i) & (j >= i - i % 256))"),
     "loaded length": ("cm", "range(0, lengths[item], 64)", "s = rd.where(rd.arange(64) < lengths[item] - n, s, 0.0)"),
     "clipped length": ("cm", ALL, "s = rd.where(rd.arange(64) < min(64, L - n), s, 0.0)"),
     "in blocks": ("cm", "range(item + 1)", "s = rd.where(i >= j, s, 0.0)", "t * 64"),
@@ -120,7 +123,13 @@ def random_index(draw, depth):
         return draw.choice(["i", "j", "j", "n", "x", "y", "first", "lengths[item]", "100", "-3"])
     a, b = random_index(draw, depth - 1), random_index(draw, draw.randrange(depth))
     forms = [f"{a} + {b}", f"{a} - {b}", f"{a} * 3", f"-{a}", f"{a} // 48", f"{a} << 1", f"abs({a})", f"{a} + {b} % 7"]
-    forms += [f"rd.minimum({a}, {b})", f"rd.maximum({a}, {b})", f"rd.where(i % 2 == 0, {a}, {b})"]
+    forms += [
+        f"{a} // 100 * 100",
+        f"{a} % 200",
+        f"rd.minimum({a}, {b})",
+        f"rd.maximum({a}, {b})",
+        f"rd.where(i % 2 == 0, {a}, {b})",
+    ]
     return f"({draw.choice(forms)})"
 
 

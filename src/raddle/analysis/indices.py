@@ -180,7 +180,7 @@ class IndexReader:
         if op.kind == "arange":
             return Sum.of(Counter(axes[0], value.size)) if axes else Sum()
         if extent := _extent_of_remainder(op):
-            return Sum.of(Counter((value, axes), extent))
+            return self._place_in_block(op, extent, axes) or Sum.of(Counter((value, axes), extent))
         if op.kind not in (*VIEWS, *_ARITHMETIC):
             return None
 
@@ -193,6 +193,16 @@ class IndexReader:
         if op.kind == "where":
             return Sum.of(Choice("where", (operands[0], operands[1]), (value, axes)))
         return _combined(op.kind, operands)
+
+    def _place_in_block(self, op: Op, extent: int, axes: Axes) -> Sum | None:
+        """Reads `x % extent` as `x` less the start of its block, if `x` is a position that spans less than a block."""
+        if op.kind != "mod":
+            return None
+        position = self.read(op.args[0], operand_axes(op, op.args[0], axes))
+        if position is None or not any(isinstance(term, Value) for term, _ in position.terms):
+            return None
+        span = sum(abs(factor) * term.extent for term, factor in position.terms if isinstance(term, Counter))
+        return position - Sum.of(Quotient(position, extent)) * extent if span < extent else None
 
     def _in_steps(self, loop: Op, param: Value, axes: Axes) -> Sum | None:
         """Reads the loop's index, or a value that it carries, as its first value and its growth in each step."""

@@ -41,7 +41,7 @@ _MOST_CHOICES = 6  # in one comparison, each of which doubles the work
 
 @dataclass(frozen=True)
 class AtMostZero:
-    """Tests that a sum of unknowns is not above 0."""
+    """Tests that a sum of unknowns, and of quotients of scalars, is not above 0."""
 
     total: Sum
 
@@ -210,25 +210,50 @@ def _count_choices(total: Sum) -> int:
 
 
 def _when_at_most_zero(total: Sum) -> Cases:
-    """Cases in which no element of the sum is above 0. Each term that is not an unknown gives way to its worst."""
+    """Cases in which no element of the sum is above 0. Each term that varies gives way to its worst."""
+    for term, factor in total.terms:
+        if isinstance(term, Quotient) and _is_plain(term.dividend) and not _is_scalar(term):
+            greatest = _greatest(term.dividend) if factor > 0 else _greatest(term.dividend * -1) * -1
+            return _when_at_most_zero(total.without(term) + _quotient(greatest, term.divisor) * factor)
     for term, factor in total.terms:
         rest = total.without(term)
         if isinstance(term, Choice):
             options = [_when_at_most_zero(rest + option * factor) for option in term.options]
             one_will_do = term.kind == ("minimum" if factor > 0 else "maximum")
             return either(options) if one_will_do else both(options)
-        if isinstance(term, Quotient):
+        if isinstance(term, Quotient) and not _is_scalar(term):
             # The quotient times the divisor is below the dividend by at most `spare`. And the whole sum times the
             # divisor is at most 0 if it is at most `spare`.
             spare = term.divisor - 1
             worst = term.dividend if factor > 0 else term.dividend - spare
             return _when_at_most_zero(worst * factor + rest * term.divisor - spare)
-    for term, factor in total.terms:
-        if isinstance(term, Counter):
-            total = total.without(term) + max(0, factor * (term.extent - 1))
+    total = _greatest(total)
     if total.terms:
         return [(AtMostZero(total),)]
     return [()] if total.constant <= 0 else []
+
+
+def _greatest(total: Sum) -> Sum:
+    """The sum where each of its counters makes it greatest."""
+    for term, factor in total.terms:
+        if isinstance(term, Counter):
+            total = total.without(term) + max(0, factor * (term.extent - 1))
+    return total
+
+
+def _is_plain(total: Sum) -> bool:
+    """Whether the sum has only counters, and scalars that are the same in every step."""
+    return all(isinstance(term, Value | Counter) for term, _ in total.terms)
+
+
+def _is_scalar(quotient: Quotient) -> bool:
+    """Whether it is the same for every element and in every step, so that a test can compute it."""
+    return all(isinstance(term, Value) for term, _ in quotient.dividend.terms)
+
+
+def _quotient(dividend: Sum, divisor: int) -> Sum:
+    """A sum divided by a constant, rounded down."""
+    return Sum.of(Quotient(dividend, divisor)) if dividend.terms else Sum(constant=dividend.constant // divisor)
 
 
 def _when_none_wraps(sums: list[Sum]) -> Cases:

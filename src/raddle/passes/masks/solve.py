@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from raddle.analysis.indices import Capped, Step, Sum
+from raddle.analysis.indices import Capped, Quotient, Step, Sum
 from raddle.analysis.masks import AtMostZero, Case, Cases, Is, Small, Test
 from raddle.ir.build import Builder
 from raddle.ir.core import Op, Value, literal
@@ -56,6 +56,8 @@ class Tester:
         for term, factor in total.terms:
             if isinstance(term, Capped):
                 value = self.build("minimum", self.at_hand(term.scalar), term.cap)
+            elif isinstance(term, Quotient):
+                value = self.build("floordiv", self.total(term.dividend), term.divisor)
             else:
                 assert isinstance(term, Value)
                 value = self.at_hand(term)
