@@ -77,6 +77,7 @@ SPELLINGS = {  # the pieces are clear, masked as written, or hidden
     "down by hand": ("mc", "range(item + 1)", "s = rd.where(i >= j, s, 0.0)", "(item - t) * 64"),
     "carried": ("cm", CAUSAL, "s = rd.where(i >= k, s, 0.0)", "t", "k = rd.arange(64)", "k += 64"),
     "window": ("mcm", "range(max(first - x, 0), first + 64, 64)", "s = rd.where((i >= j) & (i - j < x), s, 0.0)"),
+    "window after a cache": ("hmcmh", ALL, "d = lengths[0] + i - j; s = rd.where((d >= 0) & (d < x), s, 0.0)"),
     "both sides": ("mcm", ALL, "s = s * (abs(i - j) <= x)"),
     "whole range": ("cmh", ALL, "s = rd.where(i >= j, s, 0.0)"),
     "whole window": ("hmcmh", ALL, "s = rd.where((j > i) | (j <= i - x), 0.0, s)"),

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from raddle.ir.core import Op
+from raddle.analysis.values import literal_of
+from raddle.ir.core import Op, Value
+from raddle.ir.types import int32
 from raddle.targets.nvidia.emit.writer import Writer
 
 _FAR = 1 << 30  # more than any element's place in a row, times any slope
@@ -19,6 +21,13 @@ def compared_with_limit(w: Writer, op: Op, index: Sequence[str]) -> list[str]:
     left, right = (w.element(arg, *first) for arg in op.args)
     moved = f"{abs(slope)} * (int){w.step(tile.registers.axes[position], index[position])}"
     return [moved, _lead(right, left)] if slope > 0 else [_lead(left, right), moved]
+
+
+def tests_signs(mask: Value) -> bool:
+    """Whether it is a matrix of bools that say of integers whether they are negative."""
+    if mask.kind not in ("lt", "le") or "slope" in mask.source.attrs or mask.size == max(mask.shape, default=1):
+        return False
+    return any(arg.dtype == int32 and literal_of(arg) in (0, -1) for arg in mask.source.args)
 
 
 def _lead(ahead: str, behind: str) -> str:

@@ -16,7 +16,7 @@ from raddle.ir.types import FLOATS, HALVES, QUARTERS, DType, boolean, int8, uint
 from raddle.targets.emit.text import c_literal
 from raddle.targets.nvidia.emit import pairs
 from raddle.targets.nvidia.emit.layouts import ThreadArray, as_spread, loop_variables, loops, shuffle_masks
-from raddle.targets.nvidia.emit.limits import compared_with_limit
+from raddle.targets.nvidia.emit.limits import compared_with_limit, tests_signs
 from raddle.targets.nvidia.emit.writer import Element, Writer, all_of, c_type
 
 # The functions are CUDA's or the prelude's.
@@ -63,6 +63,8 @@ _ON_INTEGERS = {
 }
 # Roles recompute scalars and must agree on them, so the CUDA compiler may not fuse these in one role and not another.
 _ON_FLOAT_SCALARS = {"add": "__fadd_rn({0}, {1})", "sub": "__fsub_rn({0}, {1})", "mul": "__fmul_rn({0}, {1})"}
+# With `&` or `|`, NVRTC takes a test of signs for arithmetic on sign bits, and keeps each bool in a register.
+_LOGICAL = {"and": "{0} && {1}", "or": "{0} || {1}"}
 _CHAINS = 2  # a reduction within a thread runs as this many independent chains
 
 
@@ -89,6 +91,8 @@ def _best_spelling(op: Op) -> str:
     result, divisor = op.result, op.args[-1].literal
     if op.kind in _ON_FLOAT_SCALARS and not result.shape and result.dtype in FLOATS:
         return _ON_FLOAT_SCALARS[op.kind]
+    if op.kind in _LOGICAL and any(map(tests_signs, op.args)):
+        return _LOGICAL[op.kind]
     if op.kind in ("floordiv", "mod") and divisor is not None and _is_power_of_two(int(divisor)):
         if op.kind == "floordiv":
             return f"{{0}} >> {int(divisor).bit_length() - 1}"
