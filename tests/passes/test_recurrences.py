@@ -61,6 +61,27 @@ def test_a_named_role_keeps_work_that_only_makes_wide_matrices():
 
 
 @rd.kernel
+def corrected(k, v, weights, out):
+    """Two strands can run ahead: the scores, and the weighted keys."""
+    state = rd.zeros((64, 64))
+    for n in range(k.shape[0]):
+        K, V = k[n, :, :], v[n, :, :]
+        scores = rd.maximum(rd.minimum(K @ V.T, 1.0), -1.0).astype(k.dtype)
+        state = rd.maximum(rd.minimum(state, 2.0), -2.0)
+        state = scores @ V - (K * weights[n, :]).astype(k.dtype) @ state.astype(k.dtype)
+    out[:, :] = state
+
+
+@pytest.mark.parametrize(("handed_back", "tiles"), [(0, 2), (1, 1)])
+def test_ahead_can_hand_back_a_strand_of_its_work(device, handed_back, tiles):
+    arguments = *small(2, 3, 64, 64), small(3, 64, dtype=np.float32), blank(64, 64)
+    schedule = {"roles": {"math": 1, "ahead": 1}, "handed_back": handed_back, "overlap": False}
+    plan = device.check(corrected, *arguments, schedule=schedule)
+    assert sum(op.role.name == "ahead" for op in plan._program.find("write")) == tiles
+    assert not [op for op in plan._program.find("sub") if op.result.shape], "one accumulator holds both products"
+
+
+@rd.kernel
 def stabilised(k, v, gates, out):
     """The running maximum `top` is a recurrence of its own, which the state does not feed."""
     state, top = rd.zeros((64, 64)), rd.zeros(1)
@@ -279,6 +300,7 @@ def test_a_random_recurrence_means_the_same_however_it_is_divided(device, seed):
     kernel = kernel_from(random_recurrence(chance))
     arguments = small(2, 3, 64, 64, most=1), small(3, 64, dtype=np.float32), blank(2, 3, 64, 64), blank(2, 64, 64)
     choices = {"narrow": chance.random() < 0.8, "tighten": chance.random() < 0.7, "transposed": []}
+    choices["handed_back"] = chance.randrange(3)
     with pytest.raises(rd.CompileError, match="may name only") as refusal:
         kernel.compile(*arguments, schedule=choices | {"roles": {"nobody": 1}})
     possible = re.search("may name only (.*);", str(refusal.value))[1].split(", ")[1:]

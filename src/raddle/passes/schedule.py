@@ -20,6 +20,7 @@ _NUMBERS = {
     "columns": range(1, 5),
     "band": range(1 << 16),
     "staging": range(3),
+    "handed_back": range(17),
     "residents": range(1, 17),
     "most_residents": range(1, 17),
     "queue": range(1, 17),
@@ -39,6 +40,7 @@ _IF_ABSENT: dict[str, Any] = {
     "narrow": False,
     "shuffle": False,
     "tighten": False,
+    "handed_back": 0,
     "pieces": 1,
     "columns": 1,
     "common_role": False,
@@ -63,6 +65,7 @@ class Schedule:
     transpose: bool | None = None  # some products are transposed
     transposed: list[int] | None = None  # which ones, by their numbers in program order
     narrow: bool | None = None  # roles divide their work so that they pass each other no wide matrices
+    handed_back: int | None = None  # strands of the work that could run ahead, which `math` does itself
     shuffle: bool | None = None  # running sums, and single rows and elements of tiles, stay in registers
     tighten: bool | None = None  # loops are reordered so that fewer tiles are alive at once
     split_masks: bool | None = None  # steps in which a mask hides nothing, or everything, have loops of their own

@@ -104,6 +104,38 @@ def _before_transposes(tile: Value, axis: int) -> tuple[Value, int]:
     return tile, axis
 
 
+def add_negated_products(body: Block, matrix: MatrixInstruction) -> None:
+    """Turns `a @ b - c @ d` into a sum, by negating a factor where it is narrowed. One accumulator then holds both."""
+    if matrix.result is not Memory.REGISTERS:
+        return
+    uses = users(body)
+    narrowings = set()
+    for block in body.blocks():
+        for op in block.ops:
+            if op.kind != "sub" or op.args[0].kind != "dot" or not _can_take_sum(op.args[1], op, block, uses):
+                continue
+            found = [narrowing for factor in op.args[1].source.args if (narrowing := _own_narrowing(factor, uses))]
+            found = [narrowing for narrowing in found if narrowing.result.size <= op.result.size]  # it costs no more
+            if found and op.args[0].shape == op.args[1].shape:
+                op.kind = "add"
+                narrowings.add(found[0])
+    for op, build in rebuild(body):
+        if op in narrowings:
+            op.args = [build("neg", op.args[0])]
+        build.ops.append(op)
+
+
+def _own_narrowing(factor: Value, uses: Mapping[Value, list[Op]]) -> Op | None:
+    """The conversion from float32 that makes a product's factor, if nothing else uses what it gives."""
+    while len(uses[factor]) == 1:
+        if factor.kind == "convert":
+            return factor.source if factor.source.args[0].dtype == float32 else None
+        if factor.kind != "transpose":
+            return None
+        factor = factor.source.args[0]
+    return None
+
+
 def accumulate_in_products(body: Block, matrix: MatrixInstruction) -> None:
     """Makes a product accumulate onto the tile that its result is added to, in place of the addition."""
     uses = users(body)

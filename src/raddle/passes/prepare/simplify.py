@@ -17,7 +17,12 @@ from raddle.ir.edit import remove_dead
 from raddle.ir.facts import Fact
 from raddle.passes.manager import compiler_pass
 from raddle.passes.prepare.addresses import carry_addresses
-from raddle.passes.prepare.products import accumulate_in_products, expand_thin_products, widen_operands
+from raddle.passes.prepare.products import (
+    accumulate_in_products,
+    add_negated_products,
+    expand_thin_products,
+    widen_operands,
+)
 from raddle.passes.prepare.redundancy import remove_redundant
 from raddle.passes.prepare.work_loop import make_one_work_loop
 from raddle.passes.schedule import Schedule
@@ -37,6 +42,7 @@ def simplify(program: Program, schedule: Schedule, target: Target) -> None:
     widen_operands(program, target.matrix)
     carry_addresses(program)
     remove_redundant(program)
+    add_negated_products(program.body, target.matrix)
     accumulate_in_products(program.body, target.matrix)
     _check_ranks(program)
 

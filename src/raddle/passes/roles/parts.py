@@ -30,6 +30,7 @@ from raddle.ir.edit import users
 from raddle.ir.ops import KINDS, REDUCTIONS, VIEWS
 from raddle.ir.types import float16
 from raddle.passes.roles.halves import OTHER_PARTS, halves
+from raddle.passes.roles.strands import spare_strands
 
 PARTS = ("vectors", "converter", "ahead", "storer")
 ALL_PARTS = (*PARTS, *OTHER_PARTS)
@@ -38,8 +39,11 @@ WORTH_STREAMING = 2048  # elements, from which a tile for vector work is worth f
 _LONGEST_VECTOR = 128  # elements that one warp can work on with the few registers that it has
 
 
-def assignment(program: Program, split: list[str], narrow: bool = False) -> dict[str, list[Op]]:
-    """Each computing role's ops, by the role's name, if the parts named in `split` are split off."""
+def assignment(program: Program, split: list[str], narrow: bool = False, handed_back: int = 0) -> dict[str, list[Op]]:
+    """Each computing role's ops, by the role's name, if the parts named in `split` are split off.
+
+    The role `ahead` leaves the first `handed_back` of its spare strands to `math`.
+    """
     available = parts(program, narrow) if split else {}
     if not set(split).isdisjoint(OTHER_PARTS):
         available |= other_parts(program)
@@ -47,6 +51,10 @@ def assignment(program: Program, split: list[str], narrow: bool = False) -> dict
     if "ahead" in split:  # it also takes the parts that run ahead and have no role of their own
         for name in ("vectors", "converter"):
             role_names = dict.fromkeys(available.get(name, ()), "ahead") | role_names
+    if handed_back:
+        ahead = [op for op in _owned_ops(program) if role_names.get(op) == "ahead"]
+        for strand in spare_strands(program, ahead)[:handed_back]:
+            role_names.update(dict.fromkeys(strand, "math"))
 
     vector_loads = [op for op, name in role_names.items() if name == "vectors" and op.kind == "load"]
     shares = defaultdict(list)

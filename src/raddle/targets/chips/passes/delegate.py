@@ -33,6 +33,7 @@ _FOR_REGISTERS = (
     "narrow",
     "shuffle",
     "tighten",
+    "handed_back",
     "prefetch",
     "turns",
     "hold",

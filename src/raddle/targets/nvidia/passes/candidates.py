@@ -29,6 +29,7 @@ from raddle.locks import cached_property
 from raddle.machines.figures import GpuFigures
 from raddle.passes.lower import Candidate
 from raddle.passes.roles.parts import ALL_PARTS, PARTS, assignment, other_parts, parts
+from raddle.passes.roles.strands import spare_strands
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.costs import price
 from raddle.targets.nvidia.demands import demands, lone_cycles, product_cycles
@@ -42,6 +43,7 @@ _WORTH_A_GROUP = 0.9  # of the modelled time, for each warp group that is split 
 _CLEARLY_FASTER = 0.9  # of the modelled time, for a variation
 _MANY_PRODUCTS = 6  # in one loop; from so many on, only the splits that look promising are scheduled
 _NO_CHANCE = 1.2  # times the best split's rough time, from which another does not look so
+_MOST_HANDED_BACK = 4  # strands
 _TIE = 1.03  # times the modelled time, up to which the model cannot tell which is faster
 
 
@@ -89,7 +91,7 @@ class _Result:
                 busy[op.role] += lone_cycles(needs, self.machine)
                 if op.kind == "dot":
                     busy[op.role] += product_cycles(needs, self.machine) + self.machine.product_latency
-        return self._charged(max(busy.values()))
+        return self._charged(max(busy.values(), default=0))
 
     def _charged(self, cycles: float) -> float:
         """This time, raised for each warp group that the split adds."""
@@ -110,6 +112,7 @@ def best_partition(
     if search.best is None:
         raise search.errors[0]
 
+    search.consider_most_promising(_handing_back(prepared, wanted, search.best))
     for vary in _VARIATIONS:
         if rival := vary(prepared, wanted, search.best):
             search.challenge(rival)
@@ -138,6 +141,17 @@ class _Search:
             if result and (best is None or result.excess < best.excess or result.cycles < best.cycles):
                 self.best = result
 
+    def consider_most_promising(self, tries: list[_Try]) -> None:
+        """Schedules the try whose rough time is least, if that is less than the best one's, and keeps it if it wins."""
+        drafts = [draft for draft in map(self._place, tries) if draft]
+        best = self.best
+        if best is None or not drafts:
+            return
+        draft = min(drafts, key=lambda draft: (draft.excess, draft.rough_cycles))
+        result = self._schedule(draft) if draft.rough_cycles < best.rough_cycles else None
+        if result and (result.excess < best.excess or result.cycles * _TIE < best.cycles):
+            self.best = result
+
     def challenge(self, rival: _Rival) -> None:
         """Keeps this variation if it is less short of registers than the best, clearly faster, or wins a tie."""
         draft = self._place(rival.choices)
@@ -162,10 +176,9 @@ class _Search:
         best = self.best
         if best and draft.excess > best.excess:
             return None  # it loses however fast it is
-        if self._prunes:
-            rough_cycles = draft.rough_cycles  # which it remembers from before its ops are moved
-            if best and draft.excess == best.excess and rough_cycles > _NO_CHANCE * best.rough_cycles:
-                return None
+        rough_cycles = draft.rough_cycles  # which it remembers from before its ops are moved
+        if self._prunes and best and draft.excess == best.excess and rough_cycles > _NO_CHANCE * best.rough_cycles:
+            return None
         try:
             self._scheduling(draft.program, draft.schedule)
         except CompileError as error:
@@ -226,6 +239,15 @@ def _splits(optional: list[str]) -> list[list[str]]:
 
 
 # Variations on the best split. Each is given the user's choices, and returns None if it has nothing to try.
+
+
+def _handing_back(prepared: Program, wanted: Schedule, best: _Result) -> list[_Try]:
+    """The tries in which `ahead` hands back one of its strands, two, and so on."""
+    split, asked = best.choices
+    if wanted.roles or wanted.handed_back is not None or "ahead" not in split:
+        return []
+    spare = spare_strands(prepared, assignment(prepared, split, bool(asked.narrow))["ahead"])
+    return [_Try(split, asked.but(handed_back=count + 1)) for count in range(min(len(spare), _MOST_HANDED_BACK))]
 
 
 def _in_halves(prepared: Program, wanted: Schedule, best: _Result) -> _Rival | None:

@@ -81,7 +81,8 @@ def place_with_enough_warps(prepared: Program, split: list[str], wanted: Schedul
 
 def _group_counts_by_role(prepared: Program, split: list[str], wanted: Schedule) -> dict[str, list[int]]:
     """For each role, by name, the numbers of warp groups to try in turn."""
-    counts = {name: _group_counts(ops) for name, ops in assignment(prepared, split, bool(wanted.narrow)).items()}
+    ops_by_name = assignment(prepared, split, bool(wanted.narrow), wanted.handed_back or 0)
+    counts = {name: _group_counts(ops) for name, ops in ops_by_name.items()}
     first_total = sum(own[0] for name, own in counts.items() if name != "vectors")
     is_crowded = first_total * WARP_GROUP > MOST_WARPS // 2
     for name, own in counts.items():

@@ -44,12 +44,13 @@ _BESIDE_INDICES = 32  # registers that a thread of the gatherer needs
 _OTHER_TARGETS_CHOICES = ("pack", "queue")
 
 
-@compiler_pass(needs=[Fact.ORIENTED], gives=[Fact.ROLES], decides=["narrow"])
+@compiler_pass(needs=[Fact.ORIENTED], gives=[Fact.ROLES], decides=["narrow", "handed_back"])
 def partition(program: Program, schedule: Schedule, target: Target) -> None:
     """Makes the computing roles that the schedule names and the fetching roles that the loads need; deals out ops."""
     split = [name for name in ALL_PARTS if name in schedule.roles]
     schedule.narrow = bool(schedule.narrow)
-    ops_by_name = assignment(program, split, schedule.narrow)
+    schedule.handed_back = schedule.handed_back or 0
+    ops_by_name = assignment(program, split, schedule.narrow, schedule.handed_back)
     _check_schedule(program, schedule, target, ops_by_name)
     clear_pins(program)
 

@@ -12,6 +12,7 @@ with 16 columns, gets fewer slices. Its small sum also leaves registers in which
     y = dot w, b, acc       =>          w1 = mul (read x[:, 16:32]), s;  y = dot w1, b[16:32], y0
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from raddle.analysis.flow import dependents
@@ -20,7 +21,7 @@ from raddle.analysis.values import viewed
 from raddle.ir.build import Builder
 from raddle.ir.chains import memoised
 from raddle.ir.core import Block, Op, Program, Value
-from raddle.ir.edit import remove_dead, substitute
+from raddle.ir.edit import remove_dead, substitute, users
 from raddle.ir.facts import Fact
 from raddle.ir.ops import KINDS, VIEWS
 from raddle.ir.roles import Role
@@ -47,6 +48,9 @@ def prefetch(program: Program, schedule: Schedule, target: Target) -> None:
             continue
         members = set(block.ops)
         late = dependents(block, [*block.params[1:], *(op.result for op in products)])
+        if len(products) > 1:  # the matrix unit has other work, and registers are the greater worry
+            uses = users(block)
+            candidates = [op for op in candidates if not _is_needed_whole(op, uses)]
         chosen = [product for product in candidates if _can_prepare_ahead(members, product, late)]
         reads_for_short: list[Op] = []
         for product in chosen:
@@ -154,6 +158,11 @@ def _cut_from(members: set[Op], operand: Value, axis: int) -> set[Value]:
         else:
             pending += inputs
     return found
+
+
+def _is_needed_whole(product: Op, uses: Mapping[Value, list[Op]]) -> bool:
+    """Whether vector work uses the left operand too. Slices of it would then only be made a second time."""
+    return any(KINDS[user.kind].unit == "vector" for user in uses[product.args[product.left]])
 
 
 def _can_prepare_ahead(members: set[Op], product: Op, late: set[Value]) -> bool:
