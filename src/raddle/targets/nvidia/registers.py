@@ -4,12 +4,15 @@ import math
 from collections import Counter
 from collections.abc import Collection
 
+from raddle.analysis.passing import passing_through
 from raddle.analysis.values import index_tiles, is_read
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.layouts import Registers
 from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.ir.roles import Role
 from raddle.ir.types import boolean, cdiv
+
+SLICE_ELEMENTS = 32  # that a thread has at a time, of a large tile that only passes through its registers
 
 _REGISTER_BITS = 32
 _ADDRESS_REGISTERS = 16  # what a computing role needs beside its tiles
@@ -57,7 +60,8 @@ class Pressure:
     """Counts the registers of one of a role's threads, for any order of a block's ops.
 
     Index tiles take none. Nor does what is read from shared memory as it is consumed, unless it is held over a wait.
-    The terms of a reduction are consumed as they are made too, so a large tile of them never exists whole.
+    The terms of a reduction are consumed as they are made too, so a large tile of them never exists whole. Nor
+    does one that only passes through on its way to shared memory.
     """
 
     def __init__(self, block: Block, role: Role) -> None:
@@ -67,6 +71,9 @@ class Pressure:
         self._passing = {tile: 0 if is_read(tile) else size for tile, size in self._held.items()}
         if large := {tile for tile, size in self._passing.items() if size > _TERMS_AHEAD}:
             self._passing.update(dict.fromkeys(large & _terms_of_reductions(block, role), _TERMS_AHEAD))
+            sliced = [op.result for _, makers in passing_through(block) for op in makers if op.role is role]
+            for counts in self._held, self._passing:
+                counts.update({tile: min(counts[tile], SLICE_ELEMENTS) for tile in sliced if tile in counts})
         self._addresses = _address_registers(block, role)
         self._for_products = _tiles_of_products(block, self._held)
         self._reads: dict[Op, set[Value]] = {}  # which of those tiles each op reads, once that has been asked

@@ -26,6 +26,7 @@ from raddle.targets.nvidia.passes.columns.pieces import split_items
 from raddle.targets.nvidia.passes.columns.suggest import suggest_columns, suggest_pieces
 from raddle.targets.nvidia.passes.economise import economise
 from raddle.targets.nvidia.passes.elements import keep_elements
+from raddle.targets.nvidia.passes.fill import fill_in_slices
 from raddle.targets.nvidia.passes.gathers import find_rows
 from raddle.targets.nvidia.passes.masks import cheapen_masks, suggest_whole_loops
 from raddle.targets.nvidia.passes.maxima import steady_maxima
@@ -85,6 +86,7 @@ class HopperTarget(Target):
         prefetch,
         split_products,
         add_channels,
+        fill_in_slices,
         pipeline,
         send_scalars,
         allocate,

@@ -10,6 +10,7 @@ from raddle.ir.types import cdiv
 from raddle.passes.manager import run
 from raddle.targets.nvidia.passes.columns.group import Group, Uncuttable, widest_group
 from raddle.targets.nvidia.passes.columns.pieces import group_for_pieces, split_items
+from raddle.targets.nvidia.passes.park import parking
 from raddle.targets.nvidia.passes.place.slices import SLICE_STEP
 from raddle.targets.nvidia.register_shares import register_shares
 from raddle.targets.nvidia.search import Choices, Situation
@@ -46,7 +47,8 @@ def suggest_columns(situation: Situation) -> Iterator[Choices]:
         if has_common_work:  # its products would hold a slot into the next step, for which there may be no room
             yield choices | {"overlap": False}
         if has_common_work and wanted.common_role is None:
-            yield choices | {"common_role": True}
+            for parked in [{}, *parking(situation)]:  # that role has few registers in which to keep an operand
+                yield {**choices, "common_role": True, **parked}
 
 
 def suggest_pieces(situation: Situation) -> Iterator[Choices]:
