@@ -62,10 +62,8 @@ def find_rows(program: Program, schedule: Schedule, target: Target) -> None:
         remove_redundant(program)
         carry_addresses(program)
         _replace_with_rows(program)
-    windows = [op.attrs["window"] for op in program.find("load") if op.attrs["window"].rows]
-    for window in windows:
-        window.array.storage("ends_aligned", "is_near")  # the text of a copy depends on these
-    schedule.gather = has_changed or bool(windows)
+        has_changed = True
+    schedule.gather = has_changed
 
 
 def _replace_with_rows(program: Program) -> None:
@@ -153,10 +151,12 @@ def _sole_mask(tile: Value, uses: Mapping[Value, list[Op]]) -> Op | None:
 
 
 def _beyond_copy_engine(program: Program) -> set[Op]:
-    """The loads of operands, from arrays that are only read, that TMA cannot do."""
+    """The loads of operands, from aligned arrays that are only read, that TMA cannot do."""
     written = program.written
     loads = [tile.source for tile in _operands(program) if tile.kind == "load"]
-    return {op for op in loads if op.attrs["window"].array not in written and copy_engine_obstacle(op, program)}
+    read_only = [op for op in loads if op.attrs["window"].array not in written]
+    aligned = [op for op in read_only if not chunk_obstacle(op.attrs["window"].array)]
+    return {op for op in aligned if copy_engine_obstacle(op, program)}
 
 
 # Making the loads.
@@ -299,6 +299,7 @@ def _load_rows(
 ) -> Value:
     """Builds the load of the rows that start at these indices, and returns its tile in the shape of `like`."""
     inner = _contiguous_axis(array)
+    array.storage("ends_aligned", "is_near")  # the text of the copy depends on these, and so the plan must
     build.ops += [op for op in lines.ops if not op.result.shape]
     rows, inputs = _closed_over(lines, indices)
     starts = [literal(0) if index.shape else index for index in indices]
