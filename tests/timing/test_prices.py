@@ -96,6 +96,23 @@ def test_a_loop_has_as_many_steps_however_it_is_cut(overlap):
     assert halves == pytest.approx(whole, rel=0.05)
 
 
+def test_a_loop_that_seldom_runs_does_not_slow_the_others():
+    @rd.kernel
+    def with_a_tail(a, b, c, *, tail):
+        for i in rd.parallel(a.shape[0]):
+            total, whole = rd.zeros((128, 128)), b.shape[0] // 64 * 64
+            for k in range(0, whole, 64):
+                total += a[i, :, rd.span(k, 64)] @ b[rd.span(k, 64), :]
+            if tail:
+                for k in range(whole, b.shape[0]):  # it pools a tile, and needs more registers
+                    total = total.astype(a.dtype) @ (total * k).astype(a.dtype) + total * total
+            c[i, :, :] = total
+
+    arrays, choices = [half(4, 128, 256), half(256, 128), half(4, 128, 128)], {"roles": {"math": 2}, "cluster": 1}
+    without, with_it = (cost(with_a_tail, arrays, {"tail": x}, registers={"math": 104}, **choices) for x in (0, 1))
+    assert with_it < 1.5 * without
+
+
 def test_a_typical_launch_follows_bounds_and_branches():
     @rd.kernel
     def triangle(x, lengths, out):

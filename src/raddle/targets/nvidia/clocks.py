@@ -37,7 +37,7 @@ from raddle.targets.nvidia.demands import (
     product_cycles,
 )
 from raddle.targets.nvidia.register_shares import register_shares
-from raddle.targets.nvidia.sharing import add_spills, expected_spills
+from raddle.targets.nvidia.sharing import add_spills, expected_spills, unspilled_ops
 from raddle.timing.scaling import overlapped
 
 _SETTLING = 2  # steps after which a loop is in its steady state, if its rings are no deeper
@@ -56,8 +56,8 @@ class Pace(NamedTuple):
 
 def item_pace(program: Program, schedule: Schedule, machine: GpuFigures) -> Pace:
     """The pace of a block that has a multiprocessor to itself, for a program that is scheduled but not yet split."""
-    spills = expected_spills(program, register_shares(program, schedule.registers), machine)
-    clocks = _Clocks(machine, _roles_in_step(program), spills, Typical(program), program.channels)
+    spills = _spills_by_op(program, register_shares(program, schedule.registers), machine)
+    clocks = _Clocks(machine, _ops_in_step(program), spills, Typical(program), program.channels)
     return clocks.item(program.items.body, is_first=not schedule.persistent)
 
 
@@ -67,8 +67,7 @@ def role_paces(body: Block, machine: GpuFigures) -> dict[Role, float]:
     The fetching roles are taken to be always ahead. A role's warp groups are taken to be in step, so that only the
     order of its ops can hide one's time under another's.
     """
-    roles = {op.role for op in body.walk() if op.role}
-    return _Clocks(machine, roles, spills={}, typical=None, rings=()).role_paces(body)
+    return _Clocks(machine, set(body.walk()), spills={}, typical=None, rings=()).role_paces(body)
 
 
 class _Price(NamedTuple):
@@ -103,12 +102,12 @@ class _Clocks:
     def __init__(
         self,
         machine: GpuFigures,
-        in_step: Set[Role],
-        spills: Mapping[Role, float],
+        in_step: Set[Op],
+        spills: Mapping[Op, float],
         typical: Typical | None,
         rings: Sequence[Channel],
     ) -> None:
-        """The groups of the roles `in_step` wait for each other. Only the channels in `rings` have depths."""
+        """A role's groups do the ops `in_step` together. Only the channels in `rings` have depths."""
         self._machine = machine
         self._in_step = in_step
         self._spills = spills
@@ -199,13 +198,13 @@ class _Clocks:
         """Works out what the op costs, and remembers that."""
         machine = self._machine
         needs = demands(op, role, machine)
-        add_spills(needs, self._spills.get(role, 0))
+        add_spills(needs, self._spills.get(op, 0))
         warps = interleaved_cycles(needs, machine)
         product = product_cycles(needs, machine) if needs[MATRIX_UNIT] else 0
         if product:
             needs.update({INSTRUCTIONS: product * machine.product_issue_percent / 100})
             needs.update({MATRIX_UNIT: product - needs[MATRIX_UNIT]})
-        if role in self._in_step:
+        if op in self._in_step:
             warps = max(warps, role.groups * max(needs[INSTRUCTIONS], needs[SPECIAL_UNIT]))
             product *= role.groups
         busy = tuple((unit, needs[unit] * role.groups) for unit in UNITS if needs[unit])
@@ -307,11 +306,22 @@ def _levels_within(loop: Op) -> int:
     return max((sum(1 for op in nest if op.kind == "for") for nest in nests), default=0)
 
 
-def _roles_in_step(program: Program) -> set[Role]:
-    """The roles whose warp groups cannot drift apart, since in each step they wait for tiles from each other."""
-    found: set[Role] = set()
+def _spills_by_op(program: Program, shares: Mapping[Role, int], machine: GpuFigures) -> dict[Op, float]:
+    """The ops to which ptxas is expected to add spills, each with the number for each of its instructions."""
+    found: dict[Op, float] = {}
+    for role, spills in expected_spills(program, shares, machine).items():
+        if spills:
+            spared = unspilled_ops(program, role, shares[role])
+            found.update({op: spills for op in program.body.walk() if op.role is role and op not in spared})
+    return found
+
+
+def _ops_in_step(program: Program) -> set[Op]:
+    """The ops of the loops in which a role's warp groups cannot drift apart, since they pool their tiles."""
+    found: set[Op] = set()
     for loop in program.find("for"):
         if not any("lags" in op.attrs for op in loop.body.ops):
             channels = [op.attrs["channel"] for op in loop.body.ops if op.kind == "transfer"]
-            found.update(channel.producer for channel in channels if channel.producer in channel.consumers)
+            roles = {channel.producer for channel in channels if channel.producer in channel.consumers}
+            found.update(op for op in loop.walk() if op.role in roles)
     return found

@@ -53,7 +53,7 @@ def spare_in_loops(block: Block, role: Role, share: int) -> int:
     spare = share - pressure.need(block)
     if spare >= _FEW:
         return spare
-    return share - pressure.peak_in_loops - _address_registers(block, role)
+    return share - max(pressure.needs_of_loops(block).values(), default=_address_registers(block, role))
 
 
 class Pressure:
@@ -78,7 +78,7 @@ class Pressure:
         self._for_products = _tiles_of_products(block, self._held)
         self._reads: dict[Op, set[Value]] = {}  # which of those tiles each op reads, once that has been asked
         self._crowds: dict[int, set[Value]] | None = None  # for `fullest`: the live tiles, by their registers
-        self.peak_in_loops = 0  # the most that tiles have taken within a loop, in the blocks that `need` has counted
+        self._loop_peaks: dict[Op, int] = {}  # the most that tiles take within each loop that `need` has counted
 
     def concerns(self, op: Op) -> bool:
         """Whether the op's place in the order can change the count."""
@@ -87,6 +87,12 @@ class Pressure:
     def need(self, block: Block) -> int:
         """The most registers in use at once, if the ops run in this block's order."""
         return self._peak(block, set()) + self._addresses
+
+    def needs_of_loops(self, block: Block) -> dict[Op, int]:
+        """The same as `need`, within each `for` of the block."""
+        self._loop_peaks = {}
+        self.need(block)
+        return {loop: peak + self._addresses for loop, peak in self._loop_peaks.items()}
 
     def fullest(self, block: Block) -> tuple[int, set[Value]]:
         """The same as `need`, with the tiles that take registers at that point."""
@@ -127,7 +133,7 @@ class Pressure:
                     peak = self._peak(inner, live_throughout)
                     most = max(most, peak)
                     if op.kind == "for":
-                        self.peak_in_loops = max(self.peak_in_loops, peak)
+                        self._loop_peaks[op] = peak
 
             for tile in reads:
                 if tile not in live:

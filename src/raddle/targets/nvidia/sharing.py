@@ -6,12 +6,12 @@ The compiler's price of a candidate and the timed simulator both use these.
 from collections import Counter
 from collections.abc import Mapping
 
-from raddle.ir.core import Block, Program
+from raddle.ir.core import Block, Op, Program
 from raddle.ir.roles import Role
 from raddle.machines.figures import GpuFigures
 from raddle.machines.hopper import RESERVED_BYTES, RESIDENT_WARPS, WARP_LANES
 from raddle.targets.nvidia.demands import INSTRUCTIONS, LATENCY, demands
-from raddle.targets.nvidia.registers import registers_of
+from raddle.targets.nvidia.registers import Pressure, registers_of
 
 _UNSPILLED_EXCESS = 1.06  # of the registers that a role needs over those that it has, up to which ptxas finds a way
 _MOVES_PER_SHORTFALL = 8  # to and from memory in each step, for each register that a role is short of
@@ -41,6 +41,13 @@ def expected_spills(program: Program, shares: Mapping[Role, int], machine: GpuFi
             longest_step = max(steps, default=0) or instructions(program.body, role, machine)
             spills[role] = min(_MOST_SPILLS, moves * shortfall / max(1, longest_step))
     return spills
+
+
+def unspilled_ops(program: Program, role: Role, share: int) -> set[Op]:
+    """The role's ops in those loops that have registers enough. ptxas keeps its spills out of them."""
+    needs = Pressure(program.body, role).needs_of_loops(program.body)
+    fitting = [loop for loop, need in needs.items() if need <= _UNSPILLED_EXCESS * share]
+    return {op for loop in fitting for op in loop.walk() if op.role is role}
 
 
 def spills_of_build(program: Program, moves: int, machine: GpuFigures) -> dict[Role, float]:
