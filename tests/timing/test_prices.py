@@ -85,7 +85,7 @@ def test_residents_hide_waits_but_add_no_units():
 def test_spills_cost_the_more_the_shorter_a_role_is():
     choices = {"roles": {"math": 1}, "transpose": False}
     ample, short, shorter = (
-        cost(product, SQUARES, {"BN": 128}, registers={"math": n}, **choices) for n in (232, 128, 104)
+        cost(product, SQUARES, {"BN": 128}, registers={"math": n}, **choices) for n in (232, 144, 128)
     )
     assert 1.3 * ample < short < shorter
 
