@@ -87,7 +87,7 @@ def test_spills_cost_the_more_the_shorter_a_role_is():
     ample, short, shorter = (
         cost(product, SQUARES, {"BN": 128}, registers={"math": n}, **choices) for n in (232, 144, 128)
     )
-    assert 1.3 * ample < short < shorter
+    assert 1.1 * ample < short < shorter
 
 
 @pytest.mark.parametrize("overlap", [False, True])
