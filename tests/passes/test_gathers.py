@@ -128,6 +128,20 @@ def test_chunks_are_only_for_arrays_whose_rows_are_whole_chunks():
     assert "gatherer" not in roles(Simulator().check(all_taps, small(2, 9, 11, 24)[..., :20], *others))
 
 
+@rd.kernel
+def divided(x, t, divisors, y):
+    for i in rd.parallel(divisors.shape[0]):
+        rows = (t[:] // divisors[i] ^ t[:] % divisors[i] * 3) % 61
+        y[i, :, :] = x[rows, :] @ x[:16, :]
+
+
+@pytest.mark.sampled(2)
+def test_the_gatherer_divides_as_python_does(device):
+    edges = np.array([-(2**31), -(2**31) + 1, -65537, -7, -2, -1, 0, 1, 2, 3, 28, 65537, 2**30, 2**31 - 1], np.int32)
+    t = np.concatenate([edges, np.random.default_rng(0).integers(-(2**31), 2**31, 50, np.int32)])
+    assert "gatherer" in roles(device.check(divided, small(61, 16), t, edges, blank(len(edges), 64, 16)))
+
+
 def test_no_step_divides_again():
     plan = convolution.compile(small(3, 9, 11, 64), small(64, 3, 3, 64), blank(297, 64))
     loops = [op for op in plan._program.find("for") if any(inner.kind == "copy" for inner in op.body.ops)]

@@ -16,7 +16,9 @@ _PLACE_IN_GRID = {"cluster_id": "blockIdx.x /", "clusters": "gridDim.x /", "rank
 
 def write_op(w: Writer, op: Op) -> None:
     """Writes an op that is neither a loop nor a branch."""
-    if exponents.must_not_be_fused(op):
+    if w.role.copy_method is ASYNC_COPIES and rows.divides_by_a_scalar(op):
+        rows.divide(w, op)
+    elif exponents.must_not_be_fused(op):
         exponents.unfused(w, op)
     elif KINDS[op.kind].elementwise:
         vector.elementwise(w, op)

@@ -17,7 +17,7 @@ all its chunks have arrived.
 
 from raddle.ir.arrays import Rows
 from raddle.ir.core import Op
-from raddle.ir.types import cdiv
+from raddle.ir.types import cdiv, int32
 from raddle.machines.hopper import WARP_LANES
 from raddle.targets.emit.arrays import bounds_tests
 from raddle.targets.nvidia.copying import BAND_ROWS, CHUNK_BYTES, TEAM_LANES
@@ -38,6 +38,13 @@ INLINE void copy_bytes(u32 to, u64 from, u32 bytes) {
 INLINE void arrive_after_copies(u32 bar) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(bar) : "memory");
 }""",
+    # As the prelude's floor_div, but by a reciprocal that one divisor needs only once. It is short by at most 1.
+    "quotient": """\
+INLINE int quotient(int a, int b) {
+  const u32 size = max(b < 0 ? 0u - b : (u32)b, 1u), reciprocal = ~0u / size, flip = b < 0 ? -(a > 0) : a >> 31;
+  const u32 n = (b < 0 ? 0u - a : (u32)a) ^ flip, rough = (u64)n * reciprocal >> 32;
+  return ((rough + (n - rough * size >= size)) ^ flip) & -(b != 0);
+}""",
     "wait_for_copies": 'INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }',
 }
 
@@ -56,6 +63,28 @@ def arrive(w: Writer, mbarrier: str) -> None:
 def drain(w: Writer) -> None:
     """Waits until all the chunks that the thread has asked for are there."""
     w.line(_call(w, "wait_for_copies"))
+
+
+def divides_by_a_scalar(op: Op) -> bool:
+    """Whether the op divides a tile of int32 by a scalar that is known only as the kernel runs."""
+    if op.kind not in ("floordiv", "mod") or not op.result.shape or op.result.dtype != int32:
+        return False
+    return not op.args[1].shape and op.args[1].literal is None
+
+
+def divide(w: Writer, op: Op) -> None:
+    """Writes such a division with a few instructions for each element. Indices often come from several of those."""
+    w.helpers["quotient"] = _HELPERS["quotient"]
+    divisor = w.name(op.args[1])
+
+    def element(*index: str) -> str:
+        dividend = w.element(op.args[0], *index)
+        quotient = f"quotient({dividend}, {divisor})"
+        if op.kind == "floordiv":
+            return quotient
+        return f"(sub({dividend}, mul({quotient}, {divisor})) & -({divisor} != 0))"
+
+    w.define(op.result, element)
 
 
 def copy(w: Writer, op: Op) -> None:
