@@ -128,7 +128,7 @@ def test_keys_of_any_length_are_normalised(device, dtype, kda):
 
 
 def test_a_plan_can_be_asked_for_with_real_offsets():
-    assert rd.ops.gated_delta_rule.plan(*inputs(5, batch=1), np.int32([0, 5])).schedule["residents"] > 1
+    assert "kernel recurrent(" in rd.ops.gated_delta_rule.plan(*inputs(5, batch=1), np.int32([0, 5])).ir()
 
 
 def test_a_slow_decay_is_not_rounded_away(device):

@@ -94,25 +94,18 @@ def test_mypy_finds_exactly_the_wrong_calls():
 
 
 def one_token():
-    """Arguments for which the delta rule has a choice of its own, `residents`."""
     q, gate = rd.spec((1, 1, 1, 16), rd.bfloat16), rd.spec((1, 1, 1), rd.float32)
     return q, q, q, gate, gate
 
 
-def test_a_schedule_adds_to_the_ops_own_choices_as_on_the_command_line():
+def test_a_schedule_is_for_the_main_kernel_as_on_the_command_line():
     usual = rd.ops.gated_delta_rule.plan(*one_token()).schedule
     changed = rd.ops.gated_delta_rule.plan(*one_token(), schedule={"persistent": not usual["persistent"]}).schedule
     assert changed["persistent"] != usual["persistent"]
-    assert changed["residents"] == usual["residents"] > 1
 
     words = [*["bf16[1,1,1,16]"] * 3, *["fp32[1,1,1]"] * 2, f"schedule.persistent={changed['persistent']}"]
     kernel, arguments, constants, _ = subject("gated_delta_rule", words)
     assert kernel.compile(*arguments, **constants).schedule == changed
-
-
-@pytest.mark.parametrize("choice", [1, None])
-def test_a_choice_replaces_the_ops_own_or_leaves_it_to_the_compiler(choice):
-    assert rd.ops.gated_delta_rule.plan(*one_token(), schedule={"residents": choice}).schedule["residents"] == 1
 
 
 def test_a_whole_schedule_gives_the_same_plan():
@@ -126,9 +119,7 @@ def test_a_schedule_must_be_a_dict():
         rd.ops.gated_delta_rule.plan(*one_token(), schedule=["residents"])
 
 
-def test_run_adds_a_schedule_to_the_ops_own_choices_too(monkeypatch):
-    """No op has choices of its own for a chip, so this one is given some."""
-    monkeypatch.setattr("raddle.ops._matmul._tiling", lambda *_: ({"BM": 16, "schedule": {"queue": 1}}, 1))
+def test_run_takes_a_schedule_too(monkeypatch):
     asked = []
 
     def compile_nothing(kernel, *arguments, schedule, **constants):
@@ -139,4 +130,4 @@ def test_run_adds_a_schedule_to_the_ops_own_choices_too(monkeypatch):
     a = np.ones((16, 16), np.float32)
     with pytest.raises(InterruptedError):
         rd.ops.matmul.run(a, a, machine="virgo", schedule={"residents": 2})
-    assert asked == [{"queue": 1, "residents": 2}]
+    assert asked == [{"residents": 2}]

@@ -1,6 +1,7 @@
 """The choices that follow a call's sizes: how many blocks share a multiprocessor, and whether they form clusters."""
 
 import pytest
+import real_sizes
 from support import blank, small
 
 import raddle as rd
@@ -62,3 +63,36 @@ def test_there_is_no_cluster_if_many_blocks_would_lack_a_neighbour(tiles_down, c
     arguments = matrices(128 * tiles_down, 256 * 132)
     assert product.compile(*arguments).schedule["cluster"] == cluster
     assert product.compile(*arguments, schedule={"cluster": 2}).schedule["cluster"] == 2
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "cluster"), [(1024, 1024, 4096, 1), (8192, 256, 8192, 1), (8192, 8192, 8192, 2)]
+)
+def test_a_product_shares_loads_only_if_l2_could_not_keep_up(m, n, k, cluster):
+    arguments = [rd.spec(shape, rd.bfloat16) for shape in ((m, k), (k, n), (m, n))]
+    assert product.compile(*arguments).schedule["cluster"] == cluster
+
+
+def test_a_kernel_with_no_loader_gives_up_registers_for_another_block():
+    ((kernel, arguments, constants),) = real_sizes.launches("delta-steps")
+    plan = kernel.compile(*arguments, **constants)
+    assert "__launch_bounds__(128, 5)" in plan.source
+    assert " 0 bytes spill stores" in plan.log
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("call", "choice", "value"),
+    [
+        ("pages-of-256", "residents", 2),
+        ("kda", "residents", 2),
+        ("thin-128", "cluster", 1),
+        ("gradients-64", "turns", False),
+        ("gradients-128", "turns", True),
+    ],
+)
+def test_the_ops_get_their_choices_from_the_compiler(call, choice, value):
+    launches = real_sizes.launches(call)
+    assert not any("schedule" in constants for _, _, constants in launches)
+    kernel, arguments, constants = launches[1 if call.startswith("gradients") else 0]
+    assert kernel.compile(*arguments, **constants).schedule[choice] == value

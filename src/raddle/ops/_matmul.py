@@ -40,9 +40,6 @@ _LEAST_PART = 1024  # of K, below which a part does not pay
 _MOST_PARTS = 16
 _ADDING_TILE = _Tile(8, 256)  # of the kernel that adds the parts
 
-_UNSHARED_BYTES = 64 << 20  # of operands, up to which blocks do as well without sharing their loads
-_MANY_TILES = 16  # down the result, above which it matters little that the last block has no neighbour to share with
-
 
 @dataclass(frozen=True, eq=False)
 class MatmulArguments:
@@ -136,8 +133,7 @@ def _tiling(target: Target, sizes: _Sizes, itemsize: int) -> tuple[dict[str, Any
         depth *= 2
     else:
         tile = _fastest_tile(target, sizes, _TILES if itemsize > 1 else _FP8_TILES)
-    schedule = {} if _sharing_loads_pays(sizes, tile, itemsize) else {"cluster": 1}
-    return {"BM": tile.rows, "BN": tile.columns, "BK": depth, "schedule": schedule}, _parts(target, sizes, tile)
+    return {"BM": tile.rows, "BN": tile.columns, "BK": depth}, _parts(target, sizes, tile)
 
 
 def _items(sizes: _Sizes, tile: _Tile) -> int:
@@ -161,10 +157,3 @@ def _parts(target: Target, sizes: _Sizes, tile: _Tile) -> int:
         return 1
     for_each_item = target.multiprocessors // max(1, _items(sizes, tile))
     return max(1, min(for_each_item, sizes.k // _LEAST_PART, _MOST_PARTS))
-
-
-def _sharing_loads_pays(sizes: _Sizes, tile: _Tile, itemsize: int) -> bool:
-    """Whether pairs of blocks should share their loads: the operands are large, and few blocks lack a neighbour."""
-    tiles_down = cdiv(sizes.m, tile.rows)
-    pair_up = tiles_down % 2 == 0 or tiles_down > _MANY_TILES
-    return pair_up and (sizes.m + sizes.n) * sizes.k * itemsize > _UNSHARED_BYTES

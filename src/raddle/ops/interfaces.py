@@ -70,7 +70,7 @@ class Matmul(Protocol):
         schedule: Choices | None = None,
         **options: Unpack[MatmulOptions],
     ) -> Plan:
-        """Returns the plan of the main kernel. Arrays may be `rd.spec`s. `schedule` adds to the op's own choices."""
+        """Returns the plan of the main kernel. Arrays may be `rd.spec`s. `schedule` is for that kernel."""
 
     def run(
         self,
@@ -203,7 +203,7 @@ class Attention(Protocol):
         return_lse: bool = False,
         **options: Unpack[AttentionOptions],
     ) -> Plan:
-        """Returns the plan of the main kernel. Arrays may be `rd.spec`s. `schedule` adds to the op's own choices."""
+        """Returns the plan of the main kernel. Arrays may be `rd.spec`s. `schedule` is for that kernel."""
 
     def run(
         self,
@@ -266,7 +266,7 @@ class AppendToCache(Protocol):
         schedule: Choices | None = None,
         **options: Unpack[CacheOptions],
     ) -> Plan:
-        """Returns the plan of the main kernel. Arrays may be `rd.spec`s. `schedule` adds to the op's own choices."""
+        """Returns the plan of the main kernel. Arrays may be `rd.spec`s. `schedule` is for that kernel."""
 
     def run(
         self,
@@ -366,7 +366,7 @@ class GatedDeltaRule(Protocol):
         schedule: Choices | None = None,
         **options: Unpack[DeltaOptions],
     ) -> Plan:
-        """Returns the plan of the main kernel. Arrays may be `rd.spec`s. `schedule` adds to the op's own choices."""
+        """Returns the plan of the main kernel. Arrays may be `rd.spec`s. `schedule` is for that kernel."""
 
     def run(
         self,

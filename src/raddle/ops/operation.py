@@ -151,7 +151,7 @@ class Operation:
         Args:
             arguments: The op's arguments. Any array may be an `rd.spec`.
             machine: The name of a machine, the path of its TOML file, or what `rd.machine` returns.
-            schedule: Choices for the main kernel. Each replaces the op's own of that name, and the op's others stay.
+            schedule: Choices for the main kernel. The compiler makes those that it leaves out.
             options: The op's keywords.
         """
         kernel, given, constants = self._recipe(arguments, options, machine).recipe.main
@@ -171,7 +171,7 @@ class Operation:
             arguments: The op's arguments.
             machine: A machine that compiles to C, such as "virgo", given as for `plan`.
             port: What the C runs on: "host", "rv32" or "hexagon". By default it is the machine's own port.
-            schedule: Choices for the main kernel. Each replaces the op's own of that name, and the op's others stay.
+            schedule: Choices for the main kernel. The compiler makes those that it leaves out.
             options: The op's keywords.
         """
         call = self._recipe(arguments, options, machine)
@@ -303,15 +303,8 @@ def seen_as(interface: Callable[..., Interface]) -> Callable[[Operation], Interf
 
 
 def with_choices(constants: Mapping[str, Any], choices: Choices | None) -> dict[str, Any]:
-    """Returns a launch's constants, with these choices added to the schedule that the op asks for.
-
-    A choice replaces the op's own of the same name, even if it is a table such as `roles`. None leaves it open.
-    """
-    if not choices:
-        return dict(constants)
-    if not isinstance(choices, Mapping):  # the kernel refuses it, and says what a schedule is
-        return {**constants, "schedule": choices}
-    return {**constants, "schedule": {**constants.get("schedule", {}), **choices}}
+    """Returns a launch's constants, with these choices as its schedule if there are any."""
+    return {**constants, "schedule": choices} if choices else dict(constants)
 
 
 class _Inputs:

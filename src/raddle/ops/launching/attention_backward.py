@@ -109,11 +109,10 @@ def _find_dk_and_dv(
 
     inputs = call.q, call.k, call.v, d_out, workspaces.notes, workspaces.sums
     options = call.scale, call.batch, call.terms, block_mask
-    turns = workspaces.sums is not None and call.key_width == 128  # they slow the other sizes
     constants = {**call.constants(tiles), "positive": call.is_positive, "group": call.group}
 
     def launch(dk: View | None, dv: View | None) -> None:
-        call.recipe.launch(by_keys, *inputs, dk, dv, *options, **constants, schedule={"turns": turns})
+        call.recipe.launch(by_keys, *inputs, dk, dv, *options, **constants)
 
     if call.widest <= _WIDEST_PAIR:
         launch(gradients.k, gradients.v)

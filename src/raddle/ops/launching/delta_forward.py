@@ -14,7 +14,6 @@ from raddle.ops.launching.delta import CHUNK, WIDE_HEAD, Chunks, Initial
 from raddle.ops.recipe import Recipe
 from raddle.targets.target import Target
 
-_STEPS_AT_ONCE = 5  # blocks on a multiprocessor, whose states in flight then fill the memory's bandwidth
 _SCRATCHPAD_PARTS = 4  # into which a head's values are split, token by token, where the scratchpad holds the state
 
 
@@ -30,7 +29,7 @@ def token_constants(target: Target, keys: int, values: int) -> dict[str, Any]:
     """The constants of a kernel that goes token by token, for these head sizes."""
     if not target.holds_tiles_in_registers:
         return {"BV": cdiv(values, _SCRATCHPAD_PARTS)}
-    return {"BV": 16 if keys > WIDE_HEAD else 32, "schedule": {"residents": _STEPS_AT_ONCE}}
+    return {"BV": 16 if keys > WIDE_HEAD else 32}
 
 
 def launch_by_chunks(recipe: Recipe, form: Form, inputs: Inputs[View], initial: Initial, outputs: Outputs) -> None:

@@ -19,6 +19,7 @@ from raddle.targets.nvidia.crowding import explain_spill
 from raddle.targets.nvidia.emit.cuda import emit
 from raddle.targets.nvidia.emit.parameters import Source
 from raddle.targets.nvidia.emit.recompute import Recompute
+from raddle.targets.nvidia.occupancy import with_another_block
 from raddle.targets.nvidia.register_shares import register_splits
 from raddle.targets.nvidia.runtime import nvrtc
 from raddle.targets.nvidia.runtime.copies import Copies
@@ -100,6 +101,7 @@ class CudaPlan(Plan):
         """Builds the form that spills least, and warns of every slow path."""
         program = self._program
         form, binary = least_spilling(program, self._schedule, lambda form: self._emit(*form))
+        binary = with_another_block(program, self._schedule, self._machine, binary, lambda: self._emit(*form))
         source = self._emit(*form)  # so that the roles keep the registers of this form
         launched_with_too_few = binary.registers < program.registers
         if launched_with_too_few and max(form.registers.values()) > program.registers:

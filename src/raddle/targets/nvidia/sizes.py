@@ -15,6 +15,7 @@ from raddle.passes.schedule import Schedule
 from raddle.simulate.sequential import items_along_axes
 
 _WORTH_OF_SHARING = 1.0625  # the most by which shared loads are taken to speed up a work item
+_SERVED_BY_L2 = 1.28  # times its size: bands work through the matrices a part at a time
 # The choices that are made after the cluster, or that it may have cost. Without it, they are made afresh.
 _AFTER_CLUSTER = ("stream", "overlap", "dynamic", "band", "staging", "depths")
 
@@ -28,7 +29,10 @@ def for_sizes(
         return None
     counts = items_along_axes(program, arguments)
     rounds = cdiv(math.prod(counts), machine.multiprocessors)
-    drops_cluster = has_open_cluster and rounds > 0 and not _cluster_pays(program, counts, machine)
+    drops_cluster = False
+    if has_open_cluster and rounds > 0:
+        is_needless = len(counts) > 1 and _l2_keeps_up(program, arguments, machine)
+        drops_cluster = is_needless or not _have_neighbours(program, counts, machine)
     if (residents := min(rounds, program.most_residents)) > 1:
         return wanted.but(most_residents=residents, cluster=1 if drops_cluster else wanted.cluster)
     if drops_cluster:  # the search need not be repeated
@@ -36,7 +40,28 @@ def for_sizes(
     return None
 
 
-def _cluster_pays(program: Program, counts: list[int], machine: GpuFigures) -> bool:
+def _l2_keeps_up(program: Program, arguments: Sequence[Any], machine: GpuFigures) -> bool:
+    """Whether blocks that share only some of their matrices do as well without, as those of a small product do.
+
+    So it is if all the matrices stay in L2. It is also so if a shared one is a single tile wide. Each tile of the
+    others is then loaded just once, and memory is the limit.
+    """
+    looped = [op for op in program.find("copy") if op.attrs["channel"].step_cycles and op.role is program.roles[0]]
+    copies = [op for op in looped if len(op.attrs["window"].axes) > 1]
+    if all(op.attrs.get("multicast") for op in copies):
+        return False
+    matrix_bytes = {}
+    for op in copies:
+        window = op.attrs["window"]
+        sizes = [arguments[window.array.index].shape[axis] for axis in window.axes]
+        tiles = map(cdiv, sizes, window.shape)
+        if op.attrs.get("multicast") and min(tiles) == 1:
+            return True
+        matrix_bytes[window.array] = math.prod(sizes) * window.array.dtype.itemsize
+    return sum(matrix_bytes.values()) <= _SERVED_BY_L2 * machine.l2_bytes
+
+
+def _have_neighbours(program: Program, counts: list[int], machine: GpuFigures) -> bool:
     """Whether blocks have neighbours to share their loads with. One that has none keeps a multiprocessor idle."""
     neighbours, items = counts[program.cluster_axis], math.prod(counts)
     blocks = items // neighbours * round_up(neighbours, program.cluster)

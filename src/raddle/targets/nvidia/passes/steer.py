@@ -25,6 +25,7 @@ from raddle.targets.nvidia.registers import registers_of
 from raddle.targets.target import Target
 
 _LARGE = 64  # registers of one tile
+_MOST_TURNS = 2  # in one step
 _SUBSTANTIAL = 0.25  # vector time, as a share of matrix time, that is worth steering
 
 
@@ -40,7 +41,9 @@ def steer(program: Program, schedule: Schedule, target: Target) -> None:
     of_several_groups = [body for body, role in role_of.items() if role and role.warps > target.matrix.warps]
     with_vector_work = {body for body in role_of if _has_substantial_vector_work(body, target)}
     if schedule.turns is None:
-        schedule.turns = not with_vector_work.isdisjoint(of_several_groups)
+        # A loop that keeps its order may have short runs of products, at each of which a group would wait its turn.
+        too_many = schedule.keep_order and any(len(_turns(body, target)) > _MOST_TURNS for body in of_several_groups)
+        schedule.turns = not too_many and not with_vector_work.isdisjoint(of_several_groups)
     elif not of_several_groups:
         schedule.turns = False
     if schedule.hold is None:
@@ -150,24 +153,29 @@ def _hold_work_under_products(body: Block) -> None:
 
 
 def _take_turns(body: Block, target: Target) -> None:
-    """Puts a turn around each run of products in a loop's body.
+    """Adds the turns of a loop's body."""
+    for issues in _turns(body, target):
+        position = issues[0].position
+        body.ops.insert(body.ops.index(issues[0]), Op("take_turn", [], [], position))
+        body.ops.insert(body.ops.index(issues[-1]) + 1, Op("pass_turn", [], [], position))
+
+
+def _turns(body: Block, target: Target) -> list[list[Op]]:
+    """The products of each turn in a loop's body. Each run of products has one.
 
     Where a product lags, the groups may settle in step or apart, by luck. One turn keeps them apart. It lasts over
     half the step's products, unless a slot changes hands before that. Slices get one turn too, since a turn for each
     would keep the groups in step.
     """
     is_one_turn = any("lags" in op.attrs or "ahead" in op.attrs for op in body.ops)
-    turns = []  # the products of each
+    turns = []
     for _, run in itertools.groupby(body.ops, lambda op: _may_be_in_turn(op, is_one_turn)):
         issues = [op for op in run if op.kind == "issue"]
         if issues:
             turns.append(issues)
     if is_one_turn:
-        turns = [_until_past(turns[0], matrix_cycles(body, target) / 2, target)]
-    for issues in turns:
-        position = issues[0].position
-        body.ops.insert(body.ops.index(issues[0]), Op("take_turn", [], [], position))
-        body.ops.insert(body.ops.index(issues[-1]) + 1, Op("pass_turn", [], [], position))
+        return [_until_past(turns[0], matrix_cycles(body, target) / 2, target)]
+    return turns
 
 
 def _may_be_in_turn(op: Op, is_one_turn: bool) -> bool:
