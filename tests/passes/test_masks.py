@@ -282,6 +282,38 @@ def test_hidden_steps_are_skipped_if_they_would_change_nothing(device):
     )  # 8-bit integers are finite, so 0 times them is 0
 
 
+def test_hidden_tiles_are_not_loaded_in_a_loop_without_products(device):
+    @rd.kernel
+    def sums(x, lengths, out):
+        for b in rd.parallel(x.shape[0]):
+            total = rd.zeros(128)
+            for n in range(0, x.shape[1], 128):
+                total += rd.where(n + rd.arange(128) < lengths[b], x[b, rd.span(n, 128)], 0.0)
+            out[b] = total.sum()
+
+    x, lengths = small(4, 700, dtype=rd.float32), np.array([0, 129, 700, INT_MAX], np.int32)
+    x[1, 129:] = np.nan
+    plan = device.check(sums, x, lengths, blank(4))
+    assert (plan.schedule["split_masks"], pieces(plan.ir("split_by_masks"))) == (True, "m")
+
+
+@pytest.mark.sampled(2)
+def test_operands_that_are_masked_at_their_ends_go_straight_to_the_product_elsewhere(device):
+    @rd.kernel
+    def matmul(a, b, c, depth):
+        acc = rd.zeros((64, 64))
+        for k in range(0, depth, 64):
+            inner, real = rd.span(k, 64), k + rd.arange(64) < depth
+            acc += rd.where(real, a[:, inner], 0.0) @ rd.where(real[:, None], b[inner, :], 0.0)
+        c[:, :] = acc
+
+    a, b = small(64, 256), small(256, 64)
+    a[:, 200:], b[200:] = np.nan, np.nan
+    for depth in 0, 30, 128, 200:
+        plan = device.check(matmul, a, b, blank(64, 64), depth)
+    assert pieces(plan.ir("split_by_masks")) == "cm"
+
+
 # What the later passes make of the pieces.
 
 

@@ -46,7 +46,7 @@ def test_each_shape(device, name):
     body, depth, products = SHAPES[name]
     kernel = kernel_from(LOOP.format(body))
     for steps in 0, 1, 2, 7:
-        plan = device.check(kernel, *arguments(depth, steps), schedule={"roles": {"math": 2}})
+        plan = device.check(kernel, *arguments(depth, steps), schedule={"roles": {"math": 2}, "split_masks": False})
     program = plan._program
     (loop,) = (op for op in program.bodies[program.computing_roles[0]].walk() if op.kind == "for")
     assert sum(op.kind == "issue" for op in loop.body.ops) == products

@@ -207,14 +207,16 @@ class _Splitter:
             if _follows_the_step(cases):
                 truths = {mask.value: not mask.clear}
                 holding, steps = self._sampled_steps(cases)
-                if holding.sum() > _HIDDEN_SHARE * steps.sum() and self._spares_a_product_or_load(truths):
+                if holding.sum() > _HIDDEN_SHARE * steps.sum() and self._spares_main_work(truths):
                     return _Known(truths, cases)
         return None
 
-    def _spares_a_product_or_load(self, truths: Truths) -> bool:
-        """Whether a step has fewer products, or loads fewer tiles, if the masks are known."""
+    def _spares_main_work(self, truths: Truths) -> bool:
+        """Whether a step has fewer products if the masks are known; or if it has none, whether it loads fewer tiles."""
+        has_products = any(op.kind == "dot" for op in self._loop.walk())
+        kinds = ("dot",) if has_products else ("load", "gather")
         before, after = (
-            sum(op.kind in ("dot", "load", "gather") and bool(op.result.shape) for op in loop.walk())
+            sum(op.kind in kinds and bool(op.result.shape) for op in loop.walk())
             for loop in (self._loop, folded_copy(self._loop, truths))
         )
         return after < before

@@ -34,11 +34,11 @@ from raddle.passes.masks.finding import Mask, find_masks, without_work
 from raddle.passes.masks.solve import Tester
 from raddle.passes.masks.split import split_loops
 from raddle.passes.schedule import Schedule
-from raddle.targets.nvidia.registers import elements_per_thread
+from raddle.targets.nvidia.registers import registers_of
 from raddle.targets.nvidia.search import Choices, Situation
 from raddle.targets.target import Target
 
-_WORTH_A_BRANCH = 32  # elements of the masked tile in each thread
+_WORTH_A_BRANCH = 32  # registers that the masked tile takes in each thread
 _CLEAR_RUNS = 0.1  # of the made-up runs, in which the mask must hide nothing
 _WORTH_A_LIMIT = 8  # elements of one row in each thread
 _STEEPEST = 1 << 10  # slope, times which any place in a row is far from wrapping
@@ -132,7 +132,7 @@ def _merge_of(mask: Mask, uses: _Users) -> tuple[Op, Value] | None:
     while result := without_work(op, [known.get(arg, arg) for arg in op.args]):
         if literal_of(result) is None:
             is_alike = (result.shape, result.place, result.role) == (op.result.shape, op.result.place, op.role)
-            return (op, result) if is_alike and elements_per_thread(result) >= _WORTH_A_BRANCH else None
+            return (op, result) if is_alike and registers_of(result) >= _WORTH_A_BRANCH else None
         if len(uses[op.result]) != 1:
             return None
         known = {op.result: literal(literal_of(result), result.dtype)}
