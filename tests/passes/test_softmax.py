@@ -250,3 +250,22 @@ def test_division_by_a_row_takes_divisors_whose_reciprocals_are_out_of_range(dev
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(out, a.astype(np.float32) @ b.astype(np.float32) / sizes[:, None], rtol=1e-6)
     assert "float32[64, 64] accumulator = div" not in divided.compile(a, b, sizes, out).ir()
+
+
+@rd.kernel
+def plain_softmax(x, scales, out, *, axis, scale):
+    tile = x[...].astype(rd.float32)
+    s = tile * (scales[0] if scale == "loaded" else scales[:].min())
+    s = rd.where(tile != 2, s, -inf)
+    out[...] = rd.exp(s - s.max(axis=axis, keepdims=axis is not None))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("scale", ["loaded", "reduced"])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((8192,), None), ((8000,), 0), ((3, 5000), 1), ((96, 100), None), ((1000, 12), 0)]
+)
+def test_a_softmax_without_products_in_any_layout(device, shape, axis, scale):
+    for c in 0.7, -0.7, 0.0, -3e20:
+        arguments = small(*shape, most=9), np.full(2, c, np.float32), blank(*shape)
+        device.check(plain_softmax, *arguments, axis=axis, scale=scale, tolerance=1e-5)

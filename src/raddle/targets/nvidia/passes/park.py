@@ -3,7 +3,8 @@
 It assumes that each op has its role. It guarantees the same results.
 
 wgmma can take a left operand from registers, which saves a trip through shared memory. But one that no step changes
-would hold its registers for the whole loop, and the loop may need them to overlap its steps.
+would hold its registers for the whole loop, and the loop may need them to overlap its steps. A parked tile is also
+free of the matrix unit's layout, so what it is computed from can be loaded in wide runs.
 
     q = mul x, c                    q = mul x, c
     for ..:                 =>      t = stash q
@@ -29,26 +30,43 @@ from raddle.targets.nvidia.passes.place.stashes import is_shared, stash
 from raddle.targets.nvidia.search import Choices, Situation
 from raddle.targets.target import Target
 
+_LARGE_DEPTH = 128  # of a product whose left operand takes at least 32 registers of each thread
+
 
 @compiler_pass(needs=[Fact.CROSSINGS], before=[Fact.PLACES], gives=[Fact.PARKED], decides=["park"])
 def park(program: Program, schedule: Schedule, target: Target) -> None:
-    """Stashes each such operand before the outermost loop that does not change it."""
-    steady = _steady_operands(program) if schedule.park else {}
+    """Stashes each such operand before the outermost loop that does not change it; by default, if one is large."""
+    steady = {} if schedule.park is False else _steady_operands(program)
+    if schedule.park is None and not any(_is_large(product) for products in steady.values() for product in products):
+        steady = {}
     schedule.park = bool(steady)
     for loop, products in steady.items():
         _park_before(program, loop, products)
 
 
 def parking(situation: Situation) -> Iterator[Choices]:
-    """Suggests parking, if some product in a loop has a computed left operand that the loop does not change."""
+    """Suggests the other way, if some product in a loop has a computed left operand that the loop does not change."""
     transposed = situation.best[1].transposed or [] if situation.best else []
     program = situation.prepared
     products = [(op, around) for op, around in nesting(program.items.body) if op.kind == "dot"]
     for number, (product, around) in enumerate(products):
         operand = product.args[1 if number in transposed else 0]
-        if viewed(operand).kind not in ("load", "gather") and _unchanging_loop(operand, around, program.written):
-            yield {"park": True}
+        if _is_computed(operand) and _unchanging_loop(operand, around, program.written):
+            tried = situation.best[1].park if situation.best else None
+            yield from ({"park": choice} for choice in (True, False) if choice != tried)
             return
+
+
+def _is_computed(operand: Value) -> bool:
+    """Whether it is more than a tile of an array."""
+    return viewed(operand).kind not in ("load", "gather")
+
+
+def _is_large(product: Op) -> bool:
+    """Whether a product's left operand is computed, and would take many of each thread's registers."""
+    operand = product.args[product.left]
+    depth = product.args[0].shape[1]
+    return _is_computed(operand) and depth >= _LARGE_DEPTH
 
 
 def _steady_operands(program: Program) -> dict[Op, list[Op]]:
