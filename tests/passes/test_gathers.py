@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import Emulator, Simulator, blank, kernel_from, opcodes, sass, small
+from support import Emulator, Simulator, blank, kernel_from, opcodes, refused, sass, small
 
 import raddle as rd
 from raddle.verifier import check
@@ -322,6 +322,11 @@ def test_neighbours_share_a_load(device, tile, dtype):
     plan = device.check(kernel_from(VECTOR_WORK.format(tile)), *vector_arguments(dtype))
     assert "Vector" in plan._emit({}).text.partition("__global__")[2].partition("blocks")[0]
     assert not slow_paths(plan)
+
+
+def test_a_gather_of_three_axes_is_refused():
+    cube = kernel_from(VECTOR_WORK.format("x[rows[None] + 0 * c[:2, None, None], c].sum(axis=0)"))
+    refused(cube, *vector_arguments(rd.bfloat16), saying="at most two axes", at="rows[None]")
 
 
 def test_a_large_gather_of_single_elements_warns_and_a_small_one_does_not():

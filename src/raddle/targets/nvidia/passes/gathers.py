@@ -39,7 +39,7 @@ from raddle.passes.prepare.redundancy import remove_redundant
 from raddle.passes.roles.parts import WORTH_STREAMING
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.copying import CHUNK_BYTES, chunk_obstacle, copy_engine_obstacle
-from raddle.targets.nvidia.passes.lines import Chunks, Line, Lines, NoLine, Unreachable
+from raddle.targets.nvidia.passes.lines import Chunks, Line, Lines, NoLine, Unreachable, is_matrix
 from raddle.targets.nvidia.passes.offsets import carry_offsets
 from raddle.targets.nvidia.passes.windows import load_windows, show_alignment
 from raddle.targets.target import Target
@@ -93,13 +93,8 @@ def _replace_with_rows(program: Program) -> None:
 
 def _operands(program: Program) -> set[Value]:
     """The tiles that the matrix unit takes, in whole or in part. A product with an extent of 1 is vector work."""
-    products = [op for op in program.find("dot") if all(map(_is_matrix, op.args))]
+    products = [op for op in program.find("dot") if all(map(is_matrix, op.args))]
     return {viewed(arg) for op in products for arg in op.args[:2]}
-
-
-def _is_matrix(tile: Value) -> bool:
-    """Whether it has more than one row and more than one column."""
-    return len(tile.shape) == 2 and min(tile.shape) > 1
 
 
 def _among_products(program: Program) -> set[Op]:
@@ -117,7 +112,7 @@ def _worth_fetching(program: Program) -> dict[Op, bool]:
     that is gathered once for a whole loop of products is better off in registers, unless it is very large.
     """
     written = program.written
-    gathers = [op for op in program.find("gather") if _is_matrix(op.result) and op.attrs["array"] not in written]
+    gathers = [op for op in program.find("gather") if is_matrix(op.result) and op.attrs["array"] not in written]
     operands = _operands(program) if gathers else set()
     if not operands:
         return {}

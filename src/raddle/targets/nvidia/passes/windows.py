@@ -22,7 +22,7 @@ from raddle.ir.edit import rebuild, remove_dead, substitute
 from raddle.ir.ops import KINDS
 from raddle.passes.roles.parts import WORTH_STREAMING
 from raddle.targets.nvidia.copying import TMA_ALIGNMENT, copy_engine_obstacle
-from raddle.targets.nvidia.passes.lines import Lines, NoLine
+from raddle.targets.nvidia.passes.lines import Lines, NoLine, is_matrix
 
 
 def load_windows(program: Program, among_products: Collection[Op]) -> bool:
@@ -31,7 +31,7 @@ def load_windows(program: Program, among_products: Collection[Op]) -> bool:
     replaced: dict[Value, Value] = {}
     for op, build in rebuild(program.body):
         build.ops.append(op)
-        if op.kind != "gather" or op.result.size == max(op.result.shape) or op.attrs["array"] in written:
+        if op.kind != "gather" or not is_matrix(op.result) or op.attrs["array"] in written:
             continue
         attempt = Builder([], op.position, op.role)
         may_repeat = op in among_products and op.result.size >= WORTH_STREAMING
