@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+from real_sizes import launches
 from support import blank, kernel_from, normal, small
 
 import raddle as rd
@@ -309,3 +310,16 @@ def test_a_random_recurrence_means_the_same_however_it_is_divided(device, seed):
     else:
         possible = [name for name in possible if name != "partner" and chance.random() < 0.8]
     device.check(kernel, *arguments, schedule=choices | {"roles": dict.fromkeys(["math", *possible], 1)})
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("call", "found", "once_pinned"),
+    [("delta-gradients", "partner", "queries"), ("kda-gradients", "preparer", "decays")],
+)
+def test_the_delta_rules_gradients_get_two_roles_unaided(call, found, once_pinned):
+    ((kernel, arguments, constants),) = [each for each in launches(call) if each[0].__name__ == "chunk_gradients"]
+    schedule = kernel.compile(*arguments, **constants).schedule
+    assert schedule["roles"].keys() - {"vectors"} == {"math", found}
+    saved = schedule | {"roles": {name.replace(found, once_pinned): 1 for name in schedule["roles"]}}
+    assert kernel.compile(*arguments, **constants, schedule=saved).schedule["roles"] == schedule["roles"]

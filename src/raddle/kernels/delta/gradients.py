@@ -103,8 +103,7 @@ def chunk_gradients(
             )
             dQ, dK = add_gradients(chunk, dQ, dK, notes, scale)
 
-        with rd.role("math" if gating.per_channel else "queries"):  # the role that has summed it
-            dq[first_head.batch, rows, shared, channels] = dQ
+        dq[first_head.batch, rows, shared, channels] = dQ
         dk[first_head.batch, rows, shared, channels] = dK
 
 
@@ -118,39 +117,37 @@ def _value_heads(shared: rd.Scalar, group: int, gating: Gating) -> Sequence[rd.S
 def _with_a_gate_per_head(
     chunk: _Chunk, dQ: rd.Tile, dK: rd.Tile, notes: Notes[rd.Array], scale: rd.Scalar
 ) -> tuple[rd.Tile, rd.Tile]:
-    """Adds a value head's share to dQ and dK, and stores its notes. One role has the queries, and another the keys."""
+    """Adds a value head's share to dQ and dK, and stores its notes."""
     assert notes.sums is not None and notes.totals is not None
     at, Q, K = chunk.at, chunk.Q, chunk.K
     G, faded, to_end, keep = decays(chunk.head, chunk.t, Q.shape[0])
 
-    with rd.role("queries"):
-        notes.totals[*at, 0:1] = keep * (chunk.S.astype(rd.float32) * chunk.dS).sum()
+    notes.totals[*at, 0:1] = keep * (chunk.S.astype(rd.float32) * chunk.dS).sum()
 
-        # The queries read the first state, and the u of the tokens up to their own.
-        scores = (chunk.dO @ chunk.U.T * decays_between(G) * scale).astype(Q.dtype)
-        asked = chunk.dO @ chunk.S * (faded * scale)[:, None] + scores @ K
-        notes.sums[*at, BY_QUERIES], dQ = row_dots(Q, asked), dQ + asked
+    # The queries read the first state, and the u of the tokens up to their own.
+    scores = (chunk.dO @ chunk.U.T * decays_between(G) * scale).astype(Q.dtype)
+    asked = chunk.dO @ chunk.S * (faded * scale)[:, None] + scores @ K
+    notes.sums[*at, BY_QUERIES], dQ = row_dots(Q, asked), dQ + asked
 
-    with rd.role("math"):
-        # So do the keys, to predict their values.
-        pairs = chunk.dV @ chunk.U.T
-        notes.products[*at], keys = _diagonal(pairs), (pairs * -decays_between(G, strictly=True)).astype(Q.dtype)
-        read = chunk.dV @ chunk.S * -faded[:, None] + keys @ K
-        reading = row_dots(K, read)
-        dK = dK + read
+    # So do the keys, to predict their values.
+    pairs = chunk.dV @ chunk.U.T
+    notes.products[*at], keys = _diagonal(pairs), (pairs * -decays_between(G, strictly=True)).astype(Q.dtype)
+    read = chunk.dV @ chunk.S * -faded[:, None] + keys @ K
+    reading = row_dots(K, read)
+    dK = dK + read
 
-        # The keys write to the next state, and for the later keys and queries of this chunk.
-        written = chunk.U @ chunk.dS * to_end[:, None]
-        notes.sums[*at, TO_STATE] = row_dots(K, written)
-        written = written + keys.T @ K + scores.T @ Q
-        notes.sums[*at, BY_KEYS] = reading - row_dots(K, written)
-        return dQ, dK + written
+    # The keys write to the next state, and for the later keys and queries of this chunk.
+    written = chunk.U @ chunk.dS * to_end[:, None]
+    notes.sums[*at, TO_STATE] = row_dots(K, written)
+    written = written + keys.T @ K + scores.T @ Q
+    notes.sums[*at, BY_KEYS] = reading - row_dots(K, written)
+    return dQ, dK + written
 
 
 def _with_a_gate_per_channel(
     chunk: _Chunk, dQ: rd.Tile, dK: rd.Tile, notes: Notes[rd.Array], scale: rd.Scalar
 ) -> tuple[rd.Tile, rd.Tile]:
-    """Adds a value head's share to dQ and dK, and stores its notes. The decays have a role of their own.
+    """Adds a value head's share to dQ and dK, and stores its notes.
 
     dG is the gradient of the gates' running sums.
     """
@@ -159,9 +156,8 @@ def _with_a_gate_per_channel(
     (C, BK), half = Q.shape, Q.dtype
     channels = rd.span(at[2] * BK, BK)
     i, j = rd.arange(C)[:, None], rd.arange(C)
-    with rd.role("decays"):
-        sums = GateSums(head, t, C, channels)
-        faded, to_end = [rd.exp2(sums.of(gates)).astype(half) for gates in (j <= i, j > i)]
+    sums = GateSums(head, t, C, channels)
+    faded, to_end = [rd.exp2(sums.of(gates)).astype(half) for gates in (j <= i, j > i)]
 
     # The gradient of each pair's product, for token i's query or key with token j's key. A query reads its `own` too.
     scores = chunk.dO @ chunk.U.T * scale
@@ -183,11 +179,10 @@ def _with_a_gate_per_channel(
 
     # The pairs within the chunk: first those in the smallest blocks, and then level by level.
     for size in None, *sums.sizes(MOST_NEAR):
-        with rd.role("decays"):
-            G, chosen = _smallest_blocks(sums, i, j) if size is None else sums.between(size)
-            to = rd.exp2(G).astype(half)
-            since = rd.exp2(-G if size is None else G).astype(half)
-            queries, readers, writers = Q * to, K * to, K * since
+        G, chosen = _smallest_blocks(sums, i, j) if size is None else sums.between(size)
+        to = rd.exp2(G).astype(half)
+        since = rd.exp2(-G if size is None else G).astype(half)
+        queries, readers, writers = Q * to, K * to, K * since
         by_queries, by_keys = rd.where(chosen, scores, 0.0), rd.where(chosen, keys, 0.0)
         asked = by_queries @ writers
         dQ = dQ + asked * to
@@ -200,8 +195,7 @@ def _with_a_gate_per_channel(
         dG = dG - written * writers
 
     # A gate counts in the running sums from its token on, and in the decay of the earlier writes and of the state.
-    with rd.role("decays"):
-        kept = (chunk.S.astype(rd.float32) * chunk.dS).sum(axis=0) * rd.exp2(sums.gates.sum(axis=0))
+    kept = (chunk.S.astype(rd.float32) * chunk.dS).sum(axis=0) * rd.exp2(sums.gates.sum(axis=0))
     high = dG.astype(half)  # with what it leaves over, that keeps enough digits for what cancels
     onwards = (j >= i).astype(half)
     dG = onwards @ high + onwards @ (dG - high).astype(half) + (j < i).astype(half) @ later
