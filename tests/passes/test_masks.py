@@ -169,6 +169,30 @@ def test_random_masks_give_what_the_plain_loop_gives(device, seed, split):
         device.check(kernel, *arguments(x, y), schedule={"split_masks": split})
 
 
+MASKS = ["j <= i", "(j <= i) & (i - j < x)", "j[None, :] < lengths[item]", "j[None, :] >= x", "abs(i - j) < x", "n < x"]
+USES = [
+    "s = rd.where(m, 1.0, s)",
+    "s = rd.where(m, s, s * 2)",
+    "s = rd.minimum(s, rd.where(m, 99.0, 0.0))",
+    "s = rd.where(m, s.astype(rd.bfloat16), 0.0).astype(rd.float32)",
+    "s = rd.where(m, s, -9.0); s = s - s.max(axis=1, keepdims=True)",
+    "s = rd.where(m, s, 0.0); s = s + s.sum(axis=0)",
+    "s = rd.where(m, s, 0.0); s = s + s[:, 3][:, None]",
+    "s = rd.where(m, s, 0.0); s = s.astype(rd.bfloat16) @ rd.where(i == j - n, 1.0, 0.0).astype(rd.bfloat16)",
+]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(16))
+def test_whatever_follows_a_mask_is_simplified_rightly(device, seed):
+    draw = random.Random(seed)
+    masking = f"m = {draw.choice(MASKS)}; {USES[seed % len(USES)]}"
+    if draw.random() < 0.3:
+        masking = f"with rd.role('side'): {masking}"
+    steps, start = draw.choice([(ALL, "t"), (CAUSAL, "t"), ("range(6, -1, -1)", "t * 64"), ("range(5)", "lengths[t]")])
+    device.check(masked_sums(steps, masking, start), *arguments(), schedule={"split_masks": True})
+
+
 def test_a_window_too_wide_to_hide_anything_leaves_the_steps_clear():
     """The usual way to say that there is no window. A print counts the steps that run in each piece."""
     kernel = masked_sums(CAUSAL, "s = rd.where((i >= j) & (i - j < x), s, 0.0)", after="rd.print(n)")
