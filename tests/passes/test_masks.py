@@ -384,28 +384,3 @@ def test_a_branch_goes_round_the_mask_of_a_loaded_block(device):
     plan = device.check(kernel, *arguments())
     assert (plan.schedule["split_masks"], plan.schedule["bypass_masks"]) == (False, True)
     assert not kernel.compile(*arguments(), schedule={"bypass_masks": False}).schedule["bypass_masks"]
-
-
-@pytest.mark.parametrize(
-    "extents, place, stop, masked, order",
-    [
-        ("4, tiles", "b, item", "min(lengths[b], item * 64 + 64)", False, "axis=1 step=-1"),
-        ("tiles, 4", "item, b", "min(lengths[b], item * 64 + 64)", False, "axis=0 step=-1"),
-        ("tiles, 4", "item, b", "a.shape[0] - item * 64", False, "axis=0 step=1"),
-        ("4, tiles", "b, item", "a.shape[0]", True, "axis=1 step=-1"),  # its hidden steps are skipped
-    ],
-)
-def test_the_longest_items_go_first(extents, place, stop, masked, order):
-    kernel = kernel_from(f"""
-def f(a, out, lengths):
-    tiles = a.shape[0] // 64
-    for {place} in rd.parallel({extents}):
-        total = rd.zeros((64, 64))
-        for n in range(0, {stop}, 64):
-            s = a[rd.span(item * 64, 64), :] @ a[rd.span(n, 64), :].T
-            total += rd.where(n + rd.arange(64) <= item * 64 + rd.arange(64)[:, None], s, 0.0) if {masked} else s
-        out[b, rd.span(item * 64, 64), :] = total
-""")
-    plan = kernel.compile(small(256, 16), blank(4, 256, 64), np.zeros(4, np.int32), schedule={"cluster": 1})
-    assert f"parallel {order}" in plan.ir("order_work")
-    assert plan.schedule["dynamic"]

@@ -28,6 +28,7 @@ from raddle.ir.facts import Fact
 from raddle.ir.types import Data, float32, int32
 from raddle.machines import Machine
 from raddle.passes.cost import matrix_cycles
+from raddle.passes.loops.axes import unfold_axis
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
 from raddle.targets.target import Target
@@ -50,6 +51,8 @@ def order_work(program: Program, schedule: Schedule, target: Target) -> None:
     """Chooses the cluster, how blocks come by their items, the band, and the direction along the minor axis."""
     items, machine = program.items, target.machine
     grid = _Grid(program)
+    while not target.launches_some_items and _slopes(program, grid) and unfold_axis(program, grid.minor):
+        grid = _Grid(program)
     program.uneven = bool(grid.uneven_axes)
     if schedule.cluster != 1:
         _choose_cluster(program, schedule, target, grid)
@@ -184,6 +187,11 @@ def product_of(build: Builder, factors: Sequence[Value]) -> Value:
 
 
 # The direction along the minor axis.
+
+
+def _slopes(program: Program, grid: _Grid) -> bool:
+    """Whether the items' lengths rise or fall along the minor axis."""
+    return bool(grid.uneven_axes) and _trend(program, grid.minor) != 0
 
 
 def _trend(program: Program, axis: int) -> int:
