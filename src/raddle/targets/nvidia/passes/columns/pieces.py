@@ -14,6 +14,7 @@ It guarantees the same results. The products keep their order, and the pieces of
 from collections.abc import Iterator
 
 from raddle.analysis.nesting import nesting
+from raddle.analysis.typical import TYPICAL_TRIPS
 from raddle.ir.build import Builder
 from raddle.ir.core import Block, Program, Value
 from raddle.ir.edit import rebuild, substitute
@@ -27,8 +28,6 @@ from raddle.targets.nvidia.passes.columns.cutting import Part, cut
 from raddle.targets.nvidia.passes.columns.group import Group, Uncuttable, widest_group
 from raddle.targets.nvidia.wgmma import WGMMA
 from raddle.targets.target import Target
-
-_STEPS = 16  # that each loop is taken to have, to compare the work inside it with that outside
 
 
 @compiler_pass(needs=[Fact.SIMPLE], before=[Fact.ORIENTED], gives=[], decides=["pieces"])
@@ -93,7 +92,7 @@ def _repeated_work(program: Program, group: Group) -> Iterator[int]:
     for op, around in nesting(program.body):
         if op.kind == "dot" and not group.cuts(op):
             loops = sum(1 for outer in around if outer.kind == "for")
-            yield op.result.size * op.args[0].shape[1] * _STEPS**loops
+            yield op.result.size * op.args[0].shape[1] * TYPICAL_TRIPS**loops
 
 
 def _number_pieces(program: Program, count: int) -> Value:
