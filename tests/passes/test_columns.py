@@ -52,14 +52,14 @@ def latent_arguments(width):
 
 @pytest.mark.parametrize("schedule", [HALVES, APART])
 @pytest.mark.parametrize("spelling", ["whole", "sliced", "loaded apart"])
-@pytest.mark.sampled(9)
+@pytest.mark.sampled(12)
 def test_the_parts_share_the_scores(device, spelling, schedule):
     plan = device.check(latent, *latent_arguments(128), V=128, SPELLING=spelling, schedule=schedule, tolerance=2e-2)
     assert roles(plan) >= ({"math", "columns0", "columns1"} if schedule["common_role"] else {"math", "columns1"})
 
 
 @pytest.mark.parametrize("spelling", ["whole", "sliced"])
-@pytest.mark.sampled(2)
+@pytest.mark.long
 def test_a_sum_too_wide_for_a_warp_group_is_cut_unasked(spelling):
     arguments = latent_arguments(512)
     plan = latent.compile(*arguments, SPELLING=spelling)
@@ -70,7 +70,8 @@ def test_a_sum_too_wide_for_a_warp_group_is_cut_unasked(spelling):
 
 
 def test_a_small_slot_goes_before_that_of_a_large_load():
-    plan = latent.compile(*latent_arguments(512), schedule=APART)
+    plan = latent.compile(*latent_arguments(512))
+    assert plan.schedule["columns"] == 2
     assert plan.schedule["depths"]["cache"] == 2
 
 
@@ -143,7 +144,7 @@ def test_a_part_has_64_columns_or_more():
 
 
 @pytest.mark.parametrize("seed", range(24))
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(16)
 def test_products_of_slices(device, seed):
     """Either operand is any part of a loaded or a computed tile, which lies either way."""
     rng = np.random.default_rng(seed)
@@ -166,6 +167,7 @@ def test_a_slice_of_a_load_is_not_copied():
     assert set(plan.schedule["depths"]) == {"q", "cache", "item"}
 
 
+@pytest.mark.long
 def test_a_slice_is_copied_if_the_schedule_says_so(device):
     schedule = {"roles": {"math": 1}, "compact": False}
     plan = device.check(latent, *latent_arguments(128), V=128, schedule=schedule, tolerance=2e-2)
@@ -197,8 +199,10 @@ def test_the_common_work_is_stored_once(device, schedule):
     device.check(retention, *retention_arguments(32, 256), schedule={**schedule, "transposed": []})
 
 
-def test_a_state_too_large_for_the_registers_is_cut_into_work_items():
-    assert retention.compile(*retention_arguments(128, 512)).schedule["pieces"] > 1
+@pytest.mark.parametrize("keys", [64, 128])
+@pytest.mark.long
+def test_a_state_too_large_for_the_registers_is_cut_into_work_items(keys):
+    assert retention.compile(*retention_arguments(keys, 512)).schedule["pieces"] > 1
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(128, 512), (512, 128)])
@@ -234,7 +238,7 @@ class BroadWriter(Writer):
 
 @pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.sampled(24)
+@pytest.mark.long
 def test_random_kernels_keep_their_meaning_when_cut(device, seed):
     chance, checked = random.Random(seed), 0
     while checked < 3:

@@ -48,10 +48,10 @@ def _makers(move: Op, block: Block, uses: Mapping[Value, list[Op]]) -> list[Op]:
     makers: set[Op] = set()
     work = [whole]
     while work:
-        op = work.pop().source
+        op = work.pop().op
         if op in makers:
             continue
-        if op not in block.ops or not _works_in_slices(op):
+        if op is None or op not in block.ops or not _works_in_slices(op):
             return []
         makers.add(op)
         work += [arg for arg in op.args if arg.shape == whole.shape and not arg.in_scratchpad]

@@ -23,7 +23,7 @@ from raddle.targets.nvidia.copying import ASYNC_COPIES, PLAIN_LOADS, TMA, TMA_AL
 from raddle.targets.nvidia.costs import cycles
 from raddle.targets.nvidia.passes.columns import split_columns
 from raddle.targets.nvidia.passes.columns.pieces import split_items
-from raddle.targets.nvidia.passes.columns.suggest import suggest_columns, suggest_pieces
+from raddle.targets.nvidia.passes.columns.suggest import suggest_cuts
 from raddle.targets.nvidia.passes.economise import economise
 from raddle.targets.nvidia.passes.elements import keep_elements
 from raddle.targets.nvidia.passes.fill import fill_in_slices
@@ -60,8 +60,7 @@ class HopperTarget(Target):
         several_residents,
         other_orientations,
         suggest_whole_loops,
-        suggest_columns,
-        suggest_pieces,
+        suggest_cuts,
         parking,
         without_lag,
         without_overlap,

@@ -24,7 +24,13 @@ _MOST_FOR_ONE_TILE = 0.75  # of a multiprocessor's registers
 _SHORT = 1.1  # of the registers that a role needs over those that it has, from which on it is likely to spill
 
 
-def suggest_columns(situation: Situation) -> Iterator[Choices]:
+def suggest_cuts(situation: Situation) -> Iterator[Choices]:
+    """Suggests parts, and then pieces. They are rivals, so neither is tried on top of a win by the other."""
+    yield from _parts(situation)
+    yield from _pieces(situation)
+
+
+def _parts(situation: Situation) -> Iterator[Choices]:
     """Suggests numbers of parts, with the common work beside the first or in a role of its own.
 
     The products are as written: the warp groups of one role can share the columns of a transposed one.
@@ -51,10 +57,10 @@ def suggest_columns(situation: Situation) -> Iterator[Choices]:
                 yield {**choices, "common_role": True, **parked}
 
 
-def suggest_pieces(situation: Situation) -> Iterator[Choices]:
+def _pieces(situation: Situation) -> Iterator[Choices]:
     """Suggests the fewest pieces in which the widest tiles may fit the registers, if the whole ones do not.
 
-    A piece may in turn be better off cut into parts, or with its products as written.
+    A piece may in turn be better off cut into parts, or with other products transposed.
     """
     program, wanted, best, target = situation
     if wanted.roles or wanted.pieces:
@@ -67,9 +73,11 @@ def suggest_pieces(situation: Situation) -> Iterator[Choices]:
     if count is None:
         return
     yield {"pieces": count}
-    if wanted.transposed is None and (best is None or best[1].transposed):
+    if wanted.transposed is not None:  # the orientation that suits the whole tiles may not suit a piece
+        yield {"pieces": count, "transposed": None}
+    elif best is None or best[1].transposed:
         yield {"pieces": count, "transposed": []}
-    for choices in suggest_columns(Situation(program, wanted.but(pieces=count), None, target)):
+    for choices in _parts(Situation(program, wanted.but(pieces=count), None, target)):
         yield {"pieces": count, **choices}
 
 
@@ -85,13 +93,13 @@ def _can_cut(program: Program, count: int) -> bool:
 def _part_counts(group: Group, situation: Situation) -> range:
     """Returns the numbers of parts that are worth trying.
 
-    There are some only if a product is a single strip of rows, which one warp group would have to hold and to wait for.
-    It must also fill a whole instruction, unless registers are short.
+    There are some only if the products are a single strip of rows, which one warp group would have to hold and to wait
+    for. They must also fill a whole instruction, unless registers are short.
     """
     rows = [tile.shape[0] for tile, number in group.made if tile.kind == "dot" and number == 1]
     is_short = any(role.warps == WGMMA.warps for role in _roles_short_of_registers(situation))
     least_width = 2 * SLICE_STEP if is_short else _WIDEST_INSTRUCTION
-    if min(rows) > WGMMA.rows or group.width < least_width:
+    if max(rows) > WGMMA.rows or group.width < least_width:
         return range(0)
     fewest = max(2, cdiv(group.width, _WIDEST_PART))
     most = max(2, cdiv(group.width, _WIDEST_INSTRUCTION))
