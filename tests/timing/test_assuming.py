@@ -66,6 +66,20 @@ def test_lengths_are_taken_to_fill_their_page_table(seed):
     assert not given.assumed
 
 
+def test_a_table_that_is_gathered_from_bounds_the_lengths_too():
+    @rd.kernel
+    def by_token(cache, pages, lengths, out):
+        for b in rd.parallel(out.shape[0]):
+            total = rd.zeros(64)
+            for n in range(0, lengths[b], 64):
+                tokens = n + rd.arange(64)
+                total += cache[pages[b, tokens // 16], tokens % 16]
+            out[b, :] = total
+
+    found = modelled(by_token, single(1000, 16), table(ROWS, 40), table(ROWS), single(ROWS, 64))
+    assert found.assumed == ["each element of lengths is 640"]
+
+
 def test_offsets_are_taken_to_share_out_their_axis():
     report = packed.compile(single(4000, 128), table(ROWS + 1), single(ROWS, 128)).report()
     assert report["assumed"] == ["ends rises from 0 in steps of 500"]

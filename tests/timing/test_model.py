@@ -38,10 +38,15 @@ def test_a_last_wave_that_is_nearly_empty_costs_a_whole_one():
     assert two / one == pytest.approx(2, rel=0.25)
 
 
+def test_small_tiles_that_share_no_loads_are_bound_by_l2():
+    report = product(8192, 8192, 4096, BM=64, BN=128, schedule={"cluster": 1})
+    assert report["utilization"]["L2 cache"] == max(report["utilization"].values())
+
+
 def test_a_shallow_ring_shows_as_a_wait():
     report = product(4096, 4096, 4096, schedule={"depths": {"a+b": 2}})
     assert "math role" in report["limit"]
-    assert next(iter(report["stalls"]["math 0"])) == "a full slot of a+b"
+    assert report["stalls"]["math 0"]["a full slot of a+b"] > 0.3
 
 
 def test_causal_attention_takes_about_half_the_cycles():

@@ -14,13 +14,14 @@ corners of its grid of work items.
 import bisect
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from raddle.analysis.flow import ancestors
 from raddle.analysis.typical import TYPICAL_TRIPS
+from raddle.analysis.values import index_tiles
 from raddle.errors import Position
 from raddle.ir.arrays import Array
 from raddle.ir.core import Block, Op, Program, Value
@@ -141,6 +142,8 @@ class _Search:
         self._traced = traced
         self._arguments = list(arguments)
         self._table = table
+        gathered_at = ancestors(traced.body, [index for op in traced.find("gather") for index in op.args])
+        self._indices = index_tiles(traced.body) & gathered_at
         self._largest = min(_LARGEST, np.iinfo(table.array.dtype).max)
         if table.has_offsets:
             self._largest //= table.intervals
@@ -171,7 +174,7 @@ class _Search:
     def _try(self, number: int) -> _Outcome:
         """Runs the corners with the table filled by this number."""
         self._arguments[self._table.array.index] = self._table.filled(number)
-        probe = _Probe(self._traced, self._arguments)
+        probe = _Probe(self._traced, self._arguments, self._indices)
         probe.run(self._traced.body)
         return _Outcome(probe.steps, probe.strays)
 
@@ -179,8 +182,10 @@ class _Search:
 class _Probe(Scalars):
     """Runs the scalars of a traced program, for a few work items and a few steps."""
 
-    def __init__(self, program: Program, arguments: Sequence[Any]) -> None:
+    def __init__(self, program: Program, arguments: Sequence[Any], indices: Set[Value]) -> None:
+        """The `indices` are tiles that it computes too, from coordinates and scalars."""
         super().__init__(program, arguments)
+        self._indices = indices
         self.steps = 0
         self.strays: set[Op] = set()
         self._steps_to_follow = _FOLLOWED_STEPS
@@ -197,6 +202,10 @@ class _Probe(Scalars):
                 self.set(op.results, self.run(op.blocks[0 if self.get(op.args[0]) else 1]))
             elif "window" in op.attrs:
                 self._access(op)
+            elif op.kind == "gather":
+                self._gather(op)
+            elif op.results and op.result in self._indices:
+                self.set(op.results, self.compute(op, self.all(op.args)))
             elif op.results and not op.result.shape:
                 self.evaluate(op)
         return self.all(block.yields)
@@ -223,6 +232,12 @@ class _Probe(Scalars):
         for index in indices:
             carried = self.run(loop.body, [np.int32(index), *carried])
         self.set(loop.results, carried)
+
+    def _gather(self, op: Op) -> None:
+        """Notes a gather that lies wholly beyond its array, as far as its indices are known."""
+        sizes = self.arguments[op.attrs["array"].index].shape
+        if any(np.min(index) >= size for index, size in zip(self.all(op.args), sizes)):
+            self.strays.add(op)
 
     def _access(self, op: Op) -> None:
         """Notes a load or store that starts beyond its array, and does the load of a scalar if it can."""

@@ -35,6 +35,7 @@ from raddle.targets.nvidia.demands import (
     demands,
     interleaved_cycles,
     product_cycles,
+    signal_cycles,
 )
 from raddle.targets.nvidia.register_shares import register_shares
 from raddle.targets.nvidia.sharing import add_spills, expected_spills, unspilled_ops
@@ -190,7 +191,7 @@ class _Clocks:
             elif not role.copies_asynchronously:
                 now = done
         elif op.kind == "release" and op.attrs["channel"] in self._rings:
-            state.freed[op.attrs["channel"], role].append(now + machine.signal_latency)
+            state.freed[op.attrs["channel"], role].append(now + signal_cycles(op.attrs["channel"], machine))
         state.at[role, "warps"] = now
         return done
 
@@ -228,7 +229,7 @@ class _Clocks:
         for op in transfer.body.ops:
             if op.role and not op.blocks:
                 full = max(full, self._run_op(op, op.role))
-        self._ready.update(dict.fromkeys(transfer.results, full + self._machine.signal_latency))
+        self._ready.update(dict.fromkeys(transfer.results, full + signal_cycles(channel, self._machine)))
 
     def _signal(self, role: Role, instructions: int) -> None:
         """Charges the role for its part in one use of a slot."""

@@ -8,9 +8,10 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 
+from raddle.ir.channels import Channel
 from raddle.ir.core import Op, Value
 from raddle.ir.layouts import Registers
-from raddle.ir.ops import KINDS, REDUCTIONS
+from raddle.ir.ops import KINDS, REDUCTIONS, VIEWS
 from raddle.ir.roles import Role
 from raddle.ir.types import FLOATS, HALVES, bfloat16, cdiv, float16, float32, int8, uint8
 from raddle.machines.figures import GpuFigures
@@ -27,6 +28,7 @@ SHARED_MEMORY = "scratchpad"
 L2 = "L2"
 UNITS = (MATRIX_UNIT, INSTRUCTIONS, SPECIAL_UNIT, SHARED_MEMORY, L2)
 LATENCY = "latency"  # no unit is busy for these cycles, but the warp waits for a result of its own
+MULTICAST = "multicast"  # those of the cycles of the path from L2 for which another block has asked
 
 Needs = Mapping[str, float]  # the cycles of each unit
 
@@ -50,6 +52,8 @@ _PER_BYTE = 1  # more, to cut an 8-bit number out of its word, or down to its 8 
 # Sums and products of floats have two pipes on each scheduler, and these have one. Each counts as so many instructions.
 _ONE_PIPE = {"maximum", "minimum", "max", "min", "lt", "le", "eq", "ne", "where", "convert", "make_operand"}
 _ONE_PIPE_WEIGHT = 1.5
+_FOLDED_WEIGHT = 0.25  # of work on coordinates alone; ptxas folds most of it, or does it once for many elements
+_DEEPEST_FOLDED = 6  # ops in a chain of such work
 _SPECIAL_TWICE = ("tanh", "sigmoid")  # these use the special unit twice for each element
 
 # The instructions of one whole op, or of a part of one.
@@ -108,6 +112,12 @@ def interleaved_cycles(needs: Counter[str], machine: GpuFigures) -> float:
 def product_cycles(needs: Counter[str], machine: GpuFigures) -> float:
     """How long a product with these needs keeps the matrix unit, which may have to wait for its operands' bytes."""
     return max(needs[MATRIX_UNIT], needs[SHARED_MEMORY]) + machine.product_gap
+
+
+def signal_cycles(channel: Channel, machine: GpuFigures) -> int:
+    """How long a channel's signals take to arrive. A lone warp group that passes tiles to itself only has to meet."""
+    is_within_group = channel.consumers == [channel.producer] and channel.producer.groups == 1
+    return 0 if is_within_group else machine.signal_latency
 
 
 def waits_for_l2(load: Op) -> bool:
@@ -171,6 +181,7 @@ def _copy(op: Op, role: Role, machine: GpuFigures) -> Needs:
     needs = {L2: moved / machine.fill_bytes_per_cycle, SHARED_MEMORY: moved / machine.scratchpad_bytes_per_cycle}
     if role.is_one_thread:  # it describes the tile to TMA, a box at a time
         needs[INSTRUCTIONS] = _PER_ADDRESS * len(tile.scratch.pieces())
+        needs[MULTICAST] = needs[L2] / 2 if "multicast" in op.attrs else 0
     elif role.copies_asynchronously:
         accesses = tile.size * tile.dtype.itemsize / _WIDEST_ACCESS / threads
         rows = accesses / tile.scratch.panels  # of which a thread copies a part
@@ -312,8 +323,19 @@ def _in_registers(op: Op, role: Role, machine: GpuFigures) -> Needs:
     return needs
 
 
+def _follows_from_coordinates(value: Value, depth: int = _DEEPEST_FOLDED) -> bool:
+    """Whether a few ops make it of nothing but coordinates and literals, as they do a triangular mask."""
+    if value.literal is not None or value.kind == "arange":
+        return True
+    if depth == 0 or value.op is None or not (value.kind in VIEWS or KINDS[value.kind].elementwise):
+        return False
+    return all(_follows_from_coordinates(arg, depth - 1) for arg in value.op.args)
+
+
 def _weight(op: Op) -> float:
     """What each of the instructions for an op's elements counts as. All arithmetic on integers has one pipe."""
+    if op.result.shape and op.result.dtype not in FLOATS and _follows_from_coordinates(op.result):
+        return _FOLDED_WEIGHT
     return _ONE_PIPE_WEIGHT if op.kind in _ONE_PIPE or op.result.dtype not in FLOATS else 1
 
 

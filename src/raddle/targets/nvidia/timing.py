@@ -22,12 +22,14 @@ from raddle.targets.nvidia.demands import (
     INSTRUCTIONS,
     L2,
     MATRIX_UNIT,
+    MULTICAST,
     SHARED_MEMORY,
     SPECIAL_UNIT,
     UNITS,
     demands,
     lone_cycles,
     product_cycles,
+    signal_cycles,
     waits_for_l2,
     wgmma_count,
 )
@@ -38,14 +40,21 @@ from raddle.timing.scaling import limit_of, overlapped, scale_up
 from raddle.timing.timeline import MARKED, WAITS, Mark, Track, Work, touches_tiles
 from raddle.timing.tracks import Awaited, SharedState, TimedTrack, always
 
-_MEMORY = "memory"  # a unit of the whole GPU, so no track asks for it
-_SPOKEN = {INSTRUCTIONS: "the issue of instructions", L2: "the path from L2", _MEMORY: "memory bandwidth"}
+# These are units of the whole GPU, so no track asks for them.
+_MEMORY = "memory"
+_L2_CACHE = "L2 cache"
+_SPOKEN = {
+    INSTRUCTIONS: "the issue of instructions",
+    L2: "the path from L2",
+    _L2_CACHE: "L2's bandwidth",
+    _MEMORY: "memory bandwidth",
+}
 
 _FEW_INSTRUCTIONS = 16  # are not worth queueing for
 _BRANCH_INSTRUCTIONS = 2  # to enter a loop or a branch
 _SERIALISED_WAIT = 60  # cycles from the end of a wgmma that is awaited at once to the next instruction
 _OPERANDS_DELAY = 0.2  # of the time for which a product reads the scratchpad, by which it delays other accesses
-_MEMORY_SHARPNESS = 8  # with which the multiprocessors' work overlaps that of device memory, as `overlapped` takes it
+_MEMORY_SHARPNESS = 8  # with which the multiprocessors' work overlaps that of L2 and memory, as `overlapped` takes it
 _TURN_SPEEDUP = 4  # a turn reaches the next warp group this many times as fast as an mbarrier's signal would
 
 
@@ -71,11 +80,12 @@ def estimate(
     blocks = None
     if items and not persistent:
         blocks = min(resident_blocks(program, machine), cdiv(items, machine.multiprocessors))
-    cycles, busy = scale_up(run, items, UNITS, dynamic=dynamic, resident_blocks=blocks)
+    cycles, busy = scale_up(run, items, (*UNITS, MULTICAST), dynamic=dynamic, resident_blocks=blocks)
 
     hertz = _clock_hertz(machine, items * program.cluster, busy[MATRIX_UNIT], cycles)
     busy[_MEMORY] = _memory_seconds(program, machine, arguments, busy[L2]) * hertz
-    cycles = max(overlapped(cycles, busy[_MEMORY], _MEMORY_SHARPNESS), *busy.values())
+    busy[_L2_CACHE] = _l2_seconds(machine, busy[L2] - busy.pop(MULTICAST)) * hertz
+    cycles = max(overlapped(cycles, max(busy[_MEMORY], busy[_L2_CACHE]), _MEMORY_SHARPNESS), *busy.values())
     utilization = {unit: time / max(cycles, 1) for unit, time in busy.items()}
     timeline = run.timeline(seconds=cycles / hertz + machine.launch_ns / 1e9)
     limit = limit_of(timeline, utilization, _SPOKEN)
@@ -87,6 +97,14 @@ def _clock_hertz(machine: Machine, blocks: int, matrix_cycles: float, cycles: fl
     occupied = min(1, blocks / machine.multiprocessors)
     most_slowing = (machine.clock_mhz - machine.busy_clock_mhz) * occupied
     return 1e6 * (machine.clock_mhz - most_slowing * matrix_cycles / max(cycles, 1))
+
+
+def _l2_seconds(machine: Machine, path_cycles: float) -> float:
+    """The time for which L2 is busy, if each multiprocessor asks for so many cycles of its path from there.
+
+    L2 cannot fill all those paths at once. Its clock does not slow with the multiprocessors'.
+    """
+    return path_cycles * machine.fill_bytes_per_cycle / machine.l2_bytes_per_cycle / (1e6 * machine.clock_mhz)
 
 
 def _memory_seconds(program: Program, machine: Machine, arguments: Sequence[Any], l2_cycles: float) -> float:
@@ -157,8 +175,11 @@ class _WarpGroup(TimedTrack):
                 self._await_products(ending)
             elif ending.kind == "take_turn":
                 yield from self._take_turn(ending)
-            else:
+            elif ending.kind == "barrier":
                 yield from self.wait(ending)
+            else:
+                latency = signal_cycles(ending.attrs["channel"], self.machine)
+                yield from self.wait_for(ending, self.awaited_on_channel(ending), latency)
 
     def _cut_into_stretches(self, block: Block) -> list[_Stretch]:
         """The block's ops in stretches, each of which ends where the track meets a unit or another track."""
