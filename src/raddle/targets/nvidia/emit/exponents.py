@@ -69,7 +69,7 @@ def exponent(w: Writer, op: Op) -> None:
         _set(w, slope, lambda *index: w.name(given.slope))
         _set(w, is_far, lambda *index: f"!(fabsf({w.element(offset, *index)}) < {w.name(given.near)})")
         with w.block(f"if (__builtin_expect(__any_sync(~0u, {_any_of(w, is_far)}), 0))"):
-            _set(w, result, if_far(result, lambda *index: _difference(w, given, index)))
+            _set(w, result, lambda *index: _difference(w, given, w.element(is_far, *index), index))
             _set(w, slope, if_far(slope, lambda *index: rate))
             _set(w, offset, if_far(offset, lambda *index: "0.f"))
         _set(w, result, fused)
@@ -87,13 +87,22 @@ def _any_of(w: Writer, flags: Value) -> str:
     return " | ".join(w.element(flags, *index) for index in indices)
 
 
-def _difference(w: Writer, given: Operands[Value], index: tuple[str, ...]) -> str:
-    """Returns an expression for one scaled score less its top, rounded at each step."""
+def _difference(w: Writer, given: Operands[Value], is_far: str, index: tuple[str, ...]) -> str:
+    """Returns an expression for one scaled score less its top, rounded at each step; or if not far, the raw score.
+
+    A row that is not far gets operands that change nothing. Choosing between the results instead would have ptxas move
+    most of the tile to other registers before the branch.
+    """
+
+    def if_far(operand: str, neutral: str) -> str:
+        return f"select({is_far}, {operand}, {neutral})"
+
     score = raw = w.element(given.tile, *index)
     for kind, by in given.scalings:
-        score = _UNFUSED[kind].format(score, w.name(by))
+        score = _UNFUSED[kind].format(score, if_far(w.name(by), "1.f"))
     if given.hidden:
         least, greatest, fill = map(w.name, given.hidden)
-        is_hidden = f"{raw} == {least}" if least == greatest else f"({least} <= {raw}) & ({raw} <= {greatest})"
+        bound = if_far(least, "NOT_A_NUMBER")
+        is_hidden = f"{raw} == {bound}" if least == greatest else f"({bound} <= {raw}) & ({raw} <= {greatest})"
         score = f"select({is_hidden}, {fill}, {score})"
-    return _UNFUSED["sub"].format(score, w.element(given.top, *index))
+    return _UNFUSED["sub"].format(score, if_far(w.element(given.top, *index), "0.f"))
