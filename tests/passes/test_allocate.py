@@ -38,7 +38,7 @@ def test_the_cheapest_thing_is_given_up_first(device, budget, depth, given_up):
 def test_overlap_is_priced_against_the_spare_slot_that_it_takes():
     arguments = [rd.spec((4096, 4096), rd.bfloat16)] * 3
     assert matmul.compile(*arguments, machine=within(100000)).schedule["overlap"] is False
-    plan = matmul.compile(*arguments, machine=within(100000), schedule={"overlap": True})
+    plan = matmul.compile(*arguments, machine=within(100000), schedule={"overlap": True, "cluster": 2})
     assert "straight from" in " ".join(plan.report()["given_up"])
 
 

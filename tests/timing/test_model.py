@@ -44,7 +44,7 @@ def test_small_tiles_that_share_no_loads_are_bound_by_l2():
 
 
 def test_a_shallow_ring_shows_as_a_wait():
-    report = product(4096, 4096, 4096, schedule={"depths": {"a+b": 2}})
+    report = product(4096, 4096, 4096, schedule={"depths": {"a+b": 2}, "cluster": 2})
     assert "math role" in report["limit"]
     assert report["stalls"]["math 0"]["a full slot of a+b"] > 0.3
 

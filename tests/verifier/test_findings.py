@@ -40,7 +40,7 @@ PLANS = {
     ),
     "chunked delta rule": lambda: delta_rule(N),
     "recurrent delta rule": lambda: delta_rule(1),
-    "matmul": lambda: fresh(matmul, SQUARE, SQUARE, SQUARE),
+    "matmul": lambda: fresh(matmul, SQUARE, SQUARE, SQUARE, schedule={"cluster": 2}),
     **{
         f"attention {dim} {causal}": lambda dim=dim, causal=causal, rows=rows, keys=keys: fresh(
             attention, *[half(2, N, 4, dim)] * 4, None, 0.1, causal=causal, BM=rows, BN=keys
