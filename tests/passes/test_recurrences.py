@@ -190,6 +190,11 @@ def test_any_row_column_or_element_of_any_tile(device, seed):
     device.check(kernel, *with_gates(rows, columns, dtype=dtype), schedule={"roles": {"math": chance.choice([1, 2])}})
 
 
+def test_a_few_long_lines_are_not_all_given_to_one_warp():
+    plan = with_a_product("y = g.cumsum(1)").compile(*with_gates(16, 1024), schedule={"roles": {"math": 2}})
+    assert plan._program.computing_roles[0].need < 200
+
+
 @rd.kernel
 def gated(k, v, gates, out, *, STEP=64):
     state = rd.zeros((64, 64))

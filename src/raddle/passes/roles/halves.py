@@ -25,6 +25,7 @@ from raddle.ir.carrying import carried
 from raddle.ir.core import Op, Program, Value
 
 OTHER_PARTS = ("partner", "preparer")
+_MOST_SUMS = 8  # carried matrices; tracing each takes a walk of the program
 
 
 def halves(program: Program, free: Collection[Op]) -> dict[str, list[Op]]:
@@ -51,6 +52,8 @@ def _fed_by_heavier_sums(program: Program, free: Collection[Op]) -> set[Value]:
     """The values that depend on work for any sum but the lightest. There are none unless some sums are independent."""
     body = program.body
     sums = [param for loop in program.find("for") for (_, param), _ in carried(loop) if _is_matrix(param)]
+    if not 1 < len(sums) <= _MOST_SUMS:
+        return set()
     sources = {tile: ancestors(body, [tile]) for tile in sums}
     entangled = connected([other for other in sums if other in sources[tile]] for tile in sums)
     independent = [set().union(*(sources[tile] for tile in group)) for group in entangled]

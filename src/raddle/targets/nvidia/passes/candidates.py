@@ -108,6 +108,9 @@ def best_partition(
     optional = _optional_parts(prepared, asked)
     search = _Search(prepared, machine, placing, scheduling)
     splits = _splits(optional) if optional else [[name for name in ALL_PARTS if name in wanted.roles]]
+    others = {} if wanted.roles else other_parts(prepared)
+    if "partner" in others:  # it takes the place of the roles that run ahead or behind
+        splits.append([name for name in optional if name == "vectors"] + ["partner"])
     search.consider([_Try(split, asked) for split in splits])
     if search.best is None:
         raise search.errors[0]
@@ -155,7 +158,8 @@ class _Search:
     def challenge(self, rival: _Rival) -> None:
         """Keeps this variation if it is less short of registers than the best, clearly faster, or wins a tie."""
         draft = self._place(rival.choices)
-        result, best = draft and self._schedule(draft), self.best
+        slack = _NO_CHANCE if rival.wins_ties else 1
+        result, best = draft and self._schedule(draft, slack), self.best
         if result is None or best is None:
             return
         is_tie = result.cycles <= _TIE * best.cycles and result.final_excess <= max(best.final_excess, _SNUG)
@@ -171,13 +175,16 @@ class _Search:
             return None
         return _Result(choices, placed.program, placed.schedule, max(placed.excess, _TIGHT), self._machine)
 
-    def _schedule(self, draft: _Result) -> _Result | None:
-        """Runs the scheduling passes on a placed try. It returns None if that fails, or if the try stands no chance."""
+    def _schedule(self, draft: _Result, slack: float = _NO_CHANCE) -> _Result | None:
+        """Runs the scheduling passes on a placed try. It returns None if that fails, or if the try stands no chance.
+
+        In a long loop, it stands none if its rough time is over `slack` times that of the best.
+        """
         best = self.best
         if best and draft.excess > best.excess:
             return None  # it loses however fast it is
         rough_cycles = draft.rough_cycles  # which it remembers from before its ops are moved
-        if self._prunes and best and draft.excess == best.excess and rough_cycles > _NO_CHANCE * best.rough_cycles:
+        if self._prunes and best and draft.excess == best.excess and rough_cycles > slack * best.rough_cycles:
             return None
         try:
             self._scheduling(draft.program, draft.schedule)
@@ -250,17 +257,11 @@ def _handing_back(prepared: Program, wanted: Schedule, best: _Result) -> list[_T
     return [_Try(split, asked.but(handed_back=count + 1)) for count in range(min(len(spare), _MOST_HANDED_BACK))]
 
 
-def _in_halves(prepared: Program, wanted: Schedule, best: _Result) -> _Rival | None:
-    """One other role takes about half of the work, in place of those that run ahead or behind.
-
-    A preparer is tried only where registers are short. Otherwise a second resident gives the same overlap for less.
-    """
-    split, asked = best.choices
-    if wanted.roles or not (others := other_parts(prepared)):
+def _with_preparer(prepared: Program, wanted: Schedule, best: _Result) -> _Rival | None:
+    """A preparer relieves a role that is short of registers. Otherwise a second resident does as well for less."""
+    if wanted.roles or best.excess <= _TIGHT or "preparer" not in other_parts(prepared):
         return None
-    if "preparer" in others and best.excess <= _TIGHT:
-        return None
-    return _Rival(_Try([name for name in split if name == "vectors"] + list(others), asked))
+    return _Rival(_Try(["preparer"], best.choices.asked))
 
 
 def _without_vectors(prepared: Program, wanted: Schedule, best: _Result) -> _Rival | None:
@@ -291,4 +292,4 @@ def _in_written_order(prepared: Program, wanted: Schedule, best: _Result) -> _Ri
     return _Rival(_Try(split, asked.but(tighten=False)), wins_ties=True)
 
 
-_VARIATIONS = (_in_halves, _without_vectors, _with_wide_borders, _in_written_order)
+_VARIATIONS = (_with_preparer, _without_vectors, _with_wide_borders, _in_written_order)

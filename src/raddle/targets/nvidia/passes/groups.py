@@ -65,8 +65,7 @@ def place_with_enough_warps(prepared: Program, split: list[str], wanted: Schedul
         names = placed.tightest.name.split("+")  # roles that share their warps have become one
         can_grow = [name for name in names if len(untried[name]) > 1]
         can_shrink = [name for name in shrinkable if name not in names and untried[name][0] == 2]
-        has_got_worse = len(tries) > 1 and placed.excess > tries[-2].excess
-        if placed.excess == 1 or has_got_worse or not (can_grow or can_shrink):
+        if placed.excess == 1 or not (can_grow or can_shrink):
             break
         if can_grow:
             untried[can_grow[0]].pop(0)

@@ -93,14 +93,16 @@ def _sink_large_terms(block: Block) -> None:
     if not any(op.kind == "wait" for op in block.ops):
         return
     uses = users(block)
-    for op in reversed(list(block.ops)):
-        if _is_large_term(op) and len(uses[op.result]) == 1 and uses[op.result][0] in block.ops:
-            (user,) = uses[op.result]
-            between = block.ops[block.ops.index(op) + 1 : block.ops.index(user)]
-            waits = [each for each in between if each.kind == "wait"]
-            if waits and KINDS[user.kind].elementwise and all(map(_only_gets_an_operand, between)):
-                block.ops.remove(op)
-                block.ops.insert(block.ops.index(waits[-1]) + 1, op)
+    ops = block.ops
+    for at in reversed(range(len(ops))):
+        if not _is_large_term(ops[at]):
+            continue
+        end = at + 1
+        while end < len(ops) and _only_gets_an_operand(ops[end]):
+            end += 1
+        waits = [index for index in range(at, end) if ops[index].kind == "wait"]
+        if waits and end < len(ops) and uses[ops[at].result] == [ops[end]] and KINDS[ops[end].kind].elementwise:
+            ops.insert(waits[-1], ops.pop(at))
 
 
 def _is_large_term(op: Op) -> bool:

@@ -7,11 +7,15 @@ accumulator's rows, and each has all its columns. So a tile that is summed down 
     last = slice axis=0 a       =>      last = pick axis=0 a        (accumulator.T)
 """
 
+import math
+
 from raddle.ir.core import Block, Op, Program
 from raddle.ir.edit import rebuild
 from raddle.targets.matrix import MatrixInstruction
 from raddle.targets.nvidia.passes.place.families import Families
 from raddle.targets.nvidia.passes.place.stashes import is_shared, stash
+
+_MOST_PADDED = 64  # elements that a thread may get of a tile which leaves some warps without lines
 
 
 def find_picks(body: Block) -> None:
@@ -35,10 +39,17 @@ def face_running_sums(program: Program, families: Families, matrix: MatrixInstru
 
 
 def _has_lines_for_a_warp(running_sum: Op, matrix: MatrixInstruction) -> bool:
-    """Whether it sums along a matrix that has enough lines to fill a warp's rows of an accumulator."""
-    shape, axis = running_sum.result.shape, running_sum.attrs["axis"]
-    assert matrix.rows_per_warp is not None
-    return len(shape) == 2 and shape[axis] > 1 and shape[1 - axis] >= matrix.rows_per_warp
+    """Whether it sums along a matrix whose lines fill some warp's rows of an accumulator, and are not too long."""
+    shape, axis, role = running_sum.result.shape, running_sum.attrs["axis"], running_sum.role
+    if len(shape) != 2 or shape[axis] == 1:
+        return False
+    assert role is not None and matrix.rows_per_warp is not None
+    lines, length = shape[1 - axis], shape[axis]
+    layout = matrix.result_layout(role.warps)
+    is_padded = layout.outermost.is_padded(lines)
+    return lines >= matrix.rows_per_warp and (
+        not is_padded or math.prod(layout.counts((lines, length))) <= _MOST_PADDED
+    )
 
 
 def pick_across_warps(body: Block) -> None:
