@@ -54,7 +54,8 @@ _FEW_INSTRUCTIONS = 16  # are not worth queueing for
 _BRANCH_INSTRUCTIONS = 2  # to enter a loop or a branch
 _SERIALISED_WAIT = 60  # cycles from the end of a wgmma that is awaited at once to the next instruction
 _OPERANDS_DELAY = 0.2  # of the time for which a product reads the scratchpad, by which it delays other accesses
-_MEMORY_SHARPNESS = 8  # with which the multiprocessors' work overlaps that of L2 and memory, as `overlapped` takes it
+_MEMORY_SHARPNESS = 8  # with which the multiprocessors' work overlaps that of device memory, as `overlapped` takes it
+_L2_SHARPNESS = 32  # the same for L2, whose bursts are short enough for rings to even out
 _TURN_SPEEDUP = 4  # a turn reaches the next warp group this many times as fast as an mbarrier's signal would
 
 
@@ -85,7 +86,8 @@ def estimate(
     hertz = _clock_hertz(machine, items * program.cluster, busy[MATRIX_UNIT], cycles)
     busy[_MEMORY] = _memory_seconds(program, machine, arguments, busy[L2]) * hertz
     busy[_L2_CACHE] = _l2_seconds(machine, busy[L2] - busy.pop(MULTICAST)) * hertz
-    cycles = max(overlapped(cycles, max(busy[_MEMORY], busy[_L2_CACHE]), _MEMORY_SHARPNESS), *busy.values())
+    cycles = overlapped(cycles, busy[_L2_CACHE], _L2_SHARPNESS)
+    cycles = max(overlapped(cycles, busy[_MEMORY], _MEMORY_SHARPNESS), *busy.values())
     utilization = {unit: time / max(cycles, 1) for unit, time in busy.items()}
     timeline = run.timeline(seconds=cycles / hertz + machine.launch_ns / 1e9)
     limit = limit_of(timeline, utilization, _SPOKEN)
