@@ -35,6 +35,7 @@ GUARDED = "rd.where(new == -inf, 0.0, new)"
 POWERS = {
     "exp": "rd.exp(s - base), rd.exp(m - base)",
     "guarded": "rd.where(new > -inf, rd.exp(s - new), 0.0), rd.where(new == -inf, 1.0, rd.exp(m - new))",
+    "added": "rd.exp(-base + s), rd.exp(m + -base)",
     "exp2": "rd.exp2(s - base), rd.exp2(m - base)",
     "scaled": "rd.exp2((s - base) * 1.5), rd.exp2((m - base) * 1.5)",
     "tempered": "rd.exp((s - base) / (1 + abs(c))), rd.exp((m - base) / (1 + abs(c)))",
@@ -217,6 +218,19 @@ def test_weights_that_the_loop_also_stores_are_taken_from_the_true_maximum():
     q, k, v, *_ = arguments(0)
     plan = Simulator().check(shows_its_weights, q, k, v, blank(64, 64), blank(64, 256), tolerance=1e-2)
     assert not plan.schedule["rebase"]
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("exponent", ["s * c - top * c + 8", "-(top * c - s * c)", "s * c + -(top * c)"])
+def test_no_multiplication_is_fused_with_the_subtraction_of_a_maximum(device, exponent):
+    lines = [
+        "def f(x, out, c):",
+        "s = x[:, :]",
+        "top = s.max(axis=1, keepdims=True)",
+        f"out[:, :] = rd.exp2({exponent})",
+    ]
+    x = normal(8, 64, dtype=rd.float32) * np.float32(1e30)
+    device.check(kernel_from("\n    ".join(lines)), x, blank(8, 64), 0.3, tolerance=1e-6)
 
 
 @rd.kernel

@@ -27,7 +27,7 @@ from raddle.ir.core import Block, Op, Program, Value, literal
 from raddle.ir.edit import rebuild, remove_dead
 from raddle.ir.facts import Fact
 from raddle.ir.ops import KINDS, VIEWS
-from raddle.ir.types import float32
+from raddle.ir.types import FLOATS, float32
 from raddle.passes.manager import compiler_pass
 from raddle.passes.prepare.redundancy import remove_redundant
 from raddle.passes.schedule import Schedule
@@ -35,6 +35,7 @@ from raddle.targets.nvidia.passes.tops import as_unset_test
 from raddle.targets.nvidia.passes.weights import Softmax, Weight, online_softmax, power_parts
 from raddle.targets.target import Target
 
+_SCALES_OR_SHOWS = ("mul", "div", "neg", "where", *VIEWS)  # these keep a maximum equal to its score
 _SLACK = 8.0  # as a power of 2: how far the base may be from the maximum
 _LEAST_RATE = 2.0**-20  # for which the slack is worked out; below it, the base is the maximum itself
 
@@ -45,6 +46,7 @@ def steady_maxima(program: Program, schedule: Schedule, target: Target) -> None:
     may_rebase, schedule.rebase = schedule.rebase is not False, False
     if not _mark_subtractions(program.body):
         return
+    remove_dead(program.body)
     body = program.items.body
     running = _running_maxima(body) if program.find("dot") else []
     if running and _hoist_rates(body):
@@ -72,26 +74,40 @@ def _mark_subtractions(body: Block) -> bool:
     exponents: set[Value] = set()
     found = False
     for op in reversed(list(body.walk())):
-        if op.kind in ("exp", "exp2") or (op.kind in _KEEPS_ZERO and op.result in exponents):
+        if op.kind in ("exp", "exp2"):
             exponents.update(op.args)
-        elif op.kind == "sub" and op.result in exponents and op.result.dtype == float32 and op.args[1] in maxima:
-            op.attrs["from_top"] = found = True
+        elif op.kind in ("add", "sub", *_SCALES_OR_SHOWS) and op.result in exponents:
+            exponents.update(op.args)
+            if op.result.dtype == float32 and _subtracts_a_maximum(op, maxima):
+                op.attrs["from_top"] = found = True
     return found
 
 
-_KEEPS_ZERO = ("mul", "div", "neg", "where", *VIEWS)  # what may lie between such a subtraction and its power
-_KEEPS_MAXIMUM = ("max", "maximum", "convert", *_KEEPS_ZERO)  # and between a maximum and the subtraction
+def _subtracts_a_maximum(op: Op, maxima: set[Value]) -> bool:
+    """Whether the op is `s - top` or `top - s`. If it is `s + -top`, it becomes the first."""
+    if op.kind == "add":
+        for term, other in op.args, op.args[::-1]:
+            if term.kind == "neg" and term in maxima:
+                op.kind, op.args = "sub", [other, term.source.args[0]]
+                break
+    if op.kind != "sub":
+        return False
+    left, right = op.args
+    return right in maxima or (left in maxima and left.size < right.size)
 
 
 def _maxima(body: Block) -> set[Value]:
     """The values that may be the maximum of some scores, perhaps scaled."""
-    found = {op.result for op in body.walk() if op.kind in ("max", "maximum") and op.result.dtype == float32}
+    greatest = [op.result for op in body.walk() if op.kind in ("max", "maximum")]
+    found = {tile for tile in greatest if tile.shape and tile.dtype in FLOATS}
     count = 0
     while len(found) > count:  # a loop carries values back to earlier ops
         count = len(found)
         for op in body.walk():
-            if op.kind in _KEEPS_MAXIMUM and not found.isdisjoint(op.args):
-                found.add(op.result)
+            if op.kind in ("convert", "maximum", *_SCALES_OR_SHOWS):
+                whole = [arg for arg in op.args if arg.size == op.result.size or op.kind == "broadcast"]
+                if not found.isdisjoint(whole):
+                    found.add(op.result)
             for same, sources in carried(op):
                 if not found.isdisjoint(sources):
                     found.update(same)
