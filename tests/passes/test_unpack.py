@@ -40,6 +40,8 @@ SPELLINGS = [
     ("(x & 511).astype(t)", rd.int32, None),
     ("((x & 15).astype(i32) - z).astype(t) * s", rd.uint8, "bits[0:8] bits[0:4]"),
     ("((x >> 4).astype(i32) - 8) * s", rd.uint8, "bits[4:8]-8"),
+    ("((x & 15).astype(i32) - points[3]) * scales[5]", rd.uint8, "bits[0:4]"),
+    ("(x & 15).astype(t) * scales[5] + s", rd.uint8, "bits[0:4]"),
 ]
 
 
