@@ -18,6 +18,7 @@ _NUMBERS = {
     "cluster": range(1, 3),
     "pieces": range(1, 5),
     "columns": range(1, 5),
+    "unroll": range(1, 9),
     "band": range(1 << 16),
     "staging": range(3),
     "handed_back": range(17),
@@ -46,6 +47,8 @@ _IF_ABSENT: dict[str, Any] = {
     "common_role": False,
     "compact": False,
     "lag": True,
+    "early_scales": False,
+    "unroll": 1,
     "keep_order": True,
     "park": False,
     "rebase": False,
@@ -78,6 +81,8 @@ class Schedule:
     park: bool | None = None  # a computed operand that a loop does not change waits in the scratchpad
     prefetch: bool | None = None  # operands are prepared slice by slice
     overlap: bool | None = None  # loops are software-pipelined
+    early_scales: bool | None = None  # the scales of quantised products are fetched ahead
+    unroll: int | None = None  # steps that a loop does at a time, if it adds up scaled products
     lag: bool | None = None  # products that need the rows of all warp groups run a step late
     keep_order: bool | None = None  # loops whose running sums leave few registers free are not cut or reordered
     turns: bool | None = None  # a role's warp groups take turns at the matrix unit

@@ -39,9 +39,11 @@ from raddle.targets.nvidia.passes.prefetch import prefetch
 from raddle.targets.nvidia.passes.preload import preload
 from raddle.targets.nvidia.passes.products import count_pending, split_products
 from raddle.targets.nvidia.passes.row_indices import index_rows
+from raddle.targets.nvidia.passes.scaled_sums import fence_early, fetch_scales
 from raddle.targets.nvidia.passes.steer import steer
 from raddle.targets.nvidia.passes.tighten import tighten
 from raddle.targets.nvidia.passes.unpack import unpack
+from raddle.targets.nvidia.passes.unroll import unroll
 from raddle.targets.nvidia.passes.warps import assign_warps
 from raddle.targets.nvidia.plan import CudaPlan
 from raddle.targets.nvidia.residents import most_worth_trying, several_residents
@@ -70,6 +72,7 @@ class HopperTarget(Target):
         orient,  # a schedule names products by their numbers here, so no earlier pass may add or drop any
         split_columns,
         keep_elements,
+        unroll,
         split_by_masks,
         steady_maxima,
     )
@@ -84,13 +87,14 @@ class HopperTarget(Target):
         preload,
         prefetch,
         split_products,
+        fetch_scales,
         add_channels,
         fill_in_slices,
         pipeline,
         send_scalars,
         allocate,
     )
-    finishing = (split_roles, distribute, steer, index_rows, count_pending)
+    finishing = (split_roles, distribute, fence_early, steer, index_rows, count_pending)
     plan_class = CudaPlan
 
     copy_methods = (TMA, ASYNC_COPIES, PLAIN_LOADS)

@@ -38,7 +38,7 @@ def preload(program: Program, schedule: Schedule, target: Target) -> None:
             loads = [load for load in op.body.ops if _loads_a_vector(load)]
             if sum(registers_of(load.result) for load in loads) <= _MOST_REGISTERS:
                 for load in loads:
-                    _load_a_step_early(load, op, before)
+                    load_a_step_early(load, op, before)
         before.ops.append(op)
     remove_dead(program.body)
 
@@ -59,11 +59,14 @@ def _loads_a_vector(op: Op) -> bool:
     return op.kind == "load" and _is_of_vectors_role(op)
 
 
-def _load_a_step_early(load: Op, loop: Op, before: Builder) -> None:
-    """Has the loop carry the load's result from the step before, if its address follows from the loop's index."""
+def load_a_step_early(load: Op, loop: Op, before: Builder) -> bool:
+    """Has the loop carry the load's result from the step before, and returns whether it could.
+
+    It can if the address follows from the loop's index.
+    """
     addressing = _addressing(load, loop)
     if addressing is None:
-        return
+        return False
     body, index = loop.body, loop.body.params[0]
 
     def copy_for(step: Value, ops: list[Op]) -> Value:
@@ -77,6 +80,7 @@ def _load_a_step_early(load: Op, loop: Op, before: Builder) -> None:
     body.ops[:0] = early.ops
     _, carried = add_carried(loop, load.result.like(), [first, following])
     substitute(body, {load.result: carried})
+    return True
 
 
 def _addressing(load: Op, loop: Op) -> list[Op] | None:

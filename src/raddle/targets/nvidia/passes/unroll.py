@@ -1,0 +1,81 @@
+"""Does several steps of a loop at a time, so that one step's product runs while the step before is scaled and added.
+
+A product that is scaled before it is added needs registers of its own, and no pipeline can hand those from step to
+step while it is in flight. Within one longer step, `pipeline` alternates between two sets of them.
+
+It assumes that no op has a role yet.
+It guarantees that the steps run in the same order. Those that are left over have a loop of their own.
+
+    for k in range(a, b):               for k in range(a, m, 2):        # m leaves out an odd last step
+        step(k)                 =>          step(k);  step(k + 1)
+                                        for k in range(m, b):
+                                            step(k)
+"""
+
+from collections.abc import Iterator
+
+from raddle.analysis.nesting import is_innermost
+from raddle.ir.build import Builder
+from raddle.ir.core import Block, Op, Program
+from raddle.ir.edit import clone, rebuild
+from raddle.ir.facts import Fact
+from raddle.passes.manager import compiler_pass
+from raddle.passes.schedule import Schedule
+from raddle.targets.nvidia.passes.scaled_sums import only_sums
+from raddle.targets.nvidia.search import Choices, Situation
+from raddle.targets.target import Target
+
+_STEPS = 4  # at a time; the matrix unit runs dry once in so many, unless another warp group keeps it busy
+
+
+@compiler_pass(needs=[Fact.ORIENTED], before=[Fact.ROLES], gives=[], decides=["unroll"])
+def unroll(program: Program, schedule: Schedule, target: Target) -> None:
+    """Unrolls each loop that adds up scaled products, as many times as the schedule says."""
+    loops = _scaled_sums(program)
+    schedule.unroll = (schedule.unroll or 1) if loops else 1
+    if schedule.unroll == 1:
+        return
+    for op, before in rebuild(program.items.body):
+        if op in loops:
+            _put_whole_groups_before(op, schedule.unroll, before)
+        before.ops.append(op)
+
+
+def suggest_unrolling(situation: Situation) -> Iterator[Choices]:
+    """Suggests unrolling, if there is such a loop."""
+    if _scaled_sums(situation.prepared):
+        yield {"unroll": _STEPS}
+
+
+def _scaled_sums(program: Program) -> list[Op]:
+    """The innermost loops that count up from a literal, and whose one product is only scaled and added."""
+    found = []
+    for loop in program.find("for"):
+        products = [op for op in loop.walk() if op.kind == "dot"]
+        start = loop.args[0].literal
+        counts_up = loop.attrs["step"] > 0 and start is not None and start >= 0
+        if counts_up and is_innermost(loop) and len(products) == 1 and products[0] in loop.body.ops:
+            is_scaled = any(op.kind == "mul" and products[0].result in op.args for op in loop.body.ops)
+            if is_scaled and only_sums(loop.body, products):
+                found.append(loop)
+    return found
+
+
+def _put_whole_groups_before(loop: Op, count: int, before: Builder) -> None:
+    """Builds a loop that does `count` steps at a time, and leaves this one only the steps that remain."""
+    (start, stop, *initial), step = loop.args, loop.attrs["step"]
+    length = before("sub", before("maximum", stop, start), start)
+    middle = before("add", start, before("sub", length, before("mod", length, count * step)))
+
+    body = Block([param.like() for param in loop.body.params])
+    index, *carried = body.params
+    within = Builder(body.ops, loop.position)
+    for number in range(count):
+        renamed = dict(zip(loop.body.params, [within("add", index, number * step) if number else index, *carried]))
+        body.ops += clone(loop.body.ops, renamed)
+        carried = [renamed.get(value, value) for value in loop.body.yields]
+    body.yields = carried
+
+    results = [result.like() for result in loop.results]
+    before.op("for", [start, middle, *initial], results, [body], step=count * step)
+    loop.args = [middle, stop, *results]
