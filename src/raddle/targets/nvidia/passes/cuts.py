@@ -24,6 +24,7 @@ from raddle.passes.roles.accesses import has_ordered_access
 from raddle.targets.nvidia.costs import step_cycles
 from raddle.targets.nvidia.passes.order import reorder, sink_waits
 from raddle.targets.nvidia.passes.prefetch import slices_in_flight
+from raddle.targets.nvidia.passes.scaled_sums import only_sums
 from raddle.targets.nvidia.registers import register_need
 
 _WORTH_REORDERING = 0.97  # of the time of a step as it is written
@@ -130,6 +131,11 @@ class _CutSearch:
     def run(self) -> Cut | None:
         """The best cut. If there is none, the loop's body takes the best order that was found for it."""
         body = self._loop.body
+        collects = [op for op in body.ops if op.kind == "collect"]
+        if len(collects) > 1 and only_sums(body, collects):  # `unroll` has put such products in a good order
+            as_written = Block(body.params, list(body.ops), body.yields)
+            sink_waits(as_written)
+            self._consider(None, as_written)
         uncut = Block(body.params, list(body.ops), body.yields)
         self._reorder(uncut)
         self._consider(None, uncut)

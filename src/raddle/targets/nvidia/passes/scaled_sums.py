@@ -14,6 +14,8 @@ It guarantees the same results. There are two rewrites.
 `fence_early` then takes the fence that a read needs off the path from the product to the release of its slot.
 """
 
+from itertools import pairwise
+
 from raddle.analysis.flow import dependents
 from raddle.analysis.nesting import is_innermost
 from raddle.ir.core import Block, Op, Program
@@ -96,7 +98,7 @@ def fence_early(program: Program, schedule: Schedule, target: Target) -> None:
         return
     for loop in program.find("for"):
         ops = loop.body.ops
-        for fence in [op for op, following in zip(ops, ops[1:]) if (op.kind, following.kind) == ("fence", "release")]:
+        for fence in [op for op, following in pairwise(ops) if (op.kind, following.kind) == ("fence", "release")]:
             at = ops.index(fence)
             while at > 0 and ops[at - 1].kind not in _ACCESSES and not ops[at - 1].blocks:
                 at -= 1

@@ -4,21 +4,25 @@ A product that is scaled before it is added needs registers of its own, and no p
 step while it is in flight. Within one longer step, `pipeline` alternates between two sets of them.
 
 It assumes that no op has a role yet.
-It guarantees that the steps run in the same order. Those that are left over have a loop of their own.
+It guarantees that the sums are added in the same order. The steps that are left over have a loop of their own.
 
     for k in range(a, b):               for k in range(a, m, 2):        # m leaves out an odd last step
-        step(k)                 =>          step(k);  step(k + 1)
+        p = product(k)                      p = product(k);  q = product(k + 1)
+        acc += p * s            =>          acc += p * s;  acc += q * t
                                         for k in range(m, b):
-                                            step(k)
+                                            ..
 """
 
 from collections.abc import Iterator
+from itertools import zip_longest
 
+from raddle.analysis.flow import dependents
 from raddle.analysis.nesting import is_innermost
 from raddle.ir.build import Builder
 from raddle.ir.core import Block, Op, Program
 from raddle.ir.edit import clone, rebuild
 from raddle.ir.facts import Fact
+from raddle.ir.ops import has_effect
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.passes.scaled_sums import only_sums
@@ -28,13 +32,14 @@ from raddle.targets.target import Target
 _STEPS = 4  # at a time; the matrix unit runs dry once in so many, unless another warp group keeps it busy
 
 
-@compiler_pass(needs=[Fact.ORIENTED], before=[Fact.ROLES], gives=[], decides=["unroll"])
+@compiler_pass(needs=[Fact.ORIENTED], before=[Fact.ROLES], gives=[], decides=["unroll", "tighten"])
 def unroll(program: Program, schedule: Schedule, target: Target) -> None:
     """Unrolls each loop that adds up scaled products, as many times as the schedule says."""
     loops = _scaled_sums(program)
     schedule.unroll = (schedule.unroll or 1) if loops else 1
     if schedule.unroll == 1:
         return
+    schedule.tighten = bool(schedule.tighten)  # left open, it would put each sum back before the next product
     for op, before in rebuild(program.items.body):
         if op in loops:
             _put_whole_groups_before(op, schedule.unroll, before)
@@ -56,9 +61,18 @@ def _scaled_sums(program: Program) -> list[Op]:
         counts_up = loop.attrs["step"] > 0 and start is not None and start >= 0
         if counts_up and is_innermost(loop) and len(products) == 1 and products[0] in loop.body.ops:
             is_scaled = any(op.kind == "mul" and products[0].result in op.args for op in loop.body.ops)
-            if is_scaled and only_sums(loop.body, products):
+            starting, _ = _halves_of_step(loop.body)
+            can_overlap = products[0] in starting and not any(map(has_effect, loop.body.ops))
+            if is_scaled and can_overlap and only_sums(loop.body, products):
                 found.append(loop)
     return found
+
+
+def _halves_of_step(body: Block) -> tuple[list[Op], list[Op]]:
+    """The ops that need neither a product's result nor the step before, and those that do."""
+    late = dependents(body, [*body.params[1:], *(op.result for op in body.ops if op.kind == "dot")])
+    summing = [op for op in body.ops if not late.isdisjoint(op.reads())]
+    return [op for op in body.ops if op not in summing], summing
 
 
 def _put_whole_groups_before(loop: Op, count: int, before: Builder) -> None:
@@ -70,9 +84,14 @@ def _put_whole_groups_before(loop: Op, count: int, before: Builder) -> None:
     body = Block([param.like() for param in loop.body.params])
     index, *carried = body.params
     within = Builder(body.ops, loop.position)
-    for number in range(count):
-        renamed = dict(zip(loop.body.params, [within("add", index, number * step) if number else index, *carried]))
-        body.ops += clone(loop.body.ops, renamed)
+    starting, summing = _halves_of_step(loop.body)
+    steps = [{loop.body.params[0]: within("add", index, number * step) if number else index} for number in range(count)]
+    body.ops += clone(starting, steps[0])
+    for renamed, following in zip_longest(steps, steps[1:]):
+        if following:
+            body.ops += clone(starting, following)
+        renamed.update(zip(loop.body.params[1:], carried))
+        body.ops += clone(summing, renamed)
         carried = [renamed.get(value, value) for value in loop.body.yields]
     body.yields = carried
 
