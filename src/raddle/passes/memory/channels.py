@@ -99,6 +99,8 @@ class _Channeller:
             busy = {hold.channel for hold in held}
             for channel in alike:
                 if channel not in busy:
+                    if (self.schedule.unroll or 1) > 1:  # a slot lasts for one step of the loop as it was written
+                        channel.step_cycles = min(channel.step_cycles, step_cycles)
                     return channel
 
         tiles = [(_buffer_name(op), op.result) for op in slot.fills]

@@ -43,7 +43,7 @@ from raddle.targets.nvidia.passes.scaled_sums import fence_early, fetch_scales
 from raddle.targets.nvidia.passes.steer import steer
 from raddle.targets.nvidia.passes.tighten import tighten
 from raddle.targets.nvidia.passes.unpack import unpack
-from raddle.targets.nvidia.passes.unroll import unroll
+from raddle.targets.nvidia.passes.unroll import suggest_unrolling, unroll
 from raddle.targets.nvidia.passes.warps import assign_warps
 from raddle.targets.nvidia.plan import CudaPlan
 from raddle.targets.nvidia.residents import most_worth_trying, several_residents
@@ -64,6 +64,7 @@ class HopperTarget(Target):
         suggest_whole_loops,
         suggest_cuts,
         parking,
+        suggest_unrolling,
         without_lag,
         without_overlap,
     )
