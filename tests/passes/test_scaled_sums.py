@@ -1,4 +1,4 @@
-"""Loops that scale their products before adding them: the scales come early, and steps may be done several at a time."""
+"""Loops that scale their products before adding them fetch the scales early, and may do several steps at a time."""
 
 import pytest
 from support import blank, kernel_from, small
