@@ -18,6 +18,7 @@ from itertools import pairwise
 
 from raddle.analysis.flow import dependents
 from raddle.analysis.nesting import is_innermost
+from raddle.ir.arrays import Array
 from raddle.ir.core import Block, Op, Program
 from raddle.ir.edit import rebuild, remove_dead
 from raddle.ir.facts import Fact
@@ -39,12 +40,13 @@ def fetch_scales(program: Program, schedule: Schedule, target: Target) -> None:
     """Makes both rewrites, unless the schedule forbids that."""
     found = False
     if schedule.early_scales is not False:
+        written = program.written  # while a block is rebuilt, its later stores are not in it
         for op, before in rebuild(program.items.body):
             if op.kind == "for" and is_innermost(op):
                 if only_sums(op.body, [each for each in op.body.ops if each.kind == "collect"]):
                     found |= _read_under_product(op.body)
                 if any("ahead" in each.attrs for each in op.body.ops):
-                    for load in [each for each in op.body.ops if _loads_a_scale(each, program)]:
+                    for load in [each for each in op.body.ops if _loads_a_scale(each, written)]:
                         found |= load_a_step_early(load, op, before)
             before.ops.append(op)
     if found:
@@ -84,11 +86,11 @@ def _fetching(read: Op, between: list[Op]) -> list[Op]:
     return needed if read.args[0].kind == "load" else []
 
 
-def _loads_a_scale(op: Op, program: Program) -> bool:
+def _loads_a_scale(op: Op, written: set[Array]) -> bool:
     """Whether a computing role loads a few floats into its own registers, from an array that nothing writes."""
     if op.kind != "load" or op.result.dtype not in FLOATS or op.result.in_scratchpad:
         return False
-    return registers_of(op.result) <= _MOST_REGISTERS and op.attrs["window"].array not in program.written
+    return registers_of(op.result) <= _MOST_REGISTERS and op.attrs["window"].array not in written
 
 
 @compiler_pass(needs=[Fact.DISTRIBUTED], before=[Fact.STEERED], gives=[])
