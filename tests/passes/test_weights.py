@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from support import blank, copies, error, kernel_from, normal
 
+import raddle as rd
+
 HEAD = """
 def f(q, k, v, out, side, c):
     inf, dt = float("inf"), v.dtype
@@ -101,3 +103,50 @@ def test_a_loop_that_is_nearly_a_softmax_keeps_its_meaning(seed):
     kernel.compile(*got, schedule={"roles": {"math": 1}, "transpose": False, "overlap": False}).simulate(*got)
     assert np.isfinite(want[3]).all(), source
     assert max(error(got[3], want[3]), error(got[4], want[4])) < 0.01, source
+
+
+def results(given, end="acc / l", changes=()):
+    """What a softmax leaves in `out` when compiled, and as a plain loop. Each change replaces some text of its step."""
+    step = STEP.format(**{name: forms[0] for name, forms in STEPS.items()})
+    for old, new in changes:
+        step = step.replace(old, new)
+    head = HEAD.format(m="-inf", l="0.0", acc="rd.zeros((64, 64))")
+    kernel = kernel_from(head + indented(f"{SHAPES[0].format(indented(step, 1))}\nout[:, :] = {end}\n", 1))
+    got = [*given, blank(64, 64), blank(64, 1), 1.0]
+    want = copies(got)
+    kernel.reference(*want)
+    kernel.compile(*got, schedule={"roles": {"math": 1}, "transpose": False, "overlap": False}).simulate(*got)
+    return got[3], want[3]
+
+
+@pytest.mark.parametrize(
+    ("maximum", "dtype", "is_nan"),
+    [
+        ("rd.maximum(m, HIGH)", rd.bfloat16, True),
+        ("rd.where(m > HIGH, m, HIGH)", rd.float16, True),
+        ("rd.where(m < HIGH, HIGH, m)", rd.bfloat16, False),
+    ],
+)
+def test_a_nan_that_only_the_maximum_sees_reaches_the_result_if_that_passes_it_on(maximum, dtype, is_nan):
+    q, k, v = normal(64, 64, dtype=dtype), *normal(2, 256, 64, dtype=dtype)
+    k[70] = np.nan
+    changes = [
+        ("rd.maximum(m, s.max(axis=1, keepdims=True))", maximum.replace("HIGH", "s.max(axis=1, keepdims=True)")),
+        ("rd.exp(s - new)", "rd.where(rd.arange(64) != 6, rd.exp(s - new), 0.0)"),
+    ]
+    got, want = results([q, k, v], changes=changes)
+    assert (np.isnan(want) == is_nan).all() and (np.isnan(got) == is_nan).all()
+
+
+@pytest.mark.parametrize("end", ["acc.astype(dt).astype(rd.float32)", "acc.astype(dt) @ q[:, :]"])
+def test_a_sum_that_is_rounded_after_the_loop_is_rounded_at_its_true_size(end):
+    got, _ = results([np.eye(64, dtype=rd.bfloat16), *normal(2, 256, 64)], end)
+    np.testing.assert_array_equal(got, got.astype(rd.bfloat16).astype(np.float32))
+
+
+def test_weights_above_1_stay_finite_in_float16_if_the_maximum_is_along_the_other_axis():
+    k = np.zeros((256, 64), rd.float16)
+    k[64:128], k[65, 0] = 5, 12
+    given = [np.eye(64, dtype=rd.float16), k, normal(256, 64, dtype=rd.float16)]
+    got, want = results(given, changes=[("s.max(axis=1, keepdims=True)", "s.max(axis=0)[:, None]")])
+    assert error(got, want) < 0.01

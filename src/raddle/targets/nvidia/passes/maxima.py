@@ -31,7 +31,7 @@ from raddle.ir.types import FLOATS, float32
 from raddle.passes.manager import compiler_pass
 from raddle.passes.prepare.redundancy import remove_redundant
 from raddle.passes.schedule import Schedule
-from raddle.targets.nvidia.passes.tops import as_unset_test
+from raddle.targets.nvidia.passes.tops import Move, as_unset_test
 from raddle.targets.nvidia.passes.weights import Softmax, Weight, online_softmax, power_parts
 from raddle.targets.target import Target
 
@@ -204,8 +204,7 @@ class _Rebaser:
         """Builds the base of the top that this op makes."""
         tops = self.softmax.tops
         if op.result in tops.moves:
-            top, high = tops.moves[op.result]
-            base = self._moved(build, self.bases[top], high)
+            base = self._moved(build, tops.moves[op.result])
         elif test := as_unset_test(op):
             unguarded = self.bases[test.tested]
             base = build("where", build("eq", unguarded, _number(-math.inf)), test.if_unset, unguarded)
@@ -214,17 +213,23 @@ class _Rebaser:
         base.name = op.result.name
         return base
 
-    def _moved(self, build: Builder, base: Value, high: Value) -> Value:
-        """Builds the base that follows another, given the highest of some more scores."""
+    def _moved(self, build: Builder, move: Move) -> Value:
+        """Builds the base of the top that a move gives. A NaN among the scores reaches it if it reaches that top."""
+        base, high = self.bases[move.top], move.high
         its_rate = self._rate(build)
         is_usable = build("lt", _number(_LEAST_RATE), its_rate)
         slack = build("where", is_usable, build("div", _number(_SLACK), its_rate), _number(0))
         rise = _difference(build, high, base)
+        allowed = slack if self.softmax.must_lag else _number(0)
+        test = build("le", rise, allowed) if move.passes_nan else build("lt", allowed, rise)
+
+        def choose(if_moved: Value, otherwise: Value) -> Value:
+            return build("where", test, *((otherwise, if_moved) if move.passes_nan else (if_moved, otherwise)))
+
         if self.softmax.must_lag:
-            return build("where", build("lt", slack, rise), high, base)
+            return choose(high, base)
         # Each op needs the old base, so that a role which runs ahead has only `high` to send.
-        moves = build("lt", _number(0), rise)
-        return build("add", build("where", moves, high, base), build("where", moves, slack, _number(0)))
+        return build("add", choose(high, base), choose(slack, _number(0)))
 
     def _rate(self, build: Builder) -> Value:
         """Builds the factor that turns a difference of scores into a power of 2."""

@@ -21,6 +21,7 @@ class Move(NamedTuple):
 
     top: Value
     high: Value
+    passes_nan: bool  # the result is NaN where `high` is
 
 
 @dataclass
@@ -48,7 +49,8 @@ def find_tops(body: Block, first: Value) -> Tops:
                 tops.roots[op.result] = tops.roots[top]
             elif operands := maximum_operands(op):
                 high = operands[1] if operands[0] is top else operands[0]
-                tops.roots[op.result], tops.moves[op.result] = op.result, Move(top, high)
+                passes_nan = op.kind == "maximum" or op.args[-1] is high
+                tops.roots[op.result], tops.moves[op.result] = op.result, Move(top, high, passes_nan)
     return tops
 
 

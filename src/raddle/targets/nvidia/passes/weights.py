@@ -162,19 +162,22 @@ class _Tracker:
         since = self.tops.get(minuend)
         if since is not None and minuend.shape != top.shape:
             raise _Unsound
-        if since is None and not self._is_below(minuend, self.tops[top]):
+        if since is None and not self._is_below(minuend, top):
             self.may_be_large = True
         self.weights[op.result] = Weight(self.tops[top], _long_axis(top), since)
 
     def _is_below(self, scores: Value, top: Value) -> bool:
-        """Whether the top is the maximum of these scores and of something else."""
-        move = self.softmax.tops.moves.get(top)
+        """Whether the top is the maximum of these scores and of something else, along the axis that it spans."""
+        move = self.softmax.tops.moves.get(self.tops[top])
         if move is None:
             return False
         high = move.high
+        axis = _long_axis(high) if high.size > 1 else None  # of `high`, along which the top's elements lie
         while high is not scores and high.kind in ("reshape", "transpose", "max"):
-            high = high.source.args[0]
-        return high is scores
+            op, high = high.source, high.source.args[0]
+            if axis is not None and op.kind != "max":
+                axis = _long_axis(high) if _is_vector(high) else 1 - axis
+        return high is scores and axis in (None, _long_axis(top))
 
     def _follow_use(self, op: Op, in_loop: bool) -> None:
         """Follows an op that takes a weighted tile."""
@@ -233,7 +236,7 @@ class _Tracker:
             case "mul":
                 return self._weight_of_product(weights, in_loop)
             case "convert":
-                return weight if self._makes_operand(op) else None
+                return weight if self._makes_operand(op, in_loop) else None
             case "dot":
                 return self._weight_of_dot(op)
         return None
@@ -265,17 +268,21 @@ class _Tracker:
                 return Weight(factor.top, factor.axis)
         return None
 
-    def _makes_operand(self, conversion: Op) -> bool:
-        """Whether it rounds weights to 16 bits, only for products and sums to take; or widens them again."""
+    def _makes_operand(self, conversion: Op, in_loop: bool) -> bool:
+        """Whether it rounds weights to 16 bits for a product, and perhaps for sums too; or widens them again."""
         uses, dtype = list(self.uses[conversion.result]), conversion.result.dtype
         if dtype == float32:
             return True
+        has_product = False
         while uses:
             user = uses.pop()
+            has_product |= user.kind == "dot"
             if user.kind in ("transpose", "broadcast"):
                 uses += self.uses[user.result]
             elif user.kind != "dot" and (user.kind != "convert" or user.result.dtype != float32):
                 return False
+        if not has_product or not (in_loop or self._is_a_power(conversion.args[0])):
+            return False
         if dtype == float16:
             self.softmax.must_lag = True
             self.may_be_large |= not self._is_a_power(conversion.args[0])
