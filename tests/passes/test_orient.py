@@ -152,3 +152,7 @@ def test_a_carried_sum_crosses_threads_only_after_its_loop(device, keepdims, tra
     in_loop, after = plan.ir(after="economise").rsplit("yield", 1)
     assert "stash" not in in_loop
     assert " sum@" in after
+
+
+def test_a_narrow_state_is_not_transposed_into_padding():
+    assert corrected_state.compile(*state_arguments(values=32)).schedule["transposed"] == []

@@ -96,3 +96,18 @@ def test_the_ops_get_their_choices_from_the_compiler(call, choice, value):
     assert not any("schedule" in constants for _, _, constants in launches)
     kernel, arguments, constants = launches[1 if call.startswith("gradients") else 0]
     assert kernel.compile(*arguments, **constants).schedule[choice] == value
+
+
+@rd.kernel
+def chosen_blocks(q, k, counts, out):
+    for h, t in rd.parallel(*counts.shape):
+        acc = rd.zeros((16, 64))
+        for n in range(counts[h, t]):
+            acc = rd.maximum(acc, (q[h, t, :, :] @ k[h, rd.span(n * t, 64), :].T).max(axis=1, keepdims=True))
+        out[h, t, :, :] = acc
+
+
+@pytest.mark.parametrize(("length", "band"), [(16, 0), (256, 1)])
+def test_long_rows_of_small_items_are_finished_one_at_a_time(length, band):
+    q, k, out = (rd.spec(shape, rd.bfloat16) for shape in ((4, length, 16, 64), (4, 512, 64), (4, length, 16, 64)))
+    assert chosen_blocks.compile(q, k, rd.spec((4, length), rd.int32), out, machine=SMALL).schedule["band"] == band

@@ -206,6 +206,7 @@ class Program:
 
     # How it is launched.
     item_counts: list[Value] = field(default_factory=list)  # along each parallel axis; the setup computes them
+    minor_axis: int = 0  # the one along which a row of items runs
     cluster: int = 1  # blocks that run side by side and share loads
     cluster_axis: int = 0  # the parallel axis along which they are neighbours
     uneven: bool = False  # work items differ in length

@@ -54,6 +54,7 @@ def order_work(program: Program, schedule: Schedule, target: Target) -> None:
     while not target.launches_some_items and _slopes(program, grid) and unfold_axis(program, grid.minor):
         grid = _Grid(program)
     program.uneven = bool(grid.uneven_axes)
+    program.minor_axis = grid.minor
     if schedule.cluster != 1:
         _choose_cluster(program, schedule, target, grid)
     _choose_how_blocks_get_items(program, schedule)

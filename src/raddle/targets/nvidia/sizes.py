@@ -16,6 +16,8 @@ from raddle.simulate.sequential import items_along_axes
 
 _WORTH_OF_SHARING = 1.0625  # the most by which shared loads are taken to speed up a work item
 _SERVED_BY_L2 = 1.28  # times its size: bands work through the matrices a part at a time
+# With so many small items for each multiprocessor, one row keeps them all busy. More at once would only crowd L2.
+_LONG_ROW = 64
 # The choices that are made after the cluster, or that it may have cost. Without it, they are made afresh.
 _AFTER_CLUSTER = ("stream", "overlap", "dynamic", "band", "staging", "depths")
 
@@ -34,7 +36,11 @@ def for_sizes(
         is_needless = len(counts) > 1 and _l2_keeps_up(program, arguments, machine)
         drops_cluster = is_needless or not _have_neighbours(program, counts, machine)
     if (residents := min(rounds, program.most_residents)) > 1:
-        return wanted.but(most_residents=residents, cluster=1 if drops_cluster else wanted.cluster)
+        better = wanted.but(most_residents=residents, cluster=1 if drops_cluster else wanted.cluster)
+        has_long_rows = counts[program.minor_axis] >= _LONG_ROW * machine.multiprocessors
+        if has_long_rows and wanted.band is None and chosen.band == 0:
+            better.band = 1
+        return better
     if drops_cluster:  # the search need not be repeated
         return chosen.but(cluster=1, **{name: getattr(wanted, name) for name in _AFTER_CLUSTER})
     return None

@@ -24,6 +24,7 @@ from raddle.analysis.flow import dependents
 from raddle.errors import CompileError
 from raddle.ir.core import Block, Op, Program
 from raddle.ir.facts import Fact
+from raddle.ir.types import round_up
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.passes.orient.estimate import Estimate
@@ -95,7 +96,8 @@ def descent(body: Block, target: Target) -> dict[Orientation, float]:
     """Better and better orientations, with their estimates. It starts as written, and always makes the best change."""
     groups = find_groups(body)
     estimate = Estimate(body, groups, target)
-    changes = _changes(body, [group for group in groups if group.products and group.can_swap])
+    swappable = [group for group in groups if group.products and group.can_swap]
+    changes = _changes(body, [group for group in swappable if not _adds_padding(group, target.matrix.rows)])
     best: Orientation = frozenset()
     found = {best: estimate.cycles(best)}
     while changes:
@@ -106,6 +108,15 @@ def descent(body: Block, target: Target) -> dict[Orientation, float]:
         best = nearest
         found[best] = nearby[best]
     return found
+
+
+def _adds_padding(group: Group, rows: int) -> bool:
+    """Whether a larger share of some result's rows would be padding, if an instruction has so many.
+
+    Such a tile leaves warps idle, and moves an element at a time. That costs far more than the estimate says.
+    """
+    shapes = [op.result.shape for op in group.products]
+    return any(round_up(across, rows) / across > round_up(down, rows) / down for down, across in shapes)
 
 
 def _changes(body: Block, groups: list[Group]) -> list[Orientation]:
