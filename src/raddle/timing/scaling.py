@@ -10,6 +10,7 @@ from raddle.timing.model import SampleRun
 from raddle.timing.timeline import Timeline
 
 _SATURATED = 0.85  # a unit that is busy for this share of the time is what limits the speed
+_NEARLY_AS_LONG = 0.8  # as the longest wait, for a second one to be named too
 _RESIDENTS_SHARPNESS = 4  # as `overlapped` takes it, for blocks that know nothing of each other
 
 # How much later than the average the last block ends, in standard deviations of one work item's time.
@@ -102,6 +103,7 @@ def limit_of(timeline: Timeline, utilization: Mapping[str, float], spoken: Mappi
     waits = stalls[track.name]
     sentence = f"the {track.role.name} role, which works {1 - sum(waits.values()):.0%} of the time"
     if waits:
-        cause, share = next(iter(waits.items()))
-        sentence += f" and waits {share:.0%} for {cause}"
+        longest = max(waits.values())
+        main = [f"{share:.0%} for {cause}" for cause, share in waits.items() if share >= _NEARLY_AS_LONG * longest]
+        sentence += f" and waits {' and '.join(main[:2])}"
     return sentence

@@ -55,7 +55,8 @@ _BRANCH_INSTRUCTIONS = 2  # to enter a loop or a branch
 _SERIALISED_WAIT = 60  # cycles from the end of a wgmma that is awaited at once to the next instruction
 _OPERANDS_DELAY = 0.2  # of the time for which a product reads the scratchpad, by which it delays other accesses
 _MEMORY_SHARPNESS = 8  # with which the multiprocessors' work overlaps that of device memory, as `overlapped` takes it
-_L2_SHARPNESS = 32  # the same for L2, whose bursts are short enough for rings to even out
+_L2_SHARPNESS = 12  # the same for L2
+_L2_PEAK = 1.15  # times the rate above which blocks gain from sharing their loads
 _TURN_SPEEDUP = 4  # a turn reaches the next warp group this many times as fast as an mbarrier's signal would
 
 
@@ -106,7 +107,8 @@ def _l2_seconds(machine: Machine, path_cycles: float) -> float:
 
     L2 cannot fill all those paths at once. Its clock does not slow with the multiprocessors'.
     """
-    return path_cycles * machine.fill_bytes_per_cycle / machine.l2_bytes_per_cycle / (1e6 * machine.clock_mhz)
+    bytes_per_second = _L2_PEAK * machine.l2_bytes_per_cycle * machine.clock_mhz * 1e6
+    return path_cycles * machine.fill_bytes_per_cycle / bytes_per_second
 
 
 def _memory_seconds(program: Program, machine: Machine, arguments: Sequence[Any], l2_cycles: float) -> float:
