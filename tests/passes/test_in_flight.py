@@ -1,9 +1,10 @@
 """Products stay in flight in ways that ptxas can follow, so it serialises none, and fetches are hidden under them."""
 
 import pytest
-from support import blank, kernel_from, small
+from support import Simulator, blank, kernel_from, small
 
 import raddle as rd
+from raddle.ir.verify import InvalidProgram
 
 LOOP = """
 def f(a, b, w, s, t, out, n):
@@ -71,3 +72,24 @@ def test_a_product_that_needs_all_rows_lags_unless_the_schedule_forbids_it(devic
     schedule = {**TWO_GROUPS, "transpose": False, "lag": lag}
     plan = device.check(pooling, small(128, 128), small(3, 128, 64), blank(3, 128, 64), schedule=schedule)
     assert plan.schedule["lag"] == ("lags=True" in str(plan)) == (lag is None)
+
+
+def summing_onto_an_earlier_product(device):
+    @rd.kernel
+    def pooling(a, b, c, out):
+        for i in range(b.shape[0]):
+            out[i, :, :] = a[:, :] @ c[i, :, :] + a[:, :] @ (b[i, :, :] * 2)
+
+    arguments = small(128, 128), small(3, 128, 64), small(3, 128, 64, seed=1), blank(3, 128, 64)
+    return device.check(pooling, *arguments, schedule={**TWO_GROUPS, "transpose": False, "lag": True})
+
+
+@pytest.mark.sampled(2)
+def test_a_product_lags_with_the_one_that_adds_to_it(device):
+    assert "lags=True" in str(summing_onto_an_earlier_product(device))
+
+
+def test_an_accumulator_that_the_next_step_would_overwrite_is_caught(monkeypatch):
+    monkeypatch.setattr("raddle.targets.nvidia.passes.cuts._stranded_products", lambda *_: [])
+    with pytest.raises(InvalidProgram, match="uses an accumulator that has been overwritten"):
+        summing_onto_an_earlier_product(Simulator())

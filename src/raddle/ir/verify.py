@@ -3,6 +3,7 @@
 - Each value is defined once, and is used only after that, within the block that defines it.
 - Each op has the attributes, the blocks and the types that its row of the table in `ops.py` asks for.
 - The result of an `issue` is only carried, accumulated onto or collected.
+- A loop is done with an accumulator that it carries before it starts the next one, since the two share their registers.
 
 This runs for every candidate schedule, so it makes one walk and builds no message unless something is wrong.
 """
@@ -50,11 +51,28 @@ class _Checker:
             if op.kind == "issue":
                 usable.remove(op.result)
                 self.in_flight.add(op.result)
+        if owner and owner.kind == "for" and not self.in_flight.isdisjoint(block.yields):
+            self._check_carried_accumulators(block)
         for value in block.yields:
             if value not in usable and value.literal is None:
                 self._check_other_use(value, owner)
         usable.difference_update(local)
         self.in_flight.difference_update(local)
+
+    def _check_carried_accumulators(self, body: Block) -> None:
+        """Refuses a loop that uses the last step's accumulator after this step's has taken its registers."""
+        for last, new in zip(body.params[1:], body.yields):
+            first_product = None
+            while new in self.in_flight and new.source in body.ops:
+                first_product = new.source
+                if not first_product.args[2:]:
+                    break
+                new = first_product.args[2]
+            if first_product is None:
+                continue
+            for op in body.ops[body.ops.index(first_product) + 1 :]:
+                if op.kind in ("issue", "collect") and last in op.args:
+                    raise InvalidProgram(f"{op.position}: {op.kind} uses an accumulator that has been overwritten")
 
     def _define(self, op: Op) -> None:
         """Notes the values that the op defines, and refuses any that is not its own."""

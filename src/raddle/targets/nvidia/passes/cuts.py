@@ -87,6 +87,8 @@ def _lagging_stage(body: Block, before: dict[Op, list[Op]]) -> set[Op]:
     pooled = _tiles_pooled_by_groups(body)
     issues = [op for op in body.ops if op.kind == "issue" and op.role and op.role.groups > 1]
     late = descendants(before, [op for op in issues if not pooled.isdisjoint(map(viewed, op.args))])
+    while stranded := _stranded_products(late, before):
+        late |= descendants(before, stranded)
     if any(value.op in late for value in body.yields):
         return set()
 
@@ -98,6 +100,13 @@ def _lagging_stage(body: Block, before: dict[Op, list[Op]]) -> set[Op]:
         return set()
     barriers = {need for access in accesses for need in before[access] if need.kind == "barrier"}
     return late | barriers
+
+
+def _stranded_products(late: set[Op], before: dict[Op, list[Op]]) -> list[Op]:
+    """The early products to which a late one adds while they are in flight. The next step's would overwrite them."""
+    accumulators = [onto for op in before if op in late and op.kind == "issue" for onto in op.args[2:]]
+    makers = [onto.source for onto in accumulators if onto.kind == "issue"]
+    return [op for op in makers if op in before and op not in late]
 
 
 def _tiles_pooled_by_groups(body: Block) -> set[Value]:
@@ -146,7 +155,7 @@ class _CutSearch:
             settled = list(self._best_cut.late) if self._best_cut else []
             for seeds in _suggested_seeds(body, role):
                 late = self._late_stage(settled + seeds)
-                if not self._strands_an_accumulator(late) and not self._overwrites_an_operand(late):
+                if not _stranded_products(late, self._before) and not self._overwrites_an_operand(late):
                     cut = Cut(self._loop, late, reorder=self._reorder)
                     self._consider(cut, cut.steady_body())
 
@@ -178,15 +187,6 @@ class _CutSearch:
             if late.issuperset(its_users):
                 late.add(fetch)
         return late
-
-    def _strands_an_accumulator(self, late: set[Op]) -> bool:
-        """Whether a late product adds to an early one in flight. The next step's early one would overwrite that."""
-        for op in late:
-            if op.kind == "issue" and op.args[2:]:
-                accumulator = op.args[2]
-                if accumulator.kind == "issue" and accumulator.op in self._before and accumulator.op not in late:
-                    return True
-        return False
 
     def _overwrites_an_operand(self, late: set[Op]) -> bool:
         """Whether a product would be in flight while the loop hands on the tile in registers that it reads."""
