@@ -3,14 +3,16 @@
 import itertools
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from raddle.ir.roles import Role
 from raddle.timing.model import SampleRun
 from raddle.timing.timeline import Timeline
 
 _SATURATED = 0.85  # a unit that is busy for this share of the time is what limits the speed
-_NEARLY_AS_LONG = 0.8  # as the longest wait, for a second one to be named too
+_NEARLY_AS_LONG = 0.5  # as the longest wait, for a second one to be named too
 _RESIDENTS_SHARPNESS = 4  # as `overlapped` takes it, for blocks that know nothing of each other
 
 # How much later than the average the last block ends, in standard deviations of one work item's time.
@@ -97,13 +99,18 @@ def limit_of(timeline: Timeline, utilization: Mapping[str, float], spoken: Mappi
         return f"{name}, busy {utilization[busiest]:.0%} of the time"
 
     # A role that only starts copies runs ahead of the rest, and so does not set their pace.
-    pacing = [track for track in timeline.marks if not track.role.copies_asynchronously]
     stalls = timeline.stalls()
-    track = min(pacing, key=lambda track: sum(stalls[track.name].values()))
-    waits = stalls[track.name]
-    sentence = f"the {track.role.name} role, which works {1 - sum(waits.values()):.0%} of the time"
+    waits_by_role: defaultdict[Role, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for track in timeline.marks:
+        if not track.role.copies_asynchronously:
+            waits = waits_by_role[track.role]  # on average over its warp groups
+            for cause, share in stalls[track.name].items():
+                waits[cause] += share / track.role.groups
+    role, waits = min(waits_by_role.items(), key=lambda item: sum(item[1].values()))
+    sentence = f"the {role.name} role, which works {1 - sum(waits.values()):.0%} of the time"
     if waits:
-        longest = max(waits.values())
-        main = [f"{share:.0%} for {cause}" for cause, share in waits.items() if share >= _NEARLY_AS_LONG * longest]
+        causes = sorted(waits, key=lambda cause: -waits[cause])
+        least = _NEARLY_AS_LONG * waits[causes[0]]
+        main = [f"{waits[cause]:.0%} for {cause}" for cause in causes if waits[cause] >= least]
         sentence += f" and waits {' and '.join(main[:2])}"
     return sentence

@@ -33,6 +33,7 @@ from raddle.targets.nvidia.demands import (
     SPECIAL_UNIT,
     UNITS,
     demands,
+    fold_coordinates,
     interleaved_cycles,
     product_cycles,
     signal_cycles,
@@ -112,6 +113,7 @@ class _Clocks:
         self._machine = machine
         self._in_step = in_step
         self._spills = spills
+        self._is_whole_program = typical is not None
         self._trips = typical.trips if typical else {}
         self._odds = typical.odds if typical else {}
         self._rings = set(rings)
@@ -199,6 +201,8 @@ class _Clocks:
         """Works out what the op costs, and remembers that."""
         machine = self._machine
         needs = demands(op, role, machine)
+        if self._is_whole_program:
+            fold_coordinates(needs, op)
         add_spills(needs, self._spills.get(op, 0))
         warps = interleaved_cycles(needs, machine)
         product = product_cycles(needs, machine) if needs[MATRIX_UNIT] else 0

@@ -52,7 +52,7 @@ _PER_BYTE = 1  # more, to cut an 8-bit number out of its word, or down to its 8 
 # Sums and products of floats have two pipes on each scheduler, and these have one. Each counts as so many instructions.
 _ONE_PIPE = {"maximum", "minimum", "max", "min", "lt", "le", "eq", "ne", "where", "convert", "make_operand"}
 _ONE_PIPE_WEIGHT = 1.5
-_FOLDED_WEIGHT = 0.25  # of work on coordinates alone; ptxas folds most of it, or does it once for many elements
+_UNFOLDED = 1 / 6  # of work on coordinates alone; ptxas folds the rest, or does it once for many elements
 _DEEPEST_FOLDED = 6  # ops in a chain of such work
 _SPECIAL_TWICE = ("tanh", "sigmoid")  # these use the special unit twice for each element
 
@@ -80,6 +80,16 @@ _CACHED_GATHER = 1024  # elements; a larger gather comes from L2
 def demands(op: Op, role: Role, machine: GpuFigures) -> Counter[str]:
     """The cycles of each unit that one warp group of the role needs for this op, which has no blocks."""
     return Counter(_PRICES.get(op.kind, _in_registers)(op, role, machine))
+
+
+def fold_coordinates(needs: Counter[str], op: Op) -> None:
+    """Takes from an op's needs what ptxas saves if it works on coordinates alone, as a triangular mask does.
+
+    That depends on the code around the op. So it counts for a whole program, and not while a loop's order is open.
+    """
+    is_on_indices = KINDS[op.kind].elementwise and op.result.shape and op.result.dtype not in FLOATS
+    if is_on_indices and _follows_from_coordinates(op.result):
+        needs.update({INSTRUCTIONS: (_UNFOLDED - 1) * needs[INSTRUCTIONS]})
 
 
 def unplaced_cycles(op: Op, machine: GpuFigures) -> float:
@@ -334,8 +344,6 @@ def _follows_from_coordinates(value: Value, depth: int = _DEEPEST_FOLDED) -> boo
 
 def _weight(op: Op) -> float:
     """What each of the instructions for an op's elements counts as. All arithmetic on integers has one pipe."""
-    if op.result.shape and op.result.dtype not in FLOATS and _follows_from_coordinates(op.result):
-        return _FOLDED_WEIGHT
     return _ONE_PIPE_WEIGHT if op.kind in _ONE_PIPE or op.result.dtype not in FLOATS else 1
 
 

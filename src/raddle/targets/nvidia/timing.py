@@ -27,6 +27,7 @@ from raddle.targets.nvidia.demands import (
     SPECIAL_UNIT,
     UNITS,
     demands,
+    fold_coordinates,
     lone_cycles,
     product_cycles,
     signal_cycles,
@@ -194,6 +195,7 @@ class _WarpGroup(TimedTrack):
                 stretch.needs[INSTRUCTIONS] += _BRANCH_INSTRUCTIONS
             else:
                 needs = demands(op, self.track.role, self.machine)
+                fold_coordinates(needs, op)
                 add_spills(needs, self._spills)
                 stretch.needs.update(needs)
                 if op.kind not in ("issue", "copy"):
