@@ -43,6 +43,13 @@ def test_an_unrolled_loop_sums_each_product_while_the_next_runs():
     assert "C75" not in plan.log
 
 
+@pytest.mark.sampled(2)
+def test_no_scale_is_loaded_early_from_an_array_that_is_written_after_the_loop(device):
+    body = "acc += (w[k, :, :] * columns[2, k]).astype(b.dtype) @ b[k, :, :]\n    columns[2, 0] = 5.0"
+    plan = device.check(kernel_from(LOOP.format("n", body)), *arguments(3), schedule=TWO_GROUPS)
+    assert not plan.schedule["early_scales"]
+
+
 def test_a_loop_that_stores_keeps_its_steps():
     kernel = kernel_from(LOOP.format("n", f"{SCALED}; rows[k + 1, :] = rd.zeros((128,))"))
     assert kernel.compile(*arguments(8), schedule={"unroll": 4}).schedule["unroll"] == 1

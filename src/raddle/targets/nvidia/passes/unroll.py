@@ -47,9 +47,13 @@ def unroll(program: Program, schedule: Schedule, target: Target) -> None:
 
 
 def suggest_unrolling(situation: Situation) -> Iterator[Choices]:
-    """Suggests unrolling, if there is such a loop."""
+    """Suggests unrolling, if there is such a loop, with no cluster and no turns unless the user has chosen those.
+
+    Both tie warp groups together, so that one's wait for a scale holds up the others. The model does not see that.
+    """
     if _scaled_sums(situation.prepared):
-        yield {"unroll": _STEPS}
+        wanted = situation.wanted
+        yield {"unroll": _STEPS, "cluster": wanted.cluster or 1, "turns": bool(wanted.turns)}
 
 
 def _scaled_sums(program: Program) -> list[Op]:
