@@ -324,6 +324,31 @@ def test_neighbours_share_a_load(device, tile, dtype):
     assert not slow_paths(plan)
 
 
+@rd.kernel
+def two_columns(x, w, bias, y):
+    y[:, :] = x[:, :] @ w[:, :].T + bias[rd.arange(64)[:, None] ^ 1, rd.arange(2) * 3]
+
+
+def test_the_padding_of_a_narrow_tile_loads_no_misaligned_block(device):
+    device.check(two_columns, small(64, 64), small(2, 64), small(64, 16, dtype=rd.float32), blank(64, 2))
+
+
+OVERWRITTEN = """
+def f(x, w, t, y):
+    c = rd.arange(64)
+    rows = {}
+    t[:64] = c
+    for k in range(0, x.shape[1], 64):
+        y[:, :] += x[rows[:, None], k + c] @ w[:, :]
+"""
+
+
+@pytest.mark.parametrize("rows", ["t[63 - c]", "t[0 * c] + c"])
+def test_row_numbers_cannot_be_gathered_from_an_array_that_is_written(rows):
+    arguments = small(50, 128), small(64, 64), row_numbers(64, size=50), blank(64, 64)
+    refused(kernel_from(OVERWRITTEN.format(rows)), *arguments, saying="cannot be indexed by a tile", at=rows)
+
+
 def test_a_gather_of_three_axes_is_refused():
     cube = kernel_from(VECTOR_WORK.format("x[rows[None] + 0 * c[:2, None, None], c].sum(axis=0)"))
     refused(cube, *vector_arguments(rd.bfloat16), saying="at most two axes", at="rows[None]")

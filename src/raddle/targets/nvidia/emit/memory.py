@@ -173,12 +173,15 @@ def _gather_blocks(w: Writer, op: Op, blocks: Blocks) -> None:
     """Writes a gather that loads a block for each run, and then picks the run's elements out of that."""
     array, tile, width = op.attrs["array"], op.result, len(blocks.picks)
     own = ThreadArray(tile)
-    indices = [w.element(arg, *own.outer, f"j * {width}") for arg in op.args]
+    first = (*own.outer, f"j * {width}")
+    indices = [w.element(arg, *first) for arg in op.args]
     if blocks.size > 1:
         inner = array.storage().inner
         assert inner is not None
         indices[inner] = f"sub({indices[inner]}, {blocks.picks[0]})"
     exists, offset = _place_in_array(w, array, indices, [stride_of(w, array, axis) for axis in range(len(indices))])
+    if width in tile.shape:  # the pattern of a single run need not hold in the padding, whose blocks may be misaligned
+        exists = all_of([exists, *w.inside(tile, *first)])
 
     is_paired = tile.dtype in HALVES and blocks.size > 1
     block_type = (

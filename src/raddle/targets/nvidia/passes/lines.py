@@ -96,7 +96,8 @@ class Lines:
             return self._coordinates(places[0])
         if op.kind == "load" and op.attrs["window"].array not in self.written and not op.attrs["window"].rows:
             return Line(self._loaded(op, places))
-        if KINDS[op.kind].elementwise or op.kind in ("convert", "gather"):
+        is_steady_gather = op.kind == "gather" and op.attrs["array"] not in self.written
+        if KINDS[op.kind].elementwise or op.kind == "convert" or is_steady_gather:
             lines = [self.of(arg, places) for arg in op.args]
             firsts = [line.first for line in lines]
             shape = np.broadcast_shapes(*(first.shape for first in firsts))
