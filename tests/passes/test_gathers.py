@@ -349,6 +349,26 @@ def test_row_numbers_cannot_be_gathered_from_an_array_that_is_written(rows):
     refused(kernel_from(OVERWRITTEN.format(rows)), *arguments, saying="cannot be indexed by a tile", at=rows)
 
 
+FOLLOWING = """
+def f(x, w, t, y):
+    acc, c = rd.zeros((64, 64)), rd.arange(64)
+    for k in range(0, x.shape[1], 64):
+        rows = t[:64][:, None]
+        acc += {} @ w[:, :]
+        t[:64] = (rows[:, 0] + 7) % 50
+    y[:, :] = acc
+"""
+
+
+@pytest.mark.sampled(5)
+@pytest.mark.parametrize(
+    "tile", ["x[rows, k + c]", "x[rows + c // 8, k + c]", "x[rows[:1] + c[:, None], k + c]", "x[rows, k + 0 * c]"]
+)
+def test_a_step_may_write_the_row_numbers_of_the_next(device, tile):
+    arguments = small(120, 256), small(64, 64), row_numbers(64, size=50), blank(64, 64)
+    device.check(kernel_from(FOLLOWING.format(tile)), *arguments)
+
+
 def test_a_gather_of_three_axes_is_refused():
     cube = kernel_from(VECTOR_WORK.format("x[rows[None] + 0 * c[:2, None, None], c].sum(axis=0)"))
     refused(cube, *vector_arguments(rd.bfloat16), saying="at most two axes", at="rows[None]")

@@ -213,6 +213,22 @@ def test_the_vectors_role_sends_an_element_with_its_vectors(device, length, step
     assert sum(row["producer"] == "vectors" for row in plan.report()["channels"]) == 1
 
 
+@rd.kernel
+def gated_sums(x, w, gates, out, *, AXIS):
+    total = rd.zeros(out.shape)
+    for t in range(0, x.shape[1], 64):
+        terms = x[:, rd.span(t, 64)] @ w[rd.span(t, 64), :]
+        total = total * gates[rd.span(t, 64)][1] + (terms + 1).sum(axis=AXIS)
+    out[:] = total
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize(("axis", "length"), [(0, 128), (1, 40)])
+def test_an_element_may_scale_a_sum_that_stays_in_its_threads(device, axis, length):
+    arguments = small(40, 192), small(192, 128), small(192, dtype=np.float32) + 3, blank(length)
+    device.check(gated_sums, *arguments, AXIS=axis)
+
+
 def test_an_element_that_steers_a_branch_stays_a_scalar(device):
     kernel = with_a_product("last = g[0].cumsum()[-1]; y = g * last if last > 0 else g")
     device.check(kernel, *with_gates(8, 64))

@@ -68,7 +68,8 @@ def _substitute_in(values: list[Value], replacements: Mapping[Value, Value]) -> 
 def rebuild(block: Block) -> Iterator[tuple[Op, Builder]]:
     """Empties each block, innermost first, and yields each of its old ops with a builder that appends to it.
 
-    The caller puts back the ops that stay, by `build.ops.append(op)`, and may build others around them.
+    The caller puts back the ops that stay, by `build.ops.append(op)`, and may build others around them. Meanwhile
+    the block lacks its later ops, so ask what the whole program has, such as `Program.written`, beforehand.
     """
     for inner in block.blocks():
         old_ops = inner.ops

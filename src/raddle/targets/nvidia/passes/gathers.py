@@ -69,7 +69,7 @@ def find_rows(program: Program, schedule: Schedule, target: Target) -> None:
 def _replace_with_rows(program: Program) -> None:
     """Replaces the gathers and the loads that are to be fetched as rows, with the masks that can be a part of that."""
     gathers, loads = _worth_fetching(program), _beyond_copy_engine(program)
-    uses = users(program.body)
+    uses, written = users(program.body), program.written
     masks = {mask: op for op in gathers if (mask := _sole_mask(op.result, uses))}
     loaded: dict[Value, Value] = {}
     for op, build in rebuild(program.body):
@@ -78,9 +78,9 @@ def _replace_with_rows(program: Program) -> None:
             if op in loads:
                 loaded[op.result] = _window_as_rows(build, op, program)
             elif op in gathers:
-                loaded[op.result] = _gather_as_rows(build, op, program)
+                loaded[op.result] = _gather_as_rows(build, op, program, written)
             elif op in masks and masks[op].result in loaded:
-                loaded[op.result] = _gather_as_rows(build, masks[op], program, kept=op.args[0])
+                loaded[op.result] = _gather_as_rows(build, masks[op], program, written, kept=op.args[0])
         except _NoRows as obstacle:
             if gathers.get(op):
                 program.slow_paths.append(f"{op.position}: an operand is fetched by ordinary loads: {obstacle}")
@@ -185,13 +185,15 @@ def _window_as_rows(build: Builder, load: Op, program: Program) -> Value:
     return _load_rows(build, load.result, window.array, lines, indices, window.stops(load))
 
 
-def _gather_as_rows(build: Builder, gather: Op, program: Program, kept: Value | None = None) -> Value:
+def _gather_as_rows(
+    build: Builder, gather: Op, program: Program, written: set[Array], kept: Value | None = None
+) -> Value:
     """Builds a load of rows that gives the same tile as the gather, but 0 where `kept` is false. Returns that tile."""
     array = gather.attrs["array"]
     inner = _contiguous_axis(array)
     for attempt, row_axis in itertools.product((_in_whole_rows, _in_chunks), (0, 1)):
         try:
-            lines, indices, stops = attempt(gather, row_axis, program, kept)
+            lines, indices, stops = attempt(gather, row_axis, program, written, kept)
         except Unreachable:
             reason = "its indices must come from scalars, `rd.arange` and arrays that are only read, by arithmetic"
             raise _NoRows(reason) from None
@@ -210,11 +212,11 @@ class _Found(NamedTuple):
     stops: dict[int, Value]
 
 
-def _in_whole_rows(gather: Op, row_axis: int, program: Program, kept: Value | None) -> _Found:
+def _in_whole_rows(gather: Op, row_axis: int, program: Program, written: set[Array], kept: Value | None) -> _Found:
     """Finds the gather's rows, which are numbered along this axis of its tile, if each lies in one piece."""
     array = gather.attrs["array"]
     inner = _contiguous_axis(array)
-    lines = Lines(gather.result, row_axis, program.written, gather.position)
+    lines = Lines(gather.result, row_axis, written, gather.position)
     found = [lines.of(index) for index in gather.args]
     if [line.slope for line in found] != [int(axis == inner) for axis in range(len(found))]:
         raise NoLine
@@ -223,7 +225,7 @@ def _in_whole_rows(gather: Op, row_axis: int, program: Program, kept: Value | No
     return _Found(lines, indices, {} if kept is None else _fold_mask(lines, kept, indices, inner))
 
 
-def _in_chunks(gather: Op, row_axis: int, program: Program, kept: Value | None) -> _Found:
+def _in_chunks(gather: Op, row_axis: int, program: Program, written: set[Array], kept: Value | None) -> _Found:
     """Finds the chunks of the gather's rows, if each lies in one piece and is kept or not as a whole."""
     array = gather.attrs["array"]
     inner = _contiguous_axis(array)
@@ -237,7 +239,7 @@ def _in_chunks(gather: Op, row_axis: int, program: Program, kept: Value | None) 
         is_one_piece = pattern.counts_up and pattern.is_aligned(chunk) if number == inner else pattern.is_uniform
         if not is_one_piece:
             raise NoLine
-    lines = Chunks(gather.result, row_axis, program.written, gather.position, chunk)
+    lines = Chunks(gather.result, row_axis, written, gather.position, chunk)
     indices = [lines.of(index).first for index in gather.args]
     if kept is not None:
         indices[inner] = lines.build("where", lines.of(kept).first, indices[inner], _OUTSIDE * chunk)

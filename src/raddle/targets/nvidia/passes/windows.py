@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from raddle.analysis.integers import factor
 from raddle.analysis.runs import Pattern, pattern_of
-from raddle.ir.arrays import Window
+from raddle.ir.arrays import Array, Window
 from raddle.ir.attributes import Repeat
 from raddle.ir.build import Builder
 from raddle.ir.core import Block, Op, Program, Value
@@ -36,7 +36,7 @@ def load_windows(program: Program, among_products: Collection[Op]) -> bool:
         attempt = Builder([], op.position, op.role)
         may_repeat = op in among_products and op.result.size >= WORTH_STREAMING
         try:
-            tile = _as_window(attempt, op, program, may_repeat=may_repeat) or _narrowed(attempt, op, program)
+            tile = _as_window(attempt, op, program, written, may_repeat=may_repeat) or _narrowed(attempt, op, written)
         except NoLine:
             continue
         if tile:
@@ -101,7 +101,7 @@ def _sweep(changing: dict[int, Pattern | None]) -> _Sweep | None:
     return _Sweep(axis, times) if is_even else None
 
 
-def _as_window(build: Builder, gather: Op, program: Program, *, may_repeat: bool) -> Value | None:
+def _as_window(build: Builder, gather: Op, program: Program, written: set[Array], *, may_repeat: bool) -> Value | None:
     """Builds a load, and any repeat, that broadcasts to the gather's tile. Returns None if there is no such load."""
     array, tile = gather.attrs["array"], gather.result
     sweeps: dict[int, _Sweep] = {}  # by the tile's axis
@@ -116,7 +116,7 @@ def _as_window(build: Builder, gather: Op, program: Program, *, may_repeat: bool
     if len(extents) < len(sweeps) or len(repeats) > 1 or (repeats and not may_repeat):
         return None
 
-    corner = Lines(tile, 0, program.written, gather.position)
+    corner = Lines(tile, 0, written, gather.position)
     starts = [corner.first_element(index) for index in gather.args]
     window = Window(array, tuple(extents.get(axis) for axis in range(len(starts))))
     load = Op("load", starts, [Value(tile.dtype, window.shape)], gather.position, {"window": window}, role=build.role)
@@ -134,12 +134,12 @@ def _as_window(build: Builder, gather: Op, program: Program, *, may_repeat: bool
     return build.value("repeat", [loaded], tile.dtype, shape, repeat=repeats[0])
 
 
-def _narrowed(build: Builder, gather: Op, program: Program) -> Value | None:
+def _narrowed(build: Builder, gather: Op, written: set[Array]) -> Value | None:
     """Builds a gather of the tile's one column or its one row, if the others are the same. Otherwise returns None."""
     tile = gather.result
     for axis in range(2):
         if not _changing(gather, 1 - axis):
-            lines = Lines(tile, axis, program.written, gather.position)
+            lines = Lines(tile, axis, written, gather.position)
             indices = [lines.first_column(index) for index in gather.args]
             build.ops += lines.ops
             vector = build.value("gather", indices, tile.dtype, (lines.count,), **gather.attrs)

@@ -107,7 +107,10 @@ def _restore_axis(build: Builder, op: Op, in_parts: set[Value], whole: Value) ->
         total = op.args[0].source
         op.kind, op.args, op.attrs = total.kind, list(total.args), total.attrs.copy()
     elif op.kind == "mul":
-        op.args = [arg if arg in in_parts or arg.size == 1 else _reshaped(build, arg, whole) for arg in op.args]
+        for index, factor in enumerate(op.args):
+            if factor.shape and factor not in in_parts:
+                shape = whole.shape if factor.size > 1 else (1, 1)
+                op.args[index] = _reshaped(build, factor, Value(factor.dtype, shape, factor.name, whole.place))
 
 
 def _reshaped(build: Builder, tile: Value, like: Value) -> Value:
