@@ -51,6 +51,17 @@ def test_what_the_matrix_unit_cannot_take_is_widened_with_a_warning(device, righ
     assert saying in device.check(product(LOADED, right, depth), *given).report()["slow_paths"][0]
 
 
+@pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
+def test_a_right_operand_whose_array_is_written_afterwards_is_widened(device):
+    kernel = kernel_from("""def f(a, b, out):
+    t = b[:, :].T
+    out[:, :] = a[:, :] @ t + t.astype(rd.float32)
+    b[:, :] = a[:, :]
+""")
+    given = small(64, 64, dtype=rd.float8_e4m3), small(64, 64, dtype=rd.float8_e4m3, seed=1), blank(64, 64)
+    assert "an array that is only read" in device.check(kernel, *given).report()["slow_paths"][0]
+
+
 def test_an_operand_from_another_role(device):
     kernel = kernel_from("""def f(a, out):
     with rd.role("maker"):

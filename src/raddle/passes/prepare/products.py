@@ -41,10 +41,10 @@ def widen_operands(program: Program, matrix: MatrixInstruction) -> None:
 
     That changes no result, since the wider type holds every value of the narrower.
     """
+    types = {op: _operand_type(op, program, matrix) for op in program.find("dot")}
     for op, build in rebuild(program.body):
-        if op.kind == "dot":
-            dtype = _operand_type(op, program, matrix)
-            op.args = [build.convert(arg, dtype) for arg in op.args]
+        if op in types:
+            op.args = [build.convert(arg, types[op]) for arg in op.args]
         build.ops.append(op)
 
 
