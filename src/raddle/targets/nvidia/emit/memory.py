@@ -180,7 +180,8 @@ def _gather_blocks(w: Writer, op: Op, blocks: Blocks) -> None:
         assert inner is not None
         indices[inner] = f"sub({indices[inner]}, {blocks.picks[0]})"
     exists, offset = _place_in_array(w, array, indices, [stride_of(w, array, axis) for axis in range(len(indices))])
-    if width in tile.shape:  # the pattern of a single run need not hold in the padding, whose blocks may be misaligned
+    if (tile.shape[0] if tile.registers.is_innermost(tile.shape, 0) else tile.shape[-1]) == width:
+        # The pattern of a single run need not hold in the padding, whose blocks may then be misaligned.
         exists = all_of([exists, *w.inside(tile, *first)])
 
     is_paired = tile.dtype in HALVES and blocks.size > 1
