@@ -94,6 +94,7 @@ def features(queries, keys):
 
 @pytest.mark.parametrize(("queries", "keys"), [(270, 528), (3, 531)], ids=["prefill", "decoding"])
 @pytest.mark.parametrize("name", features(1, 1))
+@pytest.mark.filterwarnings("ignore:.*test_variants.py.*gathered an element at a time")  # as `relative` asks for
 @AT_FULL_SPEED
 @pytest.mark.sampled(3)
 def test_a_feature(device, name, queries, keys):
@@ -289,6 +290,22 @@ def test_a_cache_in_fp8(device, queries, dtype):
     q, k, v = inputs(queries, 512, dtype=rd.float8_e4m3)
     arrays, cache = cached(k, v, [512, 201], 128)
     check(device, q.astype(dtype), *arrays, causal=True, k_scale=0.5, v_scale=abs(floats(2)), **cache)
+
+
+@pytest.mark.parametrize("name", ["bias", "mask", "padding"])
+@pytest.mark.sampled(3)
+@AT_FULL_SPEED
+def test_decoding_with_terms_of_any_length_builds_without_a_warning(name):
+    assert rd.ops.attention.plan(*inputs(3, 531), **features(3, 531)[name]).binary
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dtype", [rd.bfloat16, rd.float8_e4m3], ids=str)
+@pytest.mark.long
+def test_a_prefill_from_a_cache_in_fp8_does_not_spill(dim, dtype):
+    q, cache = rd.spec((8, 2048, 32, dim), dtype), rd.spec((512, 128, 8, dim), rd.float8_e4m3)
+    tables = {"lengths": rd.spec((8,), rd.int32), "pages": rd.spec((8, 64), rd.int32)}
+    assert rd.ops.attention.plan(q, cache, cache, causal=True, **tables).report()["spilled_bytes"] == 0
 
 
 def test_fp8_runs_on_the_matrix_unit_as_it_is():

@@ -56,7 +56,8 @@ def fields(plan):
 
 
 def check_elementwise(device, text, dtype, result, columns=64):
-    given = integers(16, columns, dtype=dtype), integers(16, dtype=rd.uint8), normal(16, dtype=result)
+    scales = normal(16, dtype=rd.float16).astype(result)  # their products are exact in float32, so may be fused
+    given = integers(16, columns, dtype=dtype), integers(16, dtype=rd.uint8), scales
     return device.check(kernel_from(ELEMENTWISE.format(text)), *given, blank(16, columns, dtype=result))
 
 

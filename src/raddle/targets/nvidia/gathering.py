@@ -74,12 +74,29 @@ def axis_of_blocks(gather: Op) -> int | None:
     return None
 
 
+def _has_whole_lines(gather: Op) -> bool:
+    """Whether the neighbours along some axis of the tile are neighbours along the array's last axis."""
+    shape, last = gather.result.shape, len(gather.args) - 1
+    for axis in range(-len(shape), 0):
+        changing = _changing_indices(gather, axis, _LONGEST_RUN) if shape[axis] % _LONGEST_RUN == 0 else {}
+        pattern = changing.pop(last, None)
+        if pattern and pattern.counts_up and not changing:
+            return True
+    return False
+
+
 def element_obstacle(gather: Op) -> str | None:
-    """Why a placed gather loads many elements, each by itself. It is None if it loads blocks, or few elements."""
+    """Why a placed gather loads many elements, each by itself. It is None if it loads blocks, or few elements.
+
+    It is also None for whole lines of an unaligned array, which load no worse than a window of that array.
+    """
     tile, array = gather.result, gather.attrs["array"]
     blocks = blocks_of(gather)
     distinct = tile.size // math.prod(repeats(gather, axis) for axis in range(-len(tile.shape), 0))
     if (blocks and blocks.size > 1) or distinct <= _LARGEST_SMALL:
+        return None
+    is_aligned = not chunk_obstacle(array) and array.storage("ends_aligned").ends_aligned
+    if not is_aligned and _has_whole_lines(gather):
         return None
     if obstacle := chunk_obstacle(array):
         return obstacle

@@ -20,6 +20,7 @@ _NOT_FOR_PRODUCTS = 26  # registers in which ptxas puts no accumulator: the firs
 _FREE_MOVES = 2  # tiles that it can move by itself with those
 _PER_MOVE = 5  # more, for each further one, up to twice `_ADDRESS_REGISTERS` in all
 _TERMS_AHEAD = 64  # registers that ptxas may fill with the terms of a reduction before it combines them
+_FOR_STREAMING = 64  # the least for a role that passes tiles from slot to slot, since ptxas keeps many reads in flight
 _FEW = 32  # spare registers, which may be too few to overlap the steps of a loop
 _MOVES = ("stash", "write", "load", "read")
 
@@ -75,6 +76,7 @@ class Pressure:
             for counts in self._held, self._passing:
                 counts.update({tile: min(counts[tile], SLICE_ELEMENTS) for tile in sliced if tile in counts})
         self._addresses = _address_registers(block, role)
+        self._least = _FOR_STREAMING if _streams_between_slots(block, role) else 0
         self._for_products = _tiles_of_products(block, self._held)
         self._reads: dict[Op, set[Value]] = {}  # which of those tiles each op reads, once that has been asked
         self._crowds: dict[int, set[Value]] | None = None  # for `fullest`: the live tiles, by their registers
@@ -86,7 +88,7 @@ class Pressure:
 
     def need(self, block: Block) -> int:
         """The most registers in use at once, if the ops run in this block's order."""
-        return self._peak(block, set()) + self._addresses
+        return max(self._peak(block, set()) + self._addresses, self._least)
 
     def needs_of_loops(self, block: Block) -> dict[Op, int]:
         """The same as `need`, within each `for` of the block."""
@@ -172,6 +174,19 @@ def _terms_of_reductions(block: Block, role: Role) -> set[Value]:
             terms.add(tile)
             work += tile.op.args
     return terms
+
+
+def _streams_between_slots(block: Block, role: Role) -> bool:
+    """Whether the role's warp groups make operands for others out of tiles in shared memory, and multiply none."""
+    if role.is_less_than_a_group:
+        return False
+    multiplying, kinds = set(), set()
+    for op in block.walk():
+        if KINDS[op.kind].unit == "matrix":
+            multiplying.add(op.role)
+        elif op.role is role:
+            kinds.add(op.kind)
+    return bool(multiplying) and role not in multiplying and "read" in kinds and "store" not in kinds
 
 
 def _address_registers(block: Block, role: Role) -> int:

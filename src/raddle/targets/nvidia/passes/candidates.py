@@ -34,10 +34,13 @@ from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.costs import price
 from raddle.targets.nvidia.demands import demands, lone_cycles, product_cycles
 from raddle.targets.nvidia.passes.groups import Passes, count_needs, place_with_enough_warps, with_tightest_role
+from raddle.targets.nvidia.register_shares import register_shares
 
 # A role's *excess* is the registers that a thread needs, as a multiple of those that it can have.
 _TIGHT = 1.1  # up to this excess, ptxas may well find a way without spills
 _SNUG = 1.05  # and up to this, once the ops are in their final order, it nearly always does
+_MARGIN = 8  # spare registers, with fewer of which a role has none to give to another
+_LIKELY_SPILL = 1.5  # times the modelled time, if no role has any
 
 _WORTH_A_GROUP = 0.9  # of the modelled time, for each warp group that is split off: it thins out the registers
 _CLEARLY_FASTER = 0.9  # of the modelled time, for a variation
@@ -80,6 +83,11 @@ class _Result:
     def cycles(self) -> float:
         """The modelled time of a work item, raised for each warp group that the split adds."""
         return self._charged(price(self.program, self.schedule, self.machine))
+
+    @cached_property
+    def wary_cycles(self) -> float:
+        """The same, raised further if the split is likely to spill."""
+        return self.cycles * _LIKELY_SPILL if _leaves_no_room(self.program, self.schedule) else self.cycles
 
     @cached_property
     def rough_cycles(self) -> float:
@@ -141,7 +149,7 @@ class _Search:
             drafts.sort(key=lambda draft: (draft.excess, draft.rough_cycles))
         for draft in drafts:
             result, best = self._schedule(draft), self.best
-            if result and (best is None or result.excess < best.excess or result.cycles < best.cycles):
+            if result and (best is None or result.excess < best.excess or result.wary_cycles < best.wary_cycles):
                 self.best = result
 
     def consider_most_promising(self, tries: list[_Try]) -> None:
@@ -193,6 +201,16 @@ class _Search:
             return None
         count_needs(draft.program)  # again, since scheduling has moved the ops
         return draft
+
+
+def _leaves_no_room(program: Program, schedule: Schedule) -> bool:
+    """Whether several roles have warp groups, and none has registers to spare. Only ptxas knows their needs exactly.
+
+    If one of them then spills, no other split of the registers can help it.
+    """
+    shares = register_shares(program, schedule.registers)
+    large = [role for role in program.computing_roles if not role.is_less_than_a_group]
+    return len(large) > 1 and all(shares[role] - role.need < _MARGIN for role in large)
 
 
 def _without_lost_pin(prepared: Program, wanted: Schedule) -> Schedule:

@@ -7,6 +7,8 @@ regard for what overlaps, so that only the most promising are compiled and price
 - operands that must go through shared memory;
 - reductions and running sums that cross warps;
 - stores that go against the grain of their array.
+
+No way can be faster than the loads, so a product that only waits for those stays as it is written.
 """
 
 import math
@@ -50,6 +52,9 @@ class Estimate:
                 tile = op.args[0] if op.kind == "store" else op.result
                 if tile in self._group_of:
                     self._vector_work[self._group_of[tile]].append(op)
+        loads = [op for op in body.walk() if op.kind == "load"]
+        loaded_bytes = sum(self._times[op] * op.result.size * op.result.dtype.itemsize for op in loads)
+        self._loading_cycles: float = loaded_bytes / self._machine.fill_bytes_per_cycle
         self._known: dict[tuple[Group, bool, int], float] = {}  # the cycles of a group's vector work
 
     def cycles(self, swapped: Set[Op]) -> float:
@@ -70,7 +75,8 @@ class Estimate:
                     total += self._times[op] * self._product_cycles(op, is_swapped, in_registers, warps)
                     if group.tiles[op.result] != (is_swapped != is_transposed):  # its result has to be turned round
                         total += self._times[op] * 2 * self._moving_cycles(op.result)
-        return total + sum(self._stashing_cycles(tile) for tile in stashed if tile.kind != "load")
+        total += sum(self._stashing_cycles(tile) for tile in stashed if tile.kind != "load")
+        return max(total, self._loading_cycles)
 
     def _warps(self, products: list[Op], swapped: Set[Op]) -> int:
         """The warps that a role with these products is likely to have. One group will do for small results."""
