@@ -37,7 +37,8 @@ OPERANDS = {
     "function-of-a-literal": f"rd.exp2(rd.where({COLUMNS} < 16, 1.0, {FRESH} * 0))",
 }
 SIZES = [16, 24, 32, 64]
-IN_ORDER = {"roles": {"math": 1}, "overlap": False, "prefetch": False}
+IN_REGISTERS = {"park": False}
+IN_ORDER = {**IN_REGISTERS, "roles": {"math": 1}, "overlap": False, "prefetch": False}
 
 
 def case(operand, size):
@@ -94,7 +95,7 @@ def clobbered(plan):
     return any(write.startswith("F2FP.F16") for write in writes)
 
 
-@pytest.mark.parametrize("schedule", [IN_ORDER, None], ids=["in-order", "default"])
+@pytest.mark.parametrize("schedule", [IN_ORDER, IN_REGISTERS], ids=["in-order", "default"])
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("operand", OPERANDS)
 @pytest.mark.sampled(11)

@@ -348,7 +348,8 @@ def full_size(window=None, **constants):
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("window, starts", [(None, 2), (1000, 1)])
 def test_the_pieces_share_one_pipeline_and_their_channels(window, starts):
-    split, whole = (full_size(window, whole=False, schedule={"split_masks": choice}) for choice in (None, False))
+    schedules = [{"split_masks": choice, "park": False} for choice in (None, False)]  # parking adds a channel
+    split, whole = (full_size(window, whole=False, schedule=schedule) for schedule in schedules)
     assert split.schedule["depths"].keys() == whole.schedule["depths"].keys()
     late_products = re.findall(r"issue\S* stage=1", split.ir("pipeline"))
     assert (
