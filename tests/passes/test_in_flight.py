@@ -54,11 +54,15 @@ def test_waits_are_made_stricter_if_ptxas_would_serialise_the_products(device):
     assert "C75" not in plan.log
 
 
-def test_scales_are_fetched_while_the_product_that_they_scale_runs():
-    plan = kernel_from(LOOP.format(BODIES["a scaled product"])).compile(*arguments(5), schedule=TWO_GROUPS)
-    (loop,) = (op for op in plan._program.bodies[plan._program.computing_roles[0]].walk() if op.kind == "for")
-    kinds = [op.kind for op in loop.body.ops]
-    assert {"load", "read"} <= set(kinds[kinds.index("issue") : kinds.index("await")])
+@pytest.mark.parametrize(("unroll", "count"), [(1, 1), (2, 2)])
+def test_scales_are_fetched_while_the_product_that_they_scale_runs(unroll, count):
+    schedule = {**TWO_GROUPS, "unroll": unroll}
+    plan = kernel_from(LOOP.format(BODIES["a scaled product"])).compile(*arguments(5), schedule=schedule)
+    loops = [op for op in plan._program.bodies[plan._program.computing_roles[0]].walk() if op.kind == "for"]
+    assert len(loops) == count  # the steps that unrolling leaves over have a loop of their own
+    for loop in loops:
+        kinds = [op.kind for op in loop.body.ops]
+        assert {"load", "read"} <= set(kinds[kinds.index("issue") : kinds.index("await")])
 
 
 @pytest.mark.parametrize("lag", [None, False])

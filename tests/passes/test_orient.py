@@ -82,11 +82,17 @@ def test_a_few_rows_are_transposed_through_their_reductions(device, rows):
     assert plan.schedule["transposed"] == [0, 1]
 
 
-@pytest.mark.parametrize(("rows", "transposed"), [(8, [0]), (16, [0]), (64, []), (128, [])])
-def test_a_product_is_transposed_if_that_spares_padding(rows, transposed):
-    plan = product.compile(small(rows, 256), small(256, 128), blank(rows, 128), BM=rows, BN=64)
+@pytest.mark.parametrize(("rows", "transposed"), [(8, [0, 1]), (16, [0, 1]), (64, []), (128, [])])
+def test_products_are_transposed_if_that_spares_padding(rows, transposed):
+    plan = few_queries.compile(*query_arguments(rows))
     assert plan.schedule["transposed"] == transposed
     assert plan.schedule["transpose"] == bool(transposed)
+
+
+@pytest.mark.parametrize("rows", [8, 16, 128])
+def test_a_product_that_only_waits_for_its_loads_stays_as_it_is_written(rows):
+    plan = product.compile(small(rows, 256), small(256, 128), blank(rows, 128), BM=rows, BN=64)
+    assert plan.schedule["transposed"] == []
 
 
 def test_the_choice_is_replayed_and_can_be_forbidden():
