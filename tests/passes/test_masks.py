@@ -193,6 +193,19 @@ def test_whatever_follows_a_mask_is_simplified_rightly(device, seed):
     device.check(masked_sums(steps, masking, start), *arguments(), schedule={"split_masks": True})
 
 
+@pytest.mark.parametrize(
+    ("flag", "masking"),
+    [
+        ("x > 0 and y > 0", "s = rd.where((i >= j) & on, s, 0.0)"),
+        ("x < 0 or y < 0", "s = rd.where((i < j) | on, 0.0, s)"),
+        ("left.sum() != 0 and y > 0", "s = rd.where((i >= j) & on, s, 0.0)"),
+    ],
+)
+def test_a_mask_may_have_a_flag_that_python_joins_before_the_loop(flag, masking):
+    kernel = masked_sums(CAUSAL, masking, before=f"on = {flag}")
+    assert_same_meaning(kernel, once_split(kernel, arguments()), [(150, 40), (150, -1)])
+
+
 def test_a_window_too_wide_to_hide_anything_leaves_the_steps_clear():
     """The usual way to say that there is no window. A print counts the steps that run in each piece."""
     kernel = masked_sums(CAUSAL, "s = rd.where((i >= j) & (i - j < x), s, 0.0)", after="rd.print(n)")

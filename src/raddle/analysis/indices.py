@@ -152,7 +152,7 @@ class IndexReader:
 
     def __init__(self, is_given: Callable[[Value], bool], loop: Op | None = None) -> None:
         self.is_given = is_given
-        self._loop = loop
+        self.loop = loop
         self._known: dict[tuple[Value, Axes], Sum | None] = {}
 
     def read(self, value: Value, axes: Axes) -> Sum | None:
@@ -175,7 +175,7 @@ class IndexReader:
         op = value.op
         if op is None:
             return None
-        if op is self._loop and value in op.body.params:
+        if op is self.loop and value in op.body.params:
             return self._in_steps(op, value, axes)
         if op.kind == "arange":
             return Sum.of(Counter(axes[0], value.size)) if axes else Sum()

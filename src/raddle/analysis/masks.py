@@ -25,7 +25,7 @@ from raddle.analysis.indices import (
     own_axes,
 )
 from raddle.analysis.values import literal_of
-from raddle.ir.core import Value
+from raddle.ir.core import Op, Value
 from raddle.ir.ops import VIEWS
 from raddle.ir.types import INT32_MAX, boolean, float32
 
@@ -86,26 +86,32 @@ def when_all(mask: Value, truth: bool, reader: IndexReader) -> Cases:
     return _MaskReader(reader).when(mask, truth, own_axes(mask))
 
 
-def requirements(mask: Value, truth: bool) -> list[tuple[Value, bool]]:
-    """The masks that must each be all true, or all false, for this one to be all `truth`. `a & b` has two, for True."""
+def requirements(mask: Value, truth: bool, loop: Op) -> list[tuple[Value, bool]]:
+    """The masks that must each be all true, or all false, for one in this loop to be all `truth`.
+
+    `a & b` has two, for True.
+    """
     found: list[tuple[Value, bool]] = []
     work = [(mask, truth)]
     while work and len(found) + len(work) < _MOST_PARTS:
         mask, truth = work.pop()
         if mask.kind in (*VIEWS, "not"):
             work.append((mask.source.args[0], truth != (mask.kind == "not")))
-        elif parts := _joined_by("and" if truth else "or", mask):
+        elif parts := _joined_by("and" if truth else "or", mask, loop):
             work += [(part, truth) for part in reversed(parts)]
         else:
             found.append((mask, truth))
     return found + work
 
 
-def _joined_by(kind: str, mask: Value) -> list[Value]:
-    """The two bools of which the mask is the `and`, or the `or`, if it is. Python's own two words make a branch."""
+def _joined_by(kind: str, mask: Value, loop: Op | None) -> list[Value]:
+    """The two bools of which the mask is the `and`, or the `or`, if it is.
+
+    Python's own two words make a branch. One outside the loop is left whole, since the loop cannot see into its sides.
+    """
     if mask.kind == kind:
         return mask.source.args
-    if mask.kind != "if" or mask.shape:
+    if mask.kind != "if" or mask.shape or loop is None or mask.source not in loop.walk():
         return []
     branch = mask.source
     (condition,), sides = branch.args, [side.yields[branch.results.index(mask)] for side in branch.blocks]
@@ -137,7 +143,7 @@ class _MaskReader:
         if op.kind in (*VIEWS, "not"):
             return operand(0, truth != (op.kind == "not"))
         for kind in "and", "or":
-            if parts := _joined_by(kind, mask):
+            if parts := _joined_by(kind, mask, self._indices.loop):
                 cases = [self.when(part, truth, operand_axes(op, part, axes) if axes else ()) for part in parts]
                 return both(cases) if truth == (kind == "and") else either(cases)
         if op.kind == "where":

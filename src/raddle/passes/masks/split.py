@@ -182,7 +182,8 @@ class _Splitter:
         known = _Known({}, [()])
         fewest = _FEWEST_PARTLY_CLEAR
         for mask in masks:
-            parts = [(part, truth, self._when_all(part, truth)) for part, truth in requirements(mask.value, mask.clear)]
+            required = requirements(mask.value, mask.clear, self._loop)
+            parts = [(part, truth, self._when_all(part, truth)) for part, truth in required]
             if not any(_follows_the_step(cases) for _, _, cases in parts):
                 continue
             for part, truth, cases in sorted(parts, key=lambda each: not _follows_the_step(each[2])):

@@ -30,7 +30,8 @@ def trim(block: Block, loop: Op, program: Program, computed: set[Value]) -> bool
     known = {}
     for working in True, False:  # the side of the branch that has the work
         if _does_nothing(folded_copy(loop, {condition: not working})):
-            known = {part: truth for part, truth in requirements(condition, working) if trimmer.require(part, truth)}
+            required = requirements(condition, working, loop)
+            known = {part: truth for part, truth in required if trimmer.require(part, truth)}
     if not known:
         return False
     at = block.ops.index(loop)
