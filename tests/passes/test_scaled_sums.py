@@ -1,7 +1,7 @@
 """Loops that scale their products before adding them fetch the scales early, and may do several steps at a time."""
 
 import pytest
-from support import blank, kernel_from, small
+from support import Simulator, blank, kernel_from, small
 
 import raddle as rd
 
@@ -35,6 +35,25 @@ def test_any_number_of_steps(device, body, steps, unroll):
     for n in -3, 0, 3, 4, 10:
         plan = device.check(kernel, *arguments(n), schedule={**TWO_GROUPS, "unroll": unroll})
     assert plan.schedule["unroll"] == unroll
+
+
+def test_a_loop_whose_steps_together_would_wrap_is_not_unrolled():
+    plan = kernel_from(LOOP.format("0, n, 2**30", SCALED)).compile(*arguments(8), schedule={**TWO_GROUPS, "unroll": 4})
+    assert plan.schedule["unroll"] == 1
+
+
+@pytest.mark.parametrize(("within", "after"), [("c if k == 2 else 1.0", "1.0"), ("1.0", "c")])
+@pytest.mark.sampled(2)
+def test_an_infinite_factor_gives_an_infinite_sum(within, after):
+    """The threads' parts of the sum differ in sign, so they must be added before they are scaled."""
+    kernel = kernel_from(f"""
+def f(a, b, out, c):
+    total = rd.zeros((64, 1))
+    for k in range(3):
+        total = total * ({within}) + (a[k, :, :] @ b[k, :, :]).sum(axis=1, keepdims=True)
+    out[:, :] = total * {after}
+""")
+    Simulator().check(kernel, small(3, 64, 16), small(3, 16, 64), blank(64, 1), float("inf"))
 
 
 def test_an_unrolled_loop_sums_each_product_while_the_next_runs():

@@ -30,6 +30,7 @@ from raddle.targets.nvidia.search import Choices, Situation
 from raddle.targets.target import Target
 
 _STEPS = 4  # at a time; the matrix unit runs dry once in so many, unless another warp group keeps it busy
+_LONGEST_STEP = 1 << 27  # of the index, so that the most steps that a schedule may ask for fit an int32
 
 
 @compiler_pass(needs=[Fact.ORIENTED], before=[Fact.ROLES], gives=[], decides=["unroll", "tighten"])
@@ -62,7 +63,7 @@ def _scaled_sums(program: Program) -> list[Op]:
     for loop in program.find("for"):
         products = [op for op in loop.walk() if op.kind == "dot"]
         start = loop.args[0].literal
-        counts_up = loop.attrs["step"] > 0 and start is not None and start >= 0
+        counts_up = 0 < loop.attrs["step"] <= _LONGEST_STEP and start is not None and start >= 0
         if counts_up and is_innermost(loop) and len(products) == 1 and products[0] in loop.body.ops:
             is_scaled = any(op.kind == "mul" and products[0].result in op.args for op in loop.body.ops)
             starting, _ = _halves_of_step(loop.body)

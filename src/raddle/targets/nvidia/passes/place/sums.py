@@ -8,23 +8,31 @@ It guarantees the same results, but for the order of some additions.
     use t                               use sum_across_threads(parts)
 
 That saves each step its shuffles. Where warps share the summed axis, it saves a trip through shared memory too.
+
+The factor must not be infinite, since parts that are 0, or that differ in sign, would then add up to NaN.
 """
 
+import math
 from collections import defaultdict
 from typing import NamedTuple
 
 from raddle.analysis.flow import connected, dependents
 from raddle.analysis.nesting import nesting
-from raddle.analysis.values import is_zero
+from raddle.analysis.powers import as_power
+from raddle.analysis.values import is_zero, literal_of
 from raddle.ir.build import Builder
 from raddle.ir.carrying import carried
 from raddle.ir.core import Block, Op, Value, literal
 from raddle.ir.edit import rebuild, remove_dead, users
 from raddle.ir.layouts import AxisLayout, Registers
-from raddle.ir.types import DType, Shape
+from raddle.ir.ops import VIEWS
+from raddle.ir.types import FLOATS, DType, Shape
 from raddle.targets.nvidia.passes.place.exchanges import with_axis
 
 _Chain = frozenset[Value]  # tiles that are made from one another, and so must all be kept in parts, or none of them
+
+_PASSING_ON = (*VIEWS, "stash", "read", "where", "neg")  # each element is as large as one of an operand's
+_BOUNDED = ("sigmoid", "tanh", "rough_tanh")
 
 
 class _Form(NamedTuple):
@@ -141,7 +149,10 @@ def _linear_in(body: Block, sums: list[Value]) -> set[Value]:
             return True
         if value.kind == "add":
             return found.issuperset(value.source.args)
-        return value.kind == "mul" and not found.isdisjoint(value.source.args)
+        if value.kind != "mul":
+            return False
+        left, right = value.source.args
+        return (left in found and _is_never_infinite(right)) or (right in found and _is_never_infinite(left))
 
     unchecked = list(found)
     while unchecked:
@@ -150,6 +161,26 @@ def _linear_in(body: Block, sums: list[Value]) -> set[Value]:
             found.remove(value)
             unchecked += made_from[value]
     return found
+
+
+def _is_never_infinite(factor: Value) -> bool:
+    """Whether it is made only of integers, finite literals, bounded functions and powers that take away a maximum."""
+    seen, work = set(), [factor]
+    while work:
+        value = work.pop()
+        if value in seen or value.dtype not in FLOATS:
+            continue
+        seen.add(value)
+        if value.kind in _PASSING_ON or (value.kind == "convert" and value.dtype.itemsize == 4):
+            work += value.source.args
+        elif literal_of(value) is not None:
+            if math.isinf(literal_of(value)):
+                return False
+        elif value.kind not in _BOUNDED:
+            power = as_power(value.source) if value.op else None
+            if power is None or "from_top" not in power.difference.attrs:
+                return False
+    return True
 
 
 def _chains(body: Block, linear: set[Value]) -> dict[Value, _Chain]:
