@@ -1,7 +1,9 @@
 import random
 import re
 
+import numpy as np
 import pytest
+import random_loops
 from generator import draw
 from support import Emulator, Gpu, Simulator, kernel_from
 
@@ -73,3 +75,24 @@ def test_with_transposed_products(batch):
 @pytest.mark.sampled(10)
 def test_with_gathered_rows(device, batch):
     check_batch(device, batch, 4, gathering=True)
+
+
+@pytest.mark.parametrize(
+    ("device", "seed"),
+    [
+        *(pytest.param(Simulator(), seed, id=f"simulator-{seed}") for seed in range(40)),
+        *(pytest.param(Emulator(recompute=seed % 3), seed, id=f"emulator-{seed}") for seed in range(40, 52)),
+        *(pytest.param(Gpu(), seed, id=f"gpu-{seed}", marks=ON_GPU[: 1 + (seed >= 50)]) for seed in range(400)),
+    ],
+)
+@pytest.mark.sampled(18)
+def test_the_loops_that_the_passes_rewrite(device, seed):
+    source, arguments, schedule = random_loops.draw(random.Random(seed))
+    print(source, schedule)
+    kernel = kernel_from(source)
+    try:
+        kernel.compile(*arguments, schedule=schedule)
+    except rd.CompileError:  # only some kernels allow these choices
+        schedule = {name: choice for name, choice in schedule.items() if name not in random_loops.REFUSABLE}
+    with np.errstate(all="ignore"):
+        device.check(kernel, *arguments, schedule=schedule, tolerance=1e-4)
