@@ -63,8 +63,10 @@ def test_the_slices_of_a_short_product_read_their_own_elements():
     assert Simulator().check(few_rows, x[:8], *others, blank(8, 256)).schedule["prefetch"]
 
 
-def test_a_window_that_tma_cannot_address_stays_a_gather():
+def test_a_window_that_tma_cannot_address_is_a_few_stripes_or_else_a_gather():
     plan = Simulator().check(kernel_from(SOURCE.format("bytes_[n, k // 16] % 4")), *arguments())
+    assert plan._program.find("stripes") and not gathered_matrices(plan)
+    plan = Simulator().check(kernel_from(SOURCE.format("bytes_[n, k // 8 + 1] % 4")), *arguments())
     assert gathered_matrices(plan)
 
 

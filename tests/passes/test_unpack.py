@@ -34,9 +34,9 @@ SPELLINGS = [
     ("(x >> 13).astype(rd.int8).astype(t)", rd.int32, "signed[13:21]"),
     ("(x >> rd.arange(x.shape[1]) % 8 * 4 & 15).astype(t)", rd.int32, "bits[0:4]"),
     ("((x & 15) - (x >> 4 & 15)).astype(t)", rd.int32, "signed[0:5]"),
-    ("((x & 15) - 8).astype(t)", rd.uint8, "bits[0:8]"),  # it wraps, so the nibble is not what is converted
+    ("((x & 63) - 8).astype(t)", rd.uint8, "bits[0:8]"),  # it wraps, so the six bits are not what is converted
     ("(x & 15).astype(t) - 7.5", rd.uint8, "bits[0:4]"),
-    ("-(x & 1).astype(t)", rd.uint8, "bits[0:1]"),  # that is -0, which no field gives
+    ("-(x & 1).astype(t)", rd.uint8, "bits[0:1]"),  # that is -0, which only a table gives
     ("(x & 511).astype(t)", rd.int32, None),
     ("((x & 15).astype(i32) - z).astype(t) * s", rd.uint8, "bits[0:8] bits[0:4]"),
     ("((x >> 4).astype(i32) - 8) * s", rd.uint8, "bits[4:8]-8"),
@@ -52,7 +52,7 @@ def integers(*shape, dtype):
 
 
 def fields(plan):
-    return " ".join(dict.fromkeys(str(op.attrs["field"]) for op in plan._program.find("unpack")))
+    return " ".join(dict.fromkeys(str(op.attrs["field"]).split("->")[0] for op in plan._program.find("unpack")))
 
 
 def check_elementwise(device, text, dtype, result, columns=64):

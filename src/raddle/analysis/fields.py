@@ -5,7 +5,7 @@ None of them is looked for. Instead, the ops between an integer tile and a float
 of which there are at most 256. If a `Field` gives the same results, then it is what they compute.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -103,18 +103,20 @@ def as_field(tile: Value, positions: Mapping[Op, int], integers: Integers) -> Un
     """
     if tile.dtype not in (*HALVES, float32):
         return None
-    for packed, chain in reversed(list(_sole_origins(tile, positions))):
+    for packed, chain in reversed(list(sole_origins(tile, positions, keeps_elements_apart, _LONGEST_CHAIN))):
         if packed.dtype in INTEGERS and (field := _field_computed_by(chain, packed, integers)):
             return Unpacking(packed, field)
     return None
 
 
-def _sole_origins(tile: Value, positions: Mapping[Op, int]) -> Iterator[tuple[Value, list[Op]]]:
-    """Each tile from which alone this one is computed, with the ops between them. The nearest is first."""
+def sole_origins(
+    tile: Value, positions: Mapping[Op, int], may_pass: Callable[[Op], bool], longest: int
+) -> Iterator[tuple[Value, list[Op]]]:
+    """Each tile from which alone this one is computed, by up to so many such ops, with those. The nearest is first."""
     needed = {tile}
     chain: list[Op] = []
-    while len(chain) < _LONGEST_CHAIN:
-        makers = [value.source for value in needed if value.op in positions and _keeps_elements_apart(value.source)]
+    while len(chain) < longest:
+        makers = [value.source for value in needed if value.op in positions and may_pass(value.source)]
         if not makers:
             return
         op = max(makers, key=positions.__getitem__)
@@ -127,7 +129,7 @@ def _sole_origins(tile: Value, positions: Mapping[Op, int]) -> Iterator[tuple[Va
             yield next(iter(needed)), list(chain)
 
 
-def _keeps_elements_apart(op: Op) -> bool:
+def keeps_elements_apart(op: Op) -> bool:
     """Whether the op makes each element from the like elements of its operands, just as its meaning on numpy does."""
     return op.kind == "convert" or (KINDS[op.kind].elementwise and KINDS[op.kind].unit == "vector")
 
@@ -135,7 +137,7 @@ def _keeps_elements_apart(op: Op) -> bool:
 def _field_computed_by(chain: list[Op], packed: Value, integers: Integers) -> Field | None:
     """The field of `packed` that these ops compute, if there is one."""
     for start, width, cases in _all_cases(chain, packed, integers):
-        results = _run(chain, packed, cases)
+        results = run_chain(chain, packed, cases)
         if not np.isfinite(results.astype(float32)).all():
             continue
         for signed in False, True:
@@ -148,33 +150,42 @@ def _field_computed_by(chain: list[Op], packed: Value, integers: Integers) -> Fi
 
 
 def _all_cases(chain: list[Op], packed: Value, integers: Integers) -> Iterator[tuple[int, int, Data]]:
-    """Ways to cover all that can happen with a few integers, each with the start and width of the bits that differ.
+    """Ways to cover all that can happen with a few integers, each with the start and width of the bits that differ."""
+    low, high = integers.bounds(packed) or (0, 0)
+    for field in bits_that_differ(chain, packed, integers):
+        is_bounded = field == _bits_of_bounds(packed, integers)
+        cases = np.arange(low, high + 1) if is_bounded else np.arange(1 << field.width, dtype=np.int64) << field.start
+        yield field.start, field.width, cases.astype(packed.dtype)
 
-    The integers may be known to be small, or the ops may look at only a few of their bits. The narrower comes first.
+
+def bits_that_differ(chain: list[Op], packed: Value, integers: Integers) -> list[Field]:
+    """The fields of `packed`, of a few bits, that each settle what these ops give. The narrower comes first.
+
+    The integers may be known to be small, or the ops may look at only a few of their bits.
     """
     ways = []
-    used = _bits_used(chain, packed)
-    if used:
+    if used := _bits_used(chain, packed):
         start = (used & -used).bit_length() - 1
-        width = used.bit_length() - start
-        if width <= WIDEST_FIELD:
-            ways.append((start, width, np.arange(1 << width, dtype=np.int64) << start))
+        ways.append(Field(start, used.bit_length() - start, signed=False, offset=0))
+    ways.append(_bits_of_bounds(packed, integers))
+    return sorted((way for way in ways if way.width <= WIDEST_FIELD), key=lambda way: way.width)
 
+
+def _bits_of_bounds(packed: Value, integers: Integers) -> Field:
+    """The lowest bits, as many as it takes to hold any of these integers."""
     low, high = integers.bounds(packed) or (0, 1 << WIDEST_FIELD)
     width = max(high, 1).bit_length() if low >= 0 else max(high, ~low).bit_length() + 1
-    if width <= WIDEST_FIELD:
-        ways.append((0, width, np.arange(low, high + 1)))
-
-    for start, width, cases in sorted(ways, key=lambda way: way[1]):
-        yield start, width, cases.astype(packed.dtype)
+    return Field(0, width, signed=low < 0, offset=0)
 
 
-def _run(chain: list[Op], packed: Value, cases: Data) -> Data:
+def run_chain(chain: list[Op], packed: Value, cases: Data) -> Data:
     """What the last of these ops gives for each case."""
     known = {packed: cases}
     with np.errstate(all="ignore"):
         for op in chain:
             operands = [known[arg] if arg in known else np.full(cases.shape, literal_of(arg)) for arg in op.args]
+            if KINDS[op.kind].unit == "special" and op.result.dtype == float32:
+                operands = [each.astype(np.float64) for each in operands]  # on some CPUs even exp2(127) is inexact
             known[op.result] = evaluate(op, operands)
     return known[chain[-1].result]
 
@@ -206,6 +217,8 @@ def _stored_bits(bits: int, dtype: DType) -> int:
 
 def _bits_of_operand(op: Op, operand: Value, of_result: int) -> int:
     """The bits of an operand on which these bits of the op's result may depend."""
+    if op.kind == "unpack":
+        return op.attrs["field"].mask << op.attrs["field"].start
     if op.result.dtype not in INTEGERS or operand.dtype not in INTEGERS:
         return _ALL
     literals = [int(number) for number in map(literal_of, op.args) if number is not None and op.kind != "where"]

@@ -67,9 +67,19 @@ class _Factors:
             return self.assumed.setdefault(value, 0)
         if value.kind == "mul":
             return math.gcd(math.prod(map(self.of, value.source.args)), _WRAP)
+        if value.kind == "sub" and (divisor := _rounded_down_to(value)):
+            return math.gcd(math.lcm(self.of(divisor), math.gcd(*map(self.of, value.source.args))), _WRAP)
         if value.kind in ("add", "sub", "neg", "maximum", "minimum", "mod", "where"):
             return math.gcd(*map(self.of, _numeric_operands(value)))
         return 1
+
+
+def _rounded_down_to(difference: Value) -> Value | None:
+    """The `n` of `x - x % n`, if the difference is that, and `n` is a literal other than 0."""
+    whole, part = difference.source.args
+    if part.kind == "mod" and part.source.args[0] is whole and part.source.args[1].literal:
+        return part.source.args[1]
+    return None
 
 
 def never_negative(value: Value, program: Program) -> bool:

@@ -38,10 +38,10 @@ def is_zero(value: Value) -> bool:
 
 
 def is_read(tile: Value) -> bool:
-    """Whether it comes straight from the scratchpad, with at most a change of type."""
+    """Whether it comes straight from the scratchpad, with at most a change of type; or only repeats some vectors."""
     if tile.kind in ("convert", "unpack"):
         tile = tile.source.args[0]
-    return tile.kind == "read"
+    return tile.kind in ("read", "stripes")
 
 
 def viewed(value: Value) -> Value:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypedDict
 
 from raddle.ir.arrays import Array, Window
 from raddle.ir.channels import Buffer, Channel
-from raddle.ir.fields import Field
+from raddle.ir.fields import Field, Table
 from raddle.ir.roles import Role
 
 
@@ -32,16 +32,16 @@ class Attributes(TypedDict, total=False):
 
     # Of ops on tiles.
     axis: int  # along which it reduces, sums or slices; or along which work items follow each other
-    start: int  # of a slice, along `axis`
+    start: int  # of a slice, along `axis`; or the lowest bit of a `look_up`'s codes
     block_size: int  # of the blocks that `invert_blocks` inverts: the rows of an accumulator that one warp holds
     skip_ones: bool  # a multiplication that a warp skips when its factors are all 1
     slope: int  # of a comparison: how much its left side gains on its right with each element along `axis`
-    field: Field  # of the integers that an `unpack` takes
+    field: Field | Table  # of the integers that an `unpack` takes
     unfused: bool  # a multiplication whose result is rounded before anything is added to it
     from_top: bool  # a subtraction of a maximum, which must give exactly 0 at that maximum
     scalings: str  # of an `exponent`: "mul" or "div" for each of its scales, with commas between
     note: Note
-    repeat: Repeat  # of a `repeat`, or of the `read` that one becomes
+    repeat: Repeat  # of a `repeat`, of the `read` that one becomes, or of `stripes`
 
     # Of products.
     swapped: bool  # the matrix unit computes the transpose of this product, so `b` is its left operand

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raddle.ir.types import Data
+from raddle.ir.types import Data, DType
 
 WIDEST_FIELD = 8  # bits
+WIDEST_TABLE = 4  # bits of a code
 LARGEST_OFFSET = 128  # in size, so that a 16-bit float can hold the sum of an offset and a power of two
 
 
@@ -46,3 +47,38 @@ class Field:
     def __str__(self) -> str:
         offset = f"{self.offset:+}" if self.offset else ""
         return f"{'signed' if self.signed else 'bits'}[{self.start}:{self.start + self.width}]{offset}"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Some neighbouring bits, and the 16-bit float for which each of their values stands."""
+
+    start: int  # the lowest of the bits
+    dtype: DType
+    entries: tuple[int, ...]  # the bits of each float
+
+    @staticmethod
+    def of(start: int, values: Data) -> "Table":
+        """The table of these floats, of which there are a power of two."""
+        return Table(start, values.dtype, tuple(values.view(np.uint16).tolist()))
+
+    @property
+    def mask(self) -> int:
+        """A number with as many bits set, from the lowest on."""
+        return len(self.entries) - 1
+
+    @property
+    def has_sign_bit(self) -> bool:
+        """Whether there are four bits, of which the highest only flips the sign."""
+        return self.entries[8:] == tuple(entry ^ 0x8000 for entry in self.entries[:8])
+
+    def numbers(self, integers: Data) -> Data:
+        """The float for which these bits of each integer stand."""
+        floats = np.array(self.entries, np.uint16).view(self.dtype)
+        numbers: Data = floats[(integers.astype(np.int64) >> self.start) & self.mask]
+        return numbers
+
+    def __str__(self) -> str:
+        floats = self.numbers(np.arange(len(self.entries)) << self.start)
+        listed = ",".join(f"{float(each):g}" for each in floats)
+        return f"bits[{self.start}:{self.start + self.mask.bit_length()}]->({listed})"

@@ -39,6 +39,11 @@ def unpack(op: Op, x: Data) -> Data:
     return op.attrs["field"].numbers(x).astype(float32)
 
 
+def look_up(op: Op, packed: Data, table: Data) -> Data:
+    """The table's element for each integer's bits from `start` on, of which as many count as it takes to name one."""
+    return table[(packed.astype(np.int64) >> op.attrs["start"]) % len(table)]
+
+
 def slice_(op: Op, x: Data) -> Data:
     """A view of the part of `x` that the op takes."""
     axis, start = op.attrs["axis"], op.attrs["start"]
@@ -108,6 +113,11 @@ def repeat(op: Op, tile: Data) -> Data:
         return tile
     axis, times, skipped = op.attrs["repeat"]
     return tile.take((skipped + np.arange(op.result.shape[axis])) // times, axis)
+
+
+def stripes(op: Op, *lines: Data) -> Data:
+    """The lines side by side, each repeated as the op's `repeat` says."""
+    return repeat(op, np.concatenate(lines, op.attrs["repeat"].axis))
 
 
 def gather(op: Op, array: Data, *indices: Data) -> Data:

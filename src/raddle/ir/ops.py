@@ -95,6 +95,7 @@ KINDS: dict[str, Kind] = {
     "convert": Kind("vector", rules.convert, meanings.convert),
     "make_operand": Kind("vector", rules.make_operand, meanings.convert),  # a left operand of 8 bits, in registers
     "unpack": Kind("vector", rules.unpack, meanings.unpack, needs={"field"}),  # some bits of integers, as floats
+    "look_up": Kind("vector", rules.look_up, meanings.look_up, needs={"start"}),  # a vector's element for each code
     "arange": Kind("none", rules.arange, lambda op: np.arange(op.result.size)),
     "broadcast": Kind("none", rules.broadcast, lambda op, x: np.broadcast_to(x, op.result.shape)),
     "reshape": Kind("none", rules.reshape, lambda op, x: x.reshape(op.result.shape)),
@@ -102,6 +103,7 @@ KINDS: dict[str, Kind] = {
     "slice": Kind("none", rules.slice_, meanings.slice_, needs={"axis", "start"}),
     "pick": Kind("vector", rules.slice_, meanings.slice_, needs={"axis", "start"}),  # a slice of 1, among lanes
     "repeat": Kind("vector", rules.repeat, meanings.repeat, needs={"repeat"}),  # until a `read` takes its place
+    "stripes": Kind("vector", rules.stripes, meanings.stripes, needs={"repeat"}),  # vectors abreast, each repeated
     "pad": Kind("vector", rules.pad, meanings.pad),
     "sum": Kind("vector", rules.reduction, meanings.reduction(np.add), needs={"axis"}),
     "max": Kind("vector", rules.reduction, meanings.reduction(np.maximum), needs={"axis"}),

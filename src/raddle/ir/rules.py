@@ -94,6 +94,13 @@ def unpack(op: Op) -> bool:
     return convert(op) and bool(op.result.shape) and op.args[0].dtype in INTEGERS and is_wide_float
 
 
+def look_up(op: Op) -> bool:
+    """A tile of integers, and a vector of a power of two elements, give a tile of those with the integers' shape."""
+    (packed, table), (result,) = op.args, op.results
+    are_codes = packed.dtype in INTEGERS and packed.shape == result.shape and not packed.in_scratchpad
+    return are_codes and len(table.shape) == 1 and table.size.bit_count() == 1 and _is_computed_from(result, table)
+
+
 def arange(op: Op) -> bool:
     """No operand gives a tile of int32 with one axis."""
     (result,) = op.results
@@ -123,6 +130,14 @@ def repeat(op: Op) -> bool:
     (source,), (result,), (axis, times, skipped) = op.args, op.results, op.attrs["repeat"]
     fits = skipped + result.shape[axis] <= times * source.shape[axis]
     return result.dtype == source.dtype and _agree_but_along(axis, source, result) and fits
+
+
+def stripes(op: Op) -> bool:
+    """Each operand is one line of the result across the axis of `repeat`, and there are enough to fill it."""
+    (result,), (axis, times, skipped) = op.results, op.attrs["repeat"]
+    line = (*result.shape[:axis], 1, *result.shape[axis + 1 :])
+    fits = skipped + result.shape[axis] <= times * len(op.args)
+    return fits and all(_is_computed_from(result, arg) and arg.shape == line for arg in op.args)
 
 
 def slice_(op: Op) -> bool:

@@ -10,10 +10,11 @@ from collections.abc import Callable, Mapping
 
 from raddle.ir.channels import Channel
 from raddle.ir.core import Op, Value
+from raddle.ir.fields import Table
 from raddle.ir.layouts import Registers
 from raddle.ir.ops import KINDS, REDUCTIONS, VIEWS
 from raddle.ir.roles import Role
-from raddle.ir.types import FLOATS, HALVES, bfloat16, cdiv, float16, float32, int8, uint8
+from raddle.ir.types import FLOATS, HALVES, INTEGERS, bfloat16, cdiv, float16, float32, int8, int32, uint8
 from raddle.machines.figures import GpuFigures
 from raddle.machines.hopper import WARP_GROUP, WARP_LANES
 from raddle.targets.nvidia.gathering import blocks_of
@@ -48,6 +49,8 @@ _PER_DIVISION_BY_LITERAL = 5
 _PER_HALF = 1.5  # more, to widen a 16-bit float for arithmetic and to narrow it again
 _PER_HALF_OF_PAIR = 0.5  # where one instruction takes two
 _PER_FIELD = 2  # a mask and a subtraction make a float, or a pair of them, of a few bits
+_PER_TABLE = 2.5  # ten, mostly `prmt`, look up four codes
+_PER_WIDE_TABLE = 3.5  # where a code's fourth bit is no sign
 _PER_BYTE = 1  # more, to cut an 8-bit number out of its word, or down to its 8 bits
 # Sums and products of floats have two pipes on each scheduler, and these have one. Each counts as so many instructions.
 _ONE_PIPE = {"maximum", "minimum", "max", "min", "lt", "le", "eq", "ne", "where", "convert", "make_operand"}
@@ -308,6 +311,13 @@ def _pick(op: Op, role: Role, machine: GpuFigures) -> Needs:
     return {INSTRUCTIONS: shuffles, SHARED_MEMORY: shuffles * _warps_per_group(role), LATENCY: _SHUFFLE_LATENCY}
 
 
+def _look_up(op: Op, role: Role, machine: GpuFigures) -> Needs:
+    """The needs of a `look_up`: a shuffle for each element, after any shift of its code."""
+    shuffles = elements_per_thread(op.result)
+    each = 1 + (1 if op.attrs["start"] else 0) + (_PER_HALF_OF_PAIR if op.result.dtype in HALVES else 0)
+    return {INSTRUCTIONS: shuffles * each, SHARED_MEMORY: shuffles * _warps_per_group(role)}
+
+
 def _levels(tile: Value, axis: int) -> int:
     """The levels of shuffles that combine the lanes along an axis of the tile."""
     return tile.registers.along(tile.shape, axis).lanes.bit_length() - 1
@@ -337,6 +347,8 @@ def _follows_from_coordinates(value: Value, depth: int = _DEEPEST_FOLDED) -> boo
     """Whether a few ops make it of nothing but coordinates and literals, as they do a triangular mask."""
     if value.literal is not None or value.kind == "arange":
         return True
+    if value.kind == "slice" and value.source.args[0].kind == "arange":
+        return True
     if depth == 0 or value.op is None or not (value.kind in VIEWS or KINDS[value.kind].elementwise):
         return False
     return all(_follows_from_coordinates(arg, depth - 1) for arg in value.op.args)
@@ -351,6 +363,10 @@ def _instructions_per_element(op: Op) -> float:
     """What ptxas makes of one element of an elementwise op."""
     result = op.result
     gives_halves = result.dtype in HALVES
+    if op.kind == "stripes":
+        return _instructions_for_stripes(op)
+    if op.kind == "convert" and op.args[0].dtype in INTEGERS and result.dtype == int32:
+        return 0  # a register holds any integer so
     if op.kind == "convert":
         widens = op.args[0].dtype != float32
         return (1 if widens else 0) + _PER_HALF_OF_PAIR if gives_halves else 1
@@ -370,11 +386,20 @@ def _instructions_per_element(op: Op) -> float:
     return instructions + _PER_BYTE if result.dtype.kind in "iu" and result.dtype.itemsize == 1 else instructions
 
 
+def _instructions_for_stripes(op: Op) -> float:
+    """Those for one element: none, unless threads differ in which stripe a register has, and must choose."""
+    axis, times, _ = op.attrs["repeat"]
+    layout = op.result.place.along(op.result.shape, axis) if isinstance(op.result.place, Registers) else None
+    return 0 if layout is None or times % layout.period == 0 else 1 / layout.run
+
+
 def _instructions_to_unpack(op: Op) -> float:
     """Those for one element: a mask and a subtraction. A pair is first put side by side, and may need one step more."""
+    field = op.attrs["field"]
+    if isinstance(field, Table):
+        return _PER_WIDE_TABLE if len(field.entries) > 8 and not field.has_sign_bit else _PER_TABLE
     if op.result.dtype not in HALVES:
         return _PER_FIELD
-    field = op.attrs["field"]
     fills_a_byte = op.result.dtype == bfloat16 and field.start % 8 + field.width >= 8
     return (_PER_FIELD + (2 if fills_a_byte else 1)) * _PER_HALF_OF_PAIR
 
@@ -389,8 +414,8 @@ def _joins_a_multiplication(op: Op) -> bool:
 
 
 def _converts_integers(op: Op) -> bool:
-    """Whether the op converts a tile of integers, which takes the special unit."""
-    return op.kind == "convert" and op.args[0].dtype.kind in "iu" and bool(op.args[0].shape)
+    """Whether the op converts a tile of integers to floats, which takes the special unit."""
+    return op.kind == "convert" and op.args[0].dtype in INTEGERS and op.result.dtype in FLOATS and bool(op.result.shape)
 
 
 _PRICES: dict[str, Callable[[Op, Role, GpuFigures], Needs]] = {
@@ -403,6 +428,7 @@ _PRICES: dict[str, Callable[[Op, Role, GpuFigures], Needs]] = {
     "read": _read_or_write,
     "write": _read_or_write,
     "pick": _pick,
+    "look_up": _look_up,
     "extreme": _reduction,
     "exponent": _exponent,
     "cumsum": _running_sum,

@@ -42,7 +42,7 @@ from raddle.targets.nvidia.passes.row_indices import index_rows
 from raddle.targets.nvidia.passes.scaled_sums import fence_early, fetch_scales
 from raddle.targets.nvidia.passes.steer import steer
 from raddle.targets.nvidia.passes.tighten import tighten
-from raddle.targets.nvidia.passes.unpack import unpack
+from raddle.targets.nvidia.passes.unpack import keep_narrow, unpack
 from raddle.targets.nvidia.passes.unroll import suggest_unrolling, unroll
 from raddle.targets.nvidia.passes.warps import assign_warps
 from raddle.targets.nvidia.plan import CudaPlan
@@ -56,7 +56,7 @@ from raddle.targets.target import Target
 class HopperTarget(Target):
     """GPUs with wgmma and TMA, such as the H100."""
 
-    preparing = (expand, find_rows, simplify)
+    preparing = (expand, find_rows, simplify, keep_narrow)
     # `search.py` asks each suggester for choices to try. These passes then run once for each try.
     suggesting: Sequence[Suggester] = (
         several_residents,

@@ -3,9 +3,22 @@
 from collections.abc import Callable
 
 from raddle.ir.core import Op
+from raddle.ir.fields import Table
 from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.targets.nvidia.copying import ASYNC_COPIES, TMA
-from raddle.targets.nvidia.emit import bulk, exponents, matrix, memory, pairs, probes, rows, shared, sync, vector
+from raddle.targets.nvidia.emit import (
+    bulk,
+    exponents,
+    matrix,
+    memory,
+    pairs,
+    probes,
+    rows,
+    shared,
+    sync,
+    tables,
+    vector,
+)
 from raddle.targets.nvidia.emit.parameters import Parameter
 from raddle.targets.nvidia.emit.picks import pick
 from raddle.targets.nvidia.emit.writer import Writer
@@ -24,6 +37,15 @@ def write_op(w: Writer, op: Op) -> None:
         vector.elementwise(w, op)
     else:
         _WRITERS[op.kind](w, op)
+
+
+def _unpack(w: Writer, op: Op) -> None:
+    """Makes floats of some bits of integers, by a table or as the numbers that they are."""
+    field = op.attrs["field"]
+    if isinstance(field, Table):
+        tables.unpack(w, op, field)
+    else:
+        pairs.unpack(w, op, field)
 
 
 def _copy(w: Writer, op: Op) -> None:
@@ -78,13 +100,15 @@ def _draw(w: Writer, op: Op) -> None:
 _WRITERS: dict[str, Callable[[Writer, Op], None]] = {
     # Tiles in registers.
     "convert": vector.convert,
-    "unpack": pairs.unpack,
+    "unpack": _unpack,
+    "look_up": tables.look_up,
     "arange": vector.arange,
     "broadcast": vector.broadcast,
     "reshape": vector.view,
     "transpose": vector.view,
     "slice": vector.part,
     "pick": pick,
+    "stripes": vector.stripes,
     "pad": vector.pad,
     "cumsum": vector.cumsum,
     "extreme": exponents.extreme,

@@ -67,20 +67,20 @@ def word_vector(runs: Runs) -> str:
     return "Vector<u16, 1>" if runs.width < _WORD_BYTES else f"Vector<u32, {runs.width // _WORD_BYTES}>"
 
 
-def unpack(w: Writer, op: Op) -> None:
+def unpack(w: Writer, op: Op, field: Field) -> None:
     """Writes the floats for which a field of some integers stands."""
-    (packed,), tile, field = op.args, op.result, op.attrs["field"]
+    (packed,), tile = op.args, op.result
     if tile.dtype in HALVES:
         bits, start = _bits_of_pair(w, packed, field)
         function = f"fields_to_pair<{tile.dtype}>"
     else:
-        bits, byte = _word_and_byte(w, packed, "c")
+        bits, byte = word_and_byte(w, packed, "c")
         start, function = f"{byte} * {_BYTE_BITS} + {field.start}", "field_to_float"
     word = f"{function}({bits}, {start}, {field.width}, {field.flips}, {field.least})"
     w.line(f"{w.declaration(tile)}; {w.filling_words(tile, word)}")
 
 
-def _word_and_byte(w: Writer, packed: Value, column: str) -> tuple[str, str]:
+def word_and_byte(w: Writer, packed: Value, column: str) -> tuple[str, str]:
     """Returns the register that holds an element of a thread's row, and the byte of that at which it starts."""
     array = ThreadArray(packed)
     if w.name(packed) not in w.byte_words:
@@ -95,5 +95,5 @@ def _bits_of_pair(w: Writer, packed: Value, field: Field) -> tuple[str, str]:
     columns = ThreadArray(packed).columns
     # The last pair of an odd number of elements holds one of them twice.
     second = "(2 * c + 1)" if columns % 2 == 0 else f"min(2 * c + 1, {columns - 1})"
-    (low, low_byte), (high, high_byte) = (_word_and_byte(w, packed, column) for column in ("(2 * c)", second))
+    (low, low_byte), (high, high_byte) = (word_and_byte(w, packed, column) for column in ("(2 * c)", second))
     return f"halves_from({low}, {low_byte} + {skipped}, {high}, {high_byte} + {skipped})", str(start)

@@ -124,6 +124,12 @@ class _Variation:
             if self.of(condition) is _Known.VARIES and self._any_varies(sides):
                 return _Known.VARIES
             return self._of_either(sides)
+        if op.kind == "stripes":
+            return self._of_either(op.args)
+        if op.kind == "look_up":
+            return self.of(op.args[0])
+        if op.kind == "shr" and self.of(op.args[0]) is _Known.VARIES:
+            return _Known.VARIES_OR_LITERAL  # however far it shifts, each bit that is left varies or is 0
         if op in self.undecidable and self._any_varies(op.args):
             return _Known.VARIES
         if op.kind in ("load", "gather"):

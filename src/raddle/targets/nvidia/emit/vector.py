@@ -268,6 +268,27 @@ def broadcast(w: Writer, op: Op) -> None:
     w.define(op.result, lambda *index: w.element(op.args[0], *index))
 
 
+def stripes(w: Writer, op: Op) -> None:
+    """Writes a tile that repeats each of some lines in turn. The choice is a constant if all threads agree on it."""
+    tile, (axis, times, skipped) = op.result, op.attrs["repeat"]
+    layout, array = tile.registers.along(tile.shape, axis), ThreadArray(tile)
+    is_constant = times % layout.period == 0 and skipped % layout.period == 0
+
+    def chosen(index: Sequence[str], of_each: list[str]) -> str:
+        place = (w.steps if is_constant else w.coordinates)(tile, *index)[axis]
+        text = of_each[0]
+        for number, following in enumerate(of_each[1:], start=1):
+            text = f"select({place} < {number * times - skipped}, {text}, {following})"
+        return text
+
+    has_whole_pairs = tile.registers.innermost.run % 2 == 0 and times % 2 == 0 and skipped % 2 == 0
+    if tile.dtype in HALVES and has_whole_pairs and array.columns % 2 == 0:
+        word = chosen([*array.outer, "(2 * c)"], [pairs.pair(w, line, tile) for line in op.args])
+        w.line(f"{w.declaration(tile)}; {w.filling_words(tile, word)}")
+    else:
+        w.define(tile, lambda *index: chosen(index, [w.element(line, *index) for line in op.args]))
+
+
 def view(w: Writer, op: Op) -> None:
     """Names a transpose or a reshape, which leaves each element in its register, or at its address.
 

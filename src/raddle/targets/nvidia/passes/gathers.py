@@ -23,6 +23,7 @@ import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from raddle.analysis.fields import Integers
 from raddle.analysis.flow import operand_chains
 from raddle.analysis.nesting import in_loops
 from raddle.analysis.runs import pattern_of, repeats
@@ -41,6 +42,7 @@ from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.copying import CHUNK_BYTES, chunk_obstacle, copy_engine_obstacle
 from raddle.targets.nvidia.passes.lines import Chunks, Line, Lines, NoLine, Unreachable, is_matrix
 from raddle.targets.nvidia.passes.offsets import carry_offsets
+from raddle.targets.nvidia.passes.tables import WIDEST_CODE
 from raddle.targets.nvidia.passes.windows import load_windows, show_alignment
 from raddle.targets.target import Target
 
@@ -113,6 +115,7 @@ def _worth_fetching(program: Program) -> dict[Op, bool]:
     """
     written = program.written
     gathers = [op for op in program.find("gather") if is_matrix(op.result) and op.attrs["array"] not in written]
+    gathers = [op for op in gathers if not _looks_up_codes(op)]
     operands = _operands(program) if gathers else set()
     if not operands:
         return {}
@@ -132,6 +135,13 @@ def _worth_fetching(program: Program) -> dict[Op, bool]:
         if is_wanted:
             wanted[op] = op.result in become_operands
     return wanted
+
+
+def _looks_up_codes(gather: Op) -> bool:
+    """Whether it has one index, of a few bits that come from data. `tables.py` then makes it a shuffle."""
+    index, *others = gather.args
+    bounds = None if others else Integers().bounds(index)
+    return bounds is not None and bounds.low >= 0 and bounds.high < 1 << WIDEST_CODE
 
 
 def _sole_mask(tile: Value, uses: Mapping[Value, list[Op]]) -> Op | None:

@@ -75,9 +75,9 @@ class Lines:
         line: Line = self._at(value, tuple(_FIRST if extent == 1 else at for at, extent in zip(own, value.shape)))
         return line
 
-    def first_column(self, value: Value) -> Value:
-        """The first element in each row of such a value, whatever follows it."""
-        return self.of(value, tuple(_FIRST if place is _COLUMN else place for place in self.places)).first
+    def column(self, value: Value, at: int) -> Value:
+        """The element that such a value has in each row at this column, whatever the others are."""
+        return self.of(value, tuple(_Place(0, 0, at) if place is _COLUMN else place for place in self.places)).first
 
     def first_element(self, value: Value) -> Value:
         """The scalar that such a value has in the first row and the first column."""

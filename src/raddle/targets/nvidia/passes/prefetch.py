@@ -129,13 +129,15 @@ def _inputs(members: set[Op], tile: Value, axis: int) -> list[_Input] | None:
     Only ops among `members` are redone.
     """
     op = tile.source
-    is_pointwise = KINDS[op.kind].elementwise or op.kind in ("convert", "unpack", "read", *VIEWS)
+    is_pointwise = KINDS[op.kind].elementwise or op.kind in ("convert", "unpack", "look_up", "read", "stripes", *VIEWS)
     if tile.in_scratchpad or not is_pointwise or op not in members:
         return None
     if op.kind == "transpose":
         return [_Input(op.args[0], 1 - axis)]
     if op.kind == "reshape":
         return [_Input(op.args[0], op.args[0].shape.index(tile.size))]
+    if op.kind == "look_up":
+        return [_Input(op.args[0], axis), _Input(op.args[1], None)]
     inputs = []
     for arg in op.args:
         is_broadcast = not arg.shape or arg.shape[axis] == 1
@@ -197,7 +199,7 @@ def _sliced(members: set[Op], product: Op, count: int, matrix: MatrixInstruction
             if value.in_scratchpad:
                 piece.place = value.scratch.sliced(value.shape, axis, start)
         elif repeat and repeat.axis == axis:
-            op = build.op("read", value.source.args, [piece], repeat=repeat._replace(skipped=start))
+            op = build.op(value.kind, value.source.args, [piece], repeat=repeat._replace(skipped=start))
         else:
             op = build.op(value.kind, [part(each.value, each.axis, start) for each in inputs], [piece])
             op.attrs.update(value.source.attrs)

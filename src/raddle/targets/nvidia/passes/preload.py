@@ -25,7 +25,7 @@ from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.registers import registers_of
 from raddle.targets.target import Target
 
-_MOST_REGISTERS = 4  # that the vectors of the following step may take; the role has few
+_MOST_REGISTERS = 4  # that the vectors of the following step may take, if the role shuffles; it has few
 
 
 @compiler_pass(needs=[Fact.FLAT], before=[Fact.CHANNELS], gives=[])
@@ -36,7 +36,8 @@ def preload(program: Program, schedule: Schedule, target: Target) -> None:
     for op, before in rebuild(program.items.body):
         if op.kind == "for" and _would_hold_up(op.body, target):
             loads = [load for load in op.body.ops if _loads_a_vector(load)]
-            if sum(registers_of(load.result) for load in loads) <= _MOST_REGISTERS:
+            most = _MOST_REGISTERS if _shuffles(op.body) else 2 * _MOST_REGISTERS
+            if sum(registers_of(load.result) for load in loads) <= most:
                 for load in loads:
                     load_a_step_early(load, op, before)
         before.ops.append(op)
@@ -44,9 +45,17 @@ def preload(program: Program, schedule: Schedule, target: Target) -> None:
 
 
 def _would_hold_up(body: Block, target: Target) -> bool:
-    """Whether a step's products take less time than a load, which the role must follow with a chain of shuffles."""
-    shuffles = any(_is_of_vectors_role(op) and (op.kind == "cumsum" or op.kind in REDUCTIONS) for op in body.ops)
-    return shuffles and matrix_cycles(body, target) < target.machine.load_latency
+    """Whether a step's products take less time than a load, which the role must follow with a chain of shuffles.
+
+    It is the same if the role decodes scales, which come as integers.
+    """
+    decodes = any(_is_of_vectors_role(op) and op.kind == "unpack" for op in body.ops)
+    return (_shuffles(body) or decodes) and matrix_cycles(body, target) < target.machine.load_latency
+
+
+def _shuffles(body: Block) -> bool:
+    """Whether the role combines the elements of a vector in each step."""
+    return any(_is_of_vectors_role(op) and (op.kind == "cumsum" or op.kind in REDUCTIONS) for op in body.ops)
 
 
 def _is_of_vectors_role(op: Op) -> bool:

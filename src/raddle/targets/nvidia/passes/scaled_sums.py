@@ -9,7 +9,8 @@ It guarantees the same results. There are two rewrites.
     issue a, b;  await;  s = read scales        =>      issue a, b;  s = read scales;  await
     acc += product * s                                  acc += product * s
 
-2. Where operands are prepared in slices, a scale that TMA cannot fetch is loaded a step early, as `preload` does it.
+2. There, and where operands are prepared in slices, a scale that TMA cannot fetch is loaded a step early, as
+   `preload` does it.
 
 `fence_early` then takes the fence that a read needs off the path from the product to the release of its slot.
 """
@@ -43,10 +44,13 @@ def fetch_scales(program: Program, schedule: Schedule, target: Target) -> None:
         written = program.written  # while a block is rebuilt, its later stores are not in it
         for op, before in rebuild(program.items.body):
             if op.kind == "for" and is_innermost(op):
-                if only_sums(op.body, [each for each in op.body.ops if each.kind == "collect"]):
+                scales = [each for each in op.body.ops if _loads_a_scale(each, written)]
+                is_scaled = only_sums(op.body, [each for each in op.body.ops if each.kind == "collect"])
+                if is_scaled:
                     found |= _read_under_product(op.body)
-                if any("ahead" in each.attrs for each in op.body.ops):
-                    for load in [each for each in op.body.ops if _loads_a_scale(each, written)]:
+                is_sliced = any("ahead" in each.attrs for each in op.body.ops)
+                for load in scales:
+                    if is_sliced or (is_scaled and load.result.shape):  # a scalar is mostly in the cache
                         found |= load_a_step_early(load, op, before)
             before.ops.append(op)
     if found:
@@ -87,8 +91,8 @@ def _fetching(read: Op, between: list[Op]) -> list[Op]:
 
 
 def _loads_a_scale(op: Op, written: set[Array]) -> bool:
-    """Whether a computing role loads a few floats into its own registers, from an array that nothing writes."""
-    if op.kind != "load" or op.result.dtype not in FLOATS or op.result.in_scratchpad:
+    """Whether a computing role loads a float or a short vector into its registers, from an array that is only read."""
+    if op.kind != "load" or op.result.in_scratchpad or not (op.result.shape or op.result.dtype in FLOATS):
         return False
     return registers_of(op.result) <= _MOST_REGISTERS and op.attrs["window"].array not in written
 

@@ -140,11 +140,14 @@ def _reads_until_next_await(block: Block, start: Op) -> set[Value]:
 
 
 def _hold_work_under_products(body: Block) -> None:
-    """Before each await, holds the tiles that were made since the last issue or await and are needed later."""
+    """Before each await, holds the tiles that were made since the last issue or await and are needed later.
+
+    A tile that is loaded for the next step is left out, since a hold would wait for it.
+    """
     work: list[Op] = []
     for op in list(body.ops):
         if op.kind == "await" and work:
-            needed = set(body.yields)
+            needed = {value for value in body.yields if value.kind != "load"}
             for later in body.ops[body.ops.index(op) :]:
                 needed.update(later.reads())
             _insert_hold(body, op, [value for done in work for value in done.results if value in needed])

@@ -3,19 +3,23 @@
 The hardware converts one integer at a time, and slowly. But a few bits that are put into the fraction of a float are
 converted already, and a 32-bit register holds two 16-bit floats. `emit/pairs.py` has those tricks.
 
-It assumes that every tile has its layout.
-
-It guarantees the same results, to the last bit. There are three rewrites, in this order.
+There are four rewrites, in this order. The pass `keep_narrow` makes two before there are roles, and `unpack` the rest.
+They guarantee the same results, to the last bit, but that a function such as `exp2` may be more exact than the GPU's.
 
 1. An operation in fp32 whose result is rounded to 16 bits is done in 16, if those hold its operands exactly.
 2. A row or a column of small integers, such as zero points, is added or subtracted after the conversion.
 3. Any ops that only take a float from a few bits of an integer become one `unpack`.
+4. Other floats that follow from a few bits are looked up, as `tables.py` says.
 
     n = shr x, 4
     d = sub (convert n to int32), z     =>      d = sub (unpack x field=bits[4:8]), (convert z)
     w = convert (mul (convert d), s)            w = mul d, s
 """
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from raddle.analysis.codes import always_fits
 from raddle.analysis.fields import Integers, as_field
 from raddle.analysis.values import index_tiles
 from raddle.ir.build import Builder
@@ -23,93 +27,109 @@ from raddle.ir.core import Block, Op, Program, Value, literal
 from raddle.ir.edit import rebuild, remove_dead
 from raddle.ir.facts import Fact
 from raddle.ir.ops import KINDS, VIEWS
-from raddle.ir.types import HALVES, INTEGERS, DType, float32
+from raddle.ir.types import HALVES, INTEGERS, QUARTERS, DType, float32
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
+from raddle.targets.nvidia.passes.tables import look_up_codes
 from raddle.targets.target import Target
 
 _FLOATS = (float32, *HALVES)
 
 
-@compiler_pass(needs=[Fact.PLACES], before=[Fact.ECONOMISED, Fact.SLICED], gives=[Fact.UNPACKED])
-def unpack(program: Program, schedule: Schedule, target: Target) -> None:
-    """Makes the three rewrites."""
+@compiler_pass(needs=[Fact.SIMPLE], before=[Fact.ROLES], gives=[])
+def keep_narrow(program: Program, schedule: Schedule, target: Target) -> None:
+    """Makes the first two rewrites. It sees where each operand comes from, which a border between roles would hide."""
     body = program.items.body
     if not _made_from_integers(body):
         return
     for rewrite in _narrow, _convert_first:
         tiles, integers = _made_from_integers(body), Integers()
+        positions = {op: index for index, op in enumerate(body.walk())}
         for op, build in rebuild(body):
             if op.kind == "convert" and op.result in tiles:
-                rewrite(op, build, integers)
+                rewrite(op, build, _Known(integers, positions))
             build.ops.append(op)
-    _unpack_fields(body)
     remove_dead(body)
 
 
+@compiler_pass(needs=[Fact.PLACES], before=[Fact.ECONOMISED, Fact.SLICED], gives=[Fact.UNPACKED])
+def unpack(program: Program, schedule: Schedule, target: Target) -> None:
+    """Makes the other two, once every tile has its layout."""
+    body = program.items.body
+    if not _made_from_integers(body):
+        return
+    _unpack_fields(body)
+    remove_dead(body)
+    look_up_codes(body, _made_from_integers(body), target)
+    remove_dead(body)
+
+
+class _Known(NamedTuple):
+    """What the rewrites ask about values."""
+
+    integers: Integers
+    positions: Mapping[Op, int]  # in program order
+
+
 def _made_from_integers(body: Block) -> set[Value]:
-    """The tiles of floats that are converted from tiles of integers, and those made from them element by element.
+    """The tiles of floats that are made element by element from tiles of integers, be that by a gather or a choice.
 
     Coordinates do not count, since the CUDA compiler works out much of those by itself.
     """
     found: set[Value] = set()
     coordinates = index_tiles(body)
     for op in body.walk():
-        if op.kind != "convert" and not KINDS[op.kind].elementwise:
-            continue
-        is_of_floats = op.result.shape and op.result.dtype in _FLOATS and op.result not in coordinates
-        if is_of_floats and (op.args[0].dtype in INTEGERS or not found.isdisjoint(op.args)):
-            found.add(op.result)
-    return found
+        is_pointwise = op.kind in ("convert", "unpack", "gather") or KINDS[op.kind].elementwise
+        if is_pointwise and op.result.shape and op.result not in coordinates:
+            integers = [arg for arg in op.args if arg.shape and arg.dtype in INTEGERS and arg not in coordinates]
+            if integers or not found.isdisjoint(op.args):
+                found.add(op.result)
+    return {tile for tile in found if tile.dtype in _FLOATS}
 
 
-def _converted(build: Builder, value: Value, dtype: DType) -> Value:
-    """The value in this type, and in the same layout."""
-    converted = build.convert(value, dtype)
-    converted.place = value.place
-    return converted
+def _narrow(rounding: Op, build: Builder, known: _Known) -> None:
+    """Turns the rounding of an fp32 sum or product into one in 16 bits, if those hold both operands exactly.
 
-
-def _narrow(rounding: Op, build: Builder, integers: Integers) -> None:
-    """Turns the rounding of an fp32 sum or product into one in 16 bits, if a small integer meets a 16-bit float there.
-
-    An op on 16-bit floats means just that: it is done in fp32, and then rounded.
+    An op on 16-bit floats means just that: it is done in fp32, and then rounded. Two integers are left for a field.
     """
     (wide,), half = rounding.args, rounding.result.dtype
     if half not in HALVES or wide.dtype != float32 or wide.kind not in ("add", "sub", "mul"):
         return
     operands = wide.source.args
-    others = [operand for operand in operands if not integers.fit(operand, half)]
-    if len(others) == 1 and _holds_exactly(half, others[0]):
+    others = [operand for operand in operands if not known.integers.fit(operand, half)]
+    if others and all(_holds_exactly(half, operand, known) for operand in others):
         rounding.kind, rounding.args = wide.kind, [_narrowed(build, operand, half) for operand in operands]
 
 
-def _holds_exactly(half: DType, value: Value) -> bool:
-    """Whether an fp32 value is a literal that this type holds, or has been widened from this type."""
+def _holds_exactly(half: DType, value: Value, known: _Known) -> bool:
+    """Whether this type holds an fp32 value: a literal, one that was widened, or all that a few bits decode to."""
     while value.kind in VIEWS:
         value = value.source.args[0]
     if value.literal is not None:
         return float(literal(value.literal, half).literal) == float(value.literal)
-    return value.kind == "convert" and value.source.args[0].dtype == half
+    if value.kind == "stripes":
+        return all(_holds_exactly(half, line, known) for line in value.source.args)
+    if value.kind == "convert" and value.source.args[0].dtype in (half, *QUARTERS):
+        return True
+    return bool(value.shape) and always_fits(value, half, known.positions, known.integers)
 
 
 def _narrowed(build: Builder, value: Value, half: DType) -> Value:
     """An fp32 value in a 16-bit type that holds it exactly. If it was widened from that, this is what it was before."""
     if value.kind == "convert" and value.source.args[0].dtype == half:
         return value.source.args[0]
-    if value.kind in VIEWS:
-        view = build.value(value.kind, [_narrowed(build, value.source.args[0], half)], half, value.shape)
-        view.place = value.place
-        return view
-    return _converted(build, value, half)
+    if value.kind in (*VIEWS, "stripes"):
+        sources = [_narrowed(build, source, half) for source in value.source.args]
+        return build.value(value.kind, sources, half, value.shape, **value.source.attrs)
+    return build.convert(value, half)
 
 
-def _convert_first(conversion: Op, build: Builder, integers: Integers) -> None:
+def _convert_first(conversion: Op, build: Builder, known: _Known) -> None:
     """Turns the conversion of `tile - row`, or of such a sum, into the difference of the two conversions.
 
     The row is then converted once for all the rows of the tile, and the tile's own bits can be unpacked.
     """
-    exact, dtype = conversion.args[0], conversion.result.dtype
+    exact, dtype, integers = conversion.args[0], conversion.result.dtype, known.integers
     while exact.kind == "convert" and integers.fit(exact.source.args[0], exact.dtype):
         exact = exact.source.args[0]
     if exact.kind not in ("add", "sub"):
@@ -117,7 +137,7 @@ def _convert_first(conversion: Op, build: Builder, integers: Integers) -> None:
     operands, bounds = exact.source.args, integers.unwrapped(exact.source)
     is_repeated = any(operand.size < exact.size and operand.literal is None for operand in operands)
     if is_repeated and bounds and bounds.fit(exact.dtype) and all(integers.fit(each, dtype) for each in operands):
-        conversion.kind, conversion.args = exact.kind, [_converted(build, operand, dtype) for operand in operands]
+        conversion.kind, conversion.args = exact.kind, [build.convert(operand, dtype) for operand in operands]
 
 
 def _unpack_fields(body: Block) -> None:

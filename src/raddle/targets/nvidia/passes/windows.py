@@ -6,49 +6,76 @@ Quantised weights are often spelled so, with two in a byte and one scale for a g
     s = gather scales, n[:, None], (k + arange) // 128  =>  s = load scales[128, 1] n, k // 128
 
 TMA can then fetch the window ahead, and each element comes once. A gather whose rows or columns are all the same is
-narrowed to one of them, even if that is no window.
+narrowed to one of them, even if that is no window. One with a few wide stripes of equal rows or columns, whose window
+TMA cannot address, takes a vector for each:
+
+    s = gather scales, n[:, None], (k + arange) // 32   =>  s = stripes (load scales[128] n, k // 32), .. times=32
 """
 
+import math
 from collections.abc import Collection
+from contextlib import suppress
 from typing import NamedTuple
 
+from raddle.analysis.flow import ancestors
 from raddle.analysis.integers import factor
-from raddle.analysis.runs import Pattern, pattern_of
+from raddle.analysis.runs import Pattern, pattern_of, repeats
 from raddle.ir.arrays import Array, Window
 from raddle.ir.attributes import Repeat
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Op, Program, Value
+from raddle.ir.core import Op, Program, Value
 from raddle.ir.edit import rebuild, remove_dead, substitute
-from raddle.ir.ops import KINDS
 from raddle.passes.roles.parts import WORTH_STREAMING
 from raddle.targets.nvidia.copying import TMA_ALIGNMENT, copy_engine_obstacle
 from raddle.targets.nvidia.passes.lines import Lines, NoLine, is_matrix
+from raddle.targets.nvidia.passes.repeats import drop_whole_periods, work_before_repeating
+
+_NARROWEST_STRIPE = (
+    16  # elements, of which the lanes that share a row of an operand then have the same in each register
+)
+_MOST_STRIPES = 8  # of one tile; each is loaded by itself
 
 
 def load_windows(program: Program, among_products: Collection[Op]) -> bool:
-    """Rewrites the gathers, and says whether any has changed. Only large ones among products get a `repeat`."""
+    """Rewrites the gathers, and says whether any has changed. Only large ones among products get a `repeat`.
+
+    Of the gathers of vectors it rewrites those among products, and the stripes that it has just made.
+    """
+    given = set(program.find("gather"))
+    matrices = {op for op in given if is_matrix(op.result)}
+    # `Lines` cannot follow a repeat, so what may name the rows of another gather gets none.
+    indices = ancestors(program.body, [index for op in given if len(op.args) > 1 for index in op.args])
+    tiles = _rewrite(program, matrices, {op for op in matrices if op in among_products and op.result not in indices})
+    vectors = {op for op in program.find("gather") if not is_matrix(op.result) and 0 < len(op.result.shape) <= 2}
+    tiles += _rewrite(program, {op for op in vectors if op in among_products or op not in given}, ())
+    if tiles:
+        work_before_repeating(program.body, tiles)
+        drop_whole_periods(program.body)
+        remove_dead(program.body)
+    return bool(tiles)
+
+
+def _rewrite(program: Program, gathers: set[Op], repeatable: Collection[Op]) -> list[Value]:
+    """Rewrites those of the gathers that it can, and returns the tiles that take their places."""
     written = program.written
     replaced: dict[Value, Value] = {}
     for op, build in rebuild(program.body):
-        build.ops.append(op)
-        if op.kind != "gather" or not is_matrix(op.result) or op.attrs["array"] in written:
-            continue
         attempt = Builder([], op.position, op.role)
-        may_repeat = op in among_products and op.result.size >= WORTH_STREAMING
-        try:
-            tile = _as_window(attempt, op, program, written, may_repeat=may_repeat) or _narrowed(attempt, op, written)
-        except NoLine:
+        tile = None
+        if op in gathers and op.attrs["array"] not in written:
+            may_repeat = op in repeatable and op.result.size >= WORTH_STREAMING
+            with suppress(NoLine):
+                tile = _as_window(attempt, op, program, written, may_repeat=may_repeat)
+                tile = tile or _as_stripes(attempt, op, written, may_repeat=may_repeat)
+        if tile is None:
+            build.ops.append(op)
             continue
-        if tile:
-            tile.name = op.result.name
-            is_whole = tile.shape == op.result.shape
-            replaced[op.result] = tile if is_whole else attempt.value("broadcast", [tile], tile.dtype, op.result.shape)
-            build.ops += attempt.ops
-    if replaced:
-        substitute(program.body, replaced)
-        _skip_broadcasts(program.body, set(replaced.values()))
-        remove_dead(program.body)
-    return bool(replaced)
+        tile.name = op.result.name
+        is_whole = tile.shape == op.result.shape
+        replaced[op.result] = tile if is_whole else attempt.value("broadcast", [tile], tile.dtype, op.result.shape)
+        build.ops += attempt.ops
+    substitute(program.body, replaced)
+    return list(replaced.values())
 
 
 def show_alignment(program: Program) -> bool:
@@ -85,8 +112,8 @@ class _Sweep(NamedTuple):
 
 def _changing(gather: Op, axis: int) -> dict[int, Pattern | None]:
     """The patterns, over one whole axis of the tile, of the indices that may change along it; by the array's axis."""
-    width = gather.result.shape[axis]
-    patterns = {number: pattern_of(index, axis - 2, width) for number, index in enumerate(gather.args)}
+    shape = gather.result.shape
+    patterns = {number: pattern_of(index, axis - len(shape), shape[axis]) for number, index in enumerate(gather.args)}
     return {number: pattern for number, pattern in patterns.items() if pattern is None or not pattern.is_uniform}
 
 
@@ -105,15 +132,16 @@ def _as_window(build: Builder, gather: Op, program: Program, written: set[Array]
     """Builds a load, and any repeat, that broadcasts to the gather's tile. Returns None if there is no such load."""
     array, tile = gather.attrs["array"], gather.result
     sweeps: dict[int, _Sweep] = {}  # by the tile's axis
-    for axis in range(2):
+    axes = range(len(tile.shape))
+    for axis in axes:
         if changing := _changing(gather, axis):
             sweep = _sweep(changing)
             if sweep is None:
                 return None
             sweeps[axis] = sweep
     extents = {sweep.axis: tile.shape[axis] // sweep.times for axis, sweep in sweeps.items()}
-    repeats = [Repeat(axis, sweep.times) for axis, sweep in sweeps.items() if sweep.times > 1]
-    if len(extents) < len(sweeps) or len(repeats) > 1 or (repeats and not may_repeat):
+    repeated = [Repeat(axis, sweep.times) for axis, sweep in sweeps.items() if sweep.times > 1]
+    if len(extents) < len(sweeps) or len(repeated) > 1 or (repeated and not may_repeat):
         return None
 
     corner = Lines(tile, 0, written, gather.position)
@@ -121,37 +149,42 @@ def _as_window(build: Builder, gather: Op, program: Program, written: set[Array]
     window = Window(array, tuple(extents.get(axis) for axis in range(len(starts))))
     load = Op("load", starts, [Value(tile.dtype, window.shape)], gather.position, {"window": window}, role=build.role)
     _align_start(corner.build, load, program)
-    if repeats and copy_engine_obstacle(load, program):
+    if repeated and copy_engine_obstacle(load, program):
         return None
     build.ops += [*corner.ops, load]
 
     loaded = load.result if list(extents) == sorted(extents) else build.transpose(load.result)
-    shape = tuple(extents[sweeps[axis].axis] if axis in sweeps else 1 for axis in range(2))
-    loaded = build.reshape(loaded, shape)
-    if not repeats:
+    if not sweeps:
         return loaded
-    shape = tuple(tile.shape[axis] if axis in sweeps else 1 for axis in range(2))
-    return build.value("repeat", [loaded], tile.dtype, shape, repeat=repeats[0])
+    shape = tuple(tile.shape[axis] if axis in sweeps else 1 for axis in axes)
+    if repeated and len(sweeps) == 1:  # a vector is repeated as it lies in the scratchpad, with its one axis
+        loaded = build.value("repeat", [loaded], tile.dtype, (math.prod(shape),), repeat=repeated[0]._replace(axis=0))
+    elif repeated:
+        loaded = build.value("repeat", [loaded], tile.dtype, shape, repeat=repeated[0])
+    return build.reshape(loaded, shape)
 
 
-def _narrowed(build: Builder, gather: Op, written: set[Array]) -> Value | None:
-    """Builds a gather of the tile's one column or its one row, if the others are the same. Otherwise returns None."""
+def _as_stripes(build: Builder, gather: Op, written: set[Array], *, may_repeat: bool) -> Value | None:
+    """Builds gathers of the few columns or rows that a matrix repeats, and the tile of those. It may return None."""
     tile = gather.result
-    for axis in range(2):
-        if not _changing(gather, 1 - axis):
-            lines = Lines(tile, axis, written, gather.position)
-            indices = [lines.first_column(index) for index in gather.args]
-            build.ops += lines.ops
-            vector = build.value("gather", indices, tile.dtype, (lines.count,), **gather.attrs)
-            return build.reshape(vector, (lines.count, 1) if axis == 0 else (1, lines.count))
+    if not is_matrix(tile):
+        return None
+    for across in 1, 0:
+        if not _changing(gather, across):
+            return _stripe(build, gather, written, across, 0)
+    for across in (1, 0) if may_repeat else ():
+        times = repeats(gather, across - 2)
+        if times >= _NARROWEST_STRIPE and tile.shape[across] <= _MOST_STRIPES * times:
+            stripes = [_stripe(build, gather, written, across, at) for at in range(0, tile.shape[across], times)]
+            return build.value("stripes", stripes, tile.dtype, tile.shape, repeat=Repeat(across, times))
     return None
 
 
-def _skip_broadcasts(body: Block, tiles: set[Value]) -> None:
-    """Where one of these tiles is a broadcast, has each op that would broadcast by itself take the smaller tile."""
-    for op in body.walk():
-        if KINDS[op.kind].elementwise:
-            for number, arg in enumerate(op.args):
-                others = op.args[:number] + op.args[number + 1 :]
-                if arg in tiles and arg.kind == "broadcast" and any(other.shape == arg.shape for other in others):
-                    op.args[number] = arg.source.args[0]
+def _stripe(build: Builder, gather: Op, written: set[Array], across: int, at: int) -> Value:
+    """Builds a gather of the one column or row of a matrix that has this coordinate along the axis `across`."""
+    lines = Lines(gather.result, 1 - across, written, gather.position)
+    indices = [lines.column(index, at) for index in gather.args]
+    build.ops += lines.ops
+    vector = build.value("gather", indices, gather.result.dtype, (lines.count,), **gather.attrs)
+    vector.name = gather.result.name
+    return build.reshape(vector, (lines.count, 1) if across == 1 else (1, lines.count))
