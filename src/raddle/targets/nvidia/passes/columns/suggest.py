@@ -10,6 +10,7 @@ from raddle.ir.types import cdiv
 from raddle.passes.manager import run
 from raddle.targets.nvidia.passes.columns.group import Group, Uncuttable, widest_group
 from raddle.targets.nvidia.passes.columns.pieces import group_for_pieces, split_items
+from raddle.targets.nvidia.passes.orient import orient
 from raddle.targets.nvidia.passes.park import parking
 from raddle.targets.nvidia.passes.place.slices import SLICE_STEP
 from raddle.targets.nvidia.register_shares import register_shares
@@ -33,21 +34,31 @@ def suggest_cuts(situation: Situation) -> Iterator[Choices]:
 def _parts(situation: Situation) -> Iterator[Choices]:
     """Suggests numbers of parts, with the common work beside the first or in a role of its own.
 
-    The products are as written: the warp groups of one role can share the columns of a transposed one.
+    The products are as written, since the warp groups of one role can share the columns of a transposed one. But the
+    kernel may itself be written transposed, as `v.T @ p` is. So if the best candidate is short of registers, the
+    products are also tried as that has them.
     """
-    program, wanted, best, target = situation
+    _, wanted, best, _ = situation
     if wanted.roles or wanted.columns == 1:
         return
+    yield from _parts_if_transposed(situation, [])
+    if best and best[1].transposed and _roles_short_of_registers(situation):
+        yield from _parts_if_transposed(situation, best[1].transposed)
+
+
+def _parts_if_transposed(situation: Situation, transposed: list[int]) -> Iterator[Choices]:
+    """Suggests parts, with just these products transposed."""
+    program, wanted, best, target = situation
     try:
-        if wanted.pieces not in (None, 1):
+        if transposed or wanted.pieces not in (None, 1):
             program = copy_program(program)
-            run([split_items], program, wanted.but(), target)
+            run([split_items, orient], program, wanted.but(transpose=None, transposed=transposed), target)
         group = widest_group(program)
     except Uncuttable:
         return
     has_common_work = _has_costly_common_work(program, group)
     for count in [wanted.columns] if wanted.columns else _part_counts(group, situation):
-        choices = {"columns": count, "transposed": []}
+        choices = {"columns": count, "transposed": transposed}
         if not wanted.columns or best is None:
             yield choices
         if has_common_work:  # its products would hold a slot into the next step, for which there may be no room
@@ -96,7 +107,8 @@ def _part_counts(group: Group, situation: Situation) -> range:
     There are some only if the products are a single strip of rows, which one warp group would have to hold and to wait
     for. They must also fill a whole instruction, unless registers are short.
     """
-    rows = [tile.shape[0] for tile, number in group.made if tile.kind == "dot" and number == 1]
+    products = [(tile.source, number) for tile, number in group.made if tile.kind == "dot"]
+    rows = [op.result.shape[op.left] for op, number in products if number != op.left]
     is_short = any(role.warps == WGMMA.warps for role in _roles_short_of_registers(situation))
     least_width = 2 * SLICE_STEP if is_short else _WIDEST_INSTRUCTION
     if max(rows) > WGMMA.rows or group.width < least_width:

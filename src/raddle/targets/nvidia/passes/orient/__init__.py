@@ -120,12 +120,17 @@ def _adds_padding(group: Group, rows: int) -> bool:
 
 
 def _changes(body: Block, groups: list[Group]) -> list[Orientation]:
-    """The sets of products that are worth turning round at once: a group's, and those with all that the group feeds."""
+    """The sets of products that are worth turning round at once: a group's, and those with all that the group feeds.
+
+    If a group's products lie opposite ways as they are written, so are those of either way.
+    """
     changes = []
     for group in groups:
         fed = dependents(body, group.tiles)
         followers = [other for other in groups if not fed.isdisjoint(other.tiles)]
         changes.append(frozenset(group.products))
         changes.append(frozenset(op for other in followers for op in other.products))
+        for way in False, True:
+            changes.append(frozenset(op for op in group.products if group.tiles[op.result] == way))
     changes.append(frozenset(op for group in groups for op in group.products))
     return [change for change in dict.fromkeys(changes) if change]
