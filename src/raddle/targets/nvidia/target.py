@@ -26,11 +26,13 @@ from raddle.targets.nvidia.passes.columns.pieces import split_items
 from raddle.targets.nvidia.passes.columns.suggest import suggest_cuts
 from raddle.targets.nvidia.passes.economise import economise
 from raddle.targets.nvidia.passes.elements import keep_elements
+from raddle.targets.nvidia.passes.factors import scale_weights
 from raddle.targets.nvidia.passes.fill import fill_in_slices
 from raddle.targets.nvidia.passes.gathers import find_rows
 from raddle.targets.nvidia.passes.masks import cheapen_masks, suggest_whole_loops
 from raddle.targets.nvidia.passes.maxima import steady_maxima
 from raddle.targets.nvidia.passes.orient import orient, other_orientations
+from raddle.targets.nvidia.passes.overlaps import share_loads
 from raddle.targets.nvidia.passes.park import park, parking
 from raddle.targets.nvidia.passes.partition import partition
 from raddle.targets.nvidia.passes.pipeline import pipeline
@@ -56,7 +58,7 @@ from raddle.targets.target import Target
 class HopperTarget(Target):
     """GPUs with wgmma and TMA, such as the H100."""
 
-    preparing = (expand, find_rows, simplify, keep_narrow)
+    preparing = (expand, scale_weights, share_loads, find_rows, simplify, keep_narrow)
     # `search.py` asks each suggester for choices to try. These passes then run once for each try.
     suggesting: Sequence[Suggester] = (
         several_residents,

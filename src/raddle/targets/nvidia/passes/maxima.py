@@ -43,7 +43,7 @@ _LEAST_RATE = 2.0**-20  # for which the slack is worked out; below it, the base 
 @compiler_pass(needs=[Fact.SIMPLE], before=[Fact.ROLES], gives=[Fact.STEADY_MAXIMA], decides=["rebase"])
 def steady_maxima(program: Program, schedule: Schedule, target: Target) -> None:
     """Marks the subtractions of maxima, and gives each online softmax around a product a base that seldom moves."""
-    may_rebase, schedule.rebase = schedule.rebase is not False, False
+    may_rebase, schedule.rebase = schedule.rebase is not False, bool(schedule.rebase)
     if not _mark_subtractions(program.body):
         return
     remove_dead(program.body)
