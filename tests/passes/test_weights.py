@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from support import blank, copies, error, kernel_from, normal
+from support import Simulator, blank, copies, error, kernel_from, normal
 
 import raddle as rd
 
@@ -150,3 +150,27 @@ def test_weights_above_1_stay_finite_in_float16_if_the_maximum_is_along_the_othe
     given = [np.eye(64, dtype=rd.float16), k, normal(256, 64, dtype=rd.float16)]
     got, want = results(given, changes=[("s.max(axis=1, keepdims=True)", "s.max(axis=0)[:, None]")])
     assert error(got, want) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("changes", "end"),
+    [
+        ([("m = new", "m, acc, l = new, rd.where(n == 64, 0.0, acc), rd.where(n == 64, 0.0, l)")], "acc / l"),
+        ([("m = new", "m, acc = new, rd.where(n == 128, 0.0, acc)")], "acc"),
+        ([("= l * shrink +", "="), ("= acc * shrink +", "=")], "acc / l"),
+    ],
+)
+@pytest.mark.sampled(2)
+def test_a_maximum_that_is_nan_outlasts_sums_that_start_afresh(changes, end):
+    q, k, v = normal(64, 64), *normal(2, 256, 64)
+    k[3] = np.nan
+    got, want = results([q, k, v], end, changes)
+    np.testing.assert_array_equal(got, want)
+
+
+def test_a_loop_of_no_steps_leaves_its_sum_as_it_was_whatever_the_maximum():
+    step = STEP.format(**{name: forms[0] for name, forms in STEPS.items()})
+    head = HEAD.format(m="c", l="0.0", acc="q[:, :].astype(rd.float32)")
+    kernel = kernel_from(head + indented(f"{SHAPES[-1].format(indented(step, 1))}\nout[:, :] = acc\n", 1))
+    given = normal(64, 64), *normal(2, 256, 64), blank(64, 64), blank(64, 1), np.nan
+    assert Simulator().check(kernel, *given).schedule["rebase"]

@@ -205,6 +205,8 @@ class _Rebaser:
         tops = self.softmax.tops
         if op.result in tops.moves:
             base = self._moved(build, tops.moves[op.result])
+            if not self.softmax.sums_show_nan:  # so the base must
+                base = build("where", build("ne", op.result, op.result), op.result, base)
         elif test := as_unset_test(op):
             unguarded = self.bases[test.tested]
             base = build("where", build("eq", unguarded, _number(-math.inf)), test.if_unset, unguarded)
@@ -257,6 +259,9 @@ class _Rebaser:
         """Builds the factors that make a weighted tile relative to its top. Before any score, both are infinite."""
         top, base = weight.top, self.bases[weight.top]
         factors = build(self.softmax.function, self._power(build, base, top))
-        factors = build("where", build("eq", base, top), _number(1), factors)
+        is_same = build("eq", base, top)
+        if not self.softmax.sums_show_nan:
+            is_same = build("or", is_same, build("ne", top, top))
+        factors = build("where", is_same, _number(1), factors)
         shape = tuple(extent if axis == weight.axis else 1 for axis, extent in enumerate(tile.shape))
         return build.reshape(factors, shape)

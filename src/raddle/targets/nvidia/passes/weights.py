@@ -19,7 +19,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from raddle.analysis.flow import dependents
+from raddle.analysis.flow import ancestors, dependents
 from raddle.analysis.powers import Scaling, as_power, unscaled
 from raddle.analysis.values import is_zero, literal_of
 from raddle.ir.carrying import Carried, carried
@@ -60,6 +60,8 @@ class Softmax:
     weights: dict[Value, Weight] = field(default_factory=dict)
     exits: set[Op] = field(default_factory=set)
     must_lag: bool = False  # some weights become float16
+    # Usually a top that is NaN has made every sum NaN, for good. Not so if a sum may start afresh, or have no step.
+    sums_show_nan: bool = True
 
 
 class _Unsound(Exception):
@@ -136,7 +138,7 @@ class _Tracker:
 
     def __init__(self, body: Block, softmax: Softmax, matrix_axis: int) -> None:
         self.softmax, self.weights, self.tops = softmax, softmax.weights, softmax.tops.roots
-        self.matrix_axis = matrix_axis
+        self.body, self.matrix_axis = body, matrix_axis
         self.uses: Mapping[Value, list[Op]] = users(body)
         self.from_powers = dependents(body, [op.result for op in softmax.powers])
         self.may_be_large = False  # some weight within the loops may be above 1
@@ -184,10 +186,12 @@ class _Tracker:
         if op.results and op.result in self.tops:
             raise _Unsound
         if self._cancels(op):
+            self.softmax.sums_show_nan &= not in_loop
             return
         weight = self._weight_of_result(op, in_loop) if op.results else None
         if weight is not None:
             self.weights[op.result] = weight
+            self.softmax.sums_show_nan &= op.kind != "where" or self._is_a_power(op.result)
         elif in_loop or not all(self._is_correctable(arg) for arg in op.args if arg in self.weights):
             raise _Unsound
         else:
@@ -327,6 +331,15 @@ class _Tracker:
             if op.kind == "if" and any(source in self.weights for source in each.sources):
                 self._assume(each, tops)
             self._check(each, tops)
+            if tops and each.same[0] in self.weights:
+                self.softmax.sums_show_nan &= self._goes_on(each, tops[0])
+
+    def _goes_on(self, value: Carried, top: Carried) -> bool:
+        """Whether a carried sum starts only beside a first maximum that is a literal, and always keeps what it had."""
+        for source, its_top in zip(value.sources, top.sources):
+            if is_zero(source) if its_top in self.tops else literal_of(its_top) is None:
+                return False
+        return value.same[-1].kind == "if" or value.same[-1] in ancestors(self.body, value.sources[-1:])
 
     def _assume(self, value: Carried, tops: list[Carried]) -> None:
         """Gives a carried value the weight that it must have, if any."""
