@@ -117,9 +117,12 @@ class LoopWriter:
         )
         zero = self.pick(["1", f"(bytes_[t, rd.span(0, {columns})] & 1)", f"(tile(bytes_, t, 1, {rows}, 1) & 1)"])
         scale = self.pick([f"b[t, rd.span(0, {columns})]", f"scales[t // N, rd.span(0, {columns})]", "-2"])
+        groups = f"scales[(t + rd.arange({rows})[:, None]) // 32, rd.arange({columns})]"
         return self.pick(
             [
                 f"{field}.astype(half)",
+                f"(table[{field}] - 1).astype(half)",
+                f"(rd.where({field} > 1, -0.5, {field} * 1.0) * {groups}).astype(half)",
                 f"(({field}.astype(half) - {zero}.astype(half)) * {scale}).astype(half)".replace("1.astype(half)", "1"),
                 f"(({field}.astype(rd.int32) - {zero}) * 1.0 * {scale}).astype(half)",
             ]
@@ -152,7 +155,8 @@ class LoopWriter:
         return "Q"
 
     def scores(self):
-        return f"{self.queries()} @ {self.usual('tile(a, t, 8, N, K).T', self.right('K', 'N'))}"
+        keys = self.usual("tile(a, t, 8, N, K).T", "tile(b, t, 8, N, K).T", self.right("K", "N"), self.right("K", "N"))
+        return f"{self.queries()} @ {keys}"
 
     # The statements round the main ones.
 
@@ -250,14 +254,26 @@ class SoftmaxWriter(LoopWriter):
         high = self.usual("s.max(axis=1, keepdims=True)", "s.max(axis=1)[:, None]", "s.T.max(axis=0)[:, None]")
         safe = self.usual("new", "rd.where(new == -inf, 0.0, new)", "rd.maximum(new, -1e20)")
         power = self.usual("rd.exp2({} - safe)", "rd.exp2(({} - safe) * 2.0)", "rd.exp2({} * 2.0 - safe * 2.0)")
-        summed = self.usual("p", "p", "p.astype(half).astype(rd.float32)", f"rd.where({self.mask()}, p, 0.0)")
+        summed = self.usual("p", "p", "p.astype(half).astype(rd.float32)")
+        kept = self.usual("p", "p", f"rd.where({self.mask()}, p, 0.0)")
+        scores = f"s = {self.masked(scaled.format(self.scores()))}"
+        if self.often(0.15):  # each step's weights come from its own maximum
+            return [
+                scores,
+                f"high = {high}",
+                "p, new = rd.exp2(s - high), rd.maximum(top, high)",
+                "shrink, share = rd.exp2(top - new), rd.exp2(high - new)",
+                "total = total * shrink + share * p.sum(axis=1, keepdims=True)",
+                f"acc = acc * shrink + share * ({kept}.astype(half) @ {self.right('N', 'C')})",
+                "top = new",
+            ]
         return [
-            f"s = {self.masked(scaled.format(self.scores()))}",
+            scores,
             f"new = rd.maximum(top, {high})",
             f"safe = {safe}",
             f"p, shrink = {power.format('s')}, {power.format('top')}",
             f"total = total * shrink + {summed}.sum(axis=1, keepdims=True)",
-            f"acc = acc * shrink + p.astype(half) @ {self.right('N', 'C')}",
+            f"acc = acc * shrink + {kept}.astype(half) @ {self.right('N', 'C')}",
             "top = new",
         ]
 

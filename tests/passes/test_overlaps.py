@@ -47,6 +47,12 @@ def test_a_part_may_come_first():
 
 
 @pytest.mark.long
+def test_a_whole_that_comes_late_may_be_made_from_a_part_of_another():
+    between = "part = x[rows, :128]; other += a[:, :] @ part + (a[:, :] @ x[rows, :192])[:, :128]"
+    assert check(Simulator(), ("x[rows, :64] * 2", "part * 2"), (64, 128), between)
+
+
+@pytest.mark.long
 def test_an_array_that_is_written_is_loaded_again():
     assert not check(Simulator(), ("x[rows, :128]", "x[rows, :64]"), between="x[rows, :64] = y[rows, :64]")
 

@@ -57,15 +57,16 @@ def share_loads(program: Program, schedule: Schedule, target: Target) -> None:
         return
     written = program.written
     stretches = _Finder(program.body, written).stretches
-    slices: dict[Value, Value] = {}
+    replaced: set[Value] = set()
     for block in program.body.blocks():
         own = [each for op in block.ops for tile in op.results if tile in operands for each in stretches[tile]]
         for whole, part in _overlaps(own):
-            is_open = whole.tile not in slices and part.tile not in slices
+            is_open = replaced.isdisjoint((whole.tile, part.tile))
             if is_open and _move_before(block, whole.tile.source, part.tile.source, written):
-                slices[part.tile] = _slice(block, whole, part)
-    if slices:
-        substitute(program.body, slices)
+                # It is replaced at once, so that the slice moves with any op that needs it.
+                substitute(block, {part.tile: _slice(block, whole, part)})
+                replaced.add(part.tile)
+    if replaced:
         remove_dead(program.body)
 
 
