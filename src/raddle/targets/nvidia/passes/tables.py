@@ -24,6 +24,7 @@ from raddle.ir.fields import WIDEST_TABLE, Table
 from raddle.ir.layouts import AxisLayout, Digit, Registers
 from raddle.ir.types import HALVES, int32
 from raddle.machines.hopper import WARP_LANES
+from raddle.targets.nvidia.demands import demands
 from raddle.targets.target import Target
 
 WIDEST_CODE = 5  # bits, which name a lane
@@ -44,9 +45,15 @@ def look_up_codes(body: Block, tiles: set[Value], target: Target) -> None:
             ways = (each for each in decodings(op.result, positions, integers) if each.code.width <= WIDEST_CODE)
             if decoding := next(ways, None):
                 spared = _serving_only(decoding.chain, uses)
-                if _replace(op, decoding, sum(map(target.cycles, spared)), prologue, target):
+                if _replace(op, decoding, sum(_cycles(each, target) for each in spared), prologue, target):
                     replaced.update(spared)
     body.ops[:0] = prologue
+
+
+def _cycles(op: Op, target: Target) -> float:
+    """The cycles of the unit that a warp group's share of the op keeps longest. For a shuffle that is shared memory."""
+    assert op.role is not None
+    return max(demands(op, op.role, target.machine).values())
 
 
 def _serving_only(chain: list[Op], uses: Mapping[Value, list[Op]]) -> list[Op]:
@@ -71,7 +78,7 @@ def _replace(op: Op, decoding: Decoding, spared_cycles: float, prologue: list[Op
     else:
         trial.kind, trial.attrs = "look_up", {"start": code.start}
         trial.args.append(_decoded_in_lanes(Builder(setup, op.position, op.role), decoding))
-    if not decoding.gathers and target.cycles(trial) >= spared_cycles:
+    if not decoding.gathers and _cycles(trial, target) >= spared_cycles:
         return False
     op.kind, op.args, op.attrs = trial.kind, trial.args, trial.attrs
     prologue += setup

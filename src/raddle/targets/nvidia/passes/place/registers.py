@@ -9,6 +9,7 @@ from typing import NamedTuple
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.edit import rebuild
 from raddle.ir.layouts import BY_COLUMNS, BY_ROWS, AxisLayout, Digit, Registers, rearranged
+from raddle.ir.ops import REDUCTIONS
 from raddle.ir.types import Shape, cdiv, float32
 from raddle.machines.hopper import WARP_LANES
 from raddle.targets.matrix import MatrixInstruction
@@ -76,9 +77,12 @@ class _Access(NamedTuple):
 
 def lay_out_registers(body: Block, families: Families, matrix: MatrixInstruction) -> None:
     """Gives every tile in registers its layout."""
-    members: defaultdict[Value, list[Value]] = defaultdict(list)  # these two are by the family's head
+    members: defaultdict[Value, list[Value]] = defaultdict(list)  # these three are by the family's head
     accesses: defaultdict[Value, list[_Access]] = defaultdict(list)
+    reductions: defaultdict[Value, list[Op]] = defaultdict(list)
     for op in body.walk():
+        if op.kind in REDUCTIONS and _is_matrix(op.args[0].shape):
+            reductions[families.find(op.args[0]).head].append(op)
         for value in op.defined():
             if value.shape and not is_shared(value):
                 members[families.find(value).head].append(value)
@@ -92,13 +96,13 @@ def lay_out_registers(body: Block, families: Families, matrix: MatrixInstruction
         if families.has_products(head):
             layout = matrix.result_layout(role.warps)
         else:
-            layout = _plain_layout(families, tiles, accesses[head], role.warps)
+            layout = _plain_layout(families, tiles, accesses[head], reductions[head], role.warps)
         transposed = layout.transposed()
         for tile in tiles:
             tile.place = transposed if families.find(tile).transposed else layout
 
 
-def _plain_layout(families: Families, tiles: list[Value], accesses: list[_Access], warps: int) -> Registers:
+def _plain_layout(families: Families, tiles: list[Value], accesses: list[_Access], reductions: list[Op], warps: int) -> Registers:
     """Returns a layout for the head of a family that has no products.
 
     Neighbouring lanes take neighbouring runs of the largest tile that is loaded or stored, as that lies in its array.
@@ -118,7 +122,25 @@ def _plain_layout(families: Families, tiles: list[Value], accesses: list[_Access
 
     itemsizes = [access.tile.dtype.itemsize for access in accesses if access.tile.size == main.tile.size]
     longest_run = min(_LONGEST_RUN, _RUN_BYTES // min(itemsizes, default=float32.itemsize))
-    return Registers(deal_out(rows, columns, longest_run, warps), order=BY_COLUMNS if head_by_columns else BY_ROWS)
+    order = BY_COLUMNS if head_by_columns else BY_ROWS
+    for op in reductions:
+        lies_across = head_by_columns != families.find(op.args[0]).transposed
+        combines_rows = op.attrs["axis"] == (1 if lies_across else 0)
+        if combines_rows and (along := _shared_by_all_warps(columns, longest_run, warps)):
+            return Registers((AxisLayout(), along), order=order)
+    return Registers(deal_out(rows, columns, longest_run, warps), order=order)
+
+
+def _shared_by_all_warps(columns: int, longest_run: int, warps: int) -> AxisLayout | None:
+    """Returns a layout that deals out a long row evenly to all the threads, if there is one.
+
+    Each thread then has whole columns. Otherwise, to combine the rows, all the tile would pass through shared memory.
+    """
+    threads = WARP_LANES * warps
+    for run in longest_run, longest_run // 2:
+        if columns >= longest_run * threads and columns % (run * threads) == 0:
+            return AxisLayout.of(Digit(run, "register"), Digit(WARP_LANES, "lane"), Digit(warps, "warp"))
+    return None
 
 
 def _is_stored_by_columns(access: _Access) -> bool:
