@@ -89,6 +89,7 @@ AWQ_SHIFT = "(n % 2 * 4 + n % 8 // 2) * 4"
 # How each format's weights are spelled. The same text is run on numpy's arrays.
 FORMATS = {
     "mxfp4": f"e2m1({NIBBLE}) * rd.exp2(s[n, k // 32].astype(f32) - 127)",
+    "in blocks": "e2m1(w[n, k // 32, k % 32 // 2].astype(i32) >> k % 2 * 4 & 15) * s[n, k // 32]",
     "nvfp4": f"e2m1({NIBBLE}) * s[n, k // 16].astype(f32)",
     "nf4": f"z[{NIBBLE}] * s[n, k // 64]",
     "groups of 32": f"({NIBBLE} - 8) * s[n, k // 32]",
@@ -102,6 +103,8 @@ def arrays_of(name, N, K, dtype):
     if name in ("gptq", "awq"):
         w = integers(K // 8, N, dtype=rd.int32) if name == "gptq" else integers(K, N // 8, dtype=rd.int32)
         return w, small(K // 128, N, dtype=dtype), integers(K // 128, N // 8, dtype=rd.int32)
+    if name == "in blocks":
+        return integers(N, K // 32, 16, dtype=rd.uint8), small(N, K // 32, dtype=dtype), small(16)
     scales = {
         "mxfp4": (small(N, K // 32, dtype=rd.int32) + 127).astype(rd.uint8),
         "nvfp4": small(N, K // 16, dtype=rd.float8_e4m3),
@@ -176,3 +179,26 @@ def test_block_scales_that_are_spelled_as_gathers_come_early(device, steps):
     schedule = {"roles": {"math": 2}, "unroll": 4}
     plan = device.check(kernel_from(SCALED), a, b, *scales, blank(128, 256), schedule=schedule)
     assert plan.schedule["early_scales"] and not plan._program.find("gather") and not plan._program.slow_paths
+
+
+SUMS = """
+def f(a, b, out):
+    acc = rd.zeros((64, 64))
+    for k in range(a.shape[0]):
+        acc += a[k, 0, :, :] @ b[k, 0, :, :] + a[k, 1, :, :] @ b[k, 1, :, :] + a[k, 0, :, :] @ b[k, 1, :, :]
+    out[:, :] = acc
+"""
+
+
+@pytest.mark.sampled(2)
+def test_the_products_of_a_step_share_one_accumulator(device):
+    plan = device.check(kernel_from(SUMS), small(3, 2, 64, 64), small(3, 2, 64, 64, seed=1), blank(64, 64))
+    assert not [op for op in plan._program.find("add") if op.result.shape]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("rows", "columns"), [(3, 2048), (4, 5120)])
+def test_the_rows_of_a_wide_tile_are_summed_within_each_thread(device, rows, columns):
+    kernel = kernel_from("def f(x, y, z):\n    t = x[:, :]\n    y[:], z[:] = t.sum(axis=0), t.sum(axis=1)")
+    plan = device.check(kernel, small(rows, columns), blank(columns), blank(rows))
+    assert all(op.args[0].size < columns for op in plan._program.find("write"))

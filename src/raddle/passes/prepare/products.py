@@ -138,6 +138,8 @@ def _own_narrowing(factor: Value, uses: Mapping[Value, list[Op]]) -> Op | None:
 
 def accumulate_in_products(body: Block, matrix: MatrixInstruction) -> None:
     """Makes a product accumulate onto the tile that its result is added to, in place of the addition."""
+    if matrix.result is Memory.REGISTERS:
+        _add_products_in_turn(body)
     uses = users(body)
     for block in body.blocks():
         for index, op in enumerate(block.ops):
@@ -152,6 +154,40 @@ def accumulate_in_products(body: Block, matrix: MatrixInstruction) -> None:
                     block.ops[index] = build.op("dot", [*product.source.args, onto], op.results)
                     break
     remove_dead(body)
+
+
+def _add_products_in_turn(body: Block) -> None:
+    """Turns `acc += a @ b + c @ d` into two additions, if a loop does nothing else with `acc`. Each can then go."""
+    uses = users(body)
+    for loop in [op for op in body.walk() if op.kind == "for"]:
+        block = loop.body
+        for running, total in zip(block.params[1:], block.yields):
+            if total.kind != "add" or uses[running] != [total.source] or total.source not in block.ops:
+                continue
+            addition = total.source
+            (step,) = [arg for arg in addition.args if arg is not running]
+            terms = _terms(step, addition, uses)
+            are_products = all(_can_take_sum(term, addition, block, uses) for term in terms)
+            if len(terms) > 1 and are_products and all(term.shape == total.shape for term in terms):
+                build = Builder([], addition.position, addition.role)
+                for term in terms[:-1]:
+                    running = build("add", running, term)
+                addition.args = [running, terms[-1]]
+                at = block.ops.index(addition)
+                block.ops[at:at] = build.ops
+    remove_dead(body)
+
+
+def _terms(total: Value, user: Op, uses: Mapping[Value, list[Op]]) -> list[Value]:
+    """The terms, in order, of a sum that serves only this op."""
+    terms, pending = [], [(total, user)]
+    while pending:
+        value, reader = pending.pop()
+        if value.kind == "add" and uses[value] == [reader]:
+            pending += [(arg, value.source) for arg in reversed(value.source.args)]
+        else:
+            terms.append(value)
+    return terms
 
 
 def _can_take_sum(term: Value, addition: Op, block: Block, uses: Mapping[Value, list[Op]]) -> bool:

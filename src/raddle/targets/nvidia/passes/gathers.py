@@ -43,7 +43,7 @@ from raddle.targets.nvidia.copying import CHUNK_BYTES, chunk_obstacle, copy_engi
 from raddle.targets.nvidia.passes.lines import Chunks, Line, Lines, NoLine, Unreachable, is_matrix
 from raddle.targets.nvidia.passes.offsets import carry_offsets
 from raddle.targets.nvidia.passes.tables import WIDEST_CODE
-from raddle.targets.nvidia.passes.windows import load_windows, show_alignment
+from raddle.targets.nvidia.passes.windows import load_windows, name_chunks, show_alignment
 from raddle.targets.target import Target
 
 _OUTSIDE = -1  # an index that is in no array
@@ -242,13 +242,8 @@ def _in_chunks(gather: Op, row_axis: int, program: Program, written: set[Array],
     chunk, length = CHUNK_BYTES // array.dtype.itemsize, gather.result.shape[1 - row_axis]
     if length % chunk != 0 or length == chunk:
         raise NoLine
-    for number, tile in enumerate(gather.args if kept is None else [*gather.args, kept]):
-        pattern = pattern_of(tile, -1 - row_axis, chunk, program.arrays)
-        if pattern is None:
-            raise NoLine
-        is_one_piece = pattern.counts_up and pattern.is_aligned(chunk) if number == inner else pattern.is_uniform
-        if not is_one_piece:
-            raise NoLine
+    if not name_chunks(gather.args if kept is None else [*gather.args, kept], array, -1 - row_axis, program):
+        raise NoLine
     lines = Chunks(gather.result, row_axis, written, gather.position, chunk)
     indices = [lines.of(index).first for index in gather.args]
     if kept is not None:

@@ -10,10 +10,12 @@ narrowed to one of them, even if that is no window. One with a few wide stripes 
 TMA cannot address, takes a vector for each:
 
     s = gather scales, n[:, None], (k + arange) // 32   =>  s = stripes (load scales[128] n, k // 32), .. times=32
+
+If what is repeated is no window, but comes in aligned pieces of 16 bytes, it is gathered once and then repeated.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -26,13 +28,11 @@ from raddle.ir.build import Builder
 from raddle.ir.core import Op, Program, Value
 from raddle.ir.edit import rebuild, remove_dead, substitute
 from raddle.passes.roles.parts import WORTH_STREAMING
-from raddle.targets.nvidia.copying import TMA_ALIGNMENT, copy_engine_obstacle
-from raddle.targets.nvidia.passes.lines import Lines, NoLine, is_matrix
+from raddle.targets.nvidia.copying import CHUNK_BYTES, TMA_ALIGNMENT, chunk_obstacle, copy_engine_obstacle
+from raddle.targets.nvidia.passes.lines import Chunks, Lines, NoLine, is_matrix
 from raddle.targets.nvidia.passes.repeats import drop_whole_periods, work_before_repeating
 
-_NARROWEST_STRIPE = (
-    16  # elements, of which the lanes that share a row of an operand then have the same in each register
-)
+_NARROWEST_STRIPE = 16  # elements, which is the depth of one wgmma
 _MOST_STRIPES = 8  # of one tile; each is loaded by itself
 
 
@@ -67,6 +67,7 @@ def _rewrite(program: Program, gathers: set[Op], repeatable: Collection[Op]) -> 
             with suppress(NoLine):
                 tile = _as_window(attempt, op, program, written, may_repeat=may_repeat)
                 tile = tile or _as_stripes(attempt, op, written, may_repeat=may_repeat)
+                tile = tile or (_thinned(attempt, op, program, written) if may_repeat else None)
         if tile is None:
             build.ops.append(op)
             continue
@@ -178,6 +179,39 @@ def _as_stripes(build: Builder, gather: Op, written: set[Array], *, may_repeat: 
             stripes = [_stripe(build, gather, written, across, at) for at in range(0, tile.shape[across], times)]
             return build.value("stripes", stripes, tile.dtype, tile.shape, repeat=Repeat(across, times))
     return None
+
+
+def _thinned(build: Builder, gather: Op, program: Program, written: set[Array]) -> Value | None:
+    """Builds a gather that has each repeated element once, and the repeat of it, if that can be fetched as rows."""
+    tile, array = gather.result, gather.attrs["array"]
+    for across in 1, 0:
+        times = repeats(gather, across - 2)
+        if times == 1 or tile.size < times * WORTH_STREAMING or chunk_obstacle(array):
+            continue
+        lines = Chunks(tile, 1 - across, written, gather.position, times)
+        indices = [lines.of(index).first for index in gather.args]
+        if lines.chunks % (CHUNK_BYTES // array.dtype.itemsize) == 0 and name_chunks(indices, array, -1, program):
+            build.ops += lines.ops
+            thin = build.value("gather", indices, tile.dtype, (lines.count, lines.chunks), array=array)
+            thin = thin if across == 1 else build.transpose(thin)
+            return build.value("repeat", [thin], tile.dtype, tile.shape, repeat=Repeat(across, times))
+    return None
+
+
+def name_chunks(indices: Sequence[Value], array: Array, axis: int, program: Program) -> bool:
+    """Whether these indices name 16 aligned bytes at a time, along an axis of their tile that counts from the end.
+
+    Any beyond the array's own need only be the same throughout each chunk.
+    """
+    inner, chunk = array.storage().inner, CHUNK_BYTES // array.dtype.itemsize
+    for number, tile in enumerate(indices):
+        pattern = pattern_of(tile, axis, chunk, program.arrays)
+        if pattern is None:
+            return False
+        is_one_piece = pattern.counts_up and pattern.is_aligned(chunk) if number == inner else pattern.is_uniform
+        if not is_one_piece:
+            return False
+    return True
 
 
 def _stripe(build: Builder, gather: Op, written: set[Array], across: int, at: int) -> Value:

@@ -102,7 +102,9 @@ def lay_out_registers(body: Block, families: Families, matrix: MatrixInstruction
             tile.place = transposed if families.find(tile).transposed else layout
 
 
-def _plain_layout(families: Families, tiles: list[Value], accesses: list[_Access], reductions: list[Op], warps: int) -> Registers:
+def _plain_layout(
+    families: Families, tiles: list[Value], accesses: list[_Access], reductions: list[Op], warps: int
+) -> Registers:
     """Returns a layout for the head of a family that has no products.
 
     Neighbouring lanes take neighbouring runs of the largest tile that is loaded or stored, as that lies in its array.
