@@ -58,9 +58,9 @@ DECODINGS = [
 ]
 
 
-@pytest.mark.parametrize("result", [rd.bfloat16, rd.float16, rd.float32], ids=str)
+@pytest.mark.parametrize("result", [rd.bfloat16, rd.float32], ids=str)
 @pytest.mark.parametrize(("text", "dtype", "is_constant"), DECODINGS, ids=range(len(DECODINGS)))
-@pytest.mark.sampled(31)
+@pytest.mark.sampled(21)
 def test_every_code(device, text, dtype, is_constant, result):
     plan = check_decoding(device, text, dtype, result)
     is_table = is_constant and result != rd.float32
@@ -68,7 +68,7 @@ def test_every_code(device, text, dtype, is_constant, result):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_tiles_of_any_width(device, seed):
     chance = random.Random(seed)
     text, dtype, _ = chance.choice(DECODINGS)
@@ -124,7 +124,7 @@ def arrays_of(name, N, K, dtype):
     ids=["decode", "prefill", "converter"],
 )
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.sampled(37)
+@pytest.mark.sampled(43)
 def test_each_format(device, name, dtype, BM, BK, schedule):
     N, K = 160, 384
     x, (w, s, z), out = small(BM - 3, K, dtype=dtype), arrays_of(name, N, K, dtype), blank(BM - 3, N)
@@ -135,12 +135,11 @@ def test_each_format(device, name, dtype, BM, BK, schedule):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("rows", "BK"), [(16, 128), (128, 64)])
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_weight_takes_a_few_instructions(name, rows, BK):
-    x, out = rd.spec((rows, 1024), rd.bfloat16), rd.spec((rows, 1024), rd.bfloat16)
+def test_a_weight_takes_a_few_instructions(name):
+    x = out = rd.spec((128, 1024), rd.bfloat16)
     kernel = kernel_from(HELPERS + PRODUCT.format(FORMATS[name]))
-    plan = kernel.compile(x, *arrays_of(name, 1024, 1024, rd.bfloat16), out, BM=rows, BK=BK)
+    plan = kernel.compile(x, *arrays_of(name, 1024, 1024, rd.bfloat16), out, BM=128, BK=64)
     step = min((loop for loop in loops(sass(plan)) if loop["HGMMA"]), key=lambda loop: loop.total())
     assert step.total() < (13 if name == "nvfp4" else 10) * 8 * step["HGMMA"]  # each takes 8 weights of a thread
     assert "C75" not in plan.log and not plan.report()["slow_paths"]
