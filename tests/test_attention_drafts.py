@@ -146,3 +146,49 @@ def test_a_factor_moves_to_the_weights_unless_the_schedule_forbids_it(rebase):
     plan = kernel.compile(*specs, 0.1, schedule={"rebase": rebase})
     assert (plan.ir("scale_weights") == plan.ir("expand")) == (rebase is False)
     assert kernel.compile(*specs, 0.1, schedule=plan.schedule).ir() == plan.ir()
+
+
+@rd.kernel
+def backward(q, k, v, d_out, lse, delta, dq, dk, dv, scale, *, BM=64, BN=128):
+    """The gradients of causal attention, in the order of the second FlashAttention paper."""
+    B, L, D = q.shape
+    for b, j in rd.parallel(B, L // BN):
+        keys = rd.span(j * BN, BN)
+        K, V = k[b, keys, :], v[b, keys, :]
+        dK, dV = rd.zeros((BN, D)), rd.zeros((BN, D))
+        for i in range(j * BN, L, BM):
+            rows = rd.span(i, BM)
+            Q, dO = q[b, rows, :], d_out[b, rows, :]
+            s = rd.where(i + rd.arange(BM)[:, None] >= j * BN + rd.arange(BN), Q @ K.T * scale, -np.inf)
+            p = rd.exp(s - lse[b, rows][:, None])
+            dV += p.astype(q.dtype).T @ dO
+            ds = (p * (dO @ V.T - delta[b, rows][:, None]) * scale).astype(q.dtype)
+            rd.atomic_add(dq, (b, rows, slice(None)), ds @ K)
+            dK += ds.T @ Q
+        dk[b, keys, :], dv[b, keys, :] = dK, dV
+
+
+@pytest.mark.long
+def test_a_backward_pass_gives_what_the_formula_gives(device):
+    inputs = [normal(1, 256, 128, seed=seed) for seed in range(4)]
+    q, k, v, d_out = (x[0].astype(np.float64) for x in inputs)
+    weights = np.tril(np.exp(q @ k.T * 0.1))
+    p = weights / weights.sum(axis=1, keepdims=True)
+    lse, delta = np.log(weights.sum(axis=1)), (p @ v * d_out).sum(axis=1)
+    ds = p * (d_out @ v.T - delta[:, None]) * 0.1
+
+    gradients = [np.zeros((1, 256, 128), dtype) for dtype in (rd.float32, rd.bfloat16, rd.bfloat16)]
+    device.run(backward, *inputs, *(x[None].astype(np.float32) for x in (lse, delta)), *gradients, 0.1)
+    for got, want in zip(gradients, (ds @ k, ds.T @ q, p.T @ d_out)):
+        assert error(got[0], want) < 4e-3
+
+
+@pytest.mark.long
+def test_a_backward_pass_keeps_the_matrix_unit_busy():
+    halves, rows = rd.spec((64, 4096, 128), rd.bfloat16), rd.spec((64, 4096), rd.float32)
+    sums = rd.spec((64, 4096, 128), rd.float32)
+    plan = backward.compile(*[halves] * 4, rows, rows, sums, halves, halves, 0.1)
+    report = plan.report()
+    assert report["spilled_bytes"] == 0 and "(C75" not in plan.log
+    assert "stage_turned_sums" in plan.source
+    assert report["modelled_seconds"] < 1.5e-3

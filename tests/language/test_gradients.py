@@ -85,6 +85,23 @@ def test_items_add_to_the_same_elements(device, BM, BN, lie):
         device.check(split_product, small(150, 160), small(160, BN), c, shift, BM=BM, BN=BN, turned=lie == "turned")
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("BM", "BN"), [(64, 128), (40, 80)])
+def test_a_transposed_product_is_turned_round_as_it_is_staged(device, BM, BN):
+    arguments, schedule = (small(150, 160), small(160, BN), blank(150, BN)), {"transposed": [0]}
+    for shift in 0, -7:
+        plan = device.check(split_product, *arguments, shift, BM=BM, BN=BN, schedule=schedule)
+    assert "stage_turned_sums" in plan.source
+
+
+@pytest.mark.long
+def test_a_transposed_product_is_added_from_registers_if_the_scratchpad_is_short(device):
+    arguments, machine = (small(150, 160), small(160, 128), blank(150, 128), 0), rd.machine("h100")
+    options = {"schedule": {"transposed": [0]}, "machine": machine.replace(scratchpad_bytes=30_000)}
+    plan = device.check(split_product, *arguments, BM=64, BN=128, **options)
+    assert "staging: transposed atomic adds go straight from registers" in plan.report()["given_up"]
+
+
 def test_a_product_is_added_by_the_copy_engine():
     plan = split_product.compile(small(150, 160), small(160, 64), blank(150, 64), 0, BM=128, BN=64)
     assert any(loop["UTMAREDG"] for loop in loops(sass(plan)))

@@ -115,6 +115,7 @@ class _DeepRings(Allocator):
         in_a_loop = in_loops(self.program.body)
         if not any(staging.turns_tiles(in_a_loop) for staging in self.stores):
             yield from self._take_staging()
+        yield from self._take_turned_sums()
         yield from self._take_last_spare_slots(looped + tiny)
         yield from self._take_staging()
         self._costly_losses.clear()  # none is worth more than the separate bytes that go next
@@ -137,6 +138,13 @@ class _DeepRings(Allocator):
         for note in self._shrink_staging(slots=0, note="staging: stores go straight from registers"):
             self._costly_losses.append(_Loss(note, self._resize_staging, slots=1))
             yield note
+
+    def _take_turned_sums(self) -> Iterator[str]:
+        """Has a role's atomic adds go straight from registers, if all of them transpose their tiles."""
+        for staging in self.sums:
+            if staging.turns_every_tile():
+                staging.buffer.slots = 0
+                yield "staging: transposed atomic adds go straight from registers"
 
     def _resize_staging(self, slots: int) -> None:
         """Gives each role's buffer for stores so many slots."""

@@ -36,6 +36,10 @@ class Staging:
         """Whether a store in a loop transposes its tile on the way. From registers, that would move single elements."""
         return any(store in looped and _transposes(store) for store in self.stores)
 
+    def turns_every_tile(self) -> bool:
+        """Whether each of its stores transposes its tile on the way."""
+        return all(map(_transposes, self.stores))
+
     def attach(self) -> None:
         """Tells the stores of the buffer, unless all its slots have been given up."""
         if self.buffer.bytes:

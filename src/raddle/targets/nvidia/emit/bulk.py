@@ -31,6 +31,19 @@ _MOST_AXES = 5  # of a tensor map
 _CLIPPING_AXES = 2  # that a tensor map needs beside the array's, to clip at a `stop`
 _NO_AXIS = -1  # stands for the outer axis of a tile that has only one
 
+# Stages a warp's 16 rows of WIDTH sums as WIDTH rows of 16. The four lanes that share a row would meet in one bank, so
+# each writes its four sums of a block in another order.
+_STAGE_TURNED_SUMS = """\
+template <int WIDTH, typename T> INLINE void stage_turned_sums(u32 slot, u32 lane, const T* upper, const T* lower) {
+  T* const first = (T*)__cvta_shared_to_generic(slot) + lane % 4 * 32 + lane / 4;
+  EACH(j, WIDTH / 8) EACH(k, 4) {
+    const T* const own = (k % 2 ? lower : upper) + 2 * j, * const other = (k % 2 ? upper : lower) + 2 * j;
+    const T near = select(lane & 1, other[k / 2], own[k / 2]);
+    const T far = select(lane & 1, other[1 - k / 2], own[1 - k / 2]);
+    (first + (k ^ lane % 4) * 8)[128 * j] = select(lane & 2, far, near);
+  }
+}"""
+
 
 def _box(op: Op, kind: _Kind, stops: dict[int, Value], outer: int, inner: int, rows: int, columns: int) -> Box:
     """Returns how TMA is to see the op's array, to move `rows` along its axis `outer` by `columns` along `inner`."""
@@ -200,11 +213,17 @@ def _always_ends_at_last_slot(w: Writer, staging: Buffer) -> bool:
     return all(_pieces_per_strip(op.args[0]) % staging.slots == 0 for op in stores)
 
 
+def _order_in_array(store: Op) -> Order:
+    """Returns how the stored tile lies in its array."""
+    window = store.attrs["window"]
+    return BY_COLUMNS if window.array.storage().inner == window.axes[0] else BY_ROWS
+
+
 def _send_halves(w: Writer, op: Op) -> None:
     """Writes the store of a 16-bit tile. Its pieces go round the slots of the staging buffer."""
-    tile, staging, window = op.args[0], op.attrs["staging"], op.attrs["window"]
+    tile, staging = op.args[0], op.attrs["staging"]
     name, width = w.name(tile), WGMMA.staged_columns
-    order = BY_COLUMNS if window.array.storage().inner == window.axes[0] else BY_ROWS
+    order = _order_in_array(op)
     if order == tile.registers.order:
         mover = _Mover(w, op, "store", order, WARP_ROWS, width)
         stage, send = "stage_rows", mover.call("piece", "row", f"j * {width}")
@@ -246,8 +265,15 @@ def _send_sums(w: Writer, op: Op) -> None:
     """Writes the atomic add of a float32 tile. A warp stages one whole strip at a time."""
     tile, staging = op.args[0], op.attrs["staging"]
     _, columns = tile.registers.extents(tile.shape)
-    pieces = _pieces_of_sums(columns)
-    movers = [_Mover(w, op, "add", tile.registers.order, WARP_ROWS, piece.width) for piece in pieces]
+    order = _order_in_array(op)
+    is_turned = order != tile.registers.order  # the accumulator's rows are the array's columns
+    if is_turned:
+        stage, pieces = "stage_turned_sums", [_Columns(0, columns)]
+        movers = [_Mover(w, op, "add", order, columns, WARP_ROWS)]
+        w.helpers[stage] = _STAGE_TURNED_SUMS
+    else:
+        stage, pieces = "stage_sums", _pieces_of_sums(columns)
+        movers = [_Mover(w, op, "add", order, WARP_ROWS, piece.width) for piece in pieces]
 
     with w.block(_each_strip(tile)):
         _begin_strip(w, tile)
@@ -257,7 +283,7 @@ def _send_sums(w: Writer, op: Op) -> None:
         for piece, mover in zip(pieces, movers):
             address = f"own + {piece.start * WARP_ROWS * tile.dtype.itemsize}"
             rows = [f"{w.name(tile)}[2 * r + {row}] + {piece.start // ROW_LANES}" for row in range(THREAD_ROWS)]
-            w.line(f"stage_sums<{piece.width}>({address}, lane, {', '.join(rows)});")
-            sends.append(mover.call(address, "row", piece.start))
+            w.line(f"{stage}<{piece.width}>({address}, lane, {', '.join(rows)});")
+            sends.append(mover.call(address, 0, "row") if is_turned else mover.call(address, "row", piece.start))
         w.line("async_fence(); __syncwarp();")
         w.line(f"if (lane == 0) {{ {' '.join(sends)} }}")

@@ -50,10 +50,15 @@ def orient(program: Program, schedule: Schedule, target: Target) -> None:
 
 
 def other_orientations(situation: Situation) -> Iterator[Choices]:
-    """Suggests the kernel as it is written, unless the estimate is clearly against that and something has compiled."""
+    """Suggests the transposes that would give work to idle warp groups, and then the kernel as it is written.
+
+    That is left out if the estimate is clearly against it, and something has compiled.
+    """
     prepared, wanted, best, target = situation
     if wanted.transpose is not None or wanted.transposed is not None:
         return
+    if best and (turned := _with_idle_groups(prepared, best[0], target)):
+        yield {"transposed": _numbers(prepared, _listed(prepared, best[1].transposed or []) ^ turned)}
     if best is None or best[1].transpose:
         estimates = descent(prepared.body, target)
         is_close = estimates[frozenset()] <= _RIVAL * min(estimates.values())
@@ -61,6 +66,22 @@ def other_orientations(situation: Situation) -> Iterator[Choices]:
             yield {"transposed": []}
             if wanted.residents:  # the search may have chosen those, and the roles, to suit the transposes
                 yield {"transposed": [], "residents": None, "roles": {}}
+
+
+def _with_idle_groups(prepared: Program, scheduled: Program, target: Target) -> Orientation:
+    """The products of each group in which one has no rows for some of its role's warp groups, but would if turned.
+
+    The estimate has to guess the roles, so it can miss these.
+    """
+    idle = set()
+    for op in scheduled.find("issue"):
+        rows, columns = op.result.registers.extents(op.result.shape)
+        of_role = op.result.registers.outermost.period
+        if rows + target.matrix.rows <= of_role and columns % of_role == 0:
+            idle.add((op.position, op.result.shape))
+    groups = [group for group in find_groups(prepared.body) if group.can_swap] if idle else []
+    turned = [group for group in groups if any((op.position, op.result.shape) in idle for op in group.products)]
+    return frozenset(op for group in turned for op in group.products)
 
 
 def _chosen(program: Program, schedule: Schedule, target: Target) -> Orientation:

@@ -27,6 +27,7 @@ from raddle.ir.types import HALVES, cdiv, round_up
 from raddle.machines.hopper import WARP_LANES
 from raddle.targets.nvidia.passes.orient.groups import Group
 from raddle.targets.nvidia.passes.place.registers import lies_by_columns
+from raddle.targets.nvidia.passes.place.shared import WIDEST_SUMS
 from raddle.targets.target import Target
 
 _GROUP_COUNTS = (2, 3, 4)  # of a role whose rows they divide, the likeliest first
@@ -153,13 +154,16 @@ class Estimate:
     def _is_scattered(self, store: Op, layout: Registers) -> bool:
         """Whether the tile lies across its array's contiguous axis, and so leaves in pieces that are too small.
 
-        A 16-bit tile may be turned round as it is staged. Of a wider one, neighbouring lanes still fill a sector.
+        A tile that is added, or has 16 bits, may be turned round as it is staged. Of any other, neighbouring lanes
+        still fill a sector.
         """
         tile = store.args[0]
         if len(tile.shape) < 2 or min(tile.shape) == 1 or layout.is_transposed == lies_by_columns(store):
             return False
         _, columns = layout.extents(tile.shape)
-        return "adds" in store.attrs or (tile.dtype in HALVES and columns % self._matrix.staged_columns != 0)
+        if "adds" in store.attrs:
+            return columns % self._matrix.columns.step != 0 or columns > WIDEST_SUMS
+        return tile.dtype in HALVES and columns % self._matrix.staged_columns != 0
 
 
 def _trips(op: Op) -> int:

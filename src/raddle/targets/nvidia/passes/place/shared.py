@@ -11,10 +11,9 @@ from raddle.ir.layouts import BY_COLUMNS, BY_ROWS, Order, Scratch
 from raddle.ir.types import HALVES, Shape, round_up
 from raddle.targets.matrix import MatrixInstruction
 from raddle.targets.nvidia.copying import clipping_obstacle, copy_engine_obstacle
-from raddle.targets.nvidia.passes.place.registers import lies_by_columns
 from raddle.targets.nvidia.passes.place.stashes import is_shared
 
-_WIDEST_SUMS = 128  # columns of an atomic add that a warp stages at once
+WIDEST_SUMS = 128  # columns of an atomic add that a warp stages at once
 
 _Users = Mapping[Value, list[Op]]
 
@@ -93,9 +92,8 @@ def _can_be_staged(store: Op, matrix: MatrixInstruction) -> bool:
     if len(tile.shape) != 2 or "ordered" in store.attrs or not tile.registers.of_matrix_unit:
         return False
     rows, columns = tile.registers.extents(tile.shape)
-    if "adds" in store.attrs:  # sums are staged as they are, and cannot be transposed on the way
-        is_narrow = columns % matrix.columns.step == 0 and columns <= _WIDEST_SUMS
-        columns_fit = is_narrow and lies_by_columns(store) == tile.registers.is_transposed
+    if "adds" in store.attrs:
+        columns_fit = columns % matrix.columns.step == 0 and columns <= WIDEST_SUMS
     else:
         columns_fit = tile.dtype in HALVES and columns % matrix.staged_columns == 0
     assert matrix.rows_per_warp is not None
