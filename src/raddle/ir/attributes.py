@@ -52,6 +52,7 @@ class Attributes(TypedDict, total=False):
     window: Window
     array: Array  # of a gather
     multicast: bool  # one load fills a slot in every block of the cluster
+    abreast: bool  # a load of one of some neighbouring lines, whose addresses should differ by constants
     ordered: bool  # the work item may touch these elements again
     adds: bool  # a store that adds to the array, atomically
     bulk: bool  # the copy engine could do this store

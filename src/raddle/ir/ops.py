@@ -29,7 +29,7 @@ _ANY = _NUMBERS | {boolean}
 # Attributes that several kinds allow.
 _TIMING = {"stage", "ahead"}  # every kind allows these, since they only say when in its loop an op runs
 _OF_COMPARISONS = {"axis", "slope"}
-_OF_LOADS = {"multicast", "ordered"}
+_OF_LOADS = {"multicast", "ordered", "abreast"}
 _OF_STORES = {"adds", "ordered", "bulk", "guarded", "staging"}
 
 

@@ -46,6 +46,7 @@ class _Access(WindowAccess):
 
     def __init__(self, w: Writer, op: Op) -> None:
         self.w = w
+        self._is_abreast = "abreast" in op.attrs
         super().__init__(op, w.name)
         self.stored_type = stored_type(self.array.dtype)
         w.line(f"{self.stored_type}* const origin = {self.address(pointer_of(w, self.array), self.starts)};")
@@ -57,8 +58,8 @@ class _Access(WindowAccess):
         return f"{start} + {offset or 0}"
 
     def stride(self, axis: int) -> str:
-        """Asks how the array lies only for the tile's own axes, since the plan then depends on the answer."""
-        if axis in self.axes:
+        """Asks how the array lies only where that pays, since the plan then depends on the answer."""
+        if axis in self.axes or self._is_abreast:
             return stride_of(self.w, self.array, axis)
         return _stride_parameter(self.w, self.array, axis)
 

@@ -48,6 +48,10 @@ def load_windows(program: Program, among_products: Collection[Op]) -> bool:
     tiles = _rewrite(program, matrices, {op for op in matrices if op in among_products and op.result not in indices})
     vectors = {op for op in program.find("gather") if not is_matrix(op.result) and 0 < len(op.result.shape) <= 2}
     tiles += _rewrite(program, {op for op in vectors if op in among_products or op not in given}, ())
+    for op in program.find("stripes"):
+        for line in op.args:
+            if (vector := line.source.args[0]).kind == "load":
+                vector.source.attrs["abreast"] = True
     if tiles:
         work_before_repeating(program.body, tiles)
         drop_whole_periods(program.body)
