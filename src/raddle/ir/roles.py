@@ -27,6 +27,7 @@ class Role:
     lockstep: bool = False
     first_warp: int = 0  # its place among the block's warps
     need: int = 0  # the registers that the model says each thread needs
+    product_need: int = 0  # the fewest with which its products can be in flight as scheduled, even if it spills
     registers: int = 0  # that each thread gets
 
     @property

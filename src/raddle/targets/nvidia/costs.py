@@ -9,8 +9,11 @@ from raddle.machines.figures import GpuFigures
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.clocks import item_pace, role_paces
 from raddle.targets.nvidia.demands import INSTRUCTIONS, MATRIX_UNIT, SPECIAL_UNIT, demands, unplaced_cycles
+from raddle.targets.nvidia.register_shares import register_shares
 from raddle.targets.nvidia.sharing import resident_blocks
 from raddle.timing.scaling import overlapped
+
+_SERIALISED = 1.5  # times a block's modelled time, if ptxas has too few registers to keep its products in flight
 
 
 def cycles(op: Op, machine: GpuFigures) -> float:
@@ -39,4 +42,7 @@ def price(program: Program, schedule: Schedule, machine: GpuFigures) -> float:
     """The cycles of a multiprocessor that a work item takes, for a program that is scheduled but not yet split."""
     alone, busiest = item_pace(program, schedule, machine)
     residents = program.residents if schedule.persistent else resident_blocks(program, machine)
+    shares = register_shares(program, schedule.registers)
+    if any(role.product_need > shares[role] for role in program.computing_roles):
+        alone *= _SERIALISED
     return max(alone, busiest) if residents == 1 else overlapped(alone / residents, busiest)

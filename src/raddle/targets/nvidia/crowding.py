@@ -52,6 +52,11 @@ def explain_spill(program: Program, schedule: Schedule, machine: GpuFigures, spi
     if crowd.tiles:
         held = ", ".join(_entries(crowd))
         sentences.append(f"A thread of the {role.name} role has {role.registers}, and at one time holds {held}")
+    if (schedule.pieces or 1) > 1:
+        sentences.append(
+            f"These extents are a piece's: each work item is already cut into {schedule.pieces} pieces, "
+            "and a smaller tile may only be cut into fewer"
+        )
     remedy = _more_registers(program, schedule, machine, role, to_save)
     remedy = remedy or _fewer_groups(program, machine, crowd, to_save) or _smaller_tiles(crowd, to_save)
     sentences.append(remedy or "No one smaller extent would be enough: use smaller tiles, or keep fewer of them alive")

@@ -15,6 +15,7 @@ from raddle.ir.roles import Role
 from raddle.language.trace import Example
 from raddle.passes.schedule import Schedule
 from raddle.simulate.sequential import count_items
+from raddle.targets.nvidia.complaints import explain_complaint
 from raddle.targets.nvidia.crowding import explain_spill
 from raddle.targets.nvidia.emit.cuda import emit
 from raddle.targets.nvidia.emit.parameters import Source
@@ -109,7 +110,7 @@ class CudaPlan(Plan):
             raise CompileError(reason, program.position)
         if binary.spilled_bytes:
             program.slow_paths.append(explain_spill(program, self._schedule, self._machine, binary.spilled_bytes))
-        program.slow_paths += [f"{program.position}: ptxas: {complaint}" for complaint in binary.complaints]
+        program.slow_paths += [explain_complaint(program, complaint) for complaint in binary.complaints]
         for message in dict.fromkeys(program.slow_paths):
             warnings.warn(message, PerformanceWarning, stacklevel=1)
         return source, binary

@@ -16,6 +16,8 @@ from raddle.ir.types import round_up
 from raddle.machines.hopper import MOST_WARPS, REGISTER_COUNTS, THREAD_REGISTERS, WARP_GROUP, WARP_LANES
 from raddle.targets.nvidia.wgmma import BESIDE_PRODUCT, WGMMA
 
+UNSPILLED_EXCESS = 1.06  # of the registers that a role needs over those that it has, up to which ptxas finds a way
+
 _STEP = REGISTER_COUNTS.step
 _FEWEST = REGISTER_COUNTS.start
 _MOST = THREAD_REGISTERS // _STEP * _STEP  # that the compiler gives a thread by setmaxnreg
@@ -27,6 +29,7 @@ _ROOMY_WARPS = 3 * WARP_GROUP  # a block with more is crowded
 _COPYING = 56  # what plain loads, or many arrays, may need
 
 _FAVOUR = 32  # registers that a favoured role is taken to need beyond its count
+_PLENTY = 64  # spare registers, with which a role is not the one that spills, if another has fewer
 _LEAST_LAUNCH_WITH_PRODUCTS = 2 * BESIDE_PRODUCT
 
 
@@ -72,10 +75,22 @@ def register_shares(
         small_share = 0
     spare -= WARP_GROUP * small_share
 
-    spare = _deal_spare(shares, [role for role in large if role.name not in pinned], spare, favoured)
+    takers = [role for role in large if role.name not in pinned]
+    spare = _deal_for_products(shares, takers, spare)
+    spare = _deal_spare(shares, takers, spare, favoured)
     if not small_pins:  # they take what nobody else could
         small_share = max(small_share, min(_MOST, program.registers, small_share + spare // WARP_GROUP))
     return shares | dict.fromkeys(small, small_share)
+
+
+def _deal_for_products(shares: dict[Role, int], takers: list[Role], spare: int) -> int:
+    """Raises the takers' shares to what their products need, if there is enough for all. Returns what is left."""
+    raised = {role: max(shares[role], round_up(role.product_need, _STEP)) for role in takers}
+    cost = sum(role.warps * (count - shares[role]) for role, count in raised.items())
+    if cost > spare or any(count not in REGISTER_COUNTS for count in raised.values()):
+        return spare
+    shares.update(raised)
+    return spare - cost
 
 
 def _deal_spare(shares: dict[Role, int], takers: list[Role], spare: int, favoured: Role | None) -> int:
@@ -96,20 +111,44 @@ def _deal_spare(shares: dict[Role, int], takers: list[Role], spare: int, favoure
 
 def register_splits(program: Program, pinned: Mapping[str, int]) -> Iterator[dict[Role, int]]:
     """The ways to share out the registers, to be tried in turn for as long as ptxas spills."""
-    usual, *leaner = _FETCHING_IF_CROWDED if program.warps > _ROOMY_WARPS else _FETCHING
-    yield register_shares(program, pinned, usual)
+    usual, *leaner = _offers_for_fetching(program)
+    first = register_shares(program, pinned, usual)
+    yield first
 
-    # Threads that each move or compute their part of a tile need more than one that only instructs TMA.
-    if any(role.is_less_than_a_group and not role.is_one_thread for role in program.roles):
+    # Threads that each move their part of a tile need more than one that only instructs TMA.
+    if any(role.fetches and not role.is_one_thread for role in program.roles):
         yield register_shares(program, pinned, _COPYING)
     for fetching in leaner:
-        yield register_shares(program, pinned, fetching)
+        if _relieves(shares := register_shares(program, pinned, fetching), first):
+            yield shares
+    for shares in _favouring_each(program, pinned):
+        if all(role.need <= UNSPILLED_EXCESS * count for role, count in shares.items()):
+            yield shares
 
-    large = [role for role in program.roles if not role.is_less_than_a_group]
-    if len(large) > 1:
-        for role in large:
-            yield register_shares(program, pinned, usual, favoured=role)
+
+def other_splits(program: Program, pinned: Mapping[str, int]) -> Iterator[dict[Role, int]]:
+    """The ways that are left when none of those is enough. They may take from a role that the model says is short."""
+    yield from _favouring_each(program, pinned)
     yield register_shares(program, pinned, _COPYING)
+
+
+def _favouring_each(program: Program, pinned: Mapping[str, int]) -> list[dict[Role, int]]:
+    """If several roles have warp groups: for each of those, the shares in which it has more than its part."""
+    usual = _offers_for_fetching(program)[0]
+    large = [role for role in program.roles if not role.is_less_than_a_group]
+    return [register_shares(program, pinned, usual, favoured=role) for role in large if len(large) > 1]
+
+
+def _offers_for_fetching(program: Program) -> tuple[int, ...]:
+    """What to offer the last warp group, best first."""
+    return _FETCHING_IF_CROWDED if program.warps > _ROOMY_WARPS else _FETCHING
+
+
+def _relieves(shares: Mapping[Role, int], usual: Mapping[Role, int]) -> bool:
+    """Whether these shares give more than the usual ones to a role that may be the one that spills."""
+    large = [role for role in usual if not role.is_less_than_a_group]
+    suspects = [role for role in large if usual[role] < role.need + _PLENTY] or large
+    return any(shares[role] > usual[role] for role in suspects)
 
 
 def check_registers(program: Program, pinned: Mapping[str, int]) -> None:

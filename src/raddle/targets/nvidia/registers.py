@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from operator import itemgetter
 
 from raddle.analysis.passing import passing_through
 from raddle.analysis.values import index_tiles, is_read
@@ -13,10 +14,10 @@ from raddle.ir.roles import Role
 from raddle.ir.types import boolean, cdiv
 
 SLICE_ELEMENTS = 32  # that a thread has at a time, of a large tile that only passes through its registers
+NOT_FOR_PRODUCTS = 26  # registers in which ptxas puts no accumulator: the first 24, and the last 2
 
 _REGISTER_BITS = 32
 _ADDRESS_REGISTERS = 16  # what a computing role needs beside its tiles
-_NOT_FOR_PRODUCTS = 26  # registers in which ptxas puts no accumulator: the first 24, and the last 2
 _FREE_MOVES = 2  # tiles that it can move by itself with those
 _PER_MOVE = 5  # more, for each further one, up to twice `_ADDRESS_REGISTERS` in all
 _TERMS_AHEAD = 64  # registers that ptxas may fill with the terms of a reduction before it combines them
@@ -43,6 +44,13 @@ def registers_of(value: Value) -> int:
 def register_need(block: Block, role: Role) -> int:
     """The registers that a thread of the role needs to run the block as it stands."""
     return Pressure(block, role).need(block)
+
+
+def product_need(block: Block, role: Role) -> int:
+    """The registers without which the role's products cannot be in flight, as the block stands."""
+    if not any(op.kind == "issue" and op.role is role for op in block.walk()):
+        return 0
+    return ProductPressure(block, role).need(block)
 
 
 def spare_in_loops(block: Block, role: Role, share: int) -> int:
@@ -112,9 +120,9 @@ class Pressure:
         for op in reversed(block.ops):
             waits = op.kind == "await" and op.role is self.role
             count = sum(map(self._held.__getitem__, live)) if waits else in_use
-            if waits and self._addresses < _NOT_FOR_PRODUCTS:
+            if waits and self._addresses < NOT_FOR_PRODUCTS:
                 in_products = sum(self._held[tile] for tile in live.union(op.args) & self._for_products)
-                count = max(count, in_products + _NOT_FOR_PRODUCTS - self._addresses)
+                count = max(count, in_products + NOT_FOR_PRODUCTS - self._addresses)
             if count > most:
                 most = count
                 if self._crowds is not None:
@@ -142,6 +150,45 @@ class Pressure:
                     live.add(tile)
                     in_use += passing[tile]
         return most
+
+
+class ProductPressure:
+    """Counts the fewest registers with which a role's products can be in flight, for any order of a block's ops.
+
+    Other tiles can spill, but not those that products read or write. With fewer registers, ptxas serialises them all.
+    """
+
+    def __init__(self, block: Block, role: Role) -> None:
+        self._role = role
+        tiles = _tiles_in_registers(block, role)
+        collected = [op.result for op in block.walk() if op.kind == "collect"]  # each stays where it was summed
+        ours = _tiles_of_products(block, tiles).union(tiles.keys() & collected)
+        self._sizes = {tile: tiles[tile] for tile in ours}
+
+    def need(self, block: Block) -> int:
+        """The most that are needed at once, if the ops run in this block's order; or 0 if there is no product."""
+        need, _ = self.fullest(block)
+        return need
+
+    def fullest(self, block: Block) -> tuple[int, Op | None]:
+        """The same, with the op at which they are."""
+        count, op = max(self._counts(block, set()), key=itemgetter(0), default=(0, None))
+        return count + NOT_FOR_PRODUCTS if op else 0, op
+
+    def _counts(self, block: Block, live_after: set[Value]) -> Iterator[tuple[int, Op | None]]:
+        """Yields what the tiles take as each product is issued or narrowed to an operand, from the last back."""
+        tiles = self._sizes.keys()
+        live = live_after | (tiles & block.yields)
+        for op in reversed(block.ops):
+            reads = tiles & op.reads()
+            if op.kind == "issue" and op.role is self._role:
+                yield sum(map(self._sizes.__getitem__, live)), op
+            elif op.kind == "convert" and reads and op.result in tiles:  # ptxas does not do that in place
+                yield sum(map(self._sizes.__getitem__, live | reads)), op
+            live.difference_update(op.results)
+            for inner in op.blocks:
+                yield from self._counts(inner, live | reads.difference(op.args) if op.kind == "for" else live)
+            live |= reads
 
 
 def _tiles_of_products(block: Block, tiles: Collection[Value]) -> set[Value]:

@@ -11,9 +11,9 @@ from raddle.ir.roles import Role
 from raddle.machines.figures import GpuFigures
 from raddle.machines.hopper import RESERVED_BYTES, RESIDENT_WARPS, WARP_LANES
 from raddle.targets.nvidia.demands import INSTRUCTIONS, LATENCY, demands
+from raddle.targets.nvidia.register_shares import UNSPILLED_EXCESS
 from raddle.targets.nvidia.registers import Pressure, registers_of
 
-_UNSPILLED_EXCESS = 1.06  # of the registers that a role needs over those that it has, up to which ptxas finds a way
 _MOVES_PER_SHORTFALL = 8  # to and from memory in each step, for each register that a role is short of
 _MOVES_IF_SUM_SPILLS = 32  # the same, if an accumulator alone is too large: it then moves around each wgmma
 _MOST_SPILLS = 3  # for each other instruction
@@ -33,7 +33,7 @@ def expected_spills(program: Program, shares: Mapping[Role, int], machine: GpuFi
     """For each role with so many registers, the moves to and from memory that ptxas will add to each instruction."""
     spills = dict.fromkeys(shares, 0.0)
     for role, share in shares.items():
-        shortfall = role.need - _UNSPILLED_EXCESS * share
+        shortfall = role.need - UNSPILLED_EXCESS * share
         if shortfall > 0:
             sums = [registers_of(op.result) for op in program.find("issue") if op.role is role]
             moves = _MOVES_IF_SUM_SPILLS if max(sums, default=0) > share else _MOVES_PER_SHORTFALL
@@ -46,7 +46,7 @@ def expected_spills(program: Program, shares: Mapping[Role, int], machine: GpuFi
 def unspilled_ops(program: Program, role: Role, share: int) -> set[Op]:
     """The role's ops in those loops that have registers enough. ptxas keeps its spills out of them."""
     needs = Pressure(program.body, role).needs_of_loops(program.body)
-    fitting = [loop for loop, need in needs.items() if need <= _UNSPILLED_EXCESS * share]
+    fitting = [loop for loop, need in needs.items() if need <= UNSPILLED_EXCESS * share]
     return {op for loop in fitting for op in loop.walk() if op.role is role}
 
 

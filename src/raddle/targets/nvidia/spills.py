@@ -17,7 +17,7 @@ from raddle.ir.roles import Role
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.emit.parameters import Source
 from raddle.targets.nvidia.emit.recompute import Recompute
-from raddle.targets.nvidia.register_shares import register_splits
+from raddle.targets.nvidia.register_shares import other_splits, register_splits
 from raddle.targets.nvidia.runtime import nvrtc
 
 _FEWER_PENDING = (1, 0)  # the most products that a wait may leave in flight, in the order in which they are tried
@@ -55,9 +55,19 @@ class _Trials:
                 self.failures[text] = error.reason
         return text in self.builds and not _lacks_registers(self.builds[text].binary)
 
+    def closest(self, latest: list[Form]) -> Mapping[Role, int]:
+        """The split that has come closest to fitting without recomputing in each step; or if none built, the latest."""
+        builds = [build for build in self.builds.values() if build.form.recompute < Recompute.EACH_STEP]
+        return min(builds, key=_faults).form.registers if builds else latest[0].registers
+
     def best(self) -> Build:
         """The build with the fewest serialised products, and among those the one that spills least."""
-        return min(self.builds.values(), key=lambda build: (len(build.binary.complaints), build.binary.spilled_bytes))
+        return min(self.builds.values(), key=_faults)
+
+
+def _faults(build: Build) -> tuple[int, int]:
+    """What ptxas has complained of, and the bytes that spill."""
+    return len(build.binary.complaints), build.binary.spilled_bytes
 
 
 def _lacks_registers(binary: nvrtc.Binary) -> bool:
@@ -68,10 +78,9 @@ def _lacks_registers(binary: nvrtc.Binary) -> bool:
 def least_spilling(program: Program, schedule: Schedule, emit: Callable[[Form], Source]) -> Build:
     """Builds forms of the program in turn until one does not spill, and gives the best that it has seen."""
     trials = _Trials(emit)
-    forms = _forms(program, schedule)
-    if not any(trials.fits(form) for form in forms):
-        closest = trials.best().form if trials.builds else forms[0]
-        trials.fits(Form(closest.registers, Recompute.EACH_STEP))
+    for forms in _rounds(program, schedule):
+        if any(map(trials.fits, forms)) or trials.fits(Form(trials.closest(forms), Recompute.EACH_STEP)):
+            break
     if not trials.builds:
         first_reason = next(iter(trials.failures.values()))
         raise CompileError(f"{first_reason}; use smaller tiles", program.position)
@@ -101,14 +110,17 @@ def _with_stricter_waits(program: Program, serialised: Build, emit: Callable[[Fo
     return serialised
 
 
-def _forms(program: Program, schedule: Schedule) -> list[Form]:
-    """The forms to try, fastest first."""
-    splits = list(register_splits(program, schedule.registers))
+def _rounds(program: Program, schedule: Schedule) -> list[list[Form]]:
+    """The forms to try, fastest first: those that are likely to help, and then the rest.
+
+    Each round ends with its closest split in a form that recomputes in each step, which helps more often than the rest.
+    """
+    likely, unlikely = list(register_splits(program, schedule.registers)), other_splits(program, schedule.registers)
     recompute = Recompute.EACH_ITEM if schedule.persistent else Recompute.NOTHING
-    forms = [Form(registers, recompute) for registers in splits]
+    first = [Form(registers, recompute) for registers in likely]
     if not _is_one_long_run(program):
-        forms.insert(0, Form(splits[0], Recompute.NOTHING))
-    return forms
+        first.insert(0, Form(likely[0], Recompute.NOTHING))
+    return [first, [Form(registers, recompute) for registers in unlikely]]
 
 
 def _is_one_long_run(program: Program) -> bool:

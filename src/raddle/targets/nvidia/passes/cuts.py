@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from raddle.analysis.dependences import dependences, descendants, fetches
 from raddle.analysis.values import viewed
@@ -22,10 +23,10 @@ from raddle.machines.figures import GpuFigures
 from raddle.passes.loops.rotate import Cut
 from raddle.passes.roles.accesses import has_ordered_access
 from raddle.targets.nvidia.costs import step_cycles
-from raddle.targets.nvidia.passes.order import reorder, sink_waits
+from raddle.targets.nvidia.passes.order import Allowance, fits, reorder, sink_waits
 from raddle.targets.nvidia.passes.prefetch import slices_in_flight
 from raddle.targets.nvidia.passes.scaled_sums import only_sums
-from raddle.targets.nvidia.registers import register_need
+from raddle.targets.nvidia.registers import product_need, register_need
 
 _WORTH_REORDERING = 0.97  # of the time of a step as it is written
 _WORTH_CUTTING = 0.96  # of the best time so far; a cut also costs a prologue and a drain
@@ -41,9 +42,18 @@ class Ways:
     keep_order: bool = False  # a loop whose running sums leave few registers free only has its waits put off
 
 
-def cut_or_reorder(
-    loop: Op, machine: GpuFigures, spare_registers: Mapping[Role, int], allowed: Ways, used: Ways
-) -> Cut | None:
+class Room(NamedTuple):
+    """The registers of a thread of one role."""
+
+    share: int
+    spare: int  # that its loops may use beyond their need; negative if it is short
+
+    def allowance(self, body: Block, role: Role) -> Allowance:
+        """What the role may need in any other order of this loop. That is never less than it needs in this one."""
+        return Allowance(register_need(body, role) + max(self.spare, 0), max(self.share, product_need(body, role)))
+
+
+def cut_or_reorder(loop: Op, machine: GpuFigures, rooms: Mapping[Role, Room], allowed: Ways, used: Ways) -> Cut | None:
     """The best cut of the loop. If none pays, it returns None, and reorders the loop's body in place if that does.
 
     If it treats the loop in one of the special ways, it notes that in `used`.
@@ -59,13 +69,13 @@ def cut_or_reorder(
                 op.attrs["lags"] = True
         return Cut(loop, lagging, behind=True, reorder=sink_waits)
 
-    for role, spare in spare_registers.items():
-        if allowed.keep_order and spare < _SAFE_MARGIN and _has_products_beside_running_sums(body, role):
+    for role, room in rooms.items():
+        if allowed.keep_order and room.spare < _SAFE_MARGIN and _has_products_beside_running_sums(body, role):
             used.keep_order = True
             sink_waits(body)
             return None
 
-    return _CutSearch(loop, before, machine, spare_registers).run()
+    return _CutSearch(loop, before, machine, rooms).run()
 
 
 def _has_products_beside_running_sums(body: Block, role: Role) -> bool:
@@ -123,14 +133,12 @@ def _tiles_pooled_by_groups(body: Block) -> set[Value]:
 class _CutSearch:
     """Tries cuts of one loop, and remembers the best. Each role in turn may add to the late stage."""
 
-    def __init__(
-        self, loop: Op, before: dict[Op, list[Op]], machine: GpuFigures, spare_registers: Mapping[Role, int]
-    ) -> None:
+    def __init__(self, loop: Op, before: dict[Op, list[Op]], machine: GpuFigures, rooms: Mapping[Role, Room]) -> None:
         self._loop = loop
         self._before = before
         self._machine = machine
         body = loop.body
-        self._allowed = {role: register_need(body, role) + max(spare, 0) for role, spare in spare_registers.items()}
+        self._allowed = {role: room.allowance(body, role) for role, room in rooms.items()}
         self._reorder = partial(reorder, machine=machine, allowed=self._allowed)
         self._users_of_fetches = _users_of_fetches(body, before)
         self._best_cut: Cut | None = None
@@ -168,17 +176,14 @@ class _CutSearch:
         cycles = step_cycles(body, self._machine)
         if cycles > (_WORTH_CUTTING if cut else _WORTH_REORDERING) * self._best_cycles:
             return
-        if self._fits(body):
+        if fits(body, self._allowed):
             self._best_cut, self._best_body, self._best_cycles = cut, body, cycles
 
     def _hides_more_fetches(self, reordered: Block) -> bool:
         """Whether this order is clearly faster than the written one, once waits for memory are counted too."""
         written = _cycles_with_fetches(self._loop.body, self._machine)
-        return _cycles_with_fetches(reordered, self._machine) <= _WORTH_REORDERING * written and self._fits(reordered)
-
-    def _fits(self, body: Block) -> bool:
-        """Whether every role has the registers for the body in this order."""
-        return all(register_need(body, role) <= count for role, count in self._allowed.items())
+        is_faster = _cycles_with_fetches(reordered, self._machine) <= _WORTH_REORDERING * written
+        return is_faster and fits(reordered, self._allowed)
 
     def _late_stage(self, seeds: list[Op]) -> set[Op]:
         """The seeds and all that follows from them. A tile that only those need is waited for there too."""
@@ -221,13 +226,15 @@ def _users_of_fetches(body: Block, before: dict[Op, list[Op]]) -> dict[Op, list[
 def _finished_beside_slices(body: Block, role: Role) -> set[Value]:
     """The tickets of the products that must end within their step, for ptxas to follow the role's slices.
 
-    Of those whose operand is in registers, only the last few slices may stay in flight, and only if nothing follows.
+    Of those whose operand is in registers, only the last few slices may stay in flight, and only if nothing follows:
+    neither another such product, nor a use of their sum.
     """
     slices, most = slices_in_flight(body, role)
     if not slices:
         return set()
     issues = [op for op in body.ops if op.kind == "issue" and op.role is role and not op.args[op.left].in_scratchpad]
-    unfinished = slices[-most:] if issues[-most:] == slices[-most:] else []
+    is_collected = any(op.kind == "collect" and op.args[0] is slices[-1].result for op in body.ops)
+    unfinished = slices[-most:] if issues[-most:] == slices[-most:] and not is_collected else []
     return {op.results[1] for op in issues if op not in unfinished}
 
 

@@ -17,7 +17,7 @@ from raddle.machines.hopper import MOST_WARPS, WARP_GROUP
 from raddle.passes.roles.parts import assignment
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.register_shares import check_registers, register_shares
-from raddle.targets.nvidia.registers import elements_per_thread, register_need, registers_of
+from raddle.targets.nvidia.registers import elements_per_thread, product_need, register_need, registers_of
 from raddle.targets.nvidia.wgmma import WGMMA
 
 Passes = Callable[[Program, Schedule], None]  # runs a list of passes
@@ -45,6 +45,7 @@ def place_with_enough_warps(prepared: Program, split: list[str], wanted: Schedul
 
     More groups have fewer elements of each tile in a thread, but also fewer registers. So the last try may not be best.
     If that role cannot have more, a part's role goes down to one group, which leaves more registers for each thread.
+    That may be the role itself, if its second group is mostly idle.
     """
     untried = _group_counts_by_role(prepared, split, wanted)
     shrinkable = [name for name in split if name not in wanted.roles and name in untried]
@@ -65,6 +66,8 @@ def place_with_enough_warps(prepared: Program, split: list[str], wanted: Schedul
         names = placed.tightest.name.split("+")  # roles that share their warps have become one
         can_grow = [name for name in names if len(untried[name]) > 1]
         can_shrink = [name for name in shrinkable if name not in names and untried[name][0] == 2]
+        if not can_shrink and _has_a_group_too_many(program, placed.tightest):
+            can_shrink = [name for name in shrinkable if name in names and untried[name][0] == 2]
         if placed.excess == 1 or not (can_grow or can_shrink):
             break
         if can_grow:
@@ -76,6 +79,12 @@ def place_with_enough_warps(prepared: Program, split: list[str], wanted: Schedul
     _refuse_hopeless_need(best)
     _refuse_huge_tiles(best.program)
     return best
+
+
+def _has_a_group_too_many(program: Program, role: Role) -> bool:
+    """Whether the role has a second warp group, which most of its products give no rows."""
+    rows = [op.result.shape[op.left] for op in program.find("dot") if op.role is role]
+    return role.groups == 2 and 2 * sum(count <= WGMMA.rows for count in rows) > len(rows)
 
 
 def _group_counts_by_role(prepared: Program, split: list[str], wanted: Schedule) -> dict[str, list[int]]:
@@ -110,6 +119,7 @@ def count_needs(program: Program) -> None:
     """Tells each computing role how many registers a thread of it needs."""
     for role in program.computing_roles:
         role.need = register_need(program.body, role)
+        role.product_need = product_need(program.body, role)
 
 
 def with_tightest_role(program: Program, schedule: Schedule) -> Placed:

@@ -22,7 +22,7 @@ from raddle.ir.roles import Role
 from raddle.machines.figures import GpuFigures
 from raddle.targets.nvidia.costs import cycles
 from raddle.targets.nvidia.passes.prefetch import slices_in_flight
-from raddle.targets.nvidia.registers import Pressure, register_need, registers_of
+from raddle.targets.nvidia.registers import Pressure, ProductPressure, product_need, register_need, registers_of
 
 _Graph = dict[Op, list[Op]]  # for each op, in the written order, those that must come before it
 
@@ -31,11 +31,26 @@ _MANY_FACTORS = 16  # registers; an accumulator that is scaled column by column 
 _STRETCH = 200  # ops that are ordered together; the work grows with the cube of this
 
 
-def reorder(body: Block, machine: GpuFigures, allowed: Mapping[Role, int]) -> None:
+class Allowance(NamedTuple):
+    """The registers that a thread of a role may need in a loop."""
+
+    in_all: int
+    for_products: int
+
+
+def fits(body: Block, allowed: Mapping[Role, Allowance]) -> bool:
+    """Whether every role has the registers for a loop's body in this order."""
+    return all(
+        register_need(body, role) <= in_all and product_need(body, role) <= for_products
+        for role, (in_all, for_products) in allowed.items()
+    )
+
+
+def reorder(body: Block, machine: GpuFigures, allowed: Mapping[Role, Allowance]) -> None:
     """List-schedules a loop's body, in place. If that takes more registers than are `allowed`, it keeps within them."""
     written = body.ops
     body.ops = _list_schedule(body, machine, allowed={})
-    if any(register_need(body, role) > count for role, count in allowed.items()):
+    if not fits(body, allowed):
         body.ops = written
         body.ops = _list_schedule(body, machine, allowed)
 
@@ -189,23 +204,25 @@ def _can_run(before: _Graph, op: Op, done: Container[Op]) -> bool:
 class _RegisterLimit(NamedTuple):
     """What one role may use."""
 
-    pressure: Pressure
+    pressure: Pressure | ProductPressure
     ops: set[Op]  # whose order matters to it
     most: int
 
 
-def _register_limits(body: Block, allowed: Mapping[Role, int]) -> list[_RegisterLimit]:
+def _register_limits(body: Block, allowed: Mapping[Role, Allowance]) -> list[_RegisterLimit]:
     """The limits of the roles that have whole warp groups. Each may use at least what it does in the written order."""
     limits = []
-    for role, count in allowed.items():
+    for role, (in_all, for_products) in allowed.items():
         if not role.is_less_than_a_group:
             pressure = Pressure(body, role)
             ops = {op for op in body.ops if pressure.concerns(op)}
-            limits.append(_RegisterLimit(pressure, ops, max(count, pressure.need(body))))
+            limits.append(_RegisterLimit(pressure, ops, max(in_all, pressure.need(body))))
+            of_products = ProductPressure(body, role)
+            limits.append(_RegisterLimit(of_products, ops, max(for_products, of_products.need(body))))
     return limits
 
 
-def _list_schedule(body: Block, machine: GpuFigures, allowed: Mapping[Role, int]) -> list[Op]:
+def _list_schedule(body: Block, machine: GpuFigures, allowed: Mapping[Role, Allowance]) -> list[Op]:
     """The body's ops in a new order. A long body is ordered a stretch at a time, from its end."""
     before = _dependences_in_registers(body)
     uses = users(body)

@@ -31,7 +31,8 @@ from raddle.passes.loops.rotate import Cut, rotate
 from raddle.passes.manager import compiler_pass
 from raddle.passes.roles.accesses import has_ordered_access
 from raddle.passes.schedule import Schedule
-from raddle.targets.nvidia.passes.cuts import Ways, cut_or_reorder
+from raddle.targets.nvidia.passes.cuts import Room, Ways, cut_or_reorder
+from raddle.targets.nvidia.passes.groups import count_needs
 from raddle.targets.nvidia.register_shares import register_shares
 from raddle.targets.nvidia.registers import spare_in_loops
 from raddle.targets.target import Target
@@ -55,11 +56,14 @@ def pipeline(program: Program, schedule: Schedule, target: Target) -> None:
 
 
 def _pipeline_loops(program: Program, schedule: Schedule, choose_cut: Callable[..., Cut | None]) -> None:
-    """Cuts each loop as `choose_cut` says, given the loop and each role's spare registers."""
+    """Cuts each loop as `choose_cut` says, given the loop and each role's registers."""
     shares = register_shares(program, schedule.registers)
-    spare_registers = {role: spare_in_loops(program.body, role, shares[role]) for role in program.computing_roles}
+    spare = {role: spare_in_loops(program.body, role, shares[role]) for role in program.computing_roles}
+    count_needs(program)  # they have grown, now that products are in flight
+    shares = register_shares(program, schedule.registers)
+    rooms = {role: Room(shares[role], spare[role]) for role in spare}
     for block in list(program.items.body.blocks()):
-        for chain in _cut_loops(block, partial(choose_cut, spare_registers=spare_registers)):
+        for chain in _cut_loops(block, partial(choose_cut, rooms=rooms)):
             _always_scale_earlier_sums(rotate(block, chain), block)
         _release_early(block)
     remove_dead(program.body)

@@ -14,7 +14,8 @@ A paper's formulas come in the order that reads best. That may keep a tile alive
 
 import heapq
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from raddle.analysis.dependences import dependences
@@ -27,7 +28,7 @@ from raddle.ir.roles import Role
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.register_shares import register_shares
-from raddle.targets.nvidia.registers import register_need, registers_of
+from raddle.targets.nvidia.registers import NOT_FOR_PRODUCTS, register_need, registers_of
 from raddle.targets.target import Target
 
 _COMFORT = 32  # spare registers, with which a role may as well keep the written order
@@ -46,17 +47,27 @@ def tighten(program: Program, schedule: Schedule, target: Target) -> None:
     changed = False
     if bodies and (schedule.tighten or (schedule.tighten is None and _are_short(program, roles, schedule))):
         for body, role in itertools.product(bodies, roles):
-            changed |= _reorder(body, role)
+            changed |= _reorder(body, role, _fewest_in_all)
+        shares = _shares(program, schedule)
+        margin = _WORTH_SAVING if len(roles) > 1 else 0  # the other roles' needs have yet to grow
+        for body, role in itertools.product(bodies, roles):
+            room = shares[role] - NOT_FOR_PRODUCTS - margin
+            changed |= _reorder(body, role, partial(_fitting_products, room=room))
     if schedule.tighten is None:
         schedule.tighten = changed
 
 
 def _are_short(program: Program, roles: list[Role], schedule: Schedule) -> bool:
     """Whether some role would have too few spare registers to overlap its products with other work."""
+    shares = _shares(program, schedule)
+    return any(role.need + _COMFORT > shares[role] for role in roles)
+
+
+def _shares(program: Program, schedule: Schedule) -> dict[Role, int]:
+    """Counts each role's need anew, and returns the registers that it would get."""
     for role in program.computing_roles:
         role.need = register_need(program.body, role)
-    shares = register_shares(program, schedule.registers)
-    return any(role.need + _COMFORT > shares[role] for role in roles)
+    return register_shares(program, schedule.registers)
 
 
 def _is_free_to_reorder(body: Block) -> bool:
@@ -75,8 +86,24 @@ class _Step(NamedTuple):
     passing: int  # those of what it reads from shared memory
 
 
-def _reorder(body: Block, role: Role) -> bool:
-    """Gives the role's ops the order that takes fewest registers, and says whether that is a new one."""
+def _fewest_in_all(search: "_OrderSearch") -> list[int]:
+    """The order of the steps that takes fewest registers."""
+    best = search.written
+    while better := search.within(search.peak(best) - _WORTH_SAVING):
+        best = better
+    return best
+
+
+def _fitting_products(search: "_OrderSearch", room: int) -> list[int]:
+    """An order that takes no more registers than this one, and at most `room` during any product, if there is one.
+
+    ptxas can spill other tiles for a moment, but it serialises every product if those of one do not fit.
+    """
+    return search.within(search.peak(search.written), during_products=room) or search.written
+
+
+def _reorder(body: Block, role: Role, choose: Callable[["_OrderSearch"], list[int]]) -> bool:
+    """Gives the role's ops the order that is chosen, and says whether that is a new one."""
     before = dependences(body)
     _keep_order_of_others(before, role)
     steps = _steps(body, role, before)
@@ -84,10 +111,8 @@ def _reorder(body: Block, role: Role) -> bool:
         return False
 
     search = _OrderSearch(steps, body)
-    best = written = list(range(len(steps)))
-    while better := search.within(search.peak(best) - _WORTH_SAVING):
-        best = better
-    if best is written:
+    best = choose(search)
+    if best == search.written:
         return False
     for first, second in itertools.pairwise(op for number in best for op in steps[number].ops):
         before[second].append(first)
@@ -145,6 +170,7 @@ class _OrderSearch:
 
     def __init__(self, steps: list[_Step], body: Block) -> None:
         self._steps = steps
+        self.written = list(range(len(steps)))  # the order as it stands
         self._readers: dict[Value, int] = {}  # of each tile that dies in the body
         mortal = {*body.params, *(result for op in body.ops for result in op.results)} - set(body.yields)
         for number, step in enumerate(steps):
@@ -172,12 +198,14 @@ class _OrderSearch:
             most = max(most, during)
         return most
 
-    def within(self, limit: int) -> list[int] | None:
+    def within(self, limit: int, during_products: int | None = None) -> list[int] | None:
         """The order that departs latest from the written one and never takes more than `limit`, if it finds one."""
         self._seen.clear()
-        return self._complete(0, self._at_start, limit)
+        for_products = limit if during_products is None else min(limit, during_products)
+        limits = [for_products if step.ops[-1].kind == "dot" else limit for step in self._steps]
+        return self._complete(0, self._at_start, limits)
 
-    def _complete(self, done: int, alive: int, limit: int) -> list[int] | None:
+    def _complete(self, done: int, alive: int, limits: list[int]) -> list[int] | None:
         """An order of the steps that are not yet done, or None. It tries the earliest that can run first."""
         if done.bit_count() == len(self._steps):
             return []
@@ -186,9 +214,9 @@ class _OrderSearch:
             if then == done or step.after & ~done or then in self._seen or len(self._seen) > _EFFORT:
                 continue
             during, afterwards = self._run(number, then, alive)
-            if during <= limit:
+            if during <= limits[number]:
                 self._seen.add(then)
-                rest = self._complete(then, afterwards, limit)
+                rest = self._complete(then, afterwards, limits)
                 if rest is not None:
                     return [number, *rest]
         return None
