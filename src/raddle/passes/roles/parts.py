@@ -30,7 +30,7 @@ from raddle.ir.edit import users
 from raddle.ir.ops import KINDS, REDUCTIONS, VIEWS
 from raddle.ir.types import float16
 from raddle.passes.roles.halves import OTHER_PARTS, halves
-from raddle.passes.roles.strands import spare_strands
+from raddle.passes.roles.strands import spare_strands, tail
 
 PARTS = ("vectors", "converter", "ahead", "storer")
 ALL_PARTS = (*PARTS, *OTHER_PARTS)
@@ -42,7 +42,7 @@ _LONGEST_VECTOR = 128  # elements that one warp can work on with the few registe
 def assignment(program: Program, split: list[str], narrow: bool = False, handed_back: int = 0) -> dict[str, list[Op]]:
     """Each computing role's ops, by the role's name, if the parts named in `split` are split off.
 
-    The role `ahead` leaves the first `handed_back` of its spare strands to `math`.
+    The role `ahead` leaves the first `handed_back` of its spare strands to `math`. Its tail counts as the last.
     """
     available = parts(program, narrow) if split else {}
     if not set(split).isdisjoint(OTHER_PARTS):
@@ -53,7 +53,7 @@ def assignment(program: Program, split: list[str], narrow: bool = False, handed_
             role_names = dict.fromkeys(available.get(name, ()), "ahead") | role_names
     if handed_back:
         ahead = [op for op in _owned_ops(program) if role_names.get(op) == "ahead"]
-        for strand in spare_strands(program, ahead)[:handed_back]:
+        for strand in [*spare_strands(program, ahead), tail(program, ahead)][:handed_back]:
             role_names.update(dict.fromkeys(strand, "math"))
 
     vector_loads = [op for op, name in role_names.items() if name == "vectors" and op.kind == "load"]

@@ -40,6 +40,7 @@ from raddle.targets.nvidia.passes.place import place
 from raddle.targets.nvidia.passes.prefetch import prefetch
 from raddle.targets.nvidia.passes.preload import preload
 from raddle.targets.nvidia.passes.products import count_pending, split_products
+from raddle.targets.nvidia.passes.rescale import rescale
 from raddle.targets.nvidia.passes.row_indices import index_rows
 from raddle.targets.nvidia.passes.scaled_sums import fence_early, fetch_scales
 from raddle.targets.nvidia.passes.steer import steer
@@ -72,6 +73,7 @@ class HopperTarget(Target):
     )
     arranging = (
         split_items,
+        rescale,
         orient,  # a schedule names products by their numbers here, so no earlier pass may add or drop any
         split_columns,
         keep_elements,

@@ -17,6 +17,7 @@ copy of the program. A schedule that names its roles leaves only one split to tr
 """
 
 import itertools
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -29,7 +30,7 @@ from raddle.locks import cached_property
 from raddle.machines.figures import GpuFigures
 from raddle.passes.lower import Candidate
 from raddle.passes.roles.parts import ALL_PARTS, PARTS, assignment, other_parts, parts
-from raddle.passes.roles.strands import spare_strands
+from raddle.passes.roles.strands import spare_strands, tail
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.costs import price
 from raddle.targets.nvidia.demands import demands, lone_cycles, product_cycles
@@ -46,7 +47,8 @@ _WORTH_A_GROUP = 0.9  # of the modelled time, for each warp group that is split 
 _CLEARLY_FASTER = 0.9  # of the modelled time, for a variation
 _MANY_PRODUCTS = 6  # in one loop; from so many on, only the splits that look promising are scheduled
 _NO_CHANCE = 1.2  # times the best split's rough time, from which another does not look so
-_MOST_HANDED_BACK = 4  # strands
+_MOST_HANDED_BACK = 4  # strands, one at a time
+_MOST_STRANDS = 16  # that a schedule can hand back
 _TIE = 1.03  # times the modelled time, up to which the model cannot tell which is faster
 
 
@@ -78,6 +80,11 @@ class _Result:
     def final_excess(self) -> float:
         """The excess of the tightest role in the order in which its ops are to run."""
         return with_tightest_role(self.program, self.schedule).excess
+
+    @property
+    def total_need(self) -> int:
+        """The registers that all the roles need, for one lane of each warp."""
+        return sum(role.warps * role.need for role in self.program.computing_roles)
 
     @cached_property
     def cycles(self) -> float:
@@ -123,7 +130,10 @@ def best_partition(
     if search.best is None:
         raise search.errors[0]
 
-    search.consider_most_promising(_handing_back(prepared, wanted, search.best))
+    if shorter := _shortening_ahead(prepared, asked, optional):
+        search.consider_each(shorter)
+    else:
+        search.consider_most_promising(_handing_back(prepared, wanted, search.best))
     for vary in _VARIATIONS:
         if rival := vary(prepared, wanted, search.best):
             search.challenge(rival)
@@ -159,8 +169,18 @@ class _Search:
         if best is None or not drafts:
             return
         draft = min(drafts, key=lambda draft: (draft.excess, draft.rough_cycles))
-        result = self._schedule(draft) if draft.rough_cycles < best.rough_cycles else None
-        if result and (result.excess < best.excess or result.cycles * _TIE < best.cycles):
+        if draft.rough_cycles < best.rough_cycles:
+            self._keep_if_better(self._schedule(draft))
+
+    def consider_each(self, tries: list[_Try]) -> None:
+        """Schedules each try, whatever its rough time, and keeps it if it wins."""
+        for draft in filter(None, map(self._place, tries)):
+            self._keep_if_better(self._schedule(draft, slack=math.inf))
+
+    def _keep_if_better(self, result: _Result | None) -> None:
+        """Keeps a scheduled try if it is less short of registers than the best, or faster."""
+        best = self.best
+        if result and best and (result.excess < best.excess or result.cycles * _TIE < best.cycles):
             self.best = result
 
     def challenge(self, rival: _Rival) -> None:
@@ -170,7 +190,8 @@ class _Search:
         result, best = draft and self._schedule(draft, slack), self.best
         if result is None or best is None:
             return
-        is_tie = result.cycles <= _TIE * best.cycles and result.final_excess <= max(best.final_excess, _SNUG)
+        is_no_tighter = result.final_excess <= best.final_excess and result.total_need <= best.total_need
+        is_tie = result.cycles <= _TIE * best.cycles and (is_no_tighter or result.final_excess <= _SNUG)
         if result.excess < best.excess or result.cycles < _CLEARLY_FASTER * best.cycles or (is_tie and rival.wins_ties):
             self.best = result
 
@@ -273,6 +294,22 @@ def _handing_back(prepared: Program, wanted: Schedule, best: _Result) -> list[_T
         return []
     spare = spare_strands(prepared, assignment(prepared, split, bool(asked.narrow))["ahead"])
     return [_Try(split, asked.but(handed_back=count + 1)) for count in range(min(len(spare), _MOST_HANDED_BACK))]
+
+
+def _shortening_ahead(prepared: Program, asked: Schedule, optional: list[str]) -> list[_Try]:
+    """The same, up to the try in which `ahead` hands back its tail too. There are none unless it has a tail.
+
+    With one, it has so much to do and to hold that it may be in no good split until it hands something back.
+    """
+    if "ahead" not in optional or asked.handed_back is not None:
+        return []
+    split = [name for name in optional if name in ("vectors", "ahead")]
+    ahead = assignment(prepared, split, bool(asked.narrow))["ahead"]
+    if not tail(prepared, ahead):
+        return []
+    strands = len(spare_strands(prepared, ahead))
+    counts = [*range(1, min(strands + 1, _MOST_HANDED_BACK)), strands + 1]
+    return [_Try(split, asked.but(handed_back=count)) for count in counts if count <= _MOST_STRANDS]
 
 
 def _with_preparer(prepared: Program, wanted: Schedule, best: _Result) -> _Rival | None:
