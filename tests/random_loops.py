@@ -367,7 +367,7 @@ def draw(chance):
     """The text of a kernel `f`, and arguments and a schedule for it."""
     kinds = SoftmaxWriter, SoftmaxWriter, MaskedWriter, ScaledWriter, ScaledWriter, RecurrenceWriter
     writer = chance.choice(kinds)(chance)
-    rows, columns, items = writer.sizes["R"], writer.sizes["C"], chance.choice([1, 2, 3])
+    rows, columns, items = writer.sizes["R"], writer.sizes["C"], chance.choice([1, 3, 4])
     half = chance.choice([rd.bfloat16, rd.bfloat16, rd.float16])
     a, b = (small(ROWS, 328, dtype=half, seed=seed, most=1) for seed in range(2))
     if chance.random() < 0.2:

@@ -89,10 +89,10 @@ def test_with_gathered_rows(device, batch):
 def test_the_loops_that_the_passes_rewrite(device, seed):
     source, arguments, schedule = random_loops.draw(random.Random(seed))
     print(source, schedule)
-    kernel = kernel_from(source)
+    kernel, machine = kernel_from(source), rd.machine("h100").replace(multiprocessors=[2, 132][seed % 2])
     try:
-        kernel.compile(*arguments, schedule=schedule)
+        kernel.compile(*arguments, schedule=schedule, machine=machine)
     except rd.CompileError:  # only some kernels allow these choices
         schedule = {name: choice for name, choice in schedule.items() if name not in random_loops.REFUSABLE}
     with np.errstate(all="ignore"):
-        device.check(kernel, *arguments, schedule=schedule, tolerance=1e-4)
+        device.check(kernel, *arguments, schedule=schedule, machine=machine, tolerance=1e-4)
