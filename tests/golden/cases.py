@@ -65,7 +65,9 @@ def _small_call(name):
     def collect(kernel, *given, **constants):
         launches.append(Launch(kernel, given, constants))
 
-    with mock.patch.object(type(example("rms_norm").rms_norm), "__call__", collect):
+    kernel_class = type(example("rms_norm").rms_norm)
+    # No launch fills the op's own arrays here, and the model reads their trip counts, so they must start alike.
+    with mock.patch.object(kernel_class, "__call__", collect), mock.patch.object(np, "empty", np.zeros):
         function(*arguments, **options)
     return launches
 
