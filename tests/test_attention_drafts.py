@@ -191,4 +191,4 @@ def test_a_backward_pass_keeps_the_matrix_unit_busy():
     report = plan.report()
     assert report["spilled_bytes"] == 0 and "(C75" not in plan.log
     assert "stage_turned_sums" in plan.source
-    assert report["modelled_seconds"] < 1.5e-3
+    assert report["modelled_seconds"] < 1.2e-3

@@ -23,6 +23,7 @@ from raddle.machines.figures import GpuFigures
 from raddle.passes.loops.rotate import Cut
 from raddle.passes.roles.accesses import has_ordered_access
 from raddle.targets.nvidia.costs import step_cycles
+from raddle.targets.nvidia.passes.early import with_early_products
 from raddle.targets.nvidia.passes.order import Allowance, fits, reorder, sink_waits
 from raddle.targets.nvidia.passes.prefetch import slices_in_flight
 from raddle.targets.nvidia.passes.scaled_sums import only_sums
@@ -31,6 +32,7 @@ from raddle.targets.nvidia.registers import product_need, register_need
 _WORTH_REORDERING = 0.97  # of the time of a step as it is written
 _WORTH_CUTTING = 0.96  # of the best time so far; a cut also costs a prologue and a drain
 _SAFE_MARGIN = 32  # spare registers; with fewer, ptxas serialises products that move about beside several running sums
+_SNUG = 1.05  # of a role's registers; up to this need, ptxas nearly always finds a way without spills
 _EFFORT = 2400  # ops, over all the cuts that are tried for a role
 
 
@@ -67,7 +69,9 @@ def cut_or_reorder(loop: Op, machine: GpuFigures, rooms: Mapping[Role, Room], al
         for op in lagging:
             if op.kind == "issue":
                 op.attrs["lags"] = True
-        return Cut(loop, lagging, behind=True, reorder=sink_waits)
+        cut = Cut(loop, lagging, behind=True, reorder=sink_waits)
+        _issue_early_if_faster(cut, machine, rooms)
+        return cut
 
     for role, room in rooms.items():
         if allowed.keep_order and room.spare < _SAFE_MARGIN and _has_products_beside_running_sums(body, role):
@@ -76,6 +80,20 @@ def cut_or_reorder(loop: Op, machine: GpuFigures, rooms: Mapping[Role, Room], al
             return None
 
     return _CutSearch(loop, before, machine, rooms).run()
+
+
+def _issue_early_if_faster(cut: Cut, machine: GpuFigures, rooms: Mapping[Role, Room]) -> None:
+    """Moves up the loop's products that wait for no other, if that is clearly faster and the registers allow it."""
+    body = cut.loop.body
+    written, early = body.ops, with_early_products(body)
+    if early == written:
+        return
+    as_written = cut.steady_body()
+    body.ops = early
+    steady = cut.steady_body()
+    allowed = {role: Allowance(int(_SNUG * room.share), room.share) for role, room in rooms.items()}
+    if not fits(steady, allowed) or step_cycles(steady, machine) > _WORTH_REORDERING * step_cycles(as_written, machine):
+        body.ops = written
 
 
 def _has_products_beside_running_sums(body: Block, role: Role) -> bool:
