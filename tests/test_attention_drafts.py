@@ -148,6 +148,15 @@ def test_a_factor_moves_to_the_weights_unless_the_schedule_forbids_it(rebase):
     assert kernel.compile(*specs, 0.1, schedule=plan.schedule).ir() == plan.ir()
 
 
+@pytest.mark.long
+def test_scores_of_eight_bits_get_no_role_that_would_make_the_softmax_spill():
+    parts = {"step": USUAL.replace("dt) @ V", "rd.bfloat16) @ V.astype(rd.bfloat16)"), "loads": LOADS["apart"]}
+    parts = {name: textwrap.indent(text, " " * 12) for name, text in parts.items()}
+    kernel = kernel_from(LOOP.format(**parts, **CAUSAL, sum="(BM, DV)", result="acc / l[:, None]"))
+    types = *[rd.float8_e4m3] * 3, rd.int32, rd.bfloat16
+    assert kernel.compile(*map(rd.spec, shapes("apart", 64, 4096), types), 0.1).report()["spilled_bytes"] == 0
+
+
 @rd.kernel
 def backward(q, k, v, d_out, lse, delta, dq, dk, dv, scale, *, BM=64, BN=128):
     """The gradients of causal attention, in the order of the second FlashAttention paper."""

@@ -227,11 +227,14 @@ class _Search:
 def _leaves_no_room(program: Program, schedule: Schedule) -> bool:
     """Whether several roles have warp groups, and none has registers to spare. Only ptxas knows their needs exactly.
 
-    If one of them then spills, no other split of the registers can help it.
+    If one of them then spills, no other split of the registers can help it. Nor can any if a role is already short,
+    and has more warps than the others' spare registers would serve.
     """
     shares = register_shares(program, schedule.registers)
     large = [role for role in program.computing_roles if not role.is_less_than_a_group]
-    return len(large) > 1 and all(shares[role] - role.need < _MARGIN for role in large)
+    to_give = sum(role.warps * ((shares[role] - role.need) // _MARGIN) for role in large if shares[role] > role.need)
+    wanted = max((role.warps for role in large if role.need > shares[role]), default=1)
+    return len(large) > 1 and to_give < wanted
 
 
 def _without_lost_pin(prepared: Program, wanted: Schedule) -> Schedule:
