@@ -346,10 +346,13 @@ class RecurrenceWriter(LoopWriter):
         end = self.usual("g[-1]", "g[0]", "g.max()", "g.sum()", "g[-1] * last")
         decay = self.usual("clip(last, 1.0)", "clip(tile(scales, t, 0, N, K).cumsum(0)[-1], 1.0)[:, None]")
         keys = self.usual("tile(a, t, 8, N, K)", "(tile(a, t, 8, N, K) * clip(last - g)[:, None]).astype(half)")
+        values = self.right("N", "C")
+        if self.often(0.4):  # as in the delta rule, work that can run ahead leads to a larger product
+            values = f"clip(clip(tile(a, t, 8, N, K) @ tile(a, t, 8, N, K).T).astype(half) @ {values}).astype(half)"
         return [
             f"g = {gates}",
             f"last = clip({end})",
-            f"q, k, v = tile(a, t + first, 0, N, K), {keys}, {self.right('N', 'C')}",
+            f"q, k, v = tile(a, t + first, 0, N, K), {keys}, {values}",
             "s = rd.where(rd.arange(N)[:, None] >= rd.arange(N), clip(q @ k.T) * clip(g[:, None] - g), 0.0)",
             "y = s.astype(half) @ v + (q @ clip(state).astype(half)) * clip(g)[:, None]",
             self.usual("log[item, t // N, :, rd.span(0, C)] = y", "acc += y"),
