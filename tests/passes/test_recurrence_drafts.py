@@ -57,6 +57,22 @@ def scaled_operands(q, k, v, g, beta, first, out, last, scale):
 
 
 @rd.kernel
+def scaled_terms(q, k, v, g, beta, first, out, last, scale):
+    """The same, with W and U rounded, and each term of the output scaled."""
+    for b, h in rd.parallel(q.shape[0], q.shape[2]):
+        S = first[b, h, :, :]
+        for t in range(0, q.shape[1], C):
+            r, Q, K, V, G, bt = chunk(t, b, h, q, k, v, g, beta)
+            decay, e = causal(rd.exp(G[:, None] - G)), rd.exp(G)[:, None]
+            T = rd.inverse_lower(K @ K.T * decay * bt).astype(bf16)
+            U, W = (T @ (V * bt).astype(bf16)).astype(bf16), (T @ (K * (bt * e)).astype(bf16)).astype(bf16)
+            new, scores = U - W @ S.astype(bf16), (Q @ K.T * decay).astype(bf16)
+            out[b, r, h, :] = Q @ S.astype(bf16) * e * scale + scores @ new.astype(bf16) * scale
+            S = S * rd.exp(G[-1]) + K.T @ (new * rd.exp(G[-1] - G)[:, None]).astype(bf16)
+        last[b, h, :, :] = S
+
+
+@rd.kernel
 def ungated(q, k, v, g, beta, first, out, last, scale):
     """DeltaNet."""
     for b, h in rd.parallel(q.shape[0], q.shape[2]):
@@ -116,7 +132,7 @@ def retention(q, k, v, g, beta, first, out, last, scale):
         last[b, h, :, :] = S
 
 
-DELTA_RULES = w_and_u, scaled_operands, ungated, ratios
+DELTA_RULES = w_and_u, scaled_operands, scaled_terms, ungated, ratios
 each_draft = pytest.mark.parametrize("kernel", [*DELTA_RULES, gated_linear, retention], ids=lambda f: f.__name__)
 
 

@@ -104,6 +104,42 @@ def _before_transposes(tile: Value, axis: int) -> tuple[Value, int]:
     return tile, axis
 
 
+def scale_after_adding(body: Block, matrix: MatrixInstruction) -> None:
+    """Turns `x * s + a @ b * s` into `(x + a @ b) * s`, for a scalar `s`. One accumulator then holds both terms."""
+    if matrix.result is not Memory.REGISTERS:
+        return
+    uses = users(body)
+    shared = {}
+    for block in body.blocks():
+        for op in block.ops:
+            if op.kind == "add" and (found := _terms_and_common_scalar(op, block, uses)):
+                shared[op] = found
+    for op, build in rebuild(body):
+        if op in shared:
+            first, second, scalar = shared[op]
+            op.kind, op.args = "mul", [build("add", first, second), scalar]
+        build.ops.append(op)
+    remove_dead(body)
+
+
+def _terms_and_common_scalar(
+    addition: Op, block: Block, uses: Mapping[Value, list[Op]]
+) -> tuple[Value, Value, Value] | None:
+    """`x`, `y` and `s`, if the addition is `x * s + y * s` and one of those tiles is a product that could take it."""
+    tiles, scalars = [], []
+    for term in addition.args:
+        if term.kind != "mul" or uses[term] != [addition] or _pinned_role(term.source) != _pinned_role(addition):
+            return None
+        scalar, tile = sorted(term.source.args, key=lambda factor: len(factor.shape))
+        if scalar.shape or tile.shape != addition.result.shape:
+            return None
+        tiles.append(tile)
+        scalars.append(scalar)
+    if scalars[0].identity != scalars[1].identity or not any(_can_take_sum(x, addition, block, uses) for x in tiles):
+        return None
+    return tiles[0], tiles[1], scalars[0]
+
+
 def add_negated_products(body: Block, matrix: MatrixInstruction) -> None:
     """Turns `a @ b - c @ d` into a sum, by negating a factor where it is narrowed. One accumulator then holds both."""
     if matrix.result is not Memory.REGISTERS:

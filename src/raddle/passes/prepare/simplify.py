@@ -21,6 +21,7 @@ from raddle.passes.prepare.products import (
     accumulate_in_products,
     add_negated_products,
     expand_thin_products,
+    scale_after_adding,
     widen_operands,
 )
 from raddle.passes.prepare.redundancy import remove_redundant
@@ -42,6 +43,7 @@ def simplify(program: Program, schedule: Schedule, target: Target) -> None:
     widen_operands(program, target.matrix)
     carry_addresses(program)
     remove_redundant(program)
+    scale_after_adding(program.body, target.matrix)
     add_negated_products(program.body, target.matrix)
     accumulate_in_products(program.body, target.matrix)
     _check_ranks(program)
