@@ -141,7 +141,7 @@ def fading_sums(q, k, out, *, KEEPDIMS):
     for h in rd.parallel(q.shape[0]):
         rows = q.shape[1]
         total = rd.zeros((rows, 1) if KEEPDIMS else (rows,))
-        signs = 1.0 - rd.arange(rows) % 2 * 2
+        signs = 1 - rd.arange(rows) % 2 * 2  # integers, so no factor is infinite
         for n in range(0, k.shape[1], 48):
             if n != 48:
                 terms = (q[h, :, :] @ k[h, rd.span(n, 48), :].T + 1).sum(axis=1, keepdims=KEEPDIMS)
