@@ -360,6 +360,30 @@ class RecurrenceWriter(LoopWriter):
         ]
 
 
+class BackwardWriter(LoopWriter):
+    """As attention's backward pass: two running sums, and a product that needs the rows of all the warp groups."""
+
+    EXTENTS = [128, 128, 128, 64], [64], [64, 64, 32], [64, 64, 32]
+    CHOICES = *LoopWriter.CHOICES, "lag", "keep_order"
+
+    def step(self):
+        self.before += ["keys, values = tile(a, first, 0, R, K), tile(b, first, 0, R, C)", "second = rd.zeros((R, K))"]
+        shares = self.usual(
+            "(rd.span(t, N), rd.span(0, K)), ds.T @ keys", "(rd.span(0, K), rd.span(t, N)), keys.T @ ds"
+        )
+        sums = [f"rd.atomic_add(sums, {shares})", "second += ds @ q", "acc += s.astype(half) @ do"]
+        self.chance.shuffle(sums)
+        return [
+            f"q, do = {self.usual('tile(a, t, 8, N, K)', self.right('N', 'K'))}, {self.right('N', 'C')}",
+            f"s = rd.where({self.mask()}, clip(keys @ q.T - scales[item, rd.span(t, N)]), 0.0)",
+            "ds = (s * clip(values @ do.T)).astype(half)",
+            *sums,
+        ]
+
+    def result(self):
+        return f"{super().result()} + second.sum(axis=1, keepdims=True)"
+
+
 def _spoil(chance, array):
     """Makes a few elements infinite or NaN."""
     for _ in range(chance.choice([1, 3])):
@@ -368,7 +392,7 @@ def _spoil(chance, array):
 
 def draw(chance):
     """The text of a kernel `f`, and arguments and a schedule for it."""
-    kinds = SoftmaxWriter, SoftmaxWriter, MaskedWriter, ScaledWriter, ScaledWriter, RecurrenceWriter
+    kinds = SoftmaxWriter, SoftmaxWriter, MaskedWriter, ScaledWriter, ScaledWriter, RecurrenceWriter, BackwardWriter
     writer = chance.choice(kinds)(chance)
     rows, columns, items = writer.sizes["R"], writer.sizes["C"], chance.choice([1, 3, 4])
     half = chance.choice([rd.bfloat16, rd.bfloat16, rd.float16])
