@@ -85,7 +85,7 @@ def test_with_gathered_rows(device, batch):
         *(pytest.param(Gpu(), seed, id=f"gpu-{seed}", marks=ON_GPU[: 1 + (seed >= 50)]) for seed in range(400)),
     ],
 )
-@pytest.mark.sampled(18)
+@pytest.mark.sampled(26)
 def test_the_loops_that_the_passes_rewrite(device, seed):
     source, arguments, schedule = random_loops.draw(random.Random(seed))
     print(source, schedule)
