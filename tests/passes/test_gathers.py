@@ -379,3 +379,17 @@ def test_a_large_gather_of_single_elements_warns_and_a_small_one_does_not():
     with pytest.warns(rd.PerformanceWarning, match=":5: a tile is gathered an element at a time"):
         Emulator().check(large, *vector_arguments(rd.bfloat16))
     assert not slow_paths(kernel_from(VECTOR_WORK.format("x[rows, 3] + c")).compile(*vector_arguments(rd.bfloat16)))
+
+
+def test_row_numbers_may_pass_from_one_stage_to_the_next():
+    """A cut is priced on a body whose tiles from the step before come from no op."""
+    kernel = kernel_from("""
+def f(a, b, numbers, scales, out):
+    acc = rd.zeros((33, 24))
+    for k in range(3):
+        rows = numbers[k, rd.span(3, 33)].astype(rd.int32) * 9 + rd.arange(33)
+        acc += (a[rows, rd.span(16, 16)] * 2) @ b[rd.span(k * 24, 24), :].T * scales[:, :]
+    out[:, :] = acc
+""")
+    given = small(40, 64), small(72, 16), small(3, 48, dtype=rd.int8), small(33, 1, dtype=rd.float32), blank(33, 24)
+    Simulator().check(kernel, *given, schedule={"transposed": [0], "unroll": 2})

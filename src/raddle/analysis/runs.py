@@ -109,7 +109,9 @@ class _Patterns:
         if axis is not None and (len(value.shape) < -axis or 1 in (value.shape[axis], self.width)):
             axis = None
 
-        op = value.source
+        op = value.op
+        if op is None:  # a trial body takes it from the step before
+            return self._uniform() if axis is None else None
         if op.kind == "arange" and axis is not None:
             is_one_run = self.width == value.size
             return Pattern.of(0 if is_one_run else self.width, range(self.width))
