@@ -40,6 +40,12 @@ def normal(*shape, dtype=rd.bfloat16, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 
 
+def random_bits(*shape, dtype):
+    """Integers of random bits, in which every byte occurs."""
+    count = np.prod(shape) * np.dtype(dtype).itemsize
+    return np.random.default_rng(0).permutation(count).astype(np.uint8).view(dtype).reshape(shape)
+
+
 def blank(*shape, dtype=rd.float32):
     return np.full(shape, 77, dtype)
 

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from support import blank, kernel_from, loops, normal, sass, small
+from support import blank, kernel_from, loops, normal, random_bits, sass, small
 
 import raddle as rd
 
@@ -26,16 +26,10 @@ E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -
 ODD = tuple(normal(16, dtype=rd.float32).tolist())
 
 
-def integers(*shape, dtype):
-    """Random bits, in which every byte occurs."""
-    count = np.prod(shape) * np.dtype(dtype).itemsize
-    return np.random.default_rng(0).permutation(count).astype(np.uint8).view(dtype).reshape(shape)
-
-
 def check_decoding(device, text, dtype, result, columns=64):
     """Runs the expression on every byte, and compares all the bits of the result with the plain loop's."""
     kernel = kernel_from(f"{HELPERS}\ndef f(packed, table, out):\n    x = packed[:, :]\n    out[:, :] = {text}")
-    given = integers(16, columns, dtype=dtype), normal(13, dtype=rd.float32)
+    given = random_bits(16, columns, dtype=dtype), normal(13, dtype=rd.float32)
     got, want = blank(16, columns, dtype=result), blank(16, columns, dtype=result)
     kernel.reference(*given, want)
     device.run(kernel, *given, got)
@@ -101,17 +95,17 @@ FORMATS = {
 def arrays_of(name, N, K, dtype):
     """The weights, scales and zero points or table of a format, with values whose sums are exact."""
     if name in ("gptq", "awq"):
-        w = integers(K // 8, N, dtype=rd.int32) if name == "gptq" else integers(K, N // 8, dtype=rd.int32)
-        return w, small(K // 128, N, dtype=dtype), integers(K // 128, N // 8, dtype=rd.int32)
+        w = random_bits(K // 8, N, dtype=rd.int32) if name == "gptq" else random_bits(K, N // 8, dtype=rd.int32)
+        return w, small(K // 128, N, dtype=dtype), random_bits(K // 128, N // 8, dtype=rd.int32)
     if name == "in blocks":
-        return integers(N, K // 32, 16, dtype=rd.uint8), small(N, K // 32, dtype=dtype), small(16)
+        return random_bits(N, K // 32, 16, dtype=rd.uint8), small(N, K // 32, dtype=dtype), small(16)
     scales = {
         "mxfp4": (small(N, K // 32, dtype=rd.int32) + 127).astype(rd.uint8),
         "nvfp4": small(N, K // 16, dtype=rd.float8_e4m3),
         "nf4": small(N, K // 64, dtype=rd.float32),
         "groups of 32": small(N, K // 32, dtype=dtype),
     }
-    return integers(N, K // 2, dtype=rd.uint8), scales[name], small(16, dtype=rd.float32, most=8)
+    return random_bits(N, K // 2, dtype=rd.uint8), scales[name], small(16, dtype=rd.float32, most=8)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from support import blank, kernel_from, loops, normal, sass, small
+from support import blank, kernel_from, loops, normal, random_bits, sass, small
 
 import raddle as rd
 
@@ -45,19 +45,13 @@ SPELLINGS = [
 ]
 
 
-def integers(*shape, dtype):
-    """Random bits, in which every byte occurs."""
-    count = np.prod(shape) * np.dtype(dtype).itemsize
-    return np.random.default_rng(0).permutation(count).astype(np.uint8).view(dtype).reshape(shape)
-
-
 def fields(plan):
     return " ".join(dict.fromkeys(str(op.attrs["field"]).split("->")[0] for op in plan._program.find("unpack")))
 
 
 def check_elementwise(device, text, dtype, result, columns=64):
     scales = normal(16, dtype=rd.float16).astype(result)  # their products are exact in float32, so may be fused
-    given = integers(16, columns, dtype=dtype), integers(16, dtype=rd.uint8), scales
+    given = random_bits(16, columns, dtype=dtype), random_bits(16, dtype=rd.uint8), scales
     return device.check(kernel_from(ELEMENTWISE.format(text)), *given, blank(16, columns, dtype=result))
 
 
@@ -121,7 +115,7 @@ WEIGHTS = [
 @pytest.mark.sampled(11)
 def test_four_bit_weights(device, weight, zero_type, rows, dtype, by_rows):
     for groups in 1, 3:
-        w = integers(144, 64 * groups, dtype=rd.uint8)
+        w = random_bits(144, 64 * groups, dtype=rd.uint8)
         zeros = (small(groups, 144, dtype=rd.int32) + 8).astype(zero_type or dtype)
         x, scales = small(rows - 3, 128 * groups, dtype=dtype), small(groups, 144, dtype=dtype, seed=1)
         given = x, w if by_rows else np.asfortranarray(w), scales, zeros, blank(rows - 3, 144)

@@ -22,7 +22,7 @@ class Decoding(NamedTuple):
     """Some ops that make a tile from one field of `packed`, and from constants and arrays."""
 
     packed: Value
-    code: Field  # its numbers, shifted back to its start, are integers on which the ops do all that they can do
+    code: Field  # the only bits of `packed` on which the result depends
     chain: list[Op]
 
     @property

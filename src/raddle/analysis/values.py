@@ -37,6 +37,11 @@ def is_zero(value: Value) -> bool:
     return bool(literal_of(value) == 0)
 
 
+def is_matrix(tile: Value) -> bool:
+    """Whether it has just two axes, with more than one row and more than one column."""
+    return len(tile.shape) == 2 and min(tile.shape) > 1
+
+
 def is_read(tile: Value) -> bool:
     """Whether it comes straight from the scratchpad, with at most a change of type; or only repeats some vectors."""
     if tile.kind in ("convert", "unpack"):

@@ -12,6 +12,7 @@ from raddle.errors import CompileError
 from raddle.machines.hopper import REGISTER_COUNTS, THREAD_REGISTERS
 
 VERSION = 1
+MOST_STRANDS = 16  # that a schedule can hand back
 
 # The values that the format allows. A choice that is in none of these is True, False or None.
 _NUMBERS = {
@@ -21,7 +22,7 @@ _NUMBERS = {
     "unroll": range(1, 9),
     "band": range(1 << 16),
     "staging": range(3),
-    "handed_back": range(17),
+    "handed_back": range(MOST_STRANDS + 1),
     "residents": range(1, 17),
     "most_residents": range(1, 17),
     "queue": range(1, 17),

@@ -20,7 +20,7 @@ from collections.abc import Collection
 
 from raddle.analysis.flow import ancestors, connected, dependents
 from raddle.analysis.nesting import in_loops
-from raddle.analysis.values import index_tiles
+from raddle.analysis.values import index_tiles, is_matrix
 from raddle.ir.carrying import carried
 from raddle.ir.core import Op, Program, Value
 
@@ -38,7 +38,7 @@ def halves(program: Program, free: Collection[Op]) -> dict[str, list[Op]]:
     moving = [op for op in free if staying.isdisjoint((*op.args, *op.results))]
     read_there = {arg for op in moving for arg in op.args}
     moving = [op for op in moving if not _widens(op) or op.result in read_there]  # the narrow tile is the one to send
-    is_worth_a_role = any(_is_matrix(value) for op in moving for value in op.results)
+    is_worth_a_role = any(is_matrix(value) for op in moving for value in op.results)
     return {name: moving} if staying and is_worth_a_role else {}
 
 
@@ -51,7 +51,7 @@ def _fed_by_products(program: Program, products: list[Op]) -> set[Value]:
 def _fed_by_heavier_sums(program: Program, free: Collection[Op]) -> set[Value]:
     """The values that depend on work for any sum but the lightest. There are none unless some sums are independent."""
     body = program.body
-    sums = [param for loop in program.find("for") for (_, param), _ in carried(loop) if _is_matrix(param)]
+    sums = [param for loop in program.find("for") for (_, param), _ in carried(loop) if is_matrix(param)]
     if not 1 < len(sums) <= _MOST_SUMS:
         return set()
     sources = {tile: ancestors(body, [tile]) for tile in sums}
@@ -63,7 +63,7 @@ def _fed_by_heavier_sums(program: Program, free: Collection[Op]) -> set[Value]:
     if not _multiply_adds(lightest):
         return set()
     for_others = set().union(*independent) - lightest
-    return dependents(body, [value for op in free for value in op.results if value in for_others and _is_matrix(value)])
+    return dependents(body, [value for op in free for value in op.results if value in for_others and is_matrix(value)])
 
 
 def _multiply_adds(values: set[Value]) -> int:
@@ -74,8 +74,3 @@ def _multiply_adds(values: set[Value]) -> int:
 def _widens(op: Op) -> bool:
     """Whether the op converts a tile to a wider type."""
     return op.kind == "convert" and op.result.dtype.itemsize > op.args[0].dtype.itemsize
-
-
-def _is_matrix(value: Value) -> bool:
-    """Whether it has more than one row and more than one column."""
-    return value.size > max(value.shape, default=1)

@@ -17,6 +17,7 @@ from raddle.machines.hopper import MOST_WARPS, REGISTER_COUNTS, THREAD_REGISTERS
 from raddle.targets.nvidia.wgmma import BESIDE_PRODUCT, WGMMA
 
 UNSPILLED_EXCESS = 1.06  # of the registers that a role needs over those that it has, up to which ptxas finds a way
+SNUG_EXCESS = 1.05  # the same, up to which a choice may count on that, once the ops are in their final order
 
 _STEP = REGISTER_COUNTS.step
 _FEWEST = REGISTER_COUNTS.start

@@ -31,15 +31,14 @@ from raddle.machines.figures import GpuFigures
 from raddle.passes.lower import Candidate
 from raddle.passes.roles.parts import ALL_PARTS, PARTS, assignment, other_parts, parts
 from raddle.passes.roles.strands import spare_strands, tail
-from raddle.passes.schedule import Schedule
+from raddle.passes.schedule import MOST_STRANDS, Schedule
 from raddle.targets.nvidia.costs import price
 from raddle.targets.nvidia.demands import demands, lone_cycles, product_cycles
 from raddle.targets.nvidia.passes.groups import Passes, count_needs, place_with_enough_warps, with_tightest_role
-from raddle.targets.nvidia.register_shares import register_shares
+from raddle.targets.nvidia.register_shares import SNUG_EXCESS, register_shares
 
 # A role's *excess* is the registers that a thread needs, as a multiple of those that it can have.
 _TIGHT = 1.1  # up to this excess, ptxas may well find a way without spills
-_SNUG = 1.05  # and up to this, once the ops are in their final order, it nearly always does
 _MARGIN = 8  # spare registers, with fewer of which a role has none to give to another
 _LIKELY_SPILL = 1.5  # times the modelled time, if no role has any
 
@@ -48,7 +47,6 @@ _CLEARLY_FASTER = 0.9  # of the modelled time, for a variation
 _MANY_PRODUCTS = 6  # in one loop; from so many on, only the splits that look promising are scheduled
 _NO_CHANCE = 1.2  # times the best split's rough time, from which another does not look so
 _MOST_HANDED_BACK = 4  # strands, one at a time
-_MOST_STRANDS = 16  # that a schedule can hand back
 _TIE = 1.03  # times the modelled time, up to which the model cannot tell which is faster
 
 
@@ -191,7 +189,7 @@ class _Search:
         if result is None or best is None:
             return
         is_no_tighter = result.final_excess <= best.final_excess and result.total_need <= best.total_need
-        is_tie = result.cycles <= _TIE * best.cycles and (is_no_tighter or result.final_excess <= _SNUG)
+        is_tie = result.cycles <= _TIE * best.cycles and (is_no_tighter or result.final_excess <= SNUG_EXCESS)
         if result.excess < best.excess or result.cycles < _CLEARLY_FASTER * best.cycles or (is_tie and rival.wins_ties):
             self.best = result
 
@@ -312,7 +310,7 @@ def _shortening_ahead(prepared: Program, asked: Schedule, optional: list[str]) -
         return []
     strands = len(spare_strands(prepared, ahead))
     counts = [*range(1, min(strands + 1, _MOST_HANDED_BACK)), strands + 1]
-    return [_Try(split, asked.but(handed_back=count)) for count in counts if count <= _MOST_STRANDS]
+    return [_Try(split, asked.but(handed_back=count)) for count in counts if count <= MOST_STRANDS]
 
 
 def _with_preparer(prepared: Program, wanted: Schedule, best: _Result) -> _Rival | None:

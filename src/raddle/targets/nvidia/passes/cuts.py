@@ -27,12 +27,12 @@ from raddle.targets.nvidia.passes.early import with_early_products
 from raddle.targets.nvidia.passes.order import Allowance, fits, reorder, sink_waits
 from raddle.targets.nvidia.passes.prefetch import slices_in_flight
 from raddle.targets.nvidia.passes.scaled_sums import only_sums
+from raddle.targets.nvidia.register_shares import SNUG_EXCESS
 from raddle.targets.nvidia.registers import product_need, register_need
 
 _WORTH_REORDERING = 0.97  # of the time of a step as it is written
 _WORTH_CUTTING = 0.96  # of the best time so far; a cut also costs a prologue and a drain
 _SAFE_MARGIN = 32  # spare registers; with fewer, ptxas serialises products that move about beside several running sums
-_SNUG = 1.05  # of a role's registers; up to this need, ptxas nearly always finds a way without spills
 _EFFORT = 2400  # ops, over all the cuts that are tried for a role
 
 
@@ -91,7 +91,7 @@ def _issue_early_if_faster(cut: Cut, machine: GpuFigures, rooms: Mapping[Role, R
     as_written = cut.steady_body()
     body.ops = early
     steady = cut.steady_body()
-    allowed = {role: Allowance(int(_SNUG * room.share), room.share) for role, room in rooms.items()}
+    allowed = {role: Allowance(int(SNUG_EXCESS * room.share), room.share) for role, room in rooms.items()}
     if not fits(steady, allowed) or step_cycles(steady, machine) > _WORTH_REORDERING * step_cycles(as_written, machine):
         body.ops = written
 

@@ -27,7 +27,7 @@ from raddle.analysis.fields import Integers
 from raddle.analysis.flow import operand_chains
 from raddle.analysis.nesting import in_loops
 from raddle.analysis.runs import pattern_of, repeats
-from raddle.analysis.values import literal_of, viewed
+from raddle.analysis.values import is_matrix, literal_of, viewed
 from raddle.ir.arrays import Array, Rows, Window
 from raddle.ir.build import Builder
 from raddle.ir.core import Block, Op, Program, Value, literal
@@ -40,7 +40,7 @@ from raddle.passes.prepare.redundancy import remove_redundant
 from raddle.passes.roles.parts import WORTH_STREAMING
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.copying import CHUNK_BYTES, chunk_obstacle, copy_engine_obstacle
-from raddle.targets.nvidia.passes.lines import Chunks, Line, Lines, NoLine, Unreachable, is_matrix
+from raddle.targets.nvidia.passes.lines import Chunks, Line, Lines, NoLine, Unreachable
 from raddle.targets.nvidia.passes.offsets import carry_offsets
 from raddle.targets.nvidia.passes.tables import WIDEST_CODE
 from raddle.targets.nvidia.passes.windows import load_windows, name_chunks, show_alignment

@@ -22,11 +22,6 @@ from raddle.ir.ops import KINDS
 from raddle.ir.types import cdiv, int32
 
 
-def is_matrix(tile: Value) -> bool:
-    """Whether it has just two axes, with more than one row and more than one column."""
-    return len(tile.shape) == 2 and min(tile.shape) > 1
-
-
 class NoLine(Exception):
     """A tile is not known to change evenly along the rows."""
 

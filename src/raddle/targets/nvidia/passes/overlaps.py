@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Set
 from typing import NamedTuple
 
-from raddle.analysis.values import literal_of, viewed
+from raddle.analysis.values import is_matrix, literal_of, viewed
 from raddle.ir.arrays import Array
 from raddle.ir.build import Builder
 from raddle.ir.core import Block, Op, Program, Value
@@ -51,7 +51,7 @@ class _Stretch(NamedTuple):
 @compiler_pass(needs=[Fact.EXPANDED], before=[Fact.ROWS_FOUND], gives=[])
 def share_loads(program: Program, schedule: Schedule, target: Target) -> None:
     """Replaces each such operand with a slice, unless the schedule has products read no slices in place."""
-    products = [op for op in program.find("dot") if all(map(_is_matrix, op.args))]
+    products = [op for op in program.find("dot") if all(map(is_matrix, op.args))]
     operands = {viewed(arg) for op in products for arg in op.args if arg.dtype in HALVES}
     if schedule.compact is False or len(operands) < 2:
         return
@@ -110,11 +110,6 @@ def _slice(block: Block, whole: _Stretch, part: _Stretch) -> Value:
     return tile
 
 
-def _is_matrix(tile: Value) -> bool:
-    """Whether it has several rows and several columns."""
-    return len(tile.shape) == 2 and min(tile.shape) > 1
-
-
 def _is_pure(op: Op, written: Set[Array]) -> bool:
     """Whether the op gives the same result wherever it runs, and the user has not pinned it."""
     if op.role:
@@ -157,7 +152,7 @@ class _Finder:
         for op in body.walk():
             if not _is_pure(op, written):
                 continue
-            if _is_matrix(op.result):
+            if is_matrix(op.result):
                 self.stretches[op.result] = list(self._stretches_of(op))
             else:
                 self._keys[op.result] = self._key_of_result(op)

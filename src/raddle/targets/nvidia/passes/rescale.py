@@ -11,7 +11,7 @@ second use, it fills the registers meanwhile, and ties both uses to one role. Ma
     b = convert (mul kb, e)
 """
 
-from raddle.analysis.values import viewed
+from raddle.analysis.values import is_matrix, viewed
 from raddle.ir.core import Op, Program, Value
 from raddle.ir.edit import clone, rebuild, remove_dead, users
 from raddle.ir.facts import Fact
@@ -45,17 +45,12 @@ def rescale(program: Program, schedule: Schedule, target: Target) -> None:
 
 def _scales_a_load(op: Op, program: Program) -> bool:
     """Whether it multiplies a widened matrix, from an array that is only read, by a vector or a scalar."""
-    if op.kind != "mul" or op.result.dtype != float32 or not _is_matrix(op.result):
+    if op.kind != "mul" or op.result.dtype != float32 or not is_matrix(op.result):
         return False
-    matrices = [arg for arg in op.args if _is_matrix(arg)]
+    matrices = [arg for arg in op.args if is_matrix(arg)]
     if len(matrices) != 1 or matrices[0].kind != "convert":
         return False
     narrow = viewed(matrices[0].source.args[0])
     return (
         narrow.kind == "load" and narrow.dtype in HALVES and narrow.source.attrs["window"].array not in program.written
     )
-
-
-def _is_matrix(value: Value) -> bool:
-    """Whether it has more than one row and more than one column."""
-    return value.size > max(value.shape, default=1)

@@ -27,8 +27,9 @@ from raddle.ir.ops import VIEWS
 from raddle.ir.roles import Role
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
+from raddle.targets.nvidia.passes.groups import count_needs
 from raddle.targets.nvidia.register_shares import register_shares
-from raddle.targets.nvidia.registers import NOT_FOR_PRODUCTS, register_need, registers_of
+from raddle.targets.nvidia.registers import NOT_FOR_PRODUCTS, registers_of
 from raddle.targets.target import Target
 
 _COMFORT = 32  # spare registers, with which a role may as well keep the written order
@@ -65,8 +66,7 @@ def _are_short(program: Program, roles: list[Role], schedule: Schedule) -> bool:
 
 def _shares(program: Program, schedule: Schedule) -> dict[Role, int]:
     """Counts each role's need anew, and returns the registers that it would get."""
-    for role in program.computing_roles:
-        role.need = register_need(program.body, role)
+    count_needs(program)
     return register_shares(program, schedule.registers)
 
 

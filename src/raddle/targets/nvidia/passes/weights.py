@@ -337,7 +337,10 @@ class _Tracker:
     def _goes_on(self, value: Carried, top: Carried) -> bool:
         """Whether a carried sum starts only beside a first maximum that is a literal, and always keeps what it had."""
         for source, its_top in zip(value.sources, top.sources):
-            if is_zero(source) if its_top in self.tops else literal_of(its_top) is None:
+            if its_top in self.tops:
+                if is_zero(source):  # the sum starts afresh, while the maximum runs on
+                    return False
+            elif literal_of(its_top) is None:  # the first maximum may be NaN already
                 return False
         return value.same[-1].kind == "if" or value.same[-1] in ancestors(self.body, value.sources[-1:])
 

@@ -22,6 +22,7 @@ from typing import NamedTuple
 from raddle.analysis.flow import ancestors
 from raddle.analysis.integers import factor
 from raddle.analysis.runs import Pattern, pattern_of, repeats
+from raddle.analysis.values import is_matrix
 from raddle.ir.arrays import Array, Window
 from raddle.ir.attributes import Repeat
 from raddle.ir.build import Builder
@@ -29,7 +30,7 @@ from raddle.ir.core import Op, Program, Value
 from raddle.ir.edit import rebuild, remove_dead, substitute
 from raddle.passes.roles.parts import WORTH_STREAMING
 from raddle.targets.nvidia.copying import CHUNK_BYTES, TMA_ALIGNMENT, chunk_obstacle, copy_engine_obstacle
-from raddle.targets.nvidia.passes.lines import Chunks, Lines, NoLine, is_matrix
+from raddle.targets.nvidia.passes.lines import Chunks, Lines, NoLine
 from raddle.targets.nvidia.passes.repeats import drop_whole_periods, work_before_repeating
 
 _NARROWEST_STRIPE = 16  # elements, which is the depth of one wgmma
