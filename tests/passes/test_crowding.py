@@ -47,6 +47,7 @@ def test_it_names_the_sums_with_their_lines_and_asks_for_fewer_columns():
     first_line = two_sums.__wrapped__.__code__.co_firstlineno
     assert f"`gate` (test_crowding.py:{first_line + 8}, 64 x 256 of float32) in 128" in message
     assert f"`up` (test_crowding.py:{first_line + 9}, 64 x 256 of float32) in 128" in message
+    assert message.index("`gate`") < message.index("`up`")  # tiles of one size come in the order of the program
     columns = int(re.search(r"at most (\d+) columns", message)[1])
     assert warning(two_sums, *MATRICES, COLUMNS=columns, schedule=ONE_GROUP) is None
 

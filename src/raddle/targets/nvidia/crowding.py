@@ -67,7 +67,8 @@ def _crowd(program: Program, role: Role) -> _Crowd:
     """Finds the point of a role's program at which its tiles take the most registers."""
     body = program.bodies[role]
     need, tiles = Pressure(body, role).fullest(body)
-    order = {value: number for number, op in enumerate(body.walk()) for value in op.defined()}
+    values = [value for op in body.walk() for value in op.defined()]
+    order = {value: number for number, value in enumerate(values)}
     return _Crowd(role, sorted(tiles, key=lambda tile: (-registers_of(tile), order.get(tile, 0))), need)
 
 
