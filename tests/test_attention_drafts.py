@@ -49,6 +49,7 @@ l = l * alpha + p.sum(axis=0)
 STEPS = {
     "usual": {},
     "additive mask": {"step": USUAL.replace("seen, Q @ K.T * scale, -inf)", "seen, 0.0, -1e6) + Q @ K.T * scale")},
+    "negated": {"step": USUAL.replace("s - new[:, None]", "s + (-new)[:, None]").replace("m - new", "-(new - m)")},
     "own maximum": {"step": OWN_MAXIMUM + "acc = alpha[:, None] * acc + beta[:, None] * (p.astype(dt) @ V)"},
     "own maximum, transposed": {
         "step": OWN_MAXIMUM + "acc = acc * alpha + V.T @ p.astype(dt).T * beta",
@@ -80,6 +81,7 @@ each_draft = pytest.mark.parametrize(
     ("step", "loads"),
     [
         ("additive mask", "apart"),
+        ("negated", "apart"),
         ("own maximum", "apart"),
         ("normalised", "apart"),
         ("scores by keys", "apart"),

@@ -36,6 +36,8 @@ POWERS = {
     "exp": "rd.exp(s - base), rd.exp(m - base)",
     "guarded": "rd.where(new > -inf, rd.exp(s - new), 0.0), rd.where(new == -inf, 1.0, rd.exp(m - new))",
     "added": "rd.exp(-base + s), rd.exp(m + -base)",
+    "negated": "rd.exp(-(base - s)), rd.exp(-(base - m))",
+    "negated by hand": "rd.exp2(s * 1.25 + base * -1.25), rd.exp2((base - m) * -1.25)",
     "exp2": "rd.exp2(s - base), rd.exp2(m - base)",
     "scaled": "rd.exp2((s - base) * 1.5), rd.exp2((m - base) * 1.5)",
     "tempered": "rd.exp((s - base) / (1 + abs(c))), rd.exp((m - base) / (1 + abs(c)))",

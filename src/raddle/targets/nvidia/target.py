@@ -43,6 +43,7 @@ from raddle.targets.nvidia.passes.products import count_pending, split_products
 from raddle.targets.nvidia.passes.rescale import rescale
 from raddle.targets.nvidia.passes.row_indices import index_rows
 from raddle.targets.nvidia.passes.scaled_sums import fence_early, fetch_scales
+from raddle.targets.nvidia.passes.signs import settle_signs
 from raddle.targets.nvidia.passes.steer import steer
 from raddle.targets.nvidia.passes.tighten import tighten
 from raddle.targets.nvidia.passes.unpack import keep_narrow, unpack
@@ -59,7 +60,7 @@ from raddle.targets.target import Target
 class HopperTarget(Target):
     """GPUs with wgmma and TMA, such as the H100."""
 
-    preparing = (expand, scale_weights, share_loads, find_rows, simplify, keep_narrow)
+    preparing = (expand, settle_signs, scale_weights, share_loads, find_rows, simplify, keep_narrow)
     # `search.py` asks each suggester for choices to try. These passes then run once for each try.
     suggesting: Sequence[Suggester] = (
         several_residents,

@@ -84,12 +84,7 @@ def _mark_subtractions(body: Block) -> bool:
 
 
 def _subtracts_a_maximum(op: Op, maxima: set[Value]) -> bool:
-    """Whether the op is `s - top` or `top - s`. If it is `s + -top`, it becomes the first."""
-    if op.kind == "add":
-        for term, other in op.args, op.args[::-1]:
-            if term.kind == "neg" and term in maxima:
-                op.kind, op.args = "sub", [other, term.source.args[0]]
-                break
+    """Whether the op is `s - top` or `top - s`."""
     if op.kind != "sub":
         return False
     left, right = op.args
