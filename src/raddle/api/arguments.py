@@ -37,11 +37,11 @@ class View:
         inner = self._contiguous_axis()
         if inner is None:
             return Storage(None, False)
-        size = self.dtype.itemsize
+        size, steps = self.dtype.itemsize, self.steps()
         starts_aligned = 0 in self.shape or self.pointer % ALIGNMENT == 0
-        outer_strides = [step * size for axis, step in self.steps().items() if axis != inner]
+        outer_strides = [step * size for axis, step in steps.items() if axis != inner]
         rows_aligned = all(stride >= 0 and stride % ALIGNMENT == 0 for stride in outer_strides)
-        reach = sum(abs(step) * size * self.shape[axis] for axis, step in self.steps().items())  # in bytes
+        reach = sum(abs(step) * size * self.shape[axis] for axis, step in steps.items())  # in bytes
         return Storage(
             inner,
             aligned=starts_aligned and rows_aligned,
@@ -91,7 +91,7 @@ class View:
 
     def is_same(self, other: "View") -> bool:
         """Whether both are one real array. Two `rd.spec`s never are."""
-        return self.library is not None and vars(self) == vars(other)
+        return self.library is not None and self.pointer == other.pointer and vars(self) == vars(other)
 
     def overlaps(self, other: "View") -> bool:
         """Whether they share an element. If that is too hard to tell, they count as sharing one."""

@@ -205,10 +205,12 @@ class Kernel:
         chosen = machines.machine(machine)
         wanted = Schedule.from_data({} if schedule is None else schedule)
         with kernel._lock:
-            # Only a trace shows which arrays must count as one when they are passed twice, so this takes two looks.
-            _, first = kernel._plan_for(call.examples(), constants, wanted, chosen, watchdog)
-            examples = call.examples(first._traced)
-            reads, plan = kernel._plan_for(examples, constants, wanted, chosen, watchdog)
+            # Only a trace shows which arrays must count as one when they are passed twice, so that takes two looks.
+            all_apart = call.examples()
+            reads, plan = kernel._plan_for(all_apart, constants, wanted, chosen, watchdog)
+            examples = call.examples(plan._traced) if call.repeats_an_array else all_apart
+            if examples is not all_apart:
+                reads, plan = kernel._plan_for(examples, constants, wanted, chosen, watchdog)
             plan = plan._for(call)
             if better := plan._better_for_sizes(wanted):
                 reads, plan = kernel._plan_for(examples, constants, better, chosen, watchdog)
@@ -220,7 +222,7 @@ class Kernel:
     ) -> tuple[Reads, Plan]:
         """A plan that is known to serve these, or else a new one."""
         kinds = [example.kind for example in examples]
-        key = (*kinds, frozen(constants), frozen(wanted.to_data()), machine, watchdog)
+        key = (*kinds, frozen(constants), repr(wanted), machine, watchdog)
         known = self._plans.serving(key, examples)
         for reads, plan in known:
             if reads.unchanged():

@@ -1,6 +1,7 @@
 """The arguments of one call, checked against what the kernel does with them."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -49,6 +50,11 @@ class Arguments:
         self.values = values
         self.described = [describe(name, value) for name, value in zip(names, values)]
         self.views = {index: view for index, view in enumerate(self.described) if isinstance(view, View)}
+
+    @property
+    def repeats_an_array(self) -> bool:
+        """Whether some array is passed twice."""
+        return any(a.is_same(b) for a, b in itertools.combinations(self.views.values(), 2))
 
     def examples(self, program: Program | None = None) -> list[Example]:
         """What the tracer needs to know of each argument.
@@ -134,5 +140,6 @@ def _is_table(value: Any, view: View) -> bool:
     """Whether this is a small array of integers on the CPU, such as lengths, and a copy would lie as it does."""
     on_cpu = view.library is not None and view.gpu is None and not isinstance(value, View)
     small_integers = view.dtype not in FLOATS and math.prod(view.shape) <= _LARGEST_TABLE
-    contiguous = view.strides == spec(view.shape, view.dtype).strides
-    return on_cpu and small_integers and contiguous and view.pointer % 16 == 0
+    if not (on_cpu and small_integers):
+        return False
+    return view.strides == spec(view.shape, view.dtype).strides and view.pointer % 16 == 0

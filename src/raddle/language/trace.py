@@ -50,7 +50,7 @@ class Example:
         A plan depends on sizes and storage only if the compiler asks for them.
         """
         rank = None if self.shape is None else len(self.shape)
-        return str(self.dtype), rank, self.same_as
+        return None if self.dtype is None else self.dtype.type, rank, self.same_as
 
     def __str__(self) -> str:
         if self.shape is None:
