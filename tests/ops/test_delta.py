@@ -420,3 +420,11 @@ def test_hexagons_float16_products_take_float32_of_any_size():
     want, states = recurrence(*given)
     each_head_agrees(out, want, 2)
     each_head_agrees(final, states[-1], 1)
+
+
+@pytest.mark.parametrize("dims", [(96, 96), (96, 192), (80, 160)], ids=str)
+@pytest.mark.long
+def test_heads_whose_roles_fill_the_registers_do_not_spill(dims):
+    keys, values = (rd.spec((4, 4096, 16, dim), rd.bfloat16) for dim in dims)
+    gates = rd.spec((4, 4096, 16), rd.float32)
+    assert rd.ops.gated_delta_rule.plan(keys, keys, values, gates, gates).report()["spilled_bytes"] == 0

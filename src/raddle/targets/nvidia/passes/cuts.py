@@ -32,6 +32,8 @@ from raddle.targets.nvidia.registers import product_need, register_need
 
 _WORTH_REORDERING = 0.97  # of the time of a step as it is written
 _WORTH_CUTTING = 0.96  # of the best time so far; a cut also costs a prologue and a drain
+_WORTH_A_TIGHT_CUT = 0.92  # the same, if it leaves so few registers that its own slots and indices may spill
+_FOR_A_CUT = 16  # registers of a thread that those may take
 _SAFE_MARGIN = 32  # spare registers; with fewer, ptxas serialises products that move about beside several running sums
 _EFFORT = 2400  # ops, over all the cuts that are tried for a role
 
@@ -194,8 +196,16 @@ class _CutSearch:
         cycles = step_cycles(body, self._machine)
         if cycles > (_WORTH_CUTTING if cut else _WORTH_REORDERING) * self._best_cycles:
             return
+        if cut and cycles > _WORTH_A_TIGHT_CUT * self._best_cycles and self._is_tight(body):
+            return
         if fits(body, self._allowed):
             self._best_cut, self._best_body, self._best_cycles = cut, body, cycles
+
+    def _is_tight(self, body: Block) -> bool:
+        """Whether several roles would have hardly any registers to spare between them, however those are dealt."""
+        large = [role for role in self._allowed if not role.is_less_than_a_group]
+        spare = sum(role.warps * (self._allowed[role].in_all - register_need(body, role)) for role in large)
+        return len(large) > 1 and spare < _FOR_A_CUT * sum(role.warps for role in large)
 
     def _hides_more_fetches(self, reordered: Block) -> bool:
         """Whether this order is clearly faster than the written one, once waits for memory are counted too."""
