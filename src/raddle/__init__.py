@@ -9,10 +9,11 @@ from raddle.api.plan import Plan
 from raddle.errors import CheckError, CompileError, DeviceError, PerformanceWarning, SimulationError
 from raddle.ir.types import bfloat16, float8_e4m3, float8_e5m2, float16, float32, int8, int32, uint8
 from raddle.language.arrays import Array
+from raddle.language.atomics import atomic_add, atomic_max
+from raddle.language.choices import choose
 from raddle.language.derivative import derivative
 from raddle.language.functions import (
     arange,
-    atomic_add,
     cdiv,
     check,
     exp,
@@ -34,6 +35,9 @@ from raddle.language.functions import (
     zeros,
 )
 from raddle.language.functions import print as print  # not in __all__, where it would hide Python's
+from raddle.language.joining import concatenate, stack
+from raddle.language.ordering import scan, sort, topk
+from raddle.language.products import tfloat32
 from raddle.language.tiles import Scalar, Tile
 from raddle.machines import machine
 from raddle.targets.nvidia.runtime.device import is_available
@@ -55,9 +59,12 @@ __all__ = [
     "Tile",
     "arange",
     "atomic_add",
+    "atomic_max",
     "bfloat16",
     "cdiv",
     "check",
+    "choose",
+    "concatenate",
     "custom_op",
     "derivative",
     "exp",
@@ -82,10 +89,15 @@ __all__ = [
     "parallel",
     "role",
     "rsqrt",
+    "scan",
     "sigmoid",
+    "sort",
     "span",
     "spec",
+    "stack",
     "tanh",
+    "tfloat32",
+    "topk",
     "tune",
     "uint8",
     "where",

@@ -39,6 +39,7 @@ MEANINGS = {
     r"max\.NaN\.f32": "$0 = E::extreme($1, $2, true)",
     r"min\.NaN\.f32": "$0 = E::extreme($1, $2, false)",
     r"div\.full\.f32": "$0 = $1 / $2",
+    r"sqrt\.approx\.f32": "$0 = __builtin_sqrtf($1)",
     r"ex2\.approx\.ftz\.f32": "$0 = E::power_of_2($1)",
     r"tanh\.approx\.f32": "$0 = __builtin_tanhf($1)",
     r"mul\.rn\.(b?f16)x2": r"$0 = E::multiply_pairs($1, $2, E::\1)",
@@ -55,6 +56,10 @@ MEANINGS = {
     r"st\.volatile\.global\.u8": "*(u8*)$0 = $1",
     r"st\.shared\.v2\.f32": "__builtin_memcpy(E::shared($0, 8), E::List<float>$1.at, 8)",
     r"red\.global\.add\.v\d\.f32": "E::add_floats($*)",
+    r"red\.global\.add\.noftz\.(b?f16)": r"*(u16*)$0 = E::add_pairs(*(u16*)$0, $1, E::\1)",
+    r"red\.global\.add\.noftz\.(b?f16)x2": r"*(u32*)$0 = E::add_pairs(*(u32*)$0, $1, E::\1)",
+    r"red\.global\.add\.noftz\.v(\d)\.(b?f16)x2": r"for (int i = 0; i < \1; ++i)"
+    r" ((u32*)$0)[i] = E::add_pairs(((u32*)$0)[i], E::List<u32>$1.at[i], E::\2)",
     # Fences, warps and barriers.
     r"nanosleep\.u32|fence\.mbarrier_init\.release\.cluster|fence\.proxy\.async(\.shared::cta|\.global)?": "",
     r"(setmaxnreg\...c)\.sync\.aligned\.u32|(wgmma\.fence)\.sync\.aligned": r'E::meet("\1\2")',

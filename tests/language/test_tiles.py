@@ -170,7 +170,6 @@ def test_inverse_lower_stays_accurate_for_correlated_keys(device, size, noise):
     [
         ("t[n]", "indexed by constants"),
         ("t[8]", "8 does not index a tile's axis of extent 8"),
-        ("t[::2]", "has no step"),
         ("t[4:4]", "not empty"),
         ("rd.inverse_lower(t)", "square tile"),
     ],

@@ -80,6 +80,7 @@ class Window:
     clipped: tuple[int, ...] = ()  # the axes along which it ends at a stop, if that comes before the array's end
     rows: Rows | None = None
     is_apart: bool = False  # a work item is known to touch its elements only here, and only once
+    scattered: Shape = ()  # if a store's starts are tiles, with an index for each element: the shape of its tile
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -90,6 +91,8 @@ class Window:
     @property
     def shape(self) -> Shape:
         """The shape of the tile."""
+        if self.scattered:
+            return self.scattered
         spans = tuple(extent for extent in self.extents if extent is not None)
         return (self.rows.count, *spans) if self.rows else spans
 

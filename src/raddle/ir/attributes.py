@@ -1,12 +1,14 @@
 """What an op knows at compile time. The table in `ops.py` says which kinds of op may have which attributes."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypedDict
+from typing import Literal, NamedTuple, TypeAlias, TypedDict
 
 from raddle.ir.arrays import Array, Window
 from raddle.ir.channels import Buffer, Channel
 from raddle.ir.fields import Field, Table
 from raddle.ir.roles import Role
+
+Offsets: TypeAlias = tuple[tuple[int, ...], ...]  # a table for each axis; `takes.py` explains them
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Attributes(TypedDict, total=False):
     unfused: bool  # a multiplication whose result is rounded before anything is added to it
     from_top: bool  # a subtraction of a maximum, which must give exactly 0 at that maximum
     scalings: str  # of an `exponent`: "mul" or "div" for each of its scales, with commas between
+    offsets: Offsets  # of a `take`
     note: Note
     repeat: Repeat  # of a `repeat`, of the `read` that one becomes, or of `stripes`
 
@@ -54,7 +57,7 @@ class Attributes(TypedDict, total=False):
     multicast: bool  # one load fills a slot in every block of the cluster
     abreast: bool  # a load of one of some neighbouring lines, whose addresses should differ by constants
     ordered: bool  # the work item may touch these elements again
-    adds: bool  # a store that adds to the array, atomically
+    atomic: Literal["add", "max"]  # how a store combines its elements with those in the array
     bulk: bool  # the copy engine could do this store
     guarded: bool  # but only if its starts are not negative and no `stop` cuts it
     staging: Buffer  # a store leaves through these bytes, by the copy engine

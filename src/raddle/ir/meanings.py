@@ -101,12 +101,6 @@ def invert_blocks(op: Op, x: Data) -> Data:
     return inverse
 
 
-def dot(op: Op, a: Data, b: Data, onto: Data | float = 0.0) -> Data:
-    """`a @ b + onto`, in float32."""
-    product: Data = a.astype(float32) @ b.astype(float32) + onto
-    return product
-
-
 def repeat(op: Op, tile: Data) -> Data:
     """The tile with its elements repeated as the op's `repeat` says. A read that has none leaves it as it is."""
     if "repeat" not in op.attrs:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from raddle.ir import exponents, meanings, rules
+from raddle.ir import exponents, meanings, offsets, products, rules
 from raddle.ir.core import Op, Value
 from raddle.ir.rules import Elementwise, Rule
 from raddle.ir.types import FLOATS, INTEGERS, DType, Shape, boolean, float32
@@ -30,7 +30,7 @@ _ANY = _NUMBERS | {boolean}
 _TIMING = {"stage", "ahead"}  # every kind allows these, since they only say when in its loop an op runs
 _OF_COMPARISONS = {"axis", "slope"}
 _OF_LOADS = {"multicast", "ordered", "abreast"}
-_OF_STORES = {"adds", "ordered", "bulk", "guarded", "staging"}
+_OF_STORES = {"atomic", "ordered", "bulk", "guarded", "staging"}
 
 
 @dataclass
@@ -90,10 +90,11 @@ KINDS: dict[str, Kind] = {
     "rough_tanh": Kind("special", Elementwise(1, _FP32), np.tanh),
     "sigmoid": Kind("special", Elementwise(1, _FP32), lambda x: 1 / (1 + np.exp(-x))),
     "rsqrt": Kind("special", Elementwise(1, _FP32), lambda x: 1 / np.sqrt(x)),
+    "to_tfloat32": Kind("vector", Elementwise(1, _FP32), products.to_tfloat32),
     #
     # Other ops on tiles.
     "convert": Kind("vector", rules.convert, meanings.convert),
-    "make_operand": Kind("vector", rules.make_operand, meanings.convert),  # a left operand of 8 bits, in registers
+    "make_operand": Kind("vector", products.make_operand, meanings.convert),  # a left operand of 8 bits, in registers
     "unpack": Kind("vector", rules.unpack, meanings.unpack, needs={"field"}),  # some bits of integers, as floats
     "look_up": Kind("vector", rules.look_up, meanings.look_up, needs={"start"}),  # a vector's element for each code
     "arange": Kind("none", rules.arange, lambda op: np.arange(op.result.size)),
@@ -104,6 +105,7 @@ KINDS: dict[str, Kind] = {
     "pick": Kind("vector", rules.slice_, meanings.slice_, needs={"axis", "start"}),  # a slice of 1, among lanes
     "repeat": Kind("vector", rules.repeat, meanings.repeat, needs={"repeat"}),  # until a `read` takes its place
     "stripes": Kind("vector", rules.stripes, meanings.stripes, needs={"repeat"}),  # vectors abreast, each repeated
+    "take": Kind("vector", offsets.rule, offsets.meaning, needs={"offsets"}),  # any fixed move of elements
     "pad": Kind("vector", rules.pad, meanings.pad),
     "sum": Kind("vector", rules.reduction, meanings.reduction(np.add), needs={"axis"}),
     "max": Kind("vector", rules.reduction, meanings.reduction(np.maximum), needs={"axis"}),
@@ -113,7 +115,7 @@ KINDS: dict[str, Kind] = {
     "cumsum": Kind("vector", rules.running_sum, lambda op, x: x.cumsum(op.attrs["axis"], x.dtype), needs={"axis"}),
     "inverse_lower": Kind("vector", rules.inverse, meanings.inverse_lower),
     "invert_blocks": Kind("vector", rules.inverse, meanings.invert_blocks, needs={"block_size"}),
-    "dot": Kind("matrix", rules.dot, meanings.dot, allows={"swapped"}),
+    "dot": Kind("matrix", rules.dot, products.dot, allows={"swapped"}),
     #
     # Arrays. The meaning of a gather takes the array before the operands. A record shows a value to the host.
     "load": Kind("memory", rules.load, needs={"window"}, allows=_OF_LOADS),

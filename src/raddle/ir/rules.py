@@ -16,7 +16,8 @@ import numpy as np
 
 from raddle.ir.arrays import Window
 from raddle.ir.core import Op, Value
-from raddle.ir.types import FLOATS, INTEGERS, QUARTERS, DType, Shape, boolean, float32, int32
+from raddle.ir.products import is_product
+from raddle.ir.types import FLOATS, INTEGERS, QUARTERS, DType, Shape, boolean, int32
 
 Rule: TypeAlias = Callable[[Op], bool]
 
@@ -81,11 +82,6 @@ def convert(op: Op) -> bool:
     """The result has the operand's shape, and any element type."""
     (source,), (result,) = op.args, op.results
     return source.shape == result.shape and not source.in_scratchpad
-
-
-def make_operand(op: Op) -> bool:
-    """A tile of floats gives one of 8-bit floats, of the same shape."""
-    return convert(op) and op.args[0].dtype in FLOATS and op.result.dtype in QUARTERS
 
 
 def unpack(op: Op) -> bool:
@@ -179,14 +175,14 @@ def inverse(op: Op) -> bool:
 
 
 def dot(op: Op) -> bool:
-    """Tiles (m, k) and (k, n) of one float type, and perhaps an accumulator, give a tile (m, n) of float32."""
-    return len(op.results) == 1 and _is_product(op)
+    """Tiles (m, k) and (k, n) whose types can be multiplied, and perhaps an accumulator, give a tile (m, n)."""
+    return len(op.results) == 1 and is_product(op)
 
 
 def issue(op: Op) -> bool:
     """The operands of a `dot` give its accumulator in flight, and a ticket until the waits have been counted."""
     _, *ticket = op.results
-    return _is_product(op) and _is_ticket_or_nothing(ticket)
+    return is_product(op) and _is_ticket_or_nothing(ticket)
 
 
 def await_(op: Op) -> bool:
@@ -207,15 +203,6 @@ def collect(op: Op) -> bool:
     return may_be_in_flight and _same_type(result, accumulator) and _is_ticket_or_nothing(ticket)
 
 
-def _is_product(op: Op) -> bool:
-    """Whether the op's first result has the type of the product of its first two operands, as a third must too."""
-    left, right, *onto = op.args
-    (rows, depth), (right_depth, columns) = left.shape, right.shape
-    if left.dtype != right.dtype or left.dtype not in FLOATS or depth != right_depth or len(onto) > 1:
-        return False
-    return all(total.dtype == float32 and total.shape == (rows, columns) for total in (op.result, *onto))
-
-
 def _is_ticket_or_nothing(values: list[Value]) -> bool:
     """Whether these are at most one ticket, which is an integer that stands for a product."""
     return len(values) <= 1 and _are_integers(values)
@@ -233,7 +220,14 @@ def load(op: Op) -> bool:
 def store(op: Op) -> bool:
     """It takes a tile of the shape of `window` and the array's element type, and then the window's indices."""
     tile, *indices = op.args
-    return not op.results and not tile.in_scratchpad and _fits_window(op.attrs["window"], tile, indices)
+    window = op.attrs["window"]
+    if window.scattered:
+        are_indices = all(index.dtype == int32 and _broadcasts_to(index, tile.shape) for index in indices)
+        fits = are_indices and len(indices) == window.index_count
+        fits = fits and (tile.dtype, tile.shape) == (window.array.dtype, window.shape)
+    else:
+        fits = _fits_window(window, tile, indices)
+    return fits and not op.results and not tile.in_scratchpad
 
 
 def gather(op: Op) -> bool:

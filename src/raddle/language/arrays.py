@@ -1,19 +1,21 @@
 """`rd.Array`: an array argument as a kernel sees it. Indexing loads a tile, and assigning stores one."""
 
+import math
 import operator
 from dataclasses import dataclass
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, overload
 
 from raddle.errors import CompileError
 from raddle.ir.arrays import Array as ProgramArray
 from raddle.ir.arrays import Window
 from raddle.ir.core import Value, literal
 from raddle.ir.limits import MAX_EXTENT
-from raddle.ir.types import INTEGERS, DType, float32, int32
+from raddle.ir.types import INTEGERS, DType, bfloat16, float16, float32, int32
 from raddle.language.context import current, refuse
 from raddle.language.operands import (
     as_index,
+    as_indices,
     as_value,
     broadcast,
     common_shape,
@@ -22,9 +24,10 @@ from raddle.language.operands import (
     shape_of,
     with_rank,
 )
+from raddle.language.shapes import coordinates
 from raddle.language.tiles import Operand, Scalar, Tile
 
-_TILE_AXES = 2  # the most that a load may give
+_ATOMIC_TYPES = {"add": (float32, bfloat16, float16, int32), "max": (float32, int32)}
 
 
 def as_extent(size: Any) -> int:
@@ -63,8 +66,8 @@ class Array:
         tile = x[batch, rd.span(row, 64), :]
         out[batch, rd.span(row, 64), :] = tile * 2
 
-    An index for one axis is an integer, an `rd.span`, or a slice with constant ends. A load may also be indexed by
-    tiles of integers, as in `x[rows, rd.span(k, 64)]`. Reads outside the array give 0, and writes there are dropped.
+    An index for one axis is an integer, an `rd.span`, or a slice with constant ends. It may also be a
+    tile of integers, as in `x[rows, rd.span(k, 64)]`. Reads outside the array give 0, and writes there are dropped.
     Negative indices are outside.
     """
 
@@ -106,7 +109,11 @@ class Array:
 
     def __setitem__(self, index: Index, tile: Operand) -> None:
         """Stores a tile, a scalar or a number, broadcast to the shape that the index covers."""
-        window, indices = self._window(_items_of(index))
+        items = _items_of(index)
+        if any(map(shape_of, items)):
+            self._scatter(items, tile)
+            return
+        window, indices = self._window(items)
         stored = broadcast(as_value(tile, self.dtype), window.shape)
         current().build.op("store", [stored, *indices], window=window)
 
@@ -119,13 +126,15 @@ class Array:
             )
         return self._own
 
-    def _add(self, index: Index, tile: Operand) -> None:
-        """Does `rd.atomic_add`, which is a store that is marked as adding."""
-        if self.dtype != float32:
-            refuse(f"rd.atomic_add adds to float32 arrays, and {self._array.name} is {self.dtype}")
+    def _combine(self, how: Literal["add", "max"], index: Index, tile: Operand) -> None:
+        """Does `rd.atomic_add` or `rd.atomic_max`, each of which is a store that is marked as atomic."""
+        if self.dtype not in _ATOMIC_TYPES[how]:
+            *others, last = map(str, _ATOMIC_TYPES[how])
+            types = f"{', '.join(others)} or {last}"
+            refuse(f"rd.atomic_{how} takes arrays of {types}, and {self._array.name} is {self.dtype}")
         self[index] = tile
         store = current().open[-1].ops[-1]
-        store.attrs["adds"] = True
+        store.attrs["atomic"] = how
 
     def _window(self, items: tuple[Any, ...]) -> tuple[Window, list[Value]]:
         """The part of the array that an index covers, with the operands of its load or store: starts, then stops."""
@@ -153,54 +162,60 @@ class Array:
         items += [whole] * (self.ndim - len(items))
         return [_as_span(item, size) if isinstance(item, slice) else item for item, size in zip(items, self.shape)]
 
-    def _load_by_tiles_and_spans(self, given: tuple[Any, ...]) -> Tile:
-        """Loads by an index that has a tile of integers in it, and perhaps a span or a slice.
+    def _as_tiles(self, given: tuple[Any, ...]) -> tuple[list[Value], Value | None]:
+        """An index that has a tile in it, as a tile or a scalar for each axis, and where it is before its stops.
 
-        As in numpy, the tiles together give the result one axis, and the span gives it the other.
+        As in numpy, the tiles broadcast to some of the result's axes, and each span gives it one more.
         """
         items = self._one_for_each_axis(given)
-        spanned = [axis for axis, item in enumerate(items) if isinstance(item, Span)]
-        if not spanned:
-            return self._load_by_tiles(tuple(items))
-        name = self._array.name
-        if len(spanned) > 1 or any(len(shape_of(item)) > 1 for item in items):
-            refuse(
-                f"this would give a tile of more than two axes; beside tiles of one axis, {name} may have one span, "
-                f"as in {name}[rows, rd.span(k, 64)]"
-            )
-        (axis,) = spanned
-        span, before = items[axis], items[:axis]
-        is_span_first = not any(map(shape_of, before))
-        if is_span_first and before:
-            refuse(
-                "numpy and torch disagree on the axes of an index with an integer, then a span, then a tile; "
-                "in place of the span, write start + rd.arange(size)[:, None]"
-            )
-
-        build = current().build
-        coordinates = build.value("arange", [], int32, (span.size,))
-        coordinates = build.reshape(coordinates, (span.size, 1) if is_span_first else (1, span.size))
-        positions = build("add", coordinates, as_index(span.start, "an index"))
-        if not is_span_first:
-            items = [item[:, None] if shape_of(item) else item for item in items]
-        items[axis] = Tile(positions)
-        tile = self._load_by_tiles(tuple(items))
-        if span.stop is None:
-            return tile
-        counts = build("lt", positions, as_index(span.stop, "a stop"))
-        return Tile(build("where", counts, as_value(tile), literal(0, self.dtype)))
-
-    def _load_by_tiles(self, items: tuple[Any, ...]) -> Tile:
-        """Loads by an index that has a tile of integers in it.
-
-        That is a gather, unless each such tile counts up along an axis of its own. Then it is an ordinary load.
-        """
-        if not all(is_operand(x) and natural_type(x) in INTEGERS for x in items):
+        spans = {axis: item for axis, item in enumerate(items) if isinstance(item, Span)}
+        if not all(is_operand(x) and natural_type(x) in INTEGERS for x in items if not isinstance(x, Span)):
             refuse(f"an index of {self._array.name} must be an integer, a tile of integers, a span or a slice")
+        indices = {axis: as_indices(item) for axis, item in enumerate(items) if axis not in spans}
+        of_tiles = common_shape(list(indices.values()))
+        before = _spans_before_tiles(items)
+        sizes = [span.size for span in spans.values()]
+        shape = (*sizes[:before], *of_tiles, *sizes[before:])
+
+        build, counts = current().build, None
+        for number, (axis, span) in enumerate(spans.items()):
+            counting = coordinates(shape, number if number < before else number + len(of_tiles))
+            indices[axis] = build("add", counting, as_index(span.start, "an index"))
+        for axis, index in indices.items():
+            if index.shape and axis not in spans:
+                indices[axis] = with_rank(build.reshape(index, index.shape + (1,) * (len(sizes) - before)), len(shape))
+        for axis, span in spans.items():
+            if span.stop is not None:
+                is_before = build("lt", indices[axis], as_index(span.stop, "a stop"))
+                counts = is_before if counts is None else build("and", counts, is_before)
+        return [indices[axis] for axis in range(self.ndim)], counts
+
+    def _scatter(self, given: tuple[Any, ...], tile: Operand) -> None:
+        """Stores by an index that has a tile of integers in it. From a `stop` on, an index counts as outside."""
         build = current().build
-        indices = [as_value(item, int32) for item in items]
+        indices, counts = self._as_tiles(given)
         shape = common_shape(indices)
-        indices = [with_rank(index, len(shape)) for index in indices]
+        stored = broadcast(as_value(tile, self.dtype), shape)
+        if counts is not None:
+            at = min(range(self.ndim), key=lambda axis: math.prod(common_shape([indices[axis], counts])))
+            indices[at] = build("where", counts, indices[at], -1)
+        window = Window(self._array, (None,) * self.ndim, scattered=shape)
+        build.op("store", [stored, *indices], window=window)
+
+    def _load_by_tiles_and_spans(self, given: tuple[Any, ...]) -> Tile:
+        """Loads by an index that has a tile of integers in it, and perhaps spans or slices."""
+        indices, counts = self._as_tiles(given)
+        tile = self._load_by_tiles(indices)
+        if counts is None:
+            return tile
+        return Tile(current().build("where", counts, as_value(tile), literal(0, self.dtype)))
+
+    def _load_by_tiles(self, indices: list[Value]) -> Tile:
+        """Loads by a tile or a scalar for each axis.
+
+        That is a gather, unless each tile counts up along an axis of its own. Then it is an ordinary load.
+        """
+        build, shape = current().build, common_shape(indices)
         starts = [_first_of_run(index) if index.shape else index for index in indices]
 
         ordinary: list[Span | Tile] = []  # the same index, by spans and scalars
@@ -211,11 +226,10 @@ class Array:
                 axes.append(index.shape.index(index.size))
             elif start is not None:
                 ordinary.append(Tile(start))
-        if len(ordinary) < len(indices) or len(set(axes)) < len(axes) or len(axes) > _TILE_AXES:
+        if len(ordinary) < len(indices) or len(set(axes)) < len(axes):
             return Tile(build.value("gather", indices, self.dtype, shape, array=self._array))
         tile = self[tuple(ordinary)]
-        if axes != sorted(axes):
-            tile = tile.T
+        tile = tile.transpose([axes.index(axis) for axis in sorted(axes)])
         return Tile(build.reshape(as_value(tile), shape))
 
     # The rest answers what Python itself asks of an object, or refuses where the answer needs the elements.
@@ -249,6 +263,25 @@ class Array:
 def _items_of(index: Any) -> tuple[Any, ...]:
     """What stands between the brackets, as a tuple even if it is one item."""
     return index if isinstance(index, tuple) else (index,)
+
+
+def _spans_before_tiles(items: list[Any]) -> int:
+    """How many of an index's spans give axes that come before those of its tiles.
+
+    The tiles' axes stand where the tiles do, unless a span lies between two tiles. Then they come first.
+    """
+    is_span = [isinstance(item, Span) for item in items]
+    tiles = [axis for axis, item in enumerate(items) if shape_of(item)]
+    if any(is_span[tiles[0] : tiles[-1]]):
+        return 0
+    before = sum(is_span[: tiles[0]])
+    others = [axis for axis in range(len(items)) if not is_span[axis]]
+    if before and any(is_span[others[0] : others[-1]]):
+        refuse(
+            "numpy and torch disagree on the axes of an index with a span before a tile, and a span between that tile "
+            "and an integer; in place of the span, write start + rd.arange(size)[:, None]"
+        )
+    return before
 
 
 def _as_span(item: slice, size: Scalar) -> Span:

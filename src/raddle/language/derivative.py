@@ -22,6 +22,7 @@ _Slope: TypeAlias = Tile | float
 # For each kind of op, its derivatives by each operand, from its result `y` and its operands.
 _PARTIALS: dict[str, Callable[..., tuple[_Slope, ...]]] = {
     "convert": lambda y, x: (1.0,),
+    "to_tfloat32": lambda y, x: (1.0,),
     "broadcast": lambda y, x: (1.0,),
     "add": lambda y, a, b: (1.0, 1.0),
     "sub": lambda y, a, b: (1.0, -1.0),

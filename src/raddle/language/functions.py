@@ -9,7 +9,7 @@ from typing import Any, overload
 
 from raddle.ir.core import Value
 from raddle.ir.types import as_dtype, boolean, float32, int32
-from raddle.language.arrays import Array, Index, Span, as_extent
+from raddle.language.arrays import Span, as_extent
 from raddle.language.branches import Branch
 from raddle.language.context import current, refuse
 from raddle.language.loops import Parallel
@@ -48,16 +48,6 @@ def span(start: int, size: int, stop: int | None = None) -> Span:
     reads give 0 and writes are dropped. The result has the attributes `start`, `size` and `stop`.
     """
     return Span(start, as_extent(size), stop)
-
-
-def atomic_add(array: Array, index: Index, tile: Operand) -> None:
-    """Does `array[index] += tile`, where other work items may add to the same elements, in any order.
-
-    The array is float32, and the kernel does nothing else with it. This compiles only for Hopper.
-    """
-    if not isinstance(array, Array):
-        refuse(f"rd.atomic_add takes an array, an index and a tile, not {array!r} first")
-    array._add(index, tile)
 
 
 def role(name: str) -> Pin:

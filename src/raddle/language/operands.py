@@ -96,6 +96,11 @@ def _can_hold(dtype: DType, number_types: set[DType]) -> bool:
     return number_types <= {boolean}
 
 
+def reduced_type(dtype: DType) -> DType:
+    """The type in which elements of this type are summed, or their extreme is found."""
+    return float32 if dtype in FLOATS else int32
+
+
 def as_value(x: Any, dtype: DType | None = None) -> Value:
     """The program's value for an operand, converted to `dtype` if that is given."""
     natural = natural_type(x)
@@ -123,6 +128,11 @@ def as_index(x: Any, what: str) -> Value:
     """The int32 value of an integer scalar. `what` names its purpose, for the error if it is anything else."""
     if natural_type(x) not in INTEGERS or (isinstance(x, Traced) and x.shape):
         refuse(f"{what} must be an integer scalar, not {x!r}")
+    return as_value(x, int32)
+
+
+def as_indices(x: Any) -> Value:
+    """The int32 value of an integer scalar or tile that is to index an array."""
     return as_value(x, int32)
 
 

@@ -5,29 +5,34 @@ While a kernel is traced, a run-time scalar is a `Tile` with no axes. `Scalar` i
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, TypeAlias, overload
 
 import numpy as np
 
-from raddle.errors import CompileError
 from raddle.ir.core import Value
-from raddle.ir.types import FLOATS, as_dtype, boolean, float32, int32
+from raddle.ir.types import FLOATS, INT32_MAX, as_dtype, boolean, float32
+from raddle.language import shapes
+from raddle.language.arithmetic import bit_cast, power
 from raddle.language.context import current, refuse
 from raddle.language.operands import (
     Traced,
     as_index,
     as_value,
-    common_type,
     elementwise,
     is_operand,
     is_python_number,
     natural_type,
+    reduced_type,
     shape_of,
 )
+from raddle.language.products import product, tfloat32
 
 Number: TypeAlias = float | np.generic  # to a type checker, ints, bools and run-time scalars are floats too
 Operand: TypeAlias = "Tile | Number"
+Axes: TypeAlias = int | tuple[int, ...] | None
 
 
 def apply(kind: str, *operands: Any) -> Tile:
@@ -37,13 +42,15 @@ def apply(kind: str, *operands: Any) -> Tile:
 
 def operate(kind: str, *operands: Any) -> Tile:
     """The result of one of Python's operators. Unlike `apply`'s, it is a Python number if all the operands are."""
-    value = elementwise(kind, *operands)
+    return Tile(elementwise(kind, *operands), _are_python_numbers(*operands))
+
+
+def _are_python_numbers(*operands: Any) -> bool | None:
+    """Whether plain Python would have its own numbers for all of these, or None if that is decided at run time."""
     answers = set(map(is_python_number, operands))
     if False in answers:
-        return Tile(value, is_python=False)
-    if None in answers:
-        return Tile(value, is_python=None)
-    return Tile(value, is_python=True)
+        return False
+    return None if None in answers else True
 
 
 def either_of(value: Value, *choices: Any) -> Tile:
@@ -66,13 +73,13 @@ def _operator(kind: str, swapped: bool = False) -> Callable[[Tile, Operand], Til
 
 
 class Tile(Traced):
-    """A block of numbers that a kernel computes with, with one or two axes of extents fixed at compile time.
+    """A block of numbers that a kernel computes with, with up to four axes whose extents are fixed at compile time.
 
     Indexing an `rd.Array` loads one, and `rd.zeros`, `rd.full` and `rd.arange` make one. Do not call the class.
 
-    Tiles broadcast as numpy's arrays do, under `+ - * / // %`, `abs`, the comparisons, `& | ^ ~ << >>`, and `**`
-    with an exponent of 2, 0.5 or -0.5. `a @ b` is the matrix product, in fp32. `tile[:, None]` adds an axis, and
-    constant indices and slices take a part.
+    Tiles broadcast as numpy's arrays do, under `+ - * / // %`, `abs`, the comparisons, `& | ^ ~ << >>` and `**`.
+    `a @ b` is the matrix product, of each matrix if there are batch axes. `tile[:, None]` adds an axis, and constant
+    indices and slices take a part.
 
     A tile never changes: `acc += x` gives the name `acc` a new tile.
     """
@@ -109,69 +116,70 @@ class Tile(Traced):
             return _Inverted(self)  # type: ignore[return-value]
         return operate("not", self)
 
-    def __pow__(self, exponent: float) -> Tile:
-        if not is_operand(exponent) or isinstance(exponent, Tile) or exponent not in (2, 0.5, -0.5):
-            refuse("** takes the exponents 2, 0.5 and -0.5; use rd.exp2 and rd.log2 for others")
-        if exponent == 2:
-            base = self.astype(common_type(self, exponent))
-            power = base * base
-        elif exponent < 0:
-            power = apply("rsqrt", self)
-        else:
-            power = 1 / apply("rsqrt", self)
-        return Tile(power._value, self._is_python if is_python_number(exponent) else False)
+    def __pow__(self, exponent: Operand) -> Tile:
+        return Tile(power(self, exponent), _are_python_numbers(self, exponent))
+
+    def __rpow__(self, base: Operand) -> Tile:
+        return Tile(power(base, self), _are_python_numbers(base, self))
 
     def __matmul__(self, other: Tile) -> Tile:
-        if natural_type(other) != self.dtype or self.dtype not in FLOATS:
-            refuse(f"@ needs operands of one float type, not {self!r} and {other!r}; convert with .astype")
-        a, b = as_value(self), as_value(other)
-        if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
-            refuse(f"@ needs shapes (m, k) and (k, n), not {a.shape} and {b.shape}")
-        return Tile(current().build.value("dot", [a, b], float32, (a.shape[0], b.shape[1])))
+        natural_type(other)  # it refuses what is no operand
+        left, right = self.shape, shape_of(other)
+        if len(left) < 2 or len(right) < 2 or left[-1] != right[-2]:
+            refuse(f"@ needs shapes (m, k) and (k, n), after any batch axes, not {left} and {right}")
+        if len(left) == len(right) == 2:
+            return Tile(product(self, other))
+        if len(right) == 2:  # the batches are just more rows
+            return (self.reshape(-1, left[-1]) @ other).reshape(*left[:-1], right[-1])
+        return _batched_product(self, other)
 
     @property
     def T(self) -> Tile:
-        """The transpose. A tile with one axis is its own."""
-        if len(self.shape) <= 1:
+        """The tile with its axes in reverse. A tile with one axis is its own transpose."""
+        return self.transpose()
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    def transpose(self, *axes: int | Sequence[int]) -> Tile:
+        """The tile whose axis `i` is this one's axis `axes[i]`. With no axes given, they are reversed."""
+        if self.ndim <= 1 and not axes:
             return self
-        return Tile(current().build.transpose(as_value(self)))
+        order = [self._axis(axis) for axis in _spread(axes)] if axes else range(self.ndim)[::-1]
+        return Tile(shapes.transposed(as_value(self), order))
+
+    def reshape(self, *shape: int | Sequence[int]) -> Tile:
+        """The same elements, row by row, in another shape. One extent may be -1, for whatever is left."""
+        return Tile(shapes.reshaped(as_value(self), _spread(shape)))
 
     def astype(self, dtype: Any) -> Tile:
         """The same numbers in another element type.
 
         A float becomes an integer by truncation, and NaN becomes 0. Conversion to fp8 saturates.
         """
+        if dtype is tfloat32:
+            return apply("to_tfloat32", self.astype(float32))
         return Tile(as_value(self, as_dtype(dtype)))
+
+    def view(self, dtype: Any) -> Tile:
+        """The same bits, as elements of another type of the same size."""
+        return Tile(bit_cast(self, as_dtype(dtype)))
 
     @overload
     def __getitem__(self, index: int | tuple[int, ...]) -> Scalar: ...
     @overload
-    def __getitem__(self, index: slice | tuple[int | slice | None, ...] | None) -> Tile: ...
+    def __getitem__(self, index: slice | tuple[int | slice | EllipsisType | None, ...] | None) -> Tile: ...
     def __getitem__(self, index: Any) -> Tile:
         """A part of the tile, by constant indices and slices. A None adds an axis."""
-        value, build = as_value(self), current().build
-        shape: list[int] = []  # of the result, so far
-        axis = 0  # the next of the tile's own
-        for item in index if isinstance(index, tuple) else (index,):
-            if item is None:
-                shape.append(1)
-                continue
-            if axis == len(self.shape):
-                refuse(f"too many indices for {self!r}")
-            kept = _kept_positions(item, self.shape[axis])
-            if isinstance(item, slice):
-                shape.append(len(kept))
-            if len(kept) < self.shape[axis]:
-                sliced = _with_extent(value.shape, axis, len(kept))
-                value = build.value("slice", [value], value.dtype, sliced, axis=axis, start=kept.start)
-            axis += 1
-        return Tile(build.reshape(value, (*shape, *self.shape[axis:])))
+        return Tile(shapes.indexed(as_value(self), index if isinstance(index, tuple) else (index,), self))
 
     @overload
     def sum(self, axis: None = None, keepdims: Literal[False] = False) -> Scalar: ...
     @overload
-    def sum(self, axis: int | None = None, keepdims: bool = False) -> Tile: ...
-    def sum(self, axis: int | None = None, keepdims: bool = False) -> Tile:
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Tile: ...
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Tile:
         """The sum along an axis, or of all the elements. It is fp32 for floats, and int32 for integers and bools.
 
         With `keepdims`, a summed axis stays, with an extent of 1. The order of the additions is the compiler's.
@@ -181,18 +189,62 @@ class Tile(Traced):
     @overload
     def max(self, axis: None = None, keepdims: Literal[False] = False) -> Scalar: ...
     @overload
-    def max(self, axis: int | None = None, keepdims: bool = False) -> Tile: ...
-    def max(self, axis: int | None = None, keepdims: bool = False) -> Tile:
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Tile: ...
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Tile:
         """The largest element along an axis, or of all. Its type and `keepdims` are as for `sum`. NaN is passed on."""
         return self._reduce("max", axis, keepdims)
 
     @overload
     def min(self, axis: None = None, keepdims: Literal[False] = False) -> Scalar: ...
     @overload
-    def min(self, axis: int | None = None, keepdims: bool = False) -> Tile: ...
-    def min(self, axis: int | None = None, keepdims: bool = False) -> Tile:
+    def min(self, axis: Axes = None, keepdims: bool = False) -> Tile: ...
+    def min(self, axis: Axes = None, keepdims: bool = False) -> Tile:
         """The least element along an axis, or of all. Its type and `keepdims` are as for `sum`. NaN is passed on."""
         return self._reduce("min", axis, keepdims)
+
+    @overload
+    def mean(self, axis: None = None, keepdims: Literal[False] = False) -> Scalar: ...
+    @overload
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Tile: ...
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Tile:
+        """The mean along an axis, or of all the elements, in fp32."""
+        count = math.prod(self.shape[each] for each in self._axes(axis))
+        return self.astype(float32).sum(axis, keepdims) / count
+
+    @overload
+    def any(self, axis: None = None, keepdims: Literal[False] = False) -> Scalar: ...
+    @overload
+    def any(self, axis: Axes = None, keepdims: bool = False) -> Tile: ...
+    def any(self, axis: Axes = None, keepdims: bool = False) -> Tile:
+        """Whether any element along an axis, or any at all, is not 0."""
+        return self.astype(boolean).max(axis, keepdims) != 0
+
+    @overload
+    def all(self, axis: None = None, keepdims: Literal[False] = False) -> Scalar: ...
+    @overload
+    def all(self, axis: Axes = None, keepdims: bool = False) -> Tile: ...
+    def all(self, axis: Axes = None, keepdims: bool = False) -> Tile:
+        """Whether no element along an axis, or none at all, is 0."""
+        return self.astype(boolean).min(axis, keepdims) != 0
+
+    @overload
+    def argmax(self, axis: None = None, keepdims: Literal[False] = False) -> Scalar: ...
+    @overload
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tile: ...
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tile:
+        """The position of the first of the largest elements along an axis, as int32. NaN counts as the largest.
+
+        With no axis, it is the element's number in the whole tile, counted row by row.
+        """
+        return self._position_of("max", axis, keepdims)
+
+    @overload
+    def argmin(self, axis: None = None, keepdims: Literal[False] = False) -> Scalar: ...
+    @overload
+    def argmin(self, axis: int | None = None, keepdims: bool = False) -> Tile: ...
+    def argmin(self, axis: int | None = None, keepdims: bool = False) -> Tile:
+        """As `argmax`, for the least element. NaN counts as the least."""
+        return self._position_of("min", axis, keepdims)
 
     def cumsum(self, axis: int = 0) -> Tile:
         """The running sums along an axis, each including its own element. Their type is as for `sum`."""
@@ -201,23 +253,47 @@ class Tile(Traced):
 
     def _widened(self) -> Value:
         """The tile in the type in which it is reduced."""
-        return as_value(self, float32 if self.dtype in FLOATS else int32)
+        return as_value(self, reduced_type(self.dtype))
 
-    def _axis(self, axis: int) -> int:
+    def _axis(self, axis: Any) -> int:
         """Checks an axis that the user gave, and returns it as counted from the first."""
-        rank = len(self.shape)
-        if not (isinstance(axis, int | np.integer) and -rank <= axis < rank):
-            refuse(f"{self!r} has no axis {axis}")
-        return int(axis) % rank
+        return shapes.as_axis(axis, self.ndim, self)
 
-    def _reduce(self, kind: str, axis: int | None, keepdims: bool) -> Tile:
-        """Reduces one axis, or else all of them, the last first."""
-        build = current().build
-        axes = range(len(self.shape)) if axis is None else [self._axis(axis)]
+    def _axes(self, axis: Axes) -> list[int]:
+        """The axes that a reduction is to take, in order."""
+        if axis is None:
+            return list(range(self.ndim))
+        axes = sorted(map(self._axis, _spread([axis])))
+        if len(set(axes)) < len(axes):
+            refuse(f"an axis is named twice in {axis}")
+        return axes
+
+    def _is_extreme(self, extreme: Tile) -> Tile:
+        """Where the tile has its maximum or its minimum, which is NaN if any element is."""
+        return (self == extreme) | (self != self) if self.dtype in FLOATS else self == extreme
+
+    def _position_of(self, kind: str, axis: int | None, keepdims: bool) -> Tile:
+        """The first position of the "max" or the "min"."""
+        axes = self._axes(None if axis is None else self._axis(axis))
+        if not axes:
+            return Tile(as_value(0))
+        first, *others = [Tile(shapes.coordinates(self.shape, each)) for each in axes]
+        number = first
+        for each, position in zip(axes[1:], others):
+            number = number * self.shape[each] + position
+        wide = Tile(self._widened())
+        is_extreme = wide._is_extreme(wide._reduce(kind, axis, keepdims=True))
+        return apply("where", is_extreme, number, INT32_MAX)._reduce("min", axis, keepdims)
+
+    def _reduce(self, kind: str, axis: Axes, keepdims: bool) -> Tile:
+        """Reduces some axes, or else all of them, the last first."""
+        build, axes = current().build, self._axes(axis)
         value = self._widened()
         for reduced in reversed(axes):
             if value.shape[reduced] > 1:
-                value = build.value(kind, [value], value.dtype, _with_extent(value.shape, reduced, 1), axis=reduced)
+                value = build.value(
+                    kind, [value], value.dtype, shapes.with_extent(value.shape, reduced, 1), axis=reduced
+                )
         shape = tuple(extent for each, extent in enumerate(value.shape) if keepdims or each not in axes)
         return Tile(build.reshape(value, shape))
 
@@ -277,25 +353,24 @@ class Tile(Traced):
         refuse(f"cannot iterate over {self!r}")
 
 
-def _with_extent(shape: tuple[int, ...], axis: int, extent: int) -> tuple[int, ...]:
-    """The shape, with another extent along one axis."""
-    return (*shape[:axis], extent, *shape[axis + 1 :])
+def _spread(arguments: Sequence[Any]) -> list[Any]:
+    """The numbers that were given one by one, or as one tuple or list."""
+    return list(arguments[0] if len(arguments) == 1 and isinstance(arguments[0], tuple | list) else arguments)
 
 
-def _kept_positions(item: Any, extent: int) -> range:
-    """The positions that a constant index or slice picks along a tile's axis. Negative ones count from the end."""
-    if isinstance(item, bool):
-        refuse(f"{item} does not index a tile's axis")
+def _batched_product(left: Tile, right: Tile) -> Tile:
+    """The product of each matrix with its partner. The axes before the last two broadcast."""
     try:
-        picked = range(extent)[item]
-    except CompileError:
-        refuse("a tile is indexed by constants; for a run-time index, load the part that you need or use rd.where")
-    except (IndexError, TypeError):
-        refuse(f"{item!r} does not index a tile's axis of extent {extent}")
-    kept: range = range(picked, picked + 1) if isinstance(picked, int) else picked
-    if not kept or kept.step != 1:
-        refuse("a slice of a tile has no step, and is not empty")
-    return kept
+        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    except ValueError:
+        refuse(f"the batch axes of shapes {left.shape} and {right.shape} do not broadcast")
+
+    def matrix(tile: Tile, index: tuple[int, ...]) -> Tile:
+        own = zip(index[len(batch) + 2 - tile.ndim :], tile.shape)
+        return tile[tuple(position % extent for position, extent in own)]
+
+    products = [as_value((matrix(left, index) @ matrix(right, index))[None]) for index in np.ndindex(batch)]
+    return Tile(shapes.concatenated(products, 0)).reshape(*batch, left.shape[-2], right.shape[-1])
 
 
 def plain_types(tile: Tile) -> list[type]:
@@ -368,6 +443,8 @@ if TYPE_CHECKING:
         __rfloordiv__: _ScalarOperator
         __mod__: _ScalarOperator
         __rmod__: _ScalarOperator
+        __pow__: _ScalarOperator  # type: ignore[assignment]
+        __rpow__: _ScalarOperator  # type: ignore[assignment]
         __and__: _ScalarOperator
         __rand__: _ScalarOperator
         __or__: _ScalarOperator
@@ -389,7 +466,6 @@ if TYPE_CHECKING:
         def __pos__(self) -> Scalar: ...
         def __abs__(self) -> Scalar: ...
         def __invert__(self) -> Scalar: ...
-        def __pow__(self, exponent: float) -> Scalar: ...  # type: ignore[override]
 
         def astype(self, dtype: Any) -> Scalar:
             """The same number in another element type."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raddle.errors import SimulationError
-from raddle.ir import meanings
+from raddle.ir import meanings, products
 from raddle.ir.carrying import first_of_chains
 from raddle.ir.channels import Channel
 from raddle.ir.core import Block, Op
@@ -177,7 +177,7 @@ class RoleThread(Interpreter):
         product = _Product()
 
         def multiply() -> None:
-            product.result = meanings.dot(op, *map(self._elements, args))
+            product.result = products.dot(op, *map(self._elements, args))
 
         self.unawaited.append(product)
         self.queue.append(multiply)

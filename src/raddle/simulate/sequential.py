@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from raddle.errors import Position
-from raddle.ir import meanings
+from raddle.ir import meanings, products
 from raddle.ir.arrays import Rows, Window
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.limits import MAX_ITEMS
@@ -125,7 +125,7 @@ class Interpreter:
             case "collect":
                 return [args[0]]
             case "issue":
-                return [meanings.dot(op, *args), _NO_TICKET]
+                return [products.dot(op, *args), _NO_TICKET]
             case _ if KINDS[op.kind].unit != "sync":
                 return [evaluate(op, args)]
         return []
@@ -165,7 +165,7 @@ class Interpreter:
         stored = np.reshape(tile, _shape_with_every_axis(op.attrs["window"]))[in_window]
 
         def do_store() -> None:
-            array[in_array] = array[in_array] + stored if "adds" in op.attrs else stored
+            array[in_array] = array[in_array] + stored if "atomic" in op.attrs else stored
 
         return do_store
 

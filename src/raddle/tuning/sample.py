@@ -35,7 +35,7 @@ class Sample(Interpreter):
 
     def store(self, op: Op, tile: Any) -> Callable[[], None]:
         """Notes the region of a store, unless it is an atomic add, to which other items add too."""
-        if "adds" not in op.attrs:
+        if "atomic" not in op.attrs:
             self.stored.append((op.attrs["window"].array, self.common_part(op).in_array))
         return super().store(op, tile)
 

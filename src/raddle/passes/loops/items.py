@@ -90,7 +90,7 @@ class _Grid:
         self.loads = [op for op in looped if op.kind == "load" and op.result.shape]  # of tiles, in loops
         self.row_loads = self.loads_shared_along(self.minor)  # the same for all the items of a row
         # Whether the items of a row add to the same elements.
-        self.rows_share_sums = any("adds" in op.attrs and not self._moves_along(op, self.minor) for op in looped)
+        self.rows_share_sums = any("atomic" in op.attrs and not self._moves_along(op, self.minor) for op in looped)
 
     def loads_shared_along(self, axis: int) -> list[Op]:
         """The loads in loops that cover much the same elements for every item along the axis."""

@@ -117,7 +117,7 @@ def _may_be_copied(loop: Op) -> bool:
     Two loops that store to one array would seem to overlap, so their stores would have to wait for each other.
     """
     ops = list(loop.walk())
-    return len(ops) <= _MOST_OPS and all(op.kind != "store" or "adds" in op.attrs for op in ops)
+    return len(ops) <= _MOST_OPS and all(op.kind != "store" or "atomic" in op.attrs for op in ops)
 
 
 class _Known(NamedTuple):

@@ -51,7 +51,7 @@ def stage_stores(program: Program, schedule: Schedule, matrix: MatrixInstruction
     """Adds a buffer for each role's plain stores. In a slot, each warp has room for some 16-bit columns of its rows."""
     stagings = []
     for role in program.computing_roles:
-        stores = [op for op in _bulk_stores(program, role) if "adds" not in op.attrs]
+        stores = [op for op in _bulk_stores(program, role) if "atomic" not in op.attrs]
         if stores:
             slot_bytes = _rows(role, matrix) * matrix.staged_columns * float16.itemsize
             buffer = add_buffer(program, "staging", slot_bytes, _STORES_ALIGNMENT)
@@ -67,7 +67,7 @@ def stage_sums(program: Program, matrix: MatrixInstruction) -> list[Staging]:
     """Adds a buffer for each role's atomic adds. Each warp has room for its rows of the widest."""
     stagings = []
     for role in program.computing_roles:
-        adds = [op for op in _bulk_stores(program, role) if "adds" in op.attrs]
+        adds = [op for op in _bulk_stores(program, role) if "atomic" in op.attrs]
         if adds:
             slot_bytes = _rows(role, matrix) * max(map(_columns, adds)) * float32.itemsize
             stagings.append(Staging(role, add_buffer(program, "sums", slot_bytes, _SUMS_ALIGNMENT), adds))

@@ -59,11 +59,11 @@ def _check_gathers(program: Program) -> None:
 
 def _check_atomic_adds(program: Program, target: Target) -> None:
     """Refuses `rd.atomic_add` on a target that has none, and any other access to an array that it adds to."""
-    added_to = {op.attrs["window"].array for op in program.find("store") if "adds" in op.attrs}
+    added_to = {op.attrs["window"].array for op in program.find("store") if "atomic" in op.attrs}
     for op in program.find("load", "store"):
         if op.attrs["window"].array not in added_to:
             continue
-        if "adds" not in op.attrs:
+        if "atomic" not in op.attrs:
             raise CompileError("an array that rd.atomic_add adds to cannot be read or assigned to", op.position)
         if not target.adds_atomically:
             raise CompileError(f"{target.machine.name} has no rd.atomic_add", op.position)

@@ -50,7 +50,7 @@ class _Access:
     @property
     def overwrites(self) -> bool:
         """Whether it is a plain store. Atomic adds may come in any order."""
-        return self.op.kind == "store" and "adds" not in self.op.attrs
+        return self.op.kind == "store" and "atomic" not in self.op.attrs
 
     def may_meet(self, other: "_Access") -> bool:
         """Whether the two may touch the same element."""

@@ -1,10 +1,8 @@
 """The compiler for Hopper: its passes in order, its units and its limits."""
 
-import dataclasses
 from collections.abc import Sequence
 
 from raddle.ir.core import Op, Program
-from raddle.ir.types import QUARTERS, as_dtype
 from raddle.machines import Machine
 from raddle.machines.hopper import RESERVED_BYTES
 from raddle.passes.loops.flatten import flatten
@@ -53,7 +51,7 @@ from raddle.targets.nvidia.plan import CudaPlan
 from raddle.targets.nvidia.residents import most_worth_trying, several_residents
 from raddle.targets.nvidia.rings import without_lag, without_overlap
 from raddle.targets.nvidia.search import Suggester, best_candidate
-from raddle.targets.nvidia.wgmma import WGMMA
+from raddle.targets.nvidia.wgmma import wgmma_of
 from raddle.targets.target import Target
 
 
@@ -116,10 +114,7 @@ class HopperTarget(Target):
 
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine)
-        types = [as_dtype(name) for name in machine.operand_types]
-        if machine.multiplies_fp8:
-            types += QUARTERS
-        self.matrix = dataclasses.replace(WGMMA, operand_types=tuple(types))
+        self.matrix = wgmma_of(machine)
 
     def cycles(self, op: Op) -> float:
         """The op's price, from `demands.py`."""

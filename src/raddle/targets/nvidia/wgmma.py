@@ -1,7 +1,10 @@
 """Hopper's matrix instruction. The figures are from the PTX ISA, on `wgmma.mma_async`."""
 
+import dataclasses
+
 from raddle.ir.layouts import AxisLayout, Digit, Registers
-from raddle.ir.types import bfloat16, float8_e4m3, float8_e5m2, float16
+from raddle.ir.types import QUARTERS, as_dtype, bfloat16, float8_e4m3, float8_e5m2, float16
+from raddle.machines import Machine
 from raddle.machines.hopper import WARP_GROUP
 from raddle.targets.matrix import MatrixInstruction, Memory
 
@@ -38,3 +41,11 @@ ROW_LANES = _COLUMNS.lanes  # the lanes that share one row
 def is_accumulator(layout: Registers) -> bool:
     """Whether it is the layout of wgmma's result, for some number of warps, or the transpose of that."""
     return layout.axes == WGMMA.result_layout(layout.outermost.warps).axes
+
+
+def wgmma_of(machine: Machine) -> MatrixInstruction:
+    """The instruction, with the types of operand that this machine multiplies."""
+    types = [as_dtype(name) for name in machine.operand_types]
+    if machine.multiplies_fp8:
+        types += QUARTERS
+    return dataclasses.replace(WGMMA, operand_types=tuple(types))

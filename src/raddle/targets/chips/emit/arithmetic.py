@@ -93,6 +93,8 @@ def applied(kind: str, dtype: DType, args: list[str]) -> str:
     operators = _FLOAT_OPERATORS if is_float else _INTEGER_OPERATORS
     if kind in operators:
         return f"{args[0]} {operators[kind]} {args[1]}"
+    if kind == "to_tfloat32":
+        return f"from_bits(to_bits({args[0]}) & -8192)"
     if kind == "not":
         return f"{args[0]} ^ 1" if dtype == boolean else f"~{args[0]}"
     if kind == "neg":

@@ -162,7 +162,7 @@ def load(w: Writer, op: Op) -> None:
 
 def store(w: Writer, op: Op) -> None:
     """Writes a store or an atomic add by TMA. A guarded one falls back on plain stores where TMA cannot do it."""
-    send = _send_sums if "adds" in op.attrs else _send_halves
+    send = _send_sums if "atomic" in op.attrs else _send_halves
     if not op.attrs["guarded"]:
         send(w, op)
         return

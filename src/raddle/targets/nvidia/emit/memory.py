@@ -231,7 +231,7 @@ def _store_tile(w: Writer, op: Op, access: _Access) -> None:
     if axis is not None:
         width = run_width(tile, axis)
         runs = Runs(tile, width)
-        function = "add_whole" if "adds" in op.attrs else "store_whole"
+        function = "add_whole" if "atomic" in op.attrs else "store_whole"
         with w.block(f"if ({access.suits_runs(axis, width)})"):
             conditions = is_first + access.can_move(tile, runs.index, known_axis=axis)
             runs.store(w, f"{function}({access.of_element(tile, runs.index)}, v)", conditions)
@@ -255,7 +255,7 @@ def _is_first_holder(w: Writer, tile: Value) -> list[str]:
 
 def _storing(op: Op, address: str, element: str) -> str:
     """Returns a statement that stores one element, or adds it."""
-    if "adds" in op.attrs:
+    if "atomic" in op.attrs:
         return f"atomicAdd({address}, {element})"
     return f"*({address}) = {element}"
 

@@ -52,6 +52,7 @@ _SPELLINGS = {
     "rough_tanh": "rough_tanh({0})",
     "sigmoid": "divide(1.f, 1.f + fast_exp(-{0}))",
     "rsqrt": "rsqrtf({0})",
+    "to_tfloat32": "__uint_as_float(__float_as_uint({0}) & 0xffffe000)",
 }
 # These wrap, where an overflow of the plain operators would be undefined.
 _ON_INTEGERS = {

@@ -161,7 +161,7 @@ class Estimate:
         if len(tile.shape) < 2 or min(tile.shape) == 1 or layout.is_transposed == lies_by_columns(store):
             return False
         _, columns = layout.extents(tile.shape)
-        if "adds" in store.attrs:
+        if "atomic" in store.attrs:
             return columns % self._matrix.columns.step != 0 or columns > WIDEST_SUMS
         return tile.dtype in HALVES and columns % self._matrix.staged_columns != 0
 

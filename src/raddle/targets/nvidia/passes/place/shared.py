@@ -92,7 +92,7 @@ def _can_be_staged(store: Op, matrix: MatrixInstruction) -> bool:
     if len(tile.shape) != 2 or "ordered" in store.attrs or not tile.registers.of_matrix_unit:
         return False
     rows, columns = tile.registers.extents(tile.shape)
-    if "adds" in store.attrs:
+    if "atomic" in store.attrs:
         columns_fit = columns % matrix.columns.step == 0 and columns <= WIDEST_SUMS
     else:
         columns_fit = tile.dtype in HALVES and columns % matrix.staged_columns == 0
