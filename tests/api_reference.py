@@ -22,8 +22,9 @@ INTRODUCTION = """\
 This page has every public name, after `import raddle as rd`. [The language](language.md) has the rules of tile code,
 and [the ops' page](ops.md) has what all the ready-made ops share.
 
-The element types are `rd.float32`, `rd.bfloat16`, `rd.float16`, `rd.float8_e4m3`, `rd.float8_e5m2`, `rd.int32`,
-`rd.int8` and `rd.uint8`. Each is a numpy dtype. Where a `dtype` is wanted, torch's types and `bool` work too.
+The element types are `rd.float32`, `rd.bfloat16`, `rd.float16`, `rd.float8_e4m3`, `rd.float8_e5m2`, `rd.int64`,
+`rd.int32`, `rd.int16`, `rd.int8`, `rd.uint32`, `rd.uint16` and `rd.uint8`. Each is a numpy dtype.
+Where a `dtype` is wanted, torch's types and `bool` work too.
 
 The signatures of tile code use these short names:
 

@@ -106,7 +106,7 @@ def test_an_array_passed_twice_is_one_array(device):
         (lambda x: (x, np.frombuffer(bytes(288), np.float32).reshape(9, 8), 1), ValueError, "read-only"),
         (lambda x: (x, blank(9, 8)), TypeError, "missing a required argument: 'factor'"),
         (lambda x: (x, blank(9, 8), "2"), TypeError, "factor: expected a numpy, torch or CuPy array, or a number"),
-        (lambda x: (x, blank(9, 8), 2**31), ValueError, "does not fit in 32 bits"),
+        (lambda x: (x, blank(9, 8), 2**63), ValueError, "does not fit in int64"),
     ],
 )
 def test_bad_arguments_are_refused_before_anything_is_written(arguments, kind, saying):

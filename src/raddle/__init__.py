@@ -7,7 +7,20 @@ from raddle.api.arguments import spec
 from raddle.api.kernel import kernel
 from raddle.api.plan import Plan
 from raddle.errors import CheckError, CompileError, DeviceError, PerformanceWarning, SimulationError
-from raddle.ir.types import bfloat16, float8_e4m3, float8_e5m2, float16, float32, int8, int32, uint8
+from raddle.ir.types import (
+    bfloat16,
+    float8_e4m3,
+    float8_e5m2,
+    float16,
+    float32,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+)
 from raddle.language.arrays import Array
 from raddle.language.atomics import atomic_add, atomic_max
 from raddle.language.choices import choose
@@ -75,7 +88,9 @@ __all__ = [
     "float32",
     "full",
     "int8",
+    "int16",
     "int32",
+    "int64",
     "inverse_lower",
     "is_available",
     "kernel",
@@ -100,6 +115,8 @@ __all__ = [
     "topk",
     "tune",
     "uint8",
+    "uint16",
+    "uint32",
     "where",
     "zeros",
 ]

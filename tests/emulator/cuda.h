@@ -38,6 +38,8 @@
 template <typename A, typename B> auto min(A a, B b) { return a < b ? a : b; }
 template <typename A, typename B> auto max(A a, B b) { return a > b ? a : b; }
 inline int __float2int_rz(float x) { return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : x < -0x1p31f ? -0x7fffffff - 1 : (int)x; }
+inline u32 __float2uint_rz(float x) { return x >= 0x1p32f ? ~0u : x > 0 ? (u32)x : 0; }
+inline long long __float2ll_rz(float x) { return x >= 0x1p63f ? ~0ull >> 1 : x >= -0x1p63f ? (long long)x : 1ull << 63; }
 template <typename T> T atomicAdd(T* at, T x) { const T old = *at; *at += x; return old; }
 template <typename T> T atomicMax(T* at, T x) { const T old = *at; *at = max(old, x); return old; }
 template <typename T> T atomicMin(T* at, T x) { const T old = *at; *at = min(old, x); return old; }

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raddle.analysis.fields import Integers, bits_that_differ, keeps_elements_apart, run_chain, sole_origins
+from raddle.analysis.fields import Integers, bits_that_differ, is_word, keeps_elements_apart, run_chain, sole_origins
 from raddle.ir.core import Op, Value
 from raddle.ir.fields import Field
 from raddle.ir.ops import KINDS
-from raddle.ir.types import INTEGERS, Data, DType, float32
+from raddle.ir.types import Data, DType, float32
 
 _LONGEST_DECODING = 64  # ops; a comparison and a choice for each of 16 codes take half as many
 
@@ -44,7 +44,7 @@ def decodings(tile: Value, positions: Mapping[Op, int], integers: Integers) -> I
     It looks only through the ops that have `positions`, which give their order.
     """
     for packed, chain in reversed(list(sole_origins(tile, positions, _decodes, _LONGEST_DECODING))):
-        if packed.dtype in INTEGERS and (codes := bits_that_differ(chain, packed, integers)):
+        if is_word(packed) and (codes := bits_that_differ(chain, packed, integers)):
             yield Decoding(packed, codes[0], chain)
 
 

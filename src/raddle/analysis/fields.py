@@ -18,6 +18,7 @@ from raddle.ir.ops import KINDS, VIEWS, evaluate
 from raddle.ir.types import HALVES, INTEGERS, Data, DType, bfloat16, float16, float32
 
 _WORD_BITS = 32
+_WIDEST_BITS = 64  # of any integer
 _LONGEST_CHAIN = 16  # ops between an integer and a float
 _EXACT_UP_TO = {bfloat16: 2**8, float16: 2**11, float32: 2**24}  # a float of each type holds every integer so large
 
@@ -58,7 +59,9 @@ class Integers:
     def _derive(self, value: Value) -> Bounds | None:
         """The value's bounds, from those of the values that it is made from."""
         found = None
-        if value.literal is not None:
+        if value.literal is not None and value.dtype in INTEGERS:
+            found = Bounds(int(value.literal), int(value.literal))
+        elif value.literal is not None:
             number = float(value.literal)
             is_negative_zero = number == 0 and np.signbit(number)
             found = Bounds(int(number), int(number)) if number.is_integer() and not is_negative_zero else None
@@ -84,7 +87,7 @@ def _combined(kind: str, a: Bounds, b: Bounds) -> Bounds | None:
     if kind == "mod" and b.low > 0:
         return Bounds(0, b.high - 1)
     if kind in ("shr", "floordiv") and b.low == b.high and b.low > 0:
-        divisor = b.low if kind == "floordiv" else 1 << min(b.low, _WORD_BITS)
+        divisor = b.low if kind == "floordiv" else 1 << min(b.low, _WIDEST_BITS)
         return Bounds(a.low // divisor, a.high // divisor)
     return None
 
@@ -104,9 +107,14 @@ def as_field(tile: Value, positions: Mapping[Op, int], integers: Integers) -> Un
     if tile.dtype not in (*HALVES, float32):
         return None
     for packed, chain in reversed(list(sole_origins(tile, positions, keeps_elements_apart, _LONGEST_CHAIN))):
-        if packed.dtype in INTEGERS and (field := _field_computed_by(chain, packed, integers)):
+        if is_word(packed) and (field := _field_computed_by(chain, packed, integers)):
             return Unpacking(packed, field)
     return None
+
+
+def is_word(tile: Value) -> bool:
+    """Whether its elements are integers that each fit one register, so that fields can be taken from them."""
+    return tile.dtype in INTEGERS and np.iinfo(tile.dtype).bits <= _WORD_BITS
 
 
 def sole_origins(

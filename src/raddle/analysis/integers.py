@@ -8,7 +8,7 @@ import math
 from raddle.ir.carrying import carried
 from raddle.ir.chains import memoised
 from raddle.ir.core import Op, Program, Value
-from raddle.ir.types import INT32_MAX, MAX_SIZE
+from raddle.ir.types import INT32_MAX, MAX_SIZE, int32, int64
 
 _WRAP = 1 << 32  # int32 arithmetic is modulo this, so only a factor that divides it survives an overflow
 
@@ -27,6 +27,11 @@ def _numeric_operands(value: Value) -> list[Value]:
     """The operands of the elementwise op that makes this value, without the condition of a `where`."""
     args = value.source.args
     return args[1:] if value.kind == "where" else args
+
+
+def _is_resized(value: Value) -> bool:
+    """Whether it is an int64 that is made from an int32, or the reverse."""
+    return value.kind == "convert" and {value.dtype, value.source.args[0].dtype} == {int32, int64}
 
 
 def factor(value: Value) -> int:
@@ -65,7 +70,7 @@ class _Factors:
             return math.gcd(self.of(loop.args[0]), loop.attrs["step"], _WRAP)
         if value.kind in ("for", "if"):
             return self.assumed.setdefault(value, 0)
-        if value.kind == "mul":
+        if value.kind == "mul" or _is_resized(value):
             return math.gcd(math.prod(map(self.of, value.source.args)), _WRAP)
         if value.kind == "sub" and (divisor := _rounded_down_to(value)):
             return math.gcd(math.lcm(self.of(divisor), math.gcd(*map(self.of, value.source.args))), _WRAP)
@@ -95,7 +100,7 @@ def never_negative(value: Value, program: Program) -> bool:
             if value.source.attrs["step"] > 0:
                 return holds(start)
             return is_at_least_minus_one(stop)  # the index stays above its stop
-        if value.kind in ("add", "mul", "floordiv", "minimum", "where"):
+        if value.kind in ("add", "mul", "floordiv", "minimum", "where") or _is_resized(value):
             return all(map(holds, _numeric_operands(value)))
         if value.kind == "maximum":
             return any(map(holds, value.source.args))

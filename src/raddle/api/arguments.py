@@ -13,10 +13,24 @@ from typing import Any, Literal
 import numpy as np
 
 from raddle.ir.arrays import Storage
-from raddle.ir.types import MAX_SIZE, Data, DType, Shape, as_dtype, boolean, float32, int32
+from raddle.ir.types import (
+    INT32_MAX,
+    INT32_MIN,
+    MAX_SIZE,
+    Data,
+    DType,
+    Shape,
+    as_dtype,
+    boolean,
+    float32,
+    holds,
+    int32,
+    int64,
+)
 
 ALIGNMENT = 16  # bytes. The fastest copies need addresses that are multiples of this, so plans depend on which are
 _MOST_NEAR_PIECES = 2**32 - 1  # of that many bytes each, in an array that `is_near`
+_INTEGERS = (int, np.integer)  # a test for these is quicker than one for `numbers.Integral`
 _OVERLAP_EFFORT = 100_000  # of numpy's search for an element that two arrays share
 
 
@@ -139,9 +153,11 @@ def describe(name: str, x: Any) -> Described:
     if isinstance(x, bool | np.bool_):
         return boolean
     if isinstance(x, numbers.Integral):
-        if not -(2**31) <= int(x) < 2**31:
-            raise ValueError(f"{name} = {x} does not fit in 32 bits")
-        return int32
+        if INT32_MIN <= int(x) <= INT32_MAX:
+            return int32
+        if not holds(int64, int(x)):
+            raise ValueError(f"{name} = {x} does not fit in int64")
+        return int64
     if isinstance(x, numbers.Real):
         return float32
     try:
@@ -241,7 +257,8 @@ def fingerprint(arguments: Sequence[Any]) -> tuple[list[Any], list[int]]:
             key += x.shape, x.strides, x.dtype, x.device.id, pointer % ALIGNMENT
         else:
             pointer = 0
-            key.append(kind)
+            is_wide = isinstance(x, _INTEGERS) and not INT32_MIN <= x <= INT32_MAX
+            key.append("int64" if is_wide else kind)
         pointers.append(pointer)
     return key, pointers
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from raddle.ir.core import Op
-from raddle.ir.types import FLOATS, INT32_MAX, INT32_MIN, INTEGERS, QUARTERS, Data, DType, float32, int32
+from raddle.ir.types import FLOATS, INTEGERS, QUARTERS, WIDE_INTEGERS, Data, DType, float32, int32
 
 
 def fma(a: Data, b: Data, c: Data) -> Any:
@@ -21,17 +21,26 @@ def fma(a: Data, b: Data, c: Data) -> Any:
 def convert(op: Op, x: Data) -> Data:
     """The elements in the result's type.
 
-    A float that becomes an integer is truncated and saturates at 32 bits, and NaN becomes 0. An 8-bit float saturates.
+    A float that becomes an integer is truncated and saturates, at 32 bits if the type has fewer, and NaN becomes 0.
+    An 8-bit float saturates.
     """
     dtype = op.result.dtype
     if x.dtype in FLOATS and dtype in INTEGERS:
-        x = np.nan_to_num(x.astype(np.float64)).clip(INT32_MIN, INT32_MAX).astype(int32)
+        x = _truncated(x, dtype if dtype in WIDE_INTEGERS else int32)
     if dtype in QUARTERS:
         largest = QUARTERS[dtype]
         x = x.astype(float32).clip(-largest, largest)
     if dtype in FLOATS:
         x = x.astype(float32)
     return x.astype(dtype)
+
+
+def _truncated(x: Data, dtype: DType) -> Data:
+    """Floats as integers of this type, which saturate. NaN becomes 0."""
+    limits, wide = np.iinfo(dtype), np.nan_to_num(x.astype(np.float64))
+    is_too_large = wide >= float(limits.max)  # no float64 is the largest int64, so clipping would not do
+    integers = np.where(is_too_large, 0, np.maximum(wide, limits.min)).astype(dtype)
+    return np.where(is_too_large, dtype.type(limits.max), integers)
 
 
 def unpack(op: Op, x: Data) -> Data:

@@ -17,7 +17,7 @@ import numpy as np
 from raddle.ir.arrays import Window
 from raddle.ir.core import Op, Value
 from raddle.ir.products import is_product
-from raddle.ir.types import FLOATS, INTEGERS, QUARTERS, DType, Shape, boolean, int32
+from raddle.ir.types import FLOATS, INTEGERS, QUARTERS, DType, Shape, boolean, int32, int64
 
 Rule: TypeAlias = Callable[[Op], bool]
 
@@ -337,13 +337,13 @@ def copy(op: Op) -> bool:
 
 
 def put(op: Op) -> bool:
-    """It takes a tile of int32 in the scratchpad, and then a scalar of any type for each of its elements."""
+    """It takes a tile of integers in the scratchpad, and then a scalar of no more bytes for each of its elements."""
     message, *scalars = op.args
     return not op.results and _is_message_of(message, scalars)
 
 
 def get(op: Op) -> bool:
-    """A tile of int32 in the scratchpad gives a scalar of any type for each of its elements."""
+    """A tile of integers in the scratchpad gives a scalar of no more bytes for each of its elements."""
     (message,) = op.args
     return _is_message_of(message, op.results)
 
@@ -377,8 +377,8 @@ def _is_slot_with_tiles(values: list[Value]) -> bool:
 
 def _is_message_of(message: Value, scalars: list[Value]) -> bool:
     """Whether these are scalars, and the tile has a word in the scratchpad for each."""
-    has_room = message.in_scratchpad and message.dtype == int32 and message.shape == (len(scalars),)
-    return has_room and not any(scalar.shape for scalar in scalars)
+    has_room = message.in_scratchpad and message.dtype in (int32, int64) and message.shape == (len(scalars),)
+    return has_room and all(not scalar.shape and scalar.dtype.itemsize <= message.dtype.itemsize for scalar in scalars)
 
 
 # Synchronisation and work distribution.

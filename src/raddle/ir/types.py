@@ -14,7 +14,11 @@ bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float16: DType = np.dtype(np.float16)
 float8_e4m3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
 float8_e5m2: DType = np.dtype(ml_dtypes.float8_e5m2)
+int64: DType = np.dtype(np.int64)
 int32: DType = np.dtype(np.int32)
+uint32: DType = np.dtype(np.uint32)
+int16: DType = np.dtype(np.int16)
+uint16: DType = np.dtype(np.uint16)
 int8: DType = np.dtype(np.int8)
 uint8: DType = np.dtype(np.uint8)
 boolean: DType = np.dtype(np.bool_)
@@ -22,7 +26,8 @@ boolean: DType = np.dtype(np.bool_)
 HALVES = (bfloat16, float16)  # the floats of 16 bits
 QUARTERS = {float8_e4m3: 448, float8_e5m2: 57344}  # those of 8, each with its largest value; arithmetic is in fp32
 FLOATS = (float32, *HALVES, *QUARTERS)
-INTEGERS = (int32, int8, uint8)
+WIDE_INTEGERS = (int64, uint32)  # those with values that an int32 cannot hold
+INTEGERS = (int32, int8, uint8, int16, uint16, *WIDE_INTEGERS)
 DTYPES = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS, boolean)}
 
 INT32_MIN = -(2**31)
@@ -36,6 +41,12 @@ def as_dtype(like: Any) -> DType:
     if name not in DTYPES:
         raise TypeError(f"element type {name} is not supported; use one of {', '.join(DTYPES)}")
     return DTYPES[name]
+
+
+def holds(dtype: DType, number: int) -> bool:
+    """Whether this type of integer has the number among its values."""
+    limits = np.iinfo(dtype)
+    return limits.min <= int(number) <= limits.max
 
 
 def cdiv(a: int, b: int) -> int:

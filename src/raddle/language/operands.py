@@ -11,7 +11,21 @@ import numpy as np
 
 from raddle.ir.core import Value, literal
 from raddle.ir.ops import KINDS
-from raddle.ir.types import FLOATS, INTEGERS, QUARTERS, DType, Shape, boolean, float32, int32
+from raddle.ir.types import (
+    FLOATS,
+    INTEGERS,
+    MAX_SIZE,
+    QUARTERS,
+    WIDE_INTEGERS,
+    DType,
+    Shape,
+    boolean,
+    float32,
+    holds,
+    int32,
+    int64,
+    uint32,
+)
 from raddle.language.context import current, refuse
 
 
@@ -67,24 +81,32 @@ def natural_type(x: Any) -> DType:
         refuse(f"expected a tile or a number, not {type(x).__name__}")
     if isinstance(x, bool | np.bool_):
         return boolean
-    return int32 if isinstance(x, numbers.Integral) else float32
+    if isinstance(x, numbers.Integral):
+        return int32 if holds(int32, int(x)) else int64
+    return float32
 
 
 def common_type(*operands: Any) -> DType:
     """The type in which these operands meet.
 
     A number takes the tiles' type if that can hold its kind. Mixed floats, or integers with floats, give fp32.
+    Mixed integers give the first of int32, uint32 and int64 that holds them all.
     """
     tile_types = {x.dtype for x in operands if isinstance(x, Traced)}
     number_types = {natural_type(x) for x in operands if not isinstance(x, Traced)}
-    if len(tile_types) == 1:
+    widens_python_ints = int64 in number_types and all(is_python_number(x) is not False for x in operands)
+    if len(tile_types) == 1 and not widens_python_ints:
         (dtype,) = tile_types
         if _can_hold(dtype, number_types):
             return dtype
     all_types = tile_types | number_types
     if any(dtype in FLOATS for dtype in all_types):
         return float32
-    return boolean if all_types == {boolean} else int32
+    if all_types == {boolean}:
+        return boolean
+    if all_types.isdisjoint(WIDE_INTEGERS):
+        return int32
+    return int64 if any(dtype.kind == "i" for dtype in all_types) else uint32
 
 
 def _can_hold(dtype: DType, number_types: set[DType]) -> bool:
@@ -98,6 +120,8 @@ def _can_hold(dtype: DType, number_types: set[DType]) -> bool:
 
 def reduced_type(dtype: DType) -> DType:
     """The type in which elements of this type are summed, or their extreme is found."""
+    if dtype in WIDE_INTEGERS:
+        return dtype
     return float32 if dtype in FLOATS else int32
 
 
@@ -110,7 +134,7 @@ def as_value(x: Any, dtype: DType | None = None) -> Value:
         return current().build.convert(_in_scope(x), dtype)
     if natural == float32:
         return current().build.convert(literal(x, float32), dtype)
-    if natural == int32 and dtype in INTEGERS and not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max:
+    if natural in INTEGERS and dtype in INTEGERS and not holds(dtype, x):
         refuse(f"{x} does not fit in {dtype}")
     return literal(x, dtype)
 
@@ -125,15 +149,50 @@ def _in_scope(tile: Traced) -> Value:
 
 
 def as_index(x: Any, what: str) -> Value:
-    """The int32 value of an integer scalar. `what` names its purpose, for the error if it is anything else."""
+    """As `as_indices`, for a scalar. `what` names its purpose, for the error if it is no integer scalar."""
     if natural_type(x) not in INTEGERS or (isinstance(x, Traced) and x.shape):
         refuse(f"{what} must be an integer scalar, not {x!r}")
-    return as_value(x, int32)
+    return as_indices(x)
 
 
 def as_indices(x: Any) -> Value:
-    """The int32 value of an integer scalar or tile that is to index an array."""
+    """The int32 value of an integer scalar or tile that is to index an array.
+
+    One that an int32 cannot hold does not wrap. It becomes another that is outside every array, on the same side.
+    """
+    if isinstance(x, Traced) and x.dtype in WIDE_INTEGERS:
+        return _narrowed_index(as_value(x))
     return as_value(x, int32)
+
+
+def _narrowed_index(index: Value) -> Value:
+    """A wide index as int32. In `start + rd.arange(n)` only the start is clamped, so that it is still seen as a run."""
+    build = current().build
+    if index.kind == "reshape" and index.shape:
+        return build.reshape(_narrowed_index(index.source.args[0]), index.shape)
+    if index.kind == "add" and index.dtype == int64:
+        for start, steps in index.source.args, index.source.args[::-1]:
+            if counter := _counter_before_widening(steps):
+                return build("add", _clamped_index(start), counter)
+    return _clamped_index(index)
+
+
+def _counter_before_widening(tile: Value) -> Value | None:
+    """The tile as int32, if it is only an `arange` that has been widened and given more axes."""
+    origin = tile
+    while origin.kind == "reshape" or (origin.kind == "convert" and origin.dtype == int64):
+        origin = origin.source.args[0]
+    if origin.kind != "arange" or not tile.shape:
+        return None
+    return current().build.reshape(origin, tile.shape)
+
+
+def _clamped_index(index: Value) -> Value:
+    """A wide index as an int32 that is at most `MAX_SIZE` from 0, so that a tile's extent can be added to it."""
+    build = current().build
+    if index.dtype == int64:
+        index = build("maximum", index, literal(-MAX_SIZE, int64))
+    return build.convert(build("minimum", index, literal(MAX_SIZE, index.dtype)), int32)
 
 
 def common_shape(values: Sequence[Value]) -> Shape:

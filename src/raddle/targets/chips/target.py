@@ -1,8 +1,9 @@
 """The compiler for Virgo and Hexagon: its passes in order, its units and its limits."""
 
+from raddle.errors import CompileError
 from raddle.ir.core import Op, Program
 from raddle.ir.edit import copy_program
-from raddle.ir.types import float32
+from raddle.ir.types import WIDE_INTEGERS, float32
 from raddle.machines import Machine
 from raddle.passes.loops.items import order_work
 from raddle.passes.lower import with_defaults
@@ -57,10 +58,20 @@ class ChipTarget(Target):
 
     def schedule(self, prepared: Program, wanted: Schedule) -> tuple[Program, Schedule]:
         """Runs the `scheduling` passes on a copy. There is one set of roles, so there is nothing to search."""
+        _refuse_wide_integers(prepared, self.machine)
         program = copy_program(prepared)
         schedule = with_defaults(wanted)  # a copy, in which the passes note what they choose
         run(self.scheduling, program, schedule, self)
         return program, schedule
+
+
+def _refuse_wide_integers(program: Program, machine: Machine) -> None:
+    """Refuses the types that do not fit the int32 in which the workers hold every integer."""
+    uses = [(value, op.position) for op in program.body.walk() for value in (*op.args, *op.results)]
+    uses += [(scalar, program.position) for scalar in program.scalars.values()]
+    for value, position in uses:
+        if value.dtype in WIDE_INTEGERS:
+            raise CompileError(f"{machine.name} has no {value.dtype}; its widest integer is int32", position)
 
 
 def _square_tile(machine: Machine) -> int:

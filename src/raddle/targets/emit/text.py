@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from raddle.errors import Position
 from raddle.ir.channels import Buffer, Channel
 from raddle.ir.core import Value
-from raddle.ir.types import FLOATS, DType, boolean
+from raddle.ir.types import FLOATS, DType, boolean, int64, uint32
 
 _INDENT = "  "
-_LEAST_INT = -(2**31)
+_SUFFIXES = {int64: "ll", uint32: "u"}  # of literals; any other integer is held as an `int`
 # The bytes that stand for themselves in a string: printable ASCII, less what ends it or starts an escape or a trigraph.
 _PLAIN_BYTES = frozenset(range(ord(" "), ord("~") + 1)) - frozenset(b'"\\?')
 
@@ -21,13 +21,15 @@ def c_literal(number: float, dtype: DType) -> str:
     """A number as a literal of this type. A negative one is in parentheses, so that it can follow any operator."""
     if dtype == boolean:
         return "true" if number else "false"
-    text = _float_literal(number) if dtype in FLOATS else _integer_literal(int(number))
+    text = _float_literal(number) if dtype in FLOATS else _integer_literal(int(number), dtype)
     return f"({text})" if text.startswith("-") else text
 
 
-def _integer_literal(number: int) -> str:
-    """A literal of type `int`. C reads a minus sign as an operator, so the least `int` has to be a difference."""
-    return f"{_LEAST_INT + 1} - 1" if number == _LEAST_INT else str(number)
+def _integer_literal(number: int, dtype: DType) -> str:
+    """A literal of an integer. C reads a minus sign as an operator, so the least of a type has to be a difference."""
+    suffix = _SUFFIXES.get(dtype, "")
+    least = -(2**63) if dtype == int64 else -(2**31)
+    return f"{number + 1}{suffix} - 1" if number == least else f"{number}{suffix}"
 
 
 def _float_literal(number: float) -> str:

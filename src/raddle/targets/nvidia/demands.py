@@ -14,7 +14,7 @@ from raddle.ir.fields import Table
 from raddle.ir.layouts import Registers
 from raddle.ir.ops import KINDS, REDUCTIONS, VIEWS
 from raddle.ir.roles import Role
-from raddle.ir.types import FLOATS, HALVES, INTEGERS, bfloat16, cdiv, float16, float32, int8, int32, uint8
+from raddle.ir.types import FLOATS, HALVES, INTEGERS, bfloat16, cdiv, float16, float32, int8, int32, int64, uint8
 from raddle.machines.figures import GpuFigures
 from raddle.machines.hopper import WARP_GROUP, WARP_LANES
 from raddle.targets.nvidia.gathering import blocks_of
@@ -45,13 +45,14 @@ _PER_ELEMENT = {
     "floordiv": 24,
     "mod": 26,
 }
+_PER_INT64 = {"mul": 3, "maximum": 4, "minimum": 4, "abs": 6, "floordiv": 80, "mod": 85}  # any other takes two
 _PER_DIVISION_BY_LITERAL = 5
 _PER_HALF = 1.5  # more, to widen a 16-bit float for arithmetic and to narrow it again
 _PER_HALF_OF_PAIR = 0.5  # where one instruction takes two
 _PER_FIELD = 2  # a mask and a subtraction make a float, or a pair of them, of a few bits
 _PER_TABLE = 2.5  # ten, mostly `prmt`, look up four codes
 _PER_WIDE_TABLE = 3.5  # where a code's fourth bit is no sign
-_PER_BYTE = 1  # more, to cut an 8-bit number out of its word, or down to its 8 bits
+_PER_BYTE = 1  # more, to cut a narrow integer out of its word, or down to its bits
 # Sums and products of floats have two pipes on each scheduler, and these have one. Each counts as so many instructions.
 _ONE_PIPE = {"maximum", "minimum", "max", "min", "lt", "le", "eq", "ne", "where", "convert", "make_operand"}
 _ONE_PIPE_WEIGHT = 1.5
@@ -378,12 +379,21 @@ def _instructions_per_element(op: Op) -> float:
         return _PER_HALF_OF_PAIR
     if gives_halves and op.kind == "where" and all(arg.shape in ((), result.shape) for arg in op.args[-2:]):
         return _PER_HALF_OF_PAIR
+    if op.args and op.args[-1].dtype == int64:
+        return _instructions_for_int64(op)
     if op.kind in ("floordiv", "mod") and (divisor := op.args[1].literal) is not None:
         return 1 if int(divisor).bit_count() == 1 else _PER_DIVISION_BY_LITERAL
     instructions = _PER_ELEMENT.get(op.kind, 1)
     if gives_halves:
         return instructions + _PER_HALF
-    return instructions + _PER_BYTE if result.dtype.kind in "iu" and result.dtype.itemsize == 1 else instructions
+    return instructions + _PER_BYTE if result.dtype.kind in "iu" and result.dtype.itemsize < 4 else instructions
+
+
+def _instructions_for_int64(op: Op) -> float:
+    """Those for one element of an op on 64-bit integers, each of which is two registers."""
+    if op.kind in ("floordiv", "mod") and (divisor := op.args[1].literal) is not None:
+        return 2 if int(divisor).bit_count() == 1 else 4 * _PER_DIVISION_BY_LITERAL
+    return _PER_INT64.get(op.kind, 2)
 
 
 def _instructions_for_stripes(op: Op) -> float:

@@ -11,7 +11,7 @@ from raddle.ir.core import Block, Op, Value
 from raddle.ir.layouts import Registers
 from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.ir.roles import Role
-from raddle.ir.types import boolean, cdiv
+from raddle.ir.types import boolean, cdiv, int64
 
 SLICE_ELEMENTS = 32  # that a thread has at a time, of a large tile that only passes through its registers
 NOT_FOR_PRODUCTS = 26  # registers in which ptxas puts no accumulator: the first 24, and the last 2
@@ -37,6 +37,8 @@ def registers_of(value: Value) -> int:
     """The registers that one thread needs for a tile. Scalars, and tiles in shared memory, count none."""
     if not isinstance(value.place, Registers):
         return 0
+    if value.dtype == int64:
+        return 2 * elements_per_thread(value)
     per_register = _REGISTER_BITS if value.dtype == boolean else value.place.per_register(value.dtype)
     return cdiv(elements_per_thread(value), per_register)
 

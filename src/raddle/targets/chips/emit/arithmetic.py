@@ -6,7 +6,7 @@ what that type can hold, and an element is *decoded* from its bits as it is read
 
 from raddle.ir.core import Op, Value
 from raddle.ir.ops import KINDS
-from raddle.ir.types import FLOATS, DType, boolean, int8, uint8
+from raddle.ir.types import FLOATS, DType, boolean, int8, int16, uint8, uint16
 from raddle.targets.chips.emit.writer import Writer
 
 # The functions of lanes.h that are not named as their ops are.
@@ -39,7 +39,7 @@ def decoded(bits: str, dtype: DType) -> str:
         return f"widened({bits}, {_NARROW_FLOATS[dtype.name]})"
     if dtype in FLOATS:
         return f"from_bits({bits})"
-    if dtype == int8:
+    if dtype in (int8, int16):
         return _fitted(bits, dtype)  # which extends the sign
     return bits
 
@@ -61,6 +61,10 @@ def _fitted(number: str, dtype: DType) -> str:
         return f"((({number}) & 255) ^ 128) - 128"
     if dtype == uint8:
         return f"({number}) & 255"
+    if dtype == int16:
+        return f"((({number}) & 65535) ^ 32768) - 32768"
+    if dtype == uint16:
+        return f"({number}) & 65535"
     return number
 
 

@@ -2,6 +2,7 @@
 typedef unsigned char u8;
 typedef signed char i8;
 typedef unsigned short u16;
+typedef short i16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef long long i64;
@@ -39,6 +40,28 @@ INLINE int shift_left(int a, int b) { return (u32)b < 32 ? (u32)a << b : 0; }
 INLINE int shift_right(int a, int b) { return a >> min((u32)b, 31u); }
 INLINE int maximum(int a, int b) { return max(a, b); }
 INLINE int minimum(int a, int b) { return min(a, b); }
+// The same for u32 and i64. As templates, these serve only operands that both have such a type.
+template <typename T> struct Wide {};
+template <> struct Wide<u32> { using Bits = u32; };
+template <> struct Wide<i64> { using Bits = u64; };
+#define WIDE template <typename T, typename Bits = typename Wide<T>::Bits> INLINE T
+WIDE add(T a, T b) { return (Bits)a + (Bits)b; }
+WIDE sub(T a, T b) { return (Bits)a - (Bits)b; }
+WIDE mul(T a, T b) { return (Bits)a * (Bits)b; }
+WIDE negative(T a) { return 0 - (Bits)a; }
+WIDE magnitude(T a) { return a < 0 ? negative(a) : a; }
+WIDE floor_div(T a, T b) {
+  if (b == 0) return 0;
+  const bool by_negative = b < 0;
+  const Bits flip = (by_negative ? a > 0 : a < 0) ? ~(Bits)0 : 0;
+  return (((Bits)(by_negative ? negative(a) : a) ^ flip) / (Bits)magnitude(b)) ^ flip;
+}
+WIDE floor_mod(T a, T b) { return b == 0 ? 0 : sub(a, mul(floor_div(a, b), b)); }
+WIDE shift_left(T a, T b) { return (Bits)b < 8 * sizeof(T) ? (Bits)a << b : 0; }
+WIDE shift_right(T a, T b) { return (Bits)b < 8 * sizeof(T) ? a >> b : a >> (8 * sizeof(T) - 1) >> 1; }
+WIDE maximum(T a, T b) { return max(a, b); }
+WIDE minimum(T a, T b) { return min(a, b); }
+INLINE i64 truncated_to_i64(float x) { return x == x ? __float2ll_rz(x) : 0; }  // the instruction makes NaN the least
 INLINE float maximum(float a, float b) { float r; asm("max.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
 INLINE float minimum(float a, float b) { float r; asm("min.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
 INLINE float divide(float a, float b) { float r; asm("div.full.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
@@ -290,6 +313,7 @@ INLINE void invert_block(u32 (&x)[3], u32 lane) {
 // Keeps the C++ compiler from moving the making or the use of a tile across this point.
 INLINE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 INLINE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
+INLINE void pin(i64& x) { asm volatile("" : "+l"(x)::"memory"); }
 INLINE void pin(bool&) {}
 INLINE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 template <typename T, int R, int C> INLINE void pin(T (&x)[R][C]) { EACH(r, R) EACH(c, C) pin(x[r][c]); }

@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from raddle.ir.core import Op, Value
-from raddle.ir.types import FLOATS
+from raddle.ir.types import FLOATS, int64
 from raddle.machines.hopper import WARP_GROUP, WARP_LANES
 from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.parameters import LOG_WORDS, STAMP_BYTES, STAMP_TRACKS, STAMPS, Parameter
@@ -35,6 +35,8 @@ def record(w: Writer, op: Op) -> None:
     log = w.parameter(Parameter("log"), "u32*", "log")
     head = [str(len(w.recorded)), *map(w.name, indices)]
     part = _part_of_tile(w, value) if value.shape else _part_of_scalar(w, value)
+    if value.dtype == int64:
+        part = _in_halves(part)
     bits = f"__float_as_uint({part.element})" if value.dtype in FLOATS else f"({part.element})"
 
     elements = part.size * WARP_LANES
@@ -44,6 +46,17 @@ def record(w: Writer, op: Op) -> None:
         w.statements([f"at[{place}] = {word};" for place, word in enumerate(head)])
         pair = f"u32* pair = at + {len(head)} + (({part.number}) * {WARP_LANES} + lane) * {_WORDS_PER_ELEMENT};"
         w.line(f"{part.loops} {{ {pair} pair[0] = {part.position}; pair[1] = {bits}; }}")
+
+
+def _in_halves(part: _Part) -> _Part:
+    """A part of a tile of int64, as one of twice as many words. Each lower half comes first."""
+    return _Part(
+        size=2 * part.size,
+        loops=f"{part.loops} EACH(half, 2)",
+        number=f"2 * ({part.number}) + half",
+        position=f"2 * ({part.position}) + half",
+        element=f"{part.element} >> 32 * half",
+    )
 
 
 def _part_of_tile(w: Writer, tile: Value) -> _Part:

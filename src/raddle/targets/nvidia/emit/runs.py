@@ -12,7 +12,11 @@ _STORED_AS = {
     "bfloat16": "u16",
     "float16": "u16",
     **{dtype.name: dtype.name for dtype in QUARTERS},  # the prelude has a struct for each
+    "int64": "i64",
     "int32": "int",
+    "uint32": "u32",
+    "int16": "i16",
+    "uint16": "u16",
     "int8": "i8",
     "uint8": "u8",
     "bool": "bool",

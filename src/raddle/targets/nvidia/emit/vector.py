@@ -12,7 +12,20 @@ from raddle.ir.core import Op, Value
 from raddle.ir.layouts import AxisLayout
 from raddle.ir.meanings import identity_of
 from raddle.ir.ops import KINDS, REDUCTIONS
-from raddle.ir.types import FLOATS, HALVES, QUARTERS, DType, boolean, int8, uint8
+from raddle.ir.types import (
+    FLOATS,
+    HALVES,
+    QUARTERS,
+    WIDE_INTEGERS,
+    DType,
+    boolean,
+    int8,
+    int16,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+)
 from raddle.targets.emit.text import c_literal
 from raddle.targets.nvidia.emit import pairs
 from raddle.targets.nvidia.emit.layouts import ThreadArray, as_spread, loop_variables, loops, shuffle_masks
@@ -62,6 +75,9 @@ _ON_INTEGERS = {
     "neg": "sub(0, {0})",
     "abs": "max({0}, sub(0, {0}))",
 }
+_ON_WIDE_INTEGERS = {"neg": "negative({0})", "abs": "magnitude({0})"}
+_NARROW_INTEGERS = {int8: "i8", uint8: "u8", int16: "i16", uint16: "u16"}
+_TRUNCATIONS = {int64: "truncated_to_i64({0})", uint32: "__float2uint_rz({0})"}
 # Roles recompute scalars and must agree on them, so the CUDA compiler may not fuse these in one role and not another.
 _ON_FLOAT_SCALARS = {"add": "__fadd_rn({0}, {1})", "sub": "__fsub_rn({0}, {1})", "mul": "__fmul_rn({0}, {1})"}
 # With `&` or `|`, NVRTC takes a test of signs for arithmetic on sign bits, and keeps each bool in a register.
@@ -73,17 +89,17 @@ def _spelling(kind: str, dtype: DType) -> str:
     """Returns the format of an elementwise op whose result has this type."""
     if kind == "not" and dtype == boolean:
         return "!{0}"
+    if dtype in WIDE_INTEGERS and kind in _ON_WIDE_INTEGERS:
+        return _ON_WIDE_INTEGERS[kind]
     if dtype not in FLOATS and kind in _ON_INTEGERS:
         return _wrapped(_ON_INTEGERS[kind], dtype)
     return _wrapped(_SPELLINGS[kind], dtype)
 
 
 def _wrapped(text: str, dtype: DType) -> str:
-    """Cuts an expression down to 8 bits, if the type is an integer of so few. Registers hold those as `int`."""
-    if dtype == int8:
-        return f"(int)(i8)({text})"
-    if dtype == uint8:
-        return f"(int)(u8)({text})"
+    """Cuts an expression down to 8 or 16 bits, if the type is an integer of so few. Registers hold those as `int`."""
+    if dtype in _NARROW_INTEGERS:
+        return f"(int)({_NARROW_INTEGERS[dtype]})({text})"
     return text
 
 
@@ -246,6 +262,8 @@ def _conversion(source: DType, target: DType) -> str:
     """Returns the format of a conversion. A 16-bit float is rounded later, as it is put into its variable."""
     if target == boolean:
         return "{0} != 0"
+    if target in WIDE_INTEGERS:
+        return _TRUNCATIONS[target] if source in FLOATS else f"({c_type(target)}){{0}}"
     if target not in FLOATS:
         return _wrapped("__float2int_rz({0})" if source in FLOATS else "(int){0}", target)
     as_float = "{0}" if source in FLOATS else "(float){0}"
@@ -331,7 +349,7 @@ def pad(w: Writer, op: Op) -> None:
             if extent < padded:
                 is_real.append(f"{coordinate} < {extent}")
         nearest = [f"min({each}, {count - 1})" for each, count in zip(index, counts)]
-        return f"select({all_of(is_real)}, {w.element(tile, *nearest)}, 0.f)"
+        return f"select({all_of(is_real)}, {w.element(tile, *nearest)}, {c_literal(0, tile.dtype)})"
 
     w.define(result, element)
 

@@ -11,7 +11,7 @@ from raddle.ir.channels import Channel
 from raddle.ir.core import Op, Program, Value
 from raddle.ir.layouts import AxisLayout
 from raddle.ir.roles import Role
-from raddle.ir.types import FLOATS, HALVES, DType, boolean
+from raddle.ir.types import FLOATS, HALVES, DType, boolean, int64, uint32
 from raddle.targets.emit.text import Text
 from raddle.targets.nvidia.emit.layouts import ThreadArray, as_spread, axis_members, flat_index
 from raddle.targets.nvidia.emit.parameters import Parameter
@@ -20,13 +20,14 @@ from raddle.targets.nvidia.emit.recompute import Recompute
 Element = Callable[..., str]  # takes the parts of an index, and returns an expression for that element
 
 _SWIZZLED_BYTES = 16  # that a swizzle moves together
+_C_TYPES = {boolean: "bool", int64: "i64", uint32: "u32"}
 
 
 def c_type(dtype: DType) -> str:
     """Returns the C++ type in which a number of this type is computed."""
     if dtype in FLOATS:
         return "float"
-    return "bool" if dtype == boolean else "int"
+    return _C_TYPES.get(dtype, "int")
 
 
 def all_of(conditions: list[str]) -> str:

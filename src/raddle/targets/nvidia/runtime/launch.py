@@ -8,17 +8,23 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from raddle.api.arguments import View, describe
+from raddle.api.arguments import View
 from raddle.errors import DeviceError
 from raddle.ir.core import Program
-from raddle.ir.types import DType, boolean, float32, int32, round_up
+from raddle.ir.types import DType, boolean, float32, int32, int64, round_up
 from raddle.locks import new_lock
 from raddle.machines.hopper import WARP_LANES
 from raddle.targets.nvidia.emit.parameters import Parameter, Source
 from raddle.targets.nvidia.runtime import tensor_maps
 from raddle.targets.nvidia.runtime.device import Device, checked
 
-_SCALARS: dict[DType, Any] = {float32: ctypes.c_float, int32: ctypes.c_int32, boolean: ctypes.c_bool}
+_SCALARS: dict[DType, Any] = {
+    float32: ctypes.c_float,
+    int32: ctypes.c_int32,
+    int64: ctypes.c_int64,
+    boolean: ctypes.c_bool,
+}
+_INTEGER_WORDS = (ctypes.c_int32, ctypes.c_int64)
 _PARAMETER_BYTES = tensor_maps.MAP_BYTES  # each parameter gets room for the largest kind
 _launch = driver.cuLaunchKernel
 
@@ -105,11 +111,12 @@ class Launcher:
 
     def set_scalars(self, arguments: Sequence[Any]) -> None:
         """Takes the scalars among these arguments, and the size of the grid that they give, for later launches."""
-        self.blocks = self.count_blocks(arguments)
         for index, word in self.scalars:
             word.value = number = arguments[index]
-            if type(word) is ctypes.c_int32 and word.value != number:
-                describe(self.program.scalars[index].name, number)  # it raises, and says that the number is too large
+            if type(word) in _INTEGER_WORDS and word.value != number:
+                scalar = self.program.scalars[index]
+                raise ValueError(f"{scalar.name} = {number} does not fit in {scalar.dtype}")
+        self.blocks = self.count_blocks(arguments)
 
     def take_pointers_from(self, places: Sequence[int]) -> None:
         """Has later launches find argument i's address at `pointers[places[i]]`."""

@@ -2,7 +2,7 @@
 
 The kernel writes them to a log of 32-bit words. The first two count the words that it has asked for. Then come the
 entries, one for each warp's part of a tile: the number of the `record` op, the indices of the loops around it, and for
-each element its position in the tile and its bits. A position below 0 is padding.
+each element its position in the tile and its bits. A position below 0 is padding. An int64 counts as two elements.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from cuda.bindings import driver
 
 from raddle.errors import DeviceError
 from raddle.ir.records import Record, announce
-from raddle.ir.types import FLOATS, Data
+from raddle.ir.types import FLOATS, Data, int64
 from raddle.targets.nvidia.emit.parameters import LOG_WORDS, Source
 from raddle.targets.nvidia.runtime.device import checked
 from raddle.targets.nvidia.runtime.launch import Launcher
@@ -56,7 +56,8 @@ def decode(words: Data, source: Source) -> list[Record]:
         head = tuple(map(int, words[start:middle]))
         positions, bits = words[middle:end].reshape(-1, 2).T
         real = positions >= 0
-        tile = tiles.setdefault(head, np.zeros(op.args[0].size, np.int32))
+        words_each = 2 if op.args[0].dtype == int64 else 1
+        tile = tiles.setdefault(head, np.zeros(op.args[0].size * words_each, np.int32))
         tile[positions[real]] = bits[real]
         start = end
 
@@ -64,6 +65,8 @@ def decode(words: Data, source: Source) -> list[Record]:
     for (number, *indices), bits in tiles.items():
         op, _ = source.recorded[number]
         value = op.args[0]
+        if value.dtype == int64:
+            bits = bits.view(int64)
         numbers = bits.view(np.float32) if value.dtype in FLOATS else bits
         records.append(Record(op, tuple(indices), numbers.astype(value.dtype).reshape(value.shape)))
     return records
