@@ -65,5 +65,5 @@ def _works_in_slices(op: Op) -> bool:
     if op.kind == "load":
         return op.attrs["window"].rows is None and "ordered" not in op.attrs
     if op.kind == "read":
-        return "repeat" not in op.attrs
+        return op.attrs.keys().isdisjoint(("repeat", "offsets"))
     return KINDS[op.kind].elementwise or op.kind in ("convert", "unpack", "broadcast")

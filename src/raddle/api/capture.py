@@ -37,6 +37,7 @@ def difference(got: Data, want: Data, tolerance: float) -> str | None:
 
     Floats may be off by `tolerance` times the largest finite one that is wanted, and a NaN agrees with a NaN.
     """
+    got = np.reshape(got, want.shape)  # a plan holds a tile of many axes as a matrix
     wrong = np.asarray(got != want)
     if want.dtype in FLOATS and wrong.any():
         got, want = got.astype(np.float32), want.astype(np.float32)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from raddle.ir.core import Op
+from raddle.ir.meanings import repeat
 from raddle.ir.types import Data
 
 ANY = -1  # in place of an offset
@@ -20,3 +21,8 @@ def meaning(op: Op, x: Data) -> Data:
     grids = np.ix_(*(np.maximum(table, 0) for table in op.attrs["offsets"]))
     taken: Data = x.ravel()[sum(grids)]
     return taken
+
+
+def as_read(op: Op, tile: Data) -> Data:
+    """What a `read` gives of a tile in the scratchpad, whose elements it may move or repeat."""
+    return meaning(op, tile) if "offsets" in op.attrs else repeat(op, tile)

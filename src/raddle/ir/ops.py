@@ -115,7 +115,7 @@ KINDS: dict[str, Kind] = {
     "cumsum": Kind("vector", rules.running_sum, lambda op, x: x.cumsum(op.attrs["axis"], x.dtype), needs={"axis"}),
     "inverse_lower": Kind("vector", rules.inverse, meanings.inverse_lower),
     "invert_blocks": Kind("vector", rules.inverse, meanings.invert_blocks, needs={"block_size"}),
-    "dot": Kind("matrix", rules.dot, products.dot, allows={"swapped"}),
+    "dot": Kind("matrix", rules.dot, products.dot, allows={"swapped", "truncates"}),
     #
     # Arrays. The meaning of a gather takes the array before the operands. A record shows a value to the host.
     "load": Kind("memory", rules.load, needs={"window"}, allows=_OF_LOADS),
@@ -132,7 +132,7 @@ KINDS: dict[str, Kind] = {
     #
     # Into and out of the scratchpad.
     "stash": Kind("memory", rules.stash, lambda op, x: x),  # until a channel takes its place
-    "read": Kind("memory", rules.read, allows={"repeat"}),
+    "read": Kind("memory", rules.read, allows={"repeat", "offsets"}),
     "write": Kind("memory", rules.write, effect=True),
     "copy": Kind("memory", rules.copy, needs={"window", "channel"}, allows=_OF_LOADS, effect=True),  # by a copy method
     "put": Kind("memory", rules.put, effect=True),  # scalars, for another role
@@ -154,7 +154,7 @@ KINDS: dict[str, Kind] = {
     "drain": Kind("sync", rules.nothing, effect=True),  # waits until staged stores have left the scratchpad
     #
     # Asynchronous products. An accumulator in flight may only be carried, accumulated onto or collected.
-    "issue": Kind("matrix", rules.issue, allows={"swapped", "lags"}, effect=True),  # starts a `dot`
+    "issue": Kind("matrix", rules.issue, allows={"swapped", "truncates", "lags"}, effect=True),  # starts a `dot`
     "await": Kind("sync", rules.await_, allows={"pending"}, effect=True),  # waits until it has finished
     "collect": Kind("none", rules.collect),  # makes an ordinary tile of an accumulator that has been awaited
     #

@@ -20,6 +20,7 @@ from raddle.ir.channels import Buffer, Channel
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.roles import Role
 
+_SHOWN_OFFSETS = 4  # of each table of a `take`
 _INDENT = "  "
 _UNSHOWN = ("site", "block_size")  # attributes that follow from the program's structure or from the target
 
@@ -107,6 +108,8 @@ def _type(value: Value) -> str:
 
 def _attribute(key: str, item: object) -> str:
     """The text of one attribute. A window shows its extents, and a dot for each integer index."""
+    if key == "offsets":
+        return "offsets=" + "x".join(map(_table, item))
     if isinstance(item, Window):
         extents = ", ".join(str(extent or ".") for extent in item.extents)
         rows = f"{item.rows.count} rows of " if item.rows else ""
@@ -120,3 +123,9 @@ def _attribute(key: str, item: object) -> str:
     if isinstance(item, Array | Channel | Role | Buffer):
         return f"{key}={item.name}"
     return f"{key}={item}"
+
+
+def _table(offsets: tuple[int, ...]) -> str:
+    """The first entries of a table of offsets."""
+    more = ",.." if len(offsets) > _SHOWN_OFFSETS else ""
+    return f"[{','.join(map(str, offsets[:_SHOWN_OFFSETS]))}{more}]"

@@ -14,6 +14,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from raddle.ir import offsets
 from raddle.ir.arrays import Window
 from raddle.ir.core import Op, Value
 from raddle.ir.products import is_product
@@ -318,9 +319,12 @@ def stash(op: Op) -> bool:
 
 
 def read(op: Op) -> bool:
-    """A tile in the scratchpad gives one of the same type outside it, or one with its elements repeated."""
+    """A tile in the scratchpad gives one of the same type outside it, or one with its elements moved or repeated."""
     (source,), (result,) = op.args, op.results
-    agree = repeat(op) if "repeat" in op.attrs else _same_type(result, source)
+    if "offsets" in op.attrs:
+        agree = offsets.rule(op)
+    else:
+        agree = repeat(op) if "repeat" in op.attrs else _same_type(result, source)
     return agree and source.in_scratchpad and not result.in_scratchpad
 
 

@@ -18,7 +18,7 @@ from raddle.ir.build import Builder
 from raddle.ir.core import Value
 from raddle.ir.layouts import dense_strides
 from raddle.ir.offsets import ANY
-from raddle.ir.types import Shape
+from raddle.ir.types import Shape, int32
 
 
 def in_order(shape: Shape) -> Offsets:
@@ -49,4 +49,32 @@ def take(build: Builder, tile: Value, offsets: Offsets) -> Value:
     long_tables = [table for table in offsets if len(table) > 1 or table[0] != 0]
     if long_tables == [table for table in in_order(tile.shape) if len(table) > 1]:
         return build.reshape(tile, shape)
+    if len(tile.shape) == 2 and offsets == in_order(tile.shape)[::-1]:
+        return build.transpose(tile)
     return build.value("take", [tile], tile.dtype, shape, offsets=offsets)
+
+
+def with_extent(shape: Shape, axis: int, extent: int) -> Shape:
+    """The shape, with another extent along one axis."""
+    return (*shape[:axis], extent, *shape[axis + 1 :])
+
+
+def coordinates(build: Builder, shape: Shape, axis: int) -> Value:
+    """Builds 0, 1, 2 and so on along one axis, as a tile that broadcasts to this shape."""
+    counting = build.value("arange", [], int32, (shape[axis],))
+    return build.reshape(counting, with_extent((1,) * len(shape), axis, shape[axis]))
+
+
+def concatenated(build: Builder, parts: Sequence[Value], axis: int) -> Value:
+    """Builds the parts one after another along an axis. They agree in their type, and along their other axes."""
+    shape = with_extent(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+    position = coordinates(build, shape, axis)
+    whole, start = parts[0], 0
+    for part in parts:
+        extent = part.shape[axis]
+        if extent > 1:  # any other broadcasts
+            positions = [ANY] * start + list(range(extent)) + [ANY] * (shape[axis] - start - extent)
+            part = take(build, part, along(part.shape, axis, positions))
+        whole = build("where", build("lt", position, start), whole, part) if start else part
+        start += extent
+    return whole

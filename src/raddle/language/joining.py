@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from raddle.language.context import refuse
+from raddle.ir.takes import concatenated, with_extent
+from raddle.language.context import current, refuse
 from raddle.language.operands import as_value, common_type, shape_of
-from raddle.language.shapes import as_axis, concatenated, with_extent
+from raddle.language.shapes import as_axis
 from raddle.language.tiles import Operand, Tile
 
 
@@ -16,7 +17,7 @@ def concatenate(tiles: Sequence[Tile], axis: int = 0) -> Tile:
     axis = as_axis(axis, len(parts[0].shape), tiles[0])
     if len({(len(part.shape), with_extent(part.shape, axis, 1)) for part in parts}) > 1:
         refuse(f"rd.concatenate needs shapes that differ only along axis {axis}, not {_shapes(tiles)}")
-    return Tile(concatenated(parts, axis))
+    return Tile(concatenated(current().build, parts, axis))
 
 
 def stack(tiles: Sequence[Operand], axis: int = 0) -> Tile:

@@ -6,12 +6,13 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from raddle.ir.offsets import ANY
+from raddle.ir.takes import with_extent
 from raddle.ir.types import FLOATS, boolean
 from raddle.language.context import refuse
 from raddle.language.functions import where
 from raddle.language.hooks import callee
 from raddle.language.operands import as_value, broadcast, common_shape, is_operand
-from raddle.language.shapes import as_axis, at_positions, coordinates, with_extent
+from raddle.language.shapes import as_axis, at_positions, coordinates
 from raddle.language.tiles import Tile
 from raddle.language.variables import leaves, refilled
 

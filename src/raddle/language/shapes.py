@@ -10,16 +10,11 @@ import numpy as np
 from raddle.errors import CompileError
 from raddle.ir import takes
 from raddle.ir.core import Value
-from raddle.ir.offsets import ANY
-from raddle.ir.types import Shape, int32
+from raddle.ir.takes import with_extent
+from raddle.ir.types import Shape
 from raddle.language.context import current, refuse
 
 _MATRIX_AXES = 2
-
-
-def with_extent(shape: Shape, axis: int, extent: int) -> Shape:
-    """The shape, with another extent along one axis."""
-    return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
 def as_axis(axis: Any, rank: int, owner: object) -> int:
@@ -31,9 +26,7 @@ def as_axis(axis: Any, rank: int, owner: object) -> int:
 
 def coordinates(shape: Shape, axis: int) -> Value:
     """0, 1, 2 and so on along one axis, as a tile that broadcasts to this shape."""
-    build = current().build
-    counting = build.value("arange", [], int32, (shape[axis],))
-    return build.reshape(counting, with_extent((1,) * len(shape), axis, shape[axis]))
+    return takes.coordinates(current().build, shape, axis)
 
 
 def at_positions(value: Value, axis: int, positions: Sequence[int]) -> Value:
@@ -118,18 +111,3 @@ def _part(value: Value, kept: list[range]) -> Value:
             shape = with_extent(value.shape, axis, len(positions))
             value = build.value("slice", [value], value.dtype, shape, axis=axis, start=positions.start)
     return value
-
-
-def concatenated(parts: Sequence[Value], axis: int) -> Value:
-    """The parts one after another along an axis. They have one element type, and agree along their other axes."""
-    build = current().build
-    shape = with_extent(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
-    position = coordinates(shape, axis)
-    whole, start = parts[0], 0
-    for part in parts:
-        extent = part.shape[axis]
-        if extent > 1:  # any other broadcasts
-            part = at_positions(part, axis, [*[ANY] * start, *range(extent), *[ANY] * (shape[axis] - start - extent)])
-        whole = build("where", build("lt", position, start), whole, part) if start else part
-        start += extent
-    return whole

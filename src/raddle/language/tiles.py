@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, TypeAlias, o
 import numpy as np
 
 from raddle.ir.core import Value
+from raddle.ir.takes import concatenated, with_extent
 from raddle.ir.types import FLOATS, INT32_MAX, as_dtype, boolean, float32
 from raddle.language import shapes
 from raddle.language.arithmetic import bit_cast, power
@@ -248,6 +249,11 @@ class Tile(Traced):
 
     def cumsum(self, axis: int = 0) -> Tile:
         """The running sums along an axis, each including its own element. Their type is as for `sum`."""
+        if self.ndim > 2:  # the lines along that axis become the rows of a matrix
+            order = [each for each in range(self.ndim) if each != self._axis(axis)] + [self._axis(axis)]
+            lines = self.transpose(order)
+            sums = lines.reshape(-1, lines.shape[-1]).cumsum(1).reshape(lines.shape)
+            return sums.transpose([order.index(each) for each in range(self.ndim)])
         value = self._widened()
         return Tile(current().build.value("cumsum", [value], value.dtype, value.shape, axis=self._axis(axis)))
 
@@ -291,9 +297,7 @@ class Tile(Traced):
         value = self._widened()
         for reduced in reversed(axes):
             if value.shape[reduced] > 1:
-                value = build.value(
-                    kind, [value], value.dtype, shapes.with_extent(value.shape, reduced, 1), axis=reduced
-                )
+                value = build.value(kind, [value], value.dtype, with_extent(value.shape, reduced, 1), axis=reduced)
         shape = tuple(extent for each, extent in enumerate(value.shape) if keepdims or each not in axes)
         return Tile(build.reshape(value, shape))
 
@@ -370,7 +374,7 @@ def _batched_product(left: Tile, right: Tile) -> Tile:
         return tile[tuple(position % extent for position, extent in own)]
 
     products = [as_value((matrix(left, index) @ matrix(right, index))[None]) for index in np.ndindex(batch)]
-    return Tile(shapes.concatenated(products, 0)).reshape(*batch, left.shape[-2], right.shape[-1])
+    return Tile(concatenated(current().build, products, 0)).reshape(*batch, left.shape[-2], right.shape[-1])
 
 
 def plain_types(tile: Tile) -> list[type]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raddle.errors import SimulationError
-from raddle.ir import meanings, products
+from raddle.ir import offsets, products
 from raddle.ir.carrying import first_of_chains
 from raddle.ir.channels import Channel
 from raddle.ir.core import Block, Op
@@ -101,7 +101,7 @@ class RoleThread(Interpreter):
             case "write":
                 block.tile(args[0])[...] = args[1]
             case "read":
-                return [meanings.repeat(op, block.tile(args[0])).copy()]
+                return [offsets.as_read(op, block.tile(args[0])).copy()]
             case "put":
                 for index, (scalar, number) in enumerate(zip(op.args[1:], args[1:])):
                     self._word(args[0], index, scalar.dtype)[0] = number

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from types import EllipsisType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from raddle.errors import Position
-from raddle.ir import meanings, products
+from raddle.ir import meanings, offsets, products
 from raddle.ir.arrays import Rows, Window
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.limits import MAX_ITEMS
@@ -19,6 +18,7 @@ from raddle.ir.types import Data
 # A thread yields whenever others may run: a condition that must hold for it to go on, and the op that waits for it.
 Steps: TypeAlias = Iterator[tuple[Callable[[], bool], Op]]
 
+_ATOMICS: dict[str, np.ufunc] = {"add": np.add, "max": np.maximum}
 _NO_SLOT = _NO_TICKET = 0  # in sequence, nothing asks which slot or which product is meant
 
 
@@ -26,8 +26,8 @@ class CommonPart(NamedTuple):
     """The elements that an array and a window on it have in common."""
 
     array: Data
-    in_array: tuple[slice | EllipsisType, ...]  # an index into the array
-    in_window: tuple[slice | EllipsisType, ...]  # one into a tile with an axis for each of the array's
+    in_array: tuple[Any, ...]  # an index into the array
+    in_window: tuple[Any, ...]  # one into a scatter's tile, or one with all the array's axes
 
 
 class Interpreter:
@@ -121,7 +121,7 @@ class Interpreter:
             case "get":
                 return list(args[0])
             case "read":
-                return [meanings.repeat(op, args[0])]
+                return [offsets.as_read(op, args[0])]
             case "collect":
                 return [args[0]]
             case "issue":
@@ -161,11 +161,18 @@ class Interpreter:
 
     def store(self, op: Op, tile: Any) -> Callable[[], None]:
         """A function that does the store, at the indices of this moment. It drops elements outside the array."""
+        window = op.attrs["window"]
         array, in_array, in_window = self.common_part(op)
-        stored = np.reshape(tile, _shape_with_every_axis(op.attrs["window"]))[in_window]
+        stored = np.reshape(tile, window.scattered or _shape_with_every_axis(window))[in_window]
+        combine = _ATOMICS.get(op.attrs.get("atomic", ""))
 
         def do_store() -> None:
-            array[in_array] = array[in_array] + stored if "atomic" in op.attrs else stored
+            if combine is None:
+                array[in_array] = stored
+            elif window.scattered:  # it may name an element several times
+                combine.at(array, in_array, stored)
+            else:
+                array[in_array] = combine(array[in_array], stored)
 
         return do_store
 
@@ -173,6 +180,10 @@ class Interpreter:
         """The part of the op's window that lies inside its array and before its stops."""
         window = op.attrs["window"]
         array = self.arguments[window.array.index]
+        if window.scattered:
+            indices = [np.broadcast_to(index, window.shape) for index in self.all(window.starts(op))]
+            inside = np.logical_and.reduce([(at >= 0) & (at < size) for at, size in zip(indices, array.shape)])
+            return CommonPart(array, tuple(at[inside] for at in indices), (inside,))
         starts = map(int, self.all(window.starts(op)))
         ends = list(array.shape)
         for axis, stop in window.stops(op).items():

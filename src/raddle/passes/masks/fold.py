@@ -19,7 +19,7 @@ from raddle.ir.build import Builder
 from raddle.ir.core import Block, Op, Value, literal
 from raddle.ir.edit import clone, remove_dead
 from raddle.ir.ops import KINDS, REDUCTIONS, VIEWS
-from raddle.ir.types import FLOATS, INTEGERS, boolean, float32
+from raddle.ir.types import FLOATS, INTEGERS, boolean
 
 Truths = Mapping[Value, bool]  # masks, each with what all its elements are
 
@@ -155,7 +155,7 @@ def _simpler_product(op: Op, args: list[Value]) -> Value | None:
     left, right, *onto = args
     for zero, other in (left, right), (right, left):
         if zero.literal == 0 and _is_finite(other):
-            return onto[0] if onto else literal(0, float32)
+            return onto[0] if onto else literal(0, op.result.dtype)
     if onto and onto[0].literal == 0:
         del op.args[2:]
     return None

@@ -1,9 +1,11 @@
-"""Writes a triangular inverse in terms of products, by block substitution.
+"""Writes in simpler ops what no target computes directly.
 
-It takes any traced program, and leaves no `inverse_lower` in it.
+It takes any traced program. It leaves no tile of more than two axes (`matrices.py`), no `take` that a load could do
+instead (`pulling.py`), and no `inverse_lower`.
 
-If X inverts the diagonal blocks of size b, then -X L X has the lower left quarters of those of size 2b. Unlike a series
-in powers of L, this stays bounded. Where the size allows, each warp starts from a block that it inverts by itself.
+A triangular inverse becomes products, by block substitution. If X inverts the diagonal blocks of size b, then -X L X
+has the lower left quarters of those of size 2b. Unlike a series in powers of L, this stays bounded. Where the size
+allows, each warp starts from a block that it inverts by itself.
 
     y = inverse_lower l     =>      x = invert_blocks -l
                                     x = where(quarters of size 16, x @ -l @ x, x)
@@ -12,17 +14,24 @@ in powers of L, this stays bounded. Where the size allows, each warp starts from
 
 from raddle.ir.build import Builder
 from raddle.ir.core import Program, Value, literal
-from raddle.ir.edit import rebuild, substitute
+from raddle.ir.edit import rebuild, remove_dead, substitute
 from raddle.ir.facts import Fact
 from raddle.ir.types import float16, float32, int32
 from raddle.passes.manager import compiler_pass
+from raddle.passes.prepare.matrices import hold_as_matrices
+from raddle.passes.prepare.pulling import pull_takes
 from raddle.passes.schedule import Schedule
 from raddle.targets.target import Target
 
 
 @compiler_pass(gives=[Fact.EXPANDED])
 def expand(program: Program, schedule: Schedule, target: Target) -> None:
-    """Replaces each `inverse_lower` with ops that the target can compute."""
+    """Replaces tiles of many axes, and each `inverse_lower`, with ops that the target can compute."""
+    if any(op.kind == "take" or any(len(value.shape) > 2 for value in op.results) for op in program.body.walk()):
+        remove_dead(program.body)  # so that a kernel is refused only for what it needs
+        hold_as_matrices(program)
+        remove_dead(program.body)
+        pull_takes(program)
     replaced = {}
     for op, build in rebuild(program.body):
         if op.kind == "inverse_lower":

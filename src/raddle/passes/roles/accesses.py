@@ -63,7 +63,7 @@ class _Access:
         """Whether each step of the loop takes it clear of the elements of the step before."""
         window = self.op.attrs["window"]
         for start, extent in zip(window.starts(self.op), window.extents):
-            distance = abs(advance(start, loop) or 0)
+            distance = 0 if start.shape else abs(advance(start, loop) or 0)
             if distance >= (extent or 1):
                 return True
         return False

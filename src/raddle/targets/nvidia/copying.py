@@ -12,7 +12,7 @@ from raddle.ir.arrays import Array, Rows
 from raddle.ir.copying import Completion, CopyMethod, Issuer
 from raddle.ir.core import Op, Program
 from raddle.ir.layouts import AxisLayout, Digit, Registers
-from raddle.ir.types import cdiv
+from raddle.ir.types import cdiv, float32
 from raddle.machines.hopper import WARP_LANES
 
 # The limits of a tensor map, which describes an array to TMA.
@@ -46,6 +46,8 @@ def copy_engine_obstacle(op: Op, program: Program) -> str | None:
     window = op.attrs["window"]
     array = window.array
     storage = array.storage()
+    if "atomic" in op.attrs and (op.attrs["atomic"], array.dtype) != ("add", float32):
+        return "it only adds, and only to float32"
     if window.rows:
         return "its rows are gathered"
     if op.kind == "load" and (obstacle := clipping_obstacle(op, program)):

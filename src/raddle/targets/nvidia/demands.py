@@ -19,6 +19,7 @@ from raddle.machines.figures import GpuFigures
 from raddle.machines.hopper import WARP_GROUP, WARP_LANES
 from raddle.targets.nvidia.gathering import blocks_of
 from raddle.targets.nvidia.registers import elements_per_thread
+from raddle.targets.nvidia.shuffling import moves_of, shuffles_in
 from raddle.targets.nvidia.wgmma import ROW_LANES, THREAD_ROWS, WGMMA, is_accumulator
 
 # The units, as reports name them.
@@ -252,7 +253,9 @@ def _read_or_write(op: Op, role: Role, machine: GpuFigures) -> Needs:
     """The needs of a move between shared memory and registers. Each access of a warp takes at least a cycle there."""
     shared, tile = op.args[0], op.result if op.kind == "read" else op.args[1]
     elements = _elements(op)
-    if tile.dtype in HALVES and len(tile.shape) > 1 and is_accumulator(tile.registers):
+    if "offsets" in op.attrs:
+        per_access = 1
+    elif tile.dtype in HALVES and len(tile.shape) > 1 and is_accumulator(tile.registers):
         per_access = _WIDEST_ACCESS // tile.dtype.itemsize  # by ldmatrix or stmatrix
     elif len(tile.shape) == 1 or tile.registers.order == shared.scratch.order:
         per_access = _run_length(tile)
@@ -310,6 +313,18 @@ def _pick(op: Op, role: Role, machine: GpuFigures) -> Needs:
     """The needs of a `pick`: a shuffle for each element of its result."""
     shuffles = elements_per_thread(op.result)
     return {INSTRUCTIONS: shuffles, SHARED_MEMORY: shuffles * _warps_per_group(role), LATENCY: _SHUFFLE_LATENCY}
+
+
+def _take(op: Op, role: Role, machine: GpuFigures) -> Needs:
+    """The needs of a `take` in registers: its shuffles, and a choice wherever lanes take from different registers."""
+    moves = moves_of(op) or {}
+    shuffles = len(shuffles_in(moves))
+    choices = sum(max(0, len(each) - 1) for each in moves.values())
+    return {
+        INSTRUCTIONS: shuffles + choices * _ONE_PIPE_WEIGHT,
+        SHARED_MEMORY: shuffles * _warps_per_group(role),
+        LATENCY: _SHUFFLE_LATENCY if shuffles else 0,
+    }
 
 
 def _look_up(op: Op, role: Role, machine: GpuFigures) -> Needs:
@@ -438,6 +453,7 @@ _PRICES: dict[str, Callable[[Op, Role, GpuFigures], Needs]] = {
     "read": _read_or_write,
     "write": _read_or_write,
     "pick": _pick,
+    "take": _take,
     "look_up": _look_up,
     "extreme": _reduction,
     "exponent": _exponent,

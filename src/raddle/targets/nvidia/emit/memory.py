@@ -13,6 +13,7 @@ from raddle.ir.layouts import dense_strides
 from raddle.ir.types import HALVES, cdiv
 from raddle.machines.hopper import WARP_LANES
 from raddle.targets.emit.arrays import WindowAccess, bounds_tests, strided_terms
+from raddle.targets.nvidia.emit.atomics import moves_runs, storing, storing_run
 from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.parameters import Parameter
 from raddle.targets.nvidia.emit.runs import Elements, Runs, decoded, encoded_scalar, run_width, stored_type
@@ -220,26 +221,25 @@ def store(w: Writer, op: Op) -> None:
             _store_tile(w, op, access)
         else:
             conditions = ["warp == 0 && lane == 0", *access.exists([])]
-            w.line(f"if ({all_of(conditions)}) {_storing(op, 'origin', encoded_scalar(w, value))};")
+            w.line(f"if ({all_of(conditions)}) {storing(w, op, 'origin', encoded_scalar(w, value))};")
 
 
 def _store_tile(w: Writer, op: Op, access: _Access) -> None:
     """Writes a branch that stores runs, if there can be any, and then the stores of single elements."""
     tile = op.args[0]
     is_first = _is_first_holder(w, tile)
-    axis = _axis_of_runs(op, tile)
+    axis = _axis_of_runs(op, tile) if moves_runs(op) else None
     if axis is not None:
         width = run_width(tile, axis)
         runs = Runs(tile, width)
-        function = "add_whole" if "atomic" in op.attrs else "store_whole"
         with w.block(f"if ({access.suits_runs(axis, width)})"):
             conditions = is_first + access.can_move(tile, runs.index, known_axis=axis)
-            runs.store(w, f"{function}({access.of_element(tile, runs.index)}, v)", conditions)
+            runs.store(w, storing_run(w, op, access.of_element(tile, runs.index), width), conditions)
 
     elements = Elements(tile)
     with w.block("" if axis is None else "else"):
         conditions = is_first + access.can_move(tile, elements.index)
-        statement = _storing(op, access.of_element(tile, elements.index), elements.encoded(w))
+        statement = storing(w, op, access.of_element(tile, elements.index), elements.encoded(w))
         w.line(f"{elements.loops} if ({all_of(conditions)}) {statement};")
 
 
@@ -253,11 +253,44 @@ def _is_first_holder(w: Writer, tile: Value) -> list[str]:
     return [f"{w.coordinate(axis, '0')} == 0" for axis in repeated]
 
 
-def _storing(op: Op, address: str, element: str) -> str:
-    """Returns a statement that stores one element, or adds it."""
-    if "atomic" in op.attrs:
-        return f"atomicAdd({address}, {element})"
-    return f"*({address}) = {element}"
+def _scattered_run(op: Op) -> int:
+    """Returns how many of a thread's elements a scatter may store at a time: those of a row, if it has one index."""
+    tile, *indices = op.args
+    storage = op.attrs["window"].array.storage()
+    for axis in range(len(tile.shape)):
+        changing = [number for number, index in enumerate(indices) if index.shape and index.shape[axis] > 1]
+        if changing == [storage.inner] and storage.aligned and moves_runs(op) and run_width(tile, axis) > 1:
+            return run_width(tile, axis)
+    return 1
+
+
+def scatter(w: Writer, op: Op) -> None:
+    """Writes a store whose indices are tiles. A run leaves whole if its indices turn out to be aligned neighbours."""
+    tile, *indices = op.args
+    array, width = op.attrs["window"].array, _scattered_run(op)
+    pointer, strides = pointer_of(w, array), [stride_of(w, array, axis) for axis in range(len(indices))]
+    is_first = _is_first_holder(w, tile)
+
+    def place(index: Sequence[str]) -> tuple[list[str], str]:
+        exists, offset = _place_in_array(w, array, [w.element(each, *index) for each in indices], strides)
+        return [*is_first, *w.inside(tile, *index), exists], f"{pointer} + {offset}"
+
+    def leaves_whole(outer: Sequence[str], column: str) -> str:
+        inner = array.storage().inner
+        assert inner is not None
+        first, *others = (w.element(indices[inner], *outer, f"{column} + {i}") for i in range(width))
+        in_step = [f"{other} == add({first}, {i})" for i, other in enumerate(others, start=1)]
+        return all_of([*in_step, f"{first} % {width} == 0", f"{first} <= {w.name(array.sizes[inner])} - {width}"])
+
+    elements = Elements(tile)
+    conditions, address = place(elements.index)
+    if width > 1:
+        runs = Runs(tile, width)
+        *outer, column = runs.index
+        of_run, start = place(runs.index)
+        runs.store(w, storing_run(w, op, start, width), [leaves_whole(outer, column), *of_run])
+        conditions.insert(0, f"!({leaves_whole(outer, f'c / {width} * {width}')})")
+    w.line(f"{elements.loops} if ({all_of(conditions)}) {storing(w, op, address, elements.encoded(w))};")
 
 
 def copy(w: Writer, op: Op) -> None:

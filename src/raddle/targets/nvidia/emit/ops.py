@@ -17,6 +17,7 @@ from raddle.targets.nvidia.emit import (
     shared,
     sync,
     tables,
+    takes,
     vector,
 )
 from raddle.targets.nvidia.emit.parameters import Parameter
@@ -48,6 +49,14 @@ def _unpack(w: Writer, op: Op) -> None:
         pairs.unpack(w, op, field)
 
 
+def _read(w: Writer, op: Op) -> None:
+    """Moves a tile from shared memory to registers, with its elements in their order or at some offsets."""
+    if "offsets" in op.attrs:
+        takes.read(w, op)
+    else:
+        shared.read(w, op)
+
+
 def _copy(w: Writer, op: Op) -> None:
     """Fills a tile in shared memory, by the role's copy method."""
     if w.role.copy_method is TMA:
@@ -66,6 +75,8 @@ def _store(w: Writer, op: Op) -> None:
     """
     if "staging" in op.attrs:
         bulk.store(w, op)
+    elif op.attrs["window"].scattered:
+        memory.scatter(w, op)
     else:
         memory.store(w, op)
     if not w.role.is_one_thread:
@@ -109,6 +120,7 @@ _WRITERS: dict[str, Callable[[Writer, Op], None]] = {
     "slice": vector.part,
     "pick": pick,
     "stripes": vector.stripes,
+    "take": takes.take,
     "pad": vector.pad,
     "cumsum": vector.cumsum,
     "extreme": exponents.extreme,
@@ -121,7 +133,7 @@ _WRITERS: dict[str, Callable[[Writer, Op], None]] = {
     "copy": _copy,
     "drain": _drain,
     # Shared memory.
-    "read": shared.read,
+    "read": _read,
     "write": shared.write,
     "put": shared.put,
     "get": shared.get,

@@ -109,7 +109,7 @@ def _read_once(block: Block, reads: list[Op]) -> None:
     repeats = {}
     for op in reads:
         (shared,), tile = op.args, op.result
-        elements = viewed(shared), shared.place, op.attrs.get("repeat")
+        elements = viewed(shared), shared.place, op.attrs.get("repeat"), op.attrs.get("offsets")
         earlier = first.setdefault((elements, tile.shape, tile.place, op.role), tile)
         if earlier is not tile:
             repeats[tile] = earlier
@@ -130,7 +130,7 @@ def _inputs(members: set[Op], tile: Value, axis: int) -> list[_Input] | None:
     """
     op = tile.source
     is_pointwise = KINDS[op.kind].elementwise or op.kind in ("convert", "unpack", "look_up", "read", "stripes", *VIEWS)
-    if tile.in_scratchpad or not is_pointwise or op not in members:
+    if tile.in_scratchpad or not is_pointwise or op not in members or "offsets" in op.attrs:
         return None
     if op.kind == "transpose":
         return [_Input(op.args[0], 1 - axis)]

@@ -189,7 +189,7 @@ class _Finder:
                 continue
             if op.role:
                 raise _pinned(op, op.role.name)
-            if op.kind == "store":
+            if op.kind == "store" and not op.attrs["window"].scattered:
                 group.stores[op] = number
                 continue
             for place, arg in enumerate(op.args):

@@ -23,6 +23,7 @@ from raddle.targets.nvidia.passes.place.shared import lay_out_shared_memory, mar
 from raddle.targets.nvidia.passes.place.slices import slices_read_in_place
 from raddle.targets.nvidia.passes.place.stashes import hoist_stashes, move_operands, share_stashes, stash_at_once
 from raddle.targets.nvidia.passes.place.sums import keep_sums_in_warps
+from raddle.targets.nvidia.passes.place.takes import read_reshaping_takes, take_across_warps, take_from_shared_memory
 from raddle.targets.target import Target
 
 
@@ -38,7 +39,9 @@ def place(program: Program, schedule: Schedule, target: Target) -> None:
         find_picks(body)
         face_running_sums(program, families, matrix)
     in_place = slices_read_in_place(body, matrix) if is_compact else set()
+    read_reshaping_takes(body)
     move_operands(body, matrix, in_place)
+    take_from_shared_memory(body)
     families.connect(body)
     transpose_before_stores(body, families)
     lay_out_registers(body, families, matrix)
@@ -48,6 +51,7 @@ def place(program: Program, schedule: Schedule, target: Target) -> None:
     reduce_across_warps(body)
     scan_within_warps(body)
     pick_across_warps(body)
+    take_across_warps(body)
     make_operands(body, matrix)
 
     # The tiles in shared memory: as few as can be, made early, and then laid out.

@@ -93,6 +93,8 @@ class Families:
                 self._connect_product(build, op)
             elif KINDS[op.kind].meaning and not is_shared(op.result):
                 op.args = [self._fitted(build, arg, op.result, transposes(op)) for arg in op.args]
+            elif op.kind == "store":  # a scatter's indices lie as its tile does
+                op.args[1:] = [self._fitted(build, index, op.args[0]) for index in op.args[1:]]
             block.ops.append(op)
 
     def _connect_carried(self, op: Op) -> None:

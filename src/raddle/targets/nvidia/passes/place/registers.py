@@ -29,6 +29,8 @@ def _is_matrix(shape: Shape) -> bool:
 
 def lies_by_columns(op: Op) -> bool | None:
     """Whether the first axis of the tile that this op moves is the contiguous one; None if it came from no array."""
+    if "offsets" in op.attrs:
+        return None
     if op.kind in ("read", "transpose"):
         by_columns = lies_by_columns(op.args[0].source)
         if by_columns is not None and op.kind == "transpose":
@@ -40,6 +42,9 @@ def lies_by_columns(op: Op) -> bool | None:
     window = op.attrs.get("window")
     if window is None:
         return None
+    if window.scattered:
+        inner = window.array.storage().inner
+        return _is_matrix(window.shape) and inner is not None and window.starts(op)[inner].shape == (window.shape[0], 1)
     return _is_matrix(window.shape) and window.array.storage().inner == window.axes[0]
 
 
