@@ -108,7 +108,7 @@ def _type(value: Value) -> str:
 
 def _attribute(key: str, item: object) -> str:
     """The text of one attribute. A window shows its extents, and a dot for each integer index."""
-    if key == "offsets":
+    if key == "offsets" and isinstance(item, tuple):
         return "offsets=" + "x".join(map(_table, item))
     if isinstance(item, Window):
         extents = ", ".join(str(extent or ".") for extent in item.extents)
