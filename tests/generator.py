@@ -300,9 +300,11 @@ class GatheringWriter(WideWriter):
         return self.gathered(rows, columns) if self.chance.random() < 0.6 else super().load(rows, columns)
 
 
-def draw(chance, adds=False, wide=False, transposed=False, gathering=False):
+def draw(chance, adds=False, wide=False, transposed=False, gathering=False, written_by=None):
     """The text of a kernel `f`, and arguments and options for it. Only Hopper has atomic `adds`."""
-    if gathering:
+    if written_by:
+        writer = written_by(chance, adds)
+    elif gathering:
         writer = GatheringWriter(chance, adds)
     elif transposed:
         writer = TransposedWriter(chance, adds)

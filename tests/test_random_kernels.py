@@ -6,6 +6,7 @@ import pytest
 import random_loops
 from generator import draw
 from support import Emulator, Gpu, Simulator, kernel_from
+from wordy_generator import WordyWriter
 
 import raddle as rd
 
@@ -75,6 +76,19 @@ def test_with_transposed_products(batch):
 @pytest.mark.sampled(10)
 def test_with_gathered_rows(device, batch):
     check_batch(device, batch, 4, gathering=True)
+
+
+@pytest.mark.parametrize(
+    ("device", "batch"),
+    [
+        *(pytest.param(Simulator(), batch, id=f"simulator-{batch}") for batch in range(8)),
+        *(pytest.param(Emulator(recompute=batch % 3), batch, id=f"emulator-{batch}") for batch in range(8, 16)),
+        *(pytest.param(Gpu(), batch, id=f"gpu-{batch}", marks=ON_GPU[: 1 + (batch >= 2)]) for batch in range(8)),
+    ],
+)
+@pytest.mark.sampled(16)
+def test_with_reshapes_scans_and_scatters(device, batch):
+    check_batch(device, batch, 3, written_by=WordyWriter)
 
 
 @pytest.mark.parametrize(

@@ -159,13 +159,13 @@ def gather(w: Writer, op: Op) -> None:
     strides = [stride_of(w, array, axis) for axis in range(len(op.args))]
 
     def element(*index: str) -> str:
-        exists, offset = _place_in_array(w, array, [w.element(arg, *index) for arg in op.args], strides)
+        exists, offset = place_in_array(w, array, [w.element(arg, *index) for arg in op.args], strides)
         return decoded(f"({exists} ? {pointer}[{offset}] : {stored_type(dtype)}())", dtype)
 
     w.define(op.result, element)
 
 
-def _place_in_array(w: Writer, array: Array, indices: list[str], strides: list[str]) -> tuple[str, str]:
+def place_in_array(w: Writer, array: Array, indices: list[str], strides: list[str]) -> tuple[str, str]:
     """Returns the condition that the element with these indices exists, and its offset."""
     sizes = [w.name(size) for size in array.sizes]
     return all_of(bounds_tests(indices, sizes, _Access.unsigned_type)), " + ".join(strided_terms(indices, strides))
@@ -181,7 +181,7 @@ def _gather_blocks(w: Writer, op: Op, blocks: Blocks) -> None:
         inner = array.storage().inner
         assert inner is not None
         indices[inner] = f"sub({indices[inner]}, {blocks.picks[0]})"
-    exists, offset = _place_in_array(w, array, indices, [stride_of(w, array, axis) for axis in range(len(indices))])
+    exists, offset = place_in_array(w, array, indices, [stride_of(w, array, axis) for axis in range(len(indices))])
     if (tile.shape[0] if tile.registers.is_innermost(tile.shape, 0) else tile.shape[-1]) == width:
         # The pattern of a single run need not hold in the padding, whose blocks may then be misaligned.
         exists = all_of([exists, *w.inside(tile, *first)])
@@ -227,7 +227,7 @@ def store(w: Writer, op: Op) -> None:
 def _store_tile(w: Writer, op: Op, access: _Access) -> None:
     """Writes a branch that stores runs, if there can be any, and then the stores of single elements."""
     tile = op.args[0]
-    is_first = _is_first_holder(w, tile)
+    is_first = is_first_holder(w, tile)
     axis = _axis_of_runs(op, tile) if moves_runs(op) else None
     if axis is not None:
         width = run_width(tile, axis)
@@ -243,7 +243,7 @@ def _store_tile(w: Writer, op: Op, access: _Access) -> None:
         w.line(f"{elements.loops} if ({all_of(conditions)}) {statement};")
 
 
-def _is_first_holder(w: Writer, tile: Value) -> list[str]:
+def is_first_holder(w: Writer, tile: Value) -> list[str]:
     """Returns the conditions for a thread to be the first of those that hold the same elements.
 
     Along an axis of extent 1 many threads hold each element, and only one may store it.
@@ -251,46 +251,6 @@ def _is_first_holder(w: Writer, tile: Value) -> list[str]:
     layout = tile.registers
     repeated = [axis for axis, extent in zip(layout.axes, layout.extents(tile.shape)) if extent == 1]
     return [f"{w.coordinate(axis, '0')} == 0" for axis in repeated]
-
-
-def _scattered_run(op: Op) -> int:
-    """Returns how many of a thread's elements a scatter may store at a time: those of a row, if it has one index."""
-    tile, *indices = op.args
-    storage = op.attrs["window"].array.storage()
-    for axis in range(len(tile.shape)):
-        changing = [number for number, index in enumerate(indices) if index.shape and index.shape[axis] > 1]
-        if changing == [storage.inner] and storage.aligned and moves_runs(op) and run_width(tile, axis) > 1:
-            return run_width(tile, axis)
-    return 1
-
-
-def scatter(w: Writer, op: Op) -> None:
-    """Writes a store whose indices are tiles. A run leaves whole if its indices turn out to be aligned neighbours."""
-    tile, *indices = op.args
-    array, width = op.attrs["window"].array, _scattered_run(op)
-    pointer, strides = pointer_of(w, array), [stride_of(w, array, axis) for axis in range(len(indices))]
-    is_first = _is_first_holder(w, tile)
-
-    def place(index: Sequence[str]) -> tuple[list[str], str]:
-        exists, offset = _place_in_array(w, array, [w.element(each, *index) for each in indices], strides)
-        return [*is_first, *w.inside(tile, *index), exists], f"{pointer} + {offset}"
-
-    def leaves_whole(outer: Sequence[str], column: str) -> str:
-        inner = array.storage().inner
-        assert inner is not None
-        first, *others = (w.element(indices[inner], *outer, f"{column} + {i}") for i in range(width))
-        in_step = [f"{other} == add({first}, {i})" for i, other in enumerate(others, start=1)]
-        return all_of([*in_step, f"{first} % {width} == 0", f"{first} <= {w.name(array.sizes[inner])} - {width}"])
-
-    elements = Elements(tile)
-    conditions, address = place(elements.index)
-    if width > 1:
-        runs = Runs(tile, width)
-        *outer, column = runs.index
-        of_run, start = place(runs.index)
-        runs.store(w, storing_run(w, op, start, width), [leaves_whole(outer, column), *of_run])
-        conditions.insert(0, f"!({leaves_whole(outer, f'c / {width} * {width}')})")
-    w.line(f"{elements.loops} if ({all_of(conditions)}) {storing(w, op, address, elements.encoded(w))};")
 
 
 def copy(w: Writer, op: Op) -> None:

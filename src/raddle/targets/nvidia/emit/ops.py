@@ -22,6 +22,7 @@ from raddle.targets.nvidia.emit import (
 )
 from raddle.targets.nvidia.emit.parameters import Parameter
 from raddle.targets.nvidia.emit.picks import pick
+from raddle.targets.nvidia.emit.scatter import scatter
 from raddle.targets.nvidia.emit.writer import Writer
 
 # Each of these, followed by the number of blocks in a cluster, is the op's result.
@@ -76,7 +77,7 @@ def _store(w: Writer, op: Op) -> None:
     if "staging" in op.attrs:
         bulk.store(w, op)
     elif op.attrs["window"].scattered:
-        memory.scatter(w, op)
+        scatter(w, op)
     else:
         memory.store(w, op)
     if not w.role.is_one_thread:
