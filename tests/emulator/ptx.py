@@ -15,7 +15,7 @@ import re
 
 TENSOR = r"cp(?:\.reduce)?\.async\.bulk\.tensor\.(\d)d"
 LOAD = r"\.shared::cluster\.global\.mbarrier::complete_tx::bytes(\.multicast::cluster)?"
-WGMMA = r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k(?:16(?=.f32.b?f)|32(?=.f32.e))\.f32\.(\w+)\.\2"
+WGMMA = r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)"
 
 # The C++ for each opcode, which is given as a pattern. In the C++:
 #   \1   is the pattern's first group
@@ -23,7 +23,7 @@ WGMMA = r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k(?:16(?=.f32.b?f)|32(?=.f32
 #   $&   is the addresses of the registers in the first operand that is a list
 MEANINGS = {
     # Integers, and branches.
-    r"mov\.[fu]32|cvt\.u64\.u32": "$0 = $1",
+    r"mov\.[fsu]32|cvt\.u64\.u32": "$0 = $1",
     r"mov\.b32": "$0 = E::permute(E::List<u32>$1.at[0], E::List<u32>$1.at[1], 0x5410)",
     r"add\.u(32|64)": r"$0 = (u\1)$1 + (u\1)$2",
     r"sub\.u32": "$0 = $1 - $2",
@@ -88,12 +88,15 @@ MEANINGS = {
     r"stmatrix\.sync\.aligned\.m8n8\.x4(\.trans)?\.shared\.b16": r'E::move_matrices(false, *"\1", $0, $&)',
     r"movmatrix\.sync\.aligned\.m8n8\.trans\.b16": "$0 = E::transpose($1)",
     r"mma\.sync\.aligned\.m16n8k16\.row\.col(\.f16){4}": "E::mma($&, $1, $2, $3)",
-    WGMMA: r"E::wgmma(\1, E::\2, $*)",
+    WGMMA + r"k8\.f32\.tf32\.tf32": r"E::wgmma(\1, {E::tf32, E::tf32}, $*)",
+    WGMMA + r"k16\.f32\.(b?f16)\.\2": r"E::wgmma(\1, {E::\2, E::\2}, $*)",
+    WGMMA + r"k32\.f32\.(e.m.)\.(e.m.)": r"E::wgmma(\1, {E::\2, E::\3}, $*)",
+    WGMMA + r"k32\.s32\.([su])8\.([su])8": r"E::wgmma(\1, {E::\2_byte, E::\3_byte}, $*)",
     r"wgmma\.commit_group\.sync\.aligned": "E::wgmma_commit()",
     r"wgmma\.wait_group\.sync\.aligned": "E::wgmma_wait($0)",
 }
 
-REGISTER_TYPES = {"pred": "bool", "b32": "u32", "u32": "u32", "u64": "u64"}
+REGISTER_TYPES = {"pred": "bool", "b32": "u32", "u32": "u32", "u64": "u64", "s32": "int", "f32": "float"}
 CONSTRAINT_TYPES = {"r": "u32", "h": "u16", "l": "u64", "f": "float"}
 # Special registers, and the result of `elect.sync` that nobody uses.
 SPECIAL = {"%%nctaid.z": "E::grid.z", "%%clock": "E::clock()", "%%globaltimer_lo": "E::clock()", "_|": ""}
@@ -142,9 +145,9 @@ def bound(modifier, constraint, expression):
 
 def instruction(text, number):
     """The C++ for one declaration or instruction, with any label or predicate that it has."""
-    if accumulator := re.fullmatch(r"\.reg \.f32 (\w+)<(\d+)>", text):
-        name, count = accumulator.groups()
-        return f"float {name}[{count}];"
+    if accumulator := re.fullmatch(r"\.reg \.(f32|s32) (\w+)<(\d+)>", text):
+        kind, name, count = accumulator.groups()
+        return f"{REGISTER_TYPES[kind]} {name}[{count}];"
     if declaration := re.fullmatch(r"\.reg \.(\w+) (.*)", text):
         kind, names = declaration.groups()
         return f"{REGISTER_TYPES[kind]} {names};"

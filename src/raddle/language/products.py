@@ -1,7 +1,7 @@
 """The operator `@` on two matrices, and `rd.tfloat32`."""
 
 from raddle.ir.core import Value
-from raddle.ir.types import FLOATS, float32
+from raddle.ir.products import product_type
 from raddle.language.context import current, refuse
 from raddle.language.operands import Traced, as_value
 
@@ -21,7 +21,11 @@ tfloat32 = _TensorFloat()
 
 def product(left: Traced, right: Traced) -> Value:
     """The product of tiles of shapes (m, k) and (k, n)."""
-    if right.dtype != left.dtype or left.dtype not in FLOATS:
-        refuse(f"@ needs operands of one float type, not {left!r} and {right!r}; convert with .astype")
+    dtype = product_type(left.dtype, right.dtype)
+    if dtype is None:
+        refuse(
+            "@ needs operands of one float type, or two 8-bit floats, or two 8-bit integers, "
+            f"not {left!r} and {right!r}; convert with .astype"
+        )
     a, b = as_value(left), as_value(right)
-    return current().build.value("dot", [a, b], float32, (a.shape[0], b.shape[1]))
+    return current().build.value("dot", [a, b], dtype, (a.shape[0], b.shape[1]))

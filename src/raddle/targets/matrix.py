@@ -22,11 +22,13 @@ class MatrixInstruction:
     rows: int
     columns: range
     depth_bytes: int  # of the axis that it sums over
-    operand_types: tuple[DType, ...]
+    operand_types: tuple[DType, ...]  # the floats that it multiplies with all their bits
     left: frozenset[Memory]
     right: frozenset[Memory]
     result: Memory
     warps: int = 1  # that issue it together, and share the rows of a result in registers
+    multiplies_bytes: bool = False  # it takes int8 and uint8, and sums them in int32
+    multiplies_tfloat32: bool = False  # it takes float32, and ignores all but 10 bits of each fraction
     # A fragment is the layout of one warp's part of a tile in registers.
     result_fragment: Registers | None = None
     left_fragments: tuple[tuple[DType, Registers], ...] = ()  # for each type of operand

@@ -6,7 +6,8 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 
 namespace emulator {
-enum Format { bf16, f16, e4m3, e5m2 };
+enum Format { bf16, f16, e4m3, e5m2, tf32, s_byte, u_byte };  // only wgmma takes the last three
+struct Formats { Format left, right; };
 enum Transfer { load, store, add };
 struct Index { u32 x, y = 1, z = 1; };
 template <typename T> struct List {  // what PTX writes in braces
@@ -61,8 +62,10 @@ void bulk_wait(u32 pending, bool written);
 void move_matrices(bool loading, bool turned, u32 row, List<const u32*> words);
 u32 transpose(u32 word);
 void mma(List<u32*> d, List<u32> a, List<u32> b, List<u32> c);
-void wgmma(int n, Format format, float* d, int count, u64 a, u64 b, bool onto, int, int, bool turn_a = 0, bool turn_b = 0);
-void wgmma(int n, Format format, float* d, int count, List<u32> a, u64 b, bool onto, int, int, bool turn_b = 0);
+void wgmma(int n, Formats formats, float* d, int count, u64 a, u64 b, bool onto, int, int, bool turn_a = 0, bool turn_b = 0);
+void wgmma(int n, Formats formats, float* d, int count, List<u32> a, u64 b, bool onto, int, int, bool turn_b = 0);
+void wgmma(int n, Formats formats, int* d, int count, u64 a, u64 b, bool onto);
+void wgmma(int n, Formats formats, int* d, int count, List<u32> a, u64 b, bool onto);
 void wgmma_commit();
 void wgmma_wait(u32 pending);
 }  // namespace emulator

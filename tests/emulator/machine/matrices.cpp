@@ -70,7 +70,16 @@ namespace {
 constexpr u32 GROUP_WARPS = 4, WARP_ROWS = 16;  // each warp of the group has its own rows of the result
 constexpr u32 DEPTH_BYTES = 32;                 // of the summed axis
 
-u32 size_of(Format format) { return format == bf16 || format == f16 ? 2 : 1; }
+u32 size_of(Format format) { return format == tf32 ? 4 : format == bf16 || format == f16 ? 2 : 1; }
+bool is_integer(Format format) { return format == s_byte || format == u_byte; }
+
+// The element of an operand that is in the lowest bits of a word.
+float element_of(u32 bits, Format format) {
+  if (format == s_byte) return (signed char)bits;
+  if (format == u_byte) return (u8)bits;
+  if (format == tf32) return __builtin_bit_cast(float, bits & 0xffffe000);
+  return widen(bits, format);
+}
 
 // An operand in shared memory, as a descriptor gives it. Its *lines* are its rows if it is on the left, or else its
 // columns. A line's elements are neighbours, unless the operand is `turned`.
@@ -92,13 +101,13 @@ struct Described {
     if (turned) offset = line * size / span * leading + line * size % span + k / 8 * stride + k % 8 * span;
     else offset = line / 8 * stride + line % 8 * span + k * size;
     const u8* const element = in_cluster(block + swizzled(start + offset, span), size, 1);
-    return widen(size == 2 ? *(u16*)element : *element, format);
+    return element_of(size == 4 ? *(u32*)element : size == 2 ? *(u16*)element : *element, format);
   }
 };
 
 // What a lane brings to the instruction. The left operand is its `words` if it has any, or else the descriptor `a`.
 struct Fragment {
-  float* sums;
+  void* sums;  // floats or integers
   List<u32> words;
   u64 a, b;
 };
@@ -107,41 +116,47 @@ struct Fragment {
 struct Product {
   std::vector<Fragment> lanes;
   int columns;
-  Format format;
+  Formats formats;
   u32 first_row;
   Described a, b;
   bool adds;
 
   float left_at(u32 r, u32 k) const {
+    const Format format = formats.left;
     if (!lanes[0].words.count) return a.at(format, first_row + r, k);
     const u32 byte = k * size_of(format);  // the lanes share out bytes as they would those of 16-bit elements
     const u32 word = lanes[lane_of(r, byte / 2)].words.at[byte / 16 * 2 + r / 8];
-    return widen(word >> byte % 4 * 8, format);
+    return element_of(word >> byte % 4 * 8, format);
   }
 
+  template <typename T> void accumulate(T& sum, T term) const { sum = adds ? sum + term : term; }
+
   void operator()() const {
-    const u32 depth = DEPTH_BYTES / size_of(format);
+    const u32 depth = DEPTH_BYTES / size_of(formats.left);
     float left[DEPTH_BYTES][WARP_ROWS];
     for (u32 k = 0; k < depth; ++k)
       for (u32 r = 0; r < WARP_ROWS; ++r) left[k][r] = left_at(r, k);
 
     for (int c = 0; c < columns; ++c) {
-      float sums[WARP_ROWS] = {};
+      float sums[WARP_ROWS] = {};  // those of integers are under 2^24, and so exact
       for (u32 k = 0; k < depth; ++k) {
-        const float right = b.at(format, c, k);
+        const float right = b.at(formats.right, c, k);
         for (u32 r = 0; r < WARP_ROWS; ++r) sums[r] += left[k][r] * right;
       }
       for (u32 r = 0; r < WARP_ROWS; ++r) {
-        float& sum = lanes[lane_of(r, c)].sums[c / 8 * 4 + r / 8 * 2 + c % 2];
-        sum = adds ? sum + sums[r] : sums[r];
+        void* const held = lanes[lane_of(r, c)].sums;
+        const u32 place = c / 8 * 4 + r / 8 * 2 + c % 2;
+        if (is_integer(formats.left)) accumulate<u32>(((u32*)held)[place], (int)sums[r]);
+        else accumulate(((float*)held)[place], sums[r]);
       }
     }
   }
 };
 
 // Puts a product in the warp's queue. `count` is the number of each lane's sums.
-void issue(int columns, Format format, int count, Fragment mine, bool adds, bool turn_a, bool turn_b) {
+void issue(int columns, Formats formats, int count, Fragment mine, bool adds, bool turn_a, bool turn_b) {
   if (columns != 2 * count) fail("%d columns do not fit %d registers", columns, count);
+  if (is_integer(formats.left) && columns > 24 && columns % 16) fail("no wgmma on integers has %d columns", columns);
   together("wgmma", mine, [&](Fragment** shown) {
     std::vector<Fragment> lanes;
     for (u32 i = 0; i < LANES; ++i) {
@@ -153,20 +168,29 @@ void issue(int columns, Format format, int count, Fragment mine, bool adds, bool
     const Described a{block, mine.a, turn_a}, b{block, mine.b, turn_b};
 
     Queue& queue = self->warp->products;
-    queue.actions.push_back(Product{std::move(lanes), columns, format, first_row, a, b, adds});
+    queue.actions.push_back(Product{std::move(lanes), columns, formats, first_row, a, b, adds});
     if (one_in(8)) queue.finish_all();
   });
 }
 }  // namespace
 
 // With the left operand in shared memory. The two nameless parameters are the operands' signs, which are always 1.
-void wgmma(int n, Format format, float* d, int count, u64 a, u64 b, bool onto, int, int, bool turn_a, bool turn_b) {
-  issue(n, format, count, {d, {}, a, b}, onto, turn_a, turn_b);
+void wgmma(int n, Formats formats, float* d, int count, u64 a, u64 b, bool onto, int, int, bool turn_a, bool turn_b) {
+  issue(n, formats, count, {d, {}, a, b}, onto, turn_a, turn_b);
 }
 
 // With the left operand in registers.
-void wgmma(int n, Format format, float* d, int count, List<u32> a, u64 b, bool onto, int, int, bool turn_b) {
-  issue(n, format, count, {d, a, 0, b}, onto, false, turn_b);
+void wgmma(int n, Formats formats, float* d, int count, List<u32> a, u64 b, bool onto, int, int, bool turn_b) {
+  issue(n, formats, count, {d, a, 0, b}, onto, false, turn_b);
+}
+
+// The same two on integers, which have neither signs nor a choice of how they lie.
+void wgmma(int n, Formats formats, int* d, int count, u64 a, u64 b, bool onto) {
+  issue(n, formats, count, {d, {}, a, b}, onto, false, false);
+}
+
+void wgmma(int n, Formats formats, int* d, int count, List<u32> a, u64 b, bool onto) {
+  issue(n, formats, count, {d, a, 0, b}, onto, false, false);
 }
 
 void wgmma_commit() {

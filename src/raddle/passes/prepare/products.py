@@ -1,6 +1,10 @@
 """The steps of `simplify` that fit products to the target's matrix instruction."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
 
 from raddle.analysis.values import is_zero
 from raddle.errors import CompileError
@@ -8,8 +12,15 @@ from raddle.ir.build import Builder
 from raddle.ir.carrying import carried
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.edit import rebuild, remove_dead, substitute, users
-from raddle.ir.types import QUARTERS, DType, float16, float32
+from raddle.ir.products import BYTES
+from raddle.ir.types import QUARTERS, DType, bfloat16, float16, float32, int32
+from raddle.passes.prepare.float32_products import fits_bfloat16, is_tfloat32, product_in_parts, truncating_product
 from raddle.targets.matrix import MatrixInstruction, Memory
+
+_EXACT_IN_FLOAT32 = 2**24  # up to which it has every integer
+_CHUNK_STEP = 64  # of the depth, at whose multiples a matrix unit can start to read a tile
+
+_Rewrite = Callable[[Builder, Op], Value]  # builds what takes the place of a product
 
 
 def expand_thin_products(body: Block) -> None:
@@ -24,8 +35,9 @@ def expand_thin_products(body: Block) -> None:
 
 
 def _thin_product(build: Builder, product: Op) -> Value:
-    """Builds an outer product, a matrix times a column, or a row times a matrix, in float32."""
-    left, right = [build.convert(arg, float32) for arg in product.args]
+    """Builds an outer product, a matrix times a column, or a row times a matrix, in the product's type."""
+    dtype = product.result.dtype
+    left, right = [build.convert(arg, dtype) for arg in product.args]
     depth, columns = right.shape
     if depth == 1:
         return build("mul", left, right)
@@ -33,43 +45,85 @@ def _thin_product(build: Builder, product: Op) -> Value:
         terms, axis = build("mul", left, build.transpose(right)), 1
     else:
         terms, axis = build("mul", build.transpose(left), right), 0
-    return build.value("sum", [terms], float32, product.result.shape, axis=axis)
+    return build.value("sum", [terms], dtype, product.result.shape, axis=axis)
 
 
 def widen_operands(program: Program, matrix: MatrixInstruction) -> None:
-    """Converts the operands of each product to the narrowest type that the matrix unit can take them in.
-
-    That changes no result, since the wider type holds every value of the narrower.
-    """
-    types = {op: _operand_type(op, program, matrix) for op in program.find("dot")}
+    """Rewrites each product whose operands the matrix unit cannot take as they are, in types that it can."""
+    rewrites = {op: _rewrite_for(op, program, matrix) for op in program.find("dot")}
+    replaced = {}
     for op, build in rebuild(program.body):
-        if op in types:
-            op.args = [build.convert(arg, types[op]) for arg in op.args]
-        build.ops.append(op)
+        if rewrite := rewrites.get(op):
+            replaced[op.result] = rewrite(build, op)
+            replaced[op.result].name = op.result.name
+        else:
+            build.ops.append(op)
+    substitute(program.body, replaced)
 
 
-def _operand_type(product: Op, program: Program, matrix: MatrixInstruction) -> DType:
-    """The type in which to do a product. It refuses one that has none, and warns of 8-bit floats done in 16 bits."""
-    dtype = product.args[0].dtype
-    exact = [dtype, float16, float32] if dtype in QUARTERS else [dtype, float32]
-    possible = [each for each in exact if each in matrix.operand_types]
-    if not possible:
-        reason = f"@ compiles for {_operand_type_names(matrix)}; convert the operands with .astype"
-        raise CompileError(reason, product.position)
-    if possible[0] in QUARTERS:
+def _rewrite_for(product: Op, program: Program, matrix: MatrixInstruction) -> _Rewrite | None:
+    """How to do a product, or None if the matrix unit takes it as it is. It refuses one that cannot be done."""
+    dtype, types = product.args[0].dtype, matrix.operand_types
+    if dtype.itemsize == 1:
+        return _rewrite_for_eight_bits(product, program, matrix)
+    if dtype in types:
+        return None
+    if float32 in types:
+        return partial(_widened, dtype=float32)
+    if dtype == float32 and bfloat16 in types:
+        are_tfloat32 = all(map(is_tfloat32, product.args)) and not all(map(fits_bfloat16, product.args))
+        return truncating_product if are_tfloat32 and matrix.multiplies_tfloat32 else product_in_parts
+    raise _refusal(product, matrix)
+
+
+def _rewrite_for_eight_bits(product: Op, program: Program, matrix: MatrixInstruction) -> _Rewrite | None:
+    """The same for 8-bit operands. It warns if the unit has their type, and yet they must be widened."""
+    are_integers = product.args[0].dtype in BYTES
+    has_type = matrix.multiplies_bytes if are_integers else product.args[0].dtype in matrix.operand_types
+    if has_type:
         obstacle = _eight_bit_obstacle(product, program, matrix)
-        if obstacle:
-            program.slow_paths.append(f"{product.position}: a product of 8-bit floats is done in 16 bits: {obstacle}")
-            return possible[1]
-    return possible[0]
+        if obstacle is None:
+            return None
+        numbers = "integers" if are_integers else "floats"
+        program.slow_paths.append(f"{product.position}: a product of 8-bit {numbers} is done in 16 bits: {obstacle}")
+    for dtype in float16, bfloat16, float32:  # each has every 8-bit number
+        if dtype in matrix.operand_types:
+            return partial(_integers_as_floats if are_integers else _widened, dtype=dtype)
+    raise _refusal(product, matrix)
 
 
-def _operand_type_names(matrix: MatrixInstruction) -> str:
-    """The types that the matrix unit takes, for a message."""
-    names = [dtype.name for dtype in matrix.operand_types if dtype not in QUARTERS]
-    if any(dtype in QUARTERS for dtype in matrix.operand_types):
-        names.append("floats of 8 bits")
-    return " and ".join(names)
+def _refusal(product: Op, matrix: MatrixInstruction) -> CompileError:
+    """The error for a product whose operands have no type in which the matrix unit could take them."""
+    names = " and ".join(dtype.name for dtype in matrix.operand_types if dtype not in QUARTERS)
+    reason = f"@ compiles for {names}, and for types of 8 bits; convert the operands with .astype"
+    return CompileError(reason, product.position)
+
+
+def _widened(build: Builder, product: Op, dtype: DType) -> Value:
+    """Builds the product in a type that has every value of its operands."""
+    return build.value("dot", [build.convert(arg, dtype) for arg in product.args], float32, product.result.shape)
+
+
+def _integers_as_floats(build: Builder, product: Op, dtype: DType) -> Value:
+    """Builds a product of 8-bit integers from products of floats, each so short that its sums are exact."""
+    largest_term = math.prod(max(-np.iinfo(arg.dtype).min, np.iinfo(arg.dtype).max) for arg in product.args)
+    longest = _EXACT_IN_FLOAT32 // largest_term // _CHUNK_STEP * _CHUNK_STEP
+    left, right = product.args
+    (rows, depth), columns = left.shape, right.shape[1]
+    total = None
+    for start in range(0, depth, longest):
+        a, b, length = left, right, min(longest, depth - start)
+        if length < depth:
+            a = build.value("slice", [left], left.dtype, (rows, length), axis=1, start=start)
+            b = build.value("slice", [right], right.dtype, (length, columns), axis=0, start=start)
+        if length == 1:
+            term = build("mul", build.convert(a, int32), build.convert(b, int32))
+        else:
+            sums = build.value("dot", [build.convert(a, dtype), build.convert(b, dtype)], float32, (rows, columns))
+            term = build.convert(sums, int32)
+        total = term if total is None else build("add", total, term)
+    assert total is not None
+    return total
 
 
 def _eight_bit_obstacle(product: Op, program: Program, matrix: MatrixInstruction) -> str | None:
@@ -150,6 +204,8 @@ def add_negated_products(body: Block, matrix: MatrixInstruction) -> None:
         for op in block.ops:
             if op.kind != "sub" or op.args[0].kind != "dot" or not _can_take_sum(op.args[1], op, block, uses):
                 continue
+            if op.result.dtype != float32:  # an 8-bit integer may have no negative
+                continue
             found = [narrowing for factor in op.args[1].source.args if (narrowing := _own_narrowing(factor, uses))]
             found = [narrowing for narrowing in found if narrowing.result.size <= op.result.size]  # it costs no more
             if found and op.args[0].shape == op.args[1].shape:
@@ -187,7 +243,7 @@ def accumulate_in_products(body: Block, matrix: MatrixInstruction) -> None:
                     continue
                 if matrix.result is Memory.REGISTERS or _stays_with_the_unit(onto, op.result, block, uses):
                     build = Builder([], product.source.position, op.role)
-                    block.ops[index] = build.op("dot", [*product.source.args, onto], op.results)
+                    block.ops[index] = build.op("dot", [*product.source.args, onto], op.results, **product.source.attrs)
                     break
     remove_dead(body)
 

@@ -3,7 +3,8 @@
 import dataclasses
 
 from raddle.ir.layouts import AxisLayout, Digit, Registers
-from raddle.ir.types import QUARTERS, as_dtype, bfloat16, float8_e4m3, float8_e5m2, float16
+from raddle.ir.products import BYTES
+from raddle.ir.types import QUARTERS, as_dtype, bfloat16, float8_e4m3, float8_e5m2, float16, float32
 from raddle.machines import Machine
 from raddle.machines.hopper import WARP_GROUP
 from raddle.targets.matrix import MatrixInstruction, Memory
@@ -16,6 +17,7 @@ _ROWS = AxisLayout.of(Digit(8, "lane", stride=4), Digit(2, "register"))
 _COLUMNS = AxisLayout.of(Digit(2, "register"), Digit(4, "lane"))
 _PAIRS = Registers((_ROWS, _COLUMNS))
 _FOURS = Registers((_ROWS, AxisLayout.of(Digit(4, "register"), Digit(4, "lane"))), packing=4)
+_SINGLES = Registers((_ROWS, AxisLayout.of(Digit(4, "lane"))))  # of a 32-bit operand, they take the columns in turn
 
 WGMMA = MatrixInstruction(
     name="wgmma",
@@ -27,11 +29,20 @@ WGMMA = MatrixInstruction(
     right=frozenset({Memory.SCRATCHPAD}),
     result=Memory.REGISTERS,
     warps=WARP_GROUP,
+    multiplies_bytes=True,
+    multiplies_tfloat32=True,
     result_fragment=_PAIRS,
-    left_fragments=((bfloat16, _PAIRS), (float16, _PAIRS), (float8_e4m3, _FOURS), (float8_e5m2, _FOURS)),
+    left_fragments=(
+        (float32, _SINGLES),
+        (bfloat16, _PAIRS),
+        (float16, _PAIRS),
+        *((dtype, _FOURS) for dtype in (*QUARTERS, *BYTES)),
+    ),
     reads_swizzled=True,
     staged_columns=64,
 )
+
+INTEGER_COLUMNS = (8, 16, 24, *range(32, 257, 16))  # that an instruction on integers may have
 
 WARP_ROWS = _ROWS.period  # neighbouring rows of an accumulator that one warp holds
 THREAD_ROWS = _ROWS.registers_per_period  # those of them that one thread has a part of

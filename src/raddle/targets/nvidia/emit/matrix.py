@@ -9,15 +9,32 @@ from typing import NamedTuple
 
 from raddle.ir.carrying import accumulator_chains
 from raddle.ir.core import Block, Op, Value
-from raddle.ir.types import HALVES, DType, round_up
+from raddle.ir.types import HALVES, DType, float32, int32, round_up
 from raddle.targets.nvidia.emit.layouts import ThreadArray
+from raddle.targets.nvidia.emit.operands import make_operand as make_operand
 from raddle.targets.nvidia.emit.recompute import Recompute
 from raddle.targets.nvidia.emit.writer import Writer
-from raddle.targets.nvidia.wgmma import BESIDE_PRODUCT, ROW_LANES, THREAD_ROWS, WARP_ROWS, WGMMA
+from raddle.targets.nvidia.wgmma import BESIDE_PRODUCT, INTEGER_COLUMNS, ROW_LANES, THREAD_ROWS, WARP_ROWS, WGMMA
 
-_PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+_PTX_TYPES = {  # of operands
+    "float32": "tf32",
+    "bfloat16": "bf16",
+    "float16": "f16",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+    "int8": "s8",
+    "uint8": "u8",
+}
 _WIDTHS = [max(WGMMA.columns) // parts for parts in (1, 2, 4)]  # in which a wide accumulator may be cut, widest first
 _UNUSED_OFFSET = 16  # for a field of a descriptor that wgmma ignores
+
+# The prelude has these for accumulators of floats, and for operands that are packed in words.
+_INTEGER_SUMS = '#define INTEGER_SUMS(D, count) asm volatile(".reg .s32 " D "<" #count ">;")'
+_HOLD_FLOATS = """template <int R, int C> INLINE void hold_packed(const float (&x)[R][C]) {
+  u32 words[R][C];
+  EACH(r, R) EACH(c, C) words[r][c] = __float_as_uint(x[r][c]);
+  hold_packed(words);
+}"""
 
 
 # Accumulators in flight.
@@ -48,9 +65,13 @@ def _pieces(w: Writer, accumulator: Value) -> Iterator[_Piece]:
     columns = round_up(columns, WGMMA.columns.step)
     # ptxas measures an instruction against the launch's registers, whatever the role has by then.
     widest = next(width for width in _WIDTHS if _registers_for(width) + BESIDE_PRODUCT <= w.program.registers)
+    widths = INTEGER_COLUMNS if accumulator.dtype == int32 else WGMMA.columns
     for row in range(0, ThreadArray(accumulator).rows, THREAD_ROWS):
-        for column in range(0, columns, widest):
-            yield _Piece(f'"{w.name(accumulator)}_{row}_{column}_"', row, column, min(widest, columns - column))
+        column = 0
+        while column < columns:
+            width = max(each for each in widths if each <= min(widest, columns - column))
+            yield _Piece(f'"{w.name(accumulator)}_{row}_{column}_"', row, column, width)
+            column += width
 
 
 def declare(w: Writer, body: Block) -> None:
@@ -59,7 +80,11 @@ def declare(w: Writer, body: Block) -> None:
         first = chain[0]
         w.in_flight.update(chain)
         w.names.update(dict.fromkeys(chain, w.name(first)))
-        w.line(" ".join(f"SUMS({piece.name}, {piece.registers});" for piece in _pieces(w, first)))
+        macro = "SUMS"
+        if first.dtype == int32:
+            macro = "INTEGER_SUMS"
+            w.helpers[macro] = _INTEGER_SUMS
+        w.line(" ".join(f"{macro}({piece.name}, {piece.registers});" for piece in _pieces(w, first)))
 
 
 def carried_in_accumulators(w: Writer, loop: Op) -> dict[Value, Value]:
@@ -92,12 +117,12 @@ def move(w: Writer, accumulator: Value, tile: Value, inwards: bool) -> str:
     run = accumulator.registers.innermost.run
     statements = []
     for piece in _pieces(w, accumulator):
-        macro = _moving_macro(w, piece.registers, run, inwards)
+        macro = _moving_macro(w, accumulator.dtype, piece.registers, run, inwards)
         statements.append(f"{macro}({piece.name}, {w.name(tile)}, {piece.row}, {piece.column // ROW_LANES});")
     return " ".join(statements)
 
 
-def _moving_macro(w: Writer, registers: int, run: int, inwards: bool) -> str:
+def _moving_macro(w: Writer, dtype: DType, registers: int, run: int, inwards: bool) -> str:
     """Defines a macro that copies between the PTX registers `D` and the array `x` from [r][c] on. Returns its name.
 
     wgmma numbers its registers along a run of a thread's first row, then along that of the second, and so on.
@@ -106,14 +131,15 @@ def _moving_macro(w: Writer, registers: int, run: int, inwards: bool) -> str:
     for column in range(0, registers // THREAD_ROWS, run):
         for row in range(THREAD_ROWS):
             elements += [f"x[r + {row}][c + {column + offset}]" for offset in range(run)]
+    sums, ptx_type, constraint = ("INTEGER_SUMS", "s32", "r") if dtype == int32 else ("SUMS", "f32", "f")
     if inwards:
-        macro = f"SET_SUMS_{registers}"
-        moves = [f'mov.f32 " D "{number}, %{number};' for number in range(registers)]
-        operands = ":: " + ", ".join(f'"f"({element})' for element in elements)
+        macro = f"SET_{sums}_{registers}"
+        moves = [f'mov.{ptx_type} " D "{number}, %{number};' for number in range(registers)]
+        operands = ":: " + ", ".join(f'"{constraint}"({element})' for element in elements)
     else:
-        macro = f"GET_SUMS_{registers}"
-        moves = [f'mov.f32 %{number}, " D "{number};' for number in range(registers)]
-        operands = ": " + ", ".join(f'"=f"({element})' for element in elements)
+        macro = f"GET_{sums}_{registers}"
+        moves = [f'mov.{ptx_type} %{number}, " D "{number};' for number in range(registers)]
+        operands = ": " + ", ".join(f'"={constraint}"({element})' for element in elements)
     w.helpers[macro] = f'#define {macro}(D, x, r, c) asm volatile("{" ".join(moves)}" {operands})'
     return macro
 
@@ -121,31 +147,39 @@ def _moving_macro(w: Writer, registers: int, run: int, inwards: bool) -> str:
 # The instruction.
 
 
-def _instruction_macro(w: Writer, dtype: DType, columns: int, left_in_registers: bool) -> str:
+def _instruction_macro(w: Writer, product: Op, columns: int) -> str:
     """Defines a macro for one wgmma, and returns its name. A left operand in registers is a thread's two rows.
 
     Whether it adds to the accumulator is an immediate. ptxas 13.5 does not see that a register holds 0 there, and so
     keeps an accumulator that is about to be overwritten alive round the whole loop.
     """
-    ptx_type = _PTX_TYPES[dtype.name]
-    macro = f"MMA_{ptx_type.upper()}_N{columns}"
+    left, right = product.args[product.left], product.args[1 - product.left]
+    dtype, left_in_registers = left.dtype, not left.in_scratchpad
+    ptx_types = [_PTX_TYPES[operand.dtype.name] for operand in (left, right)]
+    macro = f"MMA_{'_'.join(dict.fromkeys(ptx_types)).upper()}_N{columns}"
     if left_in_registers:
         macro += "_REGISTERS"
         left_parameters, left_operand = "a0, a1", "{%3, %4, %5, %6}"
-        left_inputs = '"r"((a0)[0]), "r"((a1)[0]), "r"((a0)[1]), "r"((a1)[1])'
+        words = ["(a0)[0]", "(a1)[0]", "(a0)[1]", "(a1)[1]"]
+        if dtype == float32:
+            words = [f"__float_as_uint({word})" for word in words]
+        left_inputs = ", ".join(f'"r"({word})' for word in words)
     else:
         left_parameters, left_operand = "a, A_BY_ROWS", "%3"
         left_inputs = '"l"(a), "n"(A_BY_ROWS)'
 
     sums = ", ".join(f'" D "{number}' for number in range(_registers_for(columns)))
-    operands = [f"{{{sums}}}", left_operand, "%0", "p", "1", "1"]  # the ones say that neither operand is negated
+    operands = [f"{{{sums}}}", left_operand, "%0", "p"]
+    sums_type = "s32" if product.result.dtype == int32 else "f32"
+    if sums_type == "f32":
+        operands += ["1", "1"]  # neither operand is negated
     if dtype in HALVES:  # only these may lie either way in shared memory, so only they say which
         operands += ["%2"] if left_in_registers else ["%4", "%2"]
 
     shape = f"m{WGMMA.rows}n{columns}k{WGMMA.depth(dtype)}"
     w.helpers[macro] = f"""#define {macro}(D, {left_parameters}, b, B_BY_ROWS, ADD) \\
   asm volatile("{{.reg .pred p; setp.ne.u32 p, %1, 0;" \\
-               "wgmma.mma_async.sync.aligned.{shape}.f32.{ptx_type}.{ptx_type}" \\
+               "wgmma.mma_async.sync.aligned.{shape}.{sums_type}.{".".join(ptx_types)}" \\
                "{", ".join(operands)};}}" \\
                :: "l"(b), "n"(ADD), "n"(B_BY_ROWS), {left_inputs})"""
     return macro
@@ -163,7 +197,7 @@ class _SharedOperand:
         self.layout = self.tile.scratch
         summed_axis = 1 - which
         self.by_rows = not self.layout.is_innermost(self.tile.shape, summed_axis)
-        assert self.tile.dtype in HALVES or not self.by_rows, "wgmma cannot transpose an operand of 8 bits"
+        assert self.tile.dtype in HALVES or not self.by_rows, "wgmma can transpose only operands of 16 bits"
 
     def descriptor(self, address: str) -> str:
         """Returns the descriptor of the operand, or of a part of it, that begins at this address."""
@@ -207,6 +241,8 @@ def issue(w: Writer, op: Op) -> None:
 def _prepare_operands(w: Writer, product: Op) -> None:
     """Writes the descriptors `a` and `b`. If the left operand is in registers, it pins those instead of making `a`."""
     left, right = product.args[product.left], product.args[1 - product.left]
+    if left.dtype == float32 and product in w.steady:
+        w.helpers["hold_packed"] = _HOLD_FLOATS
     anew = "anew" if w.recompute >= Recompute.EACH_STEP else ""
     if left.in_scratchpad:
         operand = _SharedOperand(product, product.left)
@@ -228,7 +264,7 @@ def _issue_piece(w: Writer, product: Op, piece: _Piece) -> None:
     else:  # each step takes two words of each of two rows
         left_arguments = f"{w.name(left)}[{piece.row}] + 2 * k, {w.name(left)}[{piece.row + 1}] + 2 * k"
     right_arguments = _SharedOperand(product, 1 - product.left).arguments("b", piece.column)
-    macro = _instruction_macro(w, left.dtype, piece.columns, not left.in_scratchpad)
+    macro = _instruction_macro(w, product, piece.columns)
 
     def call(adds: bool) -> str:
         return f"{macro}({piece.name}, {left_arguments}, {right_arguments}, {int(adds)});"
@@ -240,18 +276,7 @@ def _issue_piece(w: Writer, product: Op, piece: _Piece) -> None:
         w.line(f"else {call(adds=True)}")
 
 
-# Before and after a product.
-
-
-def make_operand(w: Writer, op: Op) -> None:
-    """Writes the change from an accumulator's layout to that of an 8-bit left operand, a word of two rows at a time."""
-    (tile,), operand = op.args, op.result
-    array, name, packing = ThreadArray(operand), w.name(operand), operand.registers.packing
-    element = w.element(tile, "2 * r + i", f"{packing} * j + c")
-    w.line(f"{w.declaration(operand)};")
-    with w.block(f"EACH(j, {array.words}) EACH(r, {array.rows // THREAD_ROWS})"):
-        w.line(f"float x[2][{packing}]; EACH(i, 2) EACH(c, {packing}) x[i][c] = {element};")
-        w.line(f"pack_quarters<{operand.dtype}>({name}[2 * r][j], {name}[2 * r + 1][j], x, lane);")
+# After a product.
 
 
 def _pins(w: Writer, op: Op) -> list[str]:

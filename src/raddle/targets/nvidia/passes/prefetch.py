@@ -25,25 +25,25 @@ from raddle.ir.edit import remove_dead, substitute, users
 from raddle.ir.facts import Fact
 from raddle.ir.ops import KINDS, VIEWS
 from raddle.ir.roles import Role
-from raddle.ir.types import HALVES, cdiv
+from raddle.ir.types import cdiv
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
 from raddle.targets.matrix import MatrixInstruction
 from raddle.targets.target import Target
 
 _MOST_SLICES = 4  # of one product, and in flight at once
-_SHORTEST_SLICE = 32 * 16  # the result's columns times a slice's depth; a product of less is over before it pays
+_SHORTEST_SLICE = 32 * 32  # columns times bytes of depth; a product of less is over before it pays
 
 
 @compiler_pass(needs=[Fact.PLACES], before=[Fact.ASYNCHRONOUS_PRODUCTS], gives=[Fact.SLICED], decides=["prefetch"])
 def prefetch(program: Program, schedule: Schedule, target: Target) -> None:
-    """Slices the 16-bit products in loops that gain from it, unless the schedule forbids that."""
+    """Slices the products of 16 or 32 bits in loops that gain from it, unless the schedule forbids that."""
     looped = in_loops(program.body)
     is_allowed = schedule.prefetch is not False
     found = False
     for block in program.body.blocks():
         products = [op for op in block.ops if op.kind == "dot"]
-        candidates = [op for op in products if op in looped and op.args[0].dtype in HALVES]
+        candidates = [op for op in products if op in looped and op.args[0].dtype.itemsize > 1]
         if not is_allowed or not candidates:
             continue
         members = set(block.ops)
@@ -87,19 +87,20 @@ def _is_prepared_ahead(operand: Value) -> bool:
     return operand.op is not None and "ahead" in operand.op.attrs
 
 
-def _columns(product: Op) -> int:
-    """The columns of the result as the matrix unit computes it, which say how long each instruction takes."""
-    return product.result.shape[1 - product.left]
+def _length(product: Op) -> int:
+    """A measure of a product's time: its columns as the matrix unit computes it, times its depth in bytes."""
+    left = product.args[0]
+    return product.result.shape[1 - product.left] * left.shape[1] * left.dtype.itemsize
 
 
 def _is_short(product: Op) -> bool:
     """Whether the product is too short for the most slices."""
-    return _columns(product) * product.args[0].shape[1] < _MOST_SLICES * _SHORTEST_SLICE
+    return _length(product) < _MOST_SLICES * _SHORTEST_SLICE
 
 
 def _slice_count(product: Op, *, is_alone: bool) -> int:
     """How many slices to make. A step needs two in all, so that there is a product to prepare each under."""
-    worthwhile = _columns(product) * product.args[0].shape[1] // _SHORTEST_SLICE
+    worthwhile = _length(product) // _SHORTEST_SLICE
     return max(2 if is_alone else 1, min(worthwhile, _MOST_SLICES))
 
 

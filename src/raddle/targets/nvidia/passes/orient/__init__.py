@@ -4,6 +4,7 @@
 registers. It has 64 rows for each warp group, where the right one may have as few as 8 columns. So a transpose can
 
 - keep a computed right operand in registers, such as converted weights or the state of a recurrence;
+- take a right operand of tfloat32 that is not contiguous along the depth, which only a left one may be;
 - spare the padding of a few rows to 64;
 - let several warp groups share a result that is wide but short.
 
@@ -21,6 +22,7 @@ then names its close rivals, for the search to compile and price.
 from collections.abc import Iterator
 
 from raddle.analysis.flow import dependents
+from raddle.analysis.values import viewed
 from raddle.errors import CompileError
 from raddle.ir.core import Block, Op, Program
 from raddle.ir.facts import Fact
@@ -30,6 +32,7 @@ from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.passes.orient.estimate import Estimate
 from raddle.targets.nvidia.passes.orient.groups import Group, can_swap, find_groups
 from raddle.targets.nvidia.passes.orient.whole import sparing_shared_memory
+from raddle.targets.nvidia.passes.place.depths import is_loaded_across_depth
 from raddle.targets.nvidia.search import Choices, Situation
 from raddle.targets.target import Target
 
@@ -47,6 +50,18 @@ def orient(program: Program, schedule: Schedule, target: Target) -> None:
         op.attrs["swapped"] = True
     schedule.transposed = _numbers(program, swapped)
     schedule.transpose = bool(swapped)
+    _warn_of_turned_operands(program)
+
+
+def _warn_of_turned_operands(program: Program) -> None:
+    """Tells the user of each loaded operand that `place` will have to write to shared memory a second time."""
+    for op in program.find("dot"):
+        if is_loaded_across_depth(op, 1 - op.left):
+            array = viewed(op.args[1 - op.left]).source.attrs["window"].array
+            program.slow_paths.append(
+                f"{op.position}: an operand of tfloat32 is transposed in the scratchpad: "
+                f"the axis that the product sums over is not the contiguous one of {array.name}"
+            )
 
 
 def other_orientations(situation: Situation) -> Iterator[Choices]:
@@ -104,7 +119,7 @@ def _listed(program: Program, numbers: list[int]) -> Orientation:
             reason = f"the schedule transposes product {number}, but the kernel has {len(products)}, counted from 0"
             raise CompileError(reason, program.position)
         if not can_swap(products[number]):
-            raise CompileError("a product of 8-bit floats cannot be transposed", products[number].position)
+            raise CompileError("a product of 8-bit floats or integers cannot be transposed", products[number].position)
     return frozenset(products[number] for number in numbers)
 
 

@@ -26,6 +26,7 @@ from raddle.ir.ops import KINDS, REDUCTIONS
 from raddle.ir.types import HALVES, cdiv, round_up
 from raddle.machines.hopper import WARP_LANES
 from raddle.targets.nvidia.passes.orient.groups import Group
+from raddle.targets.nvidia.passes.place.depths import is_loaded_across_depth
 from raddle.targets.nvidia.passes.place.registers import lies_by_columns
 from raddle.targets.nvidia.passes.place.shared import WIDEST_SUMS
 from raddle.targets.target import Target
@@ -74,6 +75,8 @@ class Estimate:
                     in_registers = self._lies(left, is_swapped, swapped, free)
                     stashed.update(dict.fromkeys(map(viewed, [right] if in_registers else [left, right])))
                     total += self._times[op] * self._product_cycles(op, is_swapped, in_registers, warps)
+                    if is_loaded_across_depth(op, 0 if is_swapped else 1):  # it is read, and written the other way
+                        total += self._times[op] * 2 * self._moving_cycles(right)
                     if group.tiles[op.result] != (is_swapped != is_transposed):  # its result has to be turned round
                         total += self._times[op] * 2 * self._moving_cycles(op.result)
         total += sum(self._stashing_cycles(tile) for tile in stashed if tile.kind != "load")
@@ -114,6 +117,8 @@ class Estimate:
         lines_read = rows // matrix.rows * columns + (0 if left_in_registers else rows)
         reading: float = lines_read * depth * itemsize / machine.scratchpad_bytes_per_cycle
         multiplying: float = rows * columns * depth / machine.multiply_adds_per_cycle
+        if "truncates" in product.attrs:  # an instruction has half the depth of one on 16 bits
+            multiplying *= 2
         return max(reading, multiplying)
 
     def _moving_cycles(self, tile: Value) -> float:

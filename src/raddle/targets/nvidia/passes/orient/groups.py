@@ -19,7 +19,6 @@ from raddle.analysis.values import index_tiles, viewed
 from raddle.ir.carrying import carried
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.ops import KINDS, VIEWS
-from raddle.ir.types import QUARTERS
 from raddle.targets.nvidia.passes.place.families import transposes
 
 
@@ -38,7 +37,7 @@ class Group:
 
 def can_swap(product: Op) -> bool:
     """Whether the matrix unit can compute the product's transpose. It cannot turn operands of 8 bits round."""
-    return product.args[0].dtype not in QUARTERS
+    return product.args[0].dtype.itemsize > 1
 
 
 def find_groups(body: Block) -> list[Group]:

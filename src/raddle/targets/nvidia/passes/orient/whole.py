@@ -12,8 +12,8 @@ from raddle.analysis.values import viewed
 from raddle.ir.carrying import carried
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.ops import REDUCTIONS
-from raddle.ir.types import QUARTERS
 from raddle.targets.matrix import MatrixInstruction
+from raddle.targets.nvidia.passes.orient.groups import can_swap
 
 # A group with one of these stays as written. A transpose would turn its work within warps into work across them.
 _ALONG_ROWS = (*REDUCTIONS, "cumsum", "invert_blocks")
@@ -61,7 +61,7 @@ def _can_swap(group: set[Value], products: list[Op], matrix: MatrixInstruction) 
     """Whether the group's transpose suits the matrix unit: its rows fill whole instructions, and none is 8-bit."""
     if any(tile.kind in _ALONG_ROWS for tile in group):
         return False
-    return all(op.result.shape[1] % matrix.rows == 0 and op.args[0].dtype not in QUARTERS for op in products)
+    return all(op.result.shape[1] % matrix.rows == 0 and can_swap(op) for op in products)
 
 
 def _saved_elements(products: list[Op], depths: Mapping[Op, int]) -> int:

@@ -7,7 +7,7 @@ from raddle.ir.core import Block, Op, Value
 from raddle.ir.edit import rebuild
 from raddle.ir.layouts import AxisLayout
 from raddle.ir.ops import REDUCTIONS
-from raddle.ir.types import FLOATS, QUARTERS
+from raddle.ir.types import FLOATS, HALVES, QUARTERS
 from raddle.targets.matrix import MatrixInstruction
 from raddle.targets.nvidia.passes.place.stashes import is_shared, stash
 
@@ -55,10 +55,10 @@ def scan_within_warps(body: Block) -> None:
 
 
 def make_operands(body: Block, matrix: MatrixInstruction) -> None:
-    """Gives each 8-bit left operand in registers the layout that wgmma wants. 16-bit ones have theirs already."""
+    """Gives each left operand in registers the layout that wgmma wants. 16-bit ones have theirs already."""
     for op, build in rebuild(body):
-        if op.kind == "dot" and op.args[0].dtype in QUARTERS and not is_shared(op.args[0]):
-            op.args[0] = _as_operand(build, op.args[0], matrix)
+        if op.kind == "dot" and op.args[0].dtype not in HALVES and not is_shared(op.args[op.left]):
+            op.args[op.left] = _as_operand(build, op.args[op.left], matrix)
         build.ops.append(op)
 
 
@@ -66,6 +66,6 @@ def _as_operand(build: Builder, tile: Value, matrix: MatrixInstruction) -> Value
     """Adds a `make_operand`, and returns its result. It rounds floats by itself, so it can replace their conversion."""
     layout = matrix.left_layout(tile.dtype, tile.registers.outermost.warps)
     operand = Value(tile.dtype, tile.shape, tile.name, replace(layout, order=tile.registers.order))
-    if tile.kind == "convert" and tile.source.args[0].dtype in FLOATS:
+    if tile.dtype in QUARTERS and tile.kind == "convert" and tile.source.args[0].dtype in FLOATS:
         tile = tile.source.args[0]
     return build.op("make_operand", [tile], [operand]).result

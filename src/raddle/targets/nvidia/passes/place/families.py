@@ -14,7 +14,7 @@ from raddle.ir.build import Builder
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.ops import KINDS
 from raddle.ir.roles import Role
-from raddle.ir.types import QUARTERS, float32
+from raddle.ir.types import float32
 from raddle.targets.nvidia.passes.place.stashes import by_way_of_shared_memory, is_shared, stash
 
 
@@ -116,7 +116,7 @@ class Families:
         if is_shared(left) or self._join(left, result):
             return
         # It is the wrong way round. wgmma can read it so from shared memory, unless it has 8 bits.
-        if left.dtype in QUARTERS:
+        if left.dtype.itemsize == 1:
             product.args[product.left] = self._fitted(build, left, result)
         else:
             product.args[product.left] = stash(build, left)

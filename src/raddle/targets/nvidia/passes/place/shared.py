@@ -11,6 +11,7 @@ from raddle.ir.layouts import BY_COLUMNS, BY_ROWS, Order, Scratch
 from raddle.ir.types import HALVES, Shape, round_up
 from raddle.targets.matrix import MatrixInstruction
 from raddle.targets.nvidia.copying import clipping_obstacle, copy_engine_obstacle
+from raddle.targets.nvidia.passes.place.depths import order_of_load, turn_along_depths
 from raddle.targets.nvidia.passes.place.stashes import is_shared
 
 WIDEST_SUMS = 128  # columns of an atomic add that a warp stages at once
@@ -21,9 +22,10 @@ _Users = Mapping[Value, list[Op]]
 def lay_out_shared_memory(body: Block, matrix: MatrixInstruction, is_compact: bool) -> None:
     """Gives every tile in shared memory its layout.
 
-    A loaded tile lies as it does in its array, and a stashed one as it does in registers. It is swizzled if it is a
-    loaded matrix, or an operand of a product.
+    A loaded tile lies as it does in its array, and a stashed one as it does in registers, unless a product needs it
+    the other way. It is swizzled if it is a loaded matrix, or an operand of a product.
     """
+    needed_orders = turn_along_depths(body, matrix)
     uses = users(body)
     products = [op for op in body.walk() if op.kind == "dot"]
     operands = {viewed(operand) for op in products for operand in op.args[:2]}
@@ -34,11 +36,10 @@ def lay_out_shared_memory(body: Block, matrix: MatrixInstruction, is_compact: bo
             op.result.place = op.args[0].scratch.sliced(op.result.shape, op.attrs["axis"], op.attrs["start"])
         elif op.kind == "load" and is_shared(op.result):
             window = op.attrs["window"]
-            has_rows = len(window.axes) == 2
-            by_columns = has_rows and window.array.storage().inner == window.axes[0]
-            op.result.place = _layout(op.result, uses, BY_COLUMNS if by_columns else BY_ROWS, swizzled=has_rows)
+            op.result.place = _layout(op.result, uses, order_of_load(window), swizzled=len(window.axes) == 2)
         elif op.kind == "stash":
             order = _order_of_stash(op.args[0], may_turn=is_compact and op.result not in operands)
+            order = needed_orders.get(op.result, order)
             op.result.place = _layout(op.result, uses, order, swizzled=matrix.reads_swizzled and op.result in operands)
 
 

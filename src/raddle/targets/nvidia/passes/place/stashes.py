@@ -9,7 +9,7 @@ from raddle.ir.core import Block, Op, Value
 from raddle.ir.edit import rebuild, remove_dead, substitute
 from raddle.ir.ops import VIEWS
 from raddle.ir.roles import Role
-from raddle.ir.types import QUARTERS, float16, round_up
+from raddle.ir.types import round_up
 from raddle.passes.roles.cross import uses_by
 from raddle.targets.matrix import MatrixInstruction
 
@@ -80,7 +80,7 @@ def _pad_depth(build: Builder, product: Op, matrix: MatrixInstruction) -> None:
     """
     rows, depth = product.args[0].shape
     columns = product.result.shape[1]
-    padded = round_up(depth, matrix.depth(float16))
+    padded = round_up(depth, matrix.depth(product.args[0].dtype))
     if padded == depth:
         return
     for which, shape in enumerate([(rows, padded), (padded, columns)]):
@@ -92,9 +92,9 @@ def _move_factors(build: Builder, product: Op) -> None:
     """Puts wgmma's right operand into shared memory, and what the product adds to into registers."""
     right = 1 - product.left
     product.args[right] = _in_shared_memory(build, product.args[right])
-    # wgmma reads 8-bit floats from shared memory only along the depth. `simplify` has seen to the right operand.
+    # wgmma reads 8-bit numbers from shared memory only along the depth. `simplify` has seen to the right operand.
     first = product.args[0]
-    if first.dtype in QUARTERS and is_shared(first) and not _is_loaded_by_rows(first):
+    if first.dtype.itemsize == 1 and is_shared(first) and not _is_loaded_by_rows(first):
         product.args[0] = read(build, first)
     product.args[2:] = [_in_registers(build, onto) for onto in product.args[2:]]
 
