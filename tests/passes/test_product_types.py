@@ -132,7 +132,7 @@ def truncated(left, right):
         ("b", (50, 44), 24, False),
         ("ab", (128, 72), 32, False),
         ("a", (64, 64), 32, True),
-        ("", (20, 12), 12, False),
+        ("", (12, 20), 12, False),
         ("", (64, 24), 64, True),
     ],
     ids=str,

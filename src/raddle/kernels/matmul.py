@@ -28,25 +28,30 @@ class Finish(NamedTuple, Generic[ArrayT]):
 
 @rd.kernel
 def fused_matmul(
-    a: rd.Array, b: rd.Array, c: rd.Array, finish: Finish[rd.Array],
-    *, epilogue: UserFunction | None = None, BM: int, BN: int, BK: int = 64,
+    a: rd.Array, b: rd.Array, c: rd.Array, finish: Finish[rd.Array], blocks: tuple[rd.Array, rd.Array] | None = None,
+    *, epilogue: UserFunction | None = None, tf32: bool = False, BM: int, BN: int, BK: int = 64,
 ) -> None:  # fmt: skip
     """Sets c = epilogue(scales * a @ b), for batches of matrices: [..., M, K] by [..., K, N] gives [..., M, N].
 
     If `c` has one more axis in front, K is cut into that many parts, and each entry gets the sum over one of them.
+    `blocks` has a scale for each 1 x BK of `a`, and one for each BK x BK of `b`. BN must then divide BK.
     """
     *batch, M, N = c.shape
     for *at, i, j in rd.parallel(*batch, rd.cdiv(M, BM), rd.cdiv(N, BN)):
         rows, columns = rd.span(i * BM, BM), rd.span(j * BN, BN)
         matrix, first, steps = at, 0, rd.cdiv(a.shape[-1], BK)
-        acc = rd.zeros((BM, BN))
+        acc = rd.zeros((BM, BN), rd.int32 if a.dtype in (rd.int8, rd.uint8) else rd.float32)
         if c.ndim > a.ndim:
             part, *matrix = at
             steps = rd.cdiv(steps, batch[0])
             first = part * steps
         for k in range(steps):
             depths = rd.span((first + k) * BK, BK)
-            acc += a[*matrix, rows, depths] @ b[*matrix, depths, columns]
+            term = _product(a[*matrix, rows, depths], b[*matrix, depths, columns], tf32)
+            if blocks is not None:
+                a_scales, b_scales = blocks
+                term *= a_scales[*matrix, rows, first + k][:, None] * b_scales[*matrix, first + k, j * BN // BK]
+            acc += term
         _finish_tile(c, acc, at, i * BM, j * BN, finish, epilogue)
 
 
@@ -60,6 +65,13 @@ def add_parts(
     for *at, i, j in rd.parallel(*batch, rd.cdiv(M, BM), rd.cdiv(N, BN)):
         first, *rest = [parts[part, *at, rd.span(i * BM, BM), rd.span(j * BN, BN)] for part in range(count)]
         _finish_tile(c, sum(rest, first), at, i * BM, j * BN, finish, epilogue)
+
+
+def _product(a: rd.Tile, b: rd.Tile, tf32: bool) -> rd.Tile:
+    """Returns a @ b, after cutting both down to tfloat32 if `tf32` says to."""
+    if tf32:
+        return a.astype(rd.tfloat32) @ b.astype(rd.tfloat32)
+    return a @ b
 
 
 def _finish_tile(

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raddle.api.arguments import View
-from raddle.ir.types import QUARTERS, DType, Shape, as_dtype, bfloat16, cdiv, float32, round_up
+from raddle.ir.products import product_type
+from raddle.ir.types import QUARTERS, DType, Shape, as_dtype, bfloat16, cdiv, float32, int32, round_up
 from raddle.kernels.matmul import Finish, add_parts, fused_matmul
 from raddle.kernels.matmul import matmul as plain_matmul
-from raddle.ops.checks import expect_functions, expect_operands, factor
+from raddle.ops.checks import expect, expect_functions, expect_operands, factor
 from raddle.ops.interfaces import Matmul
 from raddle.ops.limits import MATMUL_AXES
 from raddle.ops.operation import operation, seen_as
@@ -30,6 +31,12 @@ class _Tile(NamedTuple):
 _TILES = {_Tile(128, 256): 1.0, _Tile(128, 128): 1.25, _Tile(64, 128): 1.8}
 # The same for 8-bit floats, where each step's sum needs registers of its own.
 _FP8_TILES = {_Tile(192, 128): 1.0, _Tile(128, 128): 1.08, _Tile(64, 128): 1.6}
+# For float32, where they do too, and the operands pass through registers.
+_FLOAT32_TILES = {_Tile(128, 128): 1.0, _Tile(64, 128): 1.6}
+# For tfloat32, where the matrix unit computes the transpose.
+_TURNED_TILES = {_Tile(tile.columns, tile.rows): time for tile, time in _TILES.items()}
+_BLOCK = 128  # the side of a block of b that has a scale of its own, and the length of one of a
+_BLOCK_SCALED_TILES = {_Tile(128, 128): 1.0, _Tile(64, 128): 1.5}
 _STEP_BYTES = 128  # of each row of a, that one step of the sum reads
 
 _THIN = 128  # rows, up to which a product's speed depends on how many multiprocessors fetch b
@@ -53,6 +60,7 @@ class MatmulArguments:
     epilogue: Callable[..., Any] | None = None
     tables: tuple[View, ...] = ()
     out_dtype: Any = None
+    tf32: bool = False
 
 
 class _Sizes(NamedTuple):
@@ -63,44 +71,63 @@ class _Sizes(NamedTuple):
     n: int
     k: int
 
+    @property
+    def is_thin(self) -> bool:
+        """Whether it is one product with few rows."""
+        return self.m <= _THIN and math.prod(self.batch) == 1
+
 
 @seen_as(Matmul)
 @operation(MatmulArguments, arrays=2)
 def matmul(recipe: Recipe, given: MatmulArguments) -> View:
     """Launches a @ b. Where the sum is split, one kernel computes the parts and a second adds them."""
     target, a, b = recipe.target, given.a, given.b
-    is_fp8 = a.dtype == b.dtype and a.dtype in QUARTERS and target.multiplies_fp8
-    if not is_fp8:
-        expect_operands(target, ", or of one 8-bit float" if target.multiplies_fp8 else "", a=a, b=b)
+    sums_type = _checked_sums_type(target, a, b)
     batch, m, n, _ = sizes = _checked_sizes(a, b)
     batch_indices = ["a batch index"] * len(batch)
     expect_functions(given.tables, epilogue=(given.epilogue, ["x", *batch_indices, "i", "j"]))
-    a_scale = factor(recipe, "a_scale", given.a_scale, (*batch, m, 1))
-    b_scale = factor(recipe, "b_scale", given.b_scale, (*batch, 1, n))
+    blocks = _block_scales(recipe, given, sizes)
+    a_scale = None if blocks else factor(recipe, "a_scale", given.a_scale, (*batch, m, 1))
+    b_scale = None if blocks else factor(recipe, "b_scale", given.b_scale, (*batch, 1, n))
     finish = Finish((a_scale, b_scale), given.tables)
-    c = recipe.empty((*batch, m, n), _result_type(given, is_fp8))
+    c = recipe.empty((*batch, m, n), _result_type(given, sums_type))
 
-    if is_fp8:  # the matrix unit then needs the axis of K contiguous in both
-        a, b = addressable(recipe, a, by_columns=False), addressable(recipe, b, by_columns=True)
-    else:
-        a, b = addressable(recipe, a), addressable(recipe, b)
-    constants, parts = _tiling(target, sizes, a.dtype.itemsize)
+    is_tf32 = bool(given.tf32) and a.dtype == float32
+    a, b = _laid_out(recipe, a, b, sizes, is_tf32)
+    constants, parts = _tiling(target, sizes, b, is_tf32, has_blocks=blocks is not None)
 
-    if not batch and parts == 1 and finish == Finish() and given.epilogue is None:
+    is_plain = sums_type == float32 and not is_tf32 and blocks is None and finish == Finish() and given.epilogue is None
+    if is_plain and not batch and parts == 1:
         recipe.launch(plain_matmul, a, b, c, **constants)
         return c
+    if is_tf32:
+        constants["tf32"] = True
     all_a = recipe.broadcast("a", a, (*batch, *a.shape[-2:]), (a.dtype,))
     all_b = recipe.broadcast("b", b, (*batch, *b.shape[-2:]), (b.dtype,))
     if parts == 1:
-        recipe.launch(fused_matmul, all_a, all_b, c, finish, epilogue=given.epilogue, **constants)
+        recipe.launch(fused_matmul, all_a, all_b, c, finish, blocks, epilogue=given.epilogue, **constants)
         return c
-    sums = recipe.empty((parts, *c.shape), float32)
-    recipe.launch(fused_matmul, all_a, all_b, sums, Finish(), **constants)
+    sums = recipe.empty((parts, *c.shape), sums_type)
+    recipe.launch(fused_matmul, all_a, all_b, sums, Finish(), blocks, **constants)
     rows = 1 if m < _ADDING_TILE.rows else _ADDING_TILE.rows
     recipe.launch(
         add_parts, sums, c, finish, epilogue=given.epilogue, count=parts, BM=rows, BN=_ADDING_TILE.columns, main=False
     )
     return c
+
+
+def _checked_sums_type(target: Target, a: View, b: View) -> DType:
+    """Returns the type in which the product is summed, and refuses operands that the target cannot multiply."""
+    dtype = product_type(a.dtype, b.dtype)
+    has_float32 = bfloat16 in target.wide_operand_types  # the compiler splits it into those
+    if dtype == int32:
+        return int32
+    if dtype is not None and ((a.dtype in QUARTERS and target.multiplies_fp8) or (a.dtype == float32 and has_float32)):
+        return float32
+    others = " or all float32" if has_float32 and float32 not in target.wide_operand_types else ""
+    others += ", or 8-bit floats" if target.multiplies_fp8 else ""
+    expect_operands(target, f"{others}, or 8-bit integers", a=a, b=b)
+    return float32
 
 
 def _checked_sizes(a: View, b: View) -> _Sizes:
@@ -115,25 +142,79 @@ def _checked_sizes(a: View, b: View) -> _Sizes:
     return _Sizes(batch, m=a.shape[-2], n=b.shape[-1], k=a.shape[-1])
 
 
-def _result_type(given: MatmulArguments, is_fp8: bool) -> DType:
+def _block_scales(recipe: Recipe, given: MatmulArguments, sizes: _Sizes) -> tuple[View, View] | None:
+    """Returns the scales, for all batches, if their shapes say that they are for blocks and not for the result."""
+    a_scale, b_scale = given.a_scale, given.b_scale
+    batch, m, n, k = sizes
+    if given.a.dtype not in QUARTERS or (_fits(a_scale, (m, 1)) and _fits(b_scale, (1, n))):
+        return None
+    of_a, of_b = (m, cdiv(k, _BLOCK)), (cdiv(k, _BLOCK), cdiv(n, _BLOCK))
+    a_shape, b_shape = (scale.shape if isinstance(scale, View) else () for scale in (a_scale, b_scale))
+    if a_shape[-2:] != of_a or b_shape[-2:] != of_b:
+        raise ValueError(
+            f"a_scale has shape {a_shape} and b_scale {b_shape}, a pair which does not broadcast to {(*batch, m, 1)} "
+            f"and {(*batch, 1, n)}; scales for blocks of {_BLOCK} must have shapes that end in {of_a} and {of_b}"
+        )
+    assert isinstance(a_scale, View) and isinstance(b_scale, View)
+    expect("a_scale", a_scale, a_shape, dtypes=(float32,))
+    a_scale = addressable(recipe, a_scale, by_columns=True)  # so that a step's scales are fetched with its operands
+    all_a = recipe.broadcast("a_scale", a_scale, (*batch, *of_a), (float32,))
+    all_b = recipe.broadcast("b_scale", b_scale, (*batch, *of_b), (float32,))
+    assert all_a is not None and all_b is not None
+    return all_a, all_b
+
+
+def _fits(scale: View | float | None, matrix: Shape) -> bool:
+    """Whether a scale is no array, or one whose last axes broadcast to this shape."""
+    shape = scale.shape if isinstance(scale, View) else ()
+    return all(size in (1, wanted) for size, wanted in zip(reversed(shape), reversed(matrix)))
+
+
+def _result_type(given: MatmulArguments, sums_type: DType) -> DType:
     """Returns the type that was asked for, or else the default for such operands."""
     if given.out_dtype is not None:
         return as_dtype(given.out_dtype)
-    return bfloat16 if is_fp8 else given.a.dtype
+    if sums_type == int32 and given.a_scale is None and given.b_scale is None:
+        return int32
+    return bfloat16 if given.a.dtype.itemsize == 1 else given.a.dtype
 
 
-def _tiling(target: Target, sizes: _Sizes, itemsize: int) -> tuple[dict[str, Any], int]:
+def _laid_out(recipe: Recipe, a: View, b: View, sizes: _Sizes, is_tf32: bool) -> tuple[View, View]:
+    """Returns the operands, or copies of those that the matrix unit could not take at full speed as they lie."""
+    matrix = recipe.target.matrix
+    if a.dtype in QUARTERS or (a.dtype.itemsize == 1 and matrix.multiplies_bytes):  # K must be contiguous in both
+        return addressable(recipe, a, by_columns=False), addressable(recipe, b, by_columns=True)
+    if is_tf32 and matrix.multiplies_tfloat32 and (sizes.is_thin or not _lies_by_columns(b)):
+        return addressable(recipe, a, by_columns=False), addressable(recipe, b)  # in a, if the transpose is computed
+    return addressable(recipe, a), addressable(recipe, b)
+
+
+def _lies_by_columns(x: View) -> bool:
+    """Whether the columns of these matrices are contiguous."""
+    return x.storage.inner == len(x.shape) - 2
+
+
+def _tiling(target: Target, sizes: _Sizes, b: View, is_tf32: bool, has_blocks: bool) -> tuple[dict[str, Any], int]:
     """Returns the main kernel's constants, and the number of parts into which K is split."""
     if target.square_tile is not None:
         return dict.fromkeys(("BM", "BN", "BK"), target.square_tile), 1
-    depth = _STEP_BYTES // itemsize
-    if sizes.m <= _THIN and math.prod(sizes.batch) == 1:
+    depth = _STEP_BYTES // b.dtype.itemsize
+    if sizes.is_thin:
         rows = _FEW_ROWS if sizes.m <= _FEW_ROWS else round_up(sizes.m, _ROW_STEP)
         tile = _Tile(rows, _THIN_COLUMNS)
         depth *= 2
     else:
-        tile = _fastest_tile(target, sizes, _TILES if itemsize > 1 else _FP8_TILES)
-    return {"BM": tile.rows, "BN": tile.columns, "BK": depth}, _parts(target, sizes, tile)
+        tile = _fastest_tile(target, sizes, _BLOCK_SCALED_TILES if has_blocks else _tiles_for(b, is_tf32))
+    return {"BM": tile.rows, "BN": tile.columns, "BK": _BLOCK if has_blocks else depth}, _parts(target, sizes, tile)
+
+
+def _tiles_for(b: View, is_tf32: bool) -> dict[_Tile, float]:
+    """Returns the tiles that suit a product with this right operand."""
+    if is_tf32:
+        return _TILES if _lies_by_columns(b) else _TURNED_TILES
+    if b.dtype == float32:
+        return _FLOAT32_TILES
+    return _FP8_TILES if b.dtype in QUARTERS else _TILES
 
 
 def _items(sizes: _Sizes, tile: _Tile) -> int:

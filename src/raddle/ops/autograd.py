@@ -29,7 +29,7 @@ def _matmul(ops: Ops, given: Options, needed: set[str], d_c: Any) -> Found:
     """Returns the gradients of a and b."""
     a, b = given["a"], given["b"]
     if a.element_size() == 1:
-        raise NotImplementedError("matmul has no gradients for 8-bit floats")
+        raise NotImplementedError("matmul has no gradients for 8-bit floats or integers")
     # Scales that are numbers multiply the last products' sums, since the type of d_c may be too narrow to hold them.
     scales = given["a_scale"], given["b_scale"]
     numbers = [scale for scale in scales if scale is not None and not torch.is_tensor(scale)]
@@ -38,11 +38,12 @@ def _matmul(ops: Ops, given: Options, needed: set[str], d_c: Any) -> Found:
     if given["epilogue"] is not None or any(map(torch.is_tensor, scales)):
         d_c = _through_epilogue(ops, given, number, d_c)
     d_c = _addressable(d_c.to(a.dtype))
-    d_a = ops["matmul"]({"a": d_c, "b": b.mT, "a_scale": number}) if "a" in needed else None
+    options = {"a_scale": number, "tf32": given["tf32"]}
+    d_a = ops["matmul"]({"a": d_c, "b": b.mT, **options}) if "a" in needed else None
     if b.ndim == 2:  # one product then sums over the batch too
         rows = math.prod(a.shape[:-1])  # `flatten` would fail under `is_grads_batched`
         a, d_c = a.reshape(rows, a.shape[-1]), d_c.reshape(rows, d_c.shape[-1])
-    d_b = ops["matmul"]({"a": a.mT, "b": d_c, "a_scale": number}) if "b" in needed else None
+    d_b = ops["matmul"]({"a": a.mT, "b": d_c, **options}) if "b" in needed else None
     return d_a, d_b
 
 
@@ -57,7 +58,9 @@ def _through_epilogue(ops: Ops, given: Options, number: float | None, d_c: Any) 
     b_scale = _tensor_or_one(given["b_scale"], a.device)
     tables = d_c, a_scale.expand(*batch, rows, 1), b_scale.expand(*batch, 1, columns), *given["tables"]
     slope = _weighted_slope(epilogue, d_c.ndim, strict_function(epilogue))
-    return ops["matmul"]({"a": a, "b": b, "epilogue": slope, "tables": tables, "a_scale": number})
+    return ops["matmul"](
+        {"a": a, "b": b, "epilogue": slope, "tables": tables, "a_scale": number, "tf32": given["tf32"]}
+    )
 
 
 def _tensor_or_one(scale: Any, device: Any) -> Any:

@@ -20,7 +20,12 @@ def matmul(given: Any) -> list[Any]:
     """Returns the product."""
     a, b = given.a, given.b
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    dtype = _result_type(a) if given.out_dtype is None else getattr(torch, as_dtype(given.out_dtype).name)
+    if given.out_dtype is not None:
+        dtype = getattr(torch, as_dtype(given.out_dtype).name)
+    elif not a.dtype.is_floating_point and given.a_scale is None and given.b_scale is None:
+        dtype = torch.int32
+    else:
+        dtype = _result_type(a)
     return [a.new_empty((*batch, a.shape[-2], b.shape[-1]), dtype=dtype)]
 
 
@@ -58,5 +63,5 @@ def gradients(names: tuple[str, ...], given: Any) -> list[Any]:
 
 
 def _result_type(operand: Any) -> Any:
-    """Returns the operand's type, or bfloat16 for an 8-bit float."""
+    """Returns the operand's type, or bfloat16 for one of 8 bits."""
     return torch.bfloat16 if operand.dtype.itemsize == 1 else operand.dtype

@@ -37,26 +37,30 @@ class MatmulOptions(TypedDict, total=False):
     epilogue: Callable[..., Any] | None
     tables: tuple[AnyArray, ...]
     out_dtype: Any  # a type of numpy or torch, or its name
+    tf32: bool
 
 
 class Matmul(Protocol):
     """The product of matrices, or of batches of them."""
 
     def __call__(self, a: A, b: A, **options: Unpack[MatmulOptions]) -> A:
-        """Returns a @ b, summed in fp32.
+        """Returns a @ b, summed in fp32, or exactly in int32 for integers.
 
         Args:
-            a: [..., M, K], of bfloat16, float16 or one of the 8-bit floats. Up to three axes in front are batches,
-                which broadcast. It may be a transposed or strided view.
-            b: [..., K, N], of the same type.
+            a: [..., M, K], of float32, bfloat16, float16, an 8-bit float, int8 or uint8. Up to three axes in front are
+                batches, which broadcast. It may be a transposed or strided view.
+            b: [..., K, N], of the same type. The two 8-bit floats may be mixed, and so may int8 and uint8.
             a_scale: Multiplies the result. A number that is not negative, or a float32 array that broadcasts to
-                [..., M, 1].
-            b_scale: The same, but an array broadcasts to [..., 1, N].
+                [..., M, 1]. For 8-bit floats it may instead scale each 1 x 128 block of `a`, as [..., M, K / 128].
+            b_scale: The same, but an array broadcasts to [..., 1, N]. If `a_scale` is for blocks, it scales each
+                128 x 128 block of `b`, as [..., K / 128, N / 128]. The quotients are rounded up.
             epilogue: Elementwise tile code `f(x, *batch, i, j, *tables)` that gives what is stored. `x` is a tile of
-                the scaled fp32 sums, `i` a column of their row indices, and `j` a row of their column indices.
+                the scaled sums, `i` a column of their row indices, and `j` a row of their column indices.
                 Define it once: each function object is compiled.
             tables: Arrays for the epilogue, such as a bias to be read as `bias[j]`.
-            out_dtype: The result's type. By default it is the operands', or bfloat16 for 8-bit floats.
+            out_dtype: The result's type. By default it is the operands', or bfloat16 for those of 8 bits. Integers
+                with no scale give int32.
+            tf32: Whether float32 operands are cut down to 10 bits of fraction, which is faster. Other types ignore it.
 
         docs/ops.md says more.
         """
