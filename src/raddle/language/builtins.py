@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from raddle.ir.types import DTYPES
+from raddle.ir.types import DTYPES, WIDE_INTEGERS, int64
 from raddle.language.arrays import Array
 from raddle.language.branches import negate, truth
 from raddle.language.context import current, refuse
@@ -59,7 +59,8 @@ def _cast(builtin: type) -> Callable[..., Any]:
 
     def function(*args: Any, **options: Any) -> Any:
         if len(args) == 1 and isinstance(args[0], Tile):
-            return Tile(as_value(args[0], natural_type(builtin())), is_python=True)
+            is_wide = builtin is int and args[0].dtype in WIDE_INTEGERS
+            return Tile(as_value(args[0], int64 if is_wide else natural_type(builtin())), is_python=True)
         if builtin is bool and len(args) == 1:
             return truth(args[0])
         return builtin(*args, **options)

@@ -21,7 +21,7 @@ from raddle.ir.edit import substitute
 from raddle.ir.facts import Fact
 from raddle.ir.layouts import Scratch
 from raddle.ir.roles import Role
-from raddle.ir.types import int32
+from raddle.ir.types import DType, int32, int64
 from raddle.passes.manager import compiler_pass
 from raddle.passes.memory.channels import add_channel, open_transfer
 from raddle.passes.schedule import Schedule
@@ -65,10 +65,10 @@ def item_message(rank: int) -> Value:
     return _message(_ITEM_FLAGS + rank, "item")
 
 
-def _message(count: int, name: str) -> Value:
-    """A tile that holds this many scalars, of any type."""
-    layout = Scratch(rows=1, width=count, panels=1, itemsize=int32.itemsize, swizzled=False)
-    return Value(int32, (count,), name, layout)
+def _message(count: int, name: str, word: DType = int32) -> Value:
+    """A tile that holds this many scalars, of any type that fits the word."""
+    layout = Scratch(rows=1, width=count, panels=1, itemsize=word.itemsize, swizzled=False)
+    return Value(word, (count,), name, layout)
 
 
 def _is_search(op: Op, around: tuple[Op, ...]) -> bool:
@@ -134,7 +134,8 @@ def _send(program: Program, block: Block, source: Op, readers: list[Role], loope
     substitute(block, dict(zip(scalars, received)))
 
     name = next((scalar.name for scalar in scalars if scalar.name), "scalar")
-    tile = _message(len(scalars), name)
+    word = int64 if any(scalar.dtype == int64 for scalar in scalars) else int32
+    tile = _message(len(scalars), name, word)
     channel = add_channel(program, source.role, readers, [(name, tile)], source.position)
     channel.step_cycles = 1 if looped else 0  # a loop's steps may come as fast as can be
     transfer, producer = open_transfer(channel, [tile], source.position)
