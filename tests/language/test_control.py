@@ -77,10 +77,6 @@ def test_a_function_is_a_compile_time_constant(device):
 @pytest.mark.parametrize(
     ("body", "saying", "at"),
     [
-        ("while n > 0:\n    n -= 1", "`while` is not supported", "while"),
-        ("while n:\n    for i in range(n):\n        x[:, :] = x[:, :] @ x[:, :]", "`while` is not supported", "while"),
-        ("for i in range(n):\n    break", "`break` is not supported", "break"),
-        ("for i in range(n):\n    continue", "`continue` is not supported", "continue"),
         ("if n:\n    return", "`return` inside a run-time", "return"),
         ("t = 0\nfor i in range(n):\n    t = t + x[0, :]\nx[0, :] = t", "keeps its shape and type", "for"),
         ("for i in range(n):\n    t = i\nx[0, 0] = t", "`t` has no value after the loop", "= t"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from raddle.ir.carrying import condition_place
 from raddle.ir.core import Block, Op, Value
 
 
@@ -36,7 +37,8 @@ def controls(op: Op) -> list[Value]:
     """The values that decide how often a loop runs, or which side a branch takes. Any other op has none."""
     match op.kind:
         case "for":
-            return op.args[:2]
+            place = condition_place(op)
+            return op.args[:2] if place is None else [*op.args[:2], op.results[place]]
         case "if":
             return op.args
         case "while":

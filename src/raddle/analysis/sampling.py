@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from raddle.analysis.typical import TYPICAL_TRIPS
+from raddle.ir.carrying import is_endless
 from raddle.ir.chains import memoised
 from raddle.ir.core import Op, Program, Value
 from raddle.ir.ops import KINDS, evaluate
@@ -35,6 +37,8 @@ class Samples:
 
     def steps_of(self, loop: Op) -> Data:
         """How many steps a `for` has in each run."""
+        if is_endless(loop):
+            return np.full(SAMPLES, TYPICAL_TRIPS)
         return _count(self.of(loop.args[0]), self.of(loop.args[1]), loop.attrs["step"])
 
     def reach(self, loops: Iterable[Op]) -> Data:

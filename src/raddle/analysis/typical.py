@@ -16,6 +16,7 @@ import numpy as np
 
 from raddle.analysis.flow import ancestors
 from raddle.ir.arrays import Array
+from raddle.ir.carrying import condition_place, is_endless
 from raddle.ir.chains import memoised
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.ops import KINDS, evaluate
@@ -79,7 +80,7 @@ class Typical:
     def _trips(self, loop: Op) -> Any:
         """The steps of a `for`, in each draw."""
         start, stop = map(self._draws, loop.args[:2])
-        if start is None or stop is None:
+        if start is None or stop is None or is_endless(loop):
             return TYPICAL_TRIPS
         return np.maximum(0, np.ceil((np.float64(stop) - start) / loop.attrs["step"]))
 
@@ -118,6 +119,8 @@ class Typical:
         if op.kind == "for" and value is op.body.params[0]:
             start = self._draws(op.args[0])
             return None if start is None else start + self._spread(value, self._trips(op)) * op.attrs["step"]
+        if (condition := condition_place(op)) is not None and value is op.body.params[1 + condition]:
+            return np.True_  # in every step that runs
         if op.kind == "for" and value in op.results:
             return self._sum(op, op.results.index(value))
         return None

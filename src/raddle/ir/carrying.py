@@ -7,12 +7,26 @@
 
 In a loop, `param` is `initial` in the first step and the last step's `passed` after that. A `while` is the same, but
 that it has no start, stop or index.
+
+A `for` can end early, as a kernel's `break` and `while` need. It then carries a bool called `while`, as no variable can
+be, and all its work lies under a branch on that:
+
+    for i in range(n), from while = true, acc = ..
+        if while:  ..;  yield more, new
+        else:      yield while, acc
+
+Once that bool is false, the remaining steps do nothing. So a pass may treat the loop as any other, and what runs it may
+leave those steps out. Every role's copy of the loop keeps the bool, so they all leave out the same ones.
 """
 
 from collections import defaultdict
 from typing import NamedTuple
 
 from raddle.ir.core import Block, Op, Value
+from raddle.ir.types import INT32_MAX, boolean
+
+ENDLESS = INT32_MAX  # the stop of a `for` that only its condition is to end
+_CONDITION = "while"  # the name of the parameter by which a `for` ends early
 
 
 class Carried(NamedTuple):
@@ -62,6 +76,32 @@ def add_carried(op: Op, like: Value, sources: list[Value]) -> list[Value]:
     for values, source in zip(source_lists(op), sources):
         values.append(source)
     return same
+
+
+def end_early(loop: Op, at_first: Value, after_step: Value) -> None:
+    """Makes a `for` go on only while a condition holds, given its value before the loop and at the end of a step."""
+    if at_first.literal and after_step.literal:
+        return
+    body = loop.body
+    _, condition = add_carried(loop, Value(boolean, name="more"), [at_first, after_step])
+    condition.name = _CONDITION
+    sides = [Block(ops=body.ops, yields=body.yields), Block(yields=body.params[1:])]
+    body.yields = [each.like() for each in loop.results]
+    body.ops = [Op("if", [condition], list(body.yields), loop.position, blocks=sides, role=loop.role)]
+
+
+def condition_place(op: Op) -> int | None:
+    """If this is a `for` that can end early: the index of its condition, among the values that it carries."""
+    if op.kind == "for":
+        for place, param in enumerate(op.body.params[1:]):
+            if param.name == _CONDITION:
+                return place
+    return None
+
+
+def is_endless(op: Op) -> bool:
+    """Whether this is a `for` whose range says nothing of how many steps it has."""
+    return condition_place(op) is not None and bool(op.args[1].literal == ENDLESS)
 
 
 def select_carried(op: Op, kept: list[int]) -> None:

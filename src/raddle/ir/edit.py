@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from raddle.ir.build import Builder
-from raddle.ir.carrying import carried, select_carried
+from raddle.ir.carrying import carried, condition_place, select_carried
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.ops import KINDS
 
@@ -137,6 +137,8 @@ class _Liveness:
             self.ops.add(op)
             if op.kind == "for":  # it needs an initial value only if the carried value is live
                 self._work += op.args[:2]
+                if (place := condition_place(op)) is not None:
+                    self._work.append(op.results[place])
             else:
                 self._work += op.args
             if op.kind == "while":  # it keeps all that it carries

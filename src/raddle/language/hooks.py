@@ -10,6 +10,7 @@ from typing import Any
 
 from raddle.errors import CompileError, Position
 from raddle.language import branches
+from raddle.language.breaks import BreakingLoop
 from raddle.language.builtins import REPLACEMENTS, compare, making_text
 from raddle.language.caches import call_cached, watch
 from raddle.language.context import current, refuse
@@ -23,6 +24,7 @@ from raddle.language.snapshot import CachedFunction
 from raddle.language.text import marked
 from raddle.language.tiles import Tile
 from raddle.language.variables import available
+from raddle.language.whiles import While
 
 called: ContextVar[set[FunctionType]] = ContextVar("called")  # the user's functions, by the trace in progress
 _LAUNCHING_MODULES = ("raddle.api.kernel", "raddle.ops.operation")  # a `__call__` in one of these launches a kernel
@@ -112,8 +114,10 @@ class _Hooks(SimpleNamespace):
 
 _HOOKS = _Hooks(
     Branch=branches.Branch,
+    BreakingLoop=BreakingLoop,
     Loop=Loop,
     Statement=Statement,
+    While=While,
     available=available,
     both=branches.both,
     callee=callee,

@@ -1,7 +1,8 @@
 """`for` statements. Over a range or over work items, the kernel runs the loop. Over anything else it is unrolled.
 
 For a run-time loop, Python runs the body with a traced index, and what it does becomes the body of one op. A variable
-that the body assigns is carried from step to step, if it holds tiles or numbers before the loop.
+that the body assigns is carried from step to step, if it holds tiles or numbers before the loop. A `break` has become
+an assignment to a flag (see `jumps.py`), by which the op ends early.
 """
 
 import sys
@@ -9,9 +10,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from raddle.ir.core import Block, Value
-from raddle.ir.types import int32
+from raddle.ir.carrying import end_early
+from raddle.ir.core import Block, Op, Value, literal
+from raddle.ir.types import boolean, int32
 from raddle.language.context import OpenLoop, current, refuse
+from raddle.language.counting import length_of_range
 from raddle.language.operands import as_index, as_value, common_type, shape_of
 from raddle.language.positions import user_frame
 from raddle.language.regions import Region, Statement, note_consumer, refuse_change_in_place
@@ -35,11 +38,11 @@ class Parallel:
 
 @dataclass(eq=False, repr=False)
 class Range:
-    """A range with a run-time start or stop. Any use but a `for`, `reversed` or `if` needs them at compile time."""
+    """A range with a run-time start, stop or step. Any use but a `for`, `reversed` or `if` needs them all fixed."""
 
     start: Any
     stop: Any
-    step: int
+    step: Any
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -48,6 +51,8 @@ class Range:
 
     def has_items(self) -> Any:
         """Whether the range is not empty, as a run-time bool."""
+        if isinstance(self.step, Tile):
+            return ((self.step > 0) & (self.start < self.stop)) | ((self.step < 0) & (self.start > self.stop))
         return self.start < self.stop if self.step > 0 else self.start > self.stop
 
     def _fixed(self) -> range:
@@ -73,7 +78,7 @@ class Range:
         return hash(self._fixed())
 
     def __repr__(self) -> str:
-        return f"range({self.start!r}, {self.stop!r}, {self.step})"
+        return f"range({self.start!r}, {self.stop!r}, {self.step!r})"
 
     def __reversed__(self) -> "ReversedRange":
         count = -((self.start - self.stop) // self.step)
@@ -110,7 +115,7 @@ class Loop:
 
     def __iter__(self) -> Iterator[Any]:
         if self.is_run_time:
-            return _RunTimeLoop(self.iterable, self.statement).trace_body()
+            return RunTimeLoop(self.iterable, self.statement).trace_body()
         return self._unrolled()
 
     def _unrolled(self) -> Iterator[Any]:
@@ -122,7 +127,7 @@ class Loop:
             yield item
 
 
-class _RunTimeLoop(Region):
+class RunTimeLoop(Region):
     """A loop that becomes a `for` op or a `parallel` op."""
 
     def __init__(self, iterable: range | Range | Parallel, statement: Statement) -> None:
@@ -132,6 +137,8 @@ class _RunTimeLoop(Region):
         self.initial: dict[Variable, Any] = {}  # for each variable that the loop may carry, a tree of values
         self.params: dict[Variable, Any] = {}  # the same trees, of the open body's parameters
         self.indices: list[Value] = []  # of the open body
+        self.going = self.variables[statement.assigned.index(statement.going)] if statement.going else None
+        self.scaling: tuple[Value, Value] | None = None  # the range's start and step, if the op only counts the steps
         if isinstance(iterable, Parallel):
             if len(self.trace.open) > 1:
                 refuse("rd.parallel must be the outermost loop, outside any run-time branch; give it several extents")
@@ -140,9 +147,21 @@ class _RunTimeLoop(Region):
         else:
             self.bounds = [as_index(bound, "a loop bound") for bound in (iterable.start, iterable.stop)]
             self.step = iterable.step
-            for variable, tree in self.before.items():
-                if not variable.is_target and can_carry(tree):
-                    self.initial[variable] = mapped(tree, as_value)
+            if isinstance(iterable.step, Tile):
+                (start, stop), step = self.bounds, as_value(iterable.step)
+                self.bounds, self.step = [literal(0), length_of_range(self.build, start, stop, step)], 1
+                self.scaling = start, step
+            self._choose_carried(iterable)
+
+    def _choose_carried(self, iterable: range | Range) -> None:
+        """Notes what the loop may carry. With a `break` that includes the index, which tells where it stopped."""
+        for variable, tree in self.before.items():
+            if variable.is_target and not self.going:
+                continue
+            if variable.is_target and type(iterable) is range and iterable:  # the first step is sure to assign it
+                self.before[variable] = tree = iterable.start
+            if can_carry(tree):
+                self.initial[variable] = mapped(tree, as_value)
 
     def trace_body(self) -> Iterator[Any]:
         """Yields the index for each time that Python is to run the body, and then adds the loop to the program.
@@ -154,17 +173,19 @@ class _RunTimeLoop(Region):
         self.note_lists()
         self.begin_body()
         yield self._open()
+        goes_on = self._goes_on()
         self.end_body()
-        body, carried = self._close()
+        body, carried = self._close(goes_on)
 
         if trace.is_kept:
             with trace.repeat(start):
                 _assign(self.before)
                 self.start_watch()
                 yield self._open()
+                goes_on = self._goes_on()
                 self.check_finished()
                 changes = self.end_watch().mattering
-                again, _ = self._close()
+                again, _ = self._close(goes_on)
             if changes:
                 refuse_change_in_place(changes[0].name, self.build.position)
             if not same_blocks(body, again, trace.reloaded):
@@ -177,7 +198,8 @@ class _RunTimeLoop(Region):
     def _open(self) -> Any:
         """Starts a body, and gives the variables what they hold at the start of a step. Returns the loop's index."""
         self.indices = [Value(int32) for _ in range(len(self.bounds) if self.is_parallel else 1)]
-        for index, name in zip(self.indices, self.statement.targets):
+        names = ["step"] if self.scaling else self.statement.targets or ["step"]
+        for index, name in zip(self.indices, names):
             index.name = name
         self.params = {variable: _parameters_like(tree, variable.name) for variable, tree in self.initial.items()}
         self.enter(Block([*self.indices, *leaves(list(self.params.values()))]))
@@ -186,28 +208,42 @@ class _RunTimeLoop(Region):
         for variable in self.variables:
             variable.set(self._at_start_of_step(variable))
         self.note_lists()
+        if self.scaling:
+            start, step = self.scaling
+            build = self.trace.build
+            return Tile(build("add", start, build("mul", self.indices[0], step)), is_python=True)
         indices = tuple(Tile(index, is_python=True) for index in self.indices)
         return indices if len(indices) > 1 else indices[0]
 
     def _at_start_of_step(self, variable: Variable) -> Any:
         """What a variable that the body assigns holds until it does."""
         name = variable.name
+        if variable is self.going:
+            return True
         if variable in self.params:
             return _carried_tiles(self.params[variable])
         if self.is_parallel:
             return Unavailable(f"work items are independent, so `{name}` cannot pass from one to the next")
         return Unavailable(f"to be carried by this loop, `{name}` must be a tile or a number before it starts")
 
-    def _close(self) -> tuple[Block, list[Variable]]:
+    def _goes_on(self) -> Tile | bool:
+        """Whether the step that has just been traced lets another follow."""
+        going: Tile | bool = self.going.get() if self.going else True
+        if self.is_parallel and going is not True:
+            refuse("work items run in any order, so `break` cannot leave rd.parallel; `continue` ends one item")
+        return going
+
+    def _close(self, goes_on: Tile | bool) -> tuple[Block, list[Variable]]:
         """Ends the body. Returns it, with the variables that it carries: those that keep their shapes and types.
 
-        A variable may change its shape or type only if no step uses what it came in with.
+        A variable may change its shape or type only if no step uses what it came in with. Until `_finish`, the body
+        yields `goes_on` after all that it carries.
         """
         self.note_lists()
         body = self.block
         passed = {variable: self._passed_on(variable) for variable in self.params}
         carried = [variable for variable, values in passed.items() if values is not None]
-        body.yields = leaves([passed[variable] for variable in carried])
+        body.yields = [*leaves([passed[variable] for variable in carried]), as_value(goes_on)]
         used = {*body.yields, *(value for op in body.ops for value in op.reads())}
         for variable, values in passed.items():
             if values is None and used.intersection(leaves(self.params[variable])):
@@ -235,14 +271,26 @@ class _RunTimeLoop(Region):
         """Adds the loop's op, and gives the variables what they hold after it."""
         initial = [self.initial[variable] for variable in carried]
         results = [param.like() for param in body.params[len(self.indices) :]]
+        goes_on = body.yields.pop()
+        going = None  # the place of that flag among the carried values, if a step may break off
+        if self.going in carried:
+            place = len(leaves(initial[: carried.index(self.going)]))
+            going = None if body.yields[place].literal and self.before[self.going] is True else place
         if self.is_parallel:
             self.build.op("parallel", self.bounds, [], [body])
         else:
-            self.build.op("for", [*self.bounds, *leaves(initial)], results, [body], step=self.step)
+            loop = self.build.op("for", [*self.bounds, *leaves(initial)], results, [body], step=self.step)
+            self._limit_steps(loop, goes_on, going)
         reason = f"has no value after the loop at {self.build.position}; to keep it, give it its shape and type before"
         _assign({variable: Unavailable(f"`{variable.name}` {reason}") for variable in self.variables})
         _assign(dict(zip(carried, _carried_tiles(refilled(initial, results)))))
+        if self.going and going is None:
+            self.going.set(True)
         self.fix_shared_lists(list(self.initial))
+
+    def _limit_steps(self, loop: Op, goes_on: Value, going: int | None) -> None:
+        """Has the op end after a step that leaves `goes_on` false."""
+        end_early(loop, literal(True, boolean), goes_on)
 
 
 def _assign(values: dict[Variable, Any]) -> None:

@@ -20,23 +20,29 @@ from raddle.ir.core import Block
 from raddle.language.context import Excused, Fill, FixedList, current, refuse
 from raddle.language.names import cells_of
 from raddle.language.positions import is_internal, user_frame
+from raddle.language.rewrite import shown_name
 from raddle.language.snapshot import Change, Snapshot
 from raddle.language.unread import changes_to_read_state
 from raddle.language.variables import Variable, containers_of
 
 
 class Statement(NamedTuple):
-    """What the rewriter knows of a `for` or an `if`."""
+    """What the rewriter knows of a `for`, a `while` or an `if`."""
 
     mentions: Sequence[FunctionType] = ()  # functions that close over every variable that the statement mentions
     assigned: Sequence[str] = ()  # the names of the variables that it assigns
     targets: Sequence[str] = ()  # those of them that stand between `for` and `in`
     yields: bool = False  # it has a `yield` in it
+    going: str = ""  # of a loop with a `break`: the variable that the `break` makes false
 
     def variables(self) -> list[Variable]:
         """The variables that the statement assigns."""
         cells = {name: cell for function in self.mentions for name, cell in cells_of(function).items()}
-        return [Variable(name, cells[name], name in self.targets) for name in self.assigned]
+        return [Variable(shown_name(name), cells[name], name in self.targets) for name in self.assigned]
+
+    def going_variable(self) -> Variable | None:
+        """The variable that says whether the loop has yet to come to a `break`, if it has one."""
+        return self.variables()[self.assigned.index(self.going)] if self.going else None
 
 
 class Consumer(NamedTuple):
@@ -126,6 +132,11 @@ class Region:
                 refuse(
                     "a generator that yields inside a run-time loop or branch must be used directly by a `for` "
                     "statement or a `yield from`"
+                )
+            if consumer.statement.going:
+                refuse(
+                    "a `for` statement with a `break` cannot take its items from a generator that yields inside a "
+                    "run-time loop or branch; put the `break` in the generator"
                 )
             found.append(consumer)
             frame, statement = consumer.frame, consumer.statement

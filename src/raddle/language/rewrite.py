@@ -18,18 +18,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
+from raddle.language.jumps import Flags, if_set, jumps_in, without_jumps
 from raddle.language.source import definition
 
 HOOKS = "__raddle__"  # the free variable through which rewritten code reaches the hooks
+_MADE_UP = "__raddle_"  # the start of the name of each variable that the rewriter adds
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)  # a tile's own operators are enough for these
 
 # Statements that are refused, if the trace comes to them.
 _ADVICE = {
-    ast.While: "`while` is not supported; use `for` over a range, with `if` inside",
-    ast.Break: "`break` is not supported; shorten the range, or put the rest of the body under `if`",
-    ast.Continue: "`continue` is not supported; put the rest of the body under `if`",
     ast.Try: "`try` is not supported in a kernel; catch errors around the call",
     ast.TryStar: "`try` is not supported in a kernel; catch errors around the call",
     ast.AsyncFunctionDef: "`async` is not supported in a kernel",
@@ -38,8 +37,13 @@ _ADVICE = {
 }
 
 _FOR = """
-{loop} = HOOKS.Loop(ITERABLE, STATEMENT)
+{loop} = HOOKS.{kind}(ITERABLE, STATEMENT)
 for TARGET in {loop}:
+    BODY
+"""
+_WHILE = """
+{loop} = HOOKS.While(lambda: TEST, STATEMENT)
+for {step} in {loop}:
     BODY
 """
 _IF = """
@@ -94,6 +98,11 @@ def rewritten_code(code: CodeType, file: str) -> CodeType | None:
     return next(inner for inner in _code_inside(outer) if inner.co_name == code.co_name)
 
 
+def shown_name(variable: str) -> str:
+    """What plans and generated code call a variable. Of the rewriter's own, they see only those of `jumps.py`."""
+    return "flag" if variable.startswith(_MADE_UP) else variable
+
+
 def _code_inside(code: CodeType) -> list[CodeType]:
     """The code of the functions that are defined directly in this code."""
     return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
@@ -111,7 +120,7 @@ class _Rewriter(ast.NodeTransformer):
     def fresh_name(self) -> str:
         """A name for a variable, which the user's code does not use."""
         self.count += 1
-        return f"__raddle_{self.count}__"
+        return f"{_MADE_UP}{self.count}__"
 
     def rewrite_block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         """Rewrites some statements, each of which may become several."""
@@ -138,15 +147,51 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_For(self, node: ast.For) -> Any:
-        """Makes the statement iterate over a `Loop`. With no `break`, an `else` part simply follows it."""
+        """Makes the statement iterate over a `Loop`."""
         loop = self.fresh_name()
-        statement = _statement(node, [node.target, *node.body], targets=_assigned([node.target]))
+        before, going = self._remove_jumps(node)
+        # After a run-time `break`, taking an item is part of a step, and must not use up what others can see.
+        watched = [node.iter] if going else []
+        statement = _statement(node, [node.target, *node.body], _assigned([node.target]), going, watched)
+        body, after = self._rewrite_loop(node, loop)
+        parts = {"ITERABLE": self.visit(node.iter), "STATEMENT": statement, "TARGET": node.target, "BODY": body}
+        text = _FOR.format(loop=loop, kind="BreakingLoop" if going else "Loop")
+        return before + _template(text, node, **parts) + after
+
+    def visit_While(self, node: ast.While) -> Any:
+        """Makes the statement a `for` over a `While`, which evaluates the condition."""
+        if _yields([node.test]):
+            return _template("HOOKS.refuse('the condition of a `while` cannot yield; yield in its body')", node)
+        loop = self.fresh_name()
+        before, going = self._remove_jumps(node)
+        statement = _statement(node, node.body, going=going, watched=[node.test])
+        body, after = self._rewrite_loop(node, loop)
+        parts = {"TEST": self.visit(node.test), "STATEMENT": statement, "BODY": body}
+        return before + _template(_WHILE.format(loop=loop, step=self.fresh_name()), node, **parts) + after
+
+    def _remove_jumps(self, node: ast.For | ast.While) -> tuple[list[ast.stmt], str]:
+        """Puts flags in place of a loop's `break` and `continue`.
+
+        Returns the statements that must come before the loop, and the flag that a `break` clears, if it has one.
+        """
+        kinds = {type(jump) for jump in jumps_in(node.body)}
+        if not kinds:
+            return [], ""
+        flags = Flags(going=self.fresh_name(), skipping=self.fresh_name())
+        node.body = without_jumps(node.body, flags)
+        before = _template(f"{flags.going}, {flags.skipping} = True, False", node)
+        if ast.Break not in kinds:
+            return before, ""
+        if node.orelse:
+            node.orelse = [if_set(flags.going, node.orelse)]
+        return before, flags.going
+
+    def _rewrite_loop(self, node: ast.For | ast.While, loop: str) -> tuple[list[ast.stmt], list[ast.stmt]]:
+        """Rewrites the body of a loop that has no jumps left, and its `else` part, which is simply to follow it."""
         self.regions.append(loop)
         body = self.rewrite_block(node.body)
         self.regions.pop()
-        after = self.rewrite_block(node.orelse)
-        parts = {"ITERABLE": self.visit(node.iter), "STATEMENT": statement, "TARGET": node.target, "BODY": body}
-        return _template(_FOR.format(loop=loop), node, **parts) + after
+        return body, self.rewrite_block(node.orelse)
 
     def visit_If(self, node: ast.If) -> Any:
         """Lets a `Branch` choose which sides run, which may be both."""
@@ -308,12 +353,14 @@ def _yields(nodes: Iterable[ast.AST]) -> bool:
     return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in _own_nodes(nodes))
 
 
-def _statement(at: ast.AST, nodes: list[Any], targets: Sequence[str] = ()) -> Any:
-    """An expression that makes the `Statement` for these parts of a `for` or an `if`."""
+def _statement(
+    at: ast.AST, nodes: list[Any], targets: Sequence[str] = (), going: str = "", watched: Sequence[ast.AST] = ()
+) -> Any:
+    """An expression that makes the `Statement` for these parts of a loop or an `if`. It mentions the `watched` too."""
     assigned = _assigned(nodes)
-    names = {inner.id for node in nodes for inner in ast.walk(node) if isinstance(inner, ast.Name)}
+    names = {inner.id for node in (*nodes, *watched) for inner in ast.walk(node) if isinstance(inner, ast.Name)}
     mentions = f"[lambda: [{', '.join(sorted({*assigned, *names}))}]]"
-    return _expression(f"HOOKS.Statement({mentions}, {assigned}, {list(targets)}, {_yields(nodes)})", at)
+    return _expression(f"HOOKS.Statement({mentions}, {assigned}, {list(targets)}, {_yields(nodes)}, {going!r})", at)
 
 
 class _Filler(ast.NodeTransformer):

@@ -24,6 +24,7 @@ from raddle.analysis.typical import TYPICAL_TRIPS
 from raddle.analysis.values import index_tiles
 from raddle.errors import Position
 from raddle.ir.arrays import Array
+from raddle.ir.carrying import is_endless
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.types import INTEGERS, Data
 from raddle.timing.loops import Scalars
@@ -222,7 +223,7 @@ class _Probe(Scalars):
     def _run_loop(self, loop: Op) -> None:
         """Runs a loop's last step, or all its steps if they hand on integers and are few."""
         start, stop, *carried = self.all(loop.args)
-        indices = range(start, stop, loop.attrs["step"])
+        indices = range(TYPICAL_TRIPS) if is_endless(loop) else range(start, stop, loop.attrs["step"])
         self.steps += len(indices)
         hands_on = any(value.dtype in INTEGERS and not value.shape for value in loop.results)
         if hands_on and len(indices) <= self._steps_to_follow:

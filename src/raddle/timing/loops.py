@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raddle.ir.carrying import condition_place, is_endless
 from raddle.ir.core import Op, Program, Value
 from raddle.ir.ops import KINDS
 from raddle.ir.types import INTEGERS
@@ -87,7 +88,9 @@ class LoopRunner(Scalars):
         del self.indices[loop.attrs["site"]]
 
     def _range(self, loop: Op) -> range:
-        """All the indices of a `for`."""
+        """All the indices of a `for`. One that only its condition ends is taken to have a few."""
+        if is_endless(loop):
+            return range(self.sampler.most_steps(loop))
         start, stop = self.all(loop.args[:2])
         return range(start, stop, loop.attrs["step"])
 
@@ -110,19 +113,28 @@ class LoopRunner(Scalars):
         picked = self.sampler.picked(loop, indices)
         carried = self.all(loop.args[2:])
         steady = _Checkpoint(0.0, Counter(), carried)  # where the steps begin that stand for those left out
+        condition = condition_place(loop)
         for step, index in enumerate(picked):
+            if condition is not None and not carried[condition]:  # the loop has ended with the last step that was run
+                picked = picked[:step]
+                indices = indices[: indices.index(picked[-1]) + 1 if picked else 0]
+                break
             if step == sample.first:
                 steady = _Checkpoint(self.now, self.totals.copy(), carried)
             yield from self._step(loop, index, [np.int32(index), *carried])
             carried = self.all(loop.body.yields)
 
+        if condition is not None and carried[condition] and is_endless(loop):
+            self.sampler.cut_short[loop.position] = len(indices)
+
         left_out = len(indices) - len(picked)
         if left_out:
+            measured = len(picked) - sample.first
             spent = self.totals - steady.totals + Counter({SKIPPED: self.now - steady.now})
-            self._add_scaled(spent, left_out, sample.spread)
+            self._add_scaled(spent, left_out, measured)
             for place in self.nests.sums(loop):
                 gain = float(carried[place]) - float(steady.carried[place])
-                carried[place] = _plus(carried[place], gain * left_out / sample.spread)
+                carried[place] = _plus(carried[place], gain * left_out / measured)
         self.set(loop.results, carried)
 
     def _run_or_recall(self, loop: Op) -> Steps:

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from raddle.errors import Position
+from raddle.ir.carrying import is_endless
 from raddle.ir.core import Block, Program
 from raddle.ir.types import Data
 from raddle.machines import Machine
@@ -50,6 +51,7 @@ class Estimate:
         """This estimate, which was made on arguments with these assumptions, with words on all that was made up."""
         assumed = [assumption.sentence for assumption in assumptions]
         assumed += [f"the scalar at {position} is 1" for position in self.guessed]
+        assumed += self.assumed
         guessed = {*self.guessed, *(position for assumption in assumptions for position in assumption.positions)}
         return replace(self, guessed=sorted(guessed), assumed=assumed)
 
@@ -65,6 +67,12 @@ class SampleRun:
     def guessed(self) -> list[Position]:
         """Where a scalar that decides a loop or a branch was taken to be 1."""
         return sorted(self.shared.guessed)
+
+    @property
+    def assumed(self) -> list[str]:
+        """Says which loops were stopped before their conditions ended them."""
+        cut_short = sorted(self.shared.sampler.cut_short.items())
+        return [f"the loop at {position} ends after {steps} steps" for position, steps in cut_short]
 
     def timeline(self, seconds: float) -> Timeline:
         """What the tracks and units did, in a launch that takes this long. A launch without work has no tracks."""
@@ -148,7 +156,7 @@ def _steps_of_items(program: Program, arguments: Sequence[Any], pool: Data) -> D
     steps = np.zeros(len(pool))
     for op in (*program.body.ops, *item_loop.walk()):
         scalars.evaluate(op)
-        if op.kind == "for":
+        if op.kind == "for" and not is_endless(op):
             start, stop = scalars.all(op.args[:2])
             steps += np.maximum(0, (stop - start) / op.attrs["step"])
     return steps

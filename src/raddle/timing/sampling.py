@@ -9,6 +9,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from raddle.analysis.typical import TYPICAL_TRIPS
+from raddle.errors import Position
+from raddle.ir.carrying import is_endless
 from raddle.ir.core import Op
 from raddle.timing.nests import Nests
 
@@ -19,6 +22,7 @@ _SHALLOW_STEPS = 50_000  # if all loops are shallow, which lets them search a ta
 _DEEP_STEPS = 3_000  # otherwise
 _RECALLING_STEPS = 8_000  # if loops are recalled
 
+_SEARCH_STEPS = 64  # at which an endless loop of scalars is stopped; that is enough for a bisection
 _PERIODS = (12, 6, 4, 2, 1)  # of conditions such as `i % 3 == 0`, which a sample must not fall in step with
 
 
@@ -62,6 +66,7 @@ class Sampler:
     def __init__(self, sampling: Sampling, nests: Nests) -> None:
         self.sampling = sampling
         self.nests = nests
+        self.cut_short: dict[Position, int] = {}  # the endless loops that had not ended after so many steps
         self._has_deep_nest = max(nests.depths.values(), default=0) > _SHALLOW
         self._steps_left = self._allowance()
 
@@ -81,8 +86,14 @@ class Sampler:
         if self._steps_left < 0:
             raise TooLong
 
+    def most_steps(self, loop: Op) -> int:
+        """After how many steps to stop an endless loop, whose condition may rest on scalars that are made up."""
+        return TYPICAL_TRIPS if self.nests.has_tiles(loop) else _SEARCH_STEPS
+
     def sample(self, loop: Op, steps: int) -> Sample:
         """How much to run of a `for` of this many steps."""
+        if is_endless(loop) and not self.sampling.recalls:
+            return Sample(first=steps, spread=0)  # only the steps themselves tell when it ends
         if self.nests.has_tiles(loop):
             return self.sampling.sample
         if not self.sampling.recalls:

@@ -31,7 +31,7 @@ def estimate(program: Program, machine: Machine, arguments: Sequence[Any], dynam
     timeline = run.timeline(seconds=cycles / machine.clock_mhz / 1e6)
     limit = limit_of(timeline, utilization, spoken={})
     scratchpad_bytes = program.scratchpad_bytes * program.residents + program.port_bytes  # one launch has them all
-    return Estimate(timeline, cycles, utilization, limit, run.guessed, scratchpad_bytes)
+    return Estimate(timeline, cycles, utilization, limit, run.guessed, scratchpad_bytes, run.assumed)
 
 
 class _Command(NamedTuple):

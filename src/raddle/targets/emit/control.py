@@ -19,6 +19,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from raddle.analysis.integers import may_wrap
+from raddle.ir.carrying import condition_place
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.targets.emit.text import Text
 
@@ -133,14 +134,16 @@ class ControlFlow(ABC):
         index = self.w.name(loop.body.params[0])
         start, stop = (copies.get(bound) or self.w.name(bound) for bound in loop.args[:2])
         step = loop.attrs["step"]
+        place = condition_place(loop)
+        going = "" if place is None else f"{self.w.name(carried_params(loop)[place])} && "
 
         if not may_wrap(loop, self.program):
             short_of = "<" if step > 0 else ">"
-            return f"for (int {index} = {start}; {index} {short_of} {stop}; {index} += {step})"
+            return f"for (int {index} = {start}; {going}{index} {short_of} {stop}; {index} += {step})"
 
         low, high = (index, stop) if step > 0 else (stop, index)
         has_more = f"(unsigned){high} - (unsigned){low} > {abs(step)}u"
-        return f"for (int {index} = {start}; {low} < {high}; {index} = {has_more} ? {index} + {step} : {stop})"
+        return f"for (int {index} = {start}; {going}{low} < {high}; {index} = {has_more} ? {index} + {step} : {stop})"
 
     def _branch(self, branch: Op) -> None:
         """Writes an `if`, and its `else` unless that is empty."""

@@ -93,7 +93,7 @@ def estimate(
     utilization = {unit: time / max(cycles, 1) for unit, time in busy.items()}
     timeline = run.timeline(seconds=cycles / hertz + machine.launch_ns / 1e9)
     limit = limit_of(timeline, utilization, _SPOKEN)
-    return Estimate(timeline, cycles, utilization, limit, run.guessed, program.scratchpad_bytes)
+    return Estimate(timeline, cycles, utilization, limit, run.guessed, program.scratchpad_bytes, run.assumed)
 
 
 def _clock_hertz(machine: Machine, blocks: int, matrix_cycles: float, cycles: float) -> float:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from raddle.analysis.dependences import BETWEEN_STAGES, DependenceGraph, reachable
 from raddle.analysis.nesting import is_innermost
+from raddle.ir.carrying import condition_place
 from raddle.ir.core import Block, Op, Program
 from raddle.ir.edit import remove_dead
 from raddle.ir.facts import Fact
@@ -50,7 +51,7 @@ def skew(program: Program, schedule: Schedule, target: Target) -> None:
 
 def _is_worth_skewing(op: Op) -> bool:
     """Whether it is an innermost loop in which a DMA or the matrix unit makes a tile."""
-    if op.kind != "for" or not is_innermost(op):
+    if op.kind != "for" or not is_innermost(op) or condition_place(op) is not None:
         return False
     return any(inner.kind == "transfer" and inner.attrs["channel"].producer.commands_units for inner in op.body.ops)
 
