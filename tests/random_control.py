@@ -87,6 +87,8 @@ class _Writer:
             f"for {k} in (2, 5):",
             f"{k} = 0\nwhile {k} < {bound}:\n    {k} += 1",
         ]
+        if depth == _DEEPEST - 1:  # Python runs this one, so it multiplies the code
+            heads.append(f"{k} = 0\nwhile {k} < 5:\n    {k} += 1")
         lines = self.chance.choice(heads).splitlines()
         lines += _indented(self.block(depth + 1, [*names, k], in_loop=True))
         return lines + self.otherwise(depth, names, in_loop)

@@ -114,6 +114,27 @@ SCALAR_PROGRAMS = {
         while sizes:
             size = sizes.pop(0)
             out[rd.span(0, size)] = rd.arange(size) + n + first_over(size)""",
+    "compile-time steps that are alike": """
+        k, j, total, last = 7, 0, n, n
+        while k > 1:
+            inner = 0
+            while inner < 5:
+                total = total * 2 % 101 + a[inner] * k
+                inner += 1
+            total, last = total + last, total
+            if total % 2:
+                out[k] = total + j
+            k, j = k - 1, j + 3
+        out[0], out[1] = total, rd.arange(j).sum()""",
+    "compile-time steps whose values are kept": """
+        k, kept = 0, []
+        while k < 8:
+            kept.append(a[k] + n)
+            k += 1
+        k = 1
+        while k < 40:
+            out[k % 7] = kept[2] + kept[7] + k
+            k *= 2""",
     "a compile-time break in a run-time loop": """
         for i in range(n):
             for size in (1, 2, 4):
@@ -184,6 +205,11 @@ TILE_LOOPS = {
         while k < a.shape[1]:
             acc += PRODUCT
             k += 64""",
+    "counted at compile time": """
+        k = 0
+        while k < 512:
+            acc += PRODUCT
+            k += 64""",
     "counted by a run-time step": """
         k = 0
         while k + 64 <= a.shape[1]:
@@ -216,7 +242,7 @@ TILE_LOOPS = {
             if acc.max() > 35 * n:
                 break""",
 }
-FAST = ("counted", "counted by a run-time step", "a run-time step", "continue")
+FAST = ("counted", "counted at compile time", "counted by a run-time step", "a run-time step", "continue")
 
 
 def tile_source(loop):

@@ -107,6 +107,7 @@ class Trace:
         self.steps = 0  # grows with every use of `build`, so it numbers things in the order of the source
         self.ops = 0
         self.unrolled = 0  # steps of loops that Python ran
+        self.unrolled_whiles: list[list[list[Op]]] = []  # the ops of each step of each, for `rolling.py`
 
         # What the program assumes about its arguments
         self.sizes: dict[Value, int] = {}  # of the example arguments

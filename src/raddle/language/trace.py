@@ -23,6 +23,7 @@ from raddle.language.names import is_library
 from raddle.language.positions import is_internal
 from raddle.language.reads import Reads, reads_of
 from raddle.language.regions import check_excused, refuse_change_in_place
+from raddle.language.rolling import roll_up
 from raddle.language.sameness import same_programs
 from raddle.language.snapshot import Snapshot
 from raddle.language.tiles import Tile
@@ -108,6 +109,9 @@ def trace(
                 return False
 
         _check_changes(first, before, comes_out_the_same, program.position)
+        if first.unrolled_whiles:
+            roll_up(program.body, first.unrolled_whiles)
+            verify(program)
         return program
 
 

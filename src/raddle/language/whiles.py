@@ -1,7 +1,8 @@
 """`while` statements. Python runs the steps for as long as it can decide the condition, and the kernel runs the rest.
 
 The kernel's part is a `for` op that can end early; see `ir/carrying.py`. Its range is endless, unless the loop only
-counts up or down to a bound; see `counting.py`. Then it is the loop that a `range` would have given.
+counts up or down to a bound; see `counting.py`. Then it is the loop that a `range` would have given. Python's
+part may become a loop too; see `rolling.py`.
 
     while test():                   going = test()
         step()              =>      for _ in range(endless), while going:
@@ -21,6 +22,7 @@ from raddle.language.counting import count_if_possible
 from raddle.language.loops import RunTimeLoop
 from raddle.language.operands import as_value
 from raddle.language.regions import Statement
+from raddle.language.rolling import FEWEST_STEPS
 from raddle.language.tiles import Tile
 
 
@@ -33,9 +35,18 @@ class While:
         self.is_run_time = False  # so far
 
     def __iter__(self) -> Iterator[Any]:
-        while (condition := _has_next_step(self.test, self.statement)) is True:
-            current().count_unrolled_step()
+        trace = current()
+        ops = trace.open[-1].ops
+        steps: list[list[Op]] = []
+        condition = _has_next_step(self.test, self.statement)
+        while condition is True:
+            trace.count_unrolled_step()
+            start = len(ops)
             yield None
+            condition = _has_next_step(self.test, self.statement)
+            steps.append(ops[start:])
+        if len(steps) >= FEWEST_STEPS and not trace.repeating and not self.statement.yields:
+            trace.unrolled_whiles.append(steps)
         if condition is not False:
             self.is_run_time = True
             yield from _RunTimeWhile(self.test, condition, self.statement).trace_body()
