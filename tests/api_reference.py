@@ -24,7 +24,8 @@ and [the ops' page](ops.md) has what all the ready-made ops share.
 
 The element types are `rd.float32`, `rd.bfloat16`, `rd.float16`, `rd.float8_e4m3`, `rd.float8_e5m2`, `rd.int64`,
 `rd.int32`, `rd.int16`, `rd.int8`, `rd.uint32`, `rd.uint16` and `rd.uint8`. Each is a numpy dtype.
-Where a `dtype` is wanted, torch's types and `bool` work too.
+Where a `dtype` is wanted, torch's types and `bool` work too. `rd.int4`, `rd.uint4`, `rd.float4_e2m1` and
+`rd.float8_e8m0` are formats that `Tile.view` decodes.
 
 The signatures of tile code use these short names:
 
@@ -48,7 +49,7 @@ class Entry(NamedTuple):
 
 def sections():
     """The public names, under the page's headings. The element types are left to the introduction."""
-    names = sorted([*rd.__all__, "print"], key=str.lower)
+    names = sorted([*rd.__all__, "print", "round"], key=str.lower)
     top = [Entry(f"rd.{name}", getattr(rd, name)) for name in names if callable(getattr(rd, name))]
     errors = [entry for entry in top if inspect.isclass(entry.thing) and issubclass(entry.thing, Exception)]
     tile_code = [entry for entry in top if entry.thing.__module__.startswith("raddle.language.")]

@@ -28,6 +28,15 @@
 #define __fadd_rn(a, b) ((a) + (b))
 #define __fsub_rn(a, b) ((a) - (b))
 #define __fmul_rn(a, b) ((a) * (b))
+#define __fdiv_rn(a, b) ((a) / (b))
+#define __fsqrt_rn __builtin_sqrtf
+#define __umulhi(a, b) (u32)((u64)(a) * (b) >> 32)
+#define __mul64hi(a, b) (long long)((__int128)(a) * (b) >> 64)
+#define powf __builtin_powf
+#define erff __builtin_erff
+#define floorf __builtin_floorf
+#define ceilf __builtin_ceilf
+#define rintf __builtin_rintf
 #define __logf __builtin_logf
 #define __log2f __builtin_log2f
 #define log1pf __builtin_log1pf

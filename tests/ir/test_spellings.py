@@ -9,10 +9,12 @@ from golden.texts import Launch, fixed_headers, text_of
 import raddle as rd
 from raddle.ir.ops import KINDS
 from raddle.language.tiles import apply
+from raddle.targets.chips.target import MISSING_FUNCTIONS
 
 ELEMENTWISE = [kind for kind, row in KINDS.items() if row.elementwise]
-TRACED = [kind for kind in ELEMENTWISE if kind != "fma"]  # only a pass of NVIDIA's target makes that one
+TRACED = [kind for kind in ELEMENTWISE if kind not in ("fma", "exact_div", "exact_sqrt")]  # only passes make those
 FLOAT_FUNCTIONS = [kind for kind in TRACED if rd.float32 in KINDS[kind].takes and KINDS[kind].rule.gives is None]
+SPECIAL = [kind for kind in FLOAT_FUNCTIONS if KINDS[kind].unit == "special"]
 
 
 def applied(kind, x, other):
@@ -63,6 +65,9 @@ def test_it_has_a_spelling_in_cuda(kind):
 @pytest.mark.parametrize("kind", TRACED)
 def test_it_has_a_spelling_in_c(kind):
     text = code(one_op, kind, "virgo")
+    if kind in MISSING_FUNCTIONS:
+        assert "does not compile for virgo" in text
+        return
     assert "==== code" in text
     missing = sorted(called(text) - known_to_c())
     assert not missing, (
@@ -71,7 +76,7 @@ def test_it_has_a_spelling_in_c(kind):
     )
 
 
-@pytest.mark.parametrize("kind", [kind for kind in FLOAT_FUNCTIONS if KINDS[kind].unit == "special"])
+@pytest.mark.parametrize("kind", [kind for kind in SPECIAL if kind not in MISSING_FUNCTIONS])
 def test_its_c_takes_scalars_too(kind):
     on_scalars = re.findall(r"ON_SCALARS\((\w+)\)|INLINE float (\w+)\(float ", "\n".join(fixed_headers()))
     functions = called(code(one_op, kind, "virgo")) - called(code(one_op, "add", "virgo"))

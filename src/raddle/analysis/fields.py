@@ -192,7 +192,7 @@ def run_chain(chain: list[Op], packed: Value, cases: Data) -> Data:
     with np.errstate(all="ignore"):
         for op in chain:
             operands = [known[arg] if arg in known else np.full(cases.shape, literal_of(arg)) for arg in op.args]
-            if KINDS[op.kind].unit == "special" and op.result.dtype == float32:
+            if KINDS[op.kind].unit == "special" and op.args[0].dtype == float32:
                 operands = [each.astype(np.float64) for each in operands]  # on some CPUs even exp2(127) is inexact
             known[op.result] = evaluate(op, operands)
     return known[chain[-1].result]

@@ -14,6 +14,7 @@ import numpy as np
 
 from raddle.ir.arrays import Storage
 from raddle.ir.types import (
+    CODES,
     INT32_MAX,
     INT32_MIN,
     MAX_SIZE,
@@ -26,6 +27,7 @@ from raddle.ir.types import (
     holds,
     int32,
     int64,
+    uint8,
 )
 
 ALIGNMENT = 16  # bytes. The fastest copies need addresses that are multiples of this, so plans depend on which are
@@ -279,6 +281,11 @@ def on_host(x: Any) -> Any:
     if library == "torch":
         return as_numpy(x.cpu())
     return x.get() if library == "cupy" else x
+
+
+def as_stored(x: Any) -> Any:
+    """A numpy array as a program sees it, which for one of codes is as bytes. Anything else stays as it is."""
+    return x.view(uint8) if isinstance(x, np.ndarray) and x.dtype in CODES else x
 
 
 def as_numpy(x: Any) -> Any:

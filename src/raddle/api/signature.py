@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from raddle.api.arguments import Described, View, as_numpy, describe, device_of, spec
+from raddle.api.arguments import Described, View, as_numpy, as_stored, describe, device_of, spec
 from raddle.ir.core import Program
-from raddle.ir.types import FLOATS
+from raddle.ir.types import CODES, FLOATS
 from raddle.language.trace import Example
 
 _LARGEST_TABLE = 1 << 16  # elements of an array of integers that the timed model is given
@@ -114,7 +114,7 @@ class Arguments:
         if device_of(self.names, self.described) is not None:
             raise ValueError("the simulator and the reference take arrays on the CPU")
         self.guard_for(program)
-        values = list(map(as_numpy, self.values))
+        values = [as_stored(as_numpy(x)) for x in self.values]
         for array in program.written:
             if not values[array.index].flags.writeable:
                 raise ValueError(f"{array.name} is written, but it is read-only")
@@ -139,7 +139,7 @@ def _for_model(value: Any, view: Described) -> Any:
 def _is_table(value: Any, view: View) -> bool:
     """Whether this is a small array of integers on the CPU, such as lengths, and a copy would lie as it does."""
     on_cpu = view.library is not None and view.gpu is None and not isinstance(value, View)
-    small_integers = view.dtype not in FLOATS and math.prod(view.shape) <= _LARGEST_TABLE
+    small_integers = view.dtype not in (*FLOATS, *CODES) and math.prod(view.shape) <= _LARGEST_TABLE
     if not (on_cpu and small_integers):
         return False
     return view.strides == spec(view.shape, view.dtype).strides and view.pointer % 16 == 0

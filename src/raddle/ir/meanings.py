@@ -4,6 +4,7 @@ The meaning of an elementwise op takes only the operands. Every other takes the 
 to the op's element type.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,34 @@ from raddle.ir.types import FLOATS, INTEGERS, QUARTERS, WIDE_INTEGERS, Data, DTy
 def fma(a: Data, b: Data, c: Data) -> Any:
     """`a * b + c`, without rounding the product."""
     return a.astype(np.float64) * b + c
+
+
+def high_product(a: Data, b: Data) -> Any:
+    """The high half of `a * b`, taken with twice the operands' bits."""
+    exact = np.asarray(a).astype(object) * np.asarray(b).astype(object)
+    return exact >> 8 * a.dtype.itemsize
+
+
+def integer_power(base: Data, exponent: Data) -> Any:
+    """`base ** exponent`, which wraps. With a negative exponent it is truncated, so only 1 and -1 do not give 0."""
+    is_negative = exponent < 0
+    powers = np.power(base, np.where(is_negative, exponent & 1, exponent))
+    return np.where(is_negative & (np.abs(base) != 1), 0, powers)
+
+
+def erf(x: Data) -> Any:
+    """The error function."""
+    return np.vectorize(math.erf, otypes=[np.float64])(x)
+
+
+def to_bits(x: Data) -> Any:
+    """Each float's bits, as an unsigned integer."""
+    return np.asarray(x).view(f"u{x.dtype.itemsize}")
+
+
+def from_bits(dtype: DType) -> Callable[[Data], Any]:
+    """The meaning of an op that takes the low bits of each integer for a float of this type."""
+    return lambda bits: np.asarray(bits).astype(f"u{dtype.itemsize}").view(dtype)
 
 
 def convert(op: Op, x: Data) -> Data:

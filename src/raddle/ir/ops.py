@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from raddle.ir import exponents, meanings, offsets, products, rules
+from raddle.ir import exponents, meanings, offsets, philox, products, rules
 from raddle.ir.core import Op, Value
 from raddle.ir.rules import Elementwise, Rule
-from raddle.ir.types import FLOATS, INTEGERS, DType, Shape, boolean, float32
+from raddle.ir.types import FLOATS, INTEGERS, DType, Shape, boolean, float32, int32, int64, uint32
 
 # The part of the hardware that an op keeps busy. "special" is the unit for functions such as `exp`.
 Unit = Literal["none", "vector", "special", "matrix", "memory", "sync"]
@@ -25,6 +25,12 @@ _INTEGERS = frozenset(INTEGERS)
 _NUMBERS = _FLOATS | _INTEGERS
 _BITS = _INTEGERS | {boolean}
 _ANY = _NUMBERS | {boolean}
+_INT32 = frozenset({int32})
+_COUNTERS = frozenset({int32, int64})
+_WORDS = _COUNTERS | {uint32}
+
+FROM_BITS = {dtype: f"bits_to_{dtype}" for dtype in FLOATS}  # the kind of op that makes each type of float of its bits
+ROUNDINGS = ("floor", "ceil", "round")
 
 # Attributes that several kinds allow.
 _TIMING = {"stage", "ahead"}  # every kind allows these, since they only say when in its loop an op runs
@@ -64,6 +70,9 @@ KINDS: dict[str, Kind] = {
     "mul": Kind("vector", Elementwise(2, _NUMBERS), np.multiply, allows={"skip_ones", "unfused"}),
     "fma": Kind("vector", Elementwise(3, _FP32), meanings.fma),
     "div": Kind("special", Elementwise(2, _FLOATS), np.divide),
+    "exact_div": Kind("special", Elementwise(2, _FLOATS), np.divide),  # an exact quotient is not an ulp off
+    "mulhi": Kind("vector", Elementwise(2, _WORDS), meanings.high_product),
+    "integer_pow": Kind("vector", Elementwise(2, _INTEGERS), meanings.integer_power),
     "floordiv": Kind("vector", Elementwise(2, _INTEGERS), np.floor_divide),
     "mod": Kind("vector", Elementwise(2, _INTEGERS), np.mod),
     "neg": Kind("vector", Elementwise(1, _NUMBERS), np.negative),
@@ -90,6 +99,18 @@ KINDS: dict[str, Kind] = {
     "rough_tanh": Kind("special", Elementwise(1, _FP32), np.tanh),
     "sigmoid": Kind("special", Elementwise(1, _FP32), lambda x: 1 / (1 + np.exp(-x))),
     "rsqrt": Kind("special", Elementwise(1, _FP32), lambda x: 1 / np.sqrt(x)),
+    "sqrt": Kind("special", Elementwise(1, _FP32), np.sqrt),
+    "exact_sqrt": Kind("special", Elementwise(1, _FP32), np.sqrt),
+    "pow": Kind("special", Elementwise(2, _FP32), np.power),
+    "sin": Kind("special", Elementwise(1, _FP32), np.sin),
+    "cos": Kind("special", Elementwise(1, _FP32), np.cos),
+    "erf": Kind("special", Elementwise(1, _FP32), meanings.erf),
+    "floor": Kind("vector", Elementwise(1, _FLOATS), np.floor),
+    "ceil": Kind("vector", Elementwise(1, _FLOATS), np.ceil),
+    "round": Kind("vector", Elementwise(1, _FLOATS), np.rint),
+    "random": Kind("special", Elementwise(3, _COUNTERS, float32), philox.uniform),  # of a counter and a key's two words
+    "to_bits": Kind("vector", Elementwise(1, _FLOATS, int32), meanings.to_bits),
+    **{kind: Kind("vector", Elementwise(1, _INT32, to), meanings.from_bits(to)) for to, kind in FROM_BITS.items()},
     "to_tfloat32": Kind("vector", Elementwise(1, _FP32), products.to_tfloat32),
     #
     # Other ops on tiles.

@@ -23,12 +23,19 @@ int8: DType = np.dtype(np.int8)
 uint8: DType = np.dtype(np.uint8)
 boolean: DType = np.dtype(np.bool_)
 
+# Formats that an array may have, and that integers may be viewed as. No value of a program has one.
+int4: DType = np.dtype(ml_dtypes.int4)
+uint4: DType = np.dtype(ml_dtypes.uint4)
+float4_e2m1: DType = np.dtype(ml_dtypes.float4_e2m1fn)
+float8_e8m0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
+CODES = (int4, uint4, float4_e2m1, float8_e8m0)
+
 HALVES = (bfloat16, float16)  # the floats of 16 bits
 QUARTERS = {float8_e4m3: 448, float8_e5m2: 57344}  # those of 8, each with its largest value; arithmetic is in fp32
 FLOATS = (float32, *HALVES, *QUARTERS)
 WIDE_INTEGERS = (int64, uint32)  # those with values that an int32 cannot hold
 INTEGERS = (int32, int8, uint8, int16, uint16, *WIDE_INTEGERS)
-DTYPES = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS, boolean)}
+DTYPES = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS, boolean, *CODES)}
 
 INT32_MIN = -(2**31)
 INT32_MAX = 2**31 - 1

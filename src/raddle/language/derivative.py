@@ -4,13 +4,13 @@ A value's slope is its derivative by the function's argument. A value that does 
 """
 
 from collections.abc import Callable
-from math import log
+from math import log, pi, sqrt
 from typing import Any, TypeAlias, overload
 
 from raddle.errors import CompileError
 from raddle.ir.carrying import add_carried
 from raddle.ir.core import Block, Op, Value
-from raddle.ir.ops import KINDS
+from raddle.ir.ops import KINDS, ROUNDINGS
 from raddle.ir.types import FLOATS, float32
 from raddle.language.context import current, refuse
 from raddle.language.hooks import callee
@@ -39,8 +39,16 @@ _PARTIALS: dict[str, Callable[..., tuple[_Slope, ...]]] = {
     "rough_tanh": lambda y, x: (1 - y * y,),
     "sigmoid": lambda y, x: (y * (1 - y),),
     "rsqrt": lambda y, x: (-0.5 * y * y * y,),
+    "sqrt": lambda y, x: (0.5 / y,),
+    "pow": lambda y, a, b: (
+        apply("where", b == 0, 0.0, b * apply("pow", a, b - 1)),
+        apply("where", (a == 0) & (b >= 0), 0.0, y * apply("log", a)),
+    ),
+    "sin": lambda y, x: (apply("cos", x),),
+    "cos": lambda y, x: (-apply("sin", x),),
+    "erf": lambda y, x: (2 / sqrt(pi) * apply("exp", -x * x),),
 }
-_WITH_POLES = ("div", "log", "log2", "log1p", "rsqrt")  # their derivatives may be infinite
+_WITH_POLES = ("div", "log", "log2", "log1p", "rsqrt", "sqrt", "pow")  # their derivatives may be infinite
 _CHOICES = ("where", "maximum", "minimum")  # their result is one of their last two operands
 
 
@@ -80,6 +88,8 @@ def _differentiate(block: Block, start: int, slopes: dict[Value, _Slope]) -> Non
     for op in ops:
         block.ops.append(op)
         if slopes.keys().isdisjoint(op.reads()) or not any(x.dtype in FLOATS for x in op.results):
+            continue
+        if op.kind in ROUNDINGS:  # its result is flat, whatever its operand does
             continue
         if op.kind == "if":
             _differentiate_branch(op, slopes)

@@ -8,12 +8,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
 from raddle.ir.core import Value
-from raddle.ir.types import as_dtype, boolean, float32, int32
+from raddle.ir.types import FLOATS, as_dtype, boolean, float32, int32
+from raddle.language.arithmetic import high_product
 from raddle.language.arrays import Span, as_extent
 from raddle.language.branches import Branch
 from raddle.language.context import current, refuse
 from raddle.language.loops import Parallel
-from raddle.language.operands import as_value, broadcast, is_python_number
+from raddle.language.operands import as_value, broadcast, is_python_number, natural_type
 from raddle.language.pins import Pin
 from raddle.language.regions import Statement
 from raddle.language.text import unmarked
@@ -234,7 +235,7 @@ def rsqrt(x: Number) -> Scalar: ...
 @overload
 def rsqrt(x: Tile) -> Tile: ...
 def rsqrt(x: Operand) -> Tile:
-    """`1 / sqrt(x)` of each element, in fp32. For the root itself, write `x ** 0.5`."""
+    """`1 / sqrt(x)` of each element, in fp32."""
     return apply("rsqrt", x)
 
 
@@ -248,3 +249,94 @@ def tanh(x: Operand, rough: bool = False) -> Tile:
     A `rough` one may be off by 5e-4 of its value, and is one instruction on Hopper.
     """
     return apply("rough_tanh" if rough else "tanh", x)
+
+
+@overload
+def sqrt(x: Number) -> Scalar: ...
+@overload
+def sqrt(x: Tile) -> Tile: ...
+def sqrt(x: Operand) -> Tile:
+    """The square root of each element, in fp32."""
+    return apply("sqrt", x)
+
+
+@overload
+def sin(x: Number) -> Scalar: ...
+@overload
+def sin(x: Tile) -> Tile: ...
+def sin(x: Operand) -> Tile:
+    """The sine of each element, in fp32. It stays accurate however large the angle is."""
+    return apply("sin", x)
+
+
+@overload
+def cos(x: Number) -> Scalar: ...
+@overload
+def cos(x: Tile) -> Tile: ...
+def cos(x: Operand) -> Tile:
+    """The cosine of each element, in fp32. It stays accurate however large the angle is."""
+    return apply("cos", x)
+
+
+@overload
+def erf(x: Number) -> Scalar: ...
+@overload
+def erf(x: Tile) -> Tile: ...
+def erf(x: Operand) -> Tile:
+    """The error function of each element, in fp32."""
+    return apply("erf", x)
+
+
+@overload
+def floor(x: Number) -> Scalar: ...
+@overload
+def floor(x: Tile) -> Tile: ...
+def floor(x: Operand) -> Tile:
+    """Each element rounded down to a whole number, in its own type."""
+    return _made_whole("floor", x)
+
+
+@overload
+def ceil(x: Number) -> Scalar: ...
+@overload
+def ceil(x: Tile) -> Tile: ...
+def ceil(x: Operand) -> Tile:
+    """Each element rounded up to a whole number, in its own type."""
+    return _made_whole("ceil", x)
+
+
+@overload
+def round(x: Number) -> Scalar: ...
+@overload
+def round(x: Tile) -> Tile: ...
+def round(x: Operand) -> Tile:
+    """Each element rounded to the nearest whole number, in its own type. A half goes to the even one."""
+    return _made_whole("round", x)
+
+
+def _made_whole(kind: str, x: Operand) -> Tile:
+    """Floats after a rounding of this kind. Integers stay as they are."""
+    return apply(kind, x) if natural_type(x) in FLOATS else Tile(as_value(x))
+
+
+@overload
+def clip(x: Number, min: Number | None = None, max: Number | None = None) -> Scalar: ...
+@overload
+def clip(x: Operand, min: "Operand | None" = None, max: "Operand | None" = None) -> Tile: ...
+def clip(x: Operand, min: "Operand | None" = None, max: "Operand | None" = None) -> Tile:
+    """Each element raised to at least `min`, and then lowered to at most `max`. Either may be None.
+
+    All three broadcast, and NaN is passed on.
+    """
+    if min is not None:
+        x = maximum(x, min)
+    return Tile(as_value(x)) if max is None else minimum(x, max)
+
+
+@overload
+def mulhi(a: Number, b: Number) -> Scalar: ...
+@overload
+def mulhi(a: Operand, b: Operand) -> Tile: ...
+def mulhi(a: Operand, b: Operand) -> Tile:
+    """The high half of the product of two integers, of which `a * b` is the low half. It is signed if their type is."""
+    return Tile(high_product(a, b))

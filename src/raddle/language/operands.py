@@ -12,6 +12,7 @@ import numpy as np
 from raddle.ir.core import Value, literal
 from raddle.ir.ops import KINDS
 from raddle.ir.types import (
+    CODES,
     FLOATS,
     INTEGERS,
     MAX_SIZE,
@@ -130,6 +131,8 @@ def as_value(x: Any, dtype: DType | None = None) -> Value:
     natural = natural_type(x)
     if dtype is None:
         dtype = natural
+    if dtype in CODES:
+        refuse(f"no tile can be converted to {dtype}; to decode integers that hold such codes, use .view")
     if isinstance(x, Traced):
         return current().build.convert(_in_scope(x), dtype)
     if natural == float32:

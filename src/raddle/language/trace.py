@@ -14,9 +14,10 @@ from raddle.errors import CompileError, Position
 from raddle.ir.arrays import Array as ProgramArray
 from raddle.ir.arrays import Storage
 from raddle.ir.core import Program, Value
-from raddle.ir.types import DType, Shape, int32
+from raddle.ir.types import CODES, DType, Shape, int32, uint8
 from raddle.ir.verify import verify
 from raddle.language.arrays import Array
+from raddle.language.coded_arrays import CodedArray
 from raddle.language.context import Trace, active, current
 from raddle.language.hooks import called, rewritten_kernel
 from raddle.language.names import is_library
@@ -211,9 +212,10 @@ def _stand_ins(program: Program, names: Sequence[str], examples: Sequence[Exampl
         else:
             sizes = [Value(int32, name=f"{name}_size{axis}") for axis in range(len(example.shape))]
             current().sizes.update(zip(sizes, example.shape))
-            array = ProgramArray(name, index, example.dtype, sizes, example.storage)
+            is_coded = example.dtype in CODES
+            array = ProgramArray(name, index, uint8 if is_coded else example.dtype, sizes, example.storage)
             program.arrays.append(array)
-            arguments.append(Array(array))
+            arguments.append(CodedArray(array, example.dtype) if is_coded else Array(array))
     return arguments
 
 

@@ -9,6 +9,7 @@ from raddle.passes.loops.items import order_work
 from raddle.passes.lower import with_defaults
 from raddle.passes.manager import run
 from raddle.passes.memory.channels import add_channels
+from raddle.passes.prepare.exact import keep_exact
 from raddle.passes.prepare.expand import expand
 from raddle.passes.prepare.simplify import simplify
 from raddle.passes.roles.distribute import distribute
@@ -24,6 +25,14 @@ from raddle.targets.chips.plan import CPlan
 from raddle.targets.chips.units import DMA, matrix_command
 from raddle.targets.target import Target
 
+MISSING_FUNCTIONS = {
+    "sin": "rd.sin",
+    "cos": "rd.cos",
+    "erf": "rd.erf",
+    "random": "rd.random",
+    "pow": "`**` of floats, but with a base of 2 or a small constant exponent,",
+}
+
 _SIDES = (16, 32, 64, 128, 256)  # of the square tiles to choose from
 _TILES_AT_ONCE = 16  # of float32, for which each resident should have room
 
@@ -31,7 +40,7 @@ _TILES_AT_ONCE = 16  # of float32, for which each resident should have room
 class ChipTarget(Target):
     """Chips whose matrix unit writes its results to the scratchpad, and whose workers hold no tile in registers."""
 
-    preparing = (expand, simplify)
+    preparing = (keep_exact, expand, simplify)
     scheduling = (delegate, fuse, order_work, add_channels, skew, send_scalars, pack)
     finishing = (split_roles, distribute)
     plan_class = CPlan
@@ -58,11 +67,18 @@ class ChipTarget(Target):
 
     def schedule(self, prepared: Program, wanted: Schedule) -> tuple[Program, Schedule]:
         """Runs the `scheduling` passes on a copy. There is one set of roles, so there is nothing to search."""
+        _refuse_missing_functions(prepared, self.machine)
         _refuse_wide_integers(prepared, self.machine)
         program = copy_program(prepared)
         schedule = with_defaults(wanted)  # a copy, in which the passes note what they choose
         run(self.scheduling, program, schedule, self)
         return program, schedule
+
+
+def _refuse_missing_functions(program: Program, machine: Machine) -> None:
+    """Refuses the functions that lanes.h lacks."""
+    for op in program.find(*MISSING_FUNCTIONS):
+        raise CompileError(f"{MISSING_FUNCTIONS[op.kind]} does not compile for {machine.name}", op.position)
 
 
 def _refuse_wide_integers(program: Program, machine: Machine) -> None:

@@ -12,7 +12,8 @@ from raddle.ir.channels import Channel
 from raddle.ir.core import Op, Value
 from raddle.ir.fields import Table
 from raddle.ir.layouts import Registers
-from raddle.ir.ops import KINDS, REDUCTIONS, VIEWS
+from raddle.ir.ops import FROM_BITS, KINDS, REDUCTIONS, ROUNDINGS, VIEWS
+from raddle.ir.philox import BLOCK_WORDS
 from raddle.ir.roles import Role
 from raddle.ir.types import FLOATS, HALVES, INTEGERS, bfloat16, cdiv, float16, float32, int8, int32, int64, uint8
 from raddle.machines.figures import GpuFigures
@@ -43,10 +44,30 @@ _PER_ELEMENT = {
     "log1p": 20,
     "tanh": 14,
     "sigmoid": 9,
+    "exact_div": 11,
+    "sqrt": 4,
+    "exact_sqrt": 10,
+    "pow": 60,
+    "sin": 16,
+    "cos": 17,
+    "erf": 24,
+    "integer_pow": 30,
     "floordiv": 24,
     "mod": 26,
 }
-_PER_INT64 = {"mul": 3, "maximum": 4, "minimum": 4, "abs": 6, "floordiv": 80, "mod": 85}  # any other takes two
+# The same for 64-bit integers, where that is not two.
+_PER_INT64 = {
+    "mul": 3,
+    "mulhi": 12,
+    "integer_pow": 70,
+    "maximum": 4,
+    "minimum": 4,
+    "abs": 6,
+    "floordiv": 80,
+    "mod": 85,
+}
+_PER_RANDOM_BLOCK = 44
+_PER_RANDOM_NUMBER = 3  # more, to make a float of a word
 _PER_DIVISION_BY_LITERAL = 5
 _PER_HALF = 1.5  # more, to widen a 16-bit float for arithmetic and to narrow it again
 _PER_HALF_OF_PAIR = 0.5  # where one instruction takes two
@@ -60,6 +81,7 @@ _ONE_PIPE_WEIGHT = 1.5
 _UNFOLDED = 1 / 6  # of work on coordinates alone; ptxas folds the rest, or does it once for many elements
 _DEEPEST_FOLDED = 6  # ops in a chain of such work
 _SPECIAL_TWICE = ("tanh", "sigmoid")  # these use the special unit twice for each element
+_NOT_SPECIAL = ("sin", "cos", "random")  # these are long, but do not use it at all
 
 # The instructions of one whole op, or of a part of one.
 PER_SIGNAL = {"reserve": 4, "receive": 4, "acquire": 3, "wait": 3, "publish": 3, "release": 4}
@@ -145,6 +167,16 @@ def wgmma_count(product: Op) -> int:
     """The instructions for the matrix unit that one warp group issues for a product."""
     strips, columns, steps = _product_extents(product)
     return strips * steps * cdiv(columns, WGMMA.columns[-1])
+
+
+def counters_at_once(random: Op) -> int:
+    """How many neighbouring elements of a `random` a thread takes together, in the hope that they share a block."""
+    tile = random.result
+    if not isinstance(tile.place, Registers):
+        return 1
+    if any(word.shape and word.registers.extents(word.shape)[-1] > 1 for word in random.args[1:]):  # keys differ
+        return 1
+    return math.gcd(BLOCK_WORDS, tile.place.innermost.run, tile.place.counts(tile.shape)[-1])
 
 
 def _elements(op: Op) -> int:
@@ -353,7 +385,8 @@ def _in_registers(op: Op, role: Role, machine: GpuFigures) -> Needs:
         return {INSTRUCTIONS: _PER_OP.get(op.kind, 0 if unit == "none" else 1)}
 
     needs = {INSTRUCTIONS: elements * _instructions_per_element(op) * _weight(op)}
-    if unit == "special" or _converts_integers(op):
+    is_special = unit == "special" and op.kind not in _NOT_SPECIAL
+    if is_special or op.kind in ROUNDINGS or _converts_integers(op):
         uses = 2 if op.kind in _SPECIAL_TWICE else 1
         needs[SPECIAL_UNIT] = elements * uses * WARP_LANES * _warps_per_group(role) / machine.special_lanes
     return needs
@@ -388,6 +421,10 @@ def _instructions_per_element(op: Op) -> float:
         return (1 if widens else 0) + _PER_HALF_OF_PAIR if gives_halves else 1
     if op.kind == "unpack":
         return _instructions_to_unpack(op)
+    if op.kind == "random":
+        return _PER_RANDOM_BLOCK / counters_at_once(op) + _PER_RANDOM_NUMBER
+    if op.kind in ("to_bits", *FROM_BITS.values()):
+        return 0 if float32 in (op.args[0].dtype, result.dtype) else 1
     if _joins_a_multiplication(op):
         return 0
     if gives_halves and op.kind in ("add", "sub", "mul"):

@@ -10,6 +10,7 @@ from raddle.passes.loops.items import order_work
 from raddle.passes.masks.split import split_by_masks
 from raddle.passes.memory.allocate import allocate
 from raddle.passes.memory.channels import add_channels
+from raddle.passes.prepare.exact import keep_exact
 from raddle.passes.prepare.expand import expand
 from raddle.passes.prepare.simplify import simplify
 from raddle.passes.roles.cross import cross_roles
@@ -58,7 +59,7 @@ from raddle.targets.target import Target
 class HopperTarget(Target):
     """GPUs with wgmma and TMA, such as the H100."""
 
-    preparing = (expand, settle_signs, scale_weights, share_loads, find_rows, simplify, keep_narrow)
+    preparing = (keep_exact, expand, settle_signs, scale_weights, share_loads, find_rows, simplify, keep_narrow)
     # `search.py` asks each suggester for choices to try. These passes then run once for each try.
     suggesting: Sequence[Suggester] = (
         several_residents,

@@ -5,8 +5,8 @@ what that type can hold, and an element is *decoded* from its bits as it is read
 """
 
 from raddle.ir.core import Op, Value
-from raddle.ir.ops import KINDS
-from raddle.ir.types import FLOATS, DType, boolean, int8, int16, uint8, uint16
+from raddle.ir.ops import FROM_BITS, KINDS
+from raddle.ir.types import FLOATS, DType, boolean, float8_e5m2, float16, int8, int16, uint8, uint16
 from raddle.targets.chips.emit.writer import Writer
 
 # The functions of lanes.h that are not named as their ops are.
@@ -23,6 +23,14 @@ _FUNCTIONS = {
     "tanh": "hyperbolic_tangent",
     "rough_tanh": "hyperbolic_tangent",
     "rsqrt": "inverse_root",
+    "sqrt": "square_root",
+    "exact_sqrt": "square_root",
+    "exact_div": "exact_quotient",
+    "floor": "round_down",
+    "ceil": "round_up",
+    "round": "round_to_even",
+    "mulhi": "high_product",
+    "integer_pow": "integer_power",
 }
 # Integers are added, subtracted and multiplied by functions, which wrap where C's operators would be undefined.
 _INTEGER_OPERATORS = {"and": "&", "or": "|", "xor": "^"}
@@ -53,6 +61,11 @@ def encoded(number: str, dtype: DType) -> str:
     return number
 
 
+def _bits_of(number: str, dtype: DType) -> str:
+    """The bits of a float that has this type already. Encoding would saturate an infinity of 8 bits."""
+    return f"{encoded(number, float16)} >> 8" if dtype == float8_e5m2 else encoded(number, dtype)
+
+
 def _fitted(number: str, dtype: DType) -> str:
     """A number of 32 bits, rounded or wrapped to one that this type can hold."""
     if dtype.name in _NARROW_FLOATS:
@@ -81,6 +94,10 @@ def computed(w: Writer, op: Op, args: list[str], on_host: bool = False) -> str:
     dtype = op.result.dtype
     if op.kind == "convert":
         return _converted(args[0], op.args[0].dtype, dtype)
+    if op.kind == "to_bits":
+        return _bits_of(args[0], op.args[0].dtype)
+    if op.kind in FROM_BITS.values():
+        return decoded(args[0], dtype)
     if op.kind in ("floordiv", "mod"):
         return _fitted(_divided(w, op, args, on_host or w.on_host), dtype)
     result = applied(op.kind, op.args[-1].dtype, args)

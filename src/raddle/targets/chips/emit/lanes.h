@@ -75,6 +75,14 @@ INLINE int rest_of(int a, int b, int quotient) { return b ? sub(a, mul(quotient,
 #define LANE_BY_LANE(name, call) INLINE ints name(ints a, ints b) { EACH_LANE(i, 0, LANES) a[i] = call; return a; }
 LANE_BY_LANE(shift_left, shift_left(a[i], b[i])) LANE_BY_LANE(shift_right, shift_right(a[i], b[i]))
 LANE_BY_LANE(floor_div, floor_div(a[i], b[i]))
+INLINE int high_product(int a, int b) { return (int64_t)a * b >> 32; }
+INLINE int integer_power(int base, int exponent) {
+  if (exponent < 0) return base != 1 && base != -1 ? 0 : exponent & 1 ? base : 1;
+  int result = 1;
+  for (; exponent; exponent >>= 1, base = mul(base, base)) result = exponent & 1 ? mul(result, base) : result;
+  return result;
+}
+LANE_BY_LANE(high_product, high_product(a[i], b[i])) LANE_BY_LANE(integer_power, integer_power(a[i], b[i]))
 INLINE ints floor_div(ints a, ints b, uint32_t multiplier, int shift) { EACH_LANE(i, 0, LANES) a[i] = floor_div(a[i], b[i], multiplier, shift); return a; }
 INLINE ints rest_of(ints a, ints b, ints quotient) { return sub(a, mul(quotient, b)) & (b != 0); }
 
@@ -101,6 +109,11 @@ FUNCTION floats divide(floats a, floats b) {
   const floats special = a * pick(is_ordinary(b), bottom, pick(is_nan(b), b, flipped));
   return pick(is_ordinary(a) & is_ordinary(b), scaled(q + r * (top - q * bottom), above - below), special);
 }
+FUNCTION floats exact_quotient(floats a, floats b) {  // products of halves are exact, and so the remainder is
+  const floats q = divide(a, b), q_high = (floats)((ints)q & -4096), b_high = (floats)((ints)b & -4096), q_low = q - q_high, b_low = b - b_high;
+  const floats rest = a - q_high * b_high - q_high * b_low - q_low * b_high - q_low * b_low;
+  return pick(is_ordinary(q) & (magnitude(a) > 0x1p-100f), q + divide(rest, b), q);
+}
 FUNCTION floats power(floats x) {
   const floats near = minimum(maximum(x, spread(-127.f)), spread(129.f)), shifted = near + 0x1.8p23f, f = near - (shifted - 0x1.8p23f);
   const floats p = 1.f + f * (6.9314718e-1f + f * (2.4022648e-1f + f * (5.5503324e-2f + f * (9.6184373e-3f + f * (1.3398874e-3f + f * 1.5353362e-4f)))));
@@ -125,6 +138,18 @@ FUNCTION floats inverse_root(floats x) {
   const floats special = pick((x == 0.f) | (x == INF), (floats)((ints)x ^ 0x7f800000), spread(NOT_A_NUMBER));
   return pick(is_ordinary(x) & (x > 0.f), r * power_of_2(-(exponent >> 1)), special);
 }
+FUNCTION floats square_root(floats x) {
+  const floats inverse = inverse_root(x), half = .5f * x * inverse;  // half of it, whose square cannot overflow
+  const floats root = x * inverse, better = root + (.5f * x - half * root) * inverse;
+  return pick((x == 0.f) | (x == INF), x, pick(x < 0x1p-100f, root, better));
+}
+INLINE floats with_sign_of(floats x, floats size) { return (floats)((ints)magnitude(size) | ((ints)x & ~0x7fffffff)); }
+FUNCTION floats round_to_even(floats x) {
+  const floats size = magnitude(x);
+  return pick(size < 0x1p23f, with_sign_of(x, hidden(size + 0x1p23f) - 0x1p23f), x);
+}
+FUNCTION floats round_down(floats x) { const floats near = round_to_even(x); return pick(near > x, near - 1.f, near); }
+INLINE floats round_up(floats x) { return -round_down(-x); }
 INLINE floats exponential(floats x) { return power(x * 1.44269504f); }
 INLINE floats natural_log(floats x) { return logarithm(x) * .693147181f; }
 FUNCTION floats log_of_1_plus(floats x) {
@@ -163,7 +188,9 @@ INLINE floats rounded(floats x, int E, int M) { return widened(narrowed(x, E, M)
 #define ON_SCALARS(name) INLINE float name(float x) { return name(spread(x))[0]; }
 ON_SCALARS(magnitude) ON_SCALARS(power) ON_SCALARS(logarithm) ON_SCALARS(inverse_root) ON_SCALARS(exponential)
 ON_SCALARS(natural_log) ON_SCALARS(log_of_1_plus) ON_SCALARS(sigmoid) ON_SCALARS(hyperbolic_tangent)
+ON_SCALARS(square_root) ON_SCALARS(round_to_even) ON_SCALARS(round_down) ON_SCALARS(round_up)
 INLINE float divide(float a, float b) { return divide(spread(a), spread(b))[0]; }
+INLINE float exact_quotient(float a, float b) { return exact_quotient(spread(a), spread(b))[0]; }
 INLINE float rounded(float x, int E, int M) { return rounded(spread(x), E, M)[0]; }
 INLINE float widened(int bits, int E, int M) { return widened(spread(bits), E, M)[0]; }
 INLINE int narrowed(float x, int E, int M) { return narrowed(spread(x), E, M)[0]; }

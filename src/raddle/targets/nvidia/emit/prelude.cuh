@@ -67,8 +67,73 @@ INLINE float minimum(float a, float b) { float r; asm("min.NaN.f32 %0, %1, %2;" 
 INLINE float divide(float a, float b) { float r; asm("div.full.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
 INLINE float fast_exp2(float x) { float r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
 INLINE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
+INLINE float fast_sqrt(float x) { float r; asm("sqrt.approx.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
 INLINE float rough_tanh(float x) { float r; asm("tanh.approx.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
 template <typename T> INLINE T select(bool first, T a, T b) { return first ? a : b; }
+INLINE int high_product(int a, int b) { return (i64)a * b >> 32; }
+INLINE u32 high_product(u32 a, u32 b) { return __umulhi(a, b); }
+INLINE i64 high_product(i64 a, i64 b) { return __mul64hi(a, b); }
+template <typename T> INLINE T integer_power(T base, T exponent) {
+  if (exponent < 0) return base != 1 && base != -1 ? 0 : exponent & 1 ? base : 1;
+  T result = 1;
+  for (; exponent; exponent >>= 1, base = mul(base, base)) result = exponent & 1 ? mul(result, base) : result;
+  return result;
+}
+// The sine of x and some QUARTERS of a turn. CUDA's own keeps a table in local memory, which would count as a spill.
+// Whole half turns are taken away, with pi in three parts. From 2^20 on, the bits of 1 / pi that matter multiply x as an integer.
+template <int QUARTERS> INLINE float sine(float x) {
+  const float shifted = QUARTERS ? fmaf(x, 0.318309886f, 0.5f) + 0x1.8p23f : fmaf(x, 0.318309886f, 0x1.8p23f);
+  const float halves = shifted - 0x1.8p23f - 0.5f * QUARTERS;
+  u32 sign = __float_as_uint(shifted) << 31;
+  float r = fmaf(halves, 3.43024902e-15f, fmaf(halves, 8.74227766e-8f, fmaf(halves, -3.14159274f, x)));
+  if (__builtin_expect(fabsf(x) >= 0x1p20f, 0)) {
+    const u32 bits = __float_as_uint(x), skipped = (bits >> 23 & 255) - 147;
+    const u64 first = 0x0517cc1b727220a9, second = 0x4fe13abe8fa9a6ee, third = 0x06db14acc9e21c82;  // 1 / (16 pi)
+    const u64 high = skipped < 64 ? first : second, low = skipped < 64 ? second : third;
+    const u64 turns = (high << skipped % 64 | low >> 1 >> (63 - skipped % 64)) * (bits & 0x7fffff | 0x800000);
+    const u64 angle = (x < 0 ? 0 - turns : turns) + ((u64)QUARTERS << 62);
+    sign = (angle + (1ull << 62)) >> 63 << 31;
+    r = fmaf((float)(i64)(angle << 1), 3.14159274f * 0x1p-64f, x - x);  // which is NaN for an infinity
+  }
+  r = __uint_as_float(__float_as_uint(r) ^ sign);
+  const float s = r * r, series = fmaf(fmaf(fmaf(2.60831598e-6f, s, -1.98106907e-4f), s, 8.33307859e-3f), s, -0.166666597f);
+  return fmaf(series * s, r, r);
+}
+
+// Random numbers, as ir/philox.py has them. The counters have 32 or 64 bits.
+template <typename T> INLINE void philox(u32 (&x)[4], T block, u32 key_low, u32 key_high) {
+  x[0] = block, x[1] = (i64)block >> 32, x[2] = x[3] = 0;
+  EACH(round, 10) {
+    const u32 first = x[0], second = x[2];
+    x[0] = __umulhi(second, 0xcd9e8d57u) ^ x[1] ^ (key_low + round * 0x9e3779b9u), x[1] = second * 0xcd9e8d57u;
+    x[2] = __umulhi(first, 0xd2511f53u) ^ x[3] ^ (key_high + round * 0xbb67ae85u), x[3] = first * 0xd2511f53u;
+  }
+}
+INLINE u32 word_of(const u32 (&x)[4], u32 place) { return select(place & 2, select(place & 1, x[3], x[2]), select(place & 1, x[1], x[0])); }
+INLINE float fraction(u32 word) { return (float)(word >> 8) * 0x1p-24f; }
+template <typename T> INLINE float random_number(T counter, u32 key_low, u32 key_high) {
+  u32 x[4];
+  philox(x, counter >> 2, key_low, key_high);
+  return fraction(word_of(x, counter));
+}
+// N counters that count up from a multiple of N share a block. For any others, a loop makes each block that they need.
+template <typename T, int N> INLINE void random_run(float* out, const T (&counters)[N], u32 key_low, u32 key_high) {
+  u32 x[4], words[N];
+  bool is_one_block = counters[0] % N == 0;
+  EACH(i, N) is_one_block &= sub(counters[i], counters[0]) == i;
+  if (__builtin_expect(is_one_block, 1)) {
+    philox(x, counters[0] >> 2, key_low, key_high);
+    EACH(i, N) words[i] = word_of(x, counters[0] & (4 - N) | i);
+  } else {
+    _Pragma("unroll 1") for (u32 wanted = (1 << N) - 1; wanted;) {
+      T block = 0;
+      EACH(i, N) if (wanted >> i & 1) block = counters[i] >> 2;
+      philox(x, block, key_low, key_high);
+      EACH(i, N) if (counters[i] >> 2 == block) words[i] = word_of(x, counters[i]), wanted &= ~(1 << i);
+    }
+  }
+  EACH(i, N) out[i] = fraction(words[i]);
+}
 
 // A tile of 16-bit floats is held in pairs. One element alone is a float that has been rounded.
 struct bfloat16 {

@@ -11,7 +11,7 @@ from raddle.ir.chains import memoised
 from raddle.ir.core import Op, Value
 from raddle.ir.layouts import AxisLayout
 from raddle.ir.meanings import identity_of
-from raddle.ir.ops import KINDS, REDUCTIONS
+from raddle.ir.ops import FROM_BITS, KINDS, REDUCTIONS
 from raddle.ir.types import (
     FLOATS,
     HALVES,
@@ -27,7 +27,8 @@ from raddle.ir.types import (
     uint32,
 )
 from raddle.targets.emit.text import c_literal
-from raddle.targets.nvidia.emit import pairs
+from raddle.targets.nvidia.demands import counters_at_once
+from raddle.targets.nvidia.emit import bits, pairs, randomness
 from raddle.targets.nvidia.emit.layouts import ThreadArray, as_spread, loop_variables, loops, shuffle_masks
 from raddle.targets.nvidia.emit.limits import compared_with_limit, tests_signs
 from raddle.targets.nvidia.emit.writer import Element, Writer, all_of, c_type
@@ -39,6 +40,9 @@ _SPELLINGS = {
     "mul": "{0} * {1}",
     "fma": "fmaf({0}, {1}, {2})",
     "div": "divide({0}, {1})",
+    "exact_div": "__fdiv_rn({0}, {1})",
+    "mulhi": "high_product({0}, {1})",
+    "integer_pow": "integer_power({0}, {1})",
     "floordiv": "floor_div({0}, {1})",
     "mod": "floor_mod({0}, {1})",
     "neg": "-{0}",
@@ -65,6 +69,16 @@ _SPELLINGS = {
     "rough_tanh": "rough_tanh({0})",
     "sigmoid": "divide(1.f, 1.f + fast_exp(-{0}))",
     "rsqrt": "rsqrtf({0})",
+    "sqrt": "fast_sqrt({0})",
+    "exact_sqrt": "__fsqrt_rn({0})",
+    "pow": "powf({0}, {1})",
+    "sin": "sine<0>({0})",
+    "cos": "sine<1>({0})",
+    "erf": "erff({0})",
+    "floor": "floorf({0})",
+    "ceil": "ceilf({0})",
+    "round": "rintf({0})",
+    "random": "random_number({0}, {1}, {2})",
     "to_tfloat32": "__uint_as_float(__float_as_uint({0}) & 0xffffe000)",
 }
 # These wrap, where an overflow of the plain operators would be undefined.
@@ -124,6 +138,18 @@ def _is_power_of_two(number: int) -> bool:
 
 def elementwise(w: Writer, op: Op) -> None:
     """Writes arithmetic, a comparison or a choice, on scalars or on tiles."""
+    if op.kind == "to_bits":
+        bits.to_bits(w, op)
+    elif op.kind in FROM_BITS.values():
+        bits.from_bits(w, op)
+    elif op.kind == "random" and counters_at_once(op) > 1:
+        randomness.runs_of_random(w, op)
+    else:
+        _by_spelling(w, op)
+
+
+def _by_spelling(w: Writer, op: Op) -> None:
+    """Writes an elementwise op that has a format in the tables above."""
     spelling = _best_spelling(op)
 
     def element(*index: str) -> str:
