@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from raddle.ir.channels import Buffer
 from raddle.ir.core import Op, Value
 from raddle.ir.layouts import BY_COLUMNS, BY_ROWS, Order, rearranged
-from raddle.ir.types import MAX_SIZE
+from raddle.ir.types import HALVES, MAX_SIZE, float16
 from raddle.targets.nvidia.emit import memory
 from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.parameters import FAR, Box, Parameter
@@ -41,6 +41,17 @@ template <int WIDTH, typename T> INLINE void stage_turned_sums(u32 slot, u32 lan
     const T near = select(lane & 1, other[k / 2], own[k / 2]);
     const T far = select(lane & 1, other[1 - k / 2], own[1 - k / 2]);
     (first + (k ^ lane % 4) * 8)[128 * j] = select(lane & 2, far, near);
+  }
+}"""
+
+# Stages a warp's 16 rows of 32 words, under the 128-byte swizzle. Or else 32 rows of 16, under the 64-byte swizzle.
+_STAGE_WORDS = """\
+template <bool TURNED, typename T> INLINE void stage_words(u32 slot, u32 lane, const T* upper, const T* lower) {
+  EACH(j, 4) EACH(i, 2) {
+    const T* const x = (i ? lower : upper) + 2 * j;
+    const u32 row = lane / 4 + 8 * i, column = lane % 4 * 2;
+    if constexpr (TURNED) { EACH(c, 2) (&Panels<32, 16, 4, 48>::at<T>(slot, column + c, row))[128 * j] = x[c]; }
+    else Panels<16, 32, 4, 112>::at<Vector<T, 2>>(slot, row, 8 * j + column) = Vector<T, 2>{{x[0], x[1]}};
   }
 }"""
 
@@ -162,7 +173,7 @@ def load(w: Writer, op: Op) -> None:
 
 def store(w: Writer, op: Op) -> None:
     """Writes a store or an atomic add by TMA. A guarded one falls back on plain stores where TMA cannot do it."""
-    send = _send_sums if "atomic" in op.attrs else _send_halves
+    send = _send_sums if "atomic" in op.attrs else _send_pieces
     if not op.attrs["guarded"]:
         send(w, op)
         return
@@ -201,10 +212,15 @@ def _wait_for_staging(w: Writer, pending: int) -> None:
     w.line("__syncwarp();")
 
 
+def _piece_width(tile: Value) -> int:
+    """Returns the columns of each piece of a stored tile. A piece has the same bytes for any type."""
+    return WGMMA.staged_columns * float16.itemsize // tile.dtype.itemsize
+
+
 def _pieces_per_strip(tile: Value) -> int:
-    """Returns the number of pieces in which a warp sends each strip of a 16-bit tile."""
+    """Returns the number of pieces in which a warp sends each strip of a stored tile."""
     _, columns = tile.registers.extents(tile.shape)
-    return columns // WGMMA.staged_columns
+    return columns // _piece_width(tile)
 
 
 def _always_ends_at_last_slot(w: Writer, staging: Buffer) -> bool:
@@ -219,10 +235,10 @@ def _order_in_array(store: Op) -> Order:
     return BY_COLUMNS if window.array.storage().inner == window.axes[0] else BY_ROWS
 
 
-def _send_halves(w: Writer, op: Op) -> None:
-    """Writes the store of a 16-bit tile. Its pieces go round the slots of the staging buffer."""
+def _send_pieces(w: Writer, op: Op) -> None:
+    """Writes the store of a tile of 16 or 32 bits. Its pieces go round the slots of the staging buffer."""
     tile, staging = op.args[0], op.attrs["staging"]
-    name, width = w.name(tile), WGMMA.staged_columns
+    name, width = w.name(tile), _piece_width(tile)
     order = _order_in_array(op)
     if order == tile.registers.order:
         mover = _Mover(w, op, "store", order, WARP_ROWS, width)
@@ -230,6 +246,9 @@ def _send_halves(w: Writer, op: Op) -> None:
     else:  # the accumulator's rows are the array's columns
         mover = _Mover(w, op, "store", order, width, WARP_ROWS)
         stage, send = "stage_columns", mover.call("piece", f"j * {width}", "row")
+    if tile.dtype not in HALVES:
+        w.helpers["stage_words"] = _STAGE_WORDS
+        stage = f"stage_words<{int(order != tile.registers.order)}>"
     number = "j" if _always_ends_at_last_slot(w, staging) else "staged++"
     slot = f"{number} % {staging.slots} * {staging.slot_bytes}"
     piece_bytes = WARP_ROWS * width * tile.dtype.itemsize

@@ -7,11 +7,16 @@ Four neighbouring lanes share a row. These are the columns that the first two of
     32 bits         0  4  8  12         1  5  9  13
 """
 
+from dataclasses import replace
+
 from raddle.ir.core import Op, Value
 from raddle.ir.types import QUARTERS, float32
 from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.writer import Writer, c_type
-from raddle.targets.nvidia.wgmma import THREAD_ROWS
+from raddle.targets.nvidia.wgmma import THREAD_ROWS, WGMMA
+
+_WIDEST_SWIZZLE = 128  # bytes
+_STEP = WGMMA.depth(float32)  # of the depth, which is also the rows after which that swizzle repeats
 
 # It does for integers what the prelude's `pack_quarters` does for floats.
 _PACK_BYTES = """INLINE void pack_bytes(u32& upper, u32& lower, const int (&x)[2][4], u32 lane) {
@@ -36,6 +41,37 @@ _DEAL_FLOATS = """INLINE void deal_floats(float* dealt, float even, float odd, u
   dealt[0] = select(lane & 1, second, first);
   dealt[1] = select(lane & 1, first, second);
 }"""
+
+
+def is_read_across(shared: Value, tile: Value) -> bool:
+    """Whether the tile is a whole 32-bit left operand, and its depth runs down the widest swizzle's rows."""
+    layout, scratch = tile.registers, shared.scratch
+    if tile.dtype != float32 or layout.axes != WGMMA.left_layout(float32, layout.outermost.warps).axes:
+        return False
+    if not layout.of_matrix_unit or layout.order == scratch.order:
+        return False
+    rows, depth = layout.extents(tile.shape)
+    first_row, _ = scratch.origin
+    is_whole = rows % layout.outermost.period == 0 and depth % _STEP == 0 and first_row % _STEP == 0
+    return is_whole and scratch.swizzled and scratch.row_bytes == _WIDEST_SWIZZLE
+
+
+def read_across(w: Writer, shared: Value, tile: Value) -> None:
+    """Writes the read of such an operand from shared memory.
+
+    If all lanes read the same register at once, they would use only half of the banks. So the upper half of a warp
+    reads each pair in the other order. Whole steps of the depth are constant offsets, so few addresses serve for all.
+    """
+    layout, array, name = tile.registers, ThreadArray(tile), w.name(tile)
+    first_row, first_column = shared.scratch.origin
+    from_top = Value(shared.dtype, shared.shape, shared.name, replace(shared.scratch, origin=(0, first_column)))
+    w.names[from_top] = w.name(shared)
+    coordinates = [w.coordinate(layout.outermost, "r"), "lane % 4 + (lane / 16 ^ i) * 4"]
+    first = w.shared_reference(from_top, "float", layout.in_tile_order(tile.shape, coordinates))
+    w.line(f"{w.declaration(tile)};")
+    with w.block(f"EACH(j, {array.words // 2}) EACH(r, {array.rows})"):
+        w.line(f"float x[2]; EACH(i, 2) x[i] = (&{first})[({first_row} + {_STEP} * j) * {shared.scratch.width}];")
+        w.line(f"EACH(i, 2) {name}[r][2 * j + i] = select(lane & 16, x[1 - i], x[i]);")
 
 
 def make_operand(w: Writer, op: Op) -> None:

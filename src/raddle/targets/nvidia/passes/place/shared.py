@@ -1,14 +1,15 @@
 """The steps of `place` that lay out the tiles in shared memory, and that say which stores may leave through it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import replace
 
+from raddle.analysis.flow import dependents
 from raddle.analysis.integers import never_negative
 from raddle.analysis.values import viewed
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.edit import users
 from raddle.ir.layouts import BY_COLUMNS, BY_ROWS, Order, Scratch
-from raddle.ir.types import HALVES, Shape, round_up
+from raddle.ir.types import HALVES, Shape, float32, int32, round_up
 from raddle.targets.matrix import MatrixInstruction
 from raddle.targets.nvidia.copying import clipping_obstacle, copy_engine_obstacle
 from raddle.targets.nvidia.passes.place.depths import order_of_load, turn_along_depths
@@ -82,12 +83,20 @@ def _shape_read(tile: Value, uses: _Users) -> Shape:
 
 def mark_stores(program: Program, matrix: MatrixInstruction) -> None:
     """Says of each store whether TMA could do it (`bulk`), and whether that needs a test as it runs (`guarded`)."""
+    wide_results = _wide_results(program)
     for op in program.find("store"):
-        op.attrs["bulk"] = _can_be_staged(op, matrix) and copy_engine_obstacle(op, program) is None
+        op.attrs["bulk"] = _can_be_staged(op, matrix, wide_results) and copy_engine_obstacle(op, program) is None
         op.attrs["guarded"] = _needs_guard(op, program)
 
 
-def _can_be_staged(store: Op, matrix: MatrixInstruction) -> bool:
+def _wide_results(program: Program) -> set[Value]:
+    """Returns the tiles of 32 bits that are worth staging: those that come from products of integers or tfloat32."""
+    products = [op for op in program.find("dot") if "truncates" in op.attrs or op.result.dtype == int32]
+    fed = dependents(program.body, [op.result for op in products])
+    return {tile for tile in fed if tile.dtype in (float32, int32)}
+
+
+def _can_be_staged(store: Op, matrix: MatrixInstruction, wide_results: Set[Value]) -> bool:
     """Whether each warp can write its rows of the tile to shared memory in whole pieces, for TMA to send later."""
     tile = store.args[0]
     if len(tile.shape) != 2 or "ordered" in store.attrs or not tile.registers.of_matrix_unit:
@@ -96,7 +105,7 @@ def _can_be_staged(store: Op, matrix: MatrixInstruction) -> bool:
     if "atomic" in store.attrs:
         columns_fit = columns % matrix.columns.step == 0 and columns <= WIDEST_SUMS
     else:
-        columns_fit = tile.dtype in HALVES and columns % matrix.staged_columns == 0
+        columns_fit = (tile.dtype in HALVES or tile in wide_results) and columns % matrix.staged_columns == 0
     assert matrix.rows_per_warp is not None
     return columns_fit and rows % matrix.rows_per_warp == 0
 
