@@ -85,6 +85,26 @@ def test_the_peers_of_the_variants_do_the_same_work(run, monkeypatch):
     assert [sum(row.get("agrees", 0) for row in suite["cases"]) for suite in suites.values()] == [8, 4, 1]
 
 
+@pytest.mark.long
+def test_the_peers_of_the_products_do_the_same_work(run, monkeypatch):
+    def scaled_mm(a, b, a_scale, b_scale, out_dtype):
+        """It asks for the layouts that torch's does on a GPU."""
+        assert a.stride(1) == b.stride(0) == 1
+        if a_scale.ndim:
+            assert a_scale.stride(0) == b_scale.stride(0) == 1
+            a_scale = a_scale.repeat_interleave(128, 1)
+            b_scale = b_scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
+        return ((a.float() * a_scale) @ (b.float() * b_scale)).to(out_dtype)
+
+    monkeypatch.setattr(bench, "PRODUCT_SIZE", 32)
+    monkeypatch.setattr(bench, "BLOCK_SCALED_SHAPE", (16, 256, 384))
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    result, suites = run("products", peer=None)
+    assert result.exit_code == 0, result.output
+    assert [row["agrees"] for row in suites["products"]["cases"]] == [True] * 7
+    assert not torch.backends.cuda.matmul.allow_tf32
+
+
 @pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 @pytest.mark.long
 def test_the_backward_suites_compare_every_gradient(run, monkeypatch):

@@ -177,8 +177,3 @@ def test_inverse_lower_stays_accurate_for_correlated_keys(device, size, noise):
 def test_refused_parts_of_tiles(expression, saying):
     kernel = kernel_from(f"def f(x, n):\n    t = x[:, :]\n    x[0, 0] = {expression}.sum()\n")
     refused(kernel, blank(8, 16), 1, saying=saying, at=expression)
-
-
-def test_a_product_of_float32_is_refused_with_the_types_that_compile():
-    kernel = kernel_from("def f(x):\n    x[:, :] = x[:, :] @ x[:, :]\n")
-    refused(kernel, blank(64, 64), saying="compiles for bfloat16 and float16 and floats of 8 bits", at="@")

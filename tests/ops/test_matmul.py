@@ -58,7 +58,7 @@ def biased_relu(x, i, j, bias):
 @pytest.mark.parametrize(("m", "k"), [(1, 4200), (33, 2100), (128, 3000), (300, 72)])
 def test_an_epilogue_sees_the_whole_sum_though_k_is_split(device, m, k):
     a, b, bias = small(m, k), small(k, 264, seed=1), small(264, dtype=rd.float32, most=50)
-    kernels = [launch.kernel.__name__ for launch in rd.ops.matmul._recipe((a, b), {}).recipe.launches]
+    kernels = launched(a, b)
     copying = ["copy"] if k % 8 else []  # the rows of a are not aligned then
     assert kernels == copying + (["fused_matmul", "add_parts"] if k > 2048 else ["matmul"])
     c = device.call(rd.ops.matmul, a, b, epilogue=biased_relu, tables=(bias,), out_dtype=rd.float32)
@@ -85,6 +85,121 @@ def test_a_long_sum_in_fp8_keeps_its_small_terms(device):
     assert error(device.call(rd.ops.matmul, a, a[:128].T, out_dtype=rd.float32), exact(a, a[:128].T)) < 1e-3
 
 
+def launched(*arguments, **options):
+    """The names of the kernels that a call launches."""
+    return [launch.kernel.__name__ for launch in rd.ops.matmul._recipe(arguments, options).recipe.launches]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("m", "n", "k", "dtype"), [(5, 70, 4099, rd.uint8), (200, 264, 400, rd.int8)], ids=str)
+@pytest.mark.sampled(6)
+def test_integers_give_int32_or_with_scales_floats(device, m, n, k, dtype):
+    a, b = small(m, k, dtype=rd.int8, most=127), abs(small(k, n, dtype=dtype, most=127))
+    a[0] = b[:, 0] = 127  # the longer sum then has more bits than float32
+    c = device.call(rd.ops.matmul, a, b)
+    assert c.dtype == rd.int32
+    np.testing.assert_array_equal(c, exact(a, b))
+    rows = np.float32(2.0 ** small(m, 1, dtype=np.int32))
+    scaled = device.call(rd.ops.matmul, a, b, a_scale=rows, b_scale=0.5)
+    assert scaled.dtype == rd.bfloat16
+    assert error(scaled, exact(a, b) * rows * 0.5) < 3e-3
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("m", "n", "k", "transposed"), [(3, 70, 2100, "a"), (260, 136, 100, ""), (130, 65, 33, "ab")])
+@pytest.mark.sampled(9)
+def test_float32_is_accurate_unless_tf32_is_asked_for(device, m, n, k, transposed):
+    a = normal(k, m, dtype=rd.float32).T if "a" in transposed else normal(m, k, dtype=rd.float32)
+    b = normal(n, k, dtype=rd.float32).T if "b" in transposed else normal(k, n, dtype=rd.float32)
+    c = device.call(rd.ops.matmul, a, b)
+    assert c.dtype == rd.float32
+    assert error(c, exact(a, b)) < 5e-7
+    cut_a, cut_b = ((x.view(np.uint32) & 0xFFFFE000).view(np.float32) for x in (a, b))
+    assert error(device.call(rd.ops.matmul, a, b, tf32=True), exact(cut_a, cut_b)) < 2e-5
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("batch", "m", "n", "k"), [((), 5, 200, 2100), ((2,), 130, 300, 300), ((), 140, 256, 128)])
+@pytest.mark.sampled(9)
+def test_mixed_fp8_with_block_scales(device, batch, m, n, k):
+    a, b = small(*batch, m, k, dtype=rd.float8_e4m3), small(k, n, dtype=rd.float8_e5m2, seed=1)
+    a_scale = np.float32(2.0 ** small(*batch, m, rd.cdiv(k, 128), dtype=np.int32))
+    b_scale = np.float32(2.0 ** small(rd.cdiv(k, 128), rd.cdiv(n, 128), dtype=np.int32))
+    c = device.call(rd.ops.matmul, a, b, a_scale=a_scale, b_scale=b_scale, out_dtype=rd.float32)
+    of_a, of_b = a_scale.repeat(128, -1)[..., :k], b_scale.repeat(128, 0).repeat(128, 1)[:k, :n]
+    np.testing.assert_array_equal(c, exact(a.astype(np.float32) * of_a, b.astype(np.float32) * of_b))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "b_scale", "saying"),
+    [
+        (rd.float8_e4m3, None, r"blocks of 128 must have shapes that end in \(8, 2\) and \(2, 3\)"),
+        (rd.float8_e4m3, rd.spec((3, 2), rd.float32), r"and b_scale \(3, 2\)"),
+        (rd.bfloat16, rd.spec((2, 3), rd.float32), "does not broadcast"),
+    ],
+)
+def test_block_scales_come_in_pairs_and_are_for_fp8(dtype, b_scale, saying):
+    a, b, a_scale = rd.spec((8, 256), dtype), rd.spec((256, 300), dtype), rd.spec((8, 2), rd.float32)
+    with pytest.raises(ValueError, match=saying):
+        rd.ops.matmul.plan(a, b, a_scale=a_scale, b_scale=b_scale)
+
+
+def test_tf32_copies_an_operand_only_if_k_is_contiguous_in_neither():
+    x = np.empty((256, 256), np.float32)
+    copies = [launched(a, b, tf32=True).count("copy") for a in (x, x.T) for b in (x, x.T)]
+    assert copies == [0, 0, 1, 0]
+
+
+@pytest.mark.long
+def test_torch_knows_the_type_of_each_result():
+    import torch
+
+    from raddle.ops.library import OPS
+
+    ones, scale = torch.ones(8, 32), torch.ones(8, 1)
+    integers = ones.to(torch.int8)
+    calls = [
+        (integers, integers, {}),
+        (integers, integers, {"a_scale": scale}),
+        (integers, integers, {"b_scale_number": 0.5}),
+        (ones, ones, {"tf32": True}),
+        (ones.to(torch.float8_e4m3fn), ones.to(torch.float8_e5m2), {}),
+    ]
+    for a, b, options in calls:
+        checked = torch.library.opcheck(OPS["matmul"].definition, (a, b.T), options, test_utils="test_faketensor")
+        assert checked == {"test_faketensor": "SUCCESS"}
+
+
+@pytest.mark.parametrize(("tf32", "least", "most"), [(False, 0, 5e-7), (True, 1e-5, 2e-3)])
+@pytest.mark.long
+def test_the_gradients_of_float32_are_as_accurate_as_its_product(where, tf32, least, most):
+    import torch
+
+    a, b, d_c = torch.randn(24, 40, requires_grad=True), torch.randn(40, 32, requires_grad=True), torch.randn(24, 32)
+    got = torch.autograd.grad(rd.ops.matmul(a, b, tf32=tf32), (a, b), d_c)
+    want = d_c.double() @ b.double().T, a.double().T @ d_c.double()
+    for mine, theirs in zip(got, want):
+        assert least <= error(mine.cpu(), theirs.detach().cpu()) < most
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("dtype", "by_columns", "opcode", "most"),
+    [(rd.float32, False, "HGMMA", 110), (rd.float32, True, "HGMMA", 60), (rd.int8, True, "IGMMA", 60)],
+    ids=str,
+)
+@pytest.mark.sampled(3)
+def test_machine_code_for_tf32_and_int8(dtype, by_columns, opcode, most):
+    a = np.empty((4096, 4096), dtype)
+    plan = rd.ops.matmul.plan(a, a.T if by_columns else a, tf32=True)
+    assert "C75" not in plan.log
+    assert "0 bytes spill stores" in plan.log
+    assert "UTMASTG" in opcodes(sass(plan))
+    step = min((loop for loop in loops(sass(plan)) if loop[opcode]), key=lambda loop: loop.total())
+    assert step[opcode] == 4
+    assert step.total() < most
+
+
 def test_torch_tensors_come_back_as_torch_tensors():
     import torch
 
@@ -99,6 +214,7 @@ def test_torch_tensors_come_back_as_torch_tensors():
         (small(8), small(8, 4), ValueError, "shapes"),
         (small(2, 4, 8), small(3, 8, 4), ValueError, "shape mismatch"),
         (small(4, 8), small(8, 4, dtype=rd.float16), TypeError, "a is bfloat16, b is float16"),
+        (small(4, 8, dtype=rd.int8), small(8, 4), TypeError, "or 8-bit integers, but a is int8, b is bfloat16"),
         (small(4, 8, dtype=np.float64), small(8, 4), TypeError, "a: element type float64"),
         ([[1.0]], small(1, 1), TypeError, "not list"),
         (rd.spec((4, 8), rd.bfloat16), small(8, 4), TypeError, "not run"),

@@ -20,6 +20,9 @@ from raddle import ops
 MATMUL_SHAPES = [(4096, 4096, 4096), (8192, 8192, 8192), (8192, 8192, 1024), (8192, 14336, 4096)]  # M, N, K
 THIN_ROWS = (1, 16, 64, 128)  # M
 THIN_SIZE = 8192  # N and K
+PRODUCT_SIZE = 4096  # M, N and K, for the other types of operand
+BLOCK_SCALED_SHAPE = (4096, 7168, 7168)  # M, N, K
+_BLOCK = 128  # elements along K, and columns of b, that share a scale
 
 # Attention. A shape is a head size and a length; and for the backward pass, the query heads for each key head.
 ATTENTION_SHAPES = [(128, 1024), (128, 4096), (128, 16384), (64, 4096), (64, 16384), (256, 4096), (256, 16384)]
@@ -112,6 +115,80 @@ def _thin_cases() -> Iterator[Case]:
     for layout, b in ("[K, N]", weights), ("[N, K]", weights.T):
         for m in THIN_ROWS:
             yield _matmul_case(f"M = {m}, b stored as {layout}", normal(m, THIN_SIZE), b)
+
+
+def _product_cases() -> Iterator[Case]:
+    """Yields products of other types than bfloat16."""
+    yield from _float32_cases()
+    yield from _int8_cases()
+    yield _mixed_fp8_case()
+    yield _block_scaled_case()
+
+
+def _both_layouts(b: Any) -> list[tuple[str, Any]]:
+    """Returns a right operand with contiguous rows, and then with contiguous columns, each with the words for that."""
+    return [("b stored as [K, N]", b), ("b stored as [N, K]", b.T.contiguous().T)]
+
+
+def _cublas_float32(a: Any, b: Any, tf32: bool) -> Any:
+    """Returns cuBLAS's product, with or without tf32, and leaves torch's setting as it was."""
+    settings = torch.backends.cuda.matmul
+    before = settings.allow_tf32
+    settings.allow_tf32 = tf32
+    try:
+        return torch.matmul(a, b)
+    finally:
+        settings.allow_tf32 = before
+
+
+def _float32_cases() -> Iterator[Case]:
+    """Yields products of float32, with all their bits and as tf32."""
+    size = PRODUCT_SIZE
+    a, b = (normal(size, size).float().normal_() for _ in range(2))  # drawn again, so that every bit is random
+
+    def case(name: str, right: Any, tf32: bool) -> Case:
+        ours = functools.partial(ops.matmul, a, right, tf32=tf32)
+        return Case(name, ours, "cuBLAS", functools.partial(_cublas_float32, a, right, tf32), flops=2 * size**3)
+
+    yield case(f"fp32, {size}^3", b, tf32=False)
+    for layout, right in _both_layouts(b):
+        yield case(f"tf32, {size}^3, {layout}", right, tf32=True)
+
+
+def _int8_cases() -> Iterator[Case]:
+    """Yields products of int8. Where K is not contiguous in b, our time includes a copy."""
+    size = PRODUCT_SIZE
+    a, b = (torch.randint_like(normal(size, size), -128, 128, dtype=torch.int8) for _ in range(2))
+    for layout, right in _both_layouts(b):
+        ours, theirs = functools.partial(ops.matmul, a, right), functools.partial(torch._int_mm, a, right)
+        yield Case(f"int8, {size}^3, {layout}", ours, "torch._int_mm", theirs, flops=2 * size**3)
+
+
+def _scaled_case(name: str, a: Any, b: Any, a_scale: Any, b_scale: Any) -> Case:
+    """Returns a product of 8-bit floats beside torch's. The columns of b must be contiguous."""
+    ours = functools.partial(ops.matmul, a, b, a_scale=a_scale, b_scale=b_scale)
+    theirs = functools.partial(torch._scaled_mm, a, b, a_scale, b_scale, out_dtype=torch.bfloat16)
+    return Case(name, ours, "torch._scaled_mm", theirs, flops=2 * a.numel() * b.shape[1])
+
+
+def _scales(*shape: int) -> Any:
+    """Returns random float32 near 1."""
+    return normal(*shape).float().sigmoid() + 0.5
+
+
+def _mixed_fp8_case() -> Case:
+    """Returns a product of the two kinds of 8-bit float, with one scale for each operand."""
+    size = PRODUCT_SIZE
+    a, b = normal(size, size).to(torch.float8_e4m3fn), normal(size, size).to(torch.float8_e5m2)
+    return _scaled_case(f"e4m3 by e5m2, {size}^3", a, b.T, _scales(), _scales())
+
+
+def _block_scaled_case() -> Case:
+    """Returns a product of 8-bit floats with a scale for each block. torch wants the scales' columns contiguous."""
+    m, n, k = BLOCK_SCALED_SHAPE
+    a, b = normal(m, k).to(torch.float8_e4m3fn), normal(n, k).to(torch.float8_e4m3fn)
+    a_scale, b_scale = _scales(k // _BLOCK, m), _scales(n // _BLOCK, k // _BLOCK)
+    return _scaled_case(f"fp8 with block scales, {m} x {n} x {k}", a, b.T, a_scale.T, b_scale.T)
 
 
 def cudnn_attention(q: Any, k: Any, v: Any, causal: bool) -> Any:
@@ -326,6 +403,7 @@ def _delta_backward_cases() -> Iterator[Case]:
 
 SUITES = {
     "matmul": _matmul_cases,
+    "products": _product_cases,
     "attention": _attention_cases,
     "thin": _thin_cases,
     "variants": _variant_cases,

@@ -43,6 +43,7 @@ class Suite(enum.StrEnum):
     """The names in `bench.SUITES`. They are repeated here, since that module needs torch."""
 
     matmul = "matmul"
+    products = "products"
     attention = "attention"
     thin = "thin"
     variants = "variants"

@@ -88,8 +88,8 @@ def disagreements(suites: Mapping[str, Mapping[str, Any]]) -> list[str]:
 
 
 def as_table(suite: str, result: Mapping[str, Any]) -> Table:
-    """Returns a table of what `measure` found: of TFLOP/s if the cases count their operations, and else of times."""
-    if "raddle_tflops" in result["cases"][0]:
+    """Returns a table of what `measure` found: of TFLOP/s if the cases have those and one peer, else of times."""
+    if "raddle_tflops" in result["cases"][0] and "peer" in result:
         return speed_table(suite, result)
     columns = ["case", "Raddle", "peer", "its time", "speedup", "difference"]
     return table(f"{suite}, µs", columns, map(_cells, result["cases"]))
