@@ -233,6 +233,11 @@ def test_codes_follow_ml_dtypes(device):
     check_codes(device.run)
 
 
+def test_a_kernel_with_an_array_of_codes_can_be_compared():
+    w = random_bits(4, 8, dtype=rd.uint8)
+    assert decode.compare(w, w.copy().view(rd.float8_e8m0), blank(5, 4, 8)) is None
+
+
 @pytest.mark.long
 def test_scales_may_be_a_tensor_of_e8m0():
     import torch

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from raddle.api.arguments import ALIGNMENT, View, as_stored, describe
+from raddle.api.arguments import ALIGNMENT, View, describe
 from raddle.ir.types import FLOATS, Data
 from raddle.targets.nvidia.runtime.device import Device, checked, device
 
@@ -47,7 +47,7 @@ class Copies:
         for index, view in self.views.items():
             memory = memories[self.owners[index]]
             strides = [step * view.dtype.itemsize for step in view.strides]
-            arguments[index] = as_stored(np.ndarray(view.shape, view.dtype, memory, self._start(index), strides))
+            arguments[index] = np.ndarray(view.shape, view.dtype, memory, self._start(index), strides)
         return arguments
 
     def on_host(self, written: Sequence[int]) -> list[Any]:
