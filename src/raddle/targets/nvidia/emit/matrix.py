@@ -11,7 +11,6 @@ from raddle.ir.carrying import accumulator_chains
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.types import HALVES, DType, float32, int32, round_up
 from raddle.targets.nvidia.emit.layouts import ThreadArray
-from raddle.targets.nvidia.emit.operands import make_operand as make_operand
 from raddle.targets.nvidia.emit.recompute import Recompute
 from raddle.targets.nvidia.emit.writer import Writer
 from raddle.targets.nvidia.wgmma import BESIDE_PRODUCT, INTEGER_COLUMNS, ROW_LANES, THREAD_ROWS, WARP_ROWS, WGMMA

@@ -11,6 +11,7 @@ from raddle.targets.nvidia.emit import (
     exponents,
     matrix,
     memory,
+    operands,
     pairs,
     probes,
     rows,
@@ -140,7 +141,7 @@ _WRITERS: dict[str, Callable[[Writer, Op], None]] = {
     "get": shared.get,
     "fence": _fence,
     # Products.
-    "make_operand": matrix.make_operand,
+    "make_operand": operands.make_operand,
     "issue": matrix.issue,
     "await": matrix.wait,
     "collect": matrix.collect,

@@ -6,7 +6,7 @@ from raddle.ir.attributes import Repeat
 from raddle.ir.core import Op, Value
 from raddle.ir.types import HALVES, int8, uint8
 from raddle.targets.emit.text import c_literal
-from raddle.targets.nvidia.emit import pairs
+from raddle.targets.nvidia.emit import operands, pairs
 from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.runs import Elements, Runs, decoded, run_width, stored_type
 from raddle.targets.nvidia.emit.writer import Writer, all_of, c_type
@@ -23,6 +23,8 @@ def read(w: Writer, op: Op) -> None:
     (shared,), tile = op.args, op.result
     if "repeat" in op.attrs:
         _read_elements(w, shared, tile, op.attrs["repeat"])
+    elif operands.is_read_across(shared, tile):
+        operands.read_across(w, shared, tile)
     elif _moves_in_matrices(shared, tile):
         w.line(f"{w.declaration(tile)}; {_move_matrices(w, 'read_matrices', shared, tile)}")
     elif (width := _run_width(shared, tile)) > 1:
