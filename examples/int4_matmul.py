@@ -9,14 +9,14 @@ GROUP = 128
 def int4_matmul(
     x: rd.Array, qweight: rd.Array, qzeros: rd.Array, scales: rd.Array, out: rd.Array, *, BM: int = 16, BN: int = 128
 ) -> None:
-    """`qweight` is [K / 8, N]. `qzeros` is [K / 128, N / 8], and has each zero point less 1. `scales` is [K / 128, N]."""
+    """`qweight` is [K / 8, N]. `qzeros` is [K / 128, N / 8], with each zero point less 1. `scales` is [K / 128, N]."""
     shifts = 4 * rd.arange(8)
     for i, j in rd.parallel(rd.cdiv(x.shape[0], BM), rd.cdiv(out.shape[1], BN)):
         rows, columns, acc = rd.span(i * BM, BM), rd.span(j * BN, BN), rd.zeros((BM, BN))
         for g in range(scales.shape[0]):
             words = qweight[rd.span(g * (GROUP // 8), GROUP // 8), columns]
-            codes = (words[:, None, :] >> shifts[:, None] & 15).reshape(GROUP, BN)
-            zeros = (qzeros[g, rd.span(j * (BN // 8), BN // 8)][:, None] >> shifts & 15).reshape(BN) + 1
+            codes = (words[:, None, :] >> shifts[:, None]).view(rd.uint4).reshape(GROUP, BN)
+            zeros = (qzeros[g, rd.span(j * (BN // 8), BN // 8)][:, None] >> shifts).view(rd.uint4).reshape(BN) + 1
             weights = (codes.astype(x.dtype) - zeros.astype(x.dtype)) * scales[g, columns]
             acc += x[rows, rd.span(g * GROUP, GROUP)] @ weights
         out[rows, columns] = acc

@@ -13,7 +13,7 @@ def one_after_another(first: Step, second: Step) -> Step:
 def selective_scan(
     u: rd.Array, dt: rd.Array, A: rd.Array, B: rd.Array, C: rd.Array, y: rd.Array, *, BT: int = 256
 ) -> None:
-    """`u`, `dt` and `y` are [batch, channels, length]; `A` is [channels, states]; `B` and `C` [batch, states, length]."""
+    """`u`, `dt` and `y` are [batch, channels, length]. `B` and `C` are [batch, states, length]."""
     for b, d in rd.parallel(u.shape[0], u.shape[1]):
         rates, last = A[d, :][:, None], rd.zeros((A.shape[1], 1))
         for t in range(0, u.shape[2], BT):

@@ -98,3 +98,13 @@ def test_every_warp_scans_its_own_part_of_a_long_row():
 def test_refusals(text, saying):
     kernel = kernel_from(f"def f(x):\n    t = x[:, :]\n    x[0, 0] = ({text}).sum()")
     refused(kernel, blank(4, 8), saying=saying, at=text)
+
+
+@pytest.mark.parametrize("shape", [(8192,), (3, 2500)], ids=str)
+@pytest.mark.sampled(3)
+def test_the_warps_share_the_running_sum_of_a_long_row(device, shape):
+    x = small(*shape, dtype=rd.float32, most=9)
+    x[..., -300] = np.inf
+    plan = check_words(device, "x.cumsum(-1)", x=x)
+    largest = max((op.result for op in plan._program.find("cumsum")), key=lambda tile: tile.size)
+    assert largest.registers.outermost.warps == largest.role.warps > 1

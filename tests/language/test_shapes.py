@@ -214,3 +214,10 @@ def test_a_chip_loads_in_any_shape_and_refuses_to_move_what_it_has_computed(mach
 def test_refusals(text, saying):
     kernel = kernel_from(f"def f(x):\n    t = x[:, :]\n    x[0, 0] = ({text}).sum()")
     refused(kernel, blank(4, 8), saying=saying, at=text)
+
+
+@pytest.mark.parametrize(
+    ("text", "saying"), [("x[:].argmx()", r"did you mean \.argmax"), ("x.sum()", "index the array")]
+)
+def test_a_missing_method_gets_advice(text, saying):
+    refused(kernel_from(f"def f(x):\n    x[0] = {text}"), blank(4), saying=saying, at=text)

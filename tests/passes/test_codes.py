@@ -195,3 +195,17 @@ def test_the_rows_of_a_wide_tile_are_summed_within_each_thread(device, rows, col
     kernel = kernel_from("def f(x, y, z):\n    t = x[:, :]\n    y[:], z[:] = t.sum(axis=0), t.sum(axis=1)")
     plan = device.check(kernel, small(rows, columns), blank(columns), blank(rows))
     assert all(op.args[0].size < columns for op in plan._program.find("write"))
+
+
+@pytest.mark.long
+def test_words_that_are_read_at_a_computed_row_are_as_fast_as_a_span_of_them():
+    def step(text):
+        x = out = rd.spec((128, 1024), rd.bfloat16)
+        kernel = kernel_from(HELPERS + PRODUCT.format(f"{text} * s[k // 128, n]"))
+        plan = kernel.compile(x, *arrays_of("gptq", 1024, 1024, rd.bfloat16), out, BM=128, BK=64)
+        assert not plan.report()["slow_paths"] and "= gather" not in str(plan)
+        return min(loop.total() for loop in loops(sass(plan)) if loop["HGMMA"])
+
+    by_row = step("(w[k // 8, n] >> k % 8 * 4 & 15)")
+    spanned = "w[rd.span(start // 8, 8), rd.span(j * BN, BN)].T[:, :, None]"
+    assert by_row <= 1.05 * step(f"({spanned} >> rd.arange(8) * 4 & 15).reshape(BN, BK)")

@@ -25,6 +25,7 @@ from raddle.language.operands import (
     with_rank,
 )
 from raddle.language.shapes import coordinates
+from raddle.language.suggestions import missing_attribute
 from raddle.language.tiles import Operand, Scalar, Tile
 
 _ATOMIC_TYPES = {"add": (float32, bfloat16, float16, int32), "max": (float32, int32)}
@@ -241,6 +242,9 @@ class Array:
     if not TYPE_CHECKING:  # so that a type checker refuses these too
         __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __radd__ = __rmul__ = _refuse_use
         __bool__ = __len__ = __lt__ = __le__ = __gt__ = __ge__ = __array__ = __reduce__ = _refuse_use
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise missing_attribute("Array", name, dir(Array))
 
     def __iter__(self) -> NoReturn:
         refuse(f"cannot iterate over the array {self._array.name}; loop over a range and index it")

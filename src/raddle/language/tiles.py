@@ -30,6 +30,7 @@ from raddle.language.operands import (
     shape_of,
 )
 from raddle.language.products import product, tfloat32
+from raddle.language.suggestions import missing_attribute
 
 Number: TypeAlias = float | np.generic  # to a type checker, ints, bools and run-time scalars are floats too
 Operand: TypeAlias = "Tile | Number"
@@ -165,7 +166,11 @@ class Tile(Traced):
         return Tile(as_value(self, as_dtype(dtype)))
 
     def view(self, dtype: Any) -> Tile:
-        """The same bits, as elements of another type of the same size."""
+        """The same bits, as elements of another type of the same size.
+
+        Integers may also be viewed as `rd.int4`, `rd.uint4`, `rd.float4_e2m1` or `rd.float8_e8m0`. That gives the
+        number for which the low bits of each stand.
+        """
         return Tile(bit_cast(self, as_dtype(dtype)))
 
     @overload
@@ -181,9 +186,10 @@ class Tile(Traced):
     @overload
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Tile: ...
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Tile:
-        """The sum along an axis, or of all the elements. It is fp32 for floats, and int32 for integers and bools.
+        """The sum along an axis, or of all. It is fp32 for floats, and int32 for small integers and bools.
 
-        With `keepdims`, a summed axis stays, with an extent of 1. The order of the additions is the compiler's.
+        `axis` may be a tuple. With `keepdims`, a summed axis stays, with an extent of 1. The order of the additions
+        is the compiler's.
         """
         return self._reduce("sum", axis, keepdims)
 
@@ -352,6 +358,9 @@ class Tile(Traced):
 
         def __setitem__(self, index: Any, value: Any) -> NoReturn:
             refuse("tiles are immutable; make a new one with rd.where")
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise missing_attribute("Tile", name, dir(Tile))
 
     def __iter__(self) -> NoReturn:
         refuse(f"cannot iterate over {self!r}")

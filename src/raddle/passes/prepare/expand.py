@@ -1,7 +1,7 @@
 """Writes in simpler ops what no target computes directly.
 
 It takes any traced program. It leaves no tile of more than two axes (`matrices.py`), no `take` that a load could do
-instead (`pulling.py`), and no `inverse_lower`.
+instead (`pulling.py`), no running sum that is too long for a warp (`long_sums.py`), and no `inverse_lower`.
 
 A triangular inverse becomes products, by block substitution. If X inverts the diagonal blocks of size b, then -X L X
 has the lower left quarters of those of size 2b. Unlike a series in powers of L, this stays bounded. Where the size
@@ -18,6 +18,7 @@ from raddle.ir.edit import rebuild, remove_dead, substitute
 from raddle.ir.facts import Fact
 from raddle.ir.types import float16, float32, int32
 from raddle.passes.manager import compiler_pass
+from raddle.passes.prepare.long_sums import cut_long_sums
 from raddle.passes.prepare.matrices import hold_as_matrices
 from raddle.passes.prepare.pulling import pull_takes
 from raddle.passes.schedule import Schedule
@@ -27,6 +28,8 @@ from raddle.targets.target import Target
 @compiler_pass(gives=[Fact.EXPANDED])
 def expand(program: Program, schedule: Schedule, target: Target) -> None:
     """Replaces tiles of many axes, and each `inverse_lower`, with ops that the target can compute."""
+    if target.holds_tiles_in_registers:
+        cut_long_sums(program)
     if any(op.kind == "take" or any(len(value.shape) > 2 for value in op.results) for op in program.body.walk()):
         remove_dead(program.body)  # so that a kernel is refused only for what it needs
         hold_as_matrices(program)
