@@ -17,7 +17,7 @@ from raddle.language.arrays import Array
 from raddle.language.branches import negate, truth
 from raddle.language.context import current, refuse
 from raddle.language.loops import Range
-from raddle.language.operands import as_index, as_value, is_operand, natural_type, shape_of
+from raddle.language.operands import as_integer, as_value, is_operand, natural_type, shape_of
 from raddle.language.text import marked, unmarked
 from raddle.language.tiles import Tile, apply, either_of, plain_types
 
@@ -35,7 +35,7 @@ def _range(*args: Any) -> range | Range:
         return Range(args[0], args[1], 1)
     start, stop, step = args
     if isinstance(step, Tile):
-        step = Tile(as_index(step, "a loop's step"), is_python=True)
+        step = Tile(as_integer(step, "a loop's step"), is_python=True)
         if as_value(step).literal is None:
             return Range(start, stop, step)
     return Range(start, stop, range(0, 0, step).step)  # Python checks the step, and makes it an int

@@ -27,16 +27,17 @@ _Terms: TypeAlias = Counter[Value | None]
 def length_of_range(build: Builder, start: Value, stop: Value, step: Value) -> Value:
     """Builds `len(range(start, stop, step))`, which is 0 for a step of 0.
 
-    The ends are divided one by one, since their distance may not fit 32 bits.
+    The ends are divided one by one, since their distance may not fit their type, which is int32 or int64.
     """
-    rises = build("lt", 0, step)
-    falls = build("lt", step, 0)
+    zero, one, minus_one = (literal(number, step.dtype) for number in (0, 1, -1))
+    rises = build("lt", zero, step)
+    falls = build("lt", step, zero)
     has_items = build("where", rises, build("lt", start, stop), build("and", falls, build("lt", stop, start)))
-    last = build("sub", stop, build("where", rises, 1, -1))
+    last = build("sub", stop, build("where", rises, one, minus_one))
     quotients = build("sub", build("floordiv", last, step), build("floordiv", start, step))
     remainders = build("sub", build("mod", last, step), build("mod", start, step))
     later_items = build("add", quotients, build("floordiv", remainders, step))
-    return build("where", has_items, build("add", later_items, 1), 0)
+    return build("where", has_items, build("add", later_items, one), zero)
 
 
 class _Counter(NamedTuple):

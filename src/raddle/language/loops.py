@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 
 from raddle.ir.carrying import end_early
 from raddle.ir.core import Block, Op, Value, literal
-from raddle.ir.types import boolean, int32
+from raddle.ir.types import INT32_MAX, boolean, int32, int64
 from raddle.language.context import OpenLoop, current, refuse
 from raddle.language.counting import length_of_range
-from raddle.language.operands import as_index, as_value, common_type, shape_of
+from raddle.language.operands import as_index, as_integer, as_value, common_type, shape_of
 from raddle.language.positions import user_frame
 from raddle.language.regions import Region, Statement, note_consumer, refuse_change_in_place
 from raddle.language.sameness import same_blocks
@@ -145,13 +145,22 @@ class RunTimeLoop(Region):
             self.bounds = [as_index(extent, "an extent") for extent in iterable.extents]
             self.step = 1
         else:
-            self.bounds = [as_index(bound, "a loop bound") for bound in (iterable.start, iterable.stop)]
+            self.bounds = [as_integer(bound, "a loop bound") for bound in (iterable.start, iterable.stop)]
             self.step = iterable.step
-            if isinstance(iterable.step, Tile):
-                (start, stop), step = self.bounds, as_value(iterable.step)
-                self.bounds, self.step = [literal(0), length_of_range(self.build, start, stop, step)], 1
-                self.scaling = start, step
+            numbers = [*self.bounds, as_value(iterable.step)]
+            if any(number.dtype == int64 for number in numbers):
+                self._count_steps(*(self.build.convert(number, int64) for number in numbers))
+            elif isinstance(iterable.step, Tile):
+                self._count_steps(*numbers)
             self._choose_carried(iterable)
+
+    def _count_steps(self, start: Value, stop: Value, step: Value) -> None:
+        """Has the op's index, which is an int32, only count the steps of this range."""
+        steps = length_of_range(self.build, start, stop, step)
+        if steps.dtype == int64:
+            steps = self.build.convert(self.build("minimum", steps, literal(INT32_MAX, int64)), int32)
+        self.bounds, self.step = [literal(0), steps], 1
+        self.scaling = start, step
 
     def _choose_carried(self, iterable: range | Range) -> None:
         """Notes what the loop may carry. With a `break` that includes the index, which tells where it stopped."""
@@ -211,7 +220,8 @@ class RunTimeLoop(Region):
         if self.scaling:
             start, step = self.scaling
             build = self.trace.build
-            return Tile(build("add", start, build("mul", self.indices[0], step)), is_python=True)
+            number = build.convert(self.indices[0], step.dtype)
+            return Tile(build("add", start, build("mul", number, step)), is_python=True)
         indices = tuple(Tile(index, is_python=True) for index in self.indices)
         return indices if len(indices) > 1 else indices[0]
 

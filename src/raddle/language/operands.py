@@ -151,11 +151,22 @@ def _in_scope(tile: Traced) -> Value:
     return trace.recomputed(tile._value, is_own=is_own)
 
 
+def as_integer(x: Any, what: str) -> Value:
+    """The value of an integer scalar, as int32 or else as int64. `what` names its purpose, for an error."""
+    _check_integer_scalar(x, what)
+    return as_value(x, int64 if natural_type(x) in WIDE_INTEGERS else int32)
+
+
 def as_index(x: Any, what: str) -> Value:
-    """As `as_indices`, for a scalar. `what` names its purpose, for the error if it is no integer scalar."""
+    """As `as_indices`, for a scalar. `what` names its purpose, for an error."""
+    _check_integer_scalar(x, what)
+    return as_indices(x)
+
+
+def _check_integer_scalar(x: Any, what: str) -> None:
+    """Refuses anything but an integer scalar."""
     if natural_type(x) not in INTEGERS or (isinstance(x, Traced) and x.shape):
         refuse(f"{what} must be an integer scalar, not {x!r}")
-    return as_indices(x)
 
 
 def as_indices(x: Any) -> Value:

@@ -20,7 +20,7 @@ from raddle.language.arithmetic import bit_cast, power
 from raddle.language.context import current, refuse
 from raddle.language.operands import (
     Traced,
-    as_index,
+    as_integer,
     as_value,
     elementwise,
     is_operand,
@@ -320,7 +320,7 @@ class Tile(Traced):
 
     def __index__(self) -> int:
         """The scalar's number, which must follow from the arrays' sizes. The plan then serves only those sizes."""
-        return int(current().specialise(as_index(self, "a size or a position")))
+        return int(current().specialise(as_integer(self, "a size or a position")))
 
     def __float__(self) -> float:
         """As `__index__`, for a float."""
