@@ -4,6 +4,9 @@ The pairs of a token and one of its experts are sorted by expert, and cut into t
 pair's token and weight.
 """
 
+import torch
+from torch import Tensor
+
 import raddle as rd
 
 BM = 128  # pairs in a tile
@@ -52,10 +55,8 @@ def down_and_sum(
             rd.atomic_add(out, (rows, columns), acc * weights[pairs][:, None])
 
 
-def experts(x, chosen, weights, gate, up, down):
-    """The layer, on torch's tensors. `chosen` and `weights` are [tokens, k], as a router gives them."""
-    import torch
-
+def experts(x: Tensor, chosen: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    """The layer. `chosen` and `weights` are [tokens, k], as a router gives them."""
     by_expert, order = chosen.flatten().sort()
     ends = torch.searchsorted(by_expert, torch.arange(len(gate), device=x.device), right=True)
     tiles = ends.new_empty(len(order) // BM + len(gate), 3, dtype=torch.int32)  # each expert may end in a partial one
@@ -67,8 +68,6 @@ def experts(x, chosen, weights, gate, up, down):
 
 
 if __name__ == "__main__":
-    import torch
-
     device = "cuda" if torch.cuda.is_available() else "cpu"
     x = torch.randn(150, 256, device=device).bfloat16()
     gate, up, down = (

@@ -19,7 +19,7 @@ def test_every_public_name_has_a_docstring():
 def test_the_reference_leaves_no_name_out():
     listed = {entry.name for entry in entries()}
     for name in set(rd.__all__) - {"ops"}:
-        if isinstance(getattr(rd, name), np.dtype):
+        if isinstance(getattr(rd, name), np.dtype) or name == "tfloat32":
             assert f"`rd.{name}`" in api_reference.INTRODUCTION
         else:
             assert f"rd.{name}" in listed

@@ -43,7 +43,7 @@ def mistakes(a: rd.Array, tile: rd.Tile, n: rd.Scalar) -> None:
     a + tile  # refused
     a[0.5]  # refused
     tile[0] = 1.0  # refused
-    tile.mean()  # refused
+    tile.median()  # refused
     n.size  # refused
     rd.span(tile, 4)  # refused
     rd.exp(a)  # refused

@@ -71,14 +71,13 @@ def test_a_gathered_operand(device):
 @pytest.mark.parametrize(
     ("line", "saying"),
     [
-        ("out[:] = x[rd.arange(8)[:, None], :]", "this would give a tile of more than two axes"),
+        ("out[:] = x[rd.arange(8)[:, None], :]", "does not fit shape"),
         (
             "out[:] = x[rd.arange(8) * 0.5, 0]",
             "an index of x must be an integer, a tile of integers, a span or a slice",
         ),
         ("out[:] = x[rd.arange(8), rd.arange(4)]", "do not broadcast"),
         ("out[:] = out[7 - rd.arange(8)]", "that the kernel writes cannot be indexed by a tile"),
-        ("out[7 - rd.arange(8)] = 1", "must be an integer scalar"),
     ],
 )
 def test_refusals(line, saying):

@@ -131,5 +131,5 @@ def test_bad_adds_are_refused():
         rd.atomic_add(x, 0, 1)
 
     refused(reading, blank(4), saying="cannot be read or assigned to", at="x[1] =")
-    refused(adding, blank(4, dtype=rd.bfloat16), saying="adds to float32 arrays, and x is bfloat16", at="atomic_add")
+    refused(adding, blank(4, dtype=rd.int8), saying="float16 or int32, and x is int8", at="atomic_add")
     refused(adding, blank(4), machine="virgo", saying="virgo has no rd.atomic_add", at="atomic_add")

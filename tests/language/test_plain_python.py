@@ -399,7 +399,7 @@ REFUSED = {
     "the truth of work items": ("out[0] = 1 if rd.parallel(n) else 2", "directly in a `for`"),
     "spans compared": ("out[0] = rd.span(0, 2) == rd.span(0, 2)", "compare their starts"),
     "a bool as an index": ("out[0] = a[0:2][True].sum()", "does not index"),
-    "np.mean": ("out[0:2] = np.mean(a[0:2])", "numpy's functions"),
+    "np.median": ("out[0:2] = np.median(a[0:2])", "numpy's functions"),
     "np.size": ("out[0] = np.size(a[0:2])", "numpy's functions"),
     "np.dot": ("out[0:2] = np.dot(a[0:2], a[0:2])", "numpy's functions"),
     "an attribute that only numpy has": ("out[0] = getattr(a[0:2], 'size', 1)", "no attribute 'size'"),

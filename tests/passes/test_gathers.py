@@ -369,9 +369,9 @@ def test_a_step_may_write_the_row_numbers_of_the_next(device, tile):
     device.check(kernel_from(FOLLOWING.format(tile)), *arguments)
 
 
-def test_a_gather_of_three_axes_is_refused():
+def test_a_gather_may_have_three_axes():
     cube = kernel_from(VECTOR_WORK.format("x[rows[None] + 0 * c[:2, None, None], c].sum(axis=0)"))
-    refused(cube, *vector_arguments(rd.bfloat16), saying="at most two axes", at="rows[None]")
+    Simulator().check(cube, *vector_arguments(rd.bfloat16))
 
 
 def test_a_large_gather_of_single_elements_warns_and_a_small_one_does_not():

@@ -334,7 +334,7 @@ class Tile(Traced):
 
     @property
     def __array__(self) -> NoReturn:
-        """Refuses numpy's functions. They would take a tile for a single element, so np.mean would be wrong."""
+        """Refuses numpy's functions. They would take a tile for a single element, so np.median would be wrong."""
         if self.shape:
             refuse(f"numpy's functions do not take {self!r}; use its operators and methods, and rd's functions")
         raise AttributeError("__array__")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from raddle.api.arguments import as_stored
 from raddle.api.capture import difference
 from raddle.ir.arrays import Array
 from raddle.ir.core import Op, Program
@@ -20,7 +21,7 @@ class Sample(Interpreter):
 
     def __init__(self, program: Program, arguments: Sequence[Any]) -> None:
         """Runs the program on these arguments, which then hold what the sampled items store."""
-        super().__init__(program, arguments)
+        super().__init__(program, [as_stored(x) for x in arguments])
         self.stored: list[tuple[Array, Any]] = []  # each array that was stored to, with the index of that region
         with np.errstate(all="ignore"):
             list(self.block(program.body))
