@@ -96,6 +96,13 @@ def test_rewrites_of_sums_keep_integers_exact(term):
     Simulator().check(summing(term), a, b, blank(64, 64, dtype=rd.int32))
 
 
+@pytest.mark.long
+def test_a_loop_that_scales_products_of_bytes_can_be_unrolled(device):
+    a, b = small(64, 384, dtype=rd.int8), by_columns(small(384, 64, dtype=rd.int8))
+    kernel = summing(f"{LEFT} @ {RIGHT} * (start * 0.5)")
+    assert device.check(kernel, a, b, blank(64, 64), schedule={"unroll": 4}).schedule["unroll"] == 4
+
+
 # Mixed 8-bit floats.
 
 
@@ -224,7 +231,31 @@ def test_float32_keeps_all_its_bits_and_its_infinities(device, size):
 def test_operands_with_fewer_bits_need_fewer_products(term, products):
     given = normal(64, 32, dtype=rd.float32), normal(32, 64, dtype=rd.float32), blank(64, 64)
     kernel = kernel_from(f"def f(a, b, out):\n    M, N, k = 64, 64, rd.span(0, 32)\n    out[:, :] = {term}\n")
-    assert Simulator().check(kernel, *given, tolerance=1e-5).ir().count(" issue") == products
+    plan = Simulator().check(kernel, *given, tolerance=1e-5)
+    assert plan.ir().count(" issue") == products
+    assert ("only one operand comes straight from rd.tfloat32" in slow_paths(plan)) == (products == 6)
+
+
+ATTENTION = """def f(q, k, v, out):
+    acc, top, total = rd.zeros((64, 32)), rd.full((64, 1), -float("inf")), rd.zeros((64, 1))
+    queries = (q[:, :] * 0.25).astype(TYPE)
+    for start in range(0, k.shape[0], 32):
+        keys = rd.span(start, 32)
+        s = queries @ k[keys, :].astype(TYPE).T
+        s = rd.where(start + rd.arange(32) <= rd.arange(64)[:, None] + 40, s, -float("inf"))
+        new = rd.maximum(top, s.max(axis=1, keepdims=True))
+        p, shrink = rd.exp(s - new), rd.exp(top - new)
+        acc = acc * shrink + p.astype(TYPE) @ v[keys, :].astype(TYPE)
+        top, total = new, total * shrink + p.sum(axis=1, keepdims=True)
+    out[:, :] = acc / total
+"""
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("rd.float32", 5e-6), ("rd.tfloat32", 2e-3)])
+@pytest.mark.long
+def test_a_softmax_between_two_products(device, dtype, tolerance):
+    q, k, v = (normal(rows, 32, dtype=rd.float32, seed=seed) for seed, rows in enumerate([64, 128, 128]))
+    device.check(kernel_from(ATTENTION.replace("TYPE", dtype)), q, k, v, blank(64, 32), tolerance=tolerance)
 
 
 # Other chips, and refusals.

@@ -35,6 +35,9 @@ _FP8_TILES = {_Tile(192, 128): 1.0, _Tile(128, 128): 1.08, _Tile(64, 128): 1.6}
 _FLOAT32_TILES = {_Tile(128, 128): 1.0, _Tile(64, 128): 1.6}
 # For tfloat32, where the matrix unit computes the transpose.
 _TURNED_TILES = {_Tile(tile.columns, tile.rows): time for tile, time in _TILES.items()}
+# If the threads must store such a result by themselves, the addresses of a taller tile's rows would spill.
+_SHORT_TURNED_TILES = {tile: time for tile, time in _TURNED_TILES.items() if tile.rows <= 128}
+_ROW_ALIGNMENT = 16  # bytes, without which they must
 _BLOCK = 128  # the side of a block of b that has a scale of its own, and the length of one of a
 _BLOCK_SCALED_TILES = {_Tile(128, 128): 1.0, _Tile(64, 128): 1.5}
 _STEP_BYTES = 128  # of each row of a, that one step of the sum reads
@@ -204,14 +207,17 @@ def _tiling(target: Target, sizes: _Sizes, b: View, is_tf32: bool, has_blocks: b
         tile = _Tile(rows, _THIN_COLUMNS)
         depth *= 2
     else:
-        tile = _fastest_tile(target, sizes, _BLOCK_SCALED_TILES if has_blocks else _tiles_for(b, is_tf32))
+        tile = _fastest_tile(target, sizes, _BLOCK_SCALED_TILES if has_blocks else _tiles_for(sizes, b, is_tf32))
     return {"BM": tile.rows, "BN": tile.columns, "BK": _BLOCK if has_blocks else depth}, _parts(target, sizes, tile)
 
 
-def _tiles_for(b: View, is_tf32: bool) -> dict[_Tile, float]:
+def _tiles_for(sizes: _Sizes, b: View, is_tf32: bool) -> dict[_Tile, float]:
     """Returns the tiles that suit a product with this right operand."""
+    if is_tf32 and _lies_by_columns(b):
+        return _TILES
     if is_tf32:
-        return _TILES if _lies_by_columns(b) else _TURNED_TILES
+        has_aligned_rows = sizes.n * float32.itemsize % _ROW_ALIGNMENT == 0
+        return _TURNED_TILES if has_aligned_rows else _SHORT_TURNED_TILES
     if b.dtype == float32:
         return _FLOAT32_TILES
     return _FP8_TILES if b.dtype in QUARTERS else _TILES

@@ -32,7 +32,12 @@ _LIFT = 2.0**16  # takes the least float32 past that
 
 def is_tfloat32(operand: Value) -> bool:
     """Whether a float32 tile is sure to have at most 10 bits of fraction."""
-    return _origin(operand).kind == "to_tfloat32" or _narrow_type(operand) is not None
+    return is_truncated(operand) or _narrow_type(operand) is not None
+
+
+def is_truncated(operand: Value) -> bool:
+    """Whether a tile is the result of `.astype(rd.tfloat32)`, or a view of that."""
+    return _origin(operand).kind == "to_tfloat32"
 
 
 def fits_bfloat16(operand: Value) -> bool:

@@ -14,7 +14,13 @@ from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.edit import rebuild, remove_dead, substitute, users
 from raddle.ir.products import BYTES
 from raddle.ir.types import QUARTERS, DType, bfloat16, float16, float32, int32
-from raddle.passes.prepare.float32_products import fits_bfloat16, is_tfloat32, product_in_parts, truncating_product
+from raddle.passes.prepare.float32_products import (
+    fits_bfloat16,
+    is_tfloat32,
+    is_truncated,
+    product_in_parts,
+    truncating_product,
+)
 from raddle.targets.matrix import MatrixInstruction, Memory
 
 _EXACT_IN_FLOAT32 = 2**24  # up to which it has every integer
@@ -71,9 +77,21 @@ def _rewrite_for(product: Op, program: Program, matrix: MatrixInstruction) -> _R
     if float32 in types:
         return partial(_widened, dtype=float32)
     if dtype == float32 and bfloat16 in types:
-        are_tfloat32 = all(map(is_tfloat32, product.args)) and not all(map(fits_bfloat16, product.args))
-        return truncating_product if are_tfloat32 and matrix.multiplies_tfloat32 else product_in_parts
+        return _rewrite_for_float32(product, program, matrix)
     raise _refusal(product, matrix)
+
+
+def _rewrite_for_float32(product: Op, program: Program, matrix: MatrixInstruction) -> _Rewrite:
+    """The same for float32 operands. It warns if the user has asked for tfloat32 of only one."""
+    if not matrix.multiplies_tfloat32 or all(map(fits_bfloat16, product.args)):
+        return product_in_parts
+    if all(map(is_tfloat32, product.args)):
+        return truncating_product
+    if any(map(is_truncated, product.args)):
+        program.slow_paths.append(
+            f"{product.position}: a product is done in float32: only one operand comes straight from rd.tfloat32"
+        )
+    return product_in_parts
 
 
 def _rewrite_for_eight_bits(product: Op, program: Program, matrix: MatrixInstruction) -> _Rewrite | None:

@@ -24,7 +24,7 @@ from raddle.ir.core import Block, Op, Program
 from raddle.ir.edit import rebuild, remove_dead
 from raddle.ir.facts import Fact
 from raddle.ir.ops import KINDS
-from raddle.ir.types import FLOATS
+from raddle.ir.types import FLOATS, int32
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.passes.preload import load_a_step_early
@@ -62,7 +62,12 @@ def only_sums(body: Block, products: list[Op]) -> bool:
     """Whether there are products, and a loop's body does nothing with them but to scale them and add them up."""
     made = dependents(body, [op.result for op in products])
     users = [op for op in body.ops if not made.isdisjoint(op.reads())]
-    return bool(users) and all(op.kind in _SUMMING for op in users)
+    return bool(users) and all(op.kind in _SUMMING or _converts_integer_sums(op, products) for op in users)
+
+
+def _converts_integer_sums(op: Op, products: list[Op]) -> bool:
+    """Whether the op makes floats of one of these products of integers, as a scale needs them."""
+    return op.kind == "convert" and op.args[0].dtype == int32 and op.args[0].op in products
 
 
 def _read_under_product(body: Block) -> bool:

@@ -19,10 +19,11 @@ from itertools import zip_longest
 from raddle.analysis.flow import dependents
 from raddle.analysis.nesting import is_innermost
 from raddle.ir.build import Builder
-from raddle.ir.core import Block, Op, Program
+from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.edit import clone, rebuild
 from raddle.ir.facts import Fact
 from raddle.ir.ops import has_effect
+from raddle.ir.types import int32
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.passes.scaled_sums import only_sums
@@ -65,12 +66,20 @@ def _scaled_sums(program: Program) -> list[Op]:
         start = loop.args[0].literal
         counts_up = 0 < loop.attrs["step"] <= _LONGEST_STEP and start is not None and start >= 0
         if counts_up and is_innermost(loop) and len(products) == 1 and products[0] in loop.body.ops:
-            is_scaled = any(op.kind == "mul" and products[0].result in op.args for op in loop.body.ops)
+            is_scaled = _is_scaled(products[0].result, loop.body)
             starting, _ = _halves_of_step(loop.body)
             can_overlap = products[0] in starting and not any(map(has_effect, loop.body.ops))
             if is_scaled and can_overlap and only_sums(loop.body, products):
                 found.append(loop)
     return found
+
+
+def _is_scaled(product: Value, body: Block) -> bool:
+    """Whether an op of the block multiplies a product's result, or the floats that are made of its integers."""
+    forms = {product}
+    if product.dtype == int32:
+        forms.update(op.result for op in body.ops if op.kind == "convert" and op.args[0] is product)
+    return any(op.kind == "mul" and not forms.isdisjoint(op.args) for op in body.ops)
 
 
 def _halves_of_step(body: Block) -> tuple[list[Op], list[Op]]:
