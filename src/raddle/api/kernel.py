@@ -1,5 +1,6 @@
 """`@rd.kernel`: from a call to a plan, and on to the GPU or the simulator."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -11,12 +12,15 @@ from typing import Any, TypeVar
 from raddle import machines
 from raddle.api.arguments import device_of, fingerprint
 from raddle.api.capture import Departure, first_departure
+from raddle.api.choosing import Chooser, Decision, Request, combinations_to_try, without_warnings
 from raddle.api.plan import Plan
 from raddle.api.signature import Arguments, flat, flattened
+from raddle.api.size_classes import class_of_arrays, class_of_scalars
 from raddle.errors import CompileError, PerformanceWarning, Position
 from raddle.ir.core import Program, Value
 from raddle.ir.records import announce
 from raddle.ir.types import Shape
+from raddle.language.choices import open_choices
 from raddle.language.constants import frozen
 from raddle.language.reads import Reads
 from raddle.language.source import remember_source
@@ -99,7 +103,8 @@ class Kernel:
     """A function that `@rd.kernel` has decorated. Call it to run it.
 
     Its positional parameters are arrays, run-time scalars, None, or tuples of those. Its keyword-only parameters are
-    constants, and each set of their values is compiled apart. Every kernel also takes these keywords:
+    constants, and each set of their values is compiled apart. `rd.choose` leaves a constant's value to the compiler.
+    Every kernel also takes these keywords:
 
     - `machine`: a name such as "h100", the path of a machine file, or an `rd.machine`.
     - `schedule`: a dict of choices, like `plan.schedule`. The compiler makes those that it leaves out.
@@ -116,8 +121,8 @@ class Kernel:
         self._names = [parameter.name for parameter in parameters if parameter.kind != parameter.KEYWORD_ONLY]
         self._outline = Outline(function, self._names, (...,) * len(self._names))
         self._flat_kernels: dict[Any, Kernel] = {}  # see `_flat`
-        self._plans = _Plans()
-        self._launches: dict[Any, list[tuple[Reads, Launch]]] = {}
+        self._is_quiet = False
+        self._forget()
         self._lock = new_lock()
         functools.update_wrapper(self, function)
         remember_source(function)
@@ -131,7 +136,7 @@ class Kernel:
         layouts, pointers = fingerprint(arguments)
         aliases = map(pointers.index, pointers)  # for each argument, the first that has its address
         key = (*layouts, *aliases, *keywords, *map(frozen, keywords.values()))
-        for reads, launch in self._launches.get(key, ()):
+        for reads, launch in self._launches.get(self._with_scalars(key, arguments) if self._counting else key, ()):
             if reads.unchanged():
                 return launch(pointers, arguments)
 
@@ -143,7 +148,7 @@ class Kernel:
         if gpu is None:
             return self.compile(*arguments, **keywords).simulate(*arguments)
         reads, launch = self._prepare_launch(call, gpu, keywords)
-        remember(self._launches, key, reads, launch)
+        remember(self._launches, self._with_scalars(key, arguments) if self._counting else key, reads, launch)
         return launch(pointers, arguments)
 
     def compile(
@@ -159,7 +164,14 @@ class Kernel:
         return plan
 
     def reference(self, *arguments: Any, **constants: Any) -> None:
-        """Runs the loop exactly as written, in numpy, on arrays on the CPU. This is what the kernel means."""
+        """Runs the loop exactly as written, in numpy, on arrays on the CPU. This is what the kernel means.
+
+        A constant that is left to `rd.choose` gets the value that a call would give it on the default machine.
+        """
+        try:
+            constants = self._settled(arguments, constants)
+        except CompileError:  # the loop has a meaning even if it fits no machine
+            constants, _ = self._traceable(arguments, constants)[0]
         call, program = self._trace(arguments, constants)
         announce(run_in_sequence(program, call.on_cpu(program)))
 
@@ -184,6 +196,7 @@ class Kernel:
         def is_captured(name: str, value: Value) -> bool:
             return name in wanted if wanted else bool(value.shape)
 
+        constants = self._settled(arguments, constants, machine, schedule)
         call, program = self._trace(arguments, constants, is_captured)
         if missing := wanted - {op.attrs["note"].text for op in program.find("record")}:
             raise ValueError(f"{program.name} assigns no tile or run-time scalar to {', '.join(sorted(missing))}")
@@ -191,6 +204,30 @@ class Kernel:
         target = target_for(machines.machine(machine))
         plan = target.plan_class(program, call.names, call.examples(program), choices, target, watchdog)
         return first_departure(plan, Copies(call.values), tolerance)
+
+    def _forget(self) -> None:
+        """Starts with no plans, no prepared launches and no choices made."""
+        self._plans = _Plans()
+        self._launches: dict[Any, list[tuple[Reads, Launch]]] = {}
+        self._decisions: dict[Any, list[tuple[Reads, Decision]]] = {}
+        self._chooser: Chooser | None = None
+        self._counting: list[int] = []  # the positions of the scalar arguments that some choice depends on
+
+    def _with_scalars(self, key: Hashable, arguments: Sequence[Any]) -> Hashable:
+        """The key of a launch, extended by the classes of the scalar arguments that some choice depends on."""
+        return key, class_of_scalars(arguments, self._counting)
+
+    def _blank_copy(self) -> "Kernel":
+        """The same kernel, which shares no plans with this one."""
+        kernel = copy.copy(self)
+        kernel._forget()
+        return kernel
+
+    def _quiet_copy(self) -> "Kernel":
+        """A blank copy that gives no warnings as it traces, for combinations of choices that may lose."""
+        kernel = self._blank_copy()
+        kernel._is_quiet = True
+        return kernel
 
     def _call(self, arguments: Sequence[Any]) -> Arguments:
         """These positional arguments, checked and described."""
@@ -202,23 +239,81 @@ class Kernel:
         """As `compile`, but it also gives the Python values that the plan depends on."""
         kernel, arguments, constants = self._flat(arguments, constants)
         call = kernel._call(arguments)
-        chosen = machines.machine(machine)
         wanted = Schedule.from_data({} if schedule is None else schedule)
+        request = Request(call, constants, wanted, machines.machine(machine), watchdog)
         with kernel._lock:
-            # Only a trace shows which arrays must count as one when they are passed twice, so that takes two looks.
-            all_apart = call.examples()
-            reads, plan = kernel._plan_for(all_apart, constants, wanted, chosen, watchdog)
-            examples = call.examples(plan._traced) if call.repeats_an_array else all_apart
-            if examples is not all_apart:
-                reads, plan = kernel._plan_for(examples, constants, wanted, chosen, watchdog)
-            plan = plan._for(call)
-            if better := plan._better_for_sizes(wanted):
-                reads, plan = kernel._plan_for(examples, constants, better, chosen, watchdog)
-                plan = plan._for(call)
+            if not open_choices(constants):
+                return kernel._plan(request, call.for_model())
+            choice_reads, decision = kernel._decide(request)
+            reads, plan = kernel._plan(request.given(decision.values), call.for_model())
+            plan._contenders = decision.contenders
+            return Reads(choice_reads | reads), plan
+
+    def _plan(self, request: Request, sizes: Sequence[Any] | None) -> tuple[Reads, Plan]:
+        """The plan for a request that has no open choices, which suits and is modelled for the arguments `sizes`.
+
+        Without those, it is the plan for no sizes in particular.
+        """
+        call, constants, wanted, machine, watchdog = request
+        # Only a trace shows which arrays must count as one when they are passed twice, so that takes two looks.
+        all_apart = call.examples()
+        reads, plan = self._plan_for(all_apart, constants, wanted, machine, watchdog)
+        examples = call.examples(plan._traced) if call.repeats_an_array else all_apart
+        if examples is not all_apart:
+            reads, plan = self._plan_for(examples, constants, wanted, machine, watchdog)
+        if sizes is None:
             return reads, plan
+        plan = plan._for(sizes)
+        if better := plan._better_for_sizes(wanted):
+            reads, plan = self._plan_for(examples, constants, better, machine, watchdog)
+            plan = plan._for(sizes)
+        return reads, plan
+
+    def _decide(self, request: Request) -> tuple[Reads, Decision]:
+        """The values for a request's open choices, which are picked once for each class of sizes."""
+        call, constants, wanted, machine, _ = request
+        key = class_of_arrays(call), frozen(constants), repr(wanted), machine
+        with self._lock:
+            for reads, decision in self._decisions.get(key, ()):
+                if decision.dependence.holds_for(call) and reads.unchanged():
+                    return reads, decision
+            if self._chooser is None:
+                self._chooser = Chooser(self._outline, self._quiet_copy()._plan, self._quiet_copy()._plan)
+            reads, decision = self._chooser.decide(request._replace(watchdog=False))  # it must not sway the choice
+            self._counting = sorted({*self._counting, *decision.dependence.scalars})
+            remember(self._decisions, key, reads, decision)
+            return reads, decision
+
+    def _settled(
+        self, arguments: Sequence[Any], constants: Mapping[str, Any], machine: Any = "h100", schedule: Any = None
+    ) -> dict[str, Any]:
+        """All the constants of a call, with a value in place of each open choice."""
+        kernel, arguments, constants = self._flat(arguments, constants)
+        if not open_choices(constants):
+            return constants
+        wanted = Schedule.from_data(schedule or {})
+        _, decision = kernel._decide(Request(kernel._call(arguments), constants, wanted, machines.machine(machine)))
+        return constants | decision.values
+
+    def _traceable(
+        self, arguments: Sequence[Any], constants: Mapping[str, Any]
+    ) -> list[tuple[dict[str, Any], Program]]:
+        """The constants and the program of each combination of open choices that can be traced. There must be one."""
+        _, constants = self._bind(arguments, constants)
+        found, errors = [], []
+        for values in combinations_to_try(self._function.__name__, constants):
+            try:
+                with without_warnings():
+                    _, program = self._trace(arguments, constants | values)
+                found.append((constants | values, program))
+            except CompileError as error:
+                errors.append(error)
+        if not found:
+            raise errors[0]
+        return found
 
     def _plan_for(
-        self, examples: list[Example], constants: dict[str, Any], wanted: Schedule, machine: Machine, watchdog: bool
+        self, examples: list[Example], constants: Mapping[str, Any], wanted: Schedule, machine: Machine, watchdog: bool
     ) -> tuple[Reads, Plan]:
         """A plan that is known to serve these, or else a new one."""
         kinds = [example.kind for example in examples]
@@ -227,10 +322,11 @@ class Kernel:
         for reads, plan in known:
             if reads.unchanged():
                 return reads, plan
-        if len(known) >= MAX_OUTDATED:
+        if len(known) >= MAX_OUTDATED and not self._is_quiet:
             reason = "reads Python values that keep changing, and is compiled for each; pass them as arguments"
             warnings.warn(f"{self._function.__name__} {reason}", PerformanceWarning, stacklevel=1)
-        program, reads = trace_with_reads(self._outline, examples, constants)
+        with without_warnings() if self._is_quiet else contextlib.nullcontext():
+            program, reads = trace_with_reads(self._outline, examples, constants)
         target = target_for(machine)
         plan = target.plan_class(program, self._names, examples, wanted, target, watchdog)
         self._plans.add(key, examples, reads, plan)
@@ -280,12 +376,10 @@ class Kernel:
         names = [name for name, _ in flattened(self._names, arguments)]
         positional = [inspect.Parameter(f"_{i}", inspect.Parameter.POSITIONAL_ONLY) for i in range(len(names))]
         keyword_only = list(self._signature.parameters.values())[len(arguments) :]
-        kernel = copy.copy(self)
+        kernel = self._blank_copy()
         kernel._signature = inspect.Signature([*positional, *keyword_only])
         kernel._names = names
         kernel._outline = Outline(self._function, names, nesting)
-        kernel._plans = _Plans()
-        kernel._launches = {}
         return kernel
 
     def _prepare_launch(self, call: Arguments, gpu: int, keywords: Mapping[str, Any]) -> tuple[Reads, Launch]:

@@ -24,6 +24,7 @@ from raddle.timing.assuming import assume
 from raddle.timing.model import Estimate
 from raddle.timing.timeline import Timeline
 from raddle.verifier import check
+from raddle.view.choices import Contender, choices_report
 from raddle.view.report import report
 from raddle.view.timeline import write_timeline
 
@@ -61,6 +62,7 @@ class Plan(ABC):
         self._machine = target.machine
         self._watchdog = watchdog
         self._model_arguments: Sequence[Any] = ()  # see `_for`
+        self._contenders: Sequence[Contender] = ()  # for `rd.choose`, the winner first
         self._program, self._schedule = lower(traced, wanted, target)
         check(self._program)
 
@@ -68,6 +70,11 @@ class Plan(ABC):
     def schedule(self) -> dict[str, Any]:
         """The compiler's choices, as plain data that `schedule=` takes."""
         return self._schedule.to_data()
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """The value that was picked for each constant that was left to `rd.choose`, as keywords that a call takes."""
+        return dict(self._contenders[0].values) if self._contenders else {}
 
     @property
     @abstractmethod
@@ -115,7 +122,8 @@ class Plan(ABC):
     def report(self) -> dict[str, Any]:
         """Roles, stages, channels, memory, and the modelled time for the compiled sizes, ready for JSON."""
         built = self._built()  # first, since building settles the registers and may find slow paths
-        return report(self._program, self._machine, self._estimate) | built | {"schedule": self.schedule}
+        choices = {"schedule": self.schedule} | choices_report(self._contenders)
+        return report(self._program, self._machine, self._estimate) | built | choices
 
     def timeline(self, path: str | os.PathLike[str], profile: Timeline | None = None) -> None:
         """Writes the modelled timeline, or this profile, as a page; or as a Chrome trace if the path ends in .json."""
@@ -170,11 +178,15 @@ class Plan(ABC):
         arguments, assumptions = assume(self._traced, self._model_arguments)
         return self._model(arguments).assuming(assumptions)
 
-    def _for(self, call: Arguments) -> Plan:
-        """The same plan and binary, modelled for the sizes of this call."""
+    def _for(self, arguments: Sequence[Any]) -> Plan:
+        """The same plan and binary, modelled for these arguments, whose arrays need only have a shape."""
         plan = copy.copy(self)
-        plan._model_arguments = call.for_model()
+        plan._model_arguments = arguments
         return plan
+
+    def _fault_of_build(self) -> str | None:
+        """Says what makes the binary slower than the schedule promises, if anything may. It warns of nothing."""
+        return None
 
     def _better_for_sizes(self, wanted: Schedule) -> Schedule | None:
         """What to ask for in place of `wanted`, if the sizes of this call make other choices better."""

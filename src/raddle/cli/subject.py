@@ -11,6 +11,7 @@ from raddle import ops
 from raddle.api.arguments import View, spec
 from raddle.api.kernel import Kernel
 from raddle.cli.loading import kernel_in
+from raddle.language.choices import choose
 from raddle.ops.operation import Operation, with_choices
 
 _SHORT_TYPES = {
@@ -22,6 +23,7 @@ _SHORT_TYPES = {
 }
 _LITERALS = {"true": "True", "false": "False", "inf": "1e999", "-inf": "-1e999"}  # words, as Python spells them
 _ARRAY = re.compile(r"(?P<dtype>\w+)\[(?P<sizes>.*)\]")
+_CHOOSE = re.compile(r"(rd\.)?choose\((?P<values>.*)\)")
 _SIZE = re.compile(r"\s*\d+(_\d+)*\s*")
 _CHOICE = "schedule."  # the start of the name of a schedule's choice
 # The arguments of an op that is given none.
@@ -72,6 +74,8 @@ def _keywords_and_choices(words: Sequence[str]) -> tuple[dict[str, Any], dict[st
         key, _, text = word.partition("=")
         if key == "machine":  # a name or a path, which needs no quotes
             keywords[key] = text
+        elif listed := _CHOOSE.fullmatch(text.strip()):
+            keywords[key] = choose(*(_value(each.strip()) for each in listed["values"].split(",")))
         elif key.startswith(_CHOICE):
             choices[key.removeprefix(_CHOICE)] = _value(text)
         else:

@@ -15,6 +15,12 @@ from raddle.language.places import places_in
 _EXACTLY_EQUAL = {int, bool, str, type(None), FunctionType}  # for these, `==` overlooks nothing
 
 
+class Keyed:
+    """A constant that has worked out its own key."""
+
+    key: Hashable
+
+
 def frozen(x: Any, within: tuple[int, ...] = ()) -> Hashable:
     """The key of a constant. Unlike `==`, it tells 1 from 1.0 and True, and 0.0 from -0.0, at any depth.
 
@@ -23,6 +29,8 @@ def frozen(x: Any, within: tuple[int, ...] = ()) -> Hashable:
     kind: Any = type(x)
     if kind in _EXACTLY_EQUAL:
         return kind, x
+    if isinstance(x, Keyed):
+        return x.key
     if isinstance(x, np.generic):
         return x.dtype, x.tobytes()
     if isinstance(x, numbers.Number | range | slice):

@@ -27,8 +27,9 @@ def custom_op(name: str, kernel: Kernel, /, *examples: Any, **constants: Any) ->
         raise TypeError(f"custom_op takes a function decorated with @rd.kernel, not {type(kernel).__name__}")
     if any(isinstance(x, tuple) for x in examples):
         raise TypeError("a custom op takes arrays, scalars and None, and no tuples")
-    call, program = kernel._trace(examples, {key: x for key, x in constants.items() if key not in OPTIONS})
-    written = {array.name for array in program.written}
+    traced = kernel._traceable(examples, {key: x for key, x in constants.items() if key not in OPTIONS})
+    written = {array.name for _, program in traced for array in program.written}  # whichever values are chosen
+    call = kernel._call(kernel._bind(examples, constants)[0])
     declarations = []
     for index, (parameter, example) in enumerate(zip(call.names, call.described)):
         kind = f"Tensor(a{index}!)" if parameter in written else _schema_type(example)

@@ -8,6 +8,7 @@
 Without a GPU, candidates are checked in the simulator, and their modelled times stand in for measured ones.
 """
 
+import contextlib
 import hashlib
 import math
 import os
@@ -20,11 +21,13 @@ from typing import Any, NamedTuple
 
 from raddle.api.arguments import View, describe
 from raddle.api.capture import difference
+from raddle.api.choosing import MAX_COMBINATIONS
 from raddle.api.kernel import Kernel
 from raddle.api.plan import Plan
 from raddle.errors import CompileError, DeviceError, PerformanceWarning
 from raddle.ir.records import Record, in_order
 from raddle.ir.types import FLOATS
+from raddle.language.choices import open_choices
 from raddle.targets.nvidia.runtime import nvrtc
 from raddle.targets.nvidia.runtime.copies import Copies
 from raddle.targets.nvidia.runtime.device import hopper
@@ -55,8 +58,8 @@ def tune(
     Args:
         kernel: A function that is decorated with `@rd.kernel`.
         arguments: The kernel's arguments, which are not changed. Any array may be an `rd.spec`.
-        space: A list of values for each of some constants. By default it has sizes near each constant that is a
-            multiple of 16.
+        space: A list of values for each of some constants. Those that are left to `rd.choose` are searched too.
+            With neither, it has sizes near each constant that is a multiple of 16.
         keep: How many combinations of constants to run. They are those that the model likes best.
         results: A JSON file that keeps each outcome, so that an interrupted search goes on where it stopped. By
             default it is in Raddle's cache.
@@ -104,9 +107,9 @@ class Search:
         from rich.console import Console  # here, to keep it out of `import raddle`
         from rich.progress import Progress
 
-        self.kernel, self.arguments, constants = kernel._flat(arguments, constants)
+        self.kernel, self.arguments, self.constants = kernel._flat(arguments, constants)
         self.gpu = hopper()
-        self.default = self._candidate(constants)
+        self.default = self._starting_candidate()
         self.written = [array.index for array in self.default.plan._traced.written]
         if self.gpu is None:
             _refuse_too_large_to_simulate(self.arguments)
@@ -119,7 +122,7 @@ class Search:
     def run(self, space: Space | None, keep: int) -> Candidate:
         """Returns the fastest candidate. Of the space's combinations, it runs the `keep` that the model likes best."""
         default = self.default
-        every = combinations(default.plan._program.name, default.options, space)
+        every = combinations(default.plan._program.name, self.constants, space)
         quietly = warnings.catch_warnings(action="ignore", category=PerformanceWarning)
         with quietly, self.progress, self.copies.on(self.gpu):
             self.sample = Sample(default.plan._traced, self.copies.on_host(self.written))
@@ -136,6 +139,21 @@ class Search:
         if "rejected" in outcome:
             return math.inf
         return float(outcome["measured_ms"] if "measured_ms" in outcome else outcome["modelled_ms"])
+
+    def _starting_candidate(self) -> Candidate:
+        """Compiles the given constants, with the values that a call would choose.
+
+        If there are too many combinations for a call, it takes the first that compiles.
+        """
+        space = open_choices(self.constants)
+        if math.prod(map(len, space.values())) <= MAX_COMBINATIONS:
+            chosen = self.kernel.compile(*self.arguments, **self.constants).chosen
+            return self._candidate(self.constants | chosen)
+        *others, last = combinations(self.kernel._function.__name__, self.constants, None)
+        for options in others:
+            with contextlib.suppress(CompileError):
+                return self._candidate(options)
+        return self._candidate(last)
 
     def _candidate(self, options: Options) -> Candidate:
         """Compiles the kernel with these keywords."""

@@ -1,11 +1,11 @@
 """What a search tries: combinations of constants, and schedules that differ in one choice."""
 
-import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from raddle.api.kernel import OPTIONS
+from raddle.language.choices import each_combination, open_choices
 from raddle.passes.roles.parts import PARTS
 
 Options = dict[str, Any]  # the keywords of a kernel: its constants, and perhaps a schedule
@@ -19,8 +19,13 @@ _FIRST_BAND = 8  # to try, if the schedule has no bands
 
 
 def combinations(kernel_name: str, constants: Options, space: Space | None) -> list[Options]:
-    """Returns the constants with each combination of the space's values. By default the space has other tile sizes."""
-    if space is None:
+    """Returns the constants with each combination of the space's values.
+
+    A constant that is left to `rd.choose` is in the space too. If there is none, the default has other tile sizes.
+    """
+    if choices := open_choices(constants):
+        space = {**choices, **(space or {})}
+    elif space is None:
         space = {name: _sizes_near(x) for name, x in constants.items() if _is_tile_size(x)}
     for name, values in space.items():
         if name not in constants or name in OPTIONS:
@@ -30,7 +35,7 @@ def combinations(kernel_name: str, constants: Options, space: Space | None) -> l
     count = math.prod(len(values) for values in space.values())
     if count > MAX_CANDIDATES:
         raise ValueError(f"the space has {count:,} combinations and the limit is {MAX_CANDIDATES:,}; narrow it")
-    return [constants | dict(zip(space, values)) for values in itertools.product(*space.values())]
+    return [constants | values for values in each_combination(space)]
 
 
 def _is_tile_size(x: Any) -> bool:

@@ -12,6 +12,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from raddle.view.choices import as_keywords
 from raddle.view.report import main_waits
 
 _Data = Mapping[str, Any]  # a report, or a part of one
@@ -44,6 +45,8 @@ def as_html(parts: Iterable[RenderableType]) -> str:
 def explanation(report: _Data) -> Iterator[RenderableType]:
     """All that `raddle explain` shows of a report. A table that would be empty is left out."""
     yield from _source_tables(report)
+    if "chosen" in report:
+        yield _choice_table(report)
     yield _role_table(report["roles"])
     if report["stages"]:
         yield _stage_table(report["stages"])
@@ -59,6 +62,17 @@ def explanation(report: _Data) -> Iterator[RenderableType]:
     if report["assumed"]:
         yield Text(f"The model could not read all that decides loops. It assumed: {'; '.join(report['assumed'])}.\n")
     yield Text(f"Speed is limited by {report['limit']}.", "bold")
+
+
+def _choice_table(report: _Data) -> Table:
+    """The combinations that were considered for `rd.choose`, the winner first."""
+    rows = []
+    for row in report["considered"]:
+        seconds = row["modelled_seconds"]
+        time = "" if seconds is None else f"{seconds * 1e6:,.1f}"
+        rows.append((as_keywords(row["constants"]), time, row["fault"] or ""))
+    columns = ["constants", "modelled µs, at rounded sizes", "fault"]
+    return table(f"Chosen: {as_keywords(report['chosen'])}", columns, rows)
 
 
 def _source_tables(report: _Data) -> Iterator[Table]:

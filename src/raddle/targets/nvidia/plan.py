@@ -98,8 +98,8 @@ class CudaPlan(Plan):
             self._builds[stamped] = self._build_stamped() if stamped else self._build_plain()
         return self._builds[stamped]
 
-    def _build_plain(self) -> tuple[Source, nvrtc.Binary]:
-        """Builds the form that spills least, and warns of every slow path."""
+    def _build_plain(self, warns: bool = True) -> tuple[Source, nvrtc.Binary]:
+        """Builds the form that spills least. If it `warns`, it does so of every slow path."""
         program = self._program
         form, binary = least_spilling(program, self._schedule, lambda form: self._emit(*form))
         binary = with_another_block(program, self._schedule, self._machine, binary, lambda: self._emit(*form))
@@ -111,8 +111,9 @@ class CudaPlan(Plan):
         if binary.spilled_bytes:
             program.slow_paths.append(explain_spill(program, self._schedule, self._machine, binary.spilled_bytes))
         program.slow_paths += [explain_complaint(program, complaint) for complaint in binary.complaints]
-        for message in dict.fromkeys(program.slow_paths):
-            warnings.warn(message, PerformanceWarning, stacklevel=1)
+        if warns:
+            for message in dict.fromkeys(program.slow_paths):
+                warnings.warn(message, PerformanceWarning, stacklevel=1)
         return source, binary
 
     def _build_stamped(self) -> tuple[Source, nvrtc.Binary]:
@@ -120,6 +121,14 @@ class CudaPlan(Plan):
         plain, _ = self._build()
         source = self._emit({}, plain.recompute, stamped=True)
         return source, nvrtc.build(source.text)
+
+    def _fault_of_build(self) -> str | None:
+        if False not in self._builds:
+            self._builds[False] = self._build_plain(warns=False)
+        _, binary = self._builds[False]
+        if binary.spilled_bytes:
+            return f"it spills {binary.spilled_bytes:,} bytes"
+        return "ptxas serialises its products" if binary.is_serialised else None
 
     def _better_for_sizes(self, wanted: Schedule) -> Schedule | None:
         return for_sizes(self._program, wanted, self._schedule, self._model_arguments, self._machine)
