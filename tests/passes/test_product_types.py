@@ -236,6 +236,11 @@ def test_operands_with_fewer_bits_need_fewer_products(term, products):
     assert ("only one operand comes straight from rd.tfloat32" in slow_paths(plan)) == (products == 6)
 
 
+def test_integers_of_16_bits_are_not_taken_for_tfloat32():
+    kernel = summing(f"{LEFT}.astype(rd.float32) @ {RIGHT}.astype(rd.float32)", 16)
+    Simulator().check(kernel, small(16, 16, dtype=rd.int16, most=30000), small(16, 16, dtype=rd.int8), blank(16, 16))
+
+
 ATTENTION = """def f(q, k, v, out):
     acc, top, total = rd.zeros((64, 32)), rd.full((64, 1), -float("inf")), rd.zeros((64, 1))
     queries = (q[:, :] * 0.25).astype(TYPE)

@@ -19,7 +19,7 @@ import math
 from raddle.ir.build import Builder
 from raddle.ir.core import Op, Value, literal
 from raddle.ir.ops import VIEWS
-from raddle.ir.types import DType, bfloat16, float32
+from raddle.ir.types import HALVES, DType, bfloat16, float32
 
 _MOVES = (*VIEWS, "slice", "take")  # their results have only elements of their one operand
 
@@ -54,12 +54,12 @@ def _origin(tile: Value) -> Value:
 
 
 def _narrow_type(tile: Value) -> DType | None:
-    """The type of at most 16 bits from which the tile's elements were converted, if there is one."""
+    """The 16-bit float or the 8-bit type from which the tile's elements were converted, if there is one."""
     origin = _origin(tile)
     if origin.kind != "convert":
         return None
     dtype = origin.source.args[0].dtype
-    return dtype if dtype.itemsize <= bfloat16.itemsize else None
+    return dtype if dtype in HALVES or dtype.itemsize == 1 else None
 
 
 def truncating_product(build: Builder, product: Op) -> Value:
