@@ -1,7 +1,5 @@
 """`rd.choose`: the model picks a constant's value, once for each class of sizes."""
 
-# ruff: noqa: B008
-
 import gc
 import json
 import sys

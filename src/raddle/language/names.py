@@ -34,7 +34,7 @@ REFLECTION = _WHOLE_OBJECT | {"__getattribute__", "__setattr__", "attrgetter", "
 REFLECTION |= {"delattr", "getattr", "getattr_static", "getmembers", "globals", "setattr"}
 EVALUATION = {Mention("global", "eval"), Mention("global", "exec")}  # at anything; a model's method `eval` does not
 
-_LIBRARIES = ("raddle", "numpy", "torch")
+_LIBRARIES = ("raddle", "numpy", "torch", "pytest", "_pytest")  # pytest rewrites an `assert` to call its own functions
 _KIND_OF_INSTRUCTION = {
     **dict.fromkeys(["LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"], "attribute"),
     **dict.fromkeys(["LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"], "global"),
@@ -44,7 +44,7 @@ _KIND_OF_INSTRUCTION = {
 
 @functools.lru_cache(maxsize=1024)
 def is_library(module: object) -> bool:
-    """Whether the module of this name is part of Raddle, numpy, torch or the standard library.
+    """Whether the module of this name is part of Raddle, numpy, torch, pytest or the standard library.
 
     The shipped kernels do not count, since they are traced as a user's are.
     """
