@@ -374,7 +374,7 @@ ONE, TWO = np.int32([0, 8]), np.int32([8, 8])
         ({"tables": (floats(3),)}, "tables are for score_mod or mask_mod, and there is none"),
         ({"offsets": ONE}, "with no batch if they have offsets"),
         ({"lengths": np.int32([8, 9])}, "sequence 1 has 9 keys, but the cache holds 0 to 8"),
-        ({"lengths": np.int64([8, 8])}, "lengths must be int32, not int64"),
+        ({"lengths": np.int16([8, 8])}, "lengths must be int32 or int64, not int16"),
         ({"pages": TWO[:, None]}, "needs lengths too"),
         ({"lengths": TWO, "pages": np.int32([[0], [2]])}, r"pages\[1, 0\] is 2, but the cache has 2 pages"),
         ({"lengths": TWO, "pages": np.int32([[0, 1], [0, 1]])}, "a page must hold a multiple of 16 keys, not 8"),

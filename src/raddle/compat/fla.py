@@ -86,12 +86,12 @@ def _beta_sigmoid(given: Given) -> int:
 
 
 def _offsets(cu_seqlens: Any) -> Any:
-    """Returns the offsets of packed sequences in the op's type, or None."""
-    if cu_seqlens is None:
-        return None
+    """Returns the offsets of packed sequences in a type that the op takes, or None."""
+    if cu_seqlens is None or cu_seqlens.dtype in (torch.int32, torch.int64):
+        return cu_seqlens
     if cu_seqlens.is_floating_point():
         raise TypeError(f"cu_seqlens must hold integers, not {cu_seqlens.dtype}")
-    return cu_seqlens.to(torch.int32)
+    return cu_seqlens.to(torch.int64)
 
 
 def _gate_activation(given: Given, g: Any) -> tuple[Any, Any, float | None]:

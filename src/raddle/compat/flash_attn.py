@@ -98,12 +98,13 @@ def flash_attn_varlen_func(
         q: [all queries, heads, dim].
         k: [all keys, key heads, dim]; or a cache, with four axes.
         v: Like `k`, but its head size may differ.
-        cu_seqlens_q: int32. Sequence b has the queries from `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`.
+        cu_seqlens_q: int32 or int64. Sequence b has the queries from `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`.
         cu_seqlens_k: The same for the keys.
         max_seqlen_q: Has no effect, and neither has `max_seqlen_k`.
         return_attn_probs: Return `(out, lse, None)`, with the log-sum-exp as [heads, all queries].
-        block_table: int32, with the pages of each sequence. `k` and `v` are then [pages, page size, key heads, dim].
-        seqused_k: int32, only for a cache: how many keys each sequence has, in place of `cu_seqlens_k`.
+        block_table: int32 or int64, with the pages of each sequence. `k` and `v` are then
+            [pages, page size, key heads, dim].
+        seqused_k: int32 or int64, only for a cache: how many keys each sequence has, in place of `cu_seqlens_k`.
 
     The rest are as in `flash_attn_func`.
     """
@@ -140,10 +141,10 @@ def flash_attn_with_kvcache(
         v_cache: Like `k_cache`, but its head size may differ.
         k: New keys, as [batch, tokens, key heads, dim]. They need `v` and `cache_seqlens` too.
         v: New values.
-        cache_seqlens: How many keys each sequence has before the new ones: int32, or one number for all. By default
-            the caches are full. It is not changed.
-        cache_batch_idx: int32, with the row of the caches that each sequence has.
-        block_table: int32, with the pages of each sequence. Version 3's `page_table` means the same.
+        cache_seqlens: How many keys each sequence has before the new ones: int32 or int64, or one number for all.
+            By default the caches are full. It is not changed.
+        cache_batch_idx: int32 or int64, with the row of the caches that each sequence has.
+        block_table: int32 or int64, with the pages of each sequence. Version 3's `page_table` means the same.
         return_softmax_lse: Return `(out, lse)`.
 
     `rotary_cos`, `rotary_sin` and `cache_leftpad` must be None. `rotary_interleaved` and `num_splits` have no effect.

@@ -97,11 +97,11 @@ def flash_attn_varlen_func(
         q: [all queries, heads, dim].
         k: [all keys, key heads, dim]; or a cache, as [batch, capacity, key heads, dim].
         v: Like `k`, but its head size may differ.
-        cu_seqlens_q: int32. Sequence b has the queries from `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`.
+        cu_seqlens_q: int32 or int64. Sequence b has the queries from `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`.
         cu_seqlens_k: The same for the keys.
         max_seqlen_q: Has no effect, and neither has `max_seqlen_k`.
         seqused_q: Must be None.
-        seqused_k: int32, only for a cache: how many keys each sequence has, in place of `cu_seqlens_k`.
+        seqused_k: int32 or int64, only for a cache: how many keys each sequence has, in place of `cu_seqlens_k`.
         return_attn_probs: Return `(out, lse)`, with the log-sum-exp as [heads, all queries].
 
     The rest are as in `flash_attn_func`.
@@ -150,11 +150,11 @@ def flash_attn_with_kvcache(
         k: New keys, as [batch, tokens, key heads, dim]. They need `v` and `cache_seqlens` too. They are divided by
             `k_descale`, unless they have the cache's type.
         v: New values, likewise.
-        cache_seqlens: How many keys each sequence has before the new ones: int32, or one number for all. By default
-            the caches are full. It is not changed.
-        cache_batch_idx: int32, with the row of the caches that each sequence has.
-        page_table: int32, with the pages of each sequence.
-        cu_seqlens_q: int32. Sequence b has the queries from `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`.
+        cache_seqlens: How many keys each sequence has before the new ones: int32 or int64, or one number for all.
+            By default the caches are full. It is not changed.
+        cache_batch_idx: int32 or int64, with the row of the caches that each sequence has.
+        page_table: int32 or int64, with the pages of each sequence.
+        cu_seqlens_q: int32 or int64. Sequence b has the queries from `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`.
         return_softmax_lse: Return the output, the log-sum-exp and two empty tensors. FlashAttention has the partial
             sums of its splits in their place.
 

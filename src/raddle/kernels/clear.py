@@ -1,11 +1,12 @@
 """Zeros for the spare rows of a packed batch: those after its last sequence."""
 
 import raddle as rd
+from raddle.kernels.indices import narrowed
 
 
 def first_spare(offsets: rd.Array, tokens: rd.Scalar) -> rd.Scalar:
     """The first row that no sequence has. It is from 0 to `tokens`, whatever the offsets hold."""
-    return rd.minimum(rd.maximum(offsets[offsets.shape[0] - 1], 0), tokens)
+    return rd.minimum(rd.maximum(narrowed(offsets[offsets.shape[0] - 1]), 0), tokens)
 
 
 @rd.kernel

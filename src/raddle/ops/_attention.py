@@ -9,11 +9,19 @@ from typing import Any
 import numpy as np
 
 from raddle.api.arguments import View
-from raddle.ir.types import HALVES, bfloat16, boolean, float8_e4m3, float32, int32
+from raddle.ir.types import HALVES, bfloat16, boolean, float8_e4m3, float32
 from raddle.kernels.attention.item import Batch
 from raddle.kernels.attention.scores import Mods, Terms
 from raddle.ops._cache import check_cache, check_reading
-from raddle.ops.checks import check_offsets, checked_scale, expect, expect_functions, expect_operands, factor
+from raddle.ops.checks import (
+    INDEX_TYPES,
+    check_offsets,
+    checked_scale,
+    expect,
+    expect_functions,
+    expect_operands,
+    factor,
+)
 from raddle.ops.interfaces import Attention
 from raddle.ops.launching.attention import AttentionCall
 from raddle.ops.launching.attention_backward import AttentionGradients, AttentionResults, launch_attention_gradients
@@ -180,8 +188,8 @@ def _count_sequences(given: AttentionArguments) -> int:
     if offsets and (len(offsets.shape) != 1 or 0 in offsets.shape):
         raise ValueError(f"offsets must have one axis, of one more than the sequences, not shape {offsets.shape}")
     sequences = offsets.shape[0] - 1 if offsets else given.q.shape[0]
-    expect("offsets", offsets, (sequences + 1,), dtypes=(int32,))
-    expect("key_offsets", given.key_offsets, (sequences + 1,), dtypes=(int32,))
+    expect("offsets", offsets, (sequences + 1,), dtypes=INDEX_TYPES)
+    expect("key_offsets", given.key_offsets, (sequences + 1,), dtypes=INDEX_TYPES)
     return sequences
 
 

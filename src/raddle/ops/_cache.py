@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from raddle.api.arguments import View, on_host
-from raddle.ir.types import FLOATS, Data, int32
+from raddle.ir.types import FLOATS, Data
 from raddle.kernels.attention.cache import append
-from raddle.ops.checks import expect, factor
+from raddle.ops.checks import INDEX_TYPES, expect, factor
 from raddle.ops.interfaces import AppendToCache
 from raddle.ops.operation import operation, seen_as
 from raddle.ops.recipe import Recipe
@@ -53,7 +53,7 @@ def append_to_cache(recipe: Recipe, given: CacheArguments) -> View:
 
     caches = given.k_cache, given.v_cache
     recipe.updated.extend(caches)
-    grown = recipe.empty(given.lengths.shape, int32)
+    grown = recipe.like(given.lengths)
     recipe.launch(append, caches, (given.k, given.v), (k_scale, v_scale), given.lengths, given.pages, grown)
     return grown
 
@@ -71,7 +71,7 @@ def _check_arrays(given: CacheArguments) -> None:
 
 def check_cache(cache: View, sequences: int, lengths: View | None, pages: View | None) -> int:
     """Refuses lengths and pages whose shapes do not suit the cache. Returns how many keys a sequence can have."""
-    expect("lengths", lengths, (sequences,), dtypes=(int32,))
+    expect("lengths", lengths, (sequences,), dtypes=INDEX_TYPES)
     if pages is None:
         if cache.shape[0] != sequences:
             raise ValueError(f"there are {sequences} sequences, but the keys have shape {cache.shape}")
@@ -79,7 +79,7 @@ def check_cache(cache: View, sequences: int, lengths: View | None, pages: View |
     if lengths is None or len(pages.shape) != 2:
         raise ValueError("pages must be [sequences, pages of each], and needs lengths too")
     page_size, pages_of_each = cache.shape[1], pages.shape[1]
-    expect("pages", pages, (sequences, pages_of_each), dtypes=(int32,))
+    expect("pages", pages, (sequences, pages_of_each), dtypes=INDEX_TYPES)
     if page_size == 0 or (pages_of_each > 1 and page_size % _PAGE_STEP):
         raise ValueError(f"a page must hold a multiple of {_PAGE_STEP} keys, not {page_size}")
     return page_size * pages_of_each
@@ -117,7 +117,7 @@ def _checked_lengths(cache: View, lengths: Any, pages: Any, added: int) -> Data:
     """Returns the lengths, on the host. Each must leave room for so many more keys."""
     keys: Data = on_host(lengths).astype(np.int64)
     room = cache.shape[1] if pages is None else cache.shape[1] * pages.shape[1]
-    wrong = np.flatnonzero((keys < 0) | (keys + added > room))
+    wrong = np.flatnonzero((keys < 0) | (keys > room - added))
     if len(wrong):
         sequence = wrong[0]
         more = f" and gets {added} more" if added else ""

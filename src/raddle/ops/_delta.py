@@ -11,11 +11,11 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, cast
 
 from raddle.api.arguments import View
-from raddle.ir.types import HALVES, DType, Shape, bfloat16, float32, int32
+from raddle.ir.types import HALVES, DType, Shape, bfloat16, float32
 from raddle.kernels.delta.arrays import Inputs
 from raddle.kernels.delta.head import Form
 from raddle.kernels.delta.recurrent import recurrent
-from raddle.ops.checks import check_offsets, checked_scale, expect
+from raddle.ops.checks import INDEX_TYPES, check_offsets, checked_scale, expect
 from raddle.ops.interfaces import GatedDeltaRule
 from raddle.ops.launching.delta import Initial
 from raddle.ops.launching.delta_backward import DeltaGradients, Incoming, launch_delta_gradients
@@ -184,8 +184,12 @@ def _check_arrays(given: DeltaArguments) -> None:
     """Refuses other arrays that do not go with the queries, keys and values."""
     batch, _, value_heads = by_head = given.v.shape[:3]
     offsets = given.offsets
-    if offsets is not None and (len(offsets.shape) != 1 or offsets.dtype != int32 or batch != 1 or 0 in offsets.shape):
-        raise ValueError("offsets must be an int32 array of one more than the sequences, which are packed in one batch")
+    if offsets is not None:
+        is_list = len(offsets.shape) == 1 and offsets.shape[0] > 0 and offsets.dtype in INDEX_TYPES
+        if not is_list or batch != 1:
+            raise ValueError(
+                "offsets must be an int32 or int64 array of one more than the sequences, which are packed in one batch"
+            )
     expect("g", given.g, by_head, (*by_head, given.keys))
     expect("beta", given.beta, by_head)
     _check_state(given)
@@ -201,8 +205,8 @@ def _check_state(given: DeltaArguments) -> None:
     if slots is None:
         expect("state", state, given.state_shape)
         return
-    if state is None or slots.shape != (sequences,) or slots.dtype != int32:
-        raise ValueError(f"slots must be an int32 array with an index into the state for each of {sequences} sequences")
+    if state is None or slots.shape != (sequences,) or slots.dtype not in INDEX_TYPES:
+        raise ValueError(f"slots must have an int32 or int64 index into the state for each of {sequences} sequences")
     expect("state", state, (*state.shape[:1], *given.state_shape[1:]))
     if state.dtype != float32:
         raise TypeError(f"a state that is updated in place must be float32, since {state.dtype} rounds slow decay away")

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from raddle.api.arguments import View
-from raddle.ir.types import HALVES, DType, Shape, float32
+from raddle.ir.types import HALVES, DType, Shape, float32, int32, int64
 from raddle.ops.recipe import Recipe
 from raddle.targets.target import Target
 
+INDEX_TYPES = (int32, int64)  # of offsets, lengths, pages and slots
 _LARGEST_SCALE = 1e30
 _MOST_SHOWN = 8  # offsets that a message lists
 

@@ -4,6 +4,7 @@ from math import inf
 
 import raddle as rd
 from raddle.kernels.attention.pages import capacity, page_of
+from raddle.kernels.indices import narrowed
 from raddle.kernels.types import Span
 
 
@@ -26,13 +27,14 @@ def append(
     """
     batch, tokens, heads, _ = news[0].shape
     for b, t, h in rd.parallel(batch, max(tokens, 1), rd.cdiv(heads, BH)):  # `grown` is set even with no tokens
-        key = lengths[b] + t
+        key = narrowed(lengths[b]) + t
         own_heads = rd.span(h * BH, BH)
         if t < tokens and 0 <= key < capacity(caches[0], pages):
             for cache, new, scale in zip(caches, news, scales):
                 cache[*page_of(cache, pages, b, key), own_heads, :] = _scaled_token(new, scale, b, t, own_heads)
         if t == 0 and h == 0:
-            grown[b] = key + tokens
+            length = key if lengths.dtype == rd.int32 else lengths[b]  # an int64 keeps all its bits
+            grown[b] = length + tokens
 
 
 def _scaled_token(new: rd.Array, scale: rd.Array | float | None, b: rd.Scalar, t: rd.Scalar, heads: Span) -> rd.Tile:

@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 import raddle as rd
 from raddle.kernels.attention.item import Batch, Item, ItemIndex, Part, clamp, is_spare
 from raddle.kernels.attention.pages import capacity
+from raddle.kernels.indices import narrowed
 
 
 class Shaped(Protocol):
@@ -53,7 +54,7 @@ def item_at(
     else:
         # A sequence's last tiles have the most work, so they go first.
         index = ItemIndex(b, h, item_extents(q, out, batch, group=group, BM=BM).tile - 1 - i)
-        b = _sequence_of(index.tile, batch.offsets, rows_per_token, BM)
+        b = _sequence_of(index.tile, batch.offsets, q.shape[0], rows_per_token, BM)
         start, Lq = _start_and_length(batch.offsets, b, q.shape[0])
         first = max(index.tile - b - start * rows_per_token // BM, 0) * BM
 
@@ -85,17 +86,19 @@ def _keys_of(b: rd.Scalar, k: rd.Array, batch: Batch[rd.Array]) -> tuple[rd.Scal
         return _start_and_length(batch.key_offsets, b, k.shape[0])
     Lk = capacity(k, batch.pages)
     if batch.lengths is not None:
-        Lk = clamp(batch.lengths[b], 0, Lk)
+        Lk = clamp(narrowed(batch.lengths[b]), 0, Lk)
     return 0, Lk
 
 
-def _sequence_of(tile: rd.Scalar, offsets: rd.Array, rows_per_token: int, BM: int) -> rd.Scalar:
+def _sequence_of(tile: rd.Scalar, offsets: rd.Array, tokens: rd.Scalar, rows_per_token: int, BM: int) -> rd.Scalar:
     """The packed sequence that has this tile: the last that starts no later. It is found a bit at a time."""
     count = offsets.shape[0]
     b = rd.zeros((), rd.int32)
     for bit in range(_highest_bit(count), -1, -1):
         later = b + (1 << bit)
-        b = rd.where((later < count) & (offsets[later] * rows_per_token // BM + later <= tile), later, b)
+        b = rd.where(
+            (later < count) & (narrowed(offsets[later], tokens) * rows_per_token // BM + later <= tile), later, b
+        )
     return b
 
 
@@ -106,6 +109,6 @@ def _highest_bit(count: rd.Scalar) -> int:
 
 def _start_and_length(offsets: rd.Array, b: rd.Scalar, tokens: rd.Scalar) -> tuple[rd.Scalar, rd.Scalar]:
     """The start and the length of packed sequence b. They stay within the tokens, whatever the offsets hold."""
-    start = clamp(offsets[b], 0, tokens)
-    end = rd.where(is_spare(offsets, b), tokens, offsets[b + 1])
+    start = clamp(narrowed(offsets[b]), 0, tokens)
+    end = rd.where(is_spare(offsets, b), tokens, narrowed(offsets[b + 1]))
     return start, clamp(end, start, tokens) - start

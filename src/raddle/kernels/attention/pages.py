@@ -5,6 +5,7 @@ A cache is [sequences, capacity, heads, dim]. With a table of `pages`, which is 
 """
 
 import raddle as rd
+from raddle.kernels.indices import narrowed
 
 
 def page_of(cache: rd.Array, pages: rd.Array | None, b: rd.Scalar, key: rd.Scalar) -> tuple[rd.Scalar, rd.Scalar]:
@@ -12,7 +13,7 @@ def page_of(cache: rd.Array, pages: rd.Array | None, b: rd.Scalar, key: rd.Scala
     if pages is None:
         return b, key
     size = int(cache.shape[1])
-    return pages[b, key // size], key % size
+    return narrowed(pages[b, key // size]), key % size
 
 
 def capacity(cache: rd.Array, pages: rd.Array | None) -> rd.Scalar:

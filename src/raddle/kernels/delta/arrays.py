@@ -3,6 +3,7 @@
 from typing import Generic, NamedTuple
 
 import raddle as rd
+from raddle.kernels.indices import narrowed
 from raddle.kernels.types import ArrayT
 
 
@@ -66,7 +67,7 @@ class Sequences(NamedTuple):
         n = 0
         for bit in range(30, -1, -1):  # those of an int32 that is not negative
             later = n + (1 << bit)
-            if later < offsets.shape[0] - 1 and offsets[later] // C + later <= chunk:
+            if later < offsets.shape[0] - 1 and narrowed(offsets[later]) // C + later <= chunk:
                 n = later
         return n
 
@@ -96,4 +97,4 @@ def prepared_if_given(
 
 def slot_of(slots: rd.Array | None, n: rd.Scalar) -> rd.Scalar:
     """The index of sequence n's state. A negative one is padding: it reads as 0, and what is written there is lost."""
-    return n if slots is None else slots[n]
+    return n if slots is None else narrowed(slots[n])

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import raddle as rd
 from raddle.kernels.delta.arrays import Gating, Sequences
+from raddle.kernels.indices import narrowed
 from raddle.kernels.types import DType, Span
 
 _STEEPEST = -128.0  # exp gives 0 already, and a steeper gate would swallow the others in a running sum
@@ -80,7 +81,7 @@ class Head:
         self.end: rd.Scalar = sequences.length
         if sequences.offsets is not None:
             # The ends are kept within the tokens, since unchecked offsets must not make a long loop.
-            ends = [rd.minimum(rd.maximum(sequences.offsets[n + i], 0), sequences.length) for i in range(2)]
+            ends = [rd.minimum(rd.maximum(narrowed(sequences.offsets[n + i]), 0), sequences.length) for i in range(2)]
             self.batch = 0
             self.start, self.end = ends
 

@@ -15,6 +15,7 @@ from raddle.kernels.delta.arrays import Gating, Inputs, Sequences, Tokens, slot_
 from raddle.kernels.delta.head import Form, Head
 from raddle.kernels.delta.recurrent import step
 from raddle.kernels.delta.segments import segment_bounds
+from raddle.kernels.indices import narrowed
 
 
 @rd.kernel
@@ -22,7 +23,7 @@ def save_states(pool: rd.Array, slots: rd.Array, saved: rd.Array, *, BM: int = 3
     """Copies each sequence's state out of a pool that is about to be updated. A padding slot gives zeros."""
     count, heads, rows, _ = saved.shape
     for n, h, i in rd.parallel(count, heads, rd.cdiv(rows, BM)):
-        saved[n, h, rd.span(i * BM, BM), :] = pool[slots[n], h, rd.span(i * BM, BM), :]
+        saved[n, h, rd.span(i * BM, BM), :] = pool[narrowed(slots[n]), h, rd.span(i * BM, BM), :]
 
 
 @rd.kernel
