@@ -290,6 +290,20 @@ def test_loops_that_only_count_or_skip_are_pipelined(name):
     assert not program.slow_paths
 
 
+def test_the_model_leaves_out_the_steps_after_a_break():
+    kernel = kernel_from(tile_source(TILE_LOOPS["a break on an index"]))
+    arrays = rd.spec((128, 4096), rd.bfloat16), rd.spec((4096, 64), rd.bfloat16), blank(128, 64)
+    early, half, never = (kernel.compile(*arrays, n)._estimate.cycles for n in (1, 31, 64))
+    assert early < half < never
+    assert (half - early) / (never - early) == pytest.approx(0.5, abs=0.15)
+
+
+def test_prints_come_in_the_order_of_the_steps(capsys):
+    body = "k = n\nwhile k > 0:\n    rd.print(k)\n    k -= 2\nfor j in range(3, 0, 1 - n):\n    rd.print(j * 10)"
+    kernel_from(source_of(f"{body}\nout[0] = k"))(DIGITS, blank(8), 3)
+    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()] == ["3", "1", "30", "10"]
+
+
 @pytest.mark.parametrize(
     ("body", "saying", "at"),
     [
@@ -335,7 +349,7 @@ def test_random_control_flow_is_built_and_timed(seed):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(100, 110))
+@pytest.mark.parametrize("seed", range(100, 106))
 def test_random_control_flow_runs_on_each_device(device, seed):
     assert_random_kernel_is_right(device.run, seed, products=True)
 

@@ -6,7 +6,8 @@ Python gives an object no say in what `for`, `if`, `and` or `is` do with it. The
         acc += f(k)             for k in loop:
                                     acc += callee(available(f))(available(k))
 
-The lambda is never called. It puts the variables in cells, through which a run-time loop reads and sets them.
+The lambda is never called. It puts the variables in cells, through which a run-time loop reads and sets them. A `while`
+becomes such a `for` too. `jumps.py` first takes `break` and `continue` out of a loop.
 """
 
 import __future__
