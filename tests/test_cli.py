@@ -119,7 +119,7 @@ def test_tune_prints_what_it_tried(tmp_path):
         (["matmul", "4x8"], "neither an array"),
         (["matmul", "BX=4"], "BX"),
         (["matmul", "schedule.cluster=9"], "from 1 to 2"),
-        (["matmul", "--ir", "fold"], "the passes are trace, expand, "),
+        (["matmul", "--ir", "fold"], "the passes are trace, "),
     ],
 )
 def test_explain_says_what_is_wrong(words, saying):

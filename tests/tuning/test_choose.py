@@ -5,6 +5,7 @@ import json
 import sys
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -115,11 +116,19 @@ def test_a_choice_does_not_depend_on_earlier_calls():
     assert used.compile(*specs(500)).report()["considered"] == fresh.compile(*specs(512)).report()["considered"]
 
 
+@pytest.mark.long
+def test_threads_agree_and_leave_the_filters_of_warnings_alone():
+    kernels, filters = [rd.kernel(fill), rd.kernel(fill)] * 3, list(warnings.filters)
+    with ThreadPoolExecutor(len(kernels)) as pool:
+        chosen = list(pool.map(lambda kernel: kernel.compile(blank(128), 100, 0).chosen, kernels))
+    assert chosen == [{"B": 128}] * len(kernels)
+    assert warnings.filters == filters
+
+
 def test_a_size_that_is_compiled_in_counts_exactly():
     @rd.kernel
     def double(x, out, *, B=rd.choose(5, 7)):
-        if x[0, :].shape[0] % B:
-            raise ValueError("B must divide the width")
+        assert x[0, :].shape[0] % B == 0
         out[:B, :] = x[:B, :] * 2
 
     for width, wanted in (25, 5), (28, 7), (25, 5):
