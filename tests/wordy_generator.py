@@ -1,4 +1,4 @@
-"""Random kernels that also reshape, join, sort, scan and scatter their tiles, among products, loops and roles."""
+"""Random kernels that reshape, sort, scan and scatter tiles of many types, among products, loops and roles."""
 
 from generator import TILES, WideWriter
 
@@ -25,9 +25,14 @@ class WordyWriter(WideWriter):
     def product(self):
         half = f"clip({self.pick(TILES)}).astype(rd.bfloat16)"
         packed = f"tile(narrow, {self.scalar()}, {self.scalar()} * 16, C, K // 2).astype(rd.bfloat16)"
+        left, right = self.load("R", "K"), self.load("K", "C")
         return self.pick(
             [
                 *[super().product()] * 4,
+                f"({left}.astype(rd.int8) @ {right}.astype(rd.int8)).astype(rd.float32)",
+                f"{left}.astype(rd.tfloat32) @ {right}.astype(rd.tfloat32)",
+                f"{self.moved(half)}.astype(rd.tfloat32) @ {self.load('C', 'C')}.astype(rd.tfloat32)",
+                f"{self.load('R', '16')}.astype(rd.float32) @ {self.load('16', 'C')}.astype(rd.float32)",
                 f"{self.moved(half)} @ {self.load('C', 'C')}",
                 f"{self.load('R', 'R')} @ {self.moved(half)}",
                 f"{self.moved(self.load('R', 'C'))} @ {self.load('C', 'C')}",
@@ -45,6 +50,11 @@ class WordyWriter(WideWriter):
         return self.pick(
             [
                 f"{t} = {self.moved(u)}",
+                f"{t} = ({self.moved(f'(clip({u}).astype(rd.int64) << 33)')} >> 32).astype(rd.float32)",
+                f"{t} = rd.floor(clip({u}) * 7 / 7) + rd.round(rd.sqrt(clip({u}) ** 2))",
+                f"{t} = ({self.moved(f'clip({u}).view(rd.uint32)')} ^ 2**31).view(rd.float32)",
+                f"{t} = rd.floor(rd.random({self.scalar()}, rd.arange(R * C).reshape(R, C)) * 4)",
+                f"{t} = clip({u}).astype(rd.int16).view(rd.int4).astype(rd.float32)",
                 f"{t} = {self.moved(f'({self.product()})')}",
                 f"{t} = clip({u}) + {self.moved(self.load('R', 'C'))}",
                 f"{t} = clip({grouped} - {grouped}.max(2, keepdims=True)).reshape(R, C)",
@@ -63,3 +73,11 @@ class WordyWriter(WideWriter):
 
     def simple(self):
         return self.word() if self.chance.random() < 0.55 else super().simple()
+
+    def indented(self, depth):
+        """A body, which may leave its step or its loop early."""
+        lines = super().indented(depth)
+        if self.indices and self.chance.random() < 0.3:
+            condition = self.pick([f"{self.scalar()} == 2", f"clip({self.pick(TILES)}).sum() > 9"])
+            lines = [f"    if {condition}: {self.pick(['break', 'continue'])}", *lines]
+        return lines
