@@ -86,6 +86,9 @@ class _Writer:
             f"for {k} in range(0, 5, t % 3 + 1):",
             f"for {k} in (2, 5):",
             f"{k} = 0\nwhile {k} < {bound}:\n    {k} += 1",
+            f"{k} = {bound}\nwhile {k} >= 0:\n    {k} -= n % 2 + 1",
+            f"{k} = 0\nwhile {k} < 3 and ({self.condition(names)}):\n    {k} += 1",
+            f"{k} = 0\nwhile True:\n    {k} += 1\n    if {k} > {bound}:\n        break",
         ]
         if depth == _DEEPEST - 1:  # Python runs this one, so it multiplies the code
             heads.append(f"{k} = 0\nwhile {k} < 5:\n    {k} += 1")

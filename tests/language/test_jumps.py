@@ -33,6 +33,44 @@ SCALAR_PROGRAMS = {
             out[k] = k
             k += n + 1
         out[7] = k""",
+    "a count by a step that goes the wrong way": """
+        k, steps = 0, 0
+        while k < n:
+            k += n - 3
+            steps += 1
+            if steps == 5:
+                break
+        out[0], out[1] = k, steps""",
+    "a bound that the loop stores to": """
+        k, out[0] = 0, n
+        while k < out[0]:
+            out[0] = out[0] - 1
+            k += 1
+        out[1] = k""",
+    "a bound that changes after the first step": """
+        k, end = 0, a[0]
+        while k < end:
+            k, end = k + 1, n
+        out[0] = k""",
+    "collatz": """
+        x, steps = n + 1, 0
+        while x != 1:
+            x = 3 * x + 1 if x % 2 else x // 2
+            steps += 1
+        out[0] = steps""",
+    "a loop that counts the work items": """
+        items = 1
+        while items < n:
+            items *= 2
+        for i in rd.parallel(items):
+            out[i] = items""",
+    "a test in the middle": """
+        while True:
+            last = a[n]
+            if last > 4:
+                break
+            n += 1
+        out[0], out[1] = last, n""",
     "a condition that stores, and is not evaluated after a break": """
         def goes_on(k):
             out[0] = out[0] + 1
@@ -96,6 +134,19 @@ SCALAR_PROGRAMS = {
         for k in items():
             if k == n:
                 break""",
+    "jumps in a generator, and a continue in its consumer": """
+        def odd():
+            k = 0
+            while k < 8:
+                k += 1
+                if k > n + 2:
+                    break
+                if k % 2:
+                    yield k
+        for k in odd():
+            if k == 3:
+                continue
+            out[k] = k""",
     "compile-time loops": """
         sizes, size = [], 8
         while size:
@@ -236,6 +287,17 @@ TILE_LOOPS = {
                 break
         else:
             acc = -acc""",
+    "a while on a product": """
+        k = 0
+        while acc.max() < 60 * n:
+            acc += abs(PRODUCT)
+            k = (k + 64) % 512""",
+    "a counted loop in a while": """
+        while True:
+            for k in range(0, a.shape[1], 64):
+                acc += PRODUCT
+            if acc.max() > 150 * n:
+                break""",
     "an unrolled break": """
         for k in (0, 64, 128):
             acc += PRODUCT
@@ -298,6 +360,11 @@ def test_the_model_leaves_out_the_steps_after_a_break():
     assert (half - early) / (never - early) == pytest.approx(0.5, abs=0.15)
 
 
+def test_the_model_says_where_it_stopped_a_loop_that_it_cannot_count():
+    plan = kernel_from(tile_source(TILE_LOOPS["a while on a product"])).compile(*operands(), 2)
+    assert any("ends after 16 steps" in sentence for sentence in plan._estimate.assumed)
+
+
 def test_prints_come_in_the_order_of_the_steps(capsys):
     body = "k = n\nwhile k > 0:\n    rd.print(k)\n    k -= 2\nfor j in range(3, 0, 1 - n):\n    rd.print(j * 10)"
     kernel_from(source_of(f"{body}\nout[0] = k"))(DIGITS, blank(8), 3)
@@ -312,7 +379,7 @@ def test_prints_come_in_the_order_of_the_steps(capsys):
         ("ks = []\nwhile n:\n    ks.append(n)\n    n -= 1", "changed in place", "while"),
         ("while n:\n    return", "`return` inside a run-time", "return"),
         ("for k in (1, 2):\n    if k == 2:\n        return\n    if n:\n        break", "`return` inside", "return"),
-        ("size = 1\nwhile size < n:\n    size *= 2", "must count to a bound", "while"),
+        ("size = 1\nwhile size < n:\n    size *= 2\nout[0] = rd.arange(size).sum()", "compile time", "arange"),
         ("for i in range(n):\n    if a[i]:\n        break\nout[0] = i", "`i` has no value after", "= i"),
         ("ks = iter((1, 2, 3))\nfor k in ks:\n    if n == k:\n        break", "changed in place", "for"),
         ("def ks():\n    for k in range(n):\n        yield k\nfor k in ks():\n    break", "in the generator", "range"),

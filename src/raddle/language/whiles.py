@@ -13,11 +13,11 @@ part may become a loop too; see `rolling.py`.
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from raddle.ir.carrying import ENDLESS, condition_place, end_early
+from raddle.ir.carrying import ENDLESS, end_early
 from raddle.ir.core import Block, Op, Value, literal
 from raddle.ir.types import boolean
 from raddle.language.branches import choose, truth
-from raddle.language.context import current, refuse
+from raddle.language.context import current
 from raddle.language.counting import count_if_possible
 from raddle.language.loops import RunTimeLoop
 from raddle.language.operands import as_value
@@ -89,6 +89,3 @@ class _RunTimeWhile(RunTimeLoop):
             end_early(loop, at_first, after_step)
         else:
             end_early(loop, self.first_condition, goes_on)
-        may_be_endless = loop.args[1].literal == ENDLESS or loop.args[1].kind == "where"
-        if may_be_endless and condition_place(loop) is not None:
-            refuse("a run-time `while` must count to a bound in constant steps; use `for` over a range, with `break`")

@@ -9,6 +9,7 @@ import numpy as np
 from raddle.errors import Position
 from raddle.ir import meanings, offsets, products
 from raddle.ir.arrays import Rows, Window
+from raddle.ir.carrying import condition_place
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.limits import MAX_ITEMS
 from raddle.ir.ops import KINDS, evaluate
@@ -74,7 +75,10 @@ class Interpreter:
         match op.kind:
             case "for":
                 start, stop, *carried = args
+                condition = condition_place(op)
                 for index in range(start, stop, op.attrs["step"]):
+                    if condition is not None and not carried[condition]:
+                        break
                     yield from self.block(op.body, [np.int32(index), *carried])
                     carried = self.all(op.body.yields)
                 self.set(op.results, carried)

@@ -19,7 +19,7 @@ from raddle.analysis.flow import ancestors, dependents
 from raddle.analysis.nesting import nesting
 from raddle.analysis.typical import TYPICAL_TRIPS
 from raddle.analysis.values import viewed
-from raddle.ir.carrying import carried_in
+from raddle.ir.carrying import carried_in, is_endless
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.layouts import Registers
 from raddle.ir.ops import KINDS, REDUCTIONS
@@ -176,7 +176,7 @@ def _trips(op: Op) -> int:
     if op.kind != "for":
         return 1
     start, stop = op.args[0].literal, op.args[1].literal
-    if start is None or stop is None:
+    if start is None or stop is None or is_endless(op):
         return TYPICAL_TRIPS
     return len(range(start, stop, op.attrs["step"]))
 
