@@ -25,7 +25,7 @@ and [the ops' page](ops.md) has what all the ready-made ops share.
 The element types are `rd.float32`, `rd.bfloat16`, `rd.float16`, `rd.float8_e4m3`, `rd.float8_e5m2`, `rd.int64`,
 `rd.int32`, `rd.int16`, `rd.int8`, `rd.uint32`, `rd.uint16` and `rd.uint8`. Each is a numpy dtype.
 Where a `dtype` is wanted, torch's types and `bool` work too. `rd.int4`, `rd.uint4`, `rd.float4_e2m1` and
-`rd.float8_e8m0` are formats that `Tile.view` decodes. `x.astype(rd.tfloat32)` cuts floats down to 10 bits of
+`rd.float8_e8m0` are formats that `Tile.view` decodes. Conversion to `rd.tfloat32` cuts floats down to 10 bits of
 fraction, with which `@` takes them at full speed.
 
 The signatures of tile code use these short names:

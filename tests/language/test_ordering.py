@@ -53,6 +53,11 @@ def test_the_top_k_has_distinct_positions_and_breaks_ties_by_them(device, shape,
     check_words(device, ["values", "positions"], f"values, positions = rd.topk(x, {k})", x=awkward(*shape))
 
 
+def test_the_top_k_of_a_long_row_is_a_loop(device):
+    plan = check_words(device, ["values", "positions"], "values, positions = rd.topk(x, 20)", x=awkward(2, 3000))
+    assert len(plan._program.find("max")) <= 2
+
+
 def test_the_top_k_of_the_least_integers():
     n = np.int32([[-(2**31)] * 5 + [7]])
     check_words(Simulator(), ["values", "positions"], "values, positions = rd.topk(n, 3)", n=n)

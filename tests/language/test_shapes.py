@@ -112,6 +112,10 @@ def test_batched_products(device, text, sizes):
     check_words(device, text, a=small(batch, m, k, most=1), b=small(batch, k, n, most=1))
 
 
+def test_a_vector_is_a_row_or_a_column_of_a_product():
+    check_words(Simulator(), ["a @ v", "v @ a.T", "v @ v", "c @ v"], a=small(5, 12), v=small(12), c=small(2, 3, 12))
+
+
 def test_the_matrices_of_a_loaded_batch_are_fetched_as_any_operand_is():
     with warnings.catch_warnings(action="error", category=rd.PerformanceWarning):
         plan = check_words(Simulator(), "a @ b", a=small(2, 64, 64, most=1), b=small(2, 64, 64, most=1))
@@ -123,6 +127,24 @@ def test_moves_along_an_accumulators_rows_stay_in_registers():
     texts = ["rd.stack([even - odd, even + odd], -1).reshape(64, -1)", "rd.concatenate([odd, even], 1)"]
     in_registers, in_shared = moves(check_words(Simulator(), texts, setup, a=small(64, 16), b=small(16, 128)))
     assert in_registers > 0 == in_shared
+
+
+def test_pairs_that_are_taken_apart_and_put_together_again_stay_in_their_threads(device):
+    setup = "t = a @ b\neven, odd = t[:, ::2], t[:, 1::2]"
+    text = "rd.stack([even * c - odd, even + odd * c], -1).reshape(64, -1)"
+    arrays = {"a": small(64, 16), "b": small(16, 128), "c": small(64, 64, dtype=rd.float32)}
+    plan = check_words(device, text, setup, **arrays)
+    assert moves(plan) == (2, 0) and "shuffled" not in plan.source
+
+
+@pytest.mark.parametrize("shape", [(8, 64), (1, 2048)], ids=str)
+@pytest.mark.sampled(4)
+def test_a_hadamard_transform(device, shape):
+    lines = []
+    for level in range(shape[1].bit_length() - 1):
+        lines.append(f"x = x.reshape({shape[0]}, -1, 2, {2**level})")
+        lines.append(f"x = rd.stack([x[:, :, 0] + x[:, :, 1], x[:, :, 0] - x[:, :, 1]], 2).reshape{shape}")
+    check_words(device, "x", "\n".join(lines), x=small(*shape, dtype=rd.float32))
 
 
 def test_groups_of_an_accumulators_columns_are_reduced_in_registers():

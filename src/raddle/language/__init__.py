@@ -8,6 +8,12 @@ What a kernel's author uses:
     arrays, tiles         `rd.Array`, `rd.Tile` and `rd.Scalar`
     functions, derivative `rd.zeros`, `rd.exp`, `rd.parallel` and the rest
     operands              the rules for element types and broadcasting
+    shapes, joining       reshapes, transposes and slices; `rd.concatenate` and `rd.stack`
+    ordering              `rd.scan`, `rd.sort` and `rd.topk`
+    products, arithmetic  `@`; `**` and bit casts
+    codes                 the decoding of quantised formats
+    atomics, choices      `rd.atomic_add` and `rd.atomic_max`; `rd.choose`
+    suggestions           advice for a name that Raddle lacks
     pins                  `with rd.role(...)`
 
 Running the function:

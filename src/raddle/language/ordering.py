@@ -5,18 +5,21 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from raddle.ir.core import Block, Value, literal
 from raddle.ir.offsets import ANY
 from raddle.ir.takes import with_extent
-from raddle.ir.types import FLOATS, boolean
-from raddle.language.context import refuse
-from raddle.language.functions import where
+from raddle.ir.types import FLOATS, boolean, int32
+from raddle.language.context import current, refuse
+from raddle.language.functions import full, where, zeros
 from raddle.language.hooks import callee
 from raddle.language.operands import as_value, broadcast, common_shape, is_operand
 from raddle.language.shapes import as_axis, at_positions, coordinates
-from raddle.language.tiles import Tile
+from raddle.language.tiles import Operand, Tile
 from raddle.language.variables import leaves, refilled
 
 Tiles = TypeVar("Tiles", bound=Tile | tuple[Tile, ...])
+
+_MOST_UNROLLED = 1 << 14  # elements that the steps of a top k look at in all
 
 
 def scan(function: Callable[[Tiles, Tiles], Tiles], tiles: Tiles, axis: int, reverse: bool = False) -> Tiles:
@@ -98,11 +101,8 @@ def topk(tile: Tile, k: int) -> tuple[Tile, Tile]:
     if k <= len(list(_rounds(extent))):  # finding one element costs about as much as a round of a sort
         return _one_by_one(tile, int(k))
 
-    def comes_first(a: Sequence[Tile], b: Sequence[Tile]) -> Tile:
-        return _is_less(b[0], a[0]) | (~_is_less(a[0], b[0]) & (a[1] < b[1]))
-
     positions = Tile(broadcast(coordinates(tile.shape, axis), tile.shape))
-    values, positions = _sorted([tile, positions], axis, comes_first)
+    values, positions = _sorted([tile, positions], axis, _ranks_before)
     return values[..., :k], positions[..., :k]
 
 
@@ -122,25 +122,50 @@ def _is_less(a: Tile, b: Tile) -> Tile:
     return ~((a >= b) | _is_nan(a)) if a.dtype in FLOATS else a < b
 
 
+def _ranks_before(a: Sequence[Tile], b: Sequence[Tile]) -> Tile:
+    """Whether one element comes before another in a top k. Each is given as its value and its position."""
+    return _is_less(b[0], a[0]) | (~_is_less(a[0], b[0]) & (a[1] < b[1]))
+
+
 def _one_by_one(tile: Tile, k: int) -> tuple[Tile, Tile]:
     """Does `topk` by finding the greatest element that is left, k times."""
     axis, extent = len(tile.shape) - 1, tile.shape[-1]
     shape = with_extent(tile.shape, axis, k)
     position, rank = Tile(coordinates(tile.shape, axis)), Tile(coordinates(shape, axis))
     wide = Tile(tile._widened())
-    lowest = -np.inf if wide.dtype in FLOATS else np.iinfo(wide.dtype).min
+    is_float = wide.dtype in FLOATS
+    lowest, highest = (-np.inf, np.nan) if is_float else (np.iinfo(wide.dtype).min, np.iinfo(wide.dtype).max)
 
-    left = position  # each element's position, or `extent` once it has been taken
-    for number in range(k):
-        greatest = wide.max(axis, keepdims=True)
-        found = where(wide._is_extreme(greatest), left, extent).min(axis, keepdims=True)
-        if number == 0:
-            values, positions = greatest, found
-        else:
-            values, positions = where(rank == number, greatest, values), where(rank == number, found, positions)
-        is_taken = position == found
-        wide, left = where(is_taken, lowest, wide), where(is_taken, extent, left)
+    def step(number: Operand, last: Tile, last_position: Tile, values: Tile, positions: Tile) -> list[Tile]:
+        """Finds the first element that comes after the last one that was found."""
+        is_left = _ranks_before([last, last_position], [wide, position])
+        greatest = where(is_left, wide, lowest).max(axis, keepdims=True)
+        found = where(is_left & ~_is_less(wide, greatest), position, extent).min(axis, keepdims=True)
+        return [greatest, found, where(rank == number, greatest, values), where(rank == number, found, positions)]
+
+    column = with_extent(shape, axis, 1)
+    state = [full(column, highest, wide.dtype), full(column, -1, int32), zeros(shape, wide.dtype), zeros(shape, int32)]
+    is_short = k * as_value(tile).size <= _MOST_UNROLLED
+    *_, values, positions = _unrolled(k, step, state) if is_short else _looped(k, step, state)
     return values.astype(tile.dtype), positions
+
+
+def _unrolled(count: int, step: Callable[..., list[Tile]], state: list[Tile]) -> list[Tile]:
+    """The state after `step(number, *state)` for each number up to `count`."""
+    for number in range(count):
+        state = step(number, *state)
+    return state
+
+
+def _looped(count: int, step: Callable[..., list[Tile]], state: list[Tile]) -> list[Tile]:
+    """The same, by a run-time loop."""
+    trace, initial = current(), [as_value(tile) for tile in state]
+    build, body = trace.build, Block([Value(int32), *(value.like() for value in initial)])
+    trace.enter(body)
+    body.yields = [as_value(tile) for tile in step(*map(Tile, body.params))]
+    trace.close()
+    loop = build.op("for", [literal(0), literal(count), *initial], [value.like() for value in initial], [body], step=1)
+    return [Tile(result) for result in loop.results]
 
 
 def _rounds(extent: int) -> Iterator[int]:

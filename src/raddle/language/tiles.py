@@ -127,8 +127,12 @@ class Tile(Traced):
     def __matmul__(self, other: Tile) -> Tile:
         natural_type(other)  # it refuses what is no operand
         left, right = self.shape, shape_of(other)
-        if len(left) < 2 or len(right) < 2 or left[-1] != right[-2]:
+        if not left or not right or left[-1] != right[-min(2, len(right))]:
             refuse(f"@ needs shapes (m, k) and (k, n), after any batch axes, not {left} and {right}")
+        if len(right) == 1:  # as in numpy, a vector is a column here and a row on the left, and then loses that axis
+            return (self @ other[:, None])[..., 0]
+        if len(left) == 1:
+            return (self[None] @ other)[..., 0, :]
         if len(left) == len(right) == 2:
             return Tile(product(self, other))
         if len(right) == 2:  # the batches are just more rows

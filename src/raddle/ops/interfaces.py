@@ -178,11 +178,11 @@ class Attention(Protocol):
                 Define it once: each function object is compiled.
             mask_mod: Tile code `f(b, h, i, j, *tables)` that is true where a key is seen.
             tables: Arrays for those two functions.
-            offsets: int32, for packed queries. `q` and the results then have no batch axis, and sequence b has the
+            offsets: Integers, for packed queries. `q` and the results then have no batch axis, and sequence b has the
                 queries from `offsets[b]` up to `offsets[b + 1]`.
             key_offsets: The same for `k` and `v`. With either, there is no `bias` or `mask`.
-            lengths: int32. `k` and `v` are then a cache, of which sequence b has the first `lengths[b]` keys.
-            pages: int32, with `lengths`. `k` and `v` are then [pages, page size, key heads, dim], and `pages[b]`
+            lengths: Integers. `k` and `v` are then a cache, of which sequence b has the first `lengths[b]` keys.
+            pages: Integers, with `lengths`. `k` and `v` are then [pages, page size, key heads, dim], and `pages[b]`
                 lists the pages of sequence b.
             q_scale: Multiplies `q`, as fp8 needs. A number that is not negative, or a float32 array that broadcasts
                 to [batch, key heads].
@@ -247,8 +247,8 @@ class AppendToCache(Protocol):
             v_cache: Like `k_cache`, but its head size may differ.
             k: The new keys, as [batch, tokens, heads, dim].
             v: The new values, likewise.
-            lengths: int32: how many keys each sequence has so far. It is not changed.
-            pages: int32. `pages[b]` lists the pages of sequence b. No two sequences may append to one page.
+            lengths: Integers: how many keys each sequence has so far. It is not changed.
+            pages: Integers. `pages[b]` lists the pages of sequence b. No two sequences may append to one page.
             k_scale: `k` is divided by it, as an fp8 cache needs. A positive number, or a float32 array that
                 broadcasts to [batch, heads].
             v_scale: The same for `v`.
@@ -335,10 +335,10 @@ class GatedDeltaRule(Protocol):
             beta: [batch, length, value heads].
             state: The initial states, as [sequences, value heads, keys, values], or None for zeros. It is not
                 changed unless there are `slots`.
-            offsets: int32, for sequences that are packed in one batch. They rise from 0 to the length, or less.
+            offsets: Integers, for sequences that are packed in one batch. They rise from 0 to the length, or less.
             a_log: One for each value head. It makes the gate -exp(a_log) softplus(g + dt_bias).
             dt_bias: Part of that gate, with the shape of one token of `g`.
-            slots: int32, one for each sequence. `state` is then a float32 pool, which is updated in place and
+            slots: Integers, one for each sequence. `state` is then a float32 pool, which is updated in place and
                 returned. A negative slot marks padding, which starts from zeros and updates nothing.
             scale: By default it is keys ** -0.5.
             heads: With "grouped", value head h uses head h // (value heads / heads). With "tiled" it uses h % heads.

@@ -8,9 +8,16 @@ coordinates, and from loads that nothing needs as they are.
     y = take low, each column twice
 
 The passes for gathers then find the best way to fetch that.
+
+It also applies where a tile is taken apart, worked on, and put together in its old shape. The two takes then become one
+within that shape, which often leaves each element in its thread:
+
+    even = take x, columns 0 2 4 ..             even = take x, columns 0 0 2 2 ..
+    y = take (neg even), each twice     =>      y = neg even
 """
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
+from typing import NamedTuple
 
 from raddle.analysis.tables import by_axis, formula_of
 from raddle.ir import takes
@@ -21,10 +28,10 @@ from raddle.ir.core import Block, Op, Program, Value, literal
 from raddle.ir.edit import rebuild, remove_dead, substitute
 from raddle.ir.layouts import dense_strides
 from raddle.ir.offsets import ANY
-from raddle.ir.ops import KINDS
+from raddle.ir.ops import KINDS, VIEWS
 from raddle.passes.prepare.matrices import gathered
 
-_POINTWISE = ("convert", "broadcast", "gather")
+_REDONE = ("arange", "load", "gather", "convert", "take", *VIEWS)  # beside the elementwise ops
 _MOST_OPS = 64  # that are done anew for one take
 _SHORTEST_RUN = 8  # neighbours that a gather must keep together, to be about as fast as a load
 
@@ -33,26 +40,33 @@ class _Stays(Exception):
     """The take cannot be replaced."""
 
 
+class _Recipe(NamedTuple):
+    """What a take's operand is made from."""
+
+    loads: list[Value]  # that would be done anew
+    wholes: set[Value]  # tiles of the take's own shape, of which it has some parts
+
+
 def pull_takes(program: Program) -> None:
     """Replaces each take that it can."""
     written = program.written
-    recipes: dict[Op, list[Op]] = {}
+    recipes: dict[Op, _Recipe] = {}
     for block in program.body.blocks():
         for op in block.ops:
             if op.kind == "take" and (recipe := _recipe(op, block, written)) is not None:
                 recipes[op] = recipe
     if not recipes:
         return
-    needed = _needed_as_they_are(program.body, recipes.keys())
+    needed = _needed_as_they_are(program.body, recipes)
 
     replaced = {}
     for op, build in rebuild(program.body):
         build.ops.append(op)
-        if op not in recipes or any(_is_load(each) and each.result in needed for each in recipes[op]):
+        if op not in recipes or not needed.isdisjoint(recipes[op].loads):
             continue
         attempt = Builder([], op.position, op.role)
         try:
-            tile = _Puller(attempt).pull(op.args[0], op.attrs["offsets"])
+            tile = _Puller(attempt, recipes[op].wholes).pull(op.args[0], op.attrs["offsets"])
         except _Stays:
             continue
         if tile.shape != op.result.shape:
@@ -69,27 +83,27 @@ def _is_load(op: Op) -> bool:
     return op.kind in ("load", "gather")
 
 
-def _recipe(take: Op, block: Block, written: Set[Array]) -> list[Op] | None:
-    """The ops that make the take's operand, if they could be done anew where it stands."""
+def _recipe(take: Op, block: Block, written: Set[Array]) -> _Recipe | None:
+    """What makes the take's operand, if that could be done anew where the take stands."""
     found: dict[Op, None] = {}
+    wholes = set()
     work = list(take.args)
     while work:
         tile = work.pop()
         if not tile.shape or tile.source in found:
             continue
         op = tile.source
-        is_pointwise = KINDS[op.kind].elementwise or op.kind in _POINTWISE
-        if len(found) == _MOST_OPS or not (
-            is_pointwise or op.kind in ("arange", "load", "reshape", "transpose", "take")
-        ):
+        if len(found) == _MOST_OPS or not (KINDS[op.kind].elementwise or op.kind in _REDONE):
             return None
         if _is_load(op) and (op not in block.ops or (op.kind == "load" and op.attrs["window"].array in written)):
             return None
         found[op] = None
-        work += op.args
-    if any(map(_is_load, found)) and not _keeps_neighbours(take):
-        return None
-    return list(found)
+        if op.kind == "take" and op.args[0].shape == take.result.shape != op.result.shape:
+            wholes.add(op.args[0])
+        else:
+            work += op.args
+    loads = [op.result for op in found if _is_load(op)]
+    return _Recipe(loads, wholes) if not loads or _keeps_neighbours(take) else None
 
 
 def _keeps_neighbours(take: Op) -> bool:
@@ -99,12 +113,13 @@ def _keeps_neighbours(take: Op) -> bool:
     return any(distinct == [distinct[0] + i * stride for i in range(len(distinct))] for stride in strides)
 
 
-def _needed_as_they_are(body: Block, takes_to_replace: Set[Op]) -> set[Value]:
-    """The values that would still be used if those takes were gone."""
+def _needed_as_they_are(body: Block, recipes: Mapping[Op, _Recipe]) -> set[Value]:
+    """The values that would still be used if the takes that have recipes were gone."""
     needed = {value for block in body.blocks() for value in block.yields}
+    needed.update(whole for recipe in recipes.values() for whole in recipe.wholes)
     for op in reversed(list(body.walk())):
         runs = op.blocks or KINDS[op.kind].effect or not needed.isdisjoint(op.results)
-        if runs and op not in takes_to_replace:
+        if runs and op not in recipes:
             needed.update(op.args)
     return needed
 
@@ -112,8 +127,9 @@ def _needed_as_they_are(body: Block, takes_to_replace: Set[Op]) -> set[Value]:
 class _Puller:
     """Builds tiles anew, each with its elements at some offsets."""
 
-    def __init__(self, build: Builder) -> None:
+    def __init__(self, build: Builder, wholes: Set[Value]) -> None:
         self._build = build
+        self._wholes = wholes
         self._built: dict[tuple[Value, Offsets], Value] = {}
 
     def pull(self, tile: Value, offsets: Offsets) -> Value:
@@ -130,6 +146,8 @@ class _Puller:
     def _anew(self, tile: Value, offsets: Offsets) -> Value:
         """Builds it, from the op that makes the tile."""
         build, op, shape = self._build, tile.source, tuple(map(len, offsets))
+        if tile in self._wholes:
+            return takes.take(build, tile, offsets)
         if op.kind == "reshape":
             return self.pull(op.args[0], offsets)
         if op.kind == "arange":
