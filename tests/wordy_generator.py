@@ -12,6 +12,7 @@ class WordyWriter(WideWriter):
             [
                 f"{tile}[:, ::-1]",
                 f"{tile}[::-1]",
+                f"rd.concatenate([{tile}[:, 3:][:, ::-1], {tile}[:, :3]], 1)",
                 f"{tile}.reshape(C, R).T",
                 f"{tile}.T.reshape(R, C)",
                 f"{tile}.reshape(R, 2, -1).transpose(0, 2, 1).reshape(R, C)",
@@ -65,6 +66,7 @@ class WordyWriter(WideWriter):
                 f"s = int({u}.argmin()) % 3 + int(({u} > 3).any())",
                 f"out[item, {self.pick('01')}, {distinct}, :] = {self.result()}",
                 f"log[item, 1, {distinct}, rd.span({self.scalar()}, C, 70)] = {self.result()}",
+                f"{t} = clip(log[item, 1:3, : R // 2, :].astype(rd.float32)).reshape(R, C)",
                 f"log[item, 2:4, : R // 2, :] = ({self.result()}).reshape(2, -1, C)",
                 f"rd.atomic_add(sums, ({repeated}, rd.span({self.scalar()} * 8, C)), clip({self.result()}))",
                 f"rd.atomic_add(sums, (1, clip({u}).astype(rd.int32)), 1.0)",

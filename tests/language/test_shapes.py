@@ -105,7 +105,7 @@ def test_elements_of_any_type_move(device, dtype):
 @pytest.mark.parametrize(
     "text", ["a @ b", "a @ b[0]", "a[0] @ b", "a[:, None] @ b[None, :2]", "a @ a.transpose(0, 2, 1)"]
 )
-@pytest.mark.parametrize("sizes", [(3, 20, 24, 8), (2, 64, 64, 64)], ids=str)
+@pytest.mark.parametrize("sizes", [(3, 20, 24, 8), (2, 64, 64, 64), (30, 4, 3, 4)], ids=str)
 @pytest.mark.sampled(7)
 def test_batched_products(device, text, sizes):
     batch, m, k, n = sizes
@@ -200,6 +200,28 @@ def test_tiles_and_slices_index_an_array_as_in_numpy(device, index):
     out = blank(*want.shape)
     device.run(kernel, x, i, j, out)
     np.testing.assert_array_equal(out, want)
+
+
+def test_three_axes_are_updated_in_place(device):
+    @rd.kernel
+    def kernel(x, stop):
+        part = rd.span(1, 3, stop), slice(None), slice(None)
+        x[part] = x[part][..., ::-1] + x[rd.span(2, 1, stop), :, :]
+
+    for stop in 2, 3:
+        x, want = counting(4, 5, 8), counting(4, 5, 8)
+        device.run(kernel, x, stop)
+        want[1:stop] = want[1:stop, :, ::-1] + (want[2] if stop > 2 else 0)
+        np.testing.assert_array_equal(x, want)
+
+
+def test_a_block_of_a_computed_matrix_is_moved_and_used():
+    check_words(Simulator(), "rd.sort((a @ a.T)[:, 17:], 0)", a=small(64, 16))
+
+
+def test_moves_in_a_row_are_done_as_one():
+    plan = check_words(Simulator(), "(a @ b).reshape(16, 256, 2)[:, 243]", a=small(128, 32), b=small(32, 64))
+    assert sum(moves(plan)) == 1
 
 
 def test_compare_finds_no_departure_in_tiles_of_three_axes():

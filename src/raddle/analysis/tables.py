@@ -51,3 +51,25 @@ def by_axis(offsets: Offsets, shape: Shape) -> list[Offsets] | None:
         if sum(map(max, found[0])) >= extent:
             return None
     return found
+
+
+def composed(inner: Offsets, outer: Offsets) -> Offsets | None:
+    """The offsets of one take to a matrix that does the work of two in a row, if there are any."""
+    coordinates = by_axis(outer, tuple(map(len, inner)))
+    if coordinates is None or any(ANY in table for table in (*inner, *outer)):
+        return None
+    sums = [[0] * len(table) for table in coordinates[0]]
+    for table, (down, across) in zip(inner, coordinates):
+        # Looking up a sum must be the same as adding what is looked up.
+        corner = down[0] + across[0]
+        by_row = [table[row + across[0]] - table[corner] for row in down]
+        by_column = [table[down[0] + column] for column in across]
+        places = {
+            (row + column, a + b) for row, a in set(zip(down, by_row)) for column, b in set(zip(across, by_column))
+        }
+        if any(table[place] != offset for place, offset in places):
+            return None
+        least = min(by_row)
+        sums[0] = [total + offset - least for total, offset in zip(sums[0], by_row)]
+        sums[1] = [total + offset + least for total, offset in zip(sums[1], by_column)]
+    return tuple(map(tuple, sums))

@@ -22,6 +22,7 @@ from raddle.language.operands import (
     Traced,
     as_integer,
     as_value,
+    broadcast,
     elementwise,
     is_operand,
     is_python_number,
@@ -29,12 +30,15 @@ from raddle.language.operands import (
     reduced_type,
     shape_of,
 )
-from raddle.language.products import product, tfloat32
+from raddle.language.products import product, result_type, tfloat32
 from raddle.language.suggestions import missing_attribute
 
 Number: TypeAlias = float | np.generic  # to a type checker, ints, bools and run-time scalars are floats too
 Operand: TypeAlias = "Tile | Number"
 Axes: TypeAlias = int | tuple[int, ...] | None
+
+_SMALL_PRODUCT = 8 * 8 * 8  # multiply-adds
+_MOST_TERMS = 1 << 15  # of a batch of small products
 
 
 def apply(kind: str, *operands: Any) -> Tile:
@@ -376,11 +380,20 @@ def _spread(arguments: Sequence[Any]) -> list[Any]:
 
 
 def _batched_product(left: Tile, right: Tile) -> Tile:
-    """The product of each matrix with its partner. The axes before the last two broadcast."""
+    """The product of each matrix with its partner. The axes before the last two broadcast.
+
+    Small matrices would leave the matrix unit nearly idle, so they are multiplied element by element, all at once.
+    """
     try:
         batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     except ValueError:
         refuse(f"the batch axes of shapes {left.shape} and {right.shape} do not broadcast")
+
+    (m, k), n = left.shape[-2:], right.shape[-1]
+    if m * k * n <= _SMALL_PRODUCT and math.prod(batch) * m * k * n <= _MOST_TERMS:
+        dtype = result_type(left, right)
+        a, b = (Tile(broadcast(as_value(x, dtype), (*batch, *x.shape[-2:]))) for x in (left, right))
+        return (a.reshape(-1, m, k, 1) * b.reshape(-1, 1, k, n)).sum(2).reshape(*batch, m, n)
 
     def matrix(tile: Tile, index: tuple[int, ...]) -> Tile:
         own = zip(index[len(batch) + 2 - tile.ndim :], tile.shape)

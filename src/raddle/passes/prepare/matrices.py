@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from raddle.analysis.tables import composed
 from raddle.analysis.values import index_tiles
 from raddle.errors import CompileError
 from raddle.ir import takes
@@ -23,11 +24,14 @@ from raddle.ir.attributes import Offsets
 from raddle.ir.build import Builder
 from raddle.ir.carrying import carried
 from raddle.ir.core import Block, Op, Program, Value, literal
+from raddle.ir.edit import users
 from raddle.ir.limits import MAX_AXES
 from raddle.ir.ops import REDUCTIONS
 from raddle.ir.types import Shape
 
 _MOST_GROUPS = 8  # that are reduced one by one; with more, all are halved at once
+_SHORTEST_ROW = 16  # elements; a shorter one is padded, in registers and in the scratchpad
+_MOST_MATRICES = 64  # that are loaded one by one
 
 
 def hold_as_matrices(program: Program) -> None:
@@ -66,6 +70,8 @@ class _Rewriter:
     def __init__(self, program: Program) -> None:
         self._written = program.written
         self._cheap = index_tiles(program.body)  # these are computed anew in any shape
+        self._uses = users(program.body)
+        self._only_taken: set[Value] = set()  # results of takes that serve one op, which may take from further back
         self._held: dict[Value, _Held] = {}  # for the tiles of many axes
         self._renamed: dict[Value, Value] = {}  # for other values that new ops make
 
@@ -123,8 +129,19 @@ class _Rewriter:
             down, across = _in_two(((0,), *offsets, (0,)), split + 1)
             return (down == rows and len(rows) > 1) + (across == columns and len(columns) > 1)
 
-        split = max(_splits(result.shape) or (0, 1), key=sides_kept)  # a vector may be a row or a column
-        self._set(build, result, takes.take(build, matrix, _in_two(((0,), *offsets, (0,)), split + 1)), split)
+        def merit(split: int) -> tuple[int, int]:
+            return sides_kept(split), min(math.prod(result.shape[split:]), _SHORTEST_ROW)
+
+        split = max(_splits(result.shape) or (0, 1), key=merit)  # a vector may be a row or a column
+        tables = _in_two(((0,), *offsets, (0,)), split + 1)
+        if matrix in self._only_taken and (both := composed(matrix.source.attrs["offsets"], tables)):
+            matrix, tables = matrix.source.args[0], both
+        taken = takes.take(build, matrix, tables)
+        if len(self._uses[result]) != 1:
+            self._only_taken.discard(taken)
+        elif taken.kind == "take" and taken is not matrix:
+            self._only_taken.add(taken)
+        self._set(build, result, taken, split)
 
     # Ops that treat each element alone.
 
@@ -204,13 +221,12 @@ class _Rewriter:
     def _access(self, build: Builder, op: Op) -> None:
         """Rewrites a load or a store of a window."""
         window, others = op.attrs["window"], Builder([], op.position, op.role)
-        long_axes = [axis for axis in window.axes if window.extents[axis] != 1]
-        if 0 < len(long_axes) <= 2:
+        long_axes = [axis for axis in window.axes if window.extents[axis] != 1] or window.axes[:1]
+        if len(long_axes) <= 2:
             extents = tuple(extent if axis in long_axes else None for axis, extent in enumerate(window.extents))
             result = _in_window(others, op, replace(window, extents=extents))
         elif op.kind == "load" and window.array in self._written:
-            reason = "from an array that the kernel writes, load at most two axes at a time, and rd.stack the parts"
-            raise CompileError(reason, op.position)
+            result = _in_layers(others, op)  # since such an array cannot be gathered from
         else:
             result = _by_indices(others, op)
         self._instead(build, op, others, result)
@@ -275,7 +291,26 @@ def _in_window(build: Builder, op: Op, window: Window) -> Value | None:
     return build.reshape(build.value("load", op.args, op.result.dtype, window.shape, window=window), op.result.shape)
 
 
-def window_indices(build: Builder, access: Op, coordinates: Sequence[Value]) -> tuple[list[Value], Value | None]:
+def _in_layers(build: Builder, load: Op) -> Value:
+    """Builds a load for each position along the shortest of the window's long axes, and joins them."""
+    window, shape = load.attrs["window"], load.result.shape
+    if math.prod(sorted(shape)[:-2]) > _MOST_MATRICES:
+        reason = (
+            f"a tile from an array that the kernel writes has at most {_MOST_MATRICES} matrices; load fewer at a time"
+        )
+        raise CompileError(reason, load.position)
+    count, along = min((extent, axis) for axis, extent in enumerate(shape) if extent > 1)
+    axis = window.axes[along]
+    layer = replace(window, extents=(*window.extents[:axis], 1, *window.extents[axis + 1 :]))
+    layers = []
+    for position in range(count):
+        indices = list(load.args)
+        indices[axis] = build("add", indices[axis], position)
+        layers.append(build.value("load", indices, load.result.dtype, layer.shape, window=layer))
+    return takes.concatenated(build, layers, along)
+
+
+def _window_indices(build: Builder, access: Op, coordinates: Sequence[Value]) -> tuple[list[Value], Value | None]:
     """Builds the indices of the elements at these coordinates of a window, and where they are before its stops."""
     window = access.attrs["window"]
     indices = window.starts(access)
@@ -290,7 +325,7 @@ def window_indices(build: Builder, access: Op, coordinates: Sequence[Value]) -> 
 
 def gathered(build: Builder, load: Op, coordinates: Sequence[Value], shape: Shape) -> Value:
     """Builds a gather of the elements at these coordinates of a load's window."""
-    indices, counts = window_indices(build, load, coordinates)
+    indices, counts = _window_indices(build, load, coordinates)
     dtype = load.result.dtype
     tile = build.value("gather", indices, dtype, shape, array=load.attrs["window"].array)
     return tile if counts is None else build("where", counts, tile, literal(0, dtype))
@@ -302,7 +337,7 @@ def _by_indices(build: Builder, op: Op) -> Value | None:
     coordinates = [takes.coordinates(build, window.shape, axis) for axis in range(len(window.shape))]
     if op.kind == "load":
         return gathered(build, op, coordinates, window.shape)
-    indices, _ = window_indices(build, op, coordinates)
+    indices, _ = _window_indices(build, op, coordinates)
     for axis, stop in window.stops(op).items():
         indices[axis] = build("where", build("lt", indices[axis], stop), indices[axis], -1)
     op.attrs["window"] = Window(window.array, (None,) * len(indices), scattered=window.shape)

@@ -19,7 +19,7 @@ within that shape, which often leaves each element in its thread:
 from collections.abc import Mapping, Set
 from typing import NamedTuple
 
-from raddle.analysis.tables import by_axis, formula_of
+from raddle.analysis.tables import by_axis, composed, formula_of
 from raddle.ir import takes
 from raddle.ir.arrays import Array
 from raddle.ir.attributes import Offsets
@@ -158,7 +158,9 @@ class _Puller:
         if op.kind == "load":
             return gathered(build, op, [self._sum_of(each) for each in coordinates], shape)
         if op.kind == "take":
-            return self.pull(op.args[0], _composed(op.attrs["offsets"], coordinates))
+            if both := composed(op.attrs["offsets"], offsets):
+                return self.pull(op.args[0], both)
+            raise _Stays
         if op.kind == "transpose":
             return self.pull(op.args[0], _flat(coordinates[::-1], op.args[0]))
         args = [self.pull(arg, _flat(coordinates, arg)) if arg.shape else arg for arg in op.args]
@@ -199,22 +201,3 @@ def _flat(coordinates: list[Offsets], tile: Value) -> Offsets:
         tuple(sum(at * weight for at, weight in zip(place, weights)) for place in zip(*tables))
         for tables in zip(*coordinates)
     )
-
-
-def _composed(inner: Offsets, coordinates: list[Offsets]) -> Offsets:
-    """The offsets in a take's operand, of the elements at these coordinates of its result."""
-    sums = [[0] * len(table) for table in coordinates[0]]
-    for table, (down, across) in zip(inner, coordinates):
-        # Looking up a sum must be the same as adding what is looked up.
-        corner = down[0] + across[0]
-        by_row = [table[row + across[0]] - table[corner] for row in down]
-        by_column = [table[down[0] + column] for column in across]
-        places = {
-            (row + column, a + b) for row, a in set(zip(down, by_row)) for column, b in set(zip(across, by_column))
-        }
-        if ANY in table or any(table[place] != offset for place, offset in places):
-            raise _Stays
-        least = min(by_row)
-        sums[0] = [total + offset - least for total, offset in zip(sums[0], by_row)]
-        sums[1] = [total + offset + least for total, offset in zip(sums[1], by_column)]
-    return tuple(map(tuple, sums))

@@ -7,7 +7,7 @@ y = take x, offsets     =>      t = stash x
 import itertools
 
 from raddle.ir.core import Block, Op
-from raddle.ir.edit import rebuild
+from raddle.ir.edit import rebuild, users
 from raddle.ir.takes import in_order
 from raddle.targets.nvidia.passes.place.stashes import is_shared, stash
 from raddle.targets.nvidia.shuffling import moves_of
@@ -27,11 +27,12 @@ def _keeps_an_axis(take: Op) -> bool:
 
 
 def take_from_shared_memory(body: Block) -> None:
-    """Joins each take to the `read` that brings its operand, which can take the elements in any order."""
+    """Joins each take to the `read` that brings only its operand, which can take the elements in any order."""
+    uses = users(body)
     for block in body.blocks():
         for before, op in itertools.pairwise(list(block.ops)):
-            if op.kind == "take" and before.kind == "read" and op.args == before.results and not before.attrs:
-                op.kind, op.args = "read", before.args  # each op has a read of its own, just before it
+            if op.kind == "take" and before.kind == "read" and not before.attrs and uses[before.result] == [op]:
+                op.kind, op.args = "read", before.args
                 block.ops.remove(before)
 
 
