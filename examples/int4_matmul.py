@@ -7,7 +7,14 @@ GROUP = 128
 
 @rd.kernel
 def int4_matmul(
-    x: rd.Array, qweight: rd.Array, qzeros: rd.Array, scales: rd.Array, out: rd.Array, *, BM: int = 16, BN: int = 128
+    x: rd.Array,
+    qweight: rd.Array,
+    qzeros: rd.Array,
+    scales: rd.Array,
+    out: rd.Array,
+    *,
+    BM: int = rd.choose(16, 128),
+    BN: int = rd.choose(64, 128),
 ) -> None:
     """`qweight` is [K / 8, N]. `qzeros` is [K / 128, N / 8], with each zero point less 1. `scales` is [K / 128, N]."""
     shifts = 4 * rd.arange(8)

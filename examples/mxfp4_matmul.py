@@ -7,7 +7,14 @@ BLOCK = 32
 
 @rd.kernel
 def mxfp4_matmul(
-    x: rd.Array, blocks: rd.Array, scales: rd.Array, out: rd.Array, *, BM: int = 16, BN: int = 128, BK: int = 128
+    x: rd.Array,
+    blocks: rd.Array,
+    scales: rd.Array,
+    out: rd.Array,
+    *,
+    BM: int = rd.choose(16, 128),
+    BN: int = rd.choose(64, 128),
+    BK: int = 128,
 ) -> None:
     """`blocks` is [N, K / 32, 16] and `scales` is [N, K / 32], both of uint8. A byte's low half comes first."""
     for i, j in rd.parallel(rd.cdiv(x.shape[0], BM), rd.cdiv(out.shape[1], BN)):
