@@ -59,7 +59,7 @@ def test_attention_on_rv32(queries, keys, causal):
     assert error(rd.ops.attention.run(q, k, v, causal, machine="virgo"), exact(q, k, v, causal)[0]) < 1e-5
 
 
-@pytest.mark.parametrize(("length", "kda", "size"), [(70, True, 32), (70, False, 128), (5, True, 20), (5, False, 128)])
+@pytest.mark.parametrize(("length", "kda", "size"), [(5, True, 20), (70, True, 32), (70, False, 128), (5, False, 128)])
 @pytest.mark.sampled(3)
 def test_the_delta_rule_on_hexagon(length, kda, size):
     value_heads = 2 if size < 128 else 1

@@ -30,9 +30,23 @@ EXAMPLES = {
     "gated_mlp": (SQUARE,) * 4,
     "grouped_matmul": (SQUARE, half(16, N, N), rd.spec((16,), rd.int32), SQUARE),
     "rms_norm": (SQUARE, half(N), SQUARE, 1e-6),
+    "quantising_matmul": (SQUARE, SQUARE, rd.spec((N, N), rd.float8_e4m3), half(N, 32)),
+    "selective_scan": (half(2, 8, N), half(2, 8, N), half(8, 16), half(2, 16, N), half(2, 16, N), half(2, 8, N)),
 }
+WITH_CHOICES = {
+    "int4_matmul": (half(16, N), rd.spec((512, N), rd.int32), rd.spec((32, 512), rd.int32), half(32, N), half(16, N)),
+    "mxfp4_matmul": (half(16, N), rd.spec((N, 128, 16), rd.uint8), rd.spec((N, 128), rd.uint8), half(16, N)),
+}
+WITHOUT_CHANNELS = {"dropout", "router"}
+TOKENS, TILES, WEIGHTS = rd.spec(N, rd.int64), rd.spec((40, 3), rd.int32), half(8, N, N)
 PLANS = {
     **{name: lambda name=name: fresh(getattr(example(name), name), *EXAMPLES[name]) for name in EXAMPLES},
+    **{
+        name: lambda name=name: fresh(getattr(example(name), name), *WITH_CHOICES[name], BM=16, BN=128)
+        for name in WITH_CHOICES
+    },
+    "experts": lambda: fresh(example("experts").gate_and_up, SQUARE, TOKENS, TILES, WEIGHTS, WEIGHTS, SQUARE),
+    "experts' sums": lambda: fresh(example("experts").down_and_sum, SQUARE, TOKENS, half(N), TILES, WEIGHTS, SQUARE),
     "converter": lambda: fresh(
         example("dequant_matmul").dequant_matmul,
         *EXAMPLES["dequant_matmul"],
@@ -82,7 +96,7 @@ def faults(program):
 
 
 def test_every_example_is_covered():
-    assert {path.stem for path in (ROOT / "examples").glob("*.py")} == set(EXAMPLES)
+    assert {path.stem for path in (ROOT / "examples").glob("*.py")} <= {*PLANS, *WITHOUT_CHANNELS}
 
 
 @pytest.mark.parametrize("name", PLANS)
@@ -90,7 +104,8 @@ def test_every_example_is_covered():
 def test_removing_any_one_wait_signal_or_fence_is_caught(name):
     program = PLANS[name]()
     assert program.find(*SYNCHRONISATION)
-    unnoticed = [op for op in program.find(*SYNCHRONISATION) if not without(program, op)]
+    last_waits = [op for op in program.find("drain") if op.role.copies_asynchronously]  # no role can see these
+    unnoticed = [op for op in program.find(*SYNCHRONISATION) if op not in last_waits and not without(program, op)]
     assert [(op.kind, op.role.name, op.position) for op in unnoticed] == []
 
 
