@@ -104,7 +104,7 @@ def test_every_example_is_covered():
 def test_removing_any_one_wait_signal_or_fence_is_caught(name):
     program = PLANS[name]()
     assert program.find(*SYNCHRONISATION)
-    last_waits = [op for op in program.find("drain") if op.role.copies_asynchronously]  # no role can see these
+    last_waits = [op for op in program.find("drain") if op.role and op.role.copies_asynchronously]
     unnoticed = [op for op in program.find(*SYNCHRONISATION) if op not in last_waits and not without(program, op)]
     assert [(op.kind, op.role.name, op.position) for op in unnoticed] == []
 
