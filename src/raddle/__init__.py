@@ -67,8 +67,9 @@ from raddle.language.joining import concatenate, stack
 from raddle.language.ordering import scan, sort, topk
 from raddle.language.products import tfloat32
 from raddle.language.randomness import random
+from raddle.language.scalars import Scalar
 from raddle.language.suggestions import missing_attribute as _missing_attribute
-from raddle.language.tiles import Scalar, Tile
+from raddle.language.tiles import Tile
 from raddle.machines import machine
 from raddle.targets.nvidia.runtime.device import is_available
 from raddle.tuning.search import tune

@@ -5,7 +5,8 @@ program. Start with `trace.py`.
 
 What a kernel's author uses:
 
-    arrays, tiles         `rd.Array`, `rd.Tile` and `rd.Scalar`
+    arrays, tiles         `rd.Array` and `rd.Tile`
+    scalars               `rd.Scalar`
     functions, derivative `rd.zeros`, `rd.exp`, `rd.parallel` and the rest
     operands              the rules for element types and broadcasting
     shapes, joining       reshapes, transposes and slices; `rd.concatenate` and `rd.stack`

@@ -24,9 +24,10 @@ from raddle.language.operands import (
     shape_of,
     with_rank,
 )
+from raddle.language.scalars import Scalar
 from raddle.language.shapes import coordinates
 from raddle.language.suggestions import missing_attribute
-from raddle.language.tiles import Operand, Scalar, Tile
+from raddle.language.tiles import Operand, Tile
 
 _ATOMIC_TYPES = {"add": (float32, bfloat16, float16, int32), "max": (float32, int32)}
 

@@ -15,7 +15,8 @@ from raddle.ir.types import FLOATS, float32
 from raddle.language.context import current, refuse
 from raddle.language.hooks import callee
 from raddle.language.operands import as_value, broadcast
-from raddle.language.tiles import Number, Operand, Scalar, Tile, apply
+from raddle.language.scalars import Scalar
+from raddle.language.tiles import Number, Operand, Tile, apply
 
 _Slope: TypeAlias = Tile | float
 

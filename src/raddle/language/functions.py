@@ -17,8 +17,9 @@ from raddle.language.loops import Parallel
 from raddle.language.operands import as_value, broadcast, is_python_number, natural_type
 from raddle.language.pins import Pin
 from raddle.language.regions import Statement
+from raddle.language.scalars import Scalar
 from raddle.language.text import unmarked
-from raddle.language.tiles import Number, Operand, Scalar, Tile, apply
+from raddle.language.tiles import Number, Operand, Tile, apply
 
 _COMPILERS_ROLES = ("loader", "copier", "vectors", "control")
 _LEAST_INT32 = -(2**31)  # the one whose negation wraps

@@ -5,7 +5,8 @@ from typing import overload
 from raddle.ir.types import INTEGERS, WIDE_INTEGERS, int32, int64
 from raddle.language.context import refuse
 from raddle.language.operands import as_value, natural_type
-from raddle.language.tiles import Number, Operand, Scalar, Tile, apply
+from raddle.language.scalars import Scalar
+from raddle.language.tiles import Number, Operand, Tile, apply
 
 
 @overload
