@@ -332,7 +332,7 @@ class ScaledWriter(LoopWriter):
         return "count += 1" if self.often(0.6) else super().aside()
 
     def schedule(self):
-        return super().schedule() | ({"unroll": self.pick([2, 3, 4])} if self.often(0.6) else {})
+        return super().schedule() | ({"unroll": self.pick([2, 3, 4, 8])} if self.often(0.6) else {})
 
 
 class RecurrenceWriter(LoopWriter):

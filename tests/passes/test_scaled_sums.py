@@ -28,11 +28,11 @@ def arguments(steps):
 
 
 @pytest.mark.parametrize("body", BODIES, ids=range(len(BODIES)))
-@pytest.mark.parametrize(("steps", "unroll"), [("n", 4), ("1, n, 2", 2), ("n", 1)])
+@pytest.mark.parametrize(("steps", "unroll"), [("n", 4), ("1, n, 2", 2), ("n", 1), ("n", 8)])
 @pytest.mark.sampled(7)
 def test_any_number_of_steps(device, body, steps, unroll):
     kernel = kernel_from(LOOP.format(steps, body))
-    for n in -3, 0, 3, 4, 10:
+    for n in -3, 0, 3, 4, 10, 13:
         plan = device.check(kernel, *arguments(n), schedule={**TWO_GROUPS, "unroll": unroll})
     assert plan.schedule["unroll"] == unroll
 

@@ -35,6 +35,7 @@ from raddle.targets.target import Target
 
 _CLUSTER = 2  # blocks in a cluster
 _BAND_BY_L2 = 0  # as a schedule's `band`: as many rows as suit L2, worked out at launch
+_BAND_STEP = 4  # rows; on an H100, bands of 8 and 12 were each 1% faster than one of 11
 _L2_SHARE = 0.64  # of L2 that a band's tiles may fill
 _SHARERS = 4  # blocks that start on each of a band's rows, so that they do not all wait for memory at once
 _ADDERS = 16  # the same, if they add to the row's sums
@@ -145,7 +146,8 @@ def _best_band(grid: _Grid, machine: Machine) -> int:
     column_loads = grid.loads_shared_along(grid.majors[-1]) if grid.majors else []
     if grid.row_loads and column_loads:  # the blocks that run at once are to cover a square of elements
         ratio = sum(op.result.size for op in column_loads) / sum(op.result.size for op in grid.row_loads)
-        return max(1, round(math.sqrt(machine.multiprocessors * ratio)))
+        rows = math.sqrt(machine.multiprocessors * ratio)
+        return max(1, round(rows)) if rows < 2 * _BAND_STEP else _BAND_STEP * round(rows / _BAND_STEP)
     return _BAND_BY_L2 if grid.uneven_axes else 1
 
 

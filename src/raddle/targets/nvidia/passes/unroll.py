@@ -4,7 +4,8 @@ A product that is scaled before it is added needs registers of its own, and no p
 step while it is in flight. Within one longer step, `pipeline` alternates between two sets of them.
 
 It assumes that no op has a role yet.
-It guarantees that the sums are added in the same order. The steps that are left over have a loop of their own.
+It guarantees that the sums are added in the same order. The steps that are left over have a loop of their own. If
+they may be many, as they are after groups of 8, another loop first takes them in pairs.
 
     for k in range(a, b):               for k in range(a, m, 2):        # m leaves out an odd last step
         p = product(k)                      p = product(k);  q = product(k + 1)
@@ -18,6 +19,7 @@ from itertools import zip_longest
 
 from raddle.analysis.flow import dependents
 from raddle.analysis.nesting import is_innermost
+from raddle.analysis.values import viewed
 from raddle.ir.build import Builder
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.edit import clone, rebuild
@@ -32,7 +34,9 @@ from raddle.targets.nvidia.registers import registers_of
 from raddle.targets.nvidia.search import Choices, Situation
 from raddle.targets.target import Target
 
-_STEPS = 4  # at a time; the matrix unit runs dry once in so many, unless another warp group keeps it busy
+# Steps at a time. The matrix unit runs dry once in so many, unless another warp group keeps it busy.
+_STEPS = 4
+_SHORT_STEPS = 8  # of those that prepare no operand, and so take little room in the instruction cache
 _FOR_STORES = 48  # registers in which ptxas keeps the addresses of stores that are not staged, even through a loop
 _LONGEST_STEP = 1 << 27  # of the index, so that the most steps that a schedule may ask for fit an int32
 
@@ -48,6 +52,8 @@ def unroll(program: Program, schedule: Schedule, target: Target) -> None:
     for op, before in rebuild(program.items.body):
         if op in loops:
             _put_whole_groups_before(op, schedule.unroll, before)
+            if schedule.unroll >= _SHORT_STEPS:
+                _put_whole_groups_before(op, 2, before)  # with fours, ptxas spills
         before.ops.append(op)
 
 
@@ -56,9 +62,16 @@ def suggest_unrolling(situation: Situation) -> Iterator[Choices]:
 
     Both tie warp groups together, so that one's wait for a scale holds up the others. The model does not see that.
     """
-    if _scaled_sums(situation.prepared) and not _is_short_of_registers(situation):
-        wanted = situation.wanted
-        yield {"unroll": _STEPS, "cluster": wanted.cluster or 1, "turns": bool(wanted.turns)}
+    loops, wanted = _scaled_sums(situation.prepared), situation.wanted
+    if loops and not _is_short_of_registers(situation):
+        steps = _SHORT_STEPS if all(map(_multiplies_what_it_loads, loops)) else _STEPS
+        yield {"unroll": wanted.unroll or steps, "cluster": wanted.cluster or 1, "turns": bool(wanted.turns)}
+
+
+def _multiplies_what_it_loads(loop: Op) -> bool:
+    """Whether both operands of the loop's product are tiles of arrays, as they are."""
+    operands = [operand for op in loop.body.ops if op.kind == "dot" for operand in op.args[:2]]
+    return all(viewed(operand).kind == "load" for operand in operands)
 
 
 def _is_short_of_registers(situation: Situation) -> bool:
