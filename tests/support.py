@@ -220,5 +220,6 @@ def opcodes(text):
 def loops(text):
     """The opcodes of each stretch of SASS that ends in a branch back to its start."""
     starts = {match[1]: match.end() for match in re.finditer(r"^(\.L_x_\d+):", text, re.MULTILINE)}
-    branches = re.finditer(r"@!?U?P\d+ BRA `\((\.L_x_\d+)\)", text)
+    # A branch has a predicate before it or after it. For sm_80, a long loop is instead left by a call before its end.
+    branches = re.finditer(r"(?:@!?U?P\d+ BRA|BRA\.U !?UP\d+,|CALL\.REL\.NOINC[^;]*;[^;]* BRA) `\((\.L_x_\d+)\)", text)
     return [opcodes(text[starts[match[1]] : match.end()]) for match in branches if starts[match[1]] < match.start()]

@@ -132,3 +132,26 @@ def test_what_only_hopper_has_is_refused(schedule, saying):
     given = small(128, 64), small(64, 64), blank(128, 64)
     with pytest.raises(rd.CompileError, match=saying):
         kernel_from(PRODUCT.format(PLAIN)).compile(*given, BK=64, machine="a100", schedule=schedule)
+
+
+SUMMING = """
+def f(a, b, out):
+    for i in rd.parallel(3):
+        rd.atomic_add(out, (rd.span(i * 24 - 8, 64), rd.span(i * 4, 64)), {})
+"""
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("product", ["a[:, :] @ b[:, :]", "(b[:, :].T @ a[:, :].T).T"], ids=["plain", "turned"])
+@pytest.mark.sampled(5)
+def test_sums_are_added_inside_an_array_and_across_its_edges(device, product, order):
+    given = small(64, 32), small(32, 64), np.asarray(small(96, 80, dtype=rd.float32), order=order)
+    device.check(kernel_from(SUMMING.format(product)), *given, machine="a100")
+
+
+@pytest.mark.parametrize(("first", "columns"), [(0, 128), (8, 136), (2, 136), (0, 104), (-8, 136)])
+@pytest.mark.sampled(6)
+def test_sums_leave_in_16_bytes_where_they_are_aligned(device, first, columns):
+    kernel = kernel_from("def f(a, b, out, j):\n    out[rd.span(0, 128), rd.span(j, 128)] = a[:, :] @ b[:, :]")
+    given = small(128, 32), small(32, 128), blank(100, columns, dtype=rd.bfloat16), first
+    assert "trade_words" in device.check(kernel, *given, machine="a100").source

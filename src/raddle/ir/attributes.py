@@ -60,6 +60,7 @@ class Attributes(TypedDict, total=False):
     swapped: bool  # the matrix unit computes the transpose of this product, so `b` is its left operand
     truncates: bool  # it ignores the last 13 bits of its float32 operands, as if they came from `to_tfloat32`
     lags: bool  # it runs a step late, so that its warp groups need not wait for each other
+    defers: bool  # it reads all its operands, but the loop's next product multiplies its last slice
     pending: int  # products that may still be in flight after an `await`; or a role's own fills, after a `wait`
 
     # Of accesses to arrays.

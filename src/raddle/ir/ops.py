@@ -37,6 +37,7 @@ _TIMING = {"stage", "ahead"}  # every kind allows these, since they only say whe
 _OF_COMPARISONS = {"axis", "slope"}
 _OF_LOADS = {"multicast", "ordered", "abreast"}
 _OF_STORES = {"atomic", "ordered", "bulk", "guarded", "staging"}
+_OF_ISSUES = {"swapped", "truncates", "lags", "defers"}
 
 
 @dataclass
@@ -175,7 +176,7 @@ KINDS: dict[str, Kind] = {
     "drain": Kind("sync", rules.nothing, effect=True),  # waits until staged stores have left the scratchpad
     #
     # Asynchronous products. An accumulator in flight may only be carried, accumulated onto or collected.
-    "issue": Kind("matrix", rules.issue, allows={"swapped", "truncates", "lags"}, effect=True),  # starts a `dot`
+    "issue": Kind("matrix", rules.issue, allows=_OF_ISSUES, effect=True),  # starts a `dot`
     "await": Kind("sync", rules.await_, allows={"pending"}, effect=True),  # waits until it has finished
     "collect": Kind("none", rules.collect),  # makes an ordinary tile of an accumulator that has been awaited
     #

@@ -41,7 +41,7 @@ _ROW_ALIGNMENT = 16  # bytes, without which they must
 _BLOCK = 128  # the side of a block of b that has a scale of its own, and the length of one of a
 _BLOCK_SCALED_TILES = {_Tile(128, 128): 1.0, _Tile(64, 128): 1.5}
 # For a target that prefers small tiles; and if each step's sum needs registers of its own.
-_SMALL_TILES = {_Tile(128, 128): 1.0, _Tile(64, 128): 1.3}
+_SMALL_TILES = {_Tile(128, 256): 1.0, _Tile(128, 128): 1.06, _Tile(64, 128): 1.4}
 _SMALL_TILES_FOR_TWO_SUMS = {_Tile(128, 64): 1.0, _Tile(64, 64): 1.3}
 _STEP_BYTES = 128  # of each row of a, that one step of the sum reads
 

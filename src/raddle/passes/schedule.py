@@ -54,6 +54,7 @@ _IF_ABSENT: dict[str, Any] = {
     "park": False,
     "rebase": False,
     "own_loads": False,
+    "warp_grid": False,
 }
 
 
@@ -68,6 +69,7 @@ class Schedule:
     stream: bool | None = None  # tiles for vector work are fetched ahead too, as operands are
     gather: bool | None = None  # gathered rows are fetched ahead too
     own_loads: bool | None = None  # the computing role starts its own loads, and there is no loader
+    warp_grid: bool | None = None  # a role's warps divide the columns of its products, as well as the rows
     transpose: bool | None = None  # some products are transposed
     transposed: list[int] | None = None  # which ones, by their numbers in program order
     narrow: bool | None = None  # roles divide their work so that they pass each other no wide matrices

@@ -40,6 +40,8 @@ class Target(ABC):
     square_tile: int | None  # the side of the tiles that suit its products; None if the best shape depends on the work
     splits_sums: bool  # where work items are few, it pays to cut a long sum into parts that run side by side
     prefers_small_tiles: bool = False  # its warps wait for their own products, so it needs two blocks, or few warps
+    widens_fp8: bool = False  # it takes 8-bit floats as operands, but multiplies them as 16-bit ones
+    defers_slices: bool = False  # its warps read their operands themselves, and can do so a slice ahead
     prefers_products: bool  # its vector units are so slow that rounding float32 for the matrix unit pays
 
     # Its compiler: `preparing` runs once, `schedule` for each attempt to fit the machine, and `finishing` once.

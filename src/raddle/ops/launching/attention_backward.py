@@ -85,7 +85,9 @@ def _passing_queries(call: AttentionCall) -> int:
     """The queries that `by_keys` takes at each step."""
     if _passes_few(call):
         return 32
-    return 112 if call.widest <= 64 and _is_plain(call) and not call.recipe.target.prefers_small_tiles else 64
+    if call.recipe.target.prefers_small_tiles:  # with few, one warp group has room for all the keys of a small head
+        return 32 if call.widest <= 64 else 64
+    return 112 if call.widest <= 64 and _is_plain(call) else 64
 
 
 def _passing_keys(call: AttentionCall) -> int:

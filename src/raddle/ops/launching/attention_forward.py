@@ -61,7 +61,8 @@ def _tiles(call: AttentionCall) -> Tiles:
         if call.widest > 128:
             return Tiles(queries=64, keys=32 if target.has_small_scratchpad else 64)
         is_plain = call.widest <= 64 and not call.needs_indices and call.terms.bias is None
-        return Tiles(queries=128, keys=128 if is_plain else 64)
+        is_widened = target.widens_fp8 and call.v.dtype == float8_e4m3
+        return Tiles(queries=64 if is_widened else 128, keys=128 if is_plain else 64)
 
     is_light = call.widest <= 64 and not call.needs_indices and call.v.dtype in HALVES
     is_heavy = call.value_width > 128 or call.key_width > 192 or call.terms.bias is not None
@@ -76,7 +77,8 @@ def _next_power_of_2(number: int) -> int:
 def _has_fp8_weights(call: AttentionCall) -> bool:
     """Whether the second product is in 8 bits too. It then needs a copy of the values, so they must be dense."""
     is_dense = not (call.batch.key_offsets or call.batch.lengths)
-    return call.v.dtype == call.q.dtype == float8_e4m3 and call.value_width <= 128 and is_dense
+    is_narrow = call.v.dtype == call.q.dtype == float8_e4m3 and call.value_width <= 128
+    return is_narrow and is_dense and not call.recipe.target.widens_fp8
 
 
 def _with_keys_contiguous(call: AttentionCall) -> View:

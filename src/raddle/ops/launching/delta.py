@@ -44,6 +44,9 @@ class Chunks:
         """The inputs, with the tiles that suit a target whose registers hold the state."""
         if inputs.k.shape[3] > WIDE_HEAD:
             return Chunks(recipe, form, inputs, SHORT_CHUNK, _LEAST_PART)
+        solves_as_it_goes = len(inputs.g.shape) < 4  # KDA's chunks are solved beforehand
+        if recipe.target.prefers_small_tiles and solves_as_it_goes:
+            return Chunks(recipe, form, inputs, CHUNK, _LEAST_PART)
         return Chunks(recipe, form, inputs, CHUNK, min(round_up(inputs.v.shape[3], _LEAST_PART), _LARGEST_PART))
 
     # Sizes.

@@ -144,8 +144,8 @@ def _find_chunks_gradients(
 ) -> Notes[View]:
     """Adds the main kernel, and returns its notes."""
     q, k, _, g, _, offsets, a_log, dt_bias = chunks.inputs
-    is_cramped = chunks.is_kda or chunks.recipe.target.prefers_small_tiles
-    BK = min(round_up(chunks.keys, _KEY_STEP), _MOST_KDA_KEYS if is_cramped else _MOST_KEYS)
+    most = _MOST_KDA_KEYS if chunks.is_kda else _MOST_KEYS
+    BK = min(round_up(chunks.keys, _KEY_STEP), most // 2 if chunks.recipe.target.prefers_small_tiles else most)
     notes = _empty_notes(chunks, cdiv(chunks.keys, BK), dg)
     arguments = q, k, incoming.d_out, g, offsets, a_log, dt_bias, *swept, dq, dk, notes, incoming.scale
     chunks.recipe.launch(chunk_gradients, *arguments, form=chunks.form, BK=BK, C=chunks.C)

@@ -124,7 +124,7 @@ def _choose_how_blocks_get_items(program: Program, schedule: Schedule) -> None:
     """Fills in `persistent`, whether a block takes many items, and `dynamic`, whether it draws them as it goes."""
     leader = program.roles[0]
     if schedule.persistent is None:  # it pays if the next item's tiles can be on their way during this one
-        schedule.persistent = leader.copies_asynchronously and leader.host is None
+        schedule.persistent = leader.copies_asynchronously and (leader.host is None or _leaves_no_room(program))
         if program.uneven and not leader.is_one_thread:  # it cannot draw items, but the hardware deals out blocks so
             schedule.persistent = False
     # Just one thread must draw each item, and no other block would learn what it drew.
@@ -134,6 +134,12 @@ def _choose_how_blocks_get_items(program: Program, schedule: Schedule) -> None:
         raise CompileError(reason, program.items.position)
     if schedule.dynamic is None:
         schedule.dynamic = can_draw and program.uneven
+
+
+def _leaves_no_room(program: Program) -> bool:
+    """Whether the residents need so many registers that the hardware could not run another block beside them."""
+    need = max(role.need for role in program.computing_roles)
+    return need * (program.residents + 1) > program.registers * program.residents
 
 
 # Bands.

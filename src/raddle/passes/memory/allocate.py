@@ -90,6 +90,8 @@ class _DeepRings(Allocator):
         if looped:
             if producer.fetches:
                 spare = cdiv(self.machine.load_latency, channel.step_cycles)
+            if producer.host:  # a slot is filled again only after the next wait
+                spare += 1
             spare += len(channel.consumers) - 1  # they may be a step apart
         if producer.is_less_than_a_group and not producer.fetches:
             spare += _SPARE_FOR_VECTORS

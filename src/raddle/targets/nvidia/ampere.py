@@ -14,6 +14,7 @@ from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.copying import ASYNC_WINDOWS, PLAIN_LOADS
 from raddle.targets.nvidia.mma import mma_of
 from raddle.targets.nvidia.passes.columns.suggest import suggest_cuts
+from raddle.targets.nvidia.passes.deferring import defer_slices, read_before_filling
 from raddle.targets.nvidia.passes.masks import suggest_whole_loops
 from raddle.targets.nvidia.passes.orient import other_orientations
 from raddle.targets.nvidia.passes.own_loads import check_own_loads, count_copies, suggest_own_loads, take_over_loads
@@ -34,16 +35,18 @@ class AmpereTarget(HopperTarget):
         suggest_own_loads,
         parking,
     )
-    scheduling: Sequence[Pass] = (*HopperTarget.scheduling, check_own_loads)
-    finishing: Sequence[Pass] = (take_over_loads, *HopperTarget.finishing, count_copies)
+    scheduling: Sequence[Pass] = (*HopperTarget.scheduling, defer_slices, check_own_loads)
+    finishing: Sequence[Pass] = (take_over_loads, *HopperTarget.finishing, count_copies, read_before_filling)
 
     copy_methods = (ASYNC_WINDOWS, PLAIN_LOADS)
     lacking_choices = ("pack", "queue", "registers", "turns", "hold")
     prefers_small_tiles = True
+    defers_slices = True
 
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine)
         self.matrix = mma_of(machine)
+        self.widens_fp8 = not machine.multiplies_fp8
 
     def schedule(self, prepared: Program, wanted: Schedule) -> tuple[Program, Schedule]:
         """Schedules as Hopper does, with no clusters, turns or holds. Steps overlap only if the schedule asks."""

@@ -11,6 +11,7 @@ The clocks see each warp group alone. What all of them ask of each unit is summe
 as the slowest clock or the busiest unit, and longer if those are close.
 """
 
+import functools
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence, Set
@@ -23,6 +24,7 @@ from raddle.analysis.values import viewed
 from raddle.ir.channels import Channel
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.roles import Role
+from raddle.machines.capabilities import HOPPER
 from raddle.machines.figures import GpuFigures
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.demands import (
@@ -38,6 +40,7 @@ from raddle.targets.nvidia.demands import (
     product_cycles,
     signal_cycles,
 )
+from raddle.targets.nvidia.mma import slices_of
 from raddle.targets.nvidia.register_shares import register_shares
 from raddle.targets.nvidia.sharing import add_spills, expected_spills, unspilled_ops
 from raddle.timing.scaling import overlapped
@@ -154,8 +157,17 @@ class _Clocks:
         moved = [clock for clock, time in self._state.at.items() if time != at[clock]]
         began = max((at[clock] for clock in moved), default=0)
         slowest = max((self._state.at[clock] for clock in moved), default=0) - began
-        busiest = max((cycles - busy[unit] for unit, cycles in self._state.busy.items()), default=0)
+        busiest = self._together([cycles - busy[unit] for unit, cycles in self._state.busy.items()])
         return Pace(slowest / measured, busiest / measured)
+
+    def _together(self, units: list[float]) -> float:
+        """The least time in which the units can do so many cycles of work each.
+
+        wgmma and TMA work by themselves. Elsewhere a warp that waits for one unit starts nothing on the others.
+        """
+        if self._machine.capability == HOPPER:
+            return max(units, default=0)
+        return functools.reduce(overlapped, units, 0.0)
 
     def _run_block(self, block: Block) -> None:
         """Runs each op in turn. Scalars cost little, and are left out."""
@@ -185,6 +197,8 @@ class _Clocks:
             end = state.at[role, "products"] = max(now, state.at[role, "products"]) + cost.product
             now = max(now, end - cost.product * machine.product_queued_percent / 100)
             ready[op.results[-1]] = end + machine.product_latency
+            if "defers" in op.attrs:  # the warps go on while its last slice is multiplied
+                now = ready[op.results[-1]] = end - cost.product / slices_of(op)
         elif cost.moving and op.kind != "store":
             end = state.at[None, L2] = max(began, state.at[None, L2]) + cost.moving
             done = max(now, end + machine.copy_latency)

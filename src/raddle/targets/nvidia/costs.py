@@ -5,6 +5,7 @@ Every answer comes from the prices in `demands.py`, as does the time that `timin
 
 from raddle.ir.core import Block, Op, Program
 from raddle.ir.ops import KINDS
+from raddle.machines.capabilities import HOPPER
 from raddle.machines.figures import GpuFigures
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.clocks import item_pace, role_paces
@@ -14,6 +15,10 @@ from raddle.targets.nvidia.sharing import resident_blocks
 from raddle.timing.scaling import overlapped
 
 _SERIALISED = 1.5  # times a block's modelled time, if ptxas has too few registers to keep its products in flight
+# Where roles cannot trade registers, nothing mends a role that needs so much more than it has. Other blocks do not hide
+# its spills either, since they go by the same unit as every operand.
+_SURE_TO_SPILL = 1.08
+_SPILLING = 1.5  # times the modelled time
 
 
 def cycles(op: Op, machine: GpuFigures) -> float:
@@ -45,4 +50,6 @@ def price(program: Program, schedule: Schedule, machine: GpuFigures) -> float:
     shares = register_shares(program, schedule.registers)
     if any(role.product_need > shares[role] for role in program.computing_roles):
         alone *= _SERIALISED
-    return max(alone, busiest) if residents == 1 else overlapped(alone / residents, busiest)
+    cycles = max(alone, busiest) if residents == 1 else overlapped(alone / residents, busiest)
+    is_short = any(role.need > _SURE_TO_SPILL * shares[role] for role in program.computing_roles)
+    return cycles * _SPILLING if is_short and machine.capability != HOPPER else cycles

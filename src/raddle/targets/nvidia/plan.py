@@ -4,6 +4,7 @@ import functools
 import hashlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from raddle.api.arguments import Described, View, holder_of
@@ -84,14 +85,19 @@ class CudaPlan(Plan):
         return measure(plain, stamped, copies, gpu)
 
     def _emit(
-        self, registers: Mapping[Role, int], recompute: Recompute = Recompute.NOTHING, stamped: bool = False
+        self,
+        registers: Mapping[Role, int],
+        recompute: Recompute = Recompute.NOTHING,
+        is_less_optimised: bool = False,
+        stamped: bool = False,
     ) -> Source:
         """Gives these roles these registers, which they then keep, and writes the CUDA."""
         for role, count in registers.items():
             role.registers = count
         limited = self._schedule.register_limit is not None
         stamps = stamping(self._program) if stamped else {}
-        return emit(self._program, self._watchdog, limited, recompute, stamps)
+        source = emit(self._program, self._watchdog, limited, recompute, stamps)
+        return replace(source, text=nvrtc.LESS_OPTIMISED + source.text) if is_less_optimised else source
 
     def _build(self, stamped: bool = False) -> tuple[Source, nvrtc.Binary]:
         """The CUDA and its binary, which are built once. A `stamped` one records clocks for a profile."""
@@ -121,7 +127,7 @@ class CudaPlan(Plan):
     def _build_stamped(self) -> tuple[Source, nvrtc.Binary]:
         """Builds the same form as `_build_plain`, with clock stamps."""
         plain, _ = self._build()
-        source = self._emit({}, plain.recompute, stamped=True)
+        source = self._emit({}, plain.recompute, plain.text.startswith(nvrtc.LESS_OPTIMISED), stamped=True)
         with nvrtc.building_for(self._machine.capability):
             return source, nvrtc.build(source.text)
 

@@ -2,6 +2,7 @@
 
 Only ptxas knows how many registers some code needs. So a scheduled program is emitted in several forms, which differ
 in how the roles split the registers and in how much the code recomputes, until one of them does not spill.
+Where roles cannot trade registers, ptxas is at last asked to optimise less.
 
 ptxas also makes every wgmma wait for its result, if it cannot follow which products are in flight. The passes avoid
 the known causes of that. For any other, the waits are made to leave fewer products in flight, until ptxas can follow.
@@ -14,6 +15,7 @@ from raddle.analysis.nesting import in_loops
 from raddle.errors import CompileError
 from raddle.ir.core import Program
 from raddle.ir.roles import Role
+from raddle.machines.capabilities import HOPPER
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.emit.parameters import Source
 from raddle.targets.nvidia.emit.recompute import Recompute
@@ -28,6 +30,7 @@ class Form(NamedTuple):
 
     registers: Mapping[Role, int]  # of each thread
     recompute: Recompute
+    is_less_optimised: bool = False  # ptxas then moves little work ahead of its use
 
 
 class Build(NamedTuple):
@@ -81,6 +84,8 @@ def least_spilling(program: Program, schedule: Schedule, emit: Callable[[Form], 
     for forms in _rounds(program, schedule):
         if any(map(trials.fits, forms)) or trials.fits(Form(trials.closest(forms), Recompute.EACH_STEP)):
             break
+    else:
+        any(map(trials.fits, _less_optimised(program, forms[0].registers)))
     if not trials.builds:
         first_reason = next(iter(trials.failures.values()))
         raise CompileError(f"{first_reason}; use smaller tiles", program.position)
@@ -121,6 +126,13 @@ def _rounds(program: Program, schedule: Schedule) -> list[list[Form]]:
     if not _is_one_long_run(program):
         first.insert(0, Form(likely[0], Recompute.NOTHING))
     return [first, [Form(registers, recompute) for registers in unlikely]]
+
+
+def _less_optimised(program: Program, registers: Mapping[Role, int]) -> list[Form]:
+    """The last forms to try. Hopper has none, since its roles can trade registers instead."""
+    if program.capability == HOPPER:
+        return []
+    return [Form(registers, recompute, is_less_optimised=True) for recompute in Recompute]
 
 
 def _is_one_long_run(program: Program) -> bool:

@@ -110,7 +110,7 @@ class HopperTarget(Target):
     adds_atomically = True
     bundles_tiles = True
     copy_alignment = TMA_ALIGNMENT
-    lacking_choices: Sequence[str] = ("pack", "queue", "own_loads")
+    lacking_choices: Sequence[str] = ("pack", "queue", "own_loads", "warp_grid")
     launches_some_items = False
 
     square_tile = None

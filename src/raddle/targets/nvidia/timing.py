@@ -34,6 +34,7 @@ from raddle.targets.nvidia.demands import (
     waits_for_l2,
     wgmma_count,
 )
+from raddle.targets.nvidia.mma import slices_of
 from raddle.targets.nvidia.runtime.nvrtc import Binary
 from raddle.targets.nvidia.sharing import add_spills, expected_spills, resident_blocks, spills_of_build
 from raddle.timing.model import Estimate, run_sample
@@ -274,6 +275,8 @@ class _WarpGroup(TimedTrack):
         self._products_end.append(end + machine.product_latency)
         if self._is_serialised:
             self.now = self._products_end[-1] = end + _SERIALISED_WAIT * wgmma_count(op)
+        elif "defers" in op.attrs:  # the warps go on while its last slice is multiplied
+            self.now = self._products_end[-1] = end - cycles / slices_of(op)
         else:
             self.now = max(start, end - cycles * machine.product_queued_percent / 100)
 

@@ -35,6 +35,7 @@ _FOR_REGISTERS = (
     "tighten",
     "handed_back",
     "prefetch",
+    "warp_grid",
     "turns",
     "hold",
     "staging",

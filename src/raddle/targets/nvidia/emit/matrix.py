@@ -12,7 +12,7 @@ from raddle.ir.core import Block, Op, Value
 from raddle.ir.types import HALVES, DType, float32, int32, round_up
 from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.recompute import Recompute
-from raddle.targets.nvidia.emit.steady import keep_operands as keep_operands
+from raddle.targets.nvidia.emit.steady import keep_operands
 from raddle.targets.nvidia.emit.writer import Writer
 from raddle.targets.nvidia.wgmma import BESIDE_PRODUCT, INTEGER_COLUMNS, ROW_LANES, THREAD_ROWS, WARP_ROWS, WGMMA
 
@@ -110,6 +110,15 @@ def _can_carry(w: Writer, loop: Op, accumulator: Value) -> bool:
     product = accumulator.source
     sharers = [other for other in w.in_flight if w.name(other) == w.name(accumulator)]
     return len(sharers) == 1 and product in loop.body.ops and len(product.args) > 2
+
+
+def before_loop(w: Writer, loop: Op) -> None:
+    """Guards the operands that the loop does not change, as `steady.py` explains."""
+    keep_operands(w, loop)
+
+
+def after_loop(w: Writer, loop: Op) -> None:
+    """Writes nothing, since each step issues all its own instructions."""
 
 
 def move(w: Writer, accumulator: Value, tile: Value, inwards: bool) -> str:

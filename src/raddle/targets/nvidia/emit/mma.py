@@ -5,6 +5,8 @@ wait is nothing. In each step of the depth, a warp reads the fragments of all it
 
     for each step:  read a[0], a[1]
                     for each 16 columns:  read b;  d[0] += a[0] b;  d[1] += a[1] b
+
+A product that `defers` reads a whole step's fragments before it multiplies those of the step before.
 """
 
 from dataclasses import replace
@@ -16,8 +18,8 @@ from raddle.machines.capabilities import MULTIPLIES_FP8
 from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.matrix import PTX_TYPES
 from raddle.targets.nvidia.emit.writer import Writer
-from raddle.targets.nvidia.mma import BLOCK_COLUMNS, MMA, READ_LINES
-from raddle.targets.nvidia.wgmma import ROW_LANES, THREAD_ROWS, WARP_ROWS
+from raddle.targets.nvidia.mma import BLOCK_COLUMNS, MMA, READ_LINES, slices_of, strips_and_reads
+from raddle.targets.nvidia.wgmma import ROW_LANES, WARP_ROWS
 
 _EXCHANGE = "INLINE void exchange(u32& a, u32& b) { const u32 old = a; a = b, b = old; }"
 
@@ -47,8 +49,18 @@ def move(w: Writer, accumulator: Value, tile: Value, inwards: bool) -> str:
     return w.filling(target, lambda *index: w.element(source, *index))
 
 
-def keep_operands(w: Writer, loop: Op) -> None:
-    """Writes nothing. Only around wgmma does ptxas mistake an operand that a loop does not change."""
+def before_loop(w: Writer, loop: Op) -> None:
+    """Declares the fragments of each slice that a product of the loop leaves to the next. They start as zeros."""
+    products = [op for op in loop.body.ops if "defers" in op.attrs]
+    for before, product in zip(products[-1:] + products[:-1], products):
+        w.deferring[product], w.owed[product] = before, w.fresh("slice")
+        w.line(_Product(w, product).declaring_owed())
+
+
+def after_loop(w: Writer, loop: Op) -> None:
+    """Multiplies the slice that the last step has left, if there was a step."""
+    for product in [op for op in loop.body.ops if "defers" in op.attrs][-1:]:
+        w.line(f"if ({w.owed[product]}_is_owed) {_Product(w, product).multiplying_owed()}")
 
 
 def wait(w: Writer, op: Op) -> None:
@@ -97,6 +109,8 @@ class _SharedOperand:
         self.w, self.tile = w, product.args[which]
         self.summed_axis, self.is_left = 1 - which, which == product.left
         self.is_turned = not self.tile.scratch.is_innermost(self.tile.shape, self.summed_axis)
+        # A constant address joins the instruction, so that all such tiles share the registers for the lanes' offsets.
+        self._is_fixed = w.name(self.tile) in w.fixed
         assert self.tile.dtype in HALVES or not self.is_turned, "ldmatrix can transpose only operands of 16 bits"
 
     def _coordinates(self, line: str, depth: str) -> list[str]:
@@ -107,7 +121,7 @@ class _SharedOperand:
         """Returns where a lane points to read so many lines from this one on, in the first step of a whole tile."""
         w, tile = self.w, self.tile
         whole = Value(tile.dtype, tile.shape, tile.name, replace(tile.scratch, origin=(0, 0)))
-        w.names[whole] = w.name(tile)
+        w.names[whole] = "0" if self._is_fixed else w.name(tile)
         # Eight lanes point at each of four matrices. An instruction takes its registers in that order.
         later_lines, later_depth = ("lane / 8 % 2", "lane / 16") if self.is_left else ("lane / 16", "lane / 8 % 2")
         line = f"{later_lines} * 8" if lines == READ_LINES else "0"
@@ -125,6 +139,8 @@ class _SharedOperand:
         """
         offset = self.w.shared_offset(self.tile, self._coordinates(line, f"({step}) * {MMA.depth(self.tile.dtype)}"))
         address = f"further({first_address}, {offset}, {self.w.swizzle_mask(self.tile)})"
+        if self._is_fixed:
+            address = f"{self.w.name(self.tile)} + {address}"
         reading = f"read_matrices<{int(self.is_turned)}>({address}, {fragment}[0], {fragment}[1]);"
         return reading if self.is_left else f"{reading} exchange({fragment}[0][1], {fragment}[1][0]);"
 
@@ -141,45 +157,72 @@ def issue(w: Writer, op: Op) -> None:
 
 
 class _Product:
-    """The text of one product. A *strip* is 16 rows of one warp, and a *block* is 8 columns."""
+    """The text of one product. A *strip* is 16 rows of one warp, a *block* is 8 columns, and a *slice* is one step."""
 
     def __init__(self, w: Writer, op: Op) -> None:
-        self.w, self.op = w, op
+        self.w, self.op, self.layout = w, op, op.result.registers
         self.left, self.right = op.args[op.left], _SharedOperand(w, op, 1 - op.left)
-        self.steps = op.args[0].shape[1] // MMA.depth(op.args[0].dtype)
-        sums = ThreadArray(op.result)
-        self.strips, self.blocks = sums.rows // THREAD_ROWS, sums.columns * ROW_LANES // BLOCK_COLUMNS
+        self.steps = slices_of(op)
+        self.strips, self.reads = strips_and_reads(op)
+        self.blocks = ThreadArray(op.result).columns * ROW_LANES // BLOCK_COLUMNS
         self.function = _instruction(w, self.left.dtype, self.right.tile.dtype)
 
     def write(self) -> None:
-        """Writes the addresses, and the loops over the steps, the blocks and the strips."""
-        w, whole_reads = self.w, self.blocks // 2
+        """Writes the loop over the slices."""
+        w = self.w
         w.helpers["exchange"] = _EXCHANGE
-        w.line(f"const u32 right = {self.right.first_address('0', READ_LINES)};")
         with w.block(f"EACH(k, {self.steps})"):
-            w.line(f"u32 a[{self.strips}][2][2], b[2][2]; EACH(r, {self.strips}) {{ {self._left_fragment()} }}")
-            if whole_reads:
-                with w.block(f"EACH(n, {whole_reads})"):
-                    w.line(self.right.reading("b", "right", f"n * {READ_LINES}", "k"))
-                    w.line(f"EACH(i, 2) {self._multiplying('2 * n + i', 'b[i]')}")
-            if self.blocks % 2:  # the tile may end after these columns, so the lanes read them twice
-                first = self.right.first_address("0", BLOCK_COLUMNS)
-                w.line(self.right.reading("b", first, str(whole_reads * READ_LINES), "k"))
-                w.line(self._multiplying(str(self.blocks - 1), "b[0]"))
+            w.line(f"u32 a[{self.strips}][2][2], b[{self.reads}][2][2];")
+            w.line(f"EACH(r, {self.strips}) {{ {self._left_fragment()} }}")
+            if "defers" in self.op.attrs:
+                self._read_and_defer()
+            else:
+                multiplying = f"EACH(i, 2) if (2 * n + i < {self.blocks}) {self._multiplying('a', 'b')}"
+                w.line(f"EACH(n, {self.reads}) {{ {self._right_fragment()} {multiplying} }}")
+
+    def _read_and_defer(self) -> None:
+        """Writes the rest of a slice's reads, and then the instructions for the slice before. This one is then owed."""
+        w, owed = self.w, self.w.owed[self.op]
+        w.line(f"EACH(n, {self.reads}) {{ {self._right_fragment()} }}")
+        w.line(f"if (k == 0) {_Product(w, w.deferring[self.op]).multiplying_owed()}")
+        w.line(f"if (k > 0) {self.multiplying_owed()}")
+        w.line(f"EACH(r, {self.strips}) assign({owed}_a[r], a[r]); EACH(n, {self.reads}) assign({owed}_b[n], b[n]);")
+        w.line(f"{owed}_is_owed = true;")
+
+    def declaring_owed(self) -> str:
+        """Returns the declarations of the fragments that have been read, and not yet multiplied."""
+        owed = self.w.owed[self.op]
+        fragments = f"{owed}_a[{self.strips}][2][2] = {{}}, {owed}_b[{self.reads}][2][2] = {{}}"
+        return f"u32 {fragments}; bool {owed}_is_owed = false;"
+
+    def multiplying_owed(self) -> str:
+        """Returns the loops that multiply those."""
+        owed = self.w.owed[self.op]
+        multiplying = self._multiplying(f"{owed}_a", f"{owed}_b")
+        return f"EACH(n, {self.reads}) EACH(i, 2) if (2 * n + i < {self.blocks}) {multiplying}"
 
     def _left_fragment(self) -> str:
         """Returns statements that fill `a[r]` for step `k`."""
         if self.left.in_scratchpad:
-            operand = _SharedOperand(self.w, self.op, self.op.left)
-            first = operand.first_address(f"warp * {WARP_ROWS}", READ_LINES)
-            return operand.reading("a[r]", first, f"r * {self.op.result.registers.outermost.period}", "k")
+            rows, operand = self.layout.outermost, _SharedOperand(self.w, self.op, self.op.left)
+            first = operand.first_address(self.w.coordinate(rows, "0", lane="0"), READ_LINES)
+            return operand.reading("a[r]", first, f"r * {rows.period}", "k")
         word = f"{self.w.name(self.left)}[2 * r + i][2 * k + j]"
         return (
             f"EACH(i, 2) EACH(j, 2) a[r][i][j] = {f'__float_as_uint({word})' if self.left.dtype == float32 else word};"
         )
 
-    def _multiplying(self, block: str, fragment: str) -> str:
-        """Returns the loop that adds to one block of each strip."""
+    def _right_fragment(self) -> str:
+        """Returns statements that fill `b[n]` for step `k`. If the tile ends after one block, lanes read that twice."""
+        w, columns = self.w, self.layout.innermost
+        first_line = w.coordinate(columns, "0", lane="0")
+        first = self.right.first_address(first_line, READ_LINES)
+        if self.blocks % 2:
+            first = f"2 * n + 1 < {self.blocks} ? {first} : {self.right.first_address(first_line, BLOCK_COLUMNS)}"
+        return self.right.reading("b[n]", first, w.step(columns, f"n * {READ_LINES // ROW_LANES}"), "k")
+
+    def _multiplying(self, a: str, b: str) -> str:
+        """Returns the loop that adds to block `2 * n + i` of each strip, from these arrays of fragments."""
         sums = self.w.name(self.op.result)
-        rows = f"{sums}[2 * r] + 2 * ({block}), {sums}[2 * r + 1] + 2 * ({block})"
-        return f"EACH(r, {self.strips}) {self.function}({rows}, a[r], {fragment});"
+        rows = f"{sums}[2 * r] + 4 * n + 2 * i, {sums}[2 * r + 1] + 4 * n + 2 * i"
+        return f"EACH(r, {self.strips}) {self.function}({rows}, {a}[r], {b}[n][i]);"

@@ -97,7 +97,7 @@ class RoleWriter(ControlFlow):
         return copy
 
     def before_loop(self, loop: Op) -> None:
-        self.products.keep_operands(self.w, loop)
+        self.products.before_loop(self.w, loop)
 
     def copy_bounds(self, loop: Op) -> dict[Value, str]:
         """Pins a computed stop, or NVRTC may work it out anew at the end of each step.
@@ -132,6 +132,7 @@ class RoleWriter(ControlFlow):
             yield passed_on
             if "once" in loop.attrs:
                 w.line("break;")
+        self.products.after_loop(w, loop)
         self._move_carried(accumulators, inwards=False)
 
     def _move_carried(self, accumulators: dict[Value, Value], inwards: bool) -> None:
@@ -150,7 +151,8 @@ class RoleWriter(ControlFlow):
         if is_over_items and w.recompute >= Recompute.EACH_ITEM:
             pins = "pin(place[0]); pin(place[1]);"
         elif w.recompute >= Recompute.EACH_STEP and any(op.kind == "issue" for op in loop.body.ops):
-            pins = "pin(place[1]);"
+            # Only a shuffle hides it from ptxas too, which would keep an address for each fragment.
+            pins = "pin(place[1]);" if w.program.capability == HOPPER else "place[1] = __shfl_sync(~0u, lane, lane);"
         else:
             return
         w.line(f"u32 place[2] = {{warp, lane}}; {pins}")

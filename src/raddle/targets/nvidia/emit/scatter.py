@@ -9,22 +9,12 @@ from raddle.targets.nvidia.emit.atomics import moves_runs, storing, storing_run
 from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.memory import is_first_holder, place_in_array, pointer_of, stride_of
 from raddle.targets.nvidia.emit.runs import Elements, Runs, run_width
+from raddle.targets.nvidia.emit.trading import trading
 from raddle.targets.nvidia.emit.writer import Writer, all_of
 from raddle.targets.nvidia.wgmma import ROW_LANES, is_accumulator
 
 _PAIR = 2  # neighbours of 16 bits that a lane of an accumulator has in one word
 _VECTOR = _PAIR * ROW_LANES  # those that it has once the lanes of a row have traded
-
-# The four lanes of a row each have every fourth of 16 words. Afterwards each has four neighbours.
-_TRADE = """INLINE void trade_words(Vector<u32, 4>& v, u32 lane) {
-  EACH(level, 2) EACH(i, 4) if (!(i >> level & 1)) {
-    u32 &low = v.at[i], &high = v.at[i | 1 << level];
-    const bool is_upper = lane >> level & 1;
-    const u32 got = __shfl_xor_sync(~0u, select(is_upper, low, high), 1 << level);
-    low = select(is_upper, got, low);
-    high = select(is_upper, high, got);
-  }
-}"""
 
 
 def scatter(w: Writer, op: Op) -> None:
@@ -116,12 +106,11 @@ class _Scatter:
     def _traded(self, axis: int) -> None:
         """Writes the branch in which the lanes of each row first trade words, so that each stores 16 bytes."""
         w, array = self.w, ThreadArray(self.tile)
-        w.helpers["trade_words"] = _TRADE
         place_in_row = f"(int)(lane % {ROW_LANES})"
         start = f"sub({w.first_element(self.indices[self._inner])}, {place_in_row} * {_PAIR})"  # all lanes agree on it
         conditions, address = self._place([*array.outer, f"j * {_VECTOR}"], f"{place_in_row} * {_VECTOR - _PAIR}")
         fits = all_of(self._fits(start, self.tile.shape[axis], _VECTOR))
         with w.block(f"if ({fits})"), w.block(f"{array.each_row} EACH(j, {array.columns // _VECTOR})"):
             word = f"{w.name(self.tile)}[{array.row}][j * {ROW_LANES} + i]"
-            w.line(f"Vector<u32, {ROW_LANES}> v; EACH(i, {ROW_LANES}) v.at[i] = {word}; trade_words(v, lane);")
+            w.line(trading(w, "u32", ROW_LANES, word))
             w.line(f"if ({all_of(conditions)}) {storing_run(w, self.op, address, _VECTOR)};")

@@ -93,6 +93,8 @@ def next_slot(w: Writer, op: Op) -> None:
     w.line(f"const u32 {w.name(slot)}_phase = {ring}.phase; const {w.declaration(slot)} = {ring}.advance();")
     for tile, buffer in zip(tiles, channel.buffers):
         w.names[tile] = w.fresh(buffer.name)
+        if channel.depth == 1:
+            w.fixed.add(w.name(tile))
         w.line(f"const u32 {w.name(tile)} = {w.label(buffer)}_buffer + {w.name(slot)} * {buffer.slot_bytes};")
 
 

@@ -52,11 +52,14 @@ class Writer(Text):
 
         # For the name of a tile of bytes that was read in words: the name of those words, and the bytes in each.
         self.byte_words: dict[str, tuple[str, int]] = {}
+        self.fixed: set[str] = set()  # the tiles in shared memory whose rings have one slot
         self.doubled: set[str] = set()  # the tiles of 16-bit floats with one element in each word, which has it twice
 
         # Products.
         self._has_products = bool(program.find("issue"))
         self.in_flight: set[Value] = set()  # accumulators in named registers
+        self.deferring: dict[Op, Op] = {}  # products that defer, each with the one whose last slice it multiplies
+        self.owed: dict[Op, str] = {}  # and with the stem of the names of the fragments that it leaves
         self.steady: dict[Op, bool] = {}  # products whose operand may not vary, and whether it is held at the product
 
         # Synchronisation.

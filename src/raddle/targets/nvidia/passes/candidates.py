@@ -27,6 +27,7 @@ from raddle.errors import CompileError
 from raddle.ir.core import Program
 from raddle.ir.roles import Role
 from raddle.locks import cached_property
+from raddle.machines.capabilities import HOPPER
 from raddle.machines.figures import GpuFigures
 from raddle.passes.lower import Candidate
 from raddle.passes.roles.parts import ALL_PARTS, PARTS, assignment, other_parts, parts
@@ -71,7 +72,7 @@ class _Result:
     choices: _Try
     program: Program
     schedule: Schedule
-    excess: float  # before it was scheduled; or `_TIGHT`, if that is more
+    excess: float  # before it was scheduled; or the most that is bearable, if that is more
     machine: GpuFigures
 
     @property
@@ -200,7 +201,9 @@ class _Search:
         except CompileError as error:
             self.errors.append(error)
             return None
-        return _Result(choices, placed.program, placed.schedule, max(placed.excess, _TIGHT), self._machine)
+        return _Result(
+            choices, placed.program, placed.schedule, max(placed.excess, _bearable(self._machine)), self._machine
+        )
 
     def _schedule(self, draft: _Result, slack: float = _NO_CHANCE) -> _Result | None:
         """Runs the scheduling passes on a placed try. It returns None if that fails, or if the try stands no chance.
@@ -220,6 +223,11 @@ class _Search:
             return None
         count_needs(draft.program)  # again, since scheduling has moved the ops
         return draft
+
+
+def _bearable(machine: GpuFigures) -> float:
+    """The excess that does not count against a split. Only on Hopper can another role make up for one."""
+    return _TIGHT if machine.capability == HOPPER else 1
 
 
 def _leaves_no_room(program: Program, schedule: Schedule) -> bool:
@@ -315,7 +323,7 @@ def _shortening_ahead(prepared: Program, asked: Schedule, optional: list[str]) -
 
 def _with_preparer(prepared: Program, wanted: Schedule, best: _Result) -> _Rival | None:
     """A preparer relieves a role that is short of registers. Otherwise a second resident does as well for less."""
-    if wanted.roles or best.excess <= _TIGHT or "preparer" not in other_parts(prepared):
+    if wanted.roles or best.excess <= _bearable(best.machine) or "preparer" not in other_parts(prepared):
         return None
     return _Rival(_Try(["preparer"], best.choices.asked))
 

@@ -12,7 +12,7 @@ one role left, which fills each slot some steps before it needs it. With a ring 
 
 The role's warps meet at each wait, and so know that all have released their earlier slots. So a slot is filled again
 just after the next wait, be that for another ring. A `fill` for a step that does not exist takes its slot and publishes
-it, but copies nothing. So every lap of the ring is the same, whatever the loop's bounds.
+it, but reads nothing. So every lap of the ring is the same, whatever the loop's bounds.
 
 `count_copies` assumes that the ops have their final order. It tells each wait how many later fills may be in flight.
 """
@@ -36,6 +36,7 @@ from raddle.targets.target import Target
 
 # The warp groups and the residents to try. A thread has 255 registers with the first three, and 128 with the last.
 _SHAPES = ((1, 2), (2, 1), (1, 1), (1, 4))
+_OUTSIDE = -(1 << 30)  # an index from which no window reaches its array
 
 
 def suggest_own_loads(situation: Situation) -> Iterator[Choices]:
@@ -173,9 +174,29 @@ class _Ring:
         build.position = transfer.position
         build.op("reserve", [], slot_and_tiles, **transfer.attrs)
         build.op("acquire", slot_and_tiles[:1], **transfer.attrs)
-        copying = Block(ops=clone([*self.addressing, *transfer.body.ops], renamed))
-        scalars.op("if", [exists], [], [copying, Block()])
+        copying = clone([*self.addressing, *transfer.body.ops], renamed)
+        has_registers = any("defers" in op.attrs for op in self.loop.body.ops)  # a branch keeps addresses short-lived
+        if has_registers and self.channel.threads_report_copies and all(op.kind != "load" for op in copying):
+            _add_without_a_branch(scalars, copying, renamed[self.loop.body.params[0]], exists)
+        else:
+            scalars.op("if", [exists], [], [Block(ops=copying), Block()])
         build.op("publish", slot_and_tiles[:1], channel=self.channel)
+
+
+def _add_without_a_branch(scalars: Builder, ops: list[Op], index: Value, exists: Value) -> None:
+    """Adds the ops of a fill. Unless its step exists, its windows move outside their arrays, and so give zeros.
+
+    ptxas can then spread the copies among a product's instructions. Each window moves along an axis on which it moves
+    from step to step anyway, so that the tests for the others stay out of the loop.
+    """
+    moving = {result for op in ops for result in op.results} | {index}
+    for op in ops:
+        if op.kind == "copy":
+            window = op.attrs["window"]
+            starts = window.starts(op)
+            axis = next((axis for axis, start in enumerate(starts) if start in moving), 0)
+            op.args[axis - window.index_count] = scalars("where", exists, starts[axis], _OUTSIDE)
+        scalars.ops.append(op)
 
 
 _Ages = dict[Channel, tuple[int, ...]]  # for each slot that is yet to be waited for, the fewest fills since its own

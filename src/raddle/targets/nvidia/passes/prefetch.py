@@ -62,7 +62,8 @@ def prefetch(program: Program, schedule: Schedule, target: Target) -> None:
             if _is_short(product):
                 reads_for_short += [op for op in ops if op.kind == "read"]
         _read_once(block, reads_for_short)
-    schedule.prefetch = found
+    if found or not target.defers_slices:  # otherwise `defer_slices` has the last word
+        schedule.prefetch = found
     remove_dead(program.body)
 
 

@@ -26,6 +26,8 @@ _OPTIONS = [
     "-diag-suppress=177,549,550",  # unused variables, and accumulators that a product overwrites
     "--ptxas-options=-v",
 ]
+_OPTIMISING_LESS = "--ptxas-options=-O1"
+LESS_OPTIMISED = f"// Built with {_OPTIMISING_LESS}\n"  # a text that starts so gets that option
 _FIRST_WITH_A_CACHE = (12, 9)  # it is turned off, since a hit comes without ptxas's log
 _FIRST_THAT_DOES_NOT_CRASH = (13, 0)  # an earlier one runs in a process of its own
 _MAGIC = b"raddle cubin 1\n"
@@ -91,16 +93,17 @@ def building_for(capability: int) -> Iterator[None]:
         _capability.reset(token)
 
 
-def _options() -> list[str]:
+def _options(source: str) -> list[str]:
     """NVRTC's options. Hopper's architecture is the one with the instructions that no other GPU has."""
     capability = _capability.get()
     architecture = "sm_90a" if capability == HOPPER else f"sm_{capability}"
-    return [f"-arch={architecture}", *_OPTIONS]
+    own = [_OPTIMISING_LESS] if source.startswith(LESS_OPTIMISED) else []
+    return [f"-arch={architecture}", *_OPTIONS, *own]
 
 
 def build(source: str) -> Binary:
     """The binary of this CUDA, from the cache or else from NVRTC."""
-    key = hashlib.sha256(json.dumps([source, _options(), version()]).encode()).hexdigest()
+    key = hashlib.sha256(json.dumps([source, _options(source), version()]).encode()).hexdigest()
     path = cache_directory() / f"{key}.bin"
     if (binary := _read(path)) is None:
         binary = _compile(source)
@@ -150,7 +153,7 @@ def _compile(source: str) -> Binary:
     """Has NVRTC build this CUDA."""
     nvrtc = toolkit.nvrtc()
     name = f"NVRTC {toolkit.dotted(nvrtc.version)}"
-    options = [*_options(), "--no-cache"] if nvrtc.version >= _FIRST_WITH_A_CACHE else _options()
+    options = [*_options(source), "--no-cache"] if nvrtc.version >= _FIRST_WITH_A_CACHE else _options(source)
     if nvrtc.version >= _FIRST_THAT_DOES_NOT_CRASH:
         with delaying_forks():
             written, cubin = nvrtc_call.run(nvrtc.library, source.encode(), options)

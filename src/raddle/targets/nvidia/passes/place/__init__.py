@@ -17,6 +17,7 @@ from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.passes.place.exchanges import make_operands, reduce_across_warps, scan_within_warps
 from raddle.targets.nvidia.passes.place.families import Families
+from raddle.targets.nvidia.passes.place.grids import lay_warps_in_grids
 from raddle.targets.nvidia.passes.place.lines import face_running_sums, find_picks, pick_across_warps
 from raddle.targets.nvidia.passes.place.registers import lay_out_registers, transpose_before_stores
 from raddle.targets.nvidia.passes.place.shared import lay_out_shared_memory, mark_stores
@@ -27,7 +28,7 @@ from raddle.targets.nvidia.passes.place.takes import read_reshaping_takes, take_
 from raddle.targets.target import Target
 
 
-@compiler_pass(needs=[Fact.WARPS, Fact.CROSSINGS], gives=[Fact.PLACES])
+@compiler_pass(needs=[Fact.WARPS, Fact.CROSSINGS], gives=[Fact.PLACES], decides=["warp_grid"])
 def place(program: Program, schedule: Schedule, target: Target) -> None:
     """Chooses each tile's memory and layout, and adds the moves between them."""
     body, matrix = program.items.body, target.matrix
@@ -45,6 +46,8 @@ def place(program: Program, schedule: Schedule, target: Target) -> None:
     families.connect(body)
     transpose_before_stores(body, families)
     lay_out_registers(body, families, matrix)
+    may_share_rows = schedule.warp_grid is not False and "warp_grid" not in target.lacking_choices
+    schedule.warp_grid = may_share_rows and lay_warps_in_grids(body)
 
     # Ops that need elements from other threads.
     keep_sums_in_warps(body)
