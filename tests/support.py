@@ -219,7 +219,19 @@ def opcodes(text):
 
 def loops(text):
     """The opcodes of each stretch of SASS that ends in a branch back to its start."""
+    return [opcodes(text[start:end]) for start, end in _loop_spans(text)]
+
+
+def multiplying_loops(text):
+    """The opcodes of the innermost loops that have an mma.sync. Branches after the last exit only resume waits."""
+    spans = [span for span in _loop_spans(text[: text.rindex("EXIT")]) if "MMA." in text[slice(*span)]]
+    innermost = [(a, b) for a, b in spans if not any(a <= c and d <= b and (a, b) != (c, d) for c, d in spans)]
+    return [opcodes(text[start:end]) for start, end in innermost]
+
+
+def _loop_spans(text):
     starts = {match[1]: match.end() for match in re.finditer(r"^(\.L_x_\d+):", text, re.MULTILINE)}
     # A branch has a predicate before it or after it. For sm_80, a long loop is instead left by a call before its end.
-    branches = re.finditer(r"(?:@!?U?P\d+ BRA|BRA\.U !?UP\d+,|CALL\.REL\.NOINC[^;]*;[^;]* BRA) `\((\.L_x_\d+)\)", text)
-    return [opcodes(text[starts[match[1]] : match.end()]) for match in branches if starts[match[1]] < match.start()]
+    forms = r"@!?U?P\d+ BRA|BRA\.U !?UP\d+,|CALL\.REL\.NOINC[^;]*;[^;]* BRA"
+    branches = re.finditer(rf"(?:{forms}) `\((\.L_x_\d+)\)", text)
+    return [(starts[match[1]], match.end()) for match in branches if starts.get(match[1], len(text)) < match.start()]

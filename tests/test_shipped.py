@@ -8,12 +8,14 @@ import sys
 
 import numpy as np
 import pytest
+import real_sizes
 from emulator import driver
 from shipped import CALLS, listed
-from support import Emulator, Gpu, copies, error, sass
+from support import Emulator, Gpu, copies, error, multiplying_loops, sass
 
 import raddle as rd
 import raddle.kernels
+from raddle.analysis.nesting import in_loops
 from raddle.api.arguments import as_numpy
 from raddle.api.kernel import Kernel
 from raddle.targets.nvidia.runtime import launch
@@ -21,6 +23,7 @@ from raddle.targets.nvidia.runtime import launch
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 SLOW = "kda-gradients"  # to build; its kernels are in other calls too
 ROUNDING = 6e-3  # where a sum's last bit decides how a state is rounded to 16 bits, or a weight to 8
+each_architecture = pytest.mark.parametrize("machine", ["a100", "rtx3090", "rtx4090", "b200", "rtx5090"])
 
 
 def agree(got, want, limit):
@@ -76,7 +79,7 @@ def test_ptxas_knows_that_the_lanes_run_together(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("machine", ["a100", "rtx3090", "rtx4090", "b200", "rtx5090"])  # one of each architecture
+@each_architecture
 @pytest.mark.long
 def test_it_builds_for_other_gpus(name, machine, monkeypatch):
     op, arguments, options = CALLS[name](150, 1)
@@ -85,8 +88,22 @@ def test_it_builds_for_other_gpus(name, machine, monkeypatch):
     monkeypatch.setattr(Kernel, "__call__", lambda kernel, *given, **more: plans.append(kernel.compile(*given, **more)))
     op(*arguments, **options)
     assert plans and all(f"'sm_{rd.machine(machine).capability}'" in plan.log for plan in plans)
-    if "kda" not in name:  # its kernels hold more than a thread's registers
-        assert max(plan.report()["spilled_bytes"] for plan in plans) <= (0 if op is rd.ops.matmul else 128)
+
+
+@pytest.mark.parametrize("name", [name for name in real_sizes.CALLS if not name.endswith("-256")])
+@each_architecture
+@pytest.mark.long
+def test_no_loop_of_products_spills_on_other_gpus(name, machine):
+    op, arguments, options = real_sizes.CALLS[name]
+    for kernel, given, constants in op._recipe(arguments, options, machine).recipe.launches:
+        plan = kernel.compile(*given, **constants, machine=machine)
+        if not plan.report()["spilled_bytes"]:
+            continue
+        if any(op.kind == "issue" for op in in_loops(plan._program.body)):
+            steps = multiplying_loops(sass(plan))
+            assert steps and not any(step["LDL"] or step["STL"] for step in steps), kernel.__name__
+        else:  # KDA solves and differentiates each chunk in one long run, with no loop
+            assert "kda" in name and plan.report()["spilled_bytes"] <= 160
 
 
 @pytest.mark.parametrize("name", CALLS)

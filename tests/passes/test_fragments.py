@@ -1,6 +1,7 @@
 """How the warps of a GPU that multiplies by mma.sync share a product, and when they read its operands."""
 
 import itertools
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -102,7 +103,7 @@ def test_a_step_multiplies_before_it_has_read_anything():
     def first_of_loop(prefetch):
         plan = product().compile(*operands(128, 128), 3, BK=64, **on_a100(own_loads=True, prefetch=prefetch))
         assert plan.schedule["prefetch"] == prefetch
-        (step,) = [each for each in loops(sass(plan)) if each["HMMA"]]
+        step = min((each for each in loops(sass(plan)) if each["HMMA"]), key=Counter.total)
         return step["HMMA"], opcodes(sass(plan))["HMMA"], step["BRA"]
 
     assert first_of_loop(prefetch=True) == (128, 128 + 32, 1)

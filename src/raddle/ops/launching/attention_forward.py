@@ -60,9 +60,11 @@ def _tiles(call: AttentionCall) -> Tiles:
     if target.prefers_small_tiles:
         if call.widest > 128:
             return Tiles(queries=64, keys=32 if target.has_small_scratchpad else 64)
-        is_plain = call.widest <= 64 and not call.needs_indices and call.terms.bias is None
-        is_widened = target.widens_fp8 and call.v.dtype == float8_e4m3
-        return Tiles(queries=64 if is_widened else 128, keys=128 if is_plain else 64)
+        queries = 64 if target.widens_fp8 and call.v.dtype == float8_e4m3 else 128
+        if call.widest <= 64:
+            return Tiles(queries, keys=64 if call.needs_indices else 128)
+        is_crowded = call.terms.slopes is not None and call.batch.pages is None  # a page needs a power of two
+        return Tiles(queries, keys=48 if is_crowded else 64)
 
     is_light = call.widest <= 64 and not call.needs_indices and call.v.dtype in HALVES
     is_heavy = call.value_width > 128 or call.key_width > 192 or call.terms.bias is not None

@@ -7,18 +7,19 @@ from raddle.ir.core import Block, Op, Program
 from raddle.ir.ops import KINDS
 from raddle.machines.capabilities import HOPPER
 from raddle.machines.figures import GpuFigures
+from raddle.machines.hopper import THREAD_REGISTERS
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.clocks import item_pace, role_paces
 from raddle.targets.nvidia.demands import INSTRUCTIONS, MATRIX_UNIT, SPECIAL_UNIT, demands, unplaced_cycles
-from raddle.targets.nvidia.register_shares import register_shares
+from raddle.targets.nvidia.register_shares import SNUG_EXCESS, register_shares
 from raddle.targets.nvidia.sharing import resident_blocks
 from raddle.timing.scaling import overlapped
 
 _SERIALISED = 1.5  # times a block's modelled time, if ptxas has too few registers to keep its products in flight
-# Where roles cannot trade registers, nothing mends a role that needs so much more than it has. Other blocks do not hide
-# its spills either, since they go by the same unit as every operand.
-_SURE_TO_SPILL = 1.08
+# Where roles cannot trade registers, nothing mends a role that is short of them. Other blocks do not hide its spills
+# either, since they go by the same unit as every operand.
 _SPILLING = 1.5  # times the modelled time
+_EXCESS_AT_MOST_REGISTERS = 1.08  # that ptxas often finds a way round, and that fewer warps could not help
 
 
 def cycles(op: Op, machine: GpuFigures) -> float:
@@ -51,5 +52,10 @@ def price(program: Program, schedule: Schedule, machine: GpuFigures) -> float:
     if any(role.product_need > shares[role] for role in program.computing_roles):
         alone *= _SERIALISED
     cycles = max(alone, busiest) if residents == 1 else overlapped(alone / residents, busiest)
-    is_short = any(role.need > _SURE_TO_SPILL * shares[role] for role in program.computing_roles)
+    is_short = any(role.need > shares[role] * _allowance(shares[role]) for role in program.computing_roles)
     return cycles * _SPILLING if is_short and machine.capability != HOPPER else cycles
+
+
+def _allowance(share: int) -> float:
+    """How many times this share a role may need, before it is taken to spill."""
+    return _EXCESS_AT_MOST_REGISTERS if share == THREAD_REGISTERS else SNUG_EXCESS

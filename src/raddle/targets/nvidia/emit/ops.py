@@ -17,6 +17,7 @@ from raddle.targets.nvidia.emit import (
     probes,
     rows,
     shared,
+    stores,
     sync,
     tables,
     takes,
@@ -85,7 +86,7 @@ def _store(w: Writer, op: Op) -> None:
     elif op.attrs["window"].scattered:
         scatter(w, op)
     else:
-        memory.store(w, op)
+        stores.store(w, op)
     if not w.role.is_one_thread:
         w.line("__syncwarp();")
 

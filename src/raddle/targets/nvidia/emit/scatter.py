@@ -7,8 +7,9 @@ from raddle.ir.core import Op
 from raddle.ir.types import HALVES
 from raddle.targets.nvidia.emit.atomics import moves_runs, storing, storing_run
 from raddle.targets.nvidia.emit.layouts import ThreadArray
-from raddle.targets.nvidia.emit.memory import is_first_holder, place_in_array, pointer_of, stride_of
+from raddle.targets.nvidia.emit.memory import place_in_array, pointer_of, stride_of
 from raddle.targets.nvidia.emit.runs import Elements, Runs, run_width
+from raddle.targets.nvidia.emit.stores import is_first_holder
 from raddle.targets.nvidia.emit.trading import trading
 from raddle.targets.nvidia.emit.writer import Writer, all_of
 from raddle.targets.nvidia.wgmma import ROW_LANES, is_accumulator

@@ -190,7 +190,8 @@ class _Search:
         if result is None or best is None:
             return
         is_no_tighter = result.final_excess <= best.final_excess and result.total_need <= best.total_need
-        is_tie = result.cycles <= _TIE * best.cycles and (is_no_tighter or result.final_excess <= SNUG_EXCESS)
+        is_snug = result.final_excess <= min(SNUG_EXCESS, _bearable(self._machine))
+        is_tie = result.cycles <= _TIE * best.cycles and (is_no_tighter or is_snug)
         if result.excess < best.excess or result.cycles < _CLEARLY_FASTER * best.cycles or (is_tie and rival.wins_ties):
             self.best = result
 
