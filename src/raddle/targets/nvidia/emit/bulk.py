@@ -10,7 +10,7 @@ from raddle.ir.channels import Buffer
 from raddle.ir.core import Op, Value
 from raddle.ir.layouts import BY_COLUMNS, BY_ROWS, Order, rearranged
 from raddle.ir.types import HALVES, MAX_SIZE, float16
-from raddle.targets.nvidia.emit import memory
+from raddle.targets.nvidia.emit import stores
 from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.parameters import FAR, Box, Parameter
 from raddle.targets.nvidia.emit.sync import barrier
@@ -180,7 +180,7 @@ def store(w: Writer, op: Op) -> None:
     with w.block(f"if ({_guard(w, op)})"):
         send(w, op)
     w.line("else")
-    memory.store(w, op)
+    stores.store(w, op)
 
 
 def _guard(w: Writer, op: Op) -> str:
