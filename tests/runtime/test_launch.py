@@ -94,9 +94,10 @@ def test_the_watchdog_turns_a_hang_into_an_error():
 import torch
 from raddle.kernels.matmul import matmul
 a, b, c = torch.zeros(3, 1024, 1024, device="cuda", dtype=torch.bfloat16)
-for block in matmul.compile(a, b, c, watchdog=True)._program.body.blocks():
+options = dict(BN=128, watchdog=True, schedule={"own_loads": False})
+for block in matmul.compile(a, b, c, **options)._program.body.blocks():
     block.ops = [op for op in block.ops if op.kind != "release"]
-matmul(a, b, c, watchdog=True)
+matmul(a, b, c, **options)
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
     assert "DeviceError: matmul hung" in result.stderr

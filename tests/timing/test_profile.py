@@ -33,7 +33,7 @@ def test_stamps_are_read_across_a_wrap_of_the_clock():
 @pytest.mark.gpu
 def test_a_profile_has_every_step_and_changes_no_argument(tmp_path):
     arguments = small(128, 640), small(640, 256), blank(128, 256)
-    plan = matmul.compile(*arguments, schedule={"cluster": 1})
+    plan = matmul.compile(*arguments, machine="h100", schedule={"cluster": 1})
     profile = plan.profile(*arguments)
     for track, marks in profile.marks.items():
         assert sum(op.kind == ("acquire" if track.role.fetches else "issue") for op, _, _ in marks) >= 10

@@ -13,6 +13,8 @@ from raddle.targets.nvidia.runtime import profile
 from raddle.targets.nvidia.runtime.device import device
 from raddle.view.spans import buffer_spans, track_spans
 
+WITH_A_LOADER = {"schedule": {"own_loads": False}}  # whichever machine it is
+
 
 def modelled(plan, arguments):
     return plan._estimate.timeline
@@ -32,7 +34,7 @@ def measured(plan, arguments):
 
 @pytest.fixture(params=[modelled, emulated, pytest.param(measured, marks=pytest.mark.gpu)])
 def timeline_of(request):
-    return lambda kernel, *arguments: request.param(kernel.compile(*arguments), arguments)
+    return lambda kernel, *arguments, **options: request.param(kernel.compile(*arguments, **options), arguments)
 
 
 def tags(span):
@@ -81,7 +83,8 @@ def nested(a, b, counts, out):
 
 
 def test_work_around_a_loop_is_named_where_it_ran(timeline_of):
-    timeline = timeline_of(nested, small(64, 128), small(128, 64), np.int32([2, 0, 1]), blank(64, 64))
+    given = small(64, 128), small(128, 64), np.int32([2, 0, 1]), blank(64, 64)
+    timeline = timeline_of(nested, *given, **WITH_A_LOADER)
     found = [tag for tag, _ in itertools.groupby(itertools.chain(*tags_of_work(timeline)))]
     assert found == per_item(timeline, ["before", "step", "after", "before", "after", "before", "step", "after"])
 
@@ -115,7 +118,7 @@ def two_loads(a, b, out):
 
 
 def test_buffers_that_share_a_channel_have_their_own_lines(timeline_of):
-    timeline = timeline_of(two_loads, small(256, 64), small(256, 64), blank(64, 64))
+    timeline = timeline_of(two_loads, small(256, 64), small(256, 64), blank(64, 64), **WITH_A_LOADER)
     assert "a+b" in [channel.name for channel in timeline.program.channels]
     lines = {x.name: {tuple(tags(span)) for _, span in uses} for x, uses in buffer_spans(timeline).items()}
     assert (lines["a"], lines["b"]) == ({("a", "helper")}, {("b", "helper")})
@@ -124,7 +127,7 @@ def test_buffers_that_share_a_channel_have_their_own_lines(timeline_of):
 
 
 def test_a_wait_names_the_kernels_lines_and_the_helpers(timeline_of):
-    timeline = timeline_of(two_loads, small(256, 64), small(256, 64), blank(64, 64))
+    timeline = timeline_of(two_loads, small(256, 64), small(256, 64), blank(64, 64), **WITH_A_LOADER)
     waits = [span for spans in track_spans(timeline).values() for span in spans if "slot of a+b" in span.label]
     assert {span.label for span in waits} == {"waits for a full slot of a+b", "waits for an empty slot of a+b"}
     for span in waits:
@@ -143,7 +146,7 @@ def two_loops(a, b, out, n):
 
 
 def test_each_use_of_a_channel_has_the_line_that_filled_it(timeline_of):
-    timeline = timeline_of(two_loops, small(256, 64), small(256, 64), blank(64, 64), 2)
+    timeline = timeline_of(two_loops, small(256, 64), small(256, 64), blank(64, 64), 2, **WITH_A_LOADER)
     (uses,) = (uses for buffer, uses in buffer_spans(timeline).items() if buffer.name == "b")
     assert [tags(span)[0] for _, span in uses] == per_item(timeline, ["first"] * 2 + ["second"] * 3)
 
