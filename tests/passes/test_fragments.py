@@ -44,6 +44,15 @@ def test_warps_share_the_columns_too(device, orders, m, n, groups, own_loads):
     assert plan.schedule["warp_grid"]
 
 
+@pytest.mark.parametrize("orders", list(itertools.product("CF", repeat=2)), ids="".join)
+@pytest.mark.parametrize("dtype", [rd.float32, rd.int8, rd.float8_e4m3], ids=str)
+@pytest.mark.sampled(13)
+def test_an_operand_that_lies_across_its_depth_may_pass_through_registers(device, orders, dtype):
+    a, b, _ = (x.astype(dtype, order="K") for x in operands(128, 128, orders, depth=64))
+    step = "acc += A.astype(rd.tfloat32) @ B.astype(rd.tfloat32)" if dtype == rd.float32 else "acc += A @ B"
+    device.check(product(step), a, b, blank(128, 128), 2, BK=32, **on_a100())
+
+
 def test_a_grid_of_warps_reads_less():
     def reads(warp_grid):
         plan = product().compile(*operands(128, 128), 3, BK=64, **on_a100(own_loads=True, warp_grid=warp_grid))

@@ -42,6 +42,7 @@ _BLOCK = 128  # the side of a block of b that has a scale of its own, and the le
 _BLOCK_SCALED_TILES = {_Tile(128, 128): 1.0, _Tile(64, 128): 1.5}
 # For a target that prefers small tiles; and if each step's sum needs registers of its own.
 _SMALL_TILES = {_Tile(128, 256): 1.0, _Tile(128, 128): 1.06, _Tile(64, 128): 1.4}
+_SMALL_TILES_FOR_TF32 = {_Tile(128, 128): 1.0, _Tile(64, 128): 1.3}  # whose operands may pass through registers
 _SMALL_TILES_FOR_TWO_SUMS = {_Tile(128, 64): 1.0, _Tile(64, 64): 1.3}
 _STEP_BYTES = 128  # of each row of a, that one step of the sum reads
 
@@ -210,8 +211,7 @@ def _tiling(target: Target, sizes: _Sizes, b: View, is_tf32: bool, has_blocks: b
         tile = _Tile(rows, _THIN_COLUMNS)
         depth *= 2
     elif target.prefers_small_tiles:
-        has_two_sums = b.dtype in QUARTERS or (b.dtype == float32 and not is_tf32)
-        tile = _fastest_tile(target, sizes, _SMALL_TILES_FOR_TWO_SUMS if has_two_sums else _SMALL_TILES)
+        tile = _fastest_tile(target, sizes, _small_tiles_for(b, is_tf32))
     else:
         tile = _fastest_tile(target, sizes, _BLOCK_SCALED_TILES if has_blocks else _tiles_for(sizes, b, is_tf32))
     return {"BM": tile.rows, "BN": tile.columns, "BK": _BLOCK if has_blocks else depth}, _parts(target, sizes, tile)
@@ -227,6 +227,13 @@ def _tiles_for(sizes: _Sizes, b: View, is_tf32: bool) -> dict[_Tile, float]:
     if b.dtype == float32:
         return _FLOAT32_TILES
     return _FP8_TILES if b.dtype in QUARTERS else _TILES
+
+
+def _small_tiles_for(b: View, is_tf32: bool) -> dict[_Tile, float]:
+    """The same for a target that prefers small tiles."""
+    if is_tf32:
+        return _SMALL_TILES_FOR_TF32
+    return _SMALL_TILES_FOR_TWO_SUMS if b.dtype in (*QUARTERS, float32) else _SMALL_TILES
 
 
 def _items(sizes: _Sizes, tile: _Tile) -> int:

@@ -1,12 +1,12 @@
 """Products, by `mma.sync`. It has the same functions as `matrix.py`, which writes wgmma.
 
 A product is over by the next instruction that uses its result. So an accumulator in flight is an ordinary array, and a
-wait is nothing. In each step of the depth, a warp reads the fragments of all its rows. It then goes along the columns:
+wait is nothing. For each slice of the depth, a warp reads the fragments of its rows. It then goes along the columns:
 
-    for each step:  read a[0], a[1]
+    for each slice: read a[0], a[1]
                     for each 16 columns:  read b;  d[0] += a[0] b;  d[1] += a[1] b
 
-A product that `defers` reads a whole step's fragments before it multiplies those of the step before.
+A product that `defers` reads a whole slice's fragments before it multiplies those of the slice before.
 """
 
 from dataclasses import replace
@@ -51,16 +51,23 @@ def move(w: Writer, accumulator: Value, tile: Value, inwards: bool) -> str:
 
 def before_loop(w: Writer, loop: Op) -> None:
     """Declares the fragments of each slice that a product of the loop leaves to the next. They start as zeros."""
-    products = [op for op in loop.body.ops if "defers" in op.attrs]
-    for before, product in zip(products[-1:] + products[:-1], products):
-        w.deferring[product], w.owed[product] = before, w.fresh("slice")
+    products = _deferring(loop)
+    for number, product in enumerate(products):
+        w.product_before[product] = products[number - 1]  # the first follows the last of the step before
+        w.owed[product] = w.fresh("slice")
         w.line(_Product(w, product).declaring_owed())
 
 
 def after_loop(w: Writer, loop: Op) -> None:
     """Multiplies the slice that the last step has left, if there was a step."""
-    for product in [op for op in loop.body.ops if "defers" in op.attrs][-1:]:
-        w.line(f"if ({w.owed[product]}_is_owed) {_Product(w, product).multiplying_owed()}")
+    if products := _deferring(loop):
+        last = products[-1]
+        w.line(f"if ({w.owed[last]}_is_owed) {_Product(w, last).multiplying_owed()}")
+
+
+def _deferring(loop: Op) -> list[Op]:
+    """Returns the loop's products that defer."""
+    return [op for op in loop.body.ops if "defers" in op.attrs]
 
 
 def wait(w: Writer, op: Op) -> None:
@@ -118,7 +125,7 @@ class _SharedOperand:
         return [line, depth] if self.summed_axis == 1 else [depth, line]
 
     def first_address(self, first_line: str, lines: int) -> str:
-        """Returns where a lane points to read so many lines from this one on, in the first step of a whole tile."""
+        """Returns where a lane points to read so many lines from this one on, in the first slice of a whole tile."""
         w, tile = self.w, self.tile
         whole = Value(tile.dtype, tile.shape, tile.name, replace(tile.scratch, origin=(0, 0)))
         w.names[whole] = "0" if self._is_fixed else w.name(tile)
@@ -132,12 +139,12 @@ class _SharedOperand:
             line += " + lane % 8"
         return w.shared_address(whole, self._coordinates(f"{first_line} + {line}", depth))
 
-    def reading(self, fragment: str, first_address: str, line: str, step: str) -> str:
-        """Returns a statement that reads the fragment which lies so many lines and steps of the depth further on.
+    def reading(self, fragment: str, first_address: str, line: str, slices: str) -> str:
+        """Returns a statement that reads the fragment which lies so many lines and slices further on.
 
         Such a distance flips the same bits under the swizzle for every lane, so a few addresses serve for all.
         """
-        offset = self.w.shared_offset(self.tile, self._coordinates(line, f"({step}) * {MMA.depth(self.tile.dtype)}"))
+        offset = self.w.shared_offset(self.tile, self._coordinates(line, f"({slices}) * {MMA.depth(self.tile.dtype)}"))
         address = f"further({first_address}, {offset}, {self.w.swizzle_mask(self.tile)})"
         if self._is_fixed:
             address = f"{self.w.name(self.tile)} + {address}"
@@ -157,12 +164,13 @@ def issue(w: Writer, op: Op) -> None:
 
 
 class _Product:
-    """The text of one product. A *strip* is 16 rows of one warp, a *block* is 8 columns, and a *slice* is one step."""
+    """The text of one product. A *strip* is 16 rows of one warp, and a *block* is 8 columns."""
 
     def __init__(self, w: Writer, op: Op) -> None:
         self.w, self.op, self.layout = w, op, op.result.registers
         self.left, self.right = op.args[op.left], _SharedOperand(w, op, 1 - op.left)
-        self.steps = slices_of(op)
+        assert self.left.in_scratchpad or self.layout.innermost.warps == 1, "an operand in registers has whole rows"
+        self.slices = slices_of(op)
         self.strips, self.reads = strips_and_reads(op)
         self.blocks = ThreadArray(op.result).columns * ROW_LANES // BLOCK_COLUMNS
         self.function = _instruction(w, self.left.dtype, self.right.tile.dtype)
@@ -171,7 +179,7 @@ class _Product:
         """Writes the loop over the slices."""
         w = self.w
         w.helpers["exchange"] = _EXCHANGE
-        with w.block(f"EACH(k, {self.steps})"):
+        with w.block(f"EACH(k, {self.slices})"):
             w.line(f"u32 a[{self.strips}][2][2], b[{self.reads}][2][2];")
             w.line(f"EACH(r, {self.strips}) {{ {self._left_fragment()} }}")
             if "defers" in self.op.attrs:
@@ -184,7 +192,7 @@ class _Product:
         """Writes the rest of a slice's reads, and then the instructions for the slice before. This one is then owed."""
         w, owed = self.w, self.w.owed[self.op]
         w.line(f"EACH(n, {self.reads}) {{ {self._right_fragment()} }}")
-        w.line(f"if (k == 0) {_Product(w, w.deferring[self.op]).multiplying_owed()}")
+        w.line(f"if (k == 0) {_Product(w, w.product_before[self.op]).multiplying_owed()}")
         w.line(f"if (k > 0) {self.multiplying_owed()}")
         w.line(f"EACH(r, {self.strips}) assign({owed}_a[r], a[r]); EACH(n, {self.reads}) assign({owed}_b[n], b[n]);")
         w.line(f"{owed}_is_owed = true;")
@@ -202,7 +210,7 @@ class _Product:
         return f"EACH(n, {self.reads}) EACH(i, 2) if (2 * n + i < {self.blocks}) {multiplying}"
 
     def _left_fragment(self) -> str:
-        """Returns statements that fill `a[r]` for step `k`."""
+        """Returns statements that fill `a[r]` for slice `k`."""
         if self.left.in_scratchpad:
             rows, operand = self.layout.outermost, _SharedOperand(self.w, self.op, self.op.left)
             first = operand.first_address(self.w.coordinate(rows, "0", lane="0"), READ_LINES)
@@ -213,7 +221,7 @@ class _Product:
         )
 
     def _right_fragment(self) -> str:
-        """Returns statements that fill `b[n]` for step `k`. If the tile ends after one block, lanes read that twice."""
+        """Returns statements that fill `b[n]` for slice `k`. If the tile ends after a block, that is read twice."""
         w, columns = self.w, self.layout.innermost
         first_line = w.coordinate(columns, "0", lane="0")
         first = self.right.first_address(first_line, READ_LINES)

@@ -60,7 +60,7 @@ def _adds_single_floats(w: Writer, op: Op) -> bool:
 
 
 def _can_trade(w: Writer, tile: Value, axis: int) -> bool:
-    """Whether it is a matrix of sums that no TMA would store, and each warp has 32 neighbours along this axis."""
+    """Whether it is a matrix of sums, of which each warp has 32 neighbours along this axis. Hopper has TMA instead."""
     layout = tile.registers
     is_whole = tile.shape[axis] % max(WARP_COLUMNS, layout.innermost.period) == 0
     return w.program.capability != HOPPER and layout.of_matrix_unit and is_matrix(tile) and is_whole
@@ -93,7 +93,10 @@ def _add_within_array(w: Writer, op: Op, access: Access, axis: int | None) -> No
 
 
 def _add_traded(w: Writer, op: Op, access: Access) -> None:
-    """Writes atomic adds for which the lanes of neighbouring rows first trade, so that each covers fewer rows."""
+    """Writes atomic adds for which the lanes of neighbouring rows first trade, so that each covers fewer rows.
+
+    A lane has columns 0, 1, 8 and 9 of its row, counted from its first. Afterwards, it has one of those in four rows.
+    """
     tile, count = op.args[0], _TRADING_ROWS
     array, layout = ThreadArray(tile), tile.registers
     place = f"(int)(lane / {ROW_LANES} % {count})"  # among the lanes that trade

@@ -10,8 +10,9 @@ exchanges some bits of the lanes' numbers with those of the words' numbers, as a
 from raddle.targets.nvidia.emit.writer import Writer
 
 _TRADE = """template <int LANE_STRIDE, typename T, int N> INLINE void trade_words(Vector<T, N>& v, u32 lane) {
-  EACH(level, N / 2) EACH(i, N) if (1 << level < N && !(i >> level & 1)) {
-    T &low = v.at[i], &high = v.at[(i | 1 << level) % N];
+  static_assert(N == 4 || N == 8);
+  EACH(level, N == 4 ? 2 : 3) EACH(i, N) if (!(i >> level & 1)) {
+    T &low = v.at[i], &high = v.at[i | 1 << level];
     const bool is_upper = lane / LANE_STRIDE >> level & 1;
     const T got = __shfl_xor_sync(~0u, select(is_upper, low, high), LANE_STRIDE << level);
     low = select(is_upper, got, low);
@@ -23,7 +24,7 @@ _TRADE = """template <int LANE_STRIDE, typename T, int N> INLINE void trade_word
 def trading(w: Writer, word_type: str, count: int, word: str, lane_stride: int = 1) -> str:
     """Returns statements that make a vector `v` of `count` words, each `word` for its `i`, and then trade those.
 
-    The lanes that trade are `lane_stride` apart. Each ends with the word that had its own place among them, from each.
+    The lanes that trade are `lane_stride` apart. The n-th of them ends with the n-th word of every one.
     """
     w.helpers["trade_words"] = _TRADE
     return f"Vector<{word_type}, {count}> v; EACH(i, {count}) v.at[i] = {word}; trade_words<{lane_stride}>(v, lane);"

@@ -58,8 +58,8 @@ class Writer(Text):
         # Products.
         self._has_products = bool(program.find("issue"))
         self.in_flight: set[Value] = set()  # accumulators in named registers
-        self.deferring: dict[Op, Op] = {}  # products that defer, each with the one whose last slice it multiplies
-        self.owed: dict[Op, str] = {}  # and with the stem of the names of the fragments that it leaves
+        self.product_before: dict[Op, Op] = {}  # for each that defers, the one whose last slice it multiplies
+        self.owed: dict[Op, str] = {}  # and the stem of the names of the fragments that it leaves
         self.steady: dict[Op, bool] = {}  # products whose operand may not vary, and whether it is held at the product
 
         # Synchronisation.

@@ -175,8 +175,9 @@ class _Ring:
         build.op("reserve", [], slot_and_tiles, **transfer.attrs)
         build.op("acquire", slot_and_tiles[:1], **transfer.attrs)
         copying = clone([*self.addressing, *transfer.body.ops], renamed)
-        has_registers = any("defers" in op.attrs for op in self.loop.body.ops)  # a branch keeps addresses short-lived
-        if has_registers and self.channel.threads_report_copies and all(op.kind != "load" for op in copying):
+        # Without a branch, ptxas holds the addresses throughout the loop. One that defers has registers to spare.
+        defers = any("defers" in op.attrs for op in self.loop.body.ops)
+        if defers and self.channel.threads_report_copies and all(op.kind != "load" for op in copying):
             _add_without_a_branch(scalars, copying, renamed[self.loop.body.params[0]], exists)
         else:
             scalars.op("if", [exists], [], [Block(ops=copying), Block()])

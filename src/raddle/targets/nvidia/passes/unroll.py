@@ -36,7 +36,7 @@ from raddle.targets.target import Target
 
 # Steps at a time. The matrix unit runs dry once in so many, unless another warp group keeps it busy.
 _STEPS = 4
-_SHORT_STEPS = 8  # of those that prepare no operand, and so take little room in the instruction cache
+_MOST_STEPS = 8  # if they prepare no operand, and so take little room in the instruction cache
 _FOR_STORES = 48  # registers in which ptxas keeps the addresses of stores that are not staged, even through a loop
 _LONGEST_STEP = 1 << 27  # of the index, so that the most steps that a schedule may ask for fit an int32
 
@@ -52,8 +52,8 @@ def unroll(program: Program, schedule: Schedule, target: Target) -> None:
     for op, before in rebuild(program.items.body):
         if op in loops:
             _put_whole_groups_before(op, schedule.unroll, before)
-            if schedule.unroll >= _SHORT_STEPS:
-                _put_whole_groups_before(op, 2, before)  # with fours, ptxas spills
+            if schedule.unroll == _MOST_STEPS:  # a loop of 4 would suit the rest better, but ptxas then spills
+                _put_whole_groups_before(op, 2, before)
         before.ops.append(op)
 
 
@@ -64,7 +64,7 @@ def suggest_unrolling(situation: Situation) -> Iterator[Choices]:
     """
     loops, wanted = _scaled_sums(situation.prepared), situation.wanted
     if loops and not _is_short_of_registers(situation):
-        steps = _SHORT_STEPS if all(map(_multiplies_what_it_loads, loops)) else _STEPS
+        steps = _MOST_STEPS if all(map(_multiplies_what_it_loads, loops)) else _STEPS
         yield {"unroll": wanted.unroll or steps, "cluster": wanted.cluster or 1, "turns": bool(wanted.turns)}
 
 

@@ -46,8 +46,6 @@ def place(program: Program, schedule: Schedule, target: Target) -> None:
     families.connect(body)
     transpose_before_stores(body, families)
     lay_out_registers(body, families, matrix)
-    may_share_rows = schedule.warp_grid is not False and "warp_grid" not in target.lacking_choices
-    schedule.warp_grid = may_share_rows and lay_warps_in_grids(body)
 
     # Ops that need elements from other threads.
     keep_sums_in_warps(body)
@@ -63,3 +61,7 @@ def place(program: Program, schedule: Schedule, target: Target) -> None:
     stash_at_once(body)
     lay_out_shared_memory(body, matrix, is_compact)
     mark_stores(program, matrix)
+
+    # Only now is it settled which operands stay in shared memory.
+    may_share_rows = schedule.warp_grid is not False and "warp_grid" not in target.lacking_choices
+    schedule.warp_grid = may_share_rows and lay_warps_in_grids(body)

@@ -73,7 +73,10 @@ def _tiles_of(op: Op) -> list[Value]:
 
 
 def _suits(op: Op) -> bool:
-    """Whether the op can work on sums whose rows several warps share."""
+    """Whether the op can work on sums whose rows several warps share.
+
+    A read that repeats or moves its elements was planned for whole rows.
+    """
     if op.kind == "dot":
         return all(is_shared(operand) and not _is_sliced(operand) for operand in op.args[:2])
     return (KINDS[op.kind].elementwise or op.kind in _LOCAL) and not {"offsets", "repeat"} & op.attrs.keys()
