@@ -9,7 +9,7 @@ SOURCE = ROOT / "src" / "raddle"
 
 # A module imports only from its own layer and those before it. It is in the layer whose name fits it most closely.
 LAYERS = """
-    errors locks files machines ir analysis language
+    errors locks files varying machines ir analysis language
     passes.schedule targets.matrix targets.target passes simulate verifier
     api.arguments timing view api.signature api.plan
     targets.emit targets.nvidia targets.chips targets.registry

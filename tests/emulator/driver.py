@@ -156,11 +156,14 @@ class Driver:
                 raise Fault(f"{function.name}, {fault.decode()}")
         return (OK,)
 
-    def cuTensorMapEncodeTiled(self, kind, rank, address, sizes, strides, box, steps, interleave, swizzle, *_):
+    def cuGetProcAddress(self, name, version, flags):
+        assert name == b"cuTensorMapEncodeTiled"
+        return OK, ctypes.cast(encode_tiled, ctypes.c_void_p).value, None
+
+    def tensor_map(self, kind, rank, address, sizes, strides, box, swizzle):
         """Packs the `TensorMap` of machine/tma.cpp. The innermost axis is given no stride."""
-        sizes = [int(size) for size in sizes]
-        strides = [int(stride) for stride in strides[: rank - 1]]
-        box = [int(extent) for extent in box]
+        sizes, strides, box = sizes[:rank], strides[: rank - 1], box[:rank]
+        kind, swizzle = driver.CUtensorMapDataType(kind), driver.CUtensorMapSwizzle(swizzle)
         itemsize = number_in(kind.name) // 8
         swizzled_bytes = number_in(swizzle.name, otherwise=0)
         row_bytes = box[0] * itemsize
@@ -174,8 +177,7 @@ class Driver:
 
         axes = [*padded(sizes), *padded([itemsize, *strides]), *padded(box)]
         fields = struct.pack("11Q8H", address, *axes, rank, swizzled_bytes, "FLOAT" in kind.name)
-        tensor_map = ctypes.create_string_buffer(fields, MAP_BYTES)
-        return OK, SimpleNamespace(getPtr=lambda: tensor_map)
+        return fields.ljust(MAP_BYTES, b"\0")
 
     # Memory.
 
@@ -207,6 +209,18 @@ class Driver:
 
 DRIVER = Driver()
 cupy.current.gpu = lambda: DRIVER.cuCtxGetDevice()[1]
+_ADDRESS, _NUMBER = ctypes.c_void_p, ctypes.c_int
+_WIDE, _NARROW = ctypes.POINTER(ctypes.c_uint64), ctypes.POINTER(ctypes.c_uint32)
+
+
+@ctypes.CFUNCTYPE(_NUMBER, _ADDRESS, _NUMBER, _NUMBER, _ADDRESS, _WIDE, _WIDE, _NARROW, _NARROW, *[_NUMBER] * 4)
+def encode_tiled(target, kind, rank, address, sizes, strides, box, steps, interleave, swizzle, promotion, fill):
+    """The C function `cuTensorMapEncodeTiled`."""
+    try:
+        ctypes.memmove(target, DRIVER.tensor_map(kind, rank, address, sizes, strides, box, swizzle), MAP_BYTES)
+    except AssertionError:
+        return int(driver.CUresult.CUDA_ERROR_INVALID_VALUE)
+    return int(OK)
 
 
 @contextmanager

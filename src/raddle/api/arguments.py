@@ -1,7 +1,6 @@
 """What a kernel is called with: arrays of numpy, torch or CuPy, scalars, and None."""
 
 import functools
-import math
 import numbers
 import operator
 import sys
@@ -13,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from raddle.ir.arrays import Storage
+from raddle.ir.layouts import dense_strides
 from raddle.ir.types import (
     CODES,
     INT32_MAX,
@@ -24,15 +24,16 @@ from raddle.ir.types import (
     as_dtype,
     boolean,
     float32,
-    holds,
     int32,
     int64,
     uint8,
 )
+from raddle.varying import Size
 
 ALIGNMENT = 16  # bytes. The fastest copies need addresses that are multiples of this, so plans depend on which are
 _MOST_NEAR_PIECES = 2**32 - 1  # of that many bytes each, in an array that `is_near`
 _INTEGERS = (int, np.integer)  # a test for these is quicker than one for `numbers.Integral`
+_INT64_END = 1 << 63
 _OVERLAP_EFFORT = 100_000  # of numpy's search for an element that two arrays share
 
 
@@ -130,8 +131,7 @@ def spec(shape: Sequence[int], dtype: Any) -> View:
     sizes = tuple(map(operator.index, np.ravel(shape)))
     if any(size < 0 for size in sizes):
         raise ValueError(f"a shape has no negative sizes: {sizes}")
-    strides = tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
-    return View(sizes, as_dtype(dtype), strides)
+    return View(sizes, as_dtype(dtype), dense_strides(sizes))
 
 
 Described = View | DType | None  # an array's view, a scalar's type, or None
@@ -155,9 +155,10 @@ def describe(name: str, x: Any) -> Described:
     if isinstance(x, bool | np.bool_):
         return boolean
     if isinstance(x, numbers.Integral):
-        if INT32_MIN <= int(x) <= INT32_MAX:
+        number: Any = x if isinstance(x, Size) else int(x)
+        if INT32_MIN <= number <= INT32_MAX:
             return int32
-        if not holds(int64, int(x)):
+        if not -_INT64_END <= number < _INT64_END:
             raise ValueError(f"{name} = {x} does not fit in int64")
         return int64
     if isinstance(x, numbers.Real):

@@ -9,18 +9,21 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from types import FunctionType
 from typing import Any, TypeVar
 
+import numpy as np
+
 from raddle.api.arguments import device_of, fingerprint, holder_of
 from raddle.api.capture import Departure, first_departure
 from raddle.api.choosing import Chooser, Decision, Request, combinations_to_try, without_warnings
 from raddle.api.fitting import with_advice
 from raddle.api.hardware import machine_for, where_to_try
 from raddle.api.plan import Plan
+from raddle.api.resizing import UNSERVED, Resizer, Traced
 from raddle.api.signature import Arguments, flat, flattened
 from raddle.api.size_classes import class_of_arrays, class_of_scalars
 from raddle.errors import CompileError, PerformanceWarning, Position
 from raddle.ir.core import Program, Value
 from raddle.ir.records import announce
-from raddle.ir.types import Shape
+from raddle.ir.types import Shape, boolean, float32
 from raddle.language.choices import open_choices
 from raddle.language.constants import frozen
 from raddle.language.reads import Reads
@@ -30,14 +33,16 @@ from raddle.locks import new_lock
 from raddle.machines import Machine, MachineLike
 from raddle.passes.memory.scratchpad import OverBudget
 from raddle.passes.schedule import Schedule
+from raddle.simulate.counting import scalars_that_count_items
 from raddle.simulate.sequential import run_in_sequence
 from raddle.targets.nvidia.runtime.copies import Copies
-from raddle.targets.nvidia.runtime.device import in_each_context
+from raddle.targets.nvidia.runtime.device import device, in_each_context
 from raddle.targets.registry import target_for
 
 OPTIONS = ("machine", "schedule", "watchdog")  # keywords that every kernel takes
 MAX_REMEMBERED = 1024  # entries of any one table of plans or prepared calls
 MAX_OUTDATED = 8  # plans or calls that are kept in case the Python values that they read come back
+_INTEGERS = (int, np.integer, np.bool_)
 
 Launch = Callable[[Sequence[int], Sequence[Any]], None]  # takes the arguments' addresses, and the arguments
 Axes = tuple[tuple[int, int], ...]  # each is an argument's position, and one of its axes
@@ -138,10 +143,15 @@ class Kernel:
         # A call like an earlier one goes no further than this, and its time on the host counts.
         layouts, pointers = fingerprint(arguments)
         aliases = map(pointers.index, pointers)  # for each argument, the first that has its address
-        key = (*layouts, *aliases, *keywords, *map(frozen, keywords.values()))
+        rest = (*aliases, *keywords, *map(frozen, keywords.values()))
+        key = (*layouts, rest)
         for reads, launch in self._launches.get(self._with_scalars(key, arguments) if self._counting else key, ()):
             if reads.unchanged():
                 return launch(pointers, arguments)
+
+        integers = [int(x) for x in arguments if isinstance(x, _INTEGERS)]
+        if self._resizer.serve(layouts, integers, rest, arguments, pointers) is not UNSERVED:
+            return None
 
         if any(isinstance(x, tuple) for x in arguments):
             flat_kernel, arguments, keywords = self._flat(arguments, keywords)
@@ -152,6 +162,9 @@ class Kernel:
             return self.compile(*arguments, **keywords).simulate(*arguments)
         reads, launch = self._prepare_launch(call, gpu, keywords)
         remember(self._launches, self._with_scalars(key, arguments) if self._counting else key, reads, launch)
+        with device(gpu).current():
+            tracing = functools.partial(self._trace_launch, call, gpu, keywords)
+            self._resizer.learn(layouts, integers, rest, call.described, tracing)
         return launch(pointers, arguments)
 
     def compile(
@@ -215,6 +228,7 @@ class Kernel:
         """Starts with no plans, no prepared launches and no choices made."""
         self._plans = _Plans()
         self._launches: dict[Any, list[tuple[Reads, Launch]]] = {}
+        self._resizer = Resizer()
         self._decisions: dict[Any, list[tuple[Reads, Decision]]] = {}
         self._chooser: Chooser | None = None
         self._counting: list[int] = []  # the positions of the scalar arguments that some choice depends on
@@ -412,6 +426,36 @@ class Kernel:
             launcher(pointers, arguments)
 
         return reads, launch
+
+    def _trace_launch(
+        self, plain: Arguments, gpu: int, keywords: Mapping[str, Any], described: list[Any], integers: list[Any]
+    ) -> Traced | None:
+        """Prepares a launch again, on these descriptions and integers, whose sizes vary.
+
+        Only integers can vary within a template. So there is none if a float may decide the number of work items.
+        """
+        remaining, arguments = iter(integers), list(plain.values)
+        for index, x in enumerate(arguments):
+            if index in plain.views:
+                arguments[index] = described[index]
+            elif isinstance(x, _INTEGERS):
+                number = next(remaining)
+                arguments[index] = bool(number) if plain.described[index] == boolean else number
+        reads, plan = self._compile(*arguments, **keywords)
+        program, call = plan._traced, self._call(arguments)
+        if any(plain.described[index] == float32 for index in scalars_that_count_items(plan._program)):
+            return None
+        launcher = plan._launcher(call.described, gpu)
+        launcher.set_varying_scalars(arguments)
+        floats = [(index, word) for index, word in launcher.scalars if plain.described[index] == float32]
+
+        def run(layouts: Any, arguments: Sequence[Any], pointers: list[int]) -> None:
+            for index, word in floats:
+                word.value = arguments[index]
+            launcher.launch(pointers)
+
+        written, used = ([array.index for array in arrays] for arrays in (program.written, program.arrays))
+        return Traced(gpu, reads, [launcher], call.separation(written, used), (), run)
 
 
 def _check_parameters(parameters: Collection[inspect.Parameter], position: Position) -> None:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -37,6 +37,35 @@ def flattened(names: Sequence[str], values: Sequence[Any]) -> list[tuple[str, An
 def flat(values: Sequence[Any]) -> tuple[Any, ...]:
     """The values, with each tuple replaced by what it holds, less any None."""
     return tuple(value for _, value in flattened([""] * len(values), values))
+
+
+class Separation:
+    """Finds out quickly that pairs of arrays do not overlap, although their sizes vary."""
+
+    def __init__(self, views: Mapping[int, View], pairs: list[tuple[int, int]]) -> None:
+        self._pairs = pairs
+        self.bounds = tuple(_overlapping_distances(views[a], views[b]) for a, b in pairs)
+        self._fixed = {
+            index: view for index, view in views.items() if all(type(n) is int for n in (*view.shape, *view.strides))
+        }
+        self._interleave = functools.lru_cache(maxsize=_REMEMBERED_DISTANCES)(self._interleave_apart)
+
+    def is_plain(self, bounds: Sequence[tuple[int, int]], pointers: Sequence[int]) -> bool:
+        """Whether the arrays at these addresses surely lie apart, given what `bounds` comes to for their sizes."""
+        for (a, b), (least, most) in zip(self._pairs, bounds):
+            if least < pointers[b] - pointers[a] < most and not self._interleave(a, b, pointers[b] - pointers[a]):
+                return False
+        return True
+
+    def _interleave_apart(self, a: int, b: int, distance: int) -> bool:
+        """Whether two arrays are known to share no element, as the keys and the values of one cache do not."""
+        views = self._fixed
+        return a in views and b in views and not _overlap_at(views[a], views[b], distance)
+
+
+def _overlap_at(a: View, b: View, distance: int) -> bool:
+    """Whether two arrays overlap, if the second starts so many bytes after the first."""
+    return a.overlaps(replace(b, pointer=a.pointer + distance))
 
 
 class Arguments:
@@ -87,14 +116,12 @@ class Arguments:
         It gives that check as a function, for later calls whose arrays differ only in their addresses.
         """
         views, names = self.views, self.names
-        for index in written:
-            if views[index].overlaps_itself:
-                raise ValueError(f"{names[index]} is written, so its elements must not share memory")
+        self._refuse_overlaps_within(written)
         pairs = [(a, b, *_overlapping_distances(views[a], views[b])) for a in sorted(written) for b in arrays if a != b]
 
         @functools.lru_cache(maxsize=_REMEMBERED_DISTANCES)  # interleaved arrays come here in every call
         def check_exactly(a: int, b: int, distance: int) -> None:
-            if views[a].overlaps(replace(views[b], pointer=views[a].pointer + distance)):
+            if _overlap_at(views[a], views[b], distance):
                 raise ValueError(f"{names[a]} is written, so it must not overlap {names[b]}")
 
         def guard(pointers: Sequence[int]) -> None:
@@ -104,6 +131,17 @@ class Arguments:
 
         guard([x.pointer if isinstance(x, View) else 0 for x in self.described])
         return guard
+
+    def _refuse_overlaps_within(self, written: Collection[int]) -> None:
+        """Refuses the arrays at these positions if they overlap themselves."""
+        for index in written:
+            if self.views[index].overlaps_itself:
+                raise ValueError(f"{self.names[index]} is written, so its elements must not share memory")
+
+    def separation(self, written: Collection[int], arrays: Collection[int]) -> Separation:
+        """The same check as `guard` makes, for later calls whose arrays may have other sizes too."""
+        self._refuse_overlaps_within(written)  # which leaves guards on those sizes
+        return Separation(self.views, [(a, b) for a in sorted(written) for b in arrays if a != b])
 
     def guard_for(self, program: Program) -> Guard:
         """As `guard`, for the arrays that this program writes and uses."""

@@ -16,8 +16,9 @@ from raddle.api.signature import Arguments
 from raddle.ir.arrays import Array
 from raddle.ir.core import Program
 from raddle.ir.types import FLOATS, MAX_SIZE, round_up
+from raddle.varying import Size
 
-_WHOLE_NUMBERS = (int, np.integer, np.bool_)
+_WHOLE_NUMBERS = (int, np.integer, np.bool_, Size)
 
 
 def rounded(size: int) -> int:
@@ -42,7 +43,14 @@ def repeats(call: Arguments) -> tuple[tuple[int, int], ...]:
 
 def class_of_scalars(arguments: Sequence[Any], positions: Iterable[int]) -> tuple[tuple[int, int], ...]:
     """Each of these positions at which the argument is an integer or a bool, with that rounded."""
-    return tuple((at, rounded(int(arguments[at]))) for at in positions if isinstance(arguments[at], _WHOLE_NUMBERS))
+    return tuple(
+        (at, rounded(_as_integer(arguments[at]))) for at in positions if isinstance(arguments[at], _WHOLE_NUMBERS)
+    )
+
+
+def _as_integer(x: Any) -> Any:
+    """A whole number as an `int`, unless it is a size that varies."""
+    return x if isinstance(x, Size) else int(x)
 
 
 class Dependence:

@@ -164,15 +164,16 @@ def _is_count(x: Any) -> bool:
 def _check_shapes(given: AttentionArguments) -> None:
     """Refuses queries, keys and values whose shapes do not go together."""
     q, k, v = given.q.shape, given.k.shape, given.v.shape
-    shapes = f"q is {q}, k is {k} and v is {v}"
+
+    def refusal(rule: str) -> ValueError:
+        return ValueError(f"{rule}, but q is {q}, k is {k} and v is {v}")
+
     query_axes = 3 if given.offsets else 4
     key_axes = 3 if given.key_offsets else 4
     if (len(q), len(k), len(v)) != (query_axes, key_axes, key_axes):
-        raise ValueError(
-            f"q, k and v must be [batch, length, heads, dim], with no batch if they have offsets, but {shapes}"
-        )
+        raise refusal("q, k and v must be [batch, length, heads, dim], with no batch if they have offsets")
     if k[:-1] != v[:-1] or k[-1] != q[-1]:
-        raise ValueError(f"k and v must have one shape but for the head size, which q and k share, but {shapes}")
+        raise refusal("k and v must have one shape but for the head size, which q and k share")
     heads, key_heads = q[-2], k[-2]
     if key_heads == 0 or heads % key_heads:
         raise ValueError(f"the {heads} query heads must be a multiple of the {key_heads} key heads")

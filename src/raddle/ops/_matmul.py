@@ -145,7 +145,8 @@ def _checked_sizes(a: View, b: View) -> _Sizes:
             f"a and b must have shapes (M, K) and (K, N), after up to {MATMUL_AXES - 2} more axes, "
             f"not {a.shape} and {b.shape}"
         )
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    of_a, of_b = a.shape[:-2], b.shape[:-2]
+    batch = of_a if of_a == of_b or not of_b else np.broadcast_shapes(of_a, of_b)  # numpy would pin a size that varies
     return _Sizes(batch, m=a.shape[-2], n=b.shape[-1], k=a.shape[-1])
 
 

@@ -6,6 +6,7 @@ of the arrays, so one recipe serves every call with the same geometry, that is t
     op(...) -> `library`, if torch has to see the call, as for autograd or torch.compile. That comes back to `_eagerly`
             -> `_eagerly` -> a recent call's run, if torch finds the tensors alike
                           -> any earlier call's run, by the arrays' fingerprint
+                          -> a template, if an earlier call differed only in its sizes (`api/resizing.py`)
                           -> `_prepare`, which works out the recipe and makes a run of it
 """
 
@@ -24,6 +25,7 @@ from raddle.api.arguments import ALIGNMENT, View, describe, device_of, fingerpri
 from raddle.api.hardware import machine_for
 from raddle.api.kernel import Kernel, remember
 from raddle.api.plan import Plan
+from raddle.api.resizing import UNSERVED, Resizer, Traced
 from raddle.api.signature import Arguments, Guard
 from raddle.language.constants import strict_function
 from raddle.language.reads import Reads
@@ -33,7 +35,7 @@ from raddle.ops.interfaces import AnyMachine, Choices
 from raddle.ops.recipe import Recipe
 from raddle.ops.registry import OPERATIONS
 from raddle.ops.running import Addresses, Call, Run
-from raddle.targets.nvidia.runtime.device import in_each_context
+from raddle.targets.nvidia.runtime.device import device, in_each_context
 
 # A recent call: the test of the tensors, its other arguments, and its run. A plain tuple is the fastest to unpack.
 Guess = tuple[Addresses, Any, Run]
@@ -72,6 +74,7 @@ class Operation:
 
         self._prepared: dict[Any, list[tuple[Reads, Prepared]]] = {}  # by fingerprint and other arguments
         self._recent: list[Guess] = []  # the latest first
+        self._resizer = Resizer()
 
     # A warm call takes about 9 microseconds on the host, and is a row of the benchmarks. `__call__`, `_eagerly` and the
     # run are all of it, so keep them lean: they bind no signature, and are not split into more functions.
@@ -130,12 +133,16 @@ class Operation:
         try:
             known = self._prepared.get((*geometry, rest), ())
         except TypeError:  # an option cannot be hashed
-            known = ()
-        for reads, prepared in known:
+            known = None
+        for reads, prepared in known or ():
             if reads.unchanged():
                 run, guess = prepared
                 break
         else:
+            if known is not None:
+                results = self._resizer.serve(geometry, [], rest, (inputs, arguments, options), pointers)
+                if results is not UNSERVED:
+                    return results
             run, guess = self._prepare(geometry, rest, arguments, options)
         if guess:
             self._recent = [guess, *self._recent][:_GUESSES]
@@ -201,7 +208,7 @@ class Operation:
         run = running.checking_contents(call.recipe, _runner(call, gpu, reads))
         if call.recipe.updated and gpu is not None:
             run = running.checking_overlaps(guard, run)
-        if any(getattr(x, "requires_grad", False) for x in call.inputs):
+        if _has_gradients(call):
             run = running.unless_recorded(run)
         if gpu is None:
             return Prepared(run, None)
@@ -210,7 +217,33 @@ class Operation:
         guess = (running.addresses_if_alike(call.inputs, reads), rest, run) if _has_aligned_tensors(call) else None
         prepared = Prepared(run, guess)
         remember(self._prepared, (*geometry, rest), reads, prepared)
+        with device(gpu).current():
+            tracing = functools.partial(self._trace, call, arguments, options, gpu)
+            self._resizer.learn(geometry, [], rest, call.recipe.views[: len(call.inputs)], tracing)
         return prepared
+
+    def _trace(
+        self, plain: Call, arguments: Sequence[Any], options: dict[str, Any], gpu: int, views: list[Any], _: Any
+    ) -> Traced:
+        """Prepares a call again, with these views, whose sizes vary, in place of its arrays."""
+        among_options = iter(views[self._arrays :])
+        _, options = self._arrays_among(options, lambda name, array: next(among_options))
+        call, reads = self._recipe([*views[: self._arrays], *arguments[self._arrays :]], options), Reads()
+        recipe, new_arrays = call.recipe, call.new_arrays()
+        launchers = [running.launcher_of(recipe, launch, gpu, reads) for launch in recipe.launches]
+        launch = running.launching(recipe, new_arrays, launchers)
+        has_checks, has_gradients = bool(recipe.checks), _has_gradients(plain)
+
+        def run(layouts: Any, given: Sequence[Any], pointers: list[int]) -> Any:
+            inputs, arguments, options = given
+            if has_gradients and sys.modules["torch"].is_grad_enabled():
+                return NotImplemented
+            if has_checks:  # they hold sizes, so they are made afresh. They wait for the GPU anyway
+                running.check_contents(self._recipe(arguments, options).recipe, inputs)
+            return launch(layouts, inputs, pointers)
+
+        described, updated = self._inputs_of(call)
+        return Traced(gpu, reads, launchers, described.separation(updated, described.views), new_arrays.layouts, run)
 
     def _recipe(self, arguments: Sequence[Any], options: dict[str, Any], machine: AnyMachine | None = None) -> Call:
         """Checks a call's arguments, and has the op's function work out its recipe.
@@ -273,10 +306,14 @@ class Operation:
 
     def _refuse_overlaps(self, call: Call) -> Guard:
         """Refuses an updated array that overlaps another input. Returns that check, for other addresses."""
+        inputs, updated = self._inputs_of(call)
+        return inputs.guard(updated, inputs.views)
+
+    def _inputs_of(self, call: Call) -> tuple[Arguments, list[int]]:
+        """Returns a call's inputs, and the places of those that it updates."""
         views = call.recipe.views
         inputs = Arguments(self._name, call.names, views[: len(call.names)])
-        updated = [views.index(view) for view in call.recipe.updated]
-        return inputs.guard(updated, inputs.views)
+        return inputs, [views.index(view) for view in call.recipe.updated]
 
 
 def operation(arguments_class: type, arrays: int) -> Callable[[Callable[[Recipe, Any], Any]], Operation]:
@@ -348,6 +385,11 @@ def _is_transformed(x: Any) -> bool:
     """Whether it is a tensor, and `torch.vmap` or a transform of `torch.func` is active."""
     torch = sys.modules.get("torch")
     return bool(torch and torch._C._are_functorch_transforms_active() and isinstance(x, torch.Tensor))
+
+
+def _has_gradients(call: Call) -> bool:
+    """Whether some input requires a gradient."""
+    return any(getattr(x, "requires_grad", False) for x in call.inputs)
 
 
 def _has_aligned_tensors(call: Call) -> bool:

@@ -6,15 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from raddle.api.arguments import View, spec
+from raddle.api.arguments import View
 from raddle.api.kernel import Kernel
 from raddle.errors import PerformanceWarning
-from raddle.ir.types import HALVES, DType, Shape, float32, round_up
+from raddle.ir.layouts import dense_strides
+from raddle.ir.types import HALVES, DType, Shape, as_dtype, float32, round_up
 from raddle.kernels.clear import clear_spare
 from raddle.kernels.copy import copy
 from raddle.machines import Machine
 from raddle.passes.memory.scratchpad import OverBudget
 from raddle.targets.registry import target_for
+from raddle.varying import pinned
 
 _PADDING = 64  # elements, to a multiple of which a copy's contiguous axis is padded
 
@@ -56,9 +58,7 @@ class Recipe:
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape | None = None) -> View:
         """Adds an array that each call allocates. It is contiguous, unless it has `strides`."""
-        view = spec(shape, dtype)
-        if strides is not None:
-            view = replace(view, strides=strides)
+        view = View(tuple(shape), as_dtype(dtype), dense_strides(shape) if strides is None else strides)
         self.views.append(view)
         return view
 
@@ -100,7 +100,7 @@ class Recipe:
 
     def launch(self, kernel: Kernel, *arguments: Any, main: bool = True, **constants: Any) -> None:
         """Adds a launch of the kernel. The op's main kernel is the last for which `main` is true."""
-        launch = Launch(*kernel._flat(arguments, constants))
+        launch = Launch(*kernel._flat(arguments, {name: pinned(x) for name, x in constants.items()}))
         self.launches.append(launch)
         if main:
             self.main = launch

@@ -4,6 +4,7 @@ Such a function is made once, and a warm call on a GPU does little but call it. 
 is kept out of the inner functions here.
 """
 
+import functools
 import itertools
 import operator
 import sys
@@ -15,9 +16,11 @@ import numpy as np
 
 from raddle.api.arguments import View, as_numpy, describe, is_capturing
 from raddle.api.signature import Guard
+from raddle.ir.types import Shape
 from raddle.language.reads import Reads
 from raddle.ops.allocation import Maker, makers
 from raddle.ops.recipe import Launch, Recipe
+from raddle.targets.nvidia.runtime.launch import Launcher
 
 Run = Callable[[Sequence[Any], list[int]], Any]  # takes the input arrays and their addresses, and returns the results
 Addresses = Callable[[Sequence[Any]], list[int] | None]  # of tensors, if they have a call's shapes, strides and types
@@ -29,6 +32,7 @@ class NewArrays(NamedTuple):
     """How a run makes its new arrays, and which arrays it returns."""
 
     allocators: Callable[[], list[Maker]]  # gives what makes an array for each of the recipe's views after the inputs
+    layouts: tuple[tuple[Shape, Shape], ...]  # the shape and the strides of each of those
     pick_results: Callable[[list[Any]], Any]  # takes a list with an array for each of the recipe's views
 
 
@@ -45,15 +49,17 @@ class Call(NamedTuple):
         views = self.recipe.views
         results = self.results if isinstance(self.results, tuple) else (self.results,)
         places = [views.index(result) for result in results]
-        return NewArrays(makers(views[len(self.inputs) :], like=views[0]), operator.itemgetter(*places))
+        new = views[len(self.inputs) :]
+        layouts = tuple((view.shape, view.strides) for view in new)
+        return NewArrays(makers(new, like=views[0]), layouts, operator.itemgetter(*places))
 
 
 def on_cpu(recipe: Recipe, new_arrays: NewArrays, launch: Callable[..., None]) -> Run:
     """Returns a run for arrays on the CPU, in which `launch(kernel, *arguments, **keywords)` runs each kernel."""
-    allocators, pick_results = new_arrays
+    allocators, layouts, pick_results = new_arrays
 
     def run(inputs: Sequence[Any], pointers: list[int]) -> Any:
-        made = [*inputs, *(allocate() for allocate in allocators())]
+        made = [*inputs, *(allocate(*layout) for allocate, layout in zip(allocators(), layouts))]
         arrays = dict(zip(recipe.views, made))
         for view, base in recipe.bases.items():
             arrays[view] = _shown_as(view, arrays[base])
@@ -77,17 +83,23 @@ def on_gpu(recipe: Recipe, new_arrays: NewArrays, gpu: int, reads: Reads) -> Run
 
     It adds to `reads` the Python values that the kernels depend on.
     """
-    allocators, pick_results = new_arrays
-    launches = [_launch_on_gpu(recipe, launch, gpu, reads) for launch in recipe.launches]
+    launchers = [launcher_of(recipe, launch, gpu, reads) for launch in recipe.launches]
+    return functools.partial(launching(recipe, new_arrays, launchers), new_arrays.layouts)
+
+
+def launching(recipe: Recipe, new_arrays: NewArrays, launchers: list[Launcher]) -> Callable[..., Any]:
+    """Returns a run on a GPU that first takes the layouts of the new arrays."""
+    allocators, _, pick_results = new_arrays
+    launches = [launcher.launch for launcher in launchers]
     if recipe.views[0].library == "torch":
         address_of = sys.modules["torch"].Tensor.data_ptr
     else:
         address_of = operator.attrgetter("data.ptr")
 
-    def run(inputs: Sequence[Any], pointers: list[int]) -> Any:
+    def run(layouts: Sequence[tuple[Shape, Shape]], inputs: Sequence[Any], pointers: list[int]) -> Any:
         made = [*inputs]
-        for allocate in allocators():
-            array = allocate()
+        for allocate, (shape, strides) in zip(allocators(), layouts):
+            array = allocate(shape, strides)
             made.append(array)
             pointers.append(address_of(array))
         for launch in launches:
@@ -97,17 +109,17 @@ def on_gpu(recipe: Recipe, new_arrays: NewArrays, gpu: int, reads: Reads) -> Run
     return run
 
 
-def _launch_on_gpu(recipe: Recipe, launch: Launch, gpu: int, reads: Reads) -> Callable[[list[int]], None]:
-    """Returns a function that launches one kernel, given an address for each of the recipe's views."""
+def launcher_of(recipe: Recipe, launch: Launch, gpu: int, reads: Reads) -> Launcher:
+    """Returns what launches one kernel, given an address for each of the recipe's views."""
     kernel, given, constants = launch
     library = recipe.views[0].library
     described = [replace(x, library=library, gpu=gpu) if isinstance(x, View) else describe("", x) for x in given]
     kernel_reads, plan = kernel._compile(*given, **constants, machine=recipe.machine)
     reads.update(kernel_reads)
     launcher = plan._launcher(described, gpu)
-    launcher.set_scalars(given)
+    launcher.set_varying_scalars(given)
     launcher.take_pointers_from([_index_of_memory(recipe, x) for x in given])
-    return launcher.launch
+    return launcher
 
 
 def _index_of_memory(recipe: Recipe, argument: Any) -> int:
@@ -126,12 +138,17 @@ def checking_contents(recipe: Recipe, run: Run) -> Run:
         return run
 
     def checking(inputs: Sequence[Any], pointers: list[int]) -> Any:
-        if not is_capturing(inputs[0]):
-            for check, places in recipe.checks:
-                check(*[None if place is None else inputs[place] for place in places])
+        check_contents(recipe, inputs)
         return run(inputs, pointers)
 
     return checking
+
+
+def check_contents(recipe: Recipe, inputs: Sequence[Any]) -> None:
+    """Makes those checks."""
+    if not is_capturing(inputs[0]):
+        for check, places in recipe.checks:
+            check(*[None if place is None else inputs[place] for place in places])
 
 
 def checking_overlaps(guard: Guard, run: Run) -> Run:

@@ -14,9 +14,10 @@ import numpy as np
 from raddle.errors import SimulationError
 from raddle.ir.core import Block, Op, Program
 from raddle.ir.records import Record
+from raddle.simulate.counting import count_items
 from raddle.simulate.hardware import Launch, make_cluster
 from raddle.simulate.role import RoleThread
-from raddle.simulate.sequential import Steps, count_items
+from raddle.simulate.sequential import Steps
 
 _MOST_CLUSTERS = 3  # few run, so that each takes several items even of a small problem
 _PACES = (1, 4, 16)  # how much likelier a role is to move than a copy or product is to end; some race ahead, some lag

@@ -211,12 +211,12 @@ def _work_items(loop: Op, args: list[Any]) -> Iterator[list[np.int32]]:
     """The indices of each work item of a `parallel` op with these operands. The last index changes fastest."""
     extents = [max(0, int(extent)) for extent in args[: len(loop.body.params)]]
     count = math.prod(extents)
-    _check_item_count(count, loop.position)
+    check_item_count(count, loop.position)
     for item in range(count):
         yield [np.int32(index) for index in np.unravel_index(item, extents)]
 
 
-def _check_item_count(count: int, position: Position) -> None:
+def check_item_count(count: int, position: Position) -> None:
     """Refuses a call that has too many work items."""
     if count > MAX_ITEMS:
         raise ValueError(f"{position}: this call would have {count:,} work items; the limit is {MAX_ITEMS:,}")
@@ -236,17 +236,8 @@ def run_in_sequence(program: Program, arguments: Sequence[Any]) -> list[Record]:
     return interpreter.records
 
 
-def items_along_axes(program: Program, arguments: Sequence[Any]) -> list[int]:
-    """How many work items a scheduled program has along each parallel axis. Arrays need only have a shape."""
+def run_setup(program: Program, arguments: Sequence[Any]) -> Interpreter:
+    """Runs what a scheduled program does before its roles part. Arrays need only have a shape."""
     host = Interpreter(program, arguments)
     _run_alone(host, Block(ops=program.setup))
-    return [int(count) for count in host.all(program.item_counts)]
-
-
-def count_items(program: Program, arguments: Sequence[Any]) -> int:
-    """How many work items the clusters of a scheduled program share. Arrays need only have a shape."""
-    host = Interpreter(program, arguments)
-    _run_alone(host, Block(ops=program.setup))
-    count = math.prod(map(int, host.all(program.body.yields)))
-    _check_item_count(count * program.cluster, program.body.ops[-1].position)
-    return count
+    return host

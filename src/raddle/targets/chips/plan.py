@@ -9,7 +9,7 @@ from raddle.api.plan import Plan
 from raddle.errors import DeviceError, PerformanceWarning
 from raddle.locks import cached_property
 from raddle.passes.schedule import Schedule
-from raddle.simulate.sequential import count_items
+from raddle.simulate.counting import count_items
 from raddle.targets.chips import clang
 from raddle.targets.chips.costs import best_residents
 from raddle.targets.chips.emit.kernel import Source, emit

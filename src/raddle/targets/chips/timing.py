@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from raddle.analysis.statements import sunk, tree
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.machines import Machine
-from raddle.simulate.sequential import Steps, count_items
+from raddle.simulate.counting import count_items
+from raddle.simulate.sequential import Steps
 from raddle.targets.chips.costs import DMA_ENGINE, MATRIX_UNIT, WORKERS, command_cycles, worker_cycles
 from raddle.timing.model import Estimate, run_sample
 from raddle.timing.scaling import limit_of, scale_up

@@ -16,7 +16,7 @@ from raddle.ir.roles import Role
 from raddle.language.trace import Example
 from raddle.machines.cards import Card, machine_of, multiprocessors_to_fill, why_not
 from raddle.passes.schedule import Schedule
-from raddle.simulate.sequential import count_items
+from raddle.simulate.counting import count_items, scalars_that_count_items
 from raddle.targets.nvidia.complaints import explain_complaint
 from raddle.targets.nvidia.crowding import explain_spill
 from raddle.targets.nvidia.emit.cuda import emit
@@ -37,6 +37,7 @@ from raddle.targets.target import Target
 from raddle.timing.model import Estimate
 from raddle.timing.stamps import stamping
 from raddle.timing.timeline import Timeline
+from raddle.varying import Size
 
 _REMEMBERED_GRIDS = 256  # for each launcher
 
@@ -189,7 +190,7 @@ class CudaPlan(Plan):
         program, persistent = self._program, self._schedule.persistent
         blocks_at_once = multiprocessors_to_fill(card, self._machine) * program.residents
         clusters_at_once = max(1, blocks_at_once // program.cluster)
-        deciding = _scalars_that_count_items(program)
+        deciding = scalars_that_count_items(program)
 
         @functools.lru_cache(maxsize=_REMEMBERED_GRIDS)
         def blocks_for(*scalars: Any) -> int:
@@ -200,7 +201,10 @@ class CudaPlan(Plan):
             return clusters * program.cluster
 
         def count_blocks(arguments: Sequence[Any]) -> int:
-            return blocks_for(*(arguments[index] for index in deciding)) if deciding else blocks_for()
+            if not deciding:
+                return blocks_for()
+            scalars = [arguments[index] for index in deciding]
+            return blocks_for.__wrapped__(*scalars) if Size in map(type, scalars) else blocks_for(*scalars)
 
         return count_blocks
 
@@ -215,10 +219,3 @@ class CudaPlan(Plan):
         copies.upload(written)
         launcher(copies.pointers, copies.arguments)
         return copies.download(gpu, written), records
-
-
-def _scalars_that_count_items(program: Program) -> list[int]:
-    """The positions of the scalar arguments that the number of work items may depend on."""
-    setup = [op for op in program.body.ops if op.kind != "role"]
-    read = {*program.body.yields, *(value for op in setup for value in op.reads())}
-    return [index for index, scalar in program.scalars.items() if scalar in read]

@@ -12,7 +12,7 @@ from raddle.ir.core import Program
 from raddle.ir.types import cdiv, round_up
 from raddle.machines.figures import GpuFigures
 from raddle.passes.schedule import Schedule
-from raddle.simulate.sequential import items_along_axes
+from raddle.simulate.counting import items_along_axes
 
 _WORTH_OF_SHARING = 1.0625  # the most by which shared loads are taken to speed up a work item
 _SERVED_BY_L2 = 1.28  # times its size: bands work through the matrices a part at a time
@@ -36,7 +36,7 @@ def for_sizes(
         is_needless = len(counts) > 1 and _l2_keeps_up(program, arguments, machine)
         drops_cluster = is_needless or not _have_neighbours(program, counts, machine)
     if (residents := min(rounds, program.most_residents)) > 1:
-        better = wanted.but(most_residents=residents, cluster=1 if drops_cluster else wanted.cluster)
+        better = wanted.but(most_residents=int(residents), cluster=1 if drops_cluster else wanted.cluster)
         has_long_rows = counts[program.minor_axis] >= _LONG_ROW * machine.multiprocessors
         if has_long_rows and wanted.band is None and chosen.band == 0:
             better.band = 1

@@ -17,7 +17,8 @@ from raddle.ir.roles import Role
 from raddle.ir.types import cdiv
 from raddle.machines import Machine
 from raddle.passes.schedule import Schedule
-from raddle.simulate.sequential import Steps, count_items
+from raddle.simulate.counting import count_items
+from raddle.simulate.sequential import Steps
 from raddle.targets.nvidia.demands import (
     INSTRUCTIONS,
     L2,

@@ -17,6 +17,7 @@ from raddle.machines.hopper import WARP_LANES
 from raddle.targets.nvidia.emit.parameters import Parameter, Source
 from raddle.targets.nvidia.runtime import tensor_maps
 from raddle.targets.nvidia.runtime.device import Device, checked
+from raddle.varying import Size, now
 
 _SCALARS: dict[DType, Any] = {
     float32: ctypes.c_float,
@@ -69,6 +70,9 @@ class Launcher:
         self.probes: dict[str, ctypes.c_int64] = {}  # for the addresses of buffers that the host reads afterwards
         self.counter: ctypes.c_int64 | None = None  # for the address of the counter from which blocks draw work items
         self.stuck: ctypes.Array[ctypes.c_uint8] | None = None  # the watchdog's flags, one for each wait
+        # Those that hold sizes which vary, each with its size, and the maps that must then be encoded again.
+        self.varying: list[tuple[Any, Size]] = []
+        self.varying_maps: list[tensor_maps.TensorMap] = []
         with device.current():
             for parameter, address in zip(source.parameters, addresses):
                 self._bind(parameter, address, described[parameter.argument])
@@ -77,9 +81,9 @@ class Launcher:
         """Writes the parameter at this address, or notes that each launch must."""
         word = ctypes.c_int64.from_address(address)
         if parameter.box and parameter.kind == "units":
-            word.value = tensor_maps.folding(parameter.box, argument).strides[parameter.axis]
+            self._write(word, tensor_maps.folding(parameter.box, argument).strides[parameter.axis])
         elif parameter.box:
-            tensor_maps.encode(address, parameter.box, argument, self.device)
+            self._encode(tensor_maps.TensorMap(address, parameter.box, argument, self.device))
             if 0 not in argument.shape:  # the map of an empty array keeps its stand-in
                 self.pointers.append((parameter.argument, word))
         elif parameter.kind == "pointer":
@@ -94,9 +98,23 @@ class Launcher:
             word.value = _host_flags(self.device, self.source)
             self.stuck = (ctypes.c_uint8 * len(self.source.watched)).from_address(word.value)
         elif parameter.kind == "size":
-            word.value = argument.shape[parameter.axis]
+            self._write(word, argument.shape[parameter.axis])
         else:
-            word.value = argument.strides[parameter.axis]
+            self._write(word, argument.strides[parameter.axis])
+
+    def _write(self, word: Any, number: int | Size) -> None:
+        """Writes a number into a word, and notes the two if the number varies."""
+        word.value = now(number)
+        if isinstance(number, Size):
+            self.varying.append((word, number))
+
+    def _encode(self, tensor_map: tensor_maps.TensorMap) -> None:
+        """Writes a tensor map, and notes it if any of its numbers vary."""
+        for word, number in tensor_map.numbers:
+            self._write(word, number)
+        tensor_map.encode()
+        if any(isinstance(number, Size) for _, number in tensor_map.numbers):
+            self.varying_maps.append(tensor_map)
 
     def __call__(self, pointers: Sequence[int], arguments: Sequence[Any]) -> None:
         """Launches on the arrays at these addresses and the scalars among these arguments, from any context."""
@@ -116,6 +134,12 @@ class Launcher:
             if type(word) in _INTEGER_WORDS and word.value != number:
                 scalar = self.program.scalars[index]
                 raise ValueError(f"{scalar.name} = {number} does not fit in {scalar.dtype}")
+        self.blocks = self.count_blocks(arguments)
+
+    def set_varying_scalars(self, arguments: Sequence[Any]) -> None:
+        """The same for arguments whose types have been checked, and whose integers may be sizes that vary."""
+        for index, word in self.scalars:
+            self._write(word, arguments[index])
         self.blocks = self.count_blocks(arguments)
 
     def take_pointers_from(self, places: Sequence[int]) -> None:

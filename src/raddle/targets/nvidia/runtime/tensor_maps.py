@@ -1,8 +1,10 @@
 """Encodes the tensor maps through which TMA sees an array. `Box` explains their axes."""
 
 import ctypes
+import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver
 
@@ -13,6 +15,7 @@ from raddle.targets.nvidia.emit.parameters import FAR, Box
 from raddle.targets.nvidia.runtime.device import Device, checked
 
 MAP_BYTES = 128  # a map's size, and its alignment too
+_ENCODER_VERSION = 12000  # of CUDA, whose form of the call is used
 _ANY_STRIDE = 16  # bytes, for an axis whose stride means nothing; the driver wants a multiple of 16 even so
 
 
@@ -63,32 +66,56 @@ def _axes(box: Box, view: View) -> list[_Axis]:
     return axes
 
 
-def encode(address: int, box: Box, view: View, device: Device) -> None:
-    """Writes the map for such an array at this address on the host.
+class TensorMap:
+    """The map for an array, at an address on the host.
 
     The map is of a stand-in. Each launch overwrites its first word with the array's address, which costs far less than
-    another call of the driver.
+    another call of the driver. `numbers` has each size and stride, with the word in which the driver is to find it.
     """
-    axes = _axes(box, view)
-    stand_in = device.written_stand_in if box.written else device.read_stand_in
-    kind = "FLOAT" if box.summed else "UINT"
-    swizzle = f"{box.swizzle}B" if box.swizzle else "NONE"
-    strides = [axis.stride for axis in axes[1:]] or [_ANY_STRIDE]  # it refuses an empty list, though it reads none
-    encoded = checked(
-        driver.cuTensorMapEncodeTiled(
-            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}{8 * view.dtype.itemsize}"),
-            len(axes),
-            stand_in,
-            [driver.cuuint64_t(axis.size) for axis in axes],
-            [driver.cuuint64_t(stride) for stride in strides],
-            [driver.cuuint32_t(axis.extent) for axis in axes],
-            [driver.cuuint32_t(1)] * len(axes),  # it skips no elements
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+
+    def __init__(self, address: int, box: Box, view: View, device: Device) -> None:
+        axes = _axes(box, view)
+        rank = len(axes)
+        sizes, strides = (ctypes.c_uint64 * rank)(), (ctypes.c_uint64 * rank)()
+        self.numbers = [(_word(sizes, at), axis.size) for at, axis in enumerate(axes)]
+        self.numbers += [(_word(strides, at), axis.stride) for at, axis in enumerate(axes[1:])]
+        self._stand_in = device.written_stand_in if box.written else device.read_stand_in
+        self._first_word = ctypes.c_int64.from_address(address)
+
+        kind = "FLOAT" if box.summed else "UINT"
+        swizzle = f"{box.swizzle}B" if box.swizzle else "NONE"
+        self._call = functools.partial(
+            _encoder(device),
+            ctypes.c_void_p(address),
+            int(getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}{8 * view.dtype.itemsize}")),
+            rank,
+            ctypes.c_void_p(self._stand_in),
+            sizes,
+            strides,
+            (ctypes.c_uint32 * rank)(*(axis.extent for axis in axes)),
+            (ctypes.c_uint32 * rank)(*[1] * rank),  # it skips no elements
+            int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+            int(getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}")),
+            int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+            int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         )
-    )
-    ctypes.memmove(address, encoded.getPtr(), MAP_BYTES)
-    if ctypes.c_int64.from_address(address).value != stand_in:
-        raise DeviceError("this driver's tensor maps do not start with the array's address, as Raddle needs")
+
+    def encode(self) -> None:
+        """Has the driver write the map, from what the words hold now."""
+        if status := self._call():
+            checked((driver.CUresult(status),))
+        if self._first_word.value != self._stand_in:
+            raise DeviceError("this driver's tensor maps do not start with the array's address, as Raddle needs")
+
+
+def _word(array: Any, at: int) -> ctypes.c_uint64:
+    """One entry of an array of ctypes, as a variable."""
+    return ctypes.c_uint64.from_buffer(array, at * ctypes.sizeof(ctypes.c_uint64))
+
+
+@functools.cache
+def _encoder(device: Device) -> Callable[..., int]:
+    """The driver's own `cuTensorMapEncodeTiled`. Through cuda-bindings, a call takes several times as long."""
+    address = checked(driver.cuGetProcAddress(b"cuTensorMapEncodeTiled", _ENCODER_VERSION, 0))
+    function: Callable[..., int] = ctypes.PYFUNCTYPE(ctypes.c_int)(int(address))
+    return function

@@ -1,0 +1,232 @@
+"""Launches on arrays of a new size, without preparing the call again.
+
+Calls that differ only in sizes, strides and integers are a *family*. When one of those numbers first changes, the call
+is prepared once more with a `Size` for it. That gives a *template*, which serves all the calls that pass its guards:
+those for which the same kernels would have been chosen. It only works out the numbers that the launches need.
+
+    family     static numbers  [.., 4096, 4096]
+               templates       M in 129..2048  ->  M in 2049..4224  ->  ..
+
+A template that fails a call knows which one served the last call that failed it in the same way, so few are tried.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from raddle.api.arguments import Described, View
+from raddle.api.signature import Separation
+from raddle.language.reads import Reads
+from raddle.locks import new_lock
+from raddle.targets.nvidia.runtime.device import device
+from raddle.targets.nvidia.runtime.launch import Launcher
+from raddle.varying import Miss, Size, Trace
+
+UNSERVED: Any = object()  # in place of a call's results, if it must be prepared in the usual way
+_MOST_TEMPLATES = 256  # of one family
+_MOST_FAMILIES = 256  # of one kernel or op
+_MOST_COUNTED = 4096  # geometries whose calls are counted
+_OFTEN = 200  # calls of one geometry, which then gets a launch of its own, since that is quicker still
+
+
+class Traced(NamedTuple):
+    """What preparing a call has given, when its views had sizes that vary."""
+
+    gpu: int
+    reads: Reads
+    launchers: list[Launcher]
+    separation: Separation  # of the arrays that are written from the others
+    layouts: tuple[Any, ...]  # numbers in nested tuples, such as the shapes of the arrays to allocate
+    run: Callable[[Any, Sequence[Any], list[int]], Any]  # takes those, and a call's arguments and their addresses
+
+
+class _Template:
+    """Serves the calls that pass the guards of one trace."""
+
+    def __init__(self, trace: Trace, traced: Traced) -> None:
+        self.traced, self.device = traced, device(traced.gpu)
+        self.after: dict[Miss, _Template] = {}  # the one to try next
+        self._words = [word for launcher in traced.launchers for word, _ in launcher.varying]
+        self._maps = [each for launcher in traced.launchers for each in launcher.varying_maps]
+        numbers = tuple(number for launcher in traced.launchers for _, number in launcher.varying)
+        blocks = tuple(launcher.blocks for launcher in traced.launchers)
+        self.compute = trace.function((numbers, blocks, traced.separation.bounds, traced.layouts))
+        self._lock = new_lock()  # the launchers hold one call's numbers at a time
+        self._written: Any = None
+
+    def run(self, computed: Any, arguments: Sequence[Any], pointers: list[int]) -> Any:
+        """Launches a call for which `compute` gave this. Every microsecond here counts."""
+        numbers, blocks, bounds, layouts = computed
+        traced = self.traced
+        if not traced.reads.unchanged() or not traced.separation.is_plain(bounds, pointers):
+            return UNSERVED
+        if not self.device.is_current():
+            if device(traced.gpu) is not self.device:
+                return UNSERVED
+            with self.device.current():
+                return self.run(computed, arguments, pointers)
+        with self._lock:
+            if numbers != self._written:
+                self._written = None
+                for word, number in zip(self._words, numbers):
+                    word.value = number
+                for each in self._maps:
+                    each.encode()
+                self._written = numbers
+            for launcher, count in zip(traced.launchers, blocks):
+                launcher.blocks = count
+            return traced.run(layouts, arguments, pointers)
+
+
+class _Family:
+    """The templates of calls that differ only in their numbers."""
+
+    def __init__(self, first: list[int], varying: frozenset[int] = frozenset()) -> None:
+        """`first` has the numbers of the first call, and `varying` the places of those that have differed since."""
+        self.first, self.varying = first, varying
+        self.templates: list[_Template] = []
+        # Numbers that have always been equal, as the lengths of keys and values are, share one size.
+        self.same_as: dict[int, int] = {}
+        self.twins = self.leaders = self.static = _picker([])
+        self.expected: Any = ()
+
+    def widened(self, numbers: list[int]) -> "_Family":
+        """This family if its numbers may be these, and otherwise one in which they may."""
+        if self.admits(numbers):
+            return self
+        differing = {place for place, number in enumerate(numbers) if number != self.first[place]}
+        family = _Family(self.first, self.varying | differing)
+        leaders: dict[Hashable, int] = {}
+        for place in sorted(family.varying):
+            history = self.first[place], self.same_as.get(place), numbers[place]
+            family.same_as[place] = leaders.setdefault(history, place)
+        family.twins, family.leaders = _picker([*family.same_as]), _picker([*family.same_as.values()])
+        family.static = _picker([place for place in range(len(numbers)) if place not in family.varying])
+        family.expected = family.static(numbers)
+        return family
+
+    def admits(self, numbers: list[int]) -> bool:
+        """Whether just those of the numbers differ that have before, and those that were equal still are."""
+        if not self.varying:
+            return numbers == self.first
+        return bool(self.static(numbers) == self.expected and self.twins(numbers) == self.leaders(numbers))
+
+    def find(self, numbers: list[int]) -> tuple[_Template, Any] | None:
+        """The template whose guards these numbers pass, with what it computes of them."""
+        template, tried = self.templates[0], 0
+        while type(computed := template.compute(numbers)) is Miss:
+            following = template.after.get(computed)
+            if following is None or (tried := tried + 1) > len(self.templates):
+                return self._search(numbers, template, computed)
+            template = following
+        return template, computed
+
+    def _search(self, numbers: list[int], failed: _Template, miss: Miss) -> tuple[_Template, Any] | None:
+        """Tries every template, and tells the one that has failed which served."""
+        for template in self.templates:
+            if type(computed := template.compute(numbers)) is not Miss:
+                failed.after.setdefault(miss, template)
+                return template, computed
+        return None
+
+
+def _picker(places: list[int]) -> Callable[[list[int]], Any]:
+    """A function that picks these entries of a list."""
+    return operator.itemgetter(*places) if places else lambda numbers: ()
+
+
+class Resizer:
+    """The families of one kernel or op.
+
+    A call is known by its `geometry`, as `fingerprint` gives that, by some integers, and by the `rest`, which is
+    whatever else its preparation depends on.
+    """
+
+    def __init__(self) -> None:
+        self._families: dict[Hashable, _Family] = {}
+        self._counts: dict[Hashable, int] = {}
+
+    def serve(
+        self, geometry: list[Any], integers: list[int], rest: Hashable, arguments: Sequence[Any], pointers: list[int]
+    ) -> Any:
+        """Makes a call by a template and returns its results, or else `UNSERVED`."""
+        kind, numbers = _parted(geometry, integers)
+        family = self._families.get((kind, rest))
+        if family is None or not family.templates or not family.admits(numbers):
+            return UNSERVED
+        found = family.find(numbers)
+        if found is None:
+            return UNSERVED
+        key = family, family.twins(numbers)
+        count = self._counts.get(key, 0)
+        if len(self._counts) >= _MOST_COUNTED:
+            self._counts.clear()
+        self._counts[key] = count + 1
+        if count >= _OFTEN:
+            return UNSERVED
+        template, computed = found
+        return template.run(computed, arguments, pointers)
+
+    def learn(
+        self,
+        geometry: list[Any],
+        integers: list[int],
+        rest: Hashable,
+        described: Sequence[Described],
+        prepare: Callable[[list[Any], list[Any]], Traced | None],
+    ) -> None:
+        """Notes a call that has been prepared in the usual way. If it is of a new size, it makes a template for it.
+
+        `prepare` does the same again, given the descriptions and the integers with sizes that vary.
+        """
+        kind, numbers = _parted(geometry, integers)
+        if len(self._families) >= _MOST_FAMILIES:
+            self._families.clear()
+        family = self._families[kind, rest] = self._families.get((kind, rest), _Family(numbers)).widened(numbers)
+        if not family.varying or len(family.templates) >= _MOST_TEMPLATES:
+            return
+        found = family.find(numbers) if family.templates else None
+        if found and found[0].traced.reads.unchanged():
+            return
+        trace = Trace()
+        sizes: list[int | Size] = list(numbers)
+        for place, leader in family.same_as.items():
+            sizes[place] = trace.size(f"n[{leader}]", numbers[leader])
+        remaining = iter(sizes)
+        views = [_with_sizes(x, remaining) if isinstance(x, View) else x for x in described]
+        if traced := prepare(views, list(remaining)):
+            if found:  # a Python value that the kernels read has changed
+                family = self._families[kind, rest] = _without_templates(family)
+            family.templates.append(_Template(trace, traced))
+
+
+def _without_templates(family: _Family) -> _Family:
+    """The same family, as it was before it had any."""
+    blank = _Family(family.first)
+    vars(blank).update(vars(family), templates=[])
+    return blank
+
+
+def _parted(geometry: list[Any], integers: list[int]) -> tuple[Hashable, list[int]]:
+    """A geometry with the number of axes for each shape and strides; and the numbers of those, with the integers."""
+    kind = []
+    numbers: list[int] = []
+    for entry in geometry:
+        if isinstance(entry, tuple):
+            numbers += entry
+            kind.append(len(entry))
+        else:
+            kind.append(entry)
+    return tuple(kind), numbers + integers
+
+
+def _with_sizes(view: View, numbers: Any) -> View:
+    """The view with the next of these numbers as its shape, and the next as its strides."""
+    shape, strides = (tuple(itertools.islice(numbers, len(view.shape))) for _ in range(2))
+    if view.library == "cupy":  # whose strides count bytes
+        if any(stride % view.dtype.itemsize for stride in strides):  # this leaves a guard
+            raise AssertionError("`describe` has refused such strides")
+        strides = tuple(stride // view.dtype.itemsize for stride in strides)
+    return replace(view, shape=shape, strides=strides)

@@ -1,0 +1,234 @@
+"""A call of a new size is served by a template, and launches just what a fresh preparation would."""
+
+import ctypes
+import operator
+import random
+
+import numpy as np
+import pytest
+from emulator import driver
+from shipped import CALLS, listed
+from support import Emulator, Gpu, blank, kernel_from, normal, small
+
+import raddle as rd
+from raddle.api import resizing
+from raddle.api.kernel import Kernel
+from raddle.ops.operation import Operation
+from raddle.ops.registry import OPERATIONS
+from raddle.targets.nvidia.runtime.device import Device
+from raddle.targets.nvidia.runtime.launch import Launcher
+from raddle.varying import Miss, Trace
+
+pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
+on_each_gpu = pytest.mark.parametrize(
+    "gpu", [pytest.param(Emulator(recompute=0), id="emulator"), pytest.param(Gpu(), id="gpu", marks=pytest.mark.gpu)]
+)
+
+
+def forget_calls(patch):
+    for op in OPERATIONS.values():
+        patch.setattr(op, "_resizer", resizing.Resizer())
+        patch.setattr(op, "_prepared", {})
+        patch.setattr(op, "_recent", [])
+
+
+@pytest.fixture(autouse=True)
+def prepared(monkeypatch):
+    """Has the ops forget their calls. It lists the kernels and ops whose calls are then prepared in the usual way."""
+    forget_calls(monkeypatch)
+    found = []
+
+    def noting(prepare):
+        return lambda self, *given: found.append(self) or prepare(self, *given)
+
+    monkeypatch.setattr(Operation, "_prepare", noting(Operation._prepare))
+    monkeypatch.setattr(Kernel, "_prepare_launch", noting(Kernel._prepare_launch))
+    return found
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Runs no kernels, and lists each launch: its text, its blocks, and its parameters other than addresses."""
+    found = []
+
+    def note(launcher, pointers):
+        for _, word in launcher.pointers:
+            word.value = 0
+        parameters = ctypes.string_at(launcher.table[0], 128 * len(launcher.table))
+        found.append((hash(launcher.source.text), launcher.blocks, parameters, [at for at, _ in launcher.pointers]))
+
+    monkeypatch.setattr(Launcher, "launch", note)
+    monkeypatch.setattr(Device, "function", lambda *given: None)
+    return found
+
+
+# The tracing of sizes.
+
+COMPARISONS = operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge
+STEPS = [
+    *[operator.add, operator.sub, operator.mul, min, max],
+    lambda a, b: a // b if b else a,
+    lambda a, b: a % b if b else -a,
+    lambda a, b: abs(a).bit_length() + b,
+    lambda a, b: len(range(a % 5)) + b,
+    lambda a, b: a + 1 if a * 1.5 > b else b,
+    lambda a, b: a if b < 2.5 else b,
+    lambda a, b: a if b % 4 in {1, 2} else b,
+    lambda a, b: a if np.int32(3) * b <= a else 7,
+    *[lambda a, b, holds=holds: a + 2 if holds(a, b) else b - 1 for holds in COMPARISONS],
+]
+
+
+def test_a_traced_function_gives_what_the_code_gives_or_else_misses():
+    served = 0
+    for seed in range(300):
+
+        def code(*numbers):
+            chance, values = random.Random(seed), [*numbers, 0, 1, 4]  # noqa: B023
+            for _ in range(4):
+                values.append(chance.choice(STEPS)(chance.choice(values), chance.choice(values[:2] + values[4:])))
+            return tuple(values[5:])
+
+        trace, first = Trace(), [seed % 11 - 2, seed % 7]
+        function = trace.function(code(*(trace.size(f"n[{at}]", number) for at, number in enumerate(first))))
+        assert function(first) == code(*first)
+        for numbers in ([a, b] for a in range(-3, 10) for b in range(-1, 8)):
+            if not isinstance(got := function(numbers), Miss):
+                assert got == code(*numbers)
+                served += 1
+    assert served > 300 * 30
+
+
+# The ops.
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("card", [driver.H100, driver.RTX4090], ids=["h100", "rtx4090"])
+@pytest.mark.sampled(13)
+def test_an_op_launches_what_it_would_have_prepared(name, card, launches, prepared):
+    def launched(length):
+        launches.clear()
+        op, arguments, options = CALLS[name](length, 1)
+        results = Emulator(card, recompute=0).call(op, *arguments, **options)
+        return [*launches], [(x.shape, x.strides, x.dtype) for x in listed(results)]
+
+    chance = random.Random(0)
+    lengths = [*(chance.randrange(130, 250) for _ in range(24)), 1, 2, 17, 128, 600, 601, 602]
+    for length in lengths:
+        got = launched(length)
+        with pytest.MonkeyPatch.context() as patch:
+            forget_calls(patch)
+            count = len(prepared)
+            assert got == launched(length), length
+            del prepared[count:]
+    prepared.clear()
+    for length in range(251, 256):
+        launched(length)
+    assert len(prepared) <= 2
+
+
+@on_each_gpu
+@pytest.mark.sampled(2)
+def test_keys_that_grow_by_one(gpu, prepared):
+    q, k, v = normal(2, 1, 4, 64), normal(2, 600, 2, 64, seed=1), normal(2, 600, 2, 64, seed=2)
+    for keys in range(520, 526):
+        given = q, np.ascontiguousarray(k[:, :keys]), np.ascontiguousarray(v[:, :keys])
+        count, want = len(prepared), rd.ops.attention(*given)
+        del prepared[count:]
+        np.testing.assert_allclose(np.float32(gpu.call(rd.ops.attention, *given)), np.float32(want), atol=4e-3)
+    assert len(prepared) == 2
+
+
+@on_each_gpu
+def test_rows_that_are_new_each_call(gpu, prepared):
+    b = small(64, 72)
+    for m in 130, 131, 200, 141, 255, 200, 130:
+        a = small(m, 64)
+        np.testing.assert_array_equal(gpu.call(rd.ops.matmul, a, b), (np.float32(a) @ np.float32(b)).astype(a.dtype))
+    assert len(prepared) <= 3
+
+
+def test_a_new_size_is_checked_as_the_first_was(launches):
+    def packed(tokens, last):
+        x, ends = normal(tokens, 2, 64), np.int32([0, 40, last])
+        return Emulator(recompute=0).call(rd.ops.attention, x, x, x, offsets=ends, key_offsets=ends)
+
+    for tokens in 200, 201, 202, 210:
+        packed(tokens, last=tokens)
+    with pytest.raises(ValueError, match="to the 203 tokens or fewer"):
+        packed(203, last=204)
+    for m, k in (130, 64), (131, 72), (132, 80):
+        Emulator(recompute=0).call(rd.ops.matmul, small(m, k), small(k, 64))
+    with pytest.raises(ValueError, match=r"not \(133, 88\) and \(80, 64\)"):
+        Emulator(recompute=0).call(rd.ops.matmul, small(133, 88), small(80, 64))
+
+
+def test_a_size_that_keeps_coming_gets_a_launch_of_its_own(launches, prepared, monkeypatch):
+    monkeypatch.setattr(resizing, "_OFTEN", 3)
+    for m in 130, 131, *[132] * 3:
+        Emulator(recompute=0).call(rd.ops.matmul, small(m, 64), small(64, 64))
+    assert len(prepared) == 2
+    for m in [132] * 5:
+        Emulator(recompute=0).call(rd.ops.matmul, small(m, 64), small(64, 64))
+    assert len(prepared) == 3
+
+
+# A user's kernels.
+
+SCALING = """
+def f(x, out, rows, factor, flag, *, BM={}):
+    for i in rd.parallel({}):
+        at = rd.span(i * BM, BM), rd.span(0, 64)
+        out[at] = x[at] * (factor if flag else 1.0) + rows
+"""
+
+
+@on_each_gpu
+@pytest.mark.parametrize(
+    ("tile", "items", "most"),
+    [
+        ("16", "rd.cdiv(x.shape[0], BM)", 3),
+        ("16", "rd.cdiv(rows, BM)", 3),
+        ("rd.choose(16, 32)", "rd.cdiv(rows, BM)", 4),
+        ("16", "rows >> 4", 8),
+        ("16", "rd.cdiv(int(x.shape[0]), BM)", 8),
+        ("16", "(factor * 1.0).astype(rd.int32)", 8),
+    ],
+    ids=["a size", "an integer", "a choice", "not plain", "compiled in", "a float"],
+)
+@pytest.mark.sampled(3)
+def test_a_kernel_on_new_sizes(gpu, tile, items, most, prepared):
+    kernel = kernel_from(SCALING.format(tile, items))
+    for step, rows in enumerate([35, 36, 37, 47, 38, 46, 44, 45]):
+        given = small(rows, 64, dtype=rd.float32), blank(rows, 64), rows, float(step % 4), step < 6
+        got, want = given[1].copy(), given[1].copy()
+        gpu.run(kernel, given[0], got, *given[2:])
+        kernel.reference(given[0], want, *given[2:])
+        np.testing.assert_array_equal(got, want)
+    assert len(prepared) <= most
+
+
+def test_arrays_of_a_new_size_may_not_overlap(launches):
+    kernel, memory = kernel_from(SCALING.format(16, "rd.cdiv(rows, BM)")), blank(100, 64)
+
+    def run(rows):
+        Emulator(recompute=0).run(kernel, memory[:rows], memory[40 : 40 + rows], rows, 1.0, True)
+
+    for rows in 33, 34, 35, 40:
+        run(rows)
+    with pytest.raises(ValueError, match="out is written, so it must not overlap x"):
+        run(41)
+
+
+def test_a_template_follows_the_python_values_that_the_kernel_reads():
+    factor = 2.0
+
+    @rd.kernel
+    def scaled(x, out):
+        for i in rd.parallel(x.shape[0]):
+            out[i, :] = x[i, :] * factor
+
+    for rows, factor in (3, 2.0), (4, 2.0), (5, 2.0), (6, 3.0), (7, 3.0), (8, 2.0):
+        x, out = small(rows, 32, dtype=rd.float32), blank(rows, 32)
+        Emulator(recompute=0).run(scaled, x, out)
+        np.testing.assert_array_equal(out, x * factor)
