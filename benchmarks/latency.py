@@ -1,6 +1,7 @@
-"""The time of a first call with an empty cache, of a call at a new length, and the host's time for a warm call."""
+"""The time of a first call with an empty cache, and the host's time for a warm call and for one of a new size."""
 
 import os
+import random
 import statistics
 import tempfile
 import time
@@ -29,20 +30,56 @@ def warm_microseconds(function, sets):
     return statistics.median(seconds(calls) for _ in range(21)) / (100 * len(sets)) * 1e6
 
 
-def report(name, function, arguments):
-    cold, new = seconds(function, *arguments(128)), seconds(function, *arguments(120))
-    warm = warm_microseconds(function, [arguments(128), arguments(128)])
-    print(f"{name}: cold {cold:.2f} s, new length {new * 1e3:.1f} ms, warm {warm:.1f} us")
+def new_size_microseconds(function, arguments):
+    """The median and the mean over calls that each have a length of their own, after the first hundred."""
+    lengths = random.Random(0).sample(range(130, 1000), 400)
+    sets = [arguments(length) for length in lengths]
+    for given in sets[:100]:
+        function(*given)
+    torch.cuda.synchronize()
+    times = []
+    for given in sets[100:]:
+        started = time.perf_counter()
+        function(*given)
+        times.append((time.perf_counter() - started) * 1e6)
+    return statistics.median(times), statistics.mean(times)
 
+
+def report(name, function, arguments):
+    cold = seconds(function, *arguments(128))
+    warm = warm_microseconds(function, [arguments(128), arguments(128)])
+    median, mean = new_size_microseconds(function, arguments)
+    print(f"{name}: cold {cold:.2f} s, warm {warm:.1f} us, new size {median:.1f} us (mean {mean:.1f})", flush=True)
+
+
+def ends_of(tokens):
+    return torch.tensor([0, 50, tokens], dtype=torch.int32, device="cuda")
+
+
+def packed_attention(q, k, v, ends):
+    return rd.ops.attention(q, k, v, True, offsets=ends, key_offsets=ends, check=False)
+
+
+def packed_delta(q, k, v, g, beta, ends):
+    return rd.ops.gated_delta_rule(q, k, v, g, beta, offsets=ends, check=False)
+
+
+def delta_arguments(tokens, gate_shape):
+    q, k, v = (normal(1, tokens, 2, 128) / 16 for _ in range(3))
+    return q, k, v, -normal(1, tokens, *gate_shape).float().abs(), normal(1, tokens, 2).float(), ends_of(tokens)
+
+
+CASES = {
+    "matmul": (rd.ops.matmul, lambda n: (normal(n, 64), normal(64, 64))),
+    "the matmul kernel itself": (matmul, lambda n: (normal(n, 64), normal(64, 64), normal(n, 64))),
+    "causal attention": (rd.ops.attention, lambda n: (*(normal(1, n, 2, 128) for _ in range(3)), True)),
+    "packed attention": (packed_attention, lambda n: (*(normal(n, 2, 128) for _ in range(3)), ends_of(n))),
+    "decoding": (rd.ops.attention, lambda n: (normal(1, 1, 8, 128), normal(1, n, 2, 128), normal(1, n, 2, 128))),
+    "packed Gated DeltaNet": (packed_delta, lambda n: delta_arguments(n, [2])),
+    "packed KDA": (packed_delta, lambda n: delta_arguments(n, [2, 128])),
+}
 
 with tempfile.TemporaryDirectory() as os.environ["RADDLE_CACHE"]:
-    report("matmul", rd.ops.matmul, lambda n: (normal(n, 64), normal(64, 64)))
-    for dim in 128, 64, 256:
-        for causal in False, True:
-            report(
-                f"attention, dim {dim}, {'causal' if causal else 'full'}",
-                rd.ops.attention,
-                lambda n, dim=dim, causal=causal: (*(normal(1, n, 2, dim) for _ in range(3)), causal),
-            )
     print(f"torch.add: warm {warm_microseconds(torch.add, [(normal(128, 64), normal(128, 64))] * 2):.1f} us")
-    report("the matmul kernel itself", matmul, lambda n: (normal(n, 64), normal(64, 64), normal(n, 64)))
+    for name, case in CASES.items():
+        report(name, *case)

@@ -14,7 +14,7 @@ from cuda.bindings import driver
 from emulator import build, cupy
 from raddle.machines.cards import Card
 from raddle.targets.nvidia.plan import CudaPlan
-from raddle.targets.nvidia.runtime import launch, nvrtc
+from raddle.targets.nvidia.runtime import launch, nvrtc, tensor_maps
 
 # The GPUs, by numbers that no real one has. The first two are small, so that their blocks take many work items.
 A100, RTX4090, RTX4070, RTX5090, H100, T4 = range(102, 108)
@@ -156,10 +156,6 @@ class Driver:
                 raise Fault(f"{function.name}, {fault.decode()}")
         return (OK,)
 
-    def cuGetProcAddress(self, name, version, flags):
-        assert name == b"cuTensorMapEncodeTiled"
-        return OK, ctypes.cast(encode_tiled, ctypes.c_void_p).value, None
-
     def tensor_map(self, kind, rank, address, sizes, strides, box, swizzle):
         """Packs the `TensorMap` of machine/tma.cpp. The innermost axis is given no stride."""
         sizes, strides, box = sizes[:rank], strides[: rank - 1], box[:rank]
@@ -243,6 +239,7 @@ def installed(seed=0, recompute=None, edit=str):
             if name.startswith("cu"):
                 patch.setattr(driver, name, getattr(DRIVER, name))
         patch.setattr(launch, "_launch", DRIVER.cuLaunchKernel)
+        patch.setattr(tensor_maps, "_encoder", lambda: encode_tiled)
         patch.setattr(CudaPlan, "_build", build_as_text)
         patch.setattr(CudaPlan, "_build_for", lambda plan, card, stamped: plan._build(stamped))  # a text suits any card
         patch.setitem(sys.modules, "cupy", cupy)

@@ -37,7 +37,7 @@ def test_results_are_allocated_on_the_inputs_gpu_whichever_torch_has_current(mon
     monkeypatch.setattr(torch, "empty_strided", lambda *_, dtype, device: device)
     view = rd.spec((4, 4), rd.float32)
     (make,) = makers([view], replace(view, library="torch", gpu=1))()
-    assert make() == torch.device("cuda:1")
+    assert make(view.shape, view.strides) == torch.device("cuda:1")
 
 
 FORKING = """

@@ -13,9 +13,9 @@ from raddle.errors import DeviceError
 from raddle.ir.types import MAX_SIZE
 from raddle.targets.nvidia.emit.parameters import FAR, Box
 from raddle.targets.nvidia.runtime.device import Device, checked
+from raddle.targets.nvidia.runtime.toolkit import DRIVER_LIBRARY
 
 MAP_BYTES = 128  # a map's size, and its alignment too
-_ENCODER_VERSION = 12000  # of CUDA, whose form of the call is used
 _ANY_STRIDE = 16  # bytes, for an axis whose stride means nothing; the driver wants a multiple of 16 even so
 
 
@@ -85,7 +85,7 @@ class TensorMap:
         kind = "FLOAT" if box.summed else "UINT"
         swizzle = f"{box.swizzle}B" if box.swizzle else "NONE"
         self._call = functools.partial(
-            _encoder(device),
+            _encoder(),
             ctypes.c_void_p(address),
             int(getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}{8 * view.dtype.itemsize}")),
             rank,
@@ -114,8 +114,6 @@ def _word(array: Any, at: int) -> ctypes.c_uint64:
 
 
 @functools.cache
-def _encoder(device: Device) -> Callable[..., int]:
-    """The driver's own `cuTensorMapEncodeTiled`. Through cuda-bindings, a call takes several times as long."""
-    address = checked(driver.cuGetProcAddress(b"cuTensorMapEncodeTiled", _ENCODER_VERSION, 0))
-    function: Callable[..., int] = ctypes.PYFUNCTYPE(ctypes.c_int)(int(address))
-    return function
+def _encoder() -> Callable[..., int]:
+    """The driver's own function. Through cuda-bindings, a call takes several times as long."""
+    return ctypes.PyDLL(DRIVER_LIBRARY).cuTensorMapEncodeTiled
