@@ -134,6 +134,12 @@ def test_what_only_hopper_has_is_refused(schedule, saying):
         kernel_from(PRODUCT.format(PLAIN)).compile(*given, BK=64, machine="a100", schedule=schedule)
 
 
+def test_a_single_row_may_have_any_stride(device):
+    a = np.ndarray((1, 64), rd.bfloat16, small(64).view(np.uint16), strides=(6, 2))
+    kernel = kernel_from("def f(a, b, out):\n    out[:, :] = a[rd.span(0, 64), :] @ b[:, :]")
+    device.check(kernel, a, small(64, 64), blank(64, 64), machine="a100")
+
+
 SUMMING = """
 def f(a, b, out):
     for i in rd.parallel(3):

@@ -99,8 +99,8 @@ class Launcher:
             self.stuck = (ctypes.c_uint8 * len(self.source.watched)).from_address(word.value)
         elif parameter.kind == "size":
             self._write(word, argument.shape[parameter.axis])
-        else:
-            self._write(word, argument.strides[parameter.axis])
+        else:  # an axis of one element may have any stride, but cp.async wants even the rows beyond it aligned
+            self._write(word, argument.steps().get(parameter.axis, 0))
 
     def _write(self, word: Any, number: int | Size) -> None:
         """Writes a number into a word, and notes the two if the number varies."""
