@@ -125,8 +125,8 @@ def test_compute_sanitizer_finds_nothing(tool, monkeypatch):
     """
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
     command = ["compute-sanitizer", "--tool", tool, "--report-api-errors", "no", sys.executable, __file__]
-    output = subprocess.check_output(command, text=True)
-    assert output.split()[-4:] == ["ERROR", "SUMMARY:", "0", "errors"]
+    output = subprocess.run(command, text=True, stdout=subprocess.PIPE).stdout
+    assert output.split()[-4:] == ["ERROR", "SUMMARY:", "0", "errors"], output[:2000]
     assert all(name in output.split() for name in CALLS)
 
 

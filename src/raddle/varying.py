@@ -118,6 +118,11 @@ def _arithmetic(symbol: str) -> tuple[Callable[[Size, Any], Any], Callable[[Size
     return lambda size, other: apply(size.trace, size, other), lambda size, other: apply(size.trace, other, size)
 
 
+def _pinning(function: Callable[[Any, Any], Any]) -> tuple[Callable[[Size, Any], Any], Callable[[Size, Any], Any]]:
+    """The two methods for an operator that lengths seldom meet. They pin the size."""
+    return lambda size, other: function(size.pinned(), other), lambda size, other: function(other, size.pinned())
+
+
 def _comparison(holds: Callable[[int, int], bool]) -> Callable[[Size, Any], Any]:
     """The method for a comparison, which is given as one of numbers."""
     return lambda size, other: size.compare(other, holds) if _is_number(other) else NotImplemented
@@ -142,6 +147,13 @@ class Size:
     __truediv__, __rtruediv__ = _arithmetic("/")
     __floordiv__, __rfloordiv__ = _arithmetic("//")
     __mod__, __rmod__ = _arithmetic("%")
+    __pow__, __rpow__ = _pinning(operator.pow)
+    __divmod__, __rdivmod__ = _pinning(divmod)
+    __lshift__, __rlshift__ = _pinning(operator.lshift)
+    __rshift__, __rrshift__ = _pinning(operator.rshift)
+    __and__, __rand__ = _pinning(operator.and_)
+    __or__, __ror__ = _pinning(operator.or_)
+    __xor__, __rxor__ = _pinning(operator.xor)
     __lt__, __le__, __eq__ = _comparison(operator.lt), _comparison(operator.le), _comparison(operator.eq)
     __gt__, __ge__, __ne__ = _comparison(operator.gt), _comparison(operator.ge), _comparison(operator.ne)
 
@@ -212,6 +224,15 @@ class Size:
 
     def __repr__(self) -> str:
         return repr(self.pinned())
+
+    def __format__(self, style: str) -> str:
+        return format(self.pinned(), style)
+
+    def __getattr__(self, name: str) -> Any:
+        """Any other of an integer's public methods, such as `bit_count`."""
+        if name.startswith("_") or not hasattr(int, name):
+            raise AttributeError(name)
+        return getattr(self.pinned(), name)
 
 
 numbers.Integral.register(Size)

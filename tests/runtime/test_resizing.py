@@ -7,12 +7,14 @@ import random
 import numpy as np
 import pytest
 from emulator import driver
-from shipped import CALLS, listed
+from shipped import CALLS, call, listed
 from support import Emulator, Gpu, blank, kernel_from, normal, small
 
 import raddle as rd
 from raddle.api import resizing
 from raddle.api.kernel import Kernel
+from raddle.ops._attention import attention_backward
+from raddle.ops._delta import gated_delta_rule_backward
 from raddle.ops.operation import Operation
 from raddle.ops.registry import OPERATIONS
 from raddle.targets.nvidia.runtime.device import Device
@@ -72,6 +74,7 @@ STEPS = [
     lambda a, b: abs(a).bit_length() + b,
     lambda a, b: len(range(a % 5)) + b,
     lambda a, b: a + 1 if a * 1.5 > b else b,
+    lambda a, b: (a & 3) ** 2 + (1 << b % 3) + len(f"{b:,}") + a.bit_count(),
     lambda a, b: a if b < 2.5 else b,
     lambda a, b: a if b % 4 in {1, 2} else b,
     lambda a, b: a if np.int32(3) * b <= a else 7,
@@ -125,6 +128,49 @@ def test_an_op_launches_what_it_would_have_prepared(name, card, launches, prepar
     for length in range(251, 256):
         launched(length)
     assert len(prepared) <= 2
+
+
+def _attention_and_gradients(batch, length, heads, dim):
+    q, k, lse = (
+        normal(batch, length, 2 * heads, dim),
+        normal(batch, length, heads, dim),
+        blank(batch, 2 * heads, length),
+    )
+    return call(rd.ops.attention, q, k, k), call(attention_backward, q, k, k, out=q, d_out=q, lse=lse)
+
+
+def _decoding(batch, length, heads, dim):
+    cache, new = normal(batch * length, 16, heads, dim), normal(batch, 1, heads, dim)
+    tables = {"lengths": np.ones(batch, np.int32), "pages": np.zeros((batch, length), np.int32), "check": False}
+    appending = call(rd.ops.append_to_cache, cache, cache.copy(), new, new, **tables)
+    return call(rd.ops.attention, new, cache, cache, alibi=blank(heads), **tables), appending
+
+
+def _delta_rule(batch, length, heads, dim):
+    x, gates = normal(batch, length, heads, dim), blank(batch, length, heads)
+    given = x, x, x, gates, gates, blank(batch, heads, dim, dim)
+    return call(rd.ops.gated_delta_rule, *given), call(gated_delta_rule_backward, *given, d_out=x)
+
+
+def _products(batch, length, heads, dim):
+    a, b = normal(batch, 1, length, dim), normal(heads, dim, 2 * dim)
+    return call(rd.ops.matmul, a, b, a_scale=blank(length, 1)), call(rd.ops.matmul, a[0, 0], b[0])
+
+
+@pytest.mark.parametrize("calls", [_products, _decoding, _attention_and_gradients, _delta_rule])
+@pytest.mark.sampled(4)
+def test_any_axis_may_vary(calls, launches):
+    def launched(op, arguments, options):
+        launches.clear()
+        Emulator(driver.H100, recompute=0).call(op, *arguments, **options)
+        return [*launches]
+
+    for sizes in (2, 40, 2, 64), (3, 41, 3, 32), (2, 42, 3, 32), (3, 43, 3, 32), (1, 44, 2, 64), (4, 45, 3, 32):
+        for each in calls(*sizes):
+            got = launched(*each)
+            with pytest.MonkeyPatch.context() as patch:
+                forget_calls(patch)
+                assert got == launched(*each), sizes
 
 
 @on_each_gpu
