@@ -27,6 +27,12 @@ def test_empty(device, m, n, k):
     np.testing.assert_array_equal(device.call(rd.ops.matmul, small(m, k), small(k, n)), np.zeros((m, n)))
 
 
+def test_a_padded_copy_has_room_for_the_16_bytes_that_end_its_last_row():
+    recipe = rd.ops.matmul._recipe((small(150, 75), small(75, 64)), {}, "a100").recipe
+    padded = recipe.launches[0].arguments[1]
+    assert padded.shape == (150, 75) and recipe.bases[padded].reach == (0, 150 * 128 * 2)
+
+
 def test_float16(device):
     a, b = normal(200, 328, dtype=rd.float16), normal(328, 136, dtype=rd.float16)
     c = device.call(rd.ops.matmul, a, b)

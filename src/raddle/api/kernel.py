@@ -36,7 +36,7 @@ from raddle.passes.schedule import Schedule
 from raddle.simulate.counting import scalars_that_count_items
 from raddle.simulate.sequential import run_in_sequence
 from raddle.targets.nvidia.runtime.copies import Copies
-from raddle.targets.nvidia.runtime.device import device, in_each_context
+from raddle.targets.nvidia.runtime.device import in_each_context
 from raddle.targets.registry import target_for
 
 OPTIONS = ("machine", "schedule", "watchdog")  # keywords that every kernel takes
@@ -162,9 +162,8 @@ class Kernel:
             return self.compile(*arguments, **keywords).simulate(*arguments)
         reads, launch = self._prepare_launch(call, gpu, keywords)
         remember(self._launches, self._with_scalars(key, arguments) if self._counting else key, reads, launch)
-        with device(gpu).current():
-            tracing = functools.partial(self._trace_launch, call, gpu, keywords)
-            self._resizer.learn(layouts, integers, rest, call.described, tracing)
+        tracing = functools.partial(self._trace_launch, call, gpu, keywords)
+        self._resizer.learn(layouts, integers, rest, call.described, tracing)
         return launch(pointers, arguments)
 
     def compile(

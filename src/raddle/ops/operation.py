@@ -35,7 +35,7 @@ from raddle.ops.interfaces import AnyMachine, Choices
 from raddle.ops.recipe import Recipe
 from raddle.ops.registry import OPERATIONS
 from raddle.ops.running import Addresses, Call, Run
-from raddle.targets.nvidia.runtime.device import device, in_each_context
+from raddle.targets.nvidia.runtime.device import in_each_context
 
 # A recent call: the test of the tensors, its other arguments, and its run. A plain tuple is the fastest to unpack.
 Guess = tuple[Addresses, Any, Run]
@@ -217,9 +217,8 @@ class Operation:
         guess = (running.addresses_if_alike(call.inputs, reads), rest, run) if _has_aligned_tensors(call) else None
         prepared = Prepared(run, guess)
         remember(self._prepared, (*geometry, rest), reads, prepared)
-        with device(gpu).current():
-            tracing = functools.partial(self._trace, call, arguments, options, gpu)
-            self._resizer.learn(geometry, [], rest, call.recipe.views[: len(call.inputs)], tracing)
+        tracing = functools.partial(self._trace, call, arguments, options, gpu)
+        self._resizer.learn(geometry, [], rest, call.recipe.views[: len(call.inputs)], tracing)
         return prepared
 
     def _trace(

@@ -62,6 +62,11 @@ class Recipe:
         self.views.append(view)
         return view
 
+    def part_of_empty(self, shape: Shape, dtype: DType, strides: Shape, inner: int) -> View:
+        """The same, as a view of an array that has its last row's padding too. `cp.async` reads 16 bytes whole."""
+        whole = (*shape[:inner], round_up(shape[inner], _PADDING), *shape[inner + 1 :])
+        return self._shown(self.empty(whole, dtype, strides), shape, strides)
+
     def like(self, x: View | None) -> View:
         """Adds an array of the same shape and type as x, for its gradient. If x is None, the array is empty."""
         if x is None:
@@ -150,7 +155,7 @@ def addressable(recipe: Recipe, x: View, by_columns: bool | None = None) -> View
     if storage.aligned and storage.inner == inner:
         return x
 
-    padded = recipe.empty(x.shape, x.dtype, _padded_strides(x.shape, inner, outer))
+    padded = recipe.part_of_empty(x.shape, x.dtype, _padded_strides(x.shape, inner, outer), inner)
     tile = dict(zip((inner, outer), _TURNING_TILE if storage.inner == outer else _STRAIGHT_TILE))
     recipe.launch(copy, x, padded, BM=tile[down], BN=tile[along])
     return padded
