@@ -9,7 +9,9 @@ from support import normal
 
 import raddle as rd
 from raddle.ops._attention import attention_backward
+from raddle.ops._combine import combine
 from raddle.ops._delta import gated_delta_rule_backward
+from raddle.ops._rotary import rotate
 
 
 class Call(NamedTuple):
@@ -52,9 +54,9 @@ def _decoding(n, heads):
     return call(rd.ops.attention, normal(2, 1, 4 * heads, 128), *caches, lengths=lengths, pages=pages, check=False)
 
 
-def _appended(k_cache, v_cache, *rest):
+def _appended(k_cache, v_cache, *rest, **options):
     """Appends to the caches, and returns them too, after the new lengths."""
-    return rd.ops.append_to_cache(k_cache, v_cache, *rest, check=False), k_cache, v_cache
+    return rd.ops.append_to_cache(k_cache, v_cache, *rest, **options, check=False), k_cache, v_cache
 
 
 def _appending(n, heads):
@@ -62,6 +64,42 @@ def _appending(n, heads):
     caches, lengths, pages = _cache(n, heads)
     new = [normal(2, 3, heads, 128, seed=seed) for seed in range(2)]
     return call(_appended, *caches, *new, lengths, pages)
+
+
+def _rotary_tables(n):
+    """Tables for 32 of a head's channels, with a row for each key that `_cache` has room for."""
+    return {"cos": normal(4 * n + 3, 16, seed=0), "sin": normal(4 * n + 3, 16, seed=1)}
+
+
+def _appending_packed(n, heads):
+    """Adds packed tokens to a cache, with rotated keys. The last token is spare."""
+    caches, lengths, pages = _cache(n, heads)
+    new = [normal(5, heads, 128, seed=seed) for seed in range(2)]
+    return call(_appended, *caches, *new, lengths, pages, offsets=np.int32([0, 3, 4]), **_rotary_tables(n))
+
+
+def _appending_at_slots(n, heads):
+    """Writes tokens at a list of slots, of which two are padding."""
+
+    def written(k_cache, v_cache, k, v, slots):
+        rd.ops.append_to_cache(k_cache, v_cache, k, v, slots=slots, padding_slot=0, check=False)
+        return k_cache, v_cache
+
+    new = [normal(4, heads, 128, seed=seed) for seed in range(2)]
+    return call(written, *_cache(n, heads)[0], *new, np.int64([70, -1, 0, 3]))
+
+
+def _rotating(n, heads):
+    """Rotates the neighbouring channels of packed queries."""
+    positions, offsets = np.int32([n, 0]), np.int32([0, n // 3, n])
+    return call(rotate, normal(n, heads, 64), *_rotary_tables(n).values(), positions, offsets, interleaved=True)
+
+
+def _delta_into_out(n, heads):
+    """The delta rule on spare rows alone, into an array whose heads lie apart."""
+    q, k, v, g, beta, _ = _delta(n, heads)
+    out = np.ones((1, 2 * heads, n, 64), rd.bfloat16).swapaxes(1, 2)
+    return call(rd.ops.gated_delta_rule, q, k, v, g, beta, offsets=np.int32([0]), out=out, check=False)
 
 
 def _packed(n, heads):
@@ -113,11 +151,18 @@ CALLS = {
     "packed": _packed,
     "decoding": _decoding,
     "appending": _appending,
+    "appending-packed": _appending_packed,
+    "appending-at-slots": _appending_at_slots,
+    "rotating": _rotating,
+    "combining": lambda n, h: call(
+        combine, *[normal(3, 1, 1 + n % 7, h, *dim, dtype=rd.float32) for dim in ([64], [])]
+    ),
     "gradients-64": lambda n, h: _attention_gradients(n, h, 64),
     "gradients-128": lambda n, h: _attention_gradients(n, h, 128),
     "delta-steps": lambda n, h: call(rd.ops.gated_delta_rule, *_delta(1 + n % 16, h)),
     "delta-segments": lambda n, h: call(rd.ops.gated_delta_rule, *_delta(1024 + n, h), normalize_qk=True),
     "packed-delta": _packed_delta,
+    "delta-into-out": _delta_into_out,
     "kda": lambda n, h: call(rd.ops.gated_delta_rule, *_delta(n, h, kda=True)),
     "delta-gradients": lambda n, h: _delta_gradients(n, h, kda=False),
     "kda-gradients": lambda n, h: _delta_gradients(n, h, kda=True),

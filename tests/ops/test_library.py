@@ -157,7 +157,8 @@ def test_torch_ops_have_the_ops_defaults(where):
     assert torch.equal(out, rd.ops.attention(q, q, q, True, window=(3, None)))
     assert lse.numel() == 0
     assert torch.ops.raddle.matmul(q[0, 0], q[0, 0].T, out_dtype="float32").dtype == torch.float32
-    assert {name.rstrip("_").removesuffix("_backward") for name in library.OPS} == set(rd.ops.__all__)
+    stems = {name.rstrip("_").removesuffix("_backward").removesuffix("_out") for name in library.OPS}
+    assert stems == {*rd.ops.__all__, "rotate", "combine"}
 
 
 @pytest.mark.gpu

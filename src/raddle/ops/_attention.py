@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from raddle.api.arguments import View
-from raddle.ir.types import HALVES, bfloat16, boolean, float8_e4m3, float32
+from raddle.ir.types import HALVES, QUARTERS, bfloat16, boolean, float32
 from raddle.kernels.attention.item import Batch
 from raddle.kernels.attention.scores import Mods, Terms
 from raddle.ops._cache import check_cache, check_reading
@@ -17,6 +17,7 @@ from raddle.ops.checks import (
     INDEX_TYPES,
     check_offsets,
     checked_scale,
+    count_packed,
     expect,
     expect_functions,
     expect_operands,
@@ -28,7 +29,7 @@ from raddle.ops.launching.attention_backward import AttentionGradients, Attentio
 from raddle.ops.launching.attention_forward import launch_attention
 from raddle.ops.limits import ATTENTION_HEAD_SIZES
 from raddle.ops.operation import operation, seen_as
-from raddle.ops.recipe import Recipe
+from raddle.ops.recipe import Recipe, addressable
 from raddle.targets.target import Target
 
 _WIDEST_WINDOW = 1 << 30  # keys on one side. A wider one is cut to this, so that it fits the kernel's 32 bits
@@ -37,7 +38,7 @@ _LEAST_CAP, _LARGEST_CAP = 1e-3, 1e7
 
 @dataclass(frozen=True, eq=False)
 class AttentionArguments:
-    """The op's parameters. `Attention` explains them."""
+    """The parameters that both passes have. `Attention` explains them."""
 
     q: View
     k: View
@@ -67,6 +68,13 @@ class AttentionArguments:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class ForwardArguments(AttentionArguments):
+    """The op's parameters."""
+
+    out: View | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class BackwardArguments(AttentionArguments):
     """The forward pass's arguments, and then its results, each with its gradient."""
 
@@ -77,13 +85,13 @@ class BackwardArguments(AttentionArguments):
 
 
 @seen_as(Attention)
-@operation(AttentionArguments, arrays=3)
-def attention(recipe: Recipe, given: AttentionArguments) -> View | tuple[View, View]:
+@operation(ForwardArguments, arrays=3)
+def attention(recipe: Recipe, given: ForwardArguments) -> View | tuple[View, View]:
     """Launches attention. Returns the output, with the log-sum-exp if that is asked for."""
     call = _checked(recipe, given)
     *batch, queries, heads, _ = given.q.shape  # packed queries have no batch axis
-    out_dtype = bfloat16 if given.q.dtype == float8_e4m3 else given.q.dtype
-    out = recipe.empty((*batch, queries, heads, given.v.shape[-1]), out_dtype)
+    out_dtype = bfloat16 if given.q.dtype in QUARTERS else given.q.dtype
+    out = recipe.result(given.out, (*batch, queries, heads, given.v.shape[-1]), out_dtype)
     lse = recipe.empty((*batch, heads, queries), float32) if given.return_lse else None
     launch_attention(call, out, lse)
     return out if lse is None else (out, lse)
@@ -96,7 +104,8 @@ def attention_backward(recipe: Recipe, given: BackwardArguments) -> tuple[View, 
     if given.lengths or given.pages or given.k.dtype not in HALVES or has_scales:
         raise NotImplementedError("attention has no gradients with a cache, fp8 or their scales")
     gradients = AttentionGradients(*[recipe.like(x) for x in (given.q, given.k, given.v, given.sinks)])
-    results = AttentionResults(given.out, given.d_out, given.lse, given.d_lse)
+    d_out = given.d_out and _with_aligned_heads(recipe, given.d_out)
+    results = AttentionResults(given.out, d_out, given.lse, given.d_lse)
     launch_attention_gradients(_checked(recipe, given), results, gradients, bool(given.deterministic))
     return tuple(gradients)
 
@@ -122,7 +131,18 @@ def _checked(recipe: Recipe, given: AttentionArguments) -> AttentionCall:
     terms = _terms(recipe, given, sequences, keys)
     scale = checked_scale(given.scale, q.shape[-1])
     mods = Mods(given.score_mod, given.mask_mod)
+    q = _with_aligned_heads(recipe, q)
+    if not given.lengths:  # a call may read little of a cache, so that is never copied
+        k, v = _with_aligned_heads(recipe, k), _with_aligned_heads(recipe, v)
     return AttentionCall(recipe, q, k, v, scale, causal, batch, terms, mods, sequences, keys)
+
+
+def _with_aligned_heads(recipe: Recipe, x: View) -> View:
+    """Returns x, or a copy in which each head starts on a boundary, if an odd head size keeps them from that."""
+    if x.shape[-1] in ATTENTION_HEAD_SIZES:
+        return x
+    heads_first = (0, 2, 1, 3) if len(x.shape) == 4 else (1, 0, 2)
+    return recipe.permuted(addressable(recipe, recipe.permuted(x, *heads_first)), *heads_first)
 
 
 def _check_options(given: AttentionArguments) -> None:
@@ -142,9 +162,9 @@ def _check_types(target: Target, q: View, k: View, v: View) -> None:
     if not target.multiplies_fp8:
         expect_operands(target, q=q, k=k, v=v)
         return
-    is_fp8 = k.dtype == v.dtype == float8_e4m3 and q.dtype in (*HALVES, float8_e4m3)
+    is_fp8 = k.dtype == v.dtype and k.dtype in QUARTERS and q.dtype in (*HALVES, k.dtype)
     if not is_fp8:
-        expect_operands(target, ", or k and v float8_e4m3fn", q=q, k=k, v=v)
+        expect_operands(target, ", or k and v float8_e4m3fn or float8_e5m2, which q may be too", q=q, k=k, v=v)
 
 
 def _checked_window(window: Any, causal: bool) -> tuple[int | None, int | None]:
@@ -176,19 +196,15 @@ def _check_shapes(given: AttentionArguments) -> None:
     heads, key_heads = q[-2], k[-2]
     if key_heads == 0 or heads % key_heads:
         raise ValueError(f"the {heads} query heads must be a multiple of the {key_heads} key heads")
-    sizes = ATTENTION_HEAD_SIZES
+    largest = ATTENTION_HEAD_SIZES[-1]
     for size in k[-1], v[-1]:
-        if size not in sizes:
-            raise ValueError(f"a head size must be a multiple of {sizes.step} up to {sizes[-1]}, not {size}")
+        if not 1 <= size <= largest:
+            raise ValueError(f"a head size must be from 1 to {largest}, not {size}")
 
 
 def _count_sequences(given: AttentionArguments) -> int:
     """Returns the number of sequences, and refuses offsets that are not for so many."""
-    offsets = given.offsets
-    if offsets and (len(offsets.shape) != 1 or 0 in offsets.shape):
-        raise ValueError(f"offsets must have one axis, of one more than the sequences, not shape {offsets.shape}")
-    sequences = offsets.shape[0] - 1 if offsets else given.q.shape[0]
-    expect("offsets", offsets, (sequences + 1,), dtypes=INDEX_TYPES)
+    sequences = count_packed(given.offsets) if given.offsets else given.q.shape[0]
     expect("key_offsets", given.key_offsets, (sequences + 1,), dtypes=INDEX_TYPES)
     return sequences
 

@@ -30,7 +30,7 @@ _SHORT = 16  # tokens a sequence, up to which chunks do not pay
 
 @dataclass(frozen=True, eq=False)
 class DeltaArguments:
-    """The op's parameters. `GatedDeltaRule` explains them."""
+    """The parameters that both passes have. `GatedDeltaRule` explains them."""
 
     q: View
     k: View
@@ -80,6 +80,13 @@ class DeltaArguments:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class ForwardArguments(DeltaArguments):
+    """The op's parameters."""
+
+    out: View | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class BackwardArguments(DeltaArguments):
     """The forward pass's arguments, and then the gradients of its output and of its final state."""
 
@@ -88,8 +95,8 @@ class BackwardArguments(DeltaArguments):
 
 
 @seen_as(GatedDeltaRule)
-@operation(DeltaArguments, arrays=10)
-def gated_delta_rule(recipe: Recipe, given: DeltaArguments) -> tuple[View, ...]:
+@operation(ForwardArguments, arrays=10)
+def gated_delta_rule(recipe: Recipe, given: ForwardArguments) -> tuple[View, ...]:
     """Launches the delta rule. Returns the output, the final state, and the snapshots if there are to be any."""
     _check_heads(given)
     _check_arrays(given)
@@ -100,7 +107,7 @@ def gated_delta_rule(recipe: Recipe, given: DeltaArguments) -> tuple[View, ...]:
         recipe.check(functools.partial(_check_slots, state.shape[0] if state else 0), slots)
 
     form = _form(given, _operand_type(recipe.target, given.v.dtype))
-    out = recipe.empty(given.v.shape, given.v.dtype)
+    out = recipe.result(given.out, given.v.shape, given.v.dtype)
     if state and slots:
         final = state
         recipe.updated.append(state)

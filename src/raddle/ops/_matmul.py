@@ -67,6 +67,7 @@ class MatmulArguments:
     tables: tuple[View, ...] = ()
     out_dtype: Any = None
     tf32: bool = False
+    out: View | None = None
 
 
 class _Sizes(NamedTuple):
@@ -96,7 +97,7 @@ def matmul(recipe: Recipe, given: MatmulArguments) -> View:
     a_scale = None if blocks else factor(recipe, "a_scale", given.a_scale, (*batch, m, 1))
     b_scale = None if blocks else factor(recipe, "b_scale", given.b_scale, (*batch, 1, n))
     finish = Finish((a_scale, b_scale), given.tables)
-    c = recipe.empty((*batch, m, n), _result_type(given, sums_type))
+    c = recipe.result(given.out, (*batch, m, n), _result_type(given, sums_type))
 
     is_tf32 = bool(given.tf32) and a.dtype == float32
     a, b = _laid_out(recipe, a, b, sizes, is_tf32)

@@ -70,6 +70,14 @@ def _expect_parameters(name: str, function: Callable[..., Any], before: list[str
         raise TypeError(f"{name} must take {', '.join(before)} and {len(tables)} tables: {error}") from None
 
 
+def count_packed(offsets: View) -> int:
+    """Returns the number of sequences that these offsets are for. It refuses an array that is no list of integers."""
+    if len(offsets.shape) != 1 or 0 in offsets.shape:
+        raise ValueError(f"offsets must have one axis, of one more than the sequences, not shape {offsets.shape}")
+    expect("offsets", offsets, offsets.shape, dtypes=INDEX_TYPES)
+    return offsets.shape[0] - 1
+
+
 def check_offsets(name: str, tokens: int, offsets: Any) -> None:
     """Refuses offsets that do not cut the tokens into sequences. They may leave spare ones at the end.
 

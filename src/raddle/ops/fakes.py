@@ -4,6 +4,7 @@ Each function takes the op's arguments as a namespace, and returns empty tensors
 one that was not asked for has no elements.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,8 +40,21 @@ def attention(given: Any) -> list[Any]:
 
 
 def append_to_cache(given: Any) -> list[Any]:
-    """Returns the new lengths."""
-    return [given.lengths.new_empty(given.lengths.shape)]
+    """Returns the new lengths. With slots there are none."""
+    lengths = given.lengths
+    return [absent(given.k) if lengths is None else lengths.new_empty(lengths.shape)]
+
+
+def rotate(given: Any) -> list[Any]:
+    """Returns the rotated tokens."""
+    return [given.x.new_empty(given.x.shape)]
+
+
+def combine(given: Any) -> list[Any]:
+    """Returns the output and the log-sum-exp."""
+    parts, lses = given.parts, given.lses
+    dtype = parts.dtype if given.out_dtype is None else getattr(torch, as_dtype(given.out_dtype).name)
+    return [parts.new_empty(parts.shape[1:], dtype=dtype), lses.new_empty(lses.shape[1:])]
 
 
 def gated_delta_rule(given: Any) -> list[Any]:
@@ -54,6 +68,12 @@ def gated_delta_rule(given: Any) -> list[Any]:
     final = v.new_empty(state_shape, dtype=torch.float32) if given.slots is None else absent(v)
     history = v.new_empty((given.snapshots, *state_shape), dtype=torch.float32) if given.snapshots else absent(v)
     return [out, final, history]
+
+
+def into_out(fake: Callable[[Any], list[Any]], given: Any) -> list[Any]:
+    """Returns what an op's `fake` does, but for the main result, which goes into `out`."""
+    _, *others = fake(given)
+    return [absent(given.out), *others]
 
 
 def gradients(names: tuple[str, ...], given: Any) -> list[Any]:

@@ -38,6 +38,7 @@ class MatmulOptions(TypedDict, total=False):
     tables: tuple[AnyArray, ...]
     out_dtype: Any  # a type of numpy or torch, or its name
     tf32: bool
+    out: AnyArray | None
 
 
 class Matmul(Protocol):
@@ -61,6 +62,7 @@ class Matmul(Protocol):
             out_dtype: The result's type. By default it is the operands', or bfloat16 for those of 8 bits. Integers
                 with no scale give int32.
             tf32: Whether float32 operands are cut down to 10 bits of fraction, which is faster. Other types ignore it.
+            out: An array of the result's shape and type, which is filled and returned in place of a new one.
             machine: Run the code for this machine, such as "a100", in place of that for the arrays' GPU.
 
         docs/ops.md says more.
@@ -111,6 +113,7 @@ class AttentionOptions(TypedDict, total=False):
     v_scale: Scale
     check: bool
     deterministic: bool
+    out: AnyArray | None
 
 
 class Attention(Protocol):
@@ -162,9 +165,9 @@ class Attention(Protocol):
         """Returns softmax(scale * q @ k.T) @ v. A query that sees no key gives 0.
 
         Args:
-            q: [batch, queries, heads, dim], of bfloat16 or float16, or of float8_e4m3 if `k` and `v` are. A head
-                size is a multiple of 8, up to 256.
-            k: [batch, keys, key heads, dim], of the type of `q` or of float8_e4m3. Query head h uses key head
+            q: [batch, queries, heads, dim], of bfloat16 or float16, or of the 8-bit float that `k` and `v` are.
+                A head size is up to 256, and is fastest if it is a multiple of 8.
+            k: [batch, keys, key heads, dim], of the type of `q` or an 8-bit float. Query head h uses key head
                 h // (heads / key heads).
             v: Like `k`, but its head size may differ.
             causal: Each query sees no key after its own. The last query's own key is the last key.
@@ -194,6 +197,7 @@ class Attention(Protocol):
             v_scale: The same for `v`.
             check: Read and check the offsets, lengths and pages first, which waits for the GPU.
             deterministic: The gradients repeat every bit, as the output always does.
+            out: An array of the output's shape and type, which is filled and returned in place of a new one.
             machine: Run the code for this machine, such as "a100", in place of that for the arrays' GPU.
 
         docs/attention.md says more.
@@ -237,6 +241,14 @@ class CacheOptions(TypedDict, total=False):
     k_scale: Scale
     v_scale: Scale
     check: bool
+    offsets: AnyArray | None
+    slots: AnyArray | None
+    padding_slot: int | None
+    cos: AnyArray | None
+    sin: AnyArray | None
+    positions: AnyArray | None
+    interleaved: bool
+    out: AnyArray | None
 
 
 class AppendToCache(Protocol):
@@ -248,25 +260,37 @@ class AppendToCache(Protocol):
         v_cache: A,
         k: A,
         v: A,
-        lengths: A,
+        lengths: A | None = None,
         pages: A | None = None,
         *,
         machine: AnyMachine | None = None,
         **options: Unpack[CacheOptions],
-    ) -> A:
+    ) -> A | Any:
         """Writes `k` and `v` after each sequence's keys, converted to the caches' type. Returns the new lengths.
+
+        With `slots` in place of `lengths`, it writes each token at its slot, and returns None.
 
         Args:
             k_cache: [batch, capacity, heads, dim], or [pages, page size, heads, dim]. It is updated in place.
             v_cache: Like `k_cache`, but its head size may differ.
-            k: The new keys, as [batch, tokens, heads, dim].
+            k: The new keys, as [batch, tokens, heads, dim]. With `offsets` or `slots` they have no batch axis.
             v: The new values, likewise.
             lengths: Integers: how many keys each sequence has so far. It is not changed.
             pages: Integers. `pages[b]` lists the pages of sequence b. No two sequences may append to one page.
             k_scale: `k` is divided by it, as an fp8 cache needs. A positive number, or a float32 array that
-                broadcasts to [batch, heads].
+                broadcasts to [sequences, heads], or with `slots` to [tokens, heads].
             v_scale: The same for `v`.
-            check: Read and check the lengths and pages first, which waits for the GPU.
+            check: Read and check the lengths, pages, offsets, slots and positions first, which waits for the GPU.
+            offsets: Integers, for packed tokens. Sequence b gets those from `offsets[b]` up to `offsets[b + 1]`.
+            slots: Integers, one for each token. Slot s is place s % page size of page s // page size. A negative slot
+                marks padding, which is not written.
+            padding_slot: One more slot that marks padding, such as 0.
+            cos: A rotary table, as [positions, pairs]. The first 2 * pairs channels of each key are rotated.
+            sin: Its other half, of the same shape.
+            positions: Integers: the row of the tables for each sequence's first new token, by default its length.
+                With `slots` they are needed, and there is one for each token.
+            interleaved: A pair is channels 2 i and 2 i + 1, in place of i and i + pairs.
+            out: An array like `lengths`, which gets the new lengths and is returned in place of a new one.
             machine: Run the code for this machine, such as "a100", in place of that for the arrays' GPU.
 
         docs/attention.md says more.
@@ -278,7 +302,7 @@ class AppendToCache(Protocol):
         v_cache: AnyArray,
         k: AnyArray,
         v: AnyArray,
-        lengths: AnyArray,
+        lengths: AnyArray | None = None,
         pages: AnyArray | None = None,
         *,
         machine: AnyMachine | None = None,
@@ -293,14 +317,14 @@ class AppendToCache(Protocol):
         v_cache: A,
         k: A,
         v: A,
-        lengths: A,
+        lengths: A | None = None,
         pages: A | None = None,
         *,
         machine: AnyMachine,
         port: str | None = None,
         schedule: Choices | None = None,
         **options: Unpack[CacheOptions],
-    ) -> A:
+    ) -> A | Any:
         """Returns the result for arrays on the CPU, from the C for a machine such as "virgo", run through a port."""
 
 
@@ -315,6 +339,7 @@ class DeltaOptions(TypedDict, total=False):
     lower_bound: float | None
     snapshots: int
     check: bool
+    out: AnyArray | None
 
 
 class GatedDeltaRule(Protocol):
@@ -366,6 +391,7 @@ class GatedDeltaRule(Protocol):
             snapshots: Also return this many states, as a third result. Number s is that of s tokens before the end,
                 or the initial one if there are fewer.
             check: Read and check the offsets and slots first, which waits for the GPU.
+            out: An array of the output's shape and type, which is filled and returned in place of a new one.
             machine: Run the code for this machine, such as "a100", in place of that for the arrays' GPU.
 
         docs/ops.md says more.

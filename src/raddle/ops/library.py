@@ -29,6 +29,7 @@ DIFFERENTIABLE = {
     "attention": ("q", "k", "v", "sinks"),
     "gated_delta_rule": ("q", "k", "v", "g", "beta", "state", "a_log", "dt_bias"),
 }
+_FOR_INFERENCE = ("rotate", "combine")  # these serve the drop-ins, whose originals have no gradients there either
 # The arguments that autocast converts, if they have one of these types.
 _AUTOCAST_OPERANDS = {"matmul": ("a", "b"), "attention": ("q", "k", "v"), "gated_delta_rule": ("q", "k", "v")}
 _AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -36,15 +37,29 @@ _AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 OPS: dict[str, Registered] = {}  # by their names in `torch.ops.raddle`
 
 
-def _register(name: str, fake: Any, results: int, written: tuple[str, ...] = ()) -> None:
-    """Registers a custom op. As in torch, a name that ends in an underscore is an op's form that works in place."""
-    OPS[name] = Registered(name, OPERATIONS[name.removesuffix("_")], fake, results, written)
+def _register(name: str, fake: Any, results: int, written: tuple[str, ...] = (), last: tuple[str, ...] = ()) -> None:
+    """Registers a custom op that makes its main result, and one named `name_out` that writes it into `out`.
+
+    As in torch, a name that ends in an underscore is an op's form that works in place. Callers may give a custom op's
+    arguments by position, so a parameter that an op gains is listed in `last`, and follows `machine` in the schema.
+    """
+    op = OPERATIONS[name.removesuffix("_")]
+    names = [each for each in op._parameters if each not in (*last, "out")] + list(last)
+    OPS[name] = Registered(name, op, fake, results, names, written)
+    out_fake = functools.partial(fakes.into_out, fake)
+    OPS[_with_out(name)] = Registered(_with_out(name), op, out_fake, results, [*names, "out"], (*written, "out"))
+
+
+def _with_out(name: str) -> str:
+    """Returns the name of a custom op's form that takes `out`."""
+    return f"{name[:-1]}_out_" if name.endswith("_") else f"{name}_out"
 
 
 def _register_backward(forward: str) -> None:
     """Registers the backward pass of an op as a custom op of its own."""
-    names = DIFFERENTIABLE[forward]
-    _register(f"{forward}_backward", functools.partial(fakes.gradients, names), results=len(names))
+    name, differentiable = f"{forward}_backward", DIFFERENTIABLE[forward]
+    op, fake = OPERATIONS[name], functools.partial(fakes.gradients, differentiable)
+    OPS[name] = Registered(name, op, fake, len(differentiable), list(op._parameters))
 
 
 def _register_rules(name: str) -> None:
@@ -53,13 +68,24 @@ def _register_rules(name: str) -> None:
     if name in DIFFERENTIABLE:
         gradients = autograd.Gradients(OPS, name, DIFFERENTIABLE[name])
         gradients.register()
-    at_once = batching.matmuls if name == "matmul" else batching.sequences
-    transforms.register(op.definition, gradients, functools.partial(at_once, op.custom))
+    if op.written:  # joining the samples may copy them, and what is written would then be lost
+        transforms.register(op.definition)
+    else:
+        at_once = batching.matmuls if name == "matmul" else batching.sequences
+        transforms.register(op.definition, gradients, functools.partial(at_once, op.custom))
 
 
 _register("matmul", fakes.matmul, results=1)
 _register("attention", fakes.attention, results=2)
-_register("append_to_cache", fakes.append_to_cache, results=1, written=("k_cache", "v_cache"))
+_register(
+    "append_to_cache",
+    fakes.append_to_cache,
+    results=1,
+    written=("k_cache", "v_cache"),
+    last=("offsets", "slots", "padding_slot", "cos", "sin", "positions", "interleaved"),
+)
+_register("rotate", fakes.rotate, results=1)
+_register("combine", fakes.combine, results=2)
 _register("gated_delta_rule", fakes.gated_delta_rule, results=3)
 _register("gated_delta_rule_", fakes.gated_delta_rule, results=3, written=("state",))
 _register_backward("attention")
@@ -70,7 +96,7 @@ for _name in OPS:
 
 def call(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """Returns what the op of this name returns, by way of its custom op. torch.compile traces all of this."""
-    registered = OPS[name]
+    registered = OPS.get(_with_out(name)) or OPS[name]  # the form that has all of the op's parameters
     given = {**registered.defaults, **dict(zip(registered.forms, arguments)), **options}
     if given.keys() != registered.forms.keys():
         raise TypeError(f"{name} takes {', '.join(registered.forms)}, not {', '.join(given)}")
@@ -78,20 +104,39 @@ def call(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     if not isinstance(first, torch.Tensor):  # torch has no say in the call
         return registered.op._eagerly(arguments, options)
     refuse_bool_scales(given)  # the schema would make numbers of them
-    tangents.refuse(registered.name, given)
+    tangents.refuse(OPS[name].name, given)
 
     has_gradients = name in DIFFERENTIABLE and given.get("slots") is None
     is_trained = _is_trained(given)
+    if is_trained and name in _FOR_INFERENCE:
+        raise NotImplementedError(f"{name} has no gradients; call it under torch.no_grad()")
     if is_trained and not has_gradients:
         raise NotImplementedError(f"{name} works in place here, and so has no gradients; call it under torch.no_grad()")
-    if torch.is_autocast_enabled(first.device.type):
+    has_out = given.get("out") is not None
+    if is_trained and has_out:
+        raise RuntimeError(f"{name} has no gradients with out=; drop that, or call it under torch.no_grad()")
+    if torch.is_autocast_enabled(first.device.type) and not has_out:  # as in torch, a call with `out` keeps its types
         given |= _autocast(name, given, torch.get_autocast_dtype(first.device.type))
 
     if name == "attention":
         return _attention(given, is_trained)
     if name == "gated_delta_rule":
         return _gated_delta_rule(given)
-    return registered(given)
+    if name.endswith("_backward"):  # there, `out` is what the forward pass gave
+        return registered(given)
+    if name == "append_to_cache" and given["lengths"] is None:
+        _results(name, given)
+        return None
+    results = _results(name, given)
+    return results if len(results) > 1 else results[0]
+
+
+def _results(name: str, given: dict[str, Any]) -> tuple[Any, ...]:
+    """Calls a custom op, or its form that takes `out`. Returns all its results, of which `out` is the first."""
+    out = given["out"]
+    results = OPS[name if out is None else _with_out(name)](given)
+    results = tuple(results) if OPS[name].results > 1 else (results,)
+    return results if out is None else (out, *results[1:])
 
 
 def _is_trained(given: dict[str, Any]) -> Any:
@@ -107,15 +152,15 @@ def _autocast(name: str, given: dict[str, Any], dtype: Any) -> dict[str, Any]:
 
 def _attention(given: dict[str, Any], is_trained: bool) -> Any:
     """Calls the custom op. The backward pass needs the log-sum-exp, even if the caller does not."""
-    results = OPS["attention"](given | {"return_lse": given["return_lse"] or is_trained})
+    results = _results("attention", given | {"return_lse": given["return_lse"] or is_trained})
     return results if given["return_lse"] else results[0]
 
 
 def _gated_delta_rule(given: dict[str, Any]) -> tuple[Any, ...]:
     """Calls the custom op that makes new states, or with slots the one that updates them in place."""
     if given["slots"] is None:
-        out, final, history = OPS["gated_delta_rule"](given)
+        out, final, history = _results("gated_delta_rule", given)
     else:
-        out, _, history = OPS["gated_delta_rule_"](given)
+        out, _, history = _results("gated_delta_rule_", given)
         final = given["state"]
     return (out, final, history) if given["snapshots"] > 0 else (out, final)

@@ -27,7 +27,7 @@ from raddle.api.plan import Plan
 from raddle.api.signature import Arguments, Guard
 from raddle.language.constants import strict_function
 from raddle.language.reads import Reads
-from raddle.ops import running
+from raddle.ops import running, versions
 from raddle.ops.checks import refuse_bool_scales, strict_scale
 from raddle.ops.interfaces import AnyMachine, Choices
 from raddle.ops.recipe import Recipe
@@ -201,6 +201,7 @@ class Operation:
         run = running.checking_contents(call.recipe, _runner(call, gpu, reads))
         if call.recipe.updated and gpu is not None:
             run = running.checking_overlaps(guard, run)
+        run = versions.counting_writes(call, run)
         if any(getattr(x, "requires_grad", False) for x in call.inputs):
             run = running.unless_recorded(run)
         if gpu is None:

@@ -11,6 +11,7 @@ from raddle.api.kernel import Kernel
 from raddle.errors import PerformanceWarning
 from raddle.ir.types import HALVES, DType, Shape, float32, round_up
 from raddle.kernels.clear import clear_spare
+from raddle.kernels.clear_heads import clear_spare_heads
 from raddle.kernels.copy import copy
 from raddle.machines import Machine
 from raddle.passes.memory.scratchpad import OverBudget
@@ -62,6 +63,17 @@ class Recipe:
         self.views.append(view)
         return view
 
+    def result(self, out: View | None, shape: Shape, dtype: DType) -> View:
+        """Returns the array for the op's main result: the caller's `out`, if that suits it, or else a new one."""
+        if out is None:
+            return self.empty(shape, dtype)
+        if out.shape != shape:
+            raise ValueError(f"out must have the result's shape {shape}, not {out.shape}")
+        if out.dtype != dtype:
+            raise TypeError(f"out must have the result's type {dtype}, not {out.dtype}")
+        self.updated.append(out)
+        return out
+
     def like(self, x: View | None) -> View:
         """Adds an array of the same shape and type as x, for its gradient. If x is None, the array is empty."""
         if x is None:
@@ -106,12 +118,19 @@ class Recipe:
             self.main = launch
 
     def clear_spare(self, offsets: View, *arrays: View) -> None:
-        """Adds a launch that sets the rows after the last sequence to 0, in contiguous arrays of [1, tokens, ...]."""
+        """Adds a launch that sets the rows after the last sequence to 0, in arrays of [1, tokens, ...].
+
+        An array whose tokens are not contiguous within themselves must be [1, tokens, heads, dim].
+        """
         matrices = []
         for array in arrays:
             tokens, width = array.shape[1], math.prod(array.shape[2:])
-            matrices.append(self._shown(array, (tokens, width), (width, 1)))
-        self.launch(clear_spare, tuple(matrices), offsets, main=False)
+            if _has_contiguous_tokens(array):
+                matrices.append(self._shown(array, (tokens, width), (array.strides[1], 1)))
+            else:
+                self.launch(clear_spare_heads, array, offsets, main=False)
+        if matrices:
+            self.launch(clear_spare, tuple(matrices), offsets, main=False)
 
     def check(self, function: Callable[..., None], *inputs: View | None) -> None:
         """Has each call pass these arrays to the function before it writes anything, unless the first is None."""
@@ -133,6 +152,12 @@ class Recipe:
                 warnings.warn(f"{otherwise}: {reason}", PerformanceWarning, stacklevel=1)
                 self.launches.clear()
         return bool(self.launches)
+
+
+def _has_contiguous_tokens(x: View) -> bool:
+    """Whether each token of an array of [batch, tokens, ...] lies in one piece, with its axes in order."""
+    contiguous = spec(x.shape, x.dtype).strides
+    return all(step == contiguous[axis] for axis, step in x.steps().items() if axis >= 2)
 
 
 def addressable(recipe: Recipe, x: View, by_columns: bool | None = None) -> View:

@@ -20,12 +20,21 @@ class Registered:
     """
 
     def __init__(
-        self, name: str, op: Op, fakes: Callable[[Any], list[Any]], results: int, written: tuple[str, ...] = ()
+        self,
+        name: str,
+        op: Op,
+        fakes: Callable[[Any], list[Any]],
+        results: int,
+        names: Sequence[str],
+        written: tuple[str, ...] = (),
     ) -> None:
-        """Registers `raddle::name`, which has so many results, and updates the `written` parameters in place."""
-        self.name, self.op, self.results = f"raddle::{name}", op, results
+        """Registers `raddle::name`, which has so many results, and updates the `written` parameters in place.
+
+        Its schema has those of the op's parameters that `names` lists, in that order.
+        """
+        self.name, self.op, self.results, self.written = f"raddle::{name}", op, results, written
         self._fakes = fakes
-        parameters = op._parameters.values()
+        parameters = [op._parameters[each] for each in names]
         self.defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
         self.forms = {each.name: form_of(each, is_written=each.name in written) for each in parameters}
 
@@ -68,8 +77,9 @@ class Registered:
         with torch.no_grad():
             returned = self.op._eagerly((), options)
         returned = returned if isinstance(returned, tuple) else (returned,)
-        # A custom op must not return one of its inputs, as the delta rule does with a state that it updates in place.
-        results = [absent(given[0]) if x is options.get("state") else x for x in returned]
+        # A custom op must return neither None nor one of its inputs, such as `out` or a state that it has updated.
+        state, out = options.get("state"), options.get("out")
+        results = [absent(given[0]) if x is None or x is state or x is out else x for x in returned]
         while len(results) < self.results:
             results.append(absent(given[0]))
         return self._as_returned(results)

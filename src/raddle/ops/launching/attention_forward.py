@@ -7,7 +7,7 @@ group share a tile, the keys are split into parts, and a second kernel merges th
 from typing import Any
 
 from raddle.api.arguments import View
-from raddle.ir.types import HALVES, DType, cdiv, float8_e4m3, float16, float32
+from raddle.ir.types import HALVES, QUARTERS, DType, cdiv, float8_e4m3, float16, float32
 from raddle.kernels.attention import attention
 from raddle.kernels.attention.block_mask import BlockMask
 from raddle.kernels.attention.cache import merge
@@ -60,7 +60,7 @@ def _tiles(call: AttentionCall) -> Tiles:
     if target.prefers_small_tiles:
         if call.widest > 128:
             return Tiles(queries=64, keys=32 if target.has_small_scratchpad else 64)
-        queries = 64 if target.widens_fp8 and call.v.dtype == float8_e4m3 else 128
+        queries = 64 if target.widens_fp8 and call.v.dtype in QUARTERS else 128
         if call.widest <= 64:
             return Tiles(queries, keys=64 if call.needs_indices else 128)
         is_crowded = call.terms.slopes is not None and call.batch.pages is None  # a page needs a power of two
@@ -92,7 +92,7 @@ def _with_keys_contiguous(call: AttentionCall) -> View:
 
 def _wider_weights(call: AttentionCall) -> dict[str, DType]:
     """The constant that has the kernel widen 8-bit values for the second product. Other values need none."""
-    if call.v.dtype != float8_e4m3:
+    if call.v.dtype not in QUARTERS:
         return {}
     return {"weights": call.q.dtype if call.q.dtype in HALVES else float16}
 
