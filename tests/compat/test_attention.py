@@ -79,8 +79,15 @@ def test_flash_attn_with_kvcache(where, table):
 @pytest.mark.parametrize(
     ("options", "saying"),
     [
-        ({"rotary_cos": torch.ones(4)}, "does not support rotary_cos"),
-        ({"cache_leftpad": integers(0)}, "does not support cache_leftpad"),
+        ({"rotary_cos": torch.ones(8, 4)}, "needs both rotary_cos and rotary_sin"),
+        ({"rotary_cos": torch.ones(2, 4), "rotary_sin": torch.ones(2, 4)}, "position 2, but the rotary tables have 2"),
+        ({"cache_leftpad": integers(0, 0)}, r"cache_leftpad must have an int32 or int64 for each of the 1 sequences"),
+        ({"cache_leftpad": integers(3)}, "cache_leftpad must be from 0 to cache_seqlens"),
+        ({"cache_batch_idx": integers(1), "page_table": integers([0])}, "cache_batch_idx must be from 0"),
+        ({"out": torch.zeros(1, 1, 1, 8)}, "out must be a tensor of"),
+        ({"seqused_q": integers(1)}, "does not support seqused_q"),
+        ({"qv": torch.ones(1, 1, 1, 8)}, "does not support qv"),
+        ({"page_table": integers([0, 0])}, "a page must hold a multiple of 16 keys, not 8"),
         ({"attention_chunk": 8}, "does not support attention_chunk"),
         ({"dropout_p": 0.1}, "does not support dropout_p"),
         ({"mystery": None}, "does not support mystery"),

@@ -3,82 +3,78 @@
 As in FlashAttention, offsets, lengths and page tables on the GPU are not checked, since that would wait for it.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import torch
 
 from raddle import ops
-from raddle.compat._arguments import check_scale, is_used
+from raddle.compat._arguments import check_scale
+from raddle.compat._flash_keywords import BATCHED, PACKED, with_keywords
+from raddle.compat._flash_spans import Options, with_unused_tokens
 from raddle.compat._signatures import Given
 
-UNSUPPORTED = (
-    "dropout_p",
-    "rotary_cos",
-    "rotary_sin",
-    "rotary_seqlens",
-    "cache_leftpad",
-    "qv",
-    "attention_chunk",
-    "seqused_q",
-    "cu_seqlens_k_new",
-)
-DESCALES = {"q_descale": "q_scale", "k_descale": "k_scale", "v_descale": "v_scale"}  # each with the op's name for it
+Window: TypeAlias = Sequence[int | None] | torch.Tensor | None
+
+_DESCALES = {"q_descale": "q_scale", "k_descale": "k_scale", "v_descale": "v_scale"}  # each with the op's name for it
 
 
 def batched(given: Given) -> Any:
     """Attends within sequences of one length. Returns the output, with the log-sum-exp if that is asked for."""
-    options = _common_options(given) | _training_options(given)
+    given = with_keywords(given, BATCHED)
+    options = common_options(given) | {"deterministic": given["deterministic"]}
     return ops.attention(given["q"], given["k"], given["v"], given["causal"], given["softmax_scale"], **options)
 
 
 def packed(given: Given) -> Any:
     """Attends within packed sequences, and returns what `batched` does. The keys are packed too, or are a cache."""
+    given = with_keywords(given, PACKED)
     q, k, v = given["q"], given["k"], given["v"]
-    options = _common_options(given) | _training_options(given)
-    pages, lengths = given.get("block_table"), given["seqused_k"]
+    options = common_options(given)
+    options |= {"deterministic": given["deterministic"], "offsets": given["cu_seqlens_q"], "check": not q.is_cuda}
+    pages, key_offsets, used_keys = page_table(given), given["cu_seqlens_k"], given.get("seqused_k")
     if pages is not None or k.ndim == 4:
-        options["pages"] = pages
-        options["lengths"] = given["cu_seqlens_k"].diff() if lengths is None else lengths
-    elif lengths is None:
-        options["key_offsets"] = given["cu_seqlens_k"]
+        if used_keys is None and key_offsets is None:
+            raise ValueError("a cache needs seqused_k or cu_seqlens_k")
+        options |= {"pages": pages, "lengths": key_offsets.diff() if used_keys is None else used_keys}
+        used_keys = None
+    elif key_offsets is None:
+        raise ValueError("packed keys need cu_seqlens_k; only a cache, which has four axes, can do with seqused_k")
     else:
-        raise NotImplementedError("Raddle does not support seqused_k for packed keys")
-    options |= {"offsets": given["cu_seqlens_q"], "check": not q.is_cuda}
+        options["key_offsets"] = key_offsets
+    if given.get("seqused_q") is not None or used_keys is not None:
+        options = with_unused_tokens(options, given.get("seqused_q"), used_keys)
     return ops.attention(q, k, v, given["causal"], given["softmax_scale"], **options)
 
 
-def cached(given: Given) -> Any:
-    """Appends any new keys and values to the caches, attends to those, and returns what `batched` does."""
-    q, k, v = given["q"], given["k"], given["v"]
-    k_cache, v_cache = given["k_cache"], given["v_cache"]
-    options = _common_options(given)
-    pages = _pages(given)
-    check = not q.is_cuda
-    appends = k is not None
-    if appends != (v is not None) or (appends and given["cache_seqlens"] is None):
-        raise ValueError("to append, give k, v and cache_seqlens")
-    lengths = _lengths(given, pages)
-    if appends:
-        scales: dict[str, Any] = {}
-        if k.dtype != k_cache.dtype:  # keys that have the cache's type are scaled already
-            scales = {"k_scale": options.get("k_scale"), "v_scale": options.get("v_scale")}
-        lengths = ops.append_to_cache(k_cache, v_cache, k, v, lengths, pages, check=check, **scales)
-    options |= {"offsets": given.get("cu_seqlens_q"), "lengths": lengths, "pages": pages}
-    options |= {"return_lse": given["return_softmax_lse"], "check": check}
-    return ops.attention(q, k_cache, v_cache, given["causal"], given["softmax_scale"], **options)
+def unstacked(names: str, x: Any, axes: int) -> Given:
+    """Returns views of the tensors that lie along the third axis from the end. Each letter of `names` is one."""
+    if x.ndim != axes or x.shape[-3] != len(names):
+        raise ValueError(f"{names} must have {axes} axes, and end in [{len(names)}, heads, dim], not {tuple(x.shape)}")
+    return dict(zip(names, x.unbind(-3)))
 
 
-def _common_options(given: Given) -> dict[str, Any]:
-    """Refuses what Raddle lacks, and returns the op's options that all three functions have."""
+def page_table(given: Given) -> Any:
+    """Returns the page table under either of its names, or None."""
+    first, second = given.get("block_table"), given.get("page_table")
+    if first is not None and second is not None:
+        raise ValueError("only one of block_table and page_table can be given")
+    return second if first is None else first
+
+
+def common_options(given: Given) -> Options:
+    """Returns the op's options that all the functions have."""
     check_scale("softmax_scale", given["softmax_scale"])
-    if used := [name for name in UNSUPPORTED if is_used(given.get(name))]:
-        raise NotImplementedError(f"Raddle does not support {', '.join(used)}")
     options = {
-        "window": tuple([None if size < 0 else size for size in given["window_size"]]),
+        "window": _window(given["window_size"]),
         "softcap": given["softcap"] or None,
         "alibi": given.get("alibi_slopes"),
+        "return_lse": bool(given.get("return_attn_probs") or given.get("return_softmax_lse")),
     }
-    for name, option in DESCALES.items():
+    for name in "sinks", "out":
+        if given.get(name) is not None:
+            options[name] = given[name]
+    for name, option in _DESCALES.items():
         descale = given.get(name)
         if isinstance(descale, bool):
             raise TypeError(f"{name} must be a tensor, a number or None, not bool")
@@ -87,32 +83,14 @@ def _common_options(given: Given) -> dict[str, Any]:
     return options
 
 
-def _training_options(given: Given) -> dict[str, Any]:
-    """Returns the op's options for the two functions that have gradients."""
-    return {"return_lse": given["return_attn_probs"], "deterministic": given["deterministic"]}
-
-
-def _pages(given: Given) -> Any:
-    """Returns the page table, if any. A row of the cache that `cache_batch_idx` picks is one long page."""
-    rows = given["cache_batch_idx"]
-    tables = [given.get("block_table"), given.get("page_table"), None if rows is None else rows[:, None]]
-    tables = [table for table in tables if table is not None]
-    if len(tables) > 1:
-        raise ValueError("only one of block_table, page_table and cache_batch_idx can be given")
-    return tables[0] if tables else None
-
-
-def _lengths(given: Given, pages: Any) -> Any:
-    """Returns each sequence's count of cached keys as a tensor, or None if the whole cache counts."""
-    q, k_cache, lengths = given["q"], given["k_cache"], given["cache_seqlens"]
-    if lengths is None and pages is not None:  # every page is full
-        lengths = pages.shape[1] * k_cache.shape[1]
-    if lengths is None or torch.is_tensor(lengths):
-        return lengths
-    if q.ndim == 4:
-        sequences = len(q)
-    elif pages is not None:  # the queries are packed
-        sequences = len(pages)
-    else:
-        sequences = len(k_cache)
-    return torch.full((sequences,), lengths, dtype=torch.int32, device=q.device)
+def _window(sizes: Any) -> tuple[Any, ...]:
+    """Returns a `window_size` as the op's `window`."""
+    if sizes is None:
+        return None, None
+    sides = []
+    for size in sizes:
+        if isinstance(size, torch.Tensor) and size.is_cuda:
+            raise ValueError("window_size must be on the CPU, since reading it would wait for the GPU")
+        count = size.item() if isinstance(size, torch.Tensor) else size
+        sides.append(None if count is None or count < 0 else count)
+    return tuple(sides)

@@ -12,10 +12,13 @@ from typing import Any
 import torch
 
 from raddle.compat._arguments import FLASH_ORDERS, check_flag, check_scale, check_tensor, is_used
-from raddle.compat._flash import UNSUPPORTED
+from raddle.compat._flash_keywords import UNSUPPORTED
 from raddle.compat._signatures import Given, OrderCheck
 
-_TENSORS = ("seqused_q", "seqused_k", "cache_batch_idx", "block_table", "page_table", "cu_seqlens_q")
+_TENSORS = (
+    *("seqused_q", "seqused_k", "cu_seqlens_q", "cu_seqlens_k_new", "rotary_cos", "rotary_sin", "rotary_seqlens"),
+    *("cache_batch_idx", "cache_leftpad", "block_table", "page_table"),
+)
 
 
 def order_after(last_shared: str) -> OrderCheck:
@@ -68,6 +71,10 @@ def _check_values(doubtful: Given, given: Given) -> None:
         raise TypeError(f"softmax_scale is 0, as a dropout_p would be; to mean it, use the keyword. {FLASH_ORDERS}")
     if doubtful.get("dropout_p", 0) is None and isinstance(scale, int) and scale in (0, 1):
         raise TypeError(f"dropout_p is None and softmax_scale is {scale}, as causal would be. {FLASH_ORDERS}")
+    if doubtful.get("rotary_sin") is not None and given.get("rotary_cos") is None:
+        raise ValueError(f"rotary_sin is given without rotary_cos. {FLASH_ORDERS}")
+    if doubtful.get("cache_leftpad") is not None and given.get("cache_seqlens") is None:
+        raise ValueError(f"cache_leftpad is given by position, without cache_seqlens. {FLASH_ORDERS}")
     rows = doubtful.get("cache_batch_idx")
     if rows is not None and given.get("cache_seqlens") is None:  # version 3's lengths are in version 2's place for rows
         if given.get("k") is not None:

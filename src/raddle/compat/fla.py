@@ -18,6 +18,7 @@ _UNSUPPORTED = ("gk", "gv", "cp_context", "return_intermediate_states", "use_gra
 # These say how FLA's own kernels are to work, and change no result.
 _HINTS = ("chunk_size", "chunk_indices", "cu_seqlens_cpu", "disable_recompute", "max_num_seqs", "safe_gate")
 _GATE = ("use_gate_in_kernel", "A_log", "dt_bias")
+_V_FIRST = "transpose_state_layout"  # FLA's older name for `state_v_first`
 _ORDERS = "The chunk_ and fused_recurrent_ functions of raddle.compat.fla order their arguments differently"
 
 
@@ -46,15 +47,21 @@ def _call(given: Given, *extras: str) -> tuple[Any, Any]:
         normalize_qk=given["use_qk_l2norm_in_kernel"],
         beta_sigmoid=beta_sigmoid,
         lower_bound=lower_bound,
+        check=not v.is_cuda,  # a check would wait for the GPU
     )
     return out, state if given["output_final_state"] else None
 
 
 def _with_kwargs(given: Given, allowed: tuple[str, ...]) -> Given:
     """Returns a call's arguments with its `kwargs` among them, and refuses any of those that are not allowed."""
-    if unknown := sorted(given["kwargs"].keys() - set(allowed)):
+    kwargs = given["kwargs"]
+    if unknown := sorted(kwargs.keys() - {*allowed, _V_FIRST}):
         raise TypeError(f"Raddle does not support {', '.join(unknown)}")
-    return {**given, **given["kwargs"]}
+    if _V_FIRST not in kwargs:
+        return {**given, **kwargs}
+    if given["state_v_first"]:
+        raise ValueError(f"{_V_FIRST} is another name for state_v_first; give only one of them")
+    return {**given, **kwargs, "state_v_first": kwargs[_V_FIRST]}
 
 
 def _check_supported(given: Given) -> None:
@@ -146,7 +153,7 @@ def chunk_gated_delta_rule(
         use_qk_l2norm_in_kernel: Give each query and key a norm of 1 first.
         use_beta_sigmoid_in_kernel: Use sigmoid(beta).
         allow_neg_eigval: With that, use 2 sigmoid(beta).
-        state_v_first: States are [..., values, keys].
+        state_v_first: States are [..., values, keys]. The keyword `transpose_state_layout` means the same.
         cu_seqlens: For sequences that are packed in one batch. Sequence n is from `cu_seqlens[n]` up to the next.
         kwargs: With `use_gate_in_kernel=True`, `A_log` and `dt_bias` make the gate -exp(A_log) softplus(g + dt_bias).
 

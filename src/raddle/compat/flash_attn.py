@@ -1,8 +1,8 @@
 """Attention as FlashAttention 2 (`flash_attn`) spells it. The functions take torch tensors.
 
-Each also takes version 3's `q_descale`, `k_descale` and `v_descale` as keywords. Keywords that only tune
-FlashAttention's own kernels, such as `num_splits`, have no effect. What Raddle lacks, such as dropout, raises an error.
-docs/compat.md lists both.
+As keywords, each also takes `out`, `sinks`, and what else version 3, vLLM and SGLang pass to the function of its name.
+Those that only tune FlashAttention's own kernels, such as `num_splits`, have no effect. What Raddle lacks, such as
+dropout, raises an error. docs/compat.md lists them all.
 """
 
 from collections.abc import Callable
@@ -10,33 +10,34 @@ from typing import Any
 
 from torch import Tensor
 
-from raddle.compat import _flash
+from raddle.compat import _flash, _flash_cache
+from raddle.compat._flash import Window
 from raddle.compat._flash_order import order_after
 from raddle.compat._signatures import Given, implemented_by
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
-
-# These say how FlashAttention's own kernels are to work, and change no result.
-_HINTS = ("num_splits", "pack_gqa", "sm_margin", "scheduler_metadata", "max_seqlen_q")
-_KEYWORDS = (*_flash.UNSUPPORTED, *_flash.DESCALES, *_HINTS)  # that any function may have in its `kwargs`
-
-
-def _with_kwargs(given: Given, *extras: str) -> Given:
-    """Returns a call's arguments with its `kwargs` among them. `extras` are what else those may have."""
-    if unknown := [name for name in given["kwargs"] if name not in _KEYWORDS and name not in extras]:
-        raise TypeError(f"Raddle does not support {', '.join(unknown)}")
-    return {**given, **given["kwargs"]}
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
 
 
 def _attend(given: Given, run: Callable[[Given], Any]) -> Any:
     """Runs a function that has no cache. Where FlashAttention returns its weights as a third result, this has None."""
-    results = run(_with_kwargs(given))
+    results = run(given)
     return (*results, None) if given["return_attn_probs"] else results
 
 
-def _cached(given: Given) -> Any:
-    """Runs the function that has a cache."""
-    return _flash.cached(_with_kwargs(given, "page_table", "cu_seqlens_q"))
+def _attend_stacked(given: Given, run: Callable[[Given], Any], name: str, axes: int) -> Any:
+    """Runs a function whose argument of this name, with so many axes, has several of q, k and v."""
+    given = given | _flash.unstacked(name, given[name], axes)
+    if "cu_seqlens" in given:
+        given |= {"cu_seqlens_q": given["cu_seqlens"], "cu_seqlens_k": given["cu_seqlens"]}
+    return _attend(given, run)
 
 
 @implemented_by(_attend, _flash.batched, check_order=order_after("v"))
@@ -47,7 +48,7 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -63,7 +64,8 @@ def flash_attn_func(
         dropout_p: Must be 0.
         softmax_scale: Multiplies the scores. By default it is dim ** -0.5.
         causal: Each query sees no key after its own. The last query's own key is the last key.
-        window_size: How many keys a query sees before its own, and after. -1 is no limit.
+        window_size: How many keys a query sees before its own, and after. -1 or None is no limit. It may be
+            None, or a tensor on the CPU.
         softcap: Unless it is 0, a scaled score s becomes softcap * tanh(s / softcap).
         alibi_slopes: [heads] or [batch, heads].
         deterministic: The gradients repeat every bit.
@@ -77,13 +79,13 @@ def flash_attn_varlen_func(
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor | None,
+    cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -104,13 +106,13 @@ def flash_attn_varlen_func(
         return_attn_probs: Return `(out, lse, None)`, with the log-sum-exp as [heads, all queries].
         block_table: int32 or int64, with the pages of each sequence. `k` and `v` are then
             [pages, page size, key heads, dim].
-        seqused_k: int32 or int64, only for a cache: how many keys each sequence has, in place of `cu_seqlens_k`.
+        seqused_k: int32 or int64: how many of each sequence's keys count. A cache then needs no `cu_seqlens_k`.
 
     The rest are as in `flash_attn_func`.
     """
 
 
-@implemented_by(_cached, check_order=order_after("v"))
+@implemented_by(_flash_cache.cached, check_order=order_after("v"))
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -125,7 +127,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
@@ -141,12 +143,91 @@ def flash_attn_with_kvcache(
         v_cache: Like `k_cache`, but its head size may differ.
         k: New keys, as [batch, tokens, key heads, dim]. They need `v` and `cache_seqlens` too.
         v: New values.
+        rotary_cos: A rotary table, as [positions, pairs], only with `k` and `v`. It rotates the new keys from position
+            `cache_seqlens` on. So it does the queries, but with neither `causal` nor a window all have that position.
+        rotary_sin: The table's other half.
         cache_seqlens: How many keys each sequence has before the new ones: int32 or int64, or one number for all.
             By default the caches are full. It is not changed.
-        cache_batch_idx: int32 or int64, with the row of the caches that each sequence has.
+        cache_batch_idx: int32 or int64, with the row of the caches, or of the table, that each sequence has.
+        cache_leftpad: int32 or int64: the place of each sequence's first key. `cache_seqlens` counts the padding too.
         block_table: int32 or int64, with the pages of each sequence. Version 3's `page_table` means the same.
+        rotary_interleaved: A pair is channels 2 i and 2 i + 1. Otherwise it is i and i + pairs.
         return_softmax_lse: Return `(out, lse)`.
 
-    `rotary_cos`, `rotary_sin` and `cache_leftpad` must be None. `rotary_interleaved` and `num_splits` have no effect.
-    The rest are as in `flash_attn_func`.
+    `num_splits` has no effect. The rest are as in `flash_attn_func`.
     """
+
+
+@implemented_by(_attend_stacked, _flash.batched, "qkv", 5, check_order=order_after("qkv"))
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Does what `flash_attn_func` does, with q, k and v in one tensor of [batch, length, 3, heads, dim]."""
+
+
+@implemented_by(_attend_stacked, _flash.batched, "kv", 5, check_order=order_after("kv"))
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Does what `flash_attn_func` does, with k and v in one tensor of [batch, keys, 2, key heads, dim]."""
+
+
+@implemented_by(_attend_stacked, _flash.packed, "qkv", 4, check_order=order_after("max_seqlen"))
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int | None = None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Does what `flash_attn_varlen_func` does, with q, k and v in one tensor of [all tokens, 3, heads, dim].
+
+    `cu_seqlens` is for both the queries and the keys.
+    """
+
+
+@implemented_by(_attend_stacked, _flash.packed, "kv", 4, check_order=order_after("max_seqlen_k"))
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Does what `flash_attn_varlen_func` does, with k and v in one tensor of [all keys, 2, key heads, dim]."""
