@@ -31,6 +31,7 @@ def agrees(results, *arrays, limit=1e-3, **options):
 
 
 @pytest.mark.parametrize("form", ["qkv", "kv", "varlen-qkv", "varlen-kv", "version-3", "version-3-heads"])
+@pytest.mark.sampled(5)
 def test_the_packed_functions(where, form):
     qkv, ends, options = normal(2, 20, 3, 2, 32), integers(0, 20, 40), {"causal": True, "return_attn_probs": True}
     flat = qkv.flatten(0, 1)
@@ -71,6 +72,7 @@ def test_the_gradient_of_a_packed_tensor_with_an_odd_head_size(where):
 # Windows, and the servers' keywords.
 
 
+@pytest.mark.long
 def test_a_window_may_be_none_or_a_tensor(where):
     q, k, v = normal(3, 1, 40, 2, 32)
     sides = torch.tensor([9, 2], device="cpu")
@@ -154,7 +156,7 @@ def with_unused_tokens():
 
 
 @pytest.mark.parametrize("keys", ["packed", "cache", "pages"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_seqused(where, keys):
     (q, k, v), ends, slopes = with_unused_tokens(), integers(*STARTS, 40), torch.rand(3, 2)
     given, options = (k, v, ends, ends), {}
@@ -194,7 +196,7 @@ def test_unused_tokens_have_gradients_of_0(where):
 @pytest.mark.parametrize("layout", ["rows", "picked-rows", "pages", "heads-first"])
 @pytest.mark.parametrize("queries", [2, 40])
 @pytest.mark.parametrize("packed", [False, True], ids=["batch", "packed"])
-@pytest.mark.sampled(9)
+@pytest.mark.sampled(16)
 def test_cache_leftpad(where, layout, queries, packed):
     pads, lengths, slopes = [37, 0, 5], [50, 9, 5], torch.rand(3, 4) / 4
     q, new, caches = normal(3, queries, 4, 32), normal(2, 3, 2, 2, 32), normal(2, 3, 64, 2, 32)
@@ -228,7 +230,7 @@ def test_cache_leftpad(where, layout, queries, packed):
 
 @pytest.mark.parametrize("options", [{"causal": True}, {}, {"window_size": (5, 1)}], ids=["causal", "all", "window"])
 @pytest.mark.parametrize("interleaved", [True, False])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_rotary_tables(where, options, interleaved):
     q, new, caches, lengths = normal(2, 3, 4, 32), normal(2, 2, 3, 2, 32), normal(2, 2, 32, 2, 32), [20, 0]
     cos, sin = tables(32, 8, np.float16)
@@ -260,7 +262,7 @@ def arguments_of_everything():
     return [q, *(normal(4, 16, 2, 32) for _ in "kv"), *normal(2, 5, 2, 32), *rotary, *indices, integers(40, 7), -q]
 
 
-@pytest.mark.parametrize("how", ["eager", "compiled"])
+@pytest.mark.parametrize("how", ["eager", pytest.param("compiled", marks=pytest.mark.long)])
 def test_packed_new_keys_on_picked_pages(where, how):
     given = arguments_of_everything()
     q, k_cache, v_cache, k, v, cos, sin = (on_host(x).copy() for x in given[:7])
@@ -309,6 +311,7 @@ def test_they_never_wait_and_so_can_be_captured(function, make):
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=str)
+@pytest.mark.sampled(2)
 def test_flash_attn_combine(where, dtype):
     parts, lses = torch.randn(5, 2, 3, 9, 59), 100 * torch.randn(5, 2, 9, 3).transpose(2, 3)
     lses[1:3, 0], lses[:, 1, 2] = -torch.inf, -torch.inf

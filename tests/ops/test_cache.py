@@ -153,6 +153,7 @@ def test_a_refused_call_writes_nothing(options, saying):
     assert not any(cache.any() for cache in given)
 
 
+@pytest.mark.long
 def test_slots_under_torch_compile(where):
     def write(k_cache, v_cache, k, slots):
         return rd.ops.append_to_cache(k_cache, v_cache, k, -k, slots=slots, padding_slot=0)

@@ -57,7 +57,7 @@ def main(results):
 @pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(13)
 def test_a_strided_out_is_filled_and_nothing_around_it(device, name, layout):
     op, arguments, options, want = CASES[name]()
     shape, part = LAYOUTS[layout](want.shape)
@@ -71,6 +71,26 @@ def test_a_strided_out_is_filled_and_nothing_around_it(device, name, layout):
     assert error(got[part], want) < 8e-3
     got[part] = 77
     assert (got == 77).all()
+
+
+@pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("axes", [(-1, -2), (0, -2)], ids=str)
+@pytest.mark.long
+def test_its_axes_may_lie_in_any_order(device, name, axes):
+    op, arguments, options, want = CASES[name]()
+    out = blank(*want.swapaxes(*axes).shape, dtype=arguments[0].dtype).swapaxes(*axes)
+    assert error(main(device.call(op, *arguments, **options, out=out)), want) < 8e-3
+
+
+@pytest.mark.parametrize("machine", ["virgo", "hexagon"])
+@pytest.mark.long
+def test_on_other_chips(machine):
+    a, whole = np.float16(normal(20, 32)), blank(20, 24, dtype=rd.float16)
+    out = whole[:, 2:22]
+    assert rd.ops.matmul.run(a, a.T, machine=machine, port="host", out=out) is out
+    assert error(out, np.float64(a) @ np.float64(a).T) < 1e-3
+    assert (whole[:, :2] == 77).all() and (whole[:, 22:] == 77).all()
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -162,7 +182,7 @@ def clones(tensors):
 
 @each_op
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(10)
 def test_under_torch_compile(where, name, backend):
     torch.compiler.reset()
     function, given = torch_calls()[name]
@@ -191,7 +211,7 @@ def test_inductor_hands_over_the_callers_own_memory(where, name, monkeypatch):
 
 
 @each_op
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_under_vmap(where, name):
     function, given = torch_calls()[name]
     samples = [torch.stack([x, x.flip(0)]) for x in given]
@@ -227,6 +247,7 @@ def test_autograd_notices_that_a_saved_tensor_was_overwritten(where):
         loss.backward()
 
 
+@pytest.mark.long
 def test_autocast_leaves_a_call_with_out_alone(where):
     a = torch.full((8, 8), 1 + 2**-10)
     with torch.autocast(where, torch.bfloat16):
