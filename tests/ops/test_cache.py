@@ -70,6 +70,13 @@ def test_slot_0_is_real_unless_it_is_named_as_padding(device, size, index):
     agree(got, whole, new, [None, 2, None, None, 1])
 
 
+def test_the_count_of_tokens_may_differ_in_each_call(device):
+    whole = caches()
+    for count in range(2, 7):
+        new, slots = tokens(count), np.int32(range(count)) * 9
+        agree(appended(device, whole, *new, slots=slots, check=False), whole, new, slots)
+
+
 def test_an_e5m2_cache_with_scales_for_each_token(device):
     whole, new, scale = caches(rd.float8_e5m2), tokens(2), np.float32(2 ** small(2, 9, dtype=np.float32))
     got = appended(device, whole, *new, slots=np.int32([40, 7]), k_scale=scale, v_scale=0.25)

@@ -140,6 +140,16 @@ def test_an_overlap_is_refused_even_after_a_call_without_one(device):
     assert (got[:24] == 1).all() and (got[24:] == 16).all()
 
 
+def test_new_sizes_are_filled_and_checked_as_the_first_was(device):
+    b = normal(32, 40)
+    for rows in range(130, 135):
+        a = normal(rows, 32)
+        got = device.call(rd.ops.matmul, a, b, out=blank(rows, 40, dtype=rd.bfloat16))
+        assert error(got, np.float64(a) @ np.float64(b)) < 4e-3
+    with pytest.raises(ValueError, match=r"out must have the result's shape \(136, 40\), not \(135, 40\)"):
+        device.call(rd.ops.matmul, normal(136, 32), b, out=blank(135, 40, dtype=rd.bfloat16))
+
+
 def test_a_refused_out_leaves_what_an_op_updates():
     cache, new, lengths = np.zeros((2, 1, 16, 1, 8), rd.float16), np.ones((1, 1, 1, 8), rd.float16), np.int32([0])
     with pytest.raises(ValueError, match="out is written, so it must not overlap lengths"):
@@ -239,12 +249,13 @@ def test_it_is_refused_while_autograd_records(where):
 
 
 def test_autograd_notices_that_a_saved_tensor_was_overwritten(where):
-    a = torch.ones(8, 8).half()
-    out = rd.ops.matmul(a, a, out=torch.empty_like(a))
-    loss = (a.clone().requires_grad_() * out).sum()
-    rd.ops.matmul(a, -a, out=out)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
+    for rows in 8, 7, 6, 5:  # on a GPU, a template serves the last sizes
+        a, b = torch.ones(rows, 8).half(), torch.ones(8, 8).half()
+        out = rd.ops.matmul(a, b, out=torch.empty_like(a))
+        loss = (a.clone().requires_grad_() * out).sum()
+        rd.ops.matmul(a, -b, out=out)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
 
 
 @pytest.mark.long

@@ -97,7 +97,7 @@ def checked_scale(scale: Any, dim: int) -> float:
     """The `scale` option as a float. By default it is 1 / the square root of the head size `dim`."""
     if not isinstance(scale, numbers.Real | None):
         raise TypeError(f"scale must be a number or None, not {type(scale).__name__}")
-    number = dim**-0.5 if scale is None else float(scale)
+    number = int(dim) ** -0.5 if scale is None else float(scale)
     if not abs(number) <= _LARGEST_SCALE:  # NaN fails this too
         raise ValueError(f"scale must be finite, and at most {_LARGEST_SCALE:g} in size, not {scale}")
     return float(number)

@@ -5,14 +5,17 @@ a backward pass would use an overwritten tensor without an error.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
-from raddle.ops.running import Call, Run
+from raddle.ops.running import Call
 
 
-def counting_writes(call: Call, run: Run) -> Run:
-    """Returns a run that also raises the version of `out`, if the call writes such a tensor."""
+def counting_writes(call: Call, run: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a run that also raises the version of `out`, if the call writes such a tensor.
+
+    A run's last two arguments are the inputs and their addresses.
+    """
     if "out" not in call.names:
         return run
     place = call.names.index("out")
@@ -21,9 +24,9 @@ def counting_writes(call: Call, run: Run) -> Run:
         return run
     increment_version = sys.modules["torch"].autograd.graph.increment_version
 
-    def counting(inputs: Sequence[Any], pointers: list[int]) -> Any:
-        results = run(inputs, pointers)
-        increment_version(inputs[place])
+    def counting(*arguments: Any) -> Any:
+        results = run(*arguments)
+        increment_version(arguments[-2][place])
         return results
 
     return counting
