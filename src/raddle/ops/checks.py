@@ -70,6 +70,14 @@ def _expect_parameters(name: str, function: Callable[..., Any], before: list[str
         raise TypeError(f"{name} must take {', '.join(before)} and {len(tables)} tables: {error}") from None
 
 
+def count_packed(offsets: View) -> int:
+    """Returns the number of sequences that these offsets are for. It refuses an array that is no list of integers."""
+    if len(offsets.shape) != 1 or 0 in offsets.shape:
+        raise ValueError(f"offsets must have one axis, of one more than the sequences, not shape {offsets.shape}")
+    expect("offsets", offsets, offsets.shape, dtypes=INDEX_TYPES)
+    return offsets.shape[0] - 1
+
+
 def check_offsets(name: str, tokens: int, offsets: Any) -> None:
     """Refuses offsets that do not cut the tokens into sequences. They may leave spare ones at the end.
 
@@ -89,7 +97,7 @@ def checked_scale(scale: Any, dim: int) -> float:
     """The `scale` option as a float. By default it is 1 / the square root of the head size `dim`."""
     if not isinstance(scale, numbers.Real | None):
         raise TypeError(f"scale must be a number or None, not {type(scale).__name__}")
-    number = dim**-0.5 if scale is None else float(scale)
+    number = int(dim) ** -0.5 if scale is None else float(scale)
     if not abs(number) <= _LARGEST_SCALE:  # NaN fails this too
         raise ValueError(f"scale must be finite, and at most {_LARGEST_SCALE:g} in size, not {scale}")
     return float(number)

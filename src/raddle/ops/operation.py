@@ -29,7 +29,7 @@ from raddle.api.resizing import UNSERVED, Resizer, Traced
 from raddle.api.signature import Arguments, Guard
 from raddle.language.constants import strict_function
 from raddle.language.reads import Reads
-from raddle.ops import running
+from raddle.ops import running, versions
 from raddle.ops.checks import refuse_bool_scales, strict_scale
 from raddle.ops.interfaces import AnyMachine, Choices
 from raddle.ops.recipe import Recipe
@@ -208,6 +208,7 @@ class Operation:
         run = running.checking_contents(call.recipe, _runner(call, gpu, reads))
         if call.recipe.updated and gpu is not None:
             run = running.checking_overlaps(guard, run)
+        run = versions.counting_writes(call, run)
         if _has_gradients(call):
             run = running.unless_recorded(run)
         if gpu is None:
@@ -230,7 +231,7 @@ class Operation:
         call, reads = self._recipe([*views[: self._arrays], *arguments[self._arrays :]], options), Reads()
         recipe, new_arrays = call.recipe, call.new_arrays()
         launchers = [running.launcher_of(recipe, launch, gpu, reads) for launch in recipe.launches]
-        launch = running.launching(recipe, new_arrays, launchers)
+        launch = versions.counting_writes(plain, running.launching(recipe, new_arrays, launchers))
         has_checks, has_gradients = bool(recipe.checks), _has_gradients(plain)
 
         def run(layouts: Any, given: Sequence[Any], pointers: list[int]) -> Any:
