@@ -145,8 +145,11 @@ def transformers():
 
 @pytest.fixture
 def stand_ins(monkeypatch):
-    """Puts plain torch behind the two ops, and returns their counts of calls. It refuses what they do, but float32."""
-    calls, attention = SimpleNamespace(attention=0, delta_rule=0), rd.ops.attention
+    """Puts plain torch behind the two ops, and returns their counts of calls, and attention's options in each.
+
+    It refuses what they do, but float32.
+    """
+    calls, attention = SimpleNamespace(attention=0, delta_rule=0, options=[]), rd.ops.attention
 
     def check(op, *arguments, **options):
         with warnings.catch_warnings():
@@ -157,7 +160,9 @@ def stand_ins(monkeypatch):
         all_wide = q.dtype == k.dtype == v.dtype == torch.float32
         check(attention, *[x.half() if all_wide else x for x in (q, k, v)], causal, scale, **options)
         calls.attention += 1
-        return attend(q, k, v, causal, scale, **options)
+        calls.options.append(options)
+        options = {name: x for name, x in options.items() if name != "check"}
+        return (attend if options.get("offsets") is None else attend_packed)(q, k, v, causal, scale, **options)
 
     def plain_delta_rule(q, k, v, g, beta, state, offsets, *activation, **options):
         calls.delta_rule += 1
@@ -169,14 +174,30 @@ def stand_ins(monkeypatch):
     return calls
 
 
-def attend(q, k, v, causal, scale, *, mask, bias, softcap, sinks=None, window=(None, None), return_lse=False):
+def attend_packed(q, k, v, causal, scale, *, offsets, key_offsets, **options):
+    spans = [[slice(*ends) for ends in itertools.pairwise(x.tolist())] for x in (offsets, key_offsets)]
+    outs = [attend(q[None, i], k[None, j], v[None, j], causal, scale, **options)[0] for i, j in zip(*spans)]
+    return torch.cat([*outs, q.new_zeros(len(q) - offsets[-1], q.shape[1], v.shape[2])])
+
+
+def seen_keys(q, k, causal, window=(None, None), lengths=None, mask=None, mask_mod=None, tables=()):
+    b, i, j = torch.arange(len(q))[:, None, None, None], torch.arange(q.shape[1])[:, None], torch.arange(k.shape[1])
+    length = k.shape[1] if lengths is None else lengths[b]
+    ahead = j - i - (length - q.shape[1])
+    left, right = (math.inf if side is None else side for side in window)
+    seen = (j < length) & (ahead >= -left) & (ahead <= (0 if causal else right))
+    seen = seen if mask is None else seen & mask
+    return seen if mask_mod is None else seen & mask_mod(b, None, i, j, *tables)
+
+
+def attend(q, k, v, causal, scale, *, softcap, bias=None, sinks=None, return_lse=False, pages=None, **hiding):
+    if pages is not None:
+        k, v = (x[pages].flatten(1, 2) for x in (k, v))
     k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2).float() for x in (k, v))
     scores = scale * torch.einsum("bqhd,bkhd->bhqk", q.float(), k)
     scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
     scores = scores if bias is None else scores + bias
-    ahead = torch.arange(k.shape[1]) - torch.arange(q.shape[1])[:, None] - (k.shape[1] - q.shape[1])
-    seen = ahead <= (0 if causal else math.inf if window[1] is None else window[1])
-    scores = scores.masked_fill(~(seen if mask is None else seen & mask), -math.inf)
+    scores = scores.masked_fill(~seen_keys(q, k, causal, **hiding), -math.inf)
     lse = scores.logsumexp(3) if sinks is None else scores.logsumexp(3).logaddexp(sinks[:, None])
     weights = (scores - lse[..., None].clamp(min=-1e38)).exp()
     out = torch.einsum("bhqk,bkhd->bqhd", weights, v).to(q.dtype).contiguous()

@@ -2,7 +2,11 @@
 
 `enable` lists all that is changed in transformers. The parts are:
 
-    _attention   the attention function and the mask functions that are registered
+    _attention   the attention function that is registered
+    _rules       what one of transformers' mask functions hides
+    _layout      the same as the op's windows, lengths and offsets
+    _masks       the masks that carry those through a model
+    _paged       continuous batching on a paged cache
     _layers      what a layer's code does, with its mask above all
     _eager       whether Raddle computes what a layer's own attention function would
     _loading     which implementation each part of a model gets, from those facts
@@ -19,7 +23,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from raddle.compat.transformers import _attention, _calling, _delta, _loading, _packing
+from raddle.compat.transformers import _attention, _calling, _delta, _loading, _masks, _packing, _paged, _rules
 
 __all__ = ["disable", "enable"]
 
@@ -48,15 +52,18 @@ def enable() -> None:
     try:
         _set_item(functions, _attention.COMPACT, _attention.with_compact_mask)
         _set_item(functions, _attention.ADDITIVE, _attention.with_additive_mask)
-        _set_item(masks, _attention.COMPACT, _packing.separating(masking.sdpa_mask))
-        _set_item(masks, _attention.ADDITIVE, _packing.separating(_attention.never_left_out(masking.eager_mask)))
+        _set_item(masks, _attention.COMPACT, _packing.separating(masking, _masks.compact_masks(masking)))
+        additive_masks = _attention.never_left_out(masking.eager_mask)
+        _set_item(masks, _attention.ADDITIVE, _packing.separating(masking, additive_masks))
         for name in ("eager", "sdpa", "flex_attention"):  # for the attention layers between delta-rule layers
-            _set_item(masks, name, _packing.separating(masks[name]))
+            _set_item(masks, name, _packing.separating(masking, masks[name]))
+        for name, wrapper in _rules.replacements(masking):
+            _wrap(masking, name, wrapper)
         _wrap(model, "get_correct_attn_implementation", _loading.before_building)
         _wrap(model, "post_init", _loading.then_settle)
         _wrap(model, "set_attn_implementation", _loading.then_settle)
         _wrap(model, "__call__", _calling.around_call)
-        for module, name, wrapper in _delta.replacements():
+        for module, name, wrapper in *_delta.replacements(), *_paged.replacements(_attention.COMPACT, _attention.OURS):
             _wrap(module, name, wrapper)
     except BaseException:
         disable()

@@ -1,7 +1,8 @@
 """The attention function that transformers calls, under two names that differ in the masks that they ask for.
 
-COMPACT masks are boolean, and are left out where they would be plainly causal or all true. They are fast, but are
-right only if all of a model's code expects them. ADDITIVE masks are those of eager attention, which any model expects.
+COMPACT masks are boolean and lazy, and are left out where they would be plainly causal or all true. They are fast, but
+are right only if all of a model's code expects them.
+ADDITIVE masks are those of eager attention, which any model expects.
 """
 
 import math
@@ -11,8 +12,9 @@ from typing import Any
 import torch
 
 from raddle.compat.sdpa import attend
-from raddle.compat.transformers import _packing
+from raddle.compat.transformers import _masks, _packing, _paged
 from raddle.compat.transformers._devices import is_served, warn_of_torch
+from raddle.compat.transformers._layout import Layout, attend_in_layout, dense
 from raddle.ops.limits import ATTENTION_HEAD_SIZES
 
 COMPACT, ADDITIVE = "raddle", "raddle_additive"
@@ -45,22 +47,28 @@ def with_compact_mask(
     """Attends from [batch, heads, length, dim] to [batch, length, heads, dim]. With no mask, `is_causal` decides."""
     if used := [x for x in (*UNSUPPORTED, *SPARSE) if keywords.get(x) is not None and keywords[x] is not False]:
         raise NotImplementedError(f"Raddle does not support {', '.join(used)}")
-    if is_causal is None:
-        is_causal = getattr(module, "is_causal", True)
-    causal = bool(is_causal and attention_mask is None and query.shape[2] > 1)  # a lone query sees every key
-    if attention_mask is None:
-        attention_mask = _packing.mask_from_keywords(query, key, causal, keywords)
-        causal = causal and attention_mask is None
     scale = query.shape[3] ** -0.5 if scaling is None else float(scaling)
     terms = {
         "bias": keywords.get("position_bias"),
         "softcap": keywords.get("softcap") or None,
         "sinks": keywords.get("s_aux", keywords.get("sinks")),
     }
+    if _paged.STEP in keywords:
+        return _in_step(module, query, key, value, attention_mask, dropout, scale, keywords, **terms), None
+
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    mask = _masks.unwrapped(attention_mask, query, key)
+    causal = bool(is_causal and mask is None and query.shape[2] > 1)  # a lone query sees every key
+    if mask is None:
+        mask = _packing.layout_from_keywords(query, key, causal, keywords)
+        causal = causal and mask is None
     if reason := _why_not_in_raddle(query, value):
         warn_of_torch("attention", reason, query)
-        return in_torch(query, key, value, attention_mask, dropout, causal, scale, **terms), None
-    return _in_raddle(query, key, value, attention_mask, dropout, causal, scale, **terms), None
+        if isinstance(mask, Layout):
+            mask = dense(mask, (query.shape[0], 1, query.shape[2], key.shape[2]), query.device)
+        return in_torch(query, key, value, mask, dropout, causal, scale, **terms), None
+    return _in_raddle(query, key, value, mask, dropout, causal, scale, **terms), None
 
 
 def with_additive_mask(
@@ -90,6 +98,31 @@ def _why_not_in_raddle(query: Any, value: Any) -> str | None:
     return None
 
 
+def _in_step(
+    module: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any,
+    dropout: float,
+    scale: float,
+    keywords: dict[str, Any],
+    bias: Any,
+    softcap: float | None,
+    sinks: Any,
+) -> Any:
+    """Attends in a step of continuous batching. That has no masks with which plain torch could take over."""
+    reason = _why_not_in_raddle(query, value)
+    if mask is not None or bias is not None or dropout or (sinks is not None and sinks.ndim > 1):
+        reason = "it has a mask, a bias, dropout or a sink for each query"
+    if query.shape[3] % _HEAD_MULTIPLE or value.shape[3] % _HEAD_MULTIPLE:
+        reason = f"a head's size must be a multiple of {_HEAD_MULTIPLE}"
+    if reason:
+        layer = type(module).__name__
+        raise NotImplementedError(f'{layer} cannot use Raddle in continuous batching, because {reason}; use "sdpa"')
+    return _paged.attend_in_step(module, query, key, value, scale, keywords, softcap=softcap, sinks=sinks)
+
+
 def _in_raddle(
     query: Any,
     key: Any,
@@ -102,8 +135,8 @@ def _in_raddle(
     softcap: float | None,
     sinks: Any,
 ) -> Any:
-    """Fits what eager attention accepts to the op, and calls that."""
-    additive = mask if mask is not None and mask.is_floating_point() else None
+    """Fits what eager attention accepts to the op, and calls that. `mask` is None, a tensor or a `Layout`."""
+    additive = mask if torch.is_tensor(mask) and mask.is_floating_point() else None
     if additive is not None:
         # The lowest finite number stands for a hidden key. As a mere bias, it would swamp a padded query's gradients.
         bias = mask if bias is None else mask + bias
@@ -111,10 +144,18 @@ def _in_raddle(
     batch = max(len(query), len(key))
     size = value.shape[3]  # before it is padded
     query, key, value = [_padded(x).expand(batch, -1, -1, -1) for x in (query, key, value)]
+
+    def call_op(**options: Any) -> Any:
+        if not isinstance(mask, Layout):
+            return attend(query, key, value, mask, dropout, causal, scale, bias, softcap=softcap, **options)
+        if dropout:
+            raise NotImplementedError("Raddle does not support dropout")
+        return attend_in_layout(query, key, value, mask, scale, bias, softcap=softcap, **options)
+
     if sinks is None or sinks.ndim == 1:
-        out = attend(query, key, value, mask, dropout, causal, scale, bias, softcap=softcap, sinks=sinks)
+        out = call_op(sinks=sinks)
     else:  # each query has its own sink, which takes its share from the keys
-        out, lse = attend(query, key, value, mask, dropout, causal, scale, bias, softcap=softcap, return_lse=True)
+        out, lse = call_op(return_lse=True)
         share = torch.sigmoid(lse[..., None] - sinks)
         out = (out * share.transpose(1, 2)).to(out.dtype)
     if additive is not None and sinks is None:

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from raddle.compat.transformers import _delta, _loading, _packing, _positions
+from raddle.compat.transformers import _delta, _loading, _packing, _paged, _positions
 from raddle.compat.transformers._attention import OURS
 from raddle.compat.transformers._devices import is_readable, is_served, may_hold
 from raddle.compat.transformers._layers import CACHES, is_model
+from raddle.compat.transformers._layout import starts
 from raddle.compat.transformers._mixing import leaking_layer
 
 
@@ -27,6 +28,8 @@ def around_call(call: Callable[..., Any]) -> Callable[..., Any]:
 
         names = _positional_names(model, arguments)
         given = {**dict(zip(names, arguments)), **keywords}
+        if _has_our_attention(model) and _paged.is_step(given):  # its attention keeps the requests apart
+            return _paged.call_step(lambda **added: call(model, *arguments, **keywords, **added), model, given)
         tokens = _tokens(given)
         if tokens is None or not (_has_our_attention(model) or _is_on_served_gpu(model, tokens)):
             return call(model, *arguments, **keywords)
@@ -98,9 +101,8 @@ def _missing_positions(model: Any, given: dict[str, Any], tokens: Any, sequences
         _packing.refuse(sequences, type(model).__name__, f"it takes no position_ids for its {counting.own_table}")
     if given.get("position_ids") is not None or not counting.takes_positions or not _has_no_past(given):
         return {}
-    starts = _packing.starts(sequences)
     real = _packing.real_tokens(given, tokens)
-    return {"position_ids": _positions.made(starts, real, given.get("input_ids"), counting.padding_id)}
+    return {"position_ids": _positions.made(starts(sequences), real, given.get("input_ids"), counting.padding_id)}
 
 
 def _for_delta_rule(model: Any, simulate: bool, sequences: Any) -> dict[str, Any]:
@@ -129,7 +131,7 @@ def _sequences(model: Any, given: dict[str, Any], tokens: Any) -> Any:
         sequences = _from_outer_call(model, tokens)
     if sequences is None:
         sequences = _from_positions(model, given, tokens)
-    if sequences is None or not may_hold(_packing.starts(sequences)):
+    if sequences is None or not may_hold(starts(sequences)):
         return None
     if not is_readable(sequences):  # the batch may turn out not to be packed, so nothing is refused
         return sequences
@@ -152,8 +154,8 @@ def _from_positions(model: Any, given: dict[str, Any], tokens: Any) -> Any:
     """Returns the `sequences` that `position_ids` show, or None. They count only with no mask and no cached tokens."""
     if given.get("attention_mask") is not None or given.get("position_ids") is None or not _has_no_past(given):
         return None
-    starts = _positions.boundaries(model, given, tokens)
-    return None if starts is None else starts.cumsum(1)
+    boundaries = _positions.boundaries(model, given, tokens)
+    return None if boundaries is None else boundaries.cumsum(1)
 
 
 def _has_no_past(given: dict[str, Any]) -> bool:
@@ -177,7 +179,8 @@ def _check_layers(model: Any, sequences: Any) -> None:
 def _call_packed(call: Callable[[], Any], model: Any, given: dict[str, Any], sequences: Any) -> Any:
     """Calls a model with the boundaries in its masks. Raises an error if they cannot have reached its attention."""
     outer = _packing.current.call
-    packed = _packing.Packed(sequences, (model.config, model.config.get_text_config()))
+    configs = model.config, model.config.get_text_config()
+    packed = _packing.Packed(sequences, configs, _packing.given_ends(given, sequences))
     _packing.current.call = packed
     try:
         results = call()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from raddle.compat import fla
-from raddle.compat.transformers import _packing
+from raddle.compat.transformers import _layout, _packing
 from raddle.compat.transformers._devices import is_readable, is_served, warn_of_torch
 from raddle.errors import PerformanceWarning
 from raddle.ops.limits import DELTA_HEAD_SIZES
@@ -143,7 +143,7 @@ def _delta_rule(parameters: tuple[str, ...], original: Callable[..., Any]) -> Ca
         if sequences is not None:
             if sequences.shape != q.shape[:2]:
                 raise NotImplementedError("Raddle does not support packed sequences that a layer takes in pieces")
-            starts = _packing.starts(sequences)
+            starts = _layout.starts(sequences)
             can_give_offsets = served and len(q) == 1 and options.get("initial_state") is None and is_readable(starts)
             if can_give_offsets:
                 out, states = fla.chunk_gated_delta_rule(q, k, v, g, beta, cu_seqlens=_offsets(starts[0]), **options)

@@ -145,10 +145,17 @@ def _needs_additive_masks(member: _Member) -> bool:
         return True
     if layer.calls_interface and not _can_do_without_mask(member):
         return True
-    # Transformers tests its own code with sdpa, which has such masks. Other code may only have inherited the flag.
-    if model._supports_sdpa and str(getattr(forward_of(module), "__module__", "")).startswith("transformers."):
-        return False
+    if str(getattr(forward_of(module), "__module__", "")).startswith("transformers."):
+        # Transformers tests its own code with sdpa, which has such masks. Other code may only have inherited the flag.
+        if model._supports_sdpa or _is_head(module, layer):
+            return False
     return layer.attends_itself or _may_read_its_mask(module, layer)
+
+
+def _is_head(module: Any, layer: Layer) -> bool:
+    """Whether a module is a model that leaves the masks to one inside it. A softmax in it is then for its loss."""
+    makes_masks = any(word.startswith("create_") and "mask" in word for word in layer.words)
+    return is_model(module) and not makes_masks and "loss_function" in layer.words and module.base_model is not module
 
 
 def _can_do_without_mask(member: _Member) -> bool:

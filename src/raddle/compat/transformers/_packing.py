@@ -1,4 +1,4 @@
-"""Finds the boundaries in a packed batch, and puts them into the masks.
+"""Finds the boundaries in a packed batch, and puts them into the masks' rules.
 
 `DataCollatorWithFlattening` has three forms for them. All become `sequences`, a number for each token:
 
@@ -15,6 +15,8 @@ from typing import Any
 import torch
 
 from raddle.compat.transformers._devices import is_readable, refuse_if
+from raddle.compat.transformers._layout import Extent, Layout, layout_of, starts
+from raddle.compat.transformers._rules import Rule, both, rule_of, with_rule
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Packed:
 
     sequences: Any
     configs: tuple[Any, ...]  # those whose masks are for these tokens, and not for an image's
+    ends: Any = None  # the same as offsets, if the caller gave those and they need no reading
     is_masked: bool = False  # whether a mask has had the boundaries put in
 
 
@@ -94,9 +97,19 @@ def _check_ends(ends: Any, key_ends: Any, tokens: int) -> None:
         raise NotImplementedError("Raddle does not support a cu_seq_lens_k that differs from cu_seq_lens_q")
 
 
-def starts(sequences: Any) -> Any:
-    """Returns whether each token begins another sequence than that of the token before it."""
-    return torch.nn.functional.pad(sequences[:, 1:] != sequences[:, :-1], (1, 0))
+def given_ends(keywords: dict[str, Any], tokens: Any) -> Any:
+    """Returns offsets for all the tokens of one row with no padding, if `cu_seq_lens_q` has its boundaries; or None."""
+    ends = keywords.get("cu_seq_lens_q")
+    if ends is None or tokens.shape[0] != 1 or keywords.get("attention_mask") is not None:
+        return None
+    inner = ends[1:].to(tokens.device)
+    return torch.cat([inner.new_zeros(1), inner, inner.new_full((1,), tokens.shape[1])])
+
+
+def ends_of(sequences: Any) -> Any:
+    """Returns the offsets that the caller gave, if these are the `sequences` of the current call; or else None."""
+    call = current.call
+    return call.ends if call is not None and sequences is call.sequences else None
 
 
 def refuse(sequences: Any, model: str, reason: str) -> None:
@@ -104,8 +117,8 @@ def refuse(sequences: Any, model: str, reason: str) -> None:
     refuse_if(starts(sequences), f"{model} cannot keep packed sequences apart, since {reason}; pad them instead")
 
 
-def mask_from_keywords(query: Any, key: Any, causal: bool, keywords: dict[str, Any]) -> Any:
-    """Returns the mask for an attention layer that is given boundaries but no mask, or None if there are none."""
+def layout_from_keywords(query: Any, key: Any, causal: bool, keywords: dict[str, Any]) -> Layout | None:
+    """Returns the layout for an attention layer that is given boundaries but no mask, or None if there are none."""
     ends, numbers = keywords.get("cu_seq_lens_q"), keywords.get("seq_idx")
     if ends is None and numbers is None:
         return None
@@ -117,8 +130,8 @@ def mask_from_keywords(query: Any, key: Any, causal: bool, keywords: dict[str, A
         return None
     if key.shape[2] != query.shape[2]:
         raise NotImplementedError("Raddle does not support packed sequences with more or fewer keys than queries")
-    mask = sequences[:, None, :, None] == sequences[:, None, None, :]
-    return mask.tril() if causal else mask
+    extent = Extent(query.shape[0], query.shape[2], key.shape[2])
+    return layout_of(Rule(causal, sequences=sequences), extent, None, query.device, given_ends(keywords, tokens))
 
 
 def _are_for_other_tokens(ends: Any, numbers: Any, tokens: Any) -> Any:
@@ -128,8 +141,11 @@ def _are_for_other_tokens(ends: Any, numbers: Any, tokens: Any) -> Any:
     return numbers.shape != tokens.shape[:2]
 
 
-def separating(make_mask: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps one of transformers' mask functions, so that during a packed call each token sees only its own sequence."""
+def separating(masking: Any, make_mask: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a function that makes masks, so that during a packed call each token sees only its own sequence.
+
+    `masking` is `transformers.masking_utils`.
+    """
 
     def separated_mask(*arguments: Any, **keywords: Any) -> Any:
         call = current.call
@@ -144,8 +160,9 @@ def separating(make_mask: Callable[..., Any]) -> Callable[..., Any]:
         def is_seen(batch: Any, head: Any, query: Any, key: Any) -> Any:
             return unpacked(batch, head, query, key) & (sequences[batch, query] == sequences[batch, key])
 
-        changes = {"mask_function": is_seen, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        return make_mask(*arguments, **{**keywords, **changes})
+        changes = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        separated = with_rule(is_seen, both(rule_of(masking, unpacked), Rule(sequences=call.sequences)))
+        return make_mask(*arguments, **{**keywords, **changes, "mask_function": separated})
 
     return separated_mask
 
