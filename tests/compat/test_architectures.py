@@ -15,6 +15,7 @@ import torch
 import raddle as rd
 
 auto = pytest.importorskip("transformers.models.auto.modeling_auto")
+StaticCache = pytest.importorskip("transformers").StaticCache
 pytestmark = pytest.mark.long
 CLASSES = dict(auto.MODEL_MAPPING_NAMES)
 for table in sorted(name for name in vars(auto) if name.endswith("_MAPPING_NAMES") and name.startswith("MODEL")):
@@ -36,6 +37,7 @@ def text_cases(model):
         yield name, functools.partial(padded, tokens=tokens, real=real, **target)
     for name, real in ("cached", torch.ones_like(left)), ("cached left", left):
         yield name, functools.partial(decoded, tokens=tokens, real=real)
+    yield "static", functools.partial(decoded, tokens=tokens, real=left, capacity=LENGTH + 5)
 
 
 def padded(model, tokens, real, **others):
@@ -43,10 +45,10 @@ def padded(model, tokens, real, **others):
     return [x[real] if x.shape[:2] == real.shape else x for x in found]
 
 
-def decoded(model, tokens, real):
-    """A prompt, then three tokens at once, and then one."""
+def decoded(model, tokens, real, capacity=None):
+    """A prompt, then three tokens at once, and then one. With a `capacity`, the cache is static."""
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    cache, found = None, []
+    cache, found = None if capacity is None else StaticCache(model.config, max_cache_len=capacity), []
     for start, end in (0, 8), (8, 11), (11, 12):
         inputs = {"input_ids": tokens[:, start:end], "attention_mask": real[:, :end].long()}
         if model.config.is_encoder_decoder:
@@ -235,6 +237,8 @@ def test_an_architecture_is_right(transformers, tiny, stand_ins, record_property
         record_property("outcome", f"left in torch: {reasons[0]}" if reasons else "no attention")
         return
     record_property("outcome", "runs on Raddle")
+    is_dense = ours.config._attn_implementation != "raddle" or any("reads its attention mask" in x for x in reasons)
+    record_property("masks", f"dense, under {ours.config._attn_implementation}" if is_dense else "lazy")
     if ours.config._attn_implementation != "eager":
         record_property("packing", check_packing(transformers, eager, ours))
     ours = ours.bfloat16()

@@ -21,9 +21,9 @@ PLACES = torch.arange(LENGTH)
 PADDINGS = {
     "none": None,
     "ones": torch.ones(3, LENGTH, dtype=torch.bool),
-    "left": PLACES >= torch.tensor([[0], [7], [18]]),
-    "right": PLACES < torch.tensor([[15], [LENGTH], [2]]),
-    "both": (PLACES >= torch.tensor([[3], [0], [9]])) & (PLACES < torch.tensor([[20], [0], [LENGTH]])),
+    "left": torch.tensor([[0], [7], [18]]) <= PLACES,
+    "right": torch.tensor([[15], [LENGTH], [2]]) > PLACES,
+    "both": (torch.tensor([[3], [0], [9]]) <= PLACES) & (torch.tensor([[20], [0], [LENGTH]]) > PLACES),
     "holes": PLACES % torch.tensor([[3], [5], [LENGTH]]) != 1,
 }
 POSITIONS = torch.cat([torch.arange(count) for count in (9, 1, 2, 11)])[None]
@@ -258,8 +258,10 @@ def test_arbitrary_masks_stay_dense(transformers, tiny, stand_ins):
 @pytest.mark.filterwarnings("ignore:.*spill")
 @pytest.mark.parametrize(
     ("architecture", "case"),
-    [("mistral", "left"), ("mistral", "right"), ("mistral", "packed"), ("gpt_oss", "left"), ("bert", "both")]
-    + [("modernbert", "holes"), ("llama4_text", "left")],
+    [
+        *[("mistral", case) for case in ("left", "right", "packed")],
+        *[("gpt_oss", "left"), ("bert", "both"), ("modernbert", "holes"), ("llama4_text", "left")],
+    ],
 )
 @pytest.mark.sampled(7)
 def test_gradients_on_the_real_op(transformers, tiny, where, architecture, case):

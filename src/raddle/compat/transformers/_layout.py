@@ -163,7 +163,7 @@ def _with_offsets(layout: Layout, queries: int, keys: int, ends: Any) -> Layout:
 
 
 def _around_padding(layout: Layout, queries: int) -> Layout:
-    """Returns a layout with offsets that skip the padding, unless that has holes or would move the queries' own keys."""
+    """Returns a layout with offsets that skip the padding, unless it has holes or they would move a query's own key."""
     real = layout.real
     batch, keys = real.shape
     before = (real.cumsum(1) == 0).sum(1)

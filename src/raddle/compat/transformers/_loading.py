@@ -145,10 +145,10 @@ def _needs_additive_masks(member: _Member) -> bool:
         return True
     if layer.calls_interface and not _can_do_without_mask(member):
         return True
-    if str(getattr(forward_of(module), "__module__", "")).startswith("transformers."):
-        # Transformers tests its own code with sdpa, which has such masks. Other code may only have inherited the flag.
-        if model._supports_sdpa or _is_head(module, layer):
-            return False
+    # Transformers tests its own code with sdpa, which has such masks. Other code may only have inherited the flag.
+    is_of_transformers = str(getattr(forward_of(module), "__module__", "")).startswith("transformers.")
+    if is_of_transformers and (model._supports_sdpa or _is_head(module, layer)):
+        return False
     return layer.attends_itself or _may_read_its_mask(module, layer)
 
 

@@ -110,7 +110,7 @@ def is_step(given: dict[str, Any]) -> bool:
 
 
 def call_step(call: Callable[..., Any], model: Any, given: dict[str, Any]) -> Any:
-    """Calls a model for a step, with the keyword that its attention needs. Raises an error if that did not get there."""
+    """Calls a model for a step, with the keyword that its attention needs. Raises an error if a layer drops that."""
     if STEP in given:  # the call of a model around this one has made it
         return call()
     step = _step_of(given)
