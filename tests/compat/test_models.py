@@ -314,3 +314,17 @@ def test_a_model_compiles_as_one_graph(transformers, tiny, where, architecture):
         for inputs in {}, {"position_ids": positions}:
             got, want = (each(tokens, **inputs, use_cache=False)[0].float().cpu() for each in (compiled, model))
             assert error(got, want) < 0.005
+
+
+@pytest.mark.parametrize("architecture", ["gemma4_text", "deepseek_v32"])
+def test_the_real_head_sizes_of_gemma_4_and_of_sparse_deepseek(transformers, tiny, stand_ins, architecture):
+    """Gemma's layers of full attention run in torch. DeepSeek's chosen keys are a dense mask."""
+    if architecture not in hf.CONFIG_MAPPING:
+        pytest.skip(f"transformers {hf.__version__} has no {architecture}")
+    is_gemma = architecture == "gemma4_text"
+    sizes = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "index_head_dim": 128, "index_topk": 4}
+    sizes = {"head_dim": 256, "global_head_dim": 512} if is_gemma else sizes
+    with pytest.warns(rd.PerformanceWarning, match="a size of up to 256") if is_gemma else contextlib.nullcontext():
+        got, want = (states(small(tiny, architecture, name, **sizes)) for name in ("raddle", "eager"))
+    assert error(got, want) < 1e-4
+    assert stand_ins.attention == (3 if is_gemma else 6)
