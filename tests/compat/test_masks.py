@@ -88,6 +88,7 @@ EXTENTS += [(1, 40, 12, 0), (1, 4, 22, 19), (1, 1, 0, 0), (23, 7, 0, 0)]
 
 
 @pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.sampled(3)
 def test_a_lazy_mask_does_what_the_dense_one_does(transformers, stand_ins, padding):
     """At padded queries too, and for a static cache's tensor in place of the first query's number."""
     attend, make_mask = hf.AttentionInterface()["raddle"], hf.AttentionMaskInterface()["raddle"]
@@ -159,6 +160,7 @@ def gradients(model, inputs, weights):
         ("modernbert", "right", {"window", "offsets", "mask_mod"}),
     ],
 )
+@pytest.mark.sampled(2)
 def test_padding_and_windows(transformers, tiny, stand_ins, architecture, padding, options):
     real = real_of(padding)
     inputs = {"input_ids": torch.randint(3, 64, (3, LENGTH)), "attention_mask": real}
@@ -173,6 +175,8 @@ def test_padding_and_windows(transformers, tiny, stand_ins, architecture, paddin
 @pytest.mark.parametrize("rows", [1, 2])
 @pytest.mark.sampled(2)
 def test_packed_sequences_are_offsets(transformers, tiny, stand_ins, architecture, form, rows):
+    if architecture == "llama4_text" and not hasattr(masking, "remap_positions_for_packed_sequence"):
+        pytest.skip(f"transformers {hf.__version__} does not start the chunks anew with each sequence")
     tokens, cuts = torch.randint(3, 64, (rows, LENGTH)), [9, 1, 2, 11]
     inputs = {"input_ids": tokens, "position_ids": POSITIONS.expand(rows, -1), "use_cache": False}
     if form == "cu_seq_lens_q":
@@ -202,7 +206,7 @@ def new_cache(kind, model):
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "llama4_text"])
 @pytest.mark.parametrize("padding", ["none", "left", "holes"])
 @pytest.mark.parametrize("kind", ["static", "dynamic"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 def test_a_decoding_step_has_no_mask_and_does_not_wait(transformers, tiny, stand_ins, architecture, padding, kind):
     tokens, watch = torch.randint(3, 64, (3, LENGTH)), Watch()
     ours, eager = (small(tiny, architecture, name) for name in ("raddle", "eager"))
@@ -263,7 +267,7 @@ def test_arbitrary_masks_stay_dense(transformers, tiny, stand_ins):
         *[("gpt_oss", "left"), ("bert", "both"), ("modernbert", "holes"), ("llama4_text", "left")],
     ],
 )
-@pytest.mark.sampled(7)
+@pytest.mark.long
 def test_gradients_on_the_real_op(transformers, tiny, where, architecture, case):
     inputs, weights = {"input_ids": torch.randint(3, 64, (3, LENGTH)), "use_cache": False}, 1
     if case == "packed":
@@ -276,7 +280,7 @@ def test_gradients_on_the_real_op(transformers, tiny, where, architecture, case)
 
 
 @pytest.mark.parametrize(("architecture", "padding"), [("llama", "left"), ("llama", "none"), ("gemma2", "holes")])
-@pytest.mark.sampled(3)
+@pytest.mark.long
 def test_a_static_cache_on_the_real_op(transformers, tiny, where, architecture, padding):
     tokens, real = torch.randint(3, 64, (3, LENGTH)), real_of(padding)
     ours, eager = small(tiny, architecture, "raddle").half(), small(tiny, architecture, "eager")
@@ -296,6 +300,21 @@ def test_gradients_of_a_step_on_a_static_cache(transformers, tiny, where):
 
     got, want = of_last_token(small(tiny, "llama", "raddle").half()), of_last_token(small(tiny, "llama", "eager"))
     assert max(map(error, got, want)) < 0.02
+
+
+@pytest.mark.long
+def test_gradients_of_each_sample_with_its_own_padding(transformers, tiny):
+    model = small(tiny, "mistral", "raddle", num_hidden_layers=1).half()
+    tokens, real = torch.randint(3, 64, (2, 1, LENGTH)), real_of("left")[:2, None]
+    name = "model.layers.0.self_attn.k_proj.weight"
+
+    @torch.func.grad
+    def gradient(weight, tokens, real):
+        return torch.func.functional_call(model, {name: weight}, (tokens, real)).logits[0, -1].float().square().sum()
+
+    weight = model.get_parameter(name)
+    got = torch.vmap(gradient, (None, 0, 0))(weight, tokens, real)[1]
+    assert error(got.detach(), gradient(weight, tokens[1], real[1]).detach()) < 0.01
 
 
 # Graphs.
@@ -347,6 +366,17 @@ def test_generate_compiles_its_steps_as_one_graph(transformers, tiny, where, arc
     positions = (real.cumsum(1) - 1).clamp(min=0)
     want = small(tiny, architecture, "eager")(got.sequences[:, :-1], real, positions).logits[:, -6:]
     assert error(torch.stack(got.logits, 1).cpu(), want.cpu()) < 0.01
+
+
+@pytest.mark.long
+def test_a_compiled_step_on_a_static_cache_needs_no_no_grad(transformers, tiny, where):
+    model, tokens = small(tiny, "llama", "raddle", num_hidden_layers=1).half(), torch.randint(3, 64, (2, 9))
+    cache = {tiny.cache_name(model): new_cache("static", model)}
+    with torch.no_grad():
+        want = model(tokens).logits[:, 8:]
+        model(tokens[:, :8], **cache)
+    got = torch.compile(model, fullgraph=True, backend="aot_eager")(tokens[:, 8:], **cache).logits
+    assert error(got.detach().float().cpu(), want.float().cpu()) < 0.01
 
 
 @pytest.mark.gpu

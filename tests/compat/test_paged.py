@@ -48,7 +48,7 @@ def gap(results, logits):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt_oss", "mistral", "deepseek_v3"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 def test_each_request_gets_what_it_gets_alone(transformers, tiny, stand_ins, architecture):
     model = small(tiny, architecture, "raddle")
     results = generate(model, some_prompts())

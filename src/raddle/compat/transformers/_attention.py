@@ -1,8 +1,8 @@
 """The attention function that transformers calls, under two names that differ in the masks that they ask for.
 
 COMPACT masks are boolean and lazy, and are left out where they would be plainly causal or all true. They are fast, but
-are right only if all of a model's code expects them.
-ADDITIVE masks are those of eager attention, which any model expects.
+are right only if all of a model's code expects them. ADDITIVE masks are those of eager attention, which any model
+expects.
 """
 
 import math

@@ -6,7 +6,7 @@ what that mask would, at padded queries too. It is made once for all the layers 
 Offsets can skip padding, since a sequence may have keys and no queries. For two rows of 4, the second padded by 1:
 
     offsets       0 0 4 4 8
-    key_offsets   0 0 4 5 8     the fourth entry ends a sequence that has only the padding's key
+    key_offsets   0 0 4 5 8     the third sequence has the padding's key, and no queries
 """
 
 from typing import Any, NamedTuple
@@ -35,7 +35,7 @@ class Layout(NamedTuple):
 
     def to(self, device: Any) -> "Layout":
         """Returns the same layout on a device."""
-        return Layout(*[x.to(device) if torch.is_tensor(x) else x for x in self])
+        return self._replace(**{name: x.to(device) for name, x in self._asdict().items() if torch.is_tensor(x)})
 
     def hides_only_later_keys(self) -> bool:
         """Whether there is nothing to it but `causal`."""
@@ -68,7 +68,7 @@ def layout_of(rule: Rule, extent: Extent, padding: Any, device: Any, ends: Any =
     end = first_query + (queries - first_key)  # of the queries' own keys
     if not _can_be_said(rule, extent, end):
         return None
-    used = end if rule.causal else keys
+    used: Any = end if rule.causal else keys
     is_step = torch.is_tensor(used) or queries == 1 or (queries <= _FEW_QUERIES and used > queries)
 
     layout = Layout(rule.causal, _window(rule, max(queries, keys)))
@@ -217,11 +217,11 @@ def attend_in_layout(query: Any, key: Any, value: Any, layout: Layout, scale: fl
     options = {**options, "window": layout.window, "check": False}  # a check would wait for the GPU
     if layout.offsets is None or bias is not None or options.get("return_lse"):
         return ops.attention(q, k, v, layout.causal, scale, bias=bias, lengths=lengths, **_by_token(layout), **options)
-    packed = [x.flatten(0, 1) for x in (q, k, v)]
+    q, k, v = [x.flatten(0, 1) for x in (q, k, v)]
     out = ops.attention(
-        *packed, layout.causal, scale, offsets=layout.offsets, key_offsets=layout.key_offsets, **options
+        q, k, v, layout.causal, scale, offsets=layout.offsets, key_offsets=layout.key_offsets, **options
     )
-    return out.unflatten(0, q.shape[:2])
+    return out.view(query.shape[0], query.shape[2], *out.shape[1:])
 
 
 def _by_token(layout: Layout) -> dict[str, Any]:

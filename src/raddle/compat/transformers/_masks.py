@@ -26,7 +26,7 @@ _NEED_NO_ELEMENTS = (
 )
 
 
-class LazyMask(torch.Tensor):
+class LazyMask(torch.Tensor):  # type: ignore[misc]
     """A boolean mask whose elements are made when they are first needed."""
 
     described: Layout

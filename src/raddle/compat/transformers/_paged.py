@@ -157,7 +157,6 @@ def attend_in_step(
     return ops.attention(q, k, v, True, scale, window=window, check=False, **offsets, **options)[None]
 
 
-@torch.compiler.disable  # compiled code would copy the whole cache, since all layers' pages are views of one tensor
 def _attend_in_pages(
     q: Any, k: Any, v: Any, caches: tuple[Any, Any], pages: Any, step: Step, scale: float, options: dict[str, Any]
 ) -> Any:
@@ -165,3 +164,7 @@ def _attend_in_pages(
     for cache, new in zip(caches, (k, v)):  # `append_to_cache` refuses caches that overlap, as these do
         cache.flatten(0, 1).index_copy_(0, step.slots, new)
     return ops.attention(q[:, None], *caches, True, scale, lengths=step.lengths, pages=pages, check=False, **options)
+
+
+# Compiled code would copy the whole cache, since all layers' pages are views of one tensor.
+_attend_in_pages = torch.compiler.disable(_attend_in_pages)
