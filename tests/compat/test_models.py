@@ -322,6 +322,8 @@ def test_the_real_head_sizes_of_gemma_4_and_of_sparse_deepseek(transformers, tin
     if architecture not in hf.CONFIG_MAPPING:
         pytest.skip(f"transformers {hf.__version__} has no {architecture}")
     is_gemma = architecture == "gemma4_text"
+    if not is_gemma and not hasattr(hf.masking_utils, "build_attention_mask_from_topk"):
+        pytest.skip(f"transformers {hf.__version__} makes a mask of the chosen keys only for its own implementations")
     sizes = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "index_head_dim": 128, "index_topk": 4}
     sizes = {"head_dim": 256, "global_head_dim": 512} if is_gemma else sizes
     with pytest.warns(rd.PerformanceWarning, match="a size of up to 256") if is_gemma else contextlib.nullcontext():
