@@ -2,6 +2,7 @@
 
 import textwrap
 
+import numpy as np
 import pytest
 from support import blank, kernel_from, refused, small
 
@@ -303,3 +304,18 @@ def test_a_role_that_only_carries_tiles_round_a_loop_learns_its_bounds(device):
         x = small(4, 64, dtype=rd.float32)
         x[0, 5] = steps
         device.check(swap, x, blank(2, 64))
+
+
+@pytest.mark.parametrize("machine", ["h100", "a100"])
+@pytest.mark.sampled(5)
+def test_a_stash_that_is_viewed_before_the_next_is_made_keeps_its_own_slot(device, machine):
+    kernel = kernel_from("""
+def f(a, b, table, out, n):
+    row = rd.zeros((64, 1))
+    for i in range(n):
+        left = b[table[rd.span(i, 16)][:, None], rd.arange(64) % 7].T * row.astype(rd.bfloat16)
+        out[:, :] = left @ -a[table[rd.span(i, 16)][:, None], rd.arange(64) % 5]
+        row = row + 1
+""")
+    given = small(8, 8), small(8, 8, seed=1), np.int32(np.arange(32) % 8), blank(64, 64), 3
+    device.check(kernel, *given, machine=machine, schedule={"roles": {"converter": 1, "math": 1}})

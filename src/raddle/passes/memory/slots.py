@@ -118,7 +118,7 @@ def bundled(block: Block, slots: list[Slot]) -> list[Slot]:
     slots = _join_loads(block, slots, times=range(len(block.ops)), most_bytes=math.inf)
     slots = _join_loads(block, slots, times=_stretches(block), most_bytes=_LARGEST_BUNDLE)
     slots = _join_companions(block, slots)
-    return _join_stashes(slots)
+    return _join_stashes(block, slots)
 
 
 def _stretches(block: Block) -> list[int]:
@@ -183,8 +183,8 @@ def _can_take_along(block: Block, host: Slot, companion: Slot) -> bool:
     return _are_addressed_before(block, companion.fills, host.start)
 
 
-def _join_stashes(slots: list[Slot]) -> list[Slot]:
-    """Joins the stashes that one role makes for the same others, if the last is made before any is used.
+def _join_stashes(block: Block, slots: list[Slot]) -> list[Slot]:
+    """Joins the stashes that one role makes for the same others, if the last is made before any is mentioned.
 
     A role of less than a warp group makes only vectors. Those are so small that they join whoever they are for.
     """
@@ -194,9 +194,15 @@ def _join_stashes(slots: list[Slot]) -> list[Slot]:
         if not slot.is_loaded and slot.producer not in slot.readers:
             key = slot.producer, None if slot.producer.is_less_than_a_group else slot.readers
             earlier = latest.get(key)
-            if earlier and slot.start < earlier.first_use and earlier.bytes + slot.bytes <= _LARGEST_STASHES:
+            if earlier and _can_wait(block, earlier, slot.start) and earlier.bytes + slot.bytes <= _LARGEST_STASHES:
                 earlier.take_in(slot, slot.start)
                 continue
             latest[key] = slot
         joined.append(slot)
     return joined
+
+
+def _can_wait(block: Block, slot: Slot, until: int) -> bool:
+    """Whether the slot can be transferred as late as the op with this index. Even a view needs its tile to exist."""
+    tiles = {op.result for op in slot.fills}
+    return until < slot.first_use and all(tiles.isdisjoint(op.reads()) for op in block.ops[slot.start : until])

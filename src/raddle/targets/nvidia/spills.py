@@ -22,6 +22,7 @@ from raddle.targets.nvidia.emit.recompute import Recompute
 from raddle.targets.nvidia.register_shares import other_splits, register_splits
 from raddle.targets.nvidia.runtime import nvrtc
 
+_HOPELESS_BYTES = 512  # of spills, with which it is not worth the time to ask ptxas to optimise less
 _FEWER_PENDING = (1, 0)  # the most products that a wait may leave in flight, in the order in which they are tried
 
 
@@ -85,7 +86,7 @@ def least_spilling(program: Program, schedule: Schedule, emit: Callable[[Form], 
         if any(map(trials.fits, forms)) or trials.fits(Form(trials.closest(forms), Recompute.EACH_STEP)):
             break
     else:
-        any(map(trials.fits, _less_optimised(program, forms[0].registers)))
+        any(map(trials.fits, _less_optimised(program, schedule, trials)))
     if not trials.builds:
         first_reason = next(iter(trials.failures.values()))
         raise CompileError(f"{first_reason}; use smaller tiles", program.position)
@@ -128,11 +129,12 @@ def _rounds(program: Program, schedule: Schedule) -> list[list[Form]]:
     return [first, [Form(registers, recompute) for registers in unlikely]]
 
 
-def _less_optimised(program: Program, registers: Mapping[Role, int]) -> list[Form]:
-    """The last forms to try. Hopper has none, since its roles can trade registers instead."""
-    if program.capability == HOPPER:
+def _less_optimised(program: Program, schedule: Schedule, trials: _Trials) -> list[Form]:
+    """The last forms to try, if they stand a chance. Hopper has none, since its roles can trade registers instead."""
+    if program.capability == HOPPER or not trials.builds or trials.best().binary.spilled_bytes > _HOPELESS_BYTES:
         return []
-    return [Form(registers, recompute, is_less_optimised=True) for recompute in Recompute]
+    levels = [level for level in Recompute if level != Recompute.EACH_ITEM or schedule.persistent]
+    return [Form(trials.best().form.registers, level, is_less_optimised=True) for level in levels]
 
 
 def _is_one_long_run(program: Program) -> bool:
