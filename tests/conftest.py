@@ -8,6 +8,7 @@ import pytest
 from support import Emulator, Gpu, Simulator, has_gpu
 
 import raddle as rd
+from raddle.api import resizing
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 gc.set_threshold(100_000)  # compiling makes many small objects, and torch's are all in the way
@@ -57,6 +58,12 @@ def pytest_runtest_call(item):
         if machine and not is_of_ops and re.search(rf"{re.escape(machine)} has (\d|no clusters|no such)", error.reason):
             pytest.skip(f"its tiles or its schedule do not suit {machine}")
         raise
+
+
+@pytest.fixture(autouse=True)
+def every_call_can_be_traced(monkeypatch):
+    """Fails a test in which a call of a new size could not be traced. A user would only be warned."""
+    monkeypatch.setattr(resizing, "_report", lambda error: pytest.fail(f"its sizes could not be traced: {error}"))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -19,9 +19,10 @@ from raddle.ops.operation import Operation
 from raddle.ops.registry import OPERATIONS
 from raddle.targets.nvidia.runtime.device import Device
 from raddle.targets.nvidia.runtime.launch import Launcher
-from raddle.varying import Miss, Trace
+from raddle.varying import Miss, Size, Trace
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
+REPORT = resizing._report  # before `conftest.py` replaces it
 on_each_gpu = pytest.mark.parametrize(
     "gpu", [pytest.param(Emulator(recompute=0), id="emulator"), pytest.param(Gpu(), id="gpu", marks=pytest.mark.gpu)]
 )
@@ -217,6 +218,16 @@ def test_a_size_that_keeps_coming_gets_a_launch_of_its_own(launches, prepared, m
     for m in [132] * 5:
         Emulator(recompute=0).call(rd.ops.matmul, small(m, 64), small(64, 64))
     assert len(prepared) == 3
+
+
+def test_a_call_that_cannot_be_traced_still_runs(monkeypatch):
+    monkeypatch.setattr(resizing, "_report", REPORT)
+    monkeypatch.delattr(Size, "__neg__")
+    b = small(64, 72)
+    Emulator(recompute=0).call(rd.ops.matmul, small(130, 64), b)
+    with pytest.warns(rd.PerformanceWarning, match="prepared afresh"):
+        got = Emulator(recompute=0).call(rd.ops.matmul, small(131, 64), b)
+    np.testing.assert_array_equal(got, (np.float32(small(131, 64)) @ np.float32(b)).astype(b.dtype))
 
 
 # A user's kernels.

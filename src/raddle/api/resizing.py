@@ -10,14 +10,17 @@ those for which the same kernels would have been chosen. It only works out the n
 A template that fails a call knows which one served the last call that failed it in the same way, so few are tried.
 """
 
+import copy
 import itertools
 import operator
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from raddle.api.arguments import Described, View
 from raddle.api.signature import Separation
+from raddle.errors import PerformanceWarning
 from raddle.language.reads import Reads
 from raddle.locks import new_lock
 from raddle.targets.nvidia.runtime.device import device
@@ -196,17 +199,22 @@ class Resizer:
             sizes[place] = trace.size(f"n[{leader}]", numbers[leader])
         remaining = iter(sizes)
         views = [_with_sizes(x, remaining) if isinstance(x, View) else x for x in described]
-        if traced := prepare(views, list(remaining)):
-            if found:  # a Python value that the kernels read has changed
-                family = self._families[kind, rest] = _without_templates(family)
+        try:
+            traced = prepare(views, list(remaining))
+        except TypeError as error:  # some code takes no `Size` for an integer
+            _report(error)
+            return
+        if traced:
+            if found:  # a Python value that the kernels read has changed, so the others are outdated
+                family = self._families[kind, rest] = copy.copy(family)
+                family.templates = []
             family.templates.append(_Template(trace, traced))
 
 
-def _without_templates(family: _Family) -> _Family:
-    """The same family, as it was before it had any."""
-    blank = _Family(family.first)
-    vars(blank).update(vars(family), templates=[])
-    return blank
+def _report(error: TypeError) -> None:
+    """Warns that a call could not be traced. It has been prepared already, so it need not fail."""
+    reason = f"each new size of this call is prepared afresh, which is a fault in Raddle: {error}"
+    warnings.warn(reason, PerformanceWarning, stacklevel=1)
 
 
 def _parted(geometry: list[Any], integers: list[int]) -> tuple[Hashable, list[int]]:
