@@ -65,7 +65,7 @@ class Trace:
             if guard or size.name in used:
                 lines += [guard, f"{size.name} = {formula}"]
                 used.update(_NAME.findall(formula))
-        scope: dict[str, Any] = {"Miss": Miss, "inf": math.inf}
+        scope: dict[str, Any] = {"Miss": Miss, "inf": math.inf, "gcd": math.gcd}
         exec("\n    ".join(["def traced(n):", *reversed(lines)]), scope)  # the text has nothing but numbers in it
         function: Callable[[Sequence[int]], Any] = scope["traced"]
         return function
@@ -175,7 +175,10 @@ class Size:
         return length
 
     def compare(self, other: Any, holds: Callable[[int, int], bool]) -> bool:
-        """Whether the comparison holds, which the guard then ensures for later calls too."""
+        """Whether the comparison holds, which the guard then ensures for later calls too.
+
+        For a size of 5, `size < 8` keeps it up to 7, `size <= 8` up to 8, and `size != 2` from 3 on.
+        """
         if other is self:
             return holds(0, 0)
         if isinstance(other, Size):
@@ -241,6 +244,13 @@ numbers.Integral.register(Size)
 def now(x: Any) -> Any:
     """A number's value in the run that is being traced. It leaves no guard, so it must steer nothing."""
     return x.value if isinstance(x, Size) else x
+
+
+def gcd(*integers: Any) -> Any:
+    """As `math.gcd`, which would pin the sizes."""
+    value = math.gcd(*map(now, integers))
+    traces = [each.trace for each in integers if isinstance(each, Size)]
+    return traces[0].size(f"gcd{_spelled(integers)}", value) if traces else value
 
 
 def pinned(x: Any) -> Any:

@@ -220,6 +220,37 @@ def test_a_size_that_keeps_coming_gets_a_launch_of_its_own(launches, prepared, m
     assert len(prepared) == 3
 
 
+def test_only_a_few_sizes_get_launches_of_their_own(launches, prepared, monkeypatch):
+    monkeypatch.setattr(resizing, "_OFTEN", 1)
+    monkeypatch.setattr(resizing, "_MOST_PROMOTED", 2)
+    for m in [*range(130, 140)] * 4:
+        Emulator(recompute=0).call(rd.ops.matmul, small(m, 64), small(64, 64))
+    assert len(prepared) == 2 + 2
+
+
+def _with_lengths(n):
+    cache = normal(2, n, 2, 64)
+    return call(rd.ops.attention, normal(2, 1, 2, 64), cache, cache, lengths=np.int32([n, 3]), check=False)
+
+
+def _into_the_other_half(n):
+    both = small(n, 128)
+    return call(lambda a, b, out: rd.ops.matmul(a, b, out=out), both[:, :64], small(64, 64), both[:, 64:])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [_into_the_other_half, _with_lengths, lambda n: call(rd.ops.matmul, small(8, 64), small(n - 120, 64, 64))],
+    ids=["interleaved", "lengths", "a broadcast batch"],
+)
+@pytest.mark.sampled(2)
+def test_nothing_pins_the_size_of(make, launches, prepared):
+    for n in range(130, 138):
+        op, arguments, options = make(n)
+        Emulator(driver.H100, recompute=0).call(op, *arguments, **options)
+    assert len(prepared) == 2
+
+
 def test_a_call_that_cannot_be_traced_still_runs(monkeypatch):
     monkeypatch.setattr(resizing, "_report", REPORT)
     monkeypatch.delattr(Size, "__neg__")
@@ -263,6 +294,16 @@ def test_a_kernel_on_new_sizes(gpu, tile, items, most, prepared):
         kernel.reference(given[0], want, *given[2:])
         np.testing.assert_array_equal(got, want)
     assert len(prepared) <= most
+
+
+def test_an_integer_of_any_library_may_change():
+    import sympy
+
+    kernel = kernel_from(SCALING.format(16, "rd.cdiv(x.shape[0], BM)"))
+    for rows in range(33, 37):
+        out = blank(rows, 64)
+        Emulator(recompute=0).run(kernel, np.zeros_like(out), out, sympy.Integer(rows), 1.0, True)
+        assert (out == rows).all()
 
 
 def test_arrays_of_a_new_size_may_not_overlap(launches):

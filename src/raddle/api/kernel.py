@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import numbers
 import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from types import FunctionType
@@ -42,7 +43,7 @@ from raddle.targets.registry import target_for
 OPTIONS = ("machine", "schedule", "watchdog")  # keywords that every kernel takes
 MAX_REMEMBERED = 1024  # entries of any one table of plans or prepared calls
 MAX_OUTDATED = 8  # plans or calls that are kept in case the Python values that they read come back
-_INTEGERS = (int, np.integer, np.bool_)
+_INTEGERS = (numbers.Integral, np.bool_)  # all that `describe` takes for an integer or a bool
 
 Launch = Callable[[Sequence[int], Sequence[Any]], None]  # takes the arguments' addresses, and the arguments
 Axes = tuple[tuple[int, int], ...]  # each is an argument's position, and one of its axes

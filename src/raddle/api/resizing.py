@@ -10,7 +10,6 @@ those for which the same kernels would have been chosen. It only works out the n
 A template that fails a call knows which one served the last call that failed it in the same way, so few are tried.
 """
 
-import copy
 import itertools
 import operator
 import warnings
@@ -32,6 +31,7 @@ _MOST_TEMPLATES = 256  # of one family
 _MOST_FAMILIES = 256  # of one kernel or op
 _MOST_COUNTED = 4096  # geometries whose calls are counted
 _OFTEN = 200  # calls of one geometry, which then gets a launch of its own, since that is quicker still
+_MOST_PROMOTED = 256  # geometries that get one; many more would crowd each other out of the table of those launches
 
 
 class Traced(NamedTuple):
@@ -42,7 +42,7 @@ class Traced(NamedTuple):
     launchers: list[Launcher]
     separation: Separation  # of the arrays that are written from the others
     layouts: tuple[Any, ...]  # numbers in nested tuples, such as the shapes of the arrays to allocate
-    run: Callable[[Any, Sequence[Any], list[int]], Any]  # takes those, and a call's arguments and their addresses
+    run: Callable[[Any, Sequence[Any], list[int]], Any]  # takes those, and the last two arguments of `Resizer.serve`
 
 
 class _Template:
@@ -55,15 +55,15 @@ class _Template:
         self._maps = [each for launcher in traced.launchers for each in launcher.varying_maps]
         numbers = tuple(number for launcher in traced.launchers for _, number in launcher.varying)
         blocks = tuple(launcher.blocks for launcher in traced.launchers)
-        self.compute = trace.function((numbers, blocks, traced.separation.bounds, traced.layouts))
+        self.compute = trace.function((numbers, blocks, traced.separation.numbers, traced.layouts))
         self._lock = new_lock()  # the launchers hold one call's numbers at a time
         self._written: Any = None
 
     def run(self, computed: Any, arguments: Sequence[Any], pointers: list[int]) -> Any:
         """Launches a call for which `compute` gave this. Every microsecond here counts."""
-        numbers, blocks, bounds, layouts = computed
+        numbers, blocks, of_separation, layouts = computed
         traced = self.traced
-        if not traced.reads.unchanged() or not traced.separation.is_plain(bounds, pointers):
+        if not traced.reads.unchanged() or not traced.separation.is_plain(of_separation, pointers):
             return UNSERVED
         if not self.device.is_current():
             if device(traced.gpu) is not self.device:
@@ -84,12 +84,18 @@ class _Template:
 
 
 class _Family:
-    """The templates of calls that differ only in their numbers."""
+    """The templates of calls that differ only in their numbers.
+
+    After calls with the numbers [130, 64, 130] and [131, 64, 131], places 0 and 2 vary, and 2 is the same as 0.
+    A later call is admitted if its `static` numbers, here (64), are as `expected`, and if its `twins`, at places
+    (0, 2), equal their `leaders`, at (0, 0).
+    """
 
     def __init__(self, first: list[int], varying: frozenset[int] = frozenset()) -> None:
         """`first` has the numbers of the first call, and `varying` the places of those that have differed since."""
         self.first, self.varying = first, varying
         self.templates: list[_Template] = []
+        self.can_be_traced = True
         # Numbers that have always been equal, as the lengths of keys and values are, share one size.
         self.same_as: dict[int, int] = {}
         self.twins = self.leaders = self.static = _picker([])
@@ -150,6 +156,7 @@ class Resizer:
     def __init__(self) -> None:
         self._families: dict[Hashable, _Family] = {}
         self._counts: dict[Hashable, int] = {}
+        self._promoted = 0
 
     def serve(
         self, geometry: list[Any], integers: list[int], rest: Hashable, arguments: Sequence[Any], pointers: list[int]
@@ -167,7 +174,9 @@ class Resizer:
         if len(self._counts) >= _MOST_COUNTED:
             self._counts.clear()
         self._counts[key] = count + 1
-        if count >= _OFTEN:
+        if count >= _OFTEN and self._promoted < _MOST_PROMOTED:
+            self._counts[key] = 0
+            self._promoted += 1
             return UNSERVED
         template, computed = found
         return template.run(computed, arguments, pointers)
@@ -188,7 +197,7 @@ class Resizer:
         if len(self._families) >= _MOST_FAMILIES:
             self._families.clear()
         family = self._families[kind, rest] = self._families.get((kind, rest), _Family(numbers)).widened(numbers)
-        if not family.varying or len(family.templates) >= _MOST_TEMPLATES:
+        if not family.varying or not family.can_be_traced or len(family.templates) >= _MOST_TEMPLATES:
             return
         found = family.find(numbers) if family.templates else None
         if found and found[0].traced.reads.unchanged():
@@ -201,17 +210,18 @@ class Resizer:
         views = [_with_sizes(x, remaining) if isinstance(x, View) else x for x in described]
         try:
             traced = prepare(views, list(remaining))
-        except TypeError as error:  # some code takes no `Size` for an integer
+        except Exception as error:  # the same call has just succeeded, so some code takes no `Size` for an integer
+            traced = None
             _report(error)
-            return
-        if traced:
-            if found:  # a Python value that the kernels read has changed, so the others are outdated
-                family = self._families[kind, rest] = copy.copy(family)
-                family.templates = []
+        if traced is None:
+            family.can_be_traced = False
+        elif found:  # a Python value that the kernels read has changed, so the other templates are outdated
+            family.templates = [_Template(trace, traced)]
+        else:
             family.templates.append(_Template(trace, traced))
 
 
-def _report(error: TypeError) -> None:
+def _report(error: Exception) -> None:
     """Warns that a call could not be traced. It has been prepared already, so it need not fail."""
     reason = f"each new size of this call is prepared afresh, which is a fault in Raddle: {error}"
     warnings.warn(reason, PerformanceWarning, stacklevel=1)

@@ -43,24 +43,28 @@ class Separation:
     """Finds out quickly that pairs of arrays do not overlap, although their sizes vary."""
 
     def __init__(self, views: Mapping[int, View], pairs: list[tuple[int, int]]) -> None:
-        self._pairs = pairs
-        self.bounds = tuple(_overlapping_distances(views[a], views[b]) for a, b in pairs)
-        self._fixed = {
-            index: view for index, view in views.items() if all(type(n) is int for n in (*view.shape, *view.strides))
-        }
-        self._interleave = functools.lru_cache(maxsize=_REMEMBERED_DISTANCES)(self._interleave_apart)
+        self._views, self._pairs = views, pairs
+        # What `is_plain` needs to know of a call's sizes: when each pair may overlap, and how each array lies.
+        bounds = tuple(_overlapping_distances(views[a], views[b]) for a, b in pairs)
+        self._involved = sorted({index for pair in pairs for index in pair})
+        self.numbers = bounds, tuple((views[index].shape, views[index].strides) for index in self._involved)
+        self._overlap = functools.lru_cache(maxsize=_REMEMBERED_DISTANCES)(self._overlap_exactly)
 
-    def is_plain(self, bounds: Sequence[tuple[int, int]], pointers: Sequence[int]) -> bool:
-        """Whether the arrays at these addresses surely lie apart, given what `bounds` comes to for their sizes."""
+    def is_plain(self, numbers: Any, pointers: Sequence[int]) -> bool:
+        """Whether the arrays at these addresses lie apart, given what `numbers` come to for their sizes."""
+        bounds, layouts = numbers
         for (a, b), (least, most) in zip(self._pairs, bounds):
-            if least < pointers[b] - pointers[a] < most and not self._interleave(a, b, pointers[b] - pointers[a]):
-                return False
+            distance = pointers[b] - pointers[a]
+            if least < distance < most:  # they may still only interleave, as the keys and values of one cache do
+                first, second = (layouts[self._involved.index(index)] for index in (a, b))
+                if self._overlap(a, first, b, second, distance):
+                    return False
         return True
 
-    def _interleave_apart(self, a: int, b: int, distance: int) -> bool:
-        """Whether two arrays are known to share no element, as the keys and the values of one cache do not."""
-        views = self._fixed
-        return a in views and b in views and not _overlap_at(views[a], views[b], distance)
+    def _overlap_exactly(self, a: int, a_layout: Any, b: int, b_layout: Any, distance: int) -> bool:
+        """Whether two of the arrays share an element, if they have these shapes and strides."""
+        first = replace(self._views[a], shape=a_layout[0], strides=a_layout[1])
+        return _overlap_at(first, replace(self._views[b], shape=b_layout[0], strides=b_layout[1]), distance)
 
 
 def _overlap_at(a: View, b: View, distance: int) -> bool:

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from itertools import zip_longest
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from raddle.api.arguments import View
 from raddle.ir.products import product_type
@@ -146,8 +145,10 @@ def _checked_sizes(a: View, b: View) -> _Sizes:
             f"a and b must have shapes (M, K) and (K, N), after up to {MATMUL_AXES - 2} more axes, "
             f"not {a.shape} and {b.shape}"
         )
-    of_a, of_b = a.shape[:-2], b.shape[:-2]
-    batch = of_a if of_a == of_b or not of_b else np.broadcast_shapes(of_a, of_b)  # numpy would pin a size that varies
+    pairs = [*zip_longest(reversed(a.shape[:-2]), reversed(b.shape[:-2]), fillvalue=1)]
+    if any(of_a != of_b and 1 not in (of_a, of_b) for of_a, of_b in pairs):
+        raise ValueError(f"shape mismatch: the batch axes of a, {a.shape}, and of b, {b.shape}, do not broadcast")
+    batch = tuple(of_b if of_a == 1 else of_a for of_a, of_b in reversed(pairs))  # numpy would pin a size that varies
     return _Sizes(batch, m=a.shape[-2], n=b.shape[-1], k=a.shape[-1])
 
 

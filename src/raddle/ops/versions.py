@@ -25,8 +25,9 @@ def counting_writes(call: Call, run: Callable[..., Any]) -> Callable[..., Any]:
     increment_version = sys.modules["torch"].autograd.graph.increment_version
 
     def counting(*arguments: Any) -> Any:
+        *_, inputs, _ = arguments
         results = run(*arguments)
-        increment_version(arguments[-2][place])
+        increment_version(inputs[place])
         return results
 
     return counting

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from raddle.ir.types import MAX_SIZE
 from raddle.targets.nvidia.emit.parameters import FAR, Box
 from raddle.targets.nvidia.runtime.device import Device, checked
 from raddle.targets.nvidia.runtime.toolkit import DRIVER_LIBRARY
+from raddle.varying import gcd
 
 MAP_BYTES = 128  # a map's size, and its alignment too
 _ANY_STRIDE = 16  # bytes, for an axis whose stride means nothing; the driver wants a multiple of 16 even so
@@ -38,7 +38,7 @@ class _Axis(NamedTuple):
 def folding(box: Box, view: View) -> Folding:
     """Folds the axes that the box names, in units of their strides' greatest common divisor."""
     strides = {axis: view.steps().get(axis, 0) * view.dtype.itemsize for axis in box.folded}
-    unit = math.gcd(*strides.values()) or _ANY_STRIDE
+    unit = gcd(*strides.values()) or _ANY_STRIDE
     units = 1 + sum((view.shape[axis] - 1) * stride // unit for axis, stride in strides.items())
     if units > MAX_SIZE:
         raise ValueError(
