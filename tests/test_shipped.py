@@ -65,6 +65,8 @@ def test_emulated_it_gives_what_the_simulator_gives(name):
 def test_so_does_the_code_for_other_gpus(name, gpu):
     op, arguments, options = CALLS[name](150, 1)
     emulated = Emulator(gpu).call(op, *arguments, **options)
+    if (name, gpu) == ("fp8-attention", driver.A100):  # it has no reason to round the weights to 8 bits
+        options = options | {"machine": "a100"}
     agree(emulated, op(*copies(arguments), **options), 2 * ROUNDING)  # the tiles differ too
 
 
