@@ -71,6 +71,11 @@ def _is_cramped(call: AttentionCall) -> bool:
     return target.prefers_small_tiles and call.widest > (64 if target.has_small_scratchpad else 128)
 
 
+def _holds_more_for_fewer(call: AttentionCall) -> bool:
+    """Whether `by_keys` keeps its usual keys although it is cramped, and takes fewer queries at each step instead."""
+    return _is_cramped(call) and call.widest <= _WIDEST_PAIR and _is_plain(call)
+
+
 def _held(call: AttentionCall) -> int:
     """The keys that an item of `by_keys` holds, and the queries that one of `by_queries` holds."""
     return 64 if _is_cramped(call) else 128
@@ -83,7 +88,7 @@ def _passes_few(call: AttentionCall) -> bool:
 
 def _passing_queries(call: AttentionCall) -> int:
     """The queries that `by_keys` takes at each step."""
-    if _passes_few(call):
+    if _passes_few(call) or _holds_more_for_fewer(call):
         return 32
     if call.recipe.target.prefers_small_tiles:  # with few, one warp group has room for all the keys of a small head
         return 32 if call.widest <= 64 else 64
@@ -120,7 +125,9 @@ def _find_dk_and_dv(
     call: AttentionCall, d_out: View | None, workspaces: _Workspaces, gradients: AttentionGradients
 ) -> None:
     """Adds the launch of `by_keys`, or one for each of its two results if the heads are wide."""
-    tiles = call.within_a_page(Tiles(queries=workspaces.padding, keys=_held(call)))
+    tiles = call.within_a_page(
+        Tiles(queries=workspaces.padding, keys=128 if _holds_more_for_fewer(call) else _held(call))
+    )
     is_packed = call.batch.offsets or call.batch.key_offsets
     block_mask: BlockMask[View] = BlockMask() if is_packed else make_block_mask(call, tiles, mirrored=True)
 
