@@ -23,6 +23,7 @@ from raddle.targets.nvidia.runtime import launch
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 SLOW = "kda-gradients"  # to build; its kernels are in other calls too
 ROUNDING = 6e-3  # where a sum's last bit decides how a state is rounded to 16 bits, or a weight to 8
+SHARES = 4  # of the calls under the sanitizer, which builds on one core
 each_architecture = pytest.mark.parametrize("machine", ["a100", "rtx3090", "rtx4090", "b200", "rtx5090"])
 
 
@@ -118,18 +119,20 @@ def test_the_emulator_agrees_with_the_gpu(name):
 
 @pytest.mark.gpu
 @pytest.mark.long
+@pytest.mark.parametrize("share", range(SHARES))
 @pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
-def test_compute_sanitizer_finds_nothing(tool, monkeypatch):
-    """Runs this file under the sanitizer.
+def test_compute_sanitizer_finds_nothing(tool, share, monkeypatch):
+    """Runs this file under the sanitizer, on a share of the calls.
 
     Without torch's cache, each array is an allocation of its own. API errors are left out, since loading cuda-bindings
     causes some.
     """
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
-    command = ["compute-sanitizer", "--tool", tool, "--report-api-errors", "no", sys.executable, __file__]
+    names = list(CALLS)[share::SHARES]
+    command = ["compute-sanitizer", "--tool", tool, "--report-api-errors", "no", sys.executable, __file__, *names]
     output = subprocess.run(command, text=True, stdout=subprocess.PIPE).stdout
     assert output.split()[-4:] == ["ERROR", "SUMMARY:", "0", "errors"], output[:2000]
-    assert all(name in output.split() for name in CALLS)
+    assert all(name in output.split() for name in names)
 
 
 def first_calls():
@@ -179,7 +182,7 @@ def test_100_000_launches_on_two_streams(monkeypatch):
 
 
 if __name__ == "__main__":
-    for name, make in CALLS.items():
-        for op, arguments, options in make(150, 1), make(1000, 4):
+    for name in sys.argv[1:]:
+        for op, arguments, options in CALLS[name](150, 1), CALLS[name](1000, 4):
             Gpu().call(op, *arguments, **options)
         print(name, flush=True)
