@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from raddle.api.arguments import View
-from raddle.ir.types import HALVES, QUARTERS, bfloat16, boolean, float32
+from raddle.ir.types import HALVES, MAX_SIZE, QUARTERS, bfloat16, boolean, float32
 from raddle.kernels.attention.item import Batch
 from raddle.kernels.attention.scores import Mods, Terms
 from raddle.ops._cache import check_cache, check_reading
@@ -27,12 +27,13 @@ from raddle.ops.interfaces import Attention
 from raddle.ops.launching.attention import AttentionCall
 from raddle.ops.launching.attention_backward import AttentionGradients, AttentionResults, launch_attention_gradients
 from raddle.ops.launching.attention_forward import launch_attention
-from raddle.ops.limits import ATTENTION_HEAD_SIZES
+from raddle.ops.limits import ATTENTION_HEAD_SIZES, ATTENTION_TRAINED_SIZE
 from raddle.ops.operation import operation, seen_as
 from raddle.ops.recipe import Recipe, addressable
 from raddle.targets.target import Target
 
 _WIDEST_WINDOW = 1 << 30  # keys on one side. A wider one is cut to this, so that it fits the kernel's 32 bits
+_LARGEST_BLOCK = 1 << 16  # keys
 _LEAST_CAP, _LARGEST_CAP = 1e-3, 1e7
 
 
@@ -72,6 +73,9 @@ class ForwardArguments(AttentionArguments):
     """The op's parameters."""
 
     out: View | None = None
+    chosen: View | None = None
+    chosen_block: int = 1
+    batch_invariant: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -85,10 +89,15 @@ class BackwardArguments(AttentionArguments):
 
 
 @seen_as(Attention)
-@operation(ForwardArguments, arrays=3)
+@operation(ForwardArguments, arrays=3, may_share=(1, 2))
 def attention(recipe: Recipe, given: ForwardArguments) -> View | tuple[View, View]:
     """Launches attention. Returns the output, with the log-sum-exp if that is asked for."""
+    if (given.chosen or given.batch_invariant) and not recipe.target.scatters:
+        raise NotImplementedError(f"attention takes chosen and batch_invariant on GPUs, not on {recipe.machine.name}")
     call = _checked(recipe, given)
+    call.is_invariant = bool(given.batch_invariant)
+    call.is_latent = call.k is given.k and call.v is given.v and _are_latent(recipe, given.k, given.v)
+    call.chosen, call.chosen_block = _checked_chosen(recipe, given)
     *batch, queries, heads, _ = given.q.shape  # packed queries have no batch axis
     out_dtype = bfloat16 if given.q.dtype in QUARTERS else given.q.dtype
     out = recipe.result(given.out, (*batch, queries, heads, given.v.shape[-1]), out_dtype)
@@ -103,6 +112,8 @@ def attention_backward(recipe: Recipe, given: BackwardArguments) -> tuple[View, 
     has_scales = any(scale is not None for scale in (given.q_scale, given.k_scale, given.v_scale))
     if given.lengths or given.pages or given.k.dtype not in HALVES or has_scales:
         raise NotImplementedError("attention has no gradients with a cache, fp8 or their scales")
+    if (size := max(given.k.shape[-1], given.v.shape[-1])) > ATTENTION_TRAINED_SIZE:
+        raise NotImplementedError(f"attention has gradients for heads of up to {ATTENTION_TRAINED_SIZE}, not {size}")
     gradients = AttentionGradients(*[recipe.like(x) for x in (given.q, given.k, given.v, given.sinks)])
     d_out = given.d_out and _with_aligned_heads(recipe, given.d_out)
     results = AttentionResults(given.out, d_out, given.lse, given.d_lse)
@@ -135,6 +146,34 @@ def _checked(recipe: Recipe, given: AttentionArguments) -> AttentionCall:
     if not given.lengths:  # a call may read little of a cache, so that is never copied
         k, v = _with_aligned_heads(recipe, k), _with_aligned_heads(recipe, v)
     return AttentionCall(recipe, q, k, v, scale, causal, batch, terms, mods, sequences, keys)
+
+
+def _are_latent(recipe: Recipe, k: View, v: View) -> bool:
+    """Whether the values are the first channels of the keys, so that one load serves both."""
+    return v.shape[-1] < k.shape[-1] and v.strides == k.strides and recipe.start_together(k, v)
+
+
+def _checked_chosen(recipe: Recipe, given: ForwardArguments) -> tuple[View | None, int]:
+    """Returns the lists of chosen keys, with one for each key head, and the keys that each entry stands for."""
+    chosen, block = given.chosen, given.chosen_block
+    if isinstance(block, bool) or not _is_count(block) or not 1 <= block <= _LARGEST_BLOCK:
+        raise ValueError(f"chosen_block must be a number of keys from 1 to {_LARGEST_BLOCK:,}, not {block!r}")
+    if chosen is None:
+        if block != 1:
+            raise ValueError("chosen_block is for lists of chosen keys, and there are none")
+        return None, 1
+    tokens, key_heads = given.q.shape[:-2], given.k.shape[-2]
+    if chosen.shape[:-1] not in (tokens, (*tokens, 1), (*tokens, key_heads)):
+        raise ValueError(
+            f"chosen must have a list for each query, and so be {[*tokens, 'entries']} or "
+            f"{[*tokens, key_heads, 'entries']}, not {list(chosen.shape)}"
+        )
+    entries = chosen.shape[-1]
+    if entries * block > MAX_SIZE:
+        raise ValueError(f"a list can stand for {MAX_SIZE:,} keys, not {entries * block:,}")
+    if len(chosen.shape) == len(tokens) + 1:
+        chosen = recipe.with_axis(chosen, len(tokens))
+    return recipe.broadcast("chosen", chosen, (*tokens, key_heads, entries), INDEX_TYPES), int(block)
 
 
 def _with_aligned_heads(recipe: Recipe, x: View) -> View:

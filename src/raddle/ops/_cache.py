@@ -21,8 +21,6 @@ from raddle.ops.interfaces import AppendToCache
 from raddle.ops.operation import operation, seen_as
 from raddle.ops.recipe import Recipe
 
-_PAGE_STEP = 16  # keys. A page holds a multiple of this, unless each sequence has only one page
-
 
 @dataclass(frozen=True, eq=False)
 class CacheArguments:
@@ -168,8 +166,8 @@ def check_cache(cache: View, sequences: int, lengths: View | None, pages: View |
         raise ValueError("pages must be [sequences, pages of each], and needs lengths too")
     page_size, pages_of_each = cache.shape[1], pages.shape[1]
     expect("pages", pages, (sequences, pages_of_each), dtypes=INDEX_TYPES)
-    if page_size == 0 or (pages_of_each > 1 and page_size % _PAGE_STEP):
-        raise ValueError(f"a page must hold a multiple of {_PAGE_STEP} keys, not {page_size}")
+    if page_size == 0:
+        raise ValueError("a page must hold at least one key")
     return page_size * pages_of_each
 
 

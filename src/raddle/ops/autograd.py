@@ -86,6 +86,8 @@ def _weighted_slope(epilogue: Callable[..., Any] | None, rank: int, key: Any) ->
 
 def _attention(ops: Ops, given: Options, needed: set[str], out: Any, lse: Any, d_out: Any, d_lse: Any) -> Found:
     """Returns the gradients of q, k, v and the sinks."""
+    if given["chosen"] is not None:
+        raise NotImplementedError("attention has no gradients with chosen keys")
     if not given["return_lse"]:  # the custom op was called directly, so it has kept none
         _, lse = ops["attention"](given | {"return_lse": True})
         d_lse = None

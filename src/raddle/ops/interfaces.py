@@ -114,6 +114,9 @@ class AttentionOptions(TypedDict, total=False):
     check: bool
     deterministic: bool
     out: AnyArray | None
+    chosen: AnyArray | None
+    chosen_block: int
+    batch_invariant: bool
 
 
 class Attention(Protocol):
@@ -166,10 +169,10 @@ class Attention(Protocol):
 
         Args:
             q: [batch, queries, heads, dim], of bfloat16 or float16, or of the 8-bit float that `k` and `v` are.
-                A head size is up to 256, and is fastest if it is a multiple of 8.
+                A head size is up to 576, or 256 for gradients. It is fastest if it is a multiple of 8.
             k: [batch, keys, key heads, dim], of the type of `q` or an 8-bit float. Query head h uses key head
                 h // (heads / key heads).
-            v: Like `k`, but its head size may differ.
+            v: Like `k`, but its head size may differ. If it is `k[..., :size]`, the two are read as one.
             causal: Each query sees no key after its own. The last query's own key is the last key.
             scale: Multiplies the scores. By default it is dim ** -0.5.
             return_lse: Return `(out, lse)`, with each query's log-sum-exp in fp32 as [batch, heads, queries].
@@ -198,6 +201,11 @@ class Attention(Protocol):
             check: Read and check the offsets, lengths and pages first, which waits for the GPU.
             deterministic: The gradients repeat every bit, as the output always does.
             out: An array of the output's shape and type, which is filled and returned in place of a new one.
+            chosen: Integers, as [batch, queries, entries] or [batch, queries, key heads, entries]. Each query sees only
+                the keys in its list. An entry that is negative, or is past the last key, stands for none.
+            chosen_block: An entry of `chosen` is the number of a block of so many keys.
+            batch_invariant: Each query's result has the same bits whatever else is in the batch, however large the
+                cache is, and however the queries are cut into calls. It is slower on small batches.
             machine: Run the code for this machine, such as "a100", in place of that for the arrays' GPU.
 
         docs/attention.md says more.

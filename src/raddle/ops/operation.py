@@ -39,6 +39,7 @@ from raddle.targets.nvidia.runtime.device import in_each_context
 
 # A recent call: the test of the tensors, its other arguments, and its run. A plain tuple is the fastest to unpack.
 Guess = tuple[Addresses, Any, Run]
+Pair = tuple[int, int]
 Interface = TypeVar("Interface")
 
 _GUESSES = 4  # recent calls that are tried before the fingerprint is taken
@@ -58,7 +59,9 @@ class Prepared(NamedTuple):
 class Operation:
     """An op. Call it to run it on the arrays' GPU, or in the simulator if they are on the CPU."""
 
-    def __init__(self, function: Callable[[Recipe, Any], Any], arguments_class: type, arrays: int) -> None:
+    def __init__(
+        self, function: Callable[[Recipe, Any], Any], arguments_class: type, arrays: int, may_share: Pair | None = None
+    ) -> None:
         """Wraps a function that fills in a recipe. `operation` explains the parameters."""
         functools.update_wrapper(self, function)
         self._function, self._name = function, function.__name__
@@ -68,7 +71,7 @@ class Operation:
         # The annotations speak of views, which a caller never has.
         self.__signature__ = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
 
-        self._arrays = arrays
+        self._arrays, self._may_share = arrays, may_share
         self._array_names = [each.name for each in parameters[:arrays]]
         self._array_options = {each.name for each in parameters[arrays:] if View in get_args(each.annotation)}
 
@@ -130,8 +133,10 @@ class Operation:
             return NotImplemented
 
         geometry, pointers = fingerprint(inputs)
+        pair = self._may_share
+        kind = rest, pair and pointers[pair[0]] == pointers[pair[1]]
         try:
-            known = self._prepared.get((*geometry, rest), ())
+            known = self._prepared.get((*geometry, kind), ())
         except TypeError:  # an option cannot be hashed
             known = None
         for reads, prepared in known or ():
@@ -140,10 +145,10 @@ class Operation:
                 break
         else:
             if known is not None:
-                results = self._resizer.serve(geometry, [], rest, (inputs, arguments, options), pointers)
+                results = self._resizer.serve(geometry, [], kind, (inputs, arguments, options), pointers)
                 if results is not UNSERVED:
                     return results
-            run, guess = self._prepare(geometry, rest, arguments, options)
+            run, guess = self._prepare(geometry, kind, arguments, options)
         if guess:
             self._recent = [guess, *self._recent][:_GUESSES]
         return run(inputs, pointers)
@@ -198,8 +203,11 @@ class Operation:
         run = running.checking_contents(recipe, running.on_cpu(recipe, call.new_arrays(), through_port))
         return run(call.inputs, [])
 
-    def _prepare(self, geometry: list[Any], rest: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Prepared:
-        """Works out how to run a call. If that is on a GPU, it is remembered under the geometry and the rest."""
+    def _prepare(self, geometry: list[Any], kind: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Prepared:
+        """Works out how to run a call. If that is on a GPU, it is remembered under the geometry and the kind.
+
+        The kind is a pair: the arguments that are no arrays, and whether the two that may share their memory do.
+        """
         call = self._recipe(arguments, options)
         gpu = device_of(call.names, call.recipe.views)
         guard = self._refuse_overlaps(call)
@@ -214,12 +222,18 @@ class Operation:
         if gpu is None:
             return Prepared(run, None)
 
+        rest, is_shared = kind
         rest = self._strict(rest)
-        guess = (running.addresses_if_alike(call.inputs, reads), rest, run) if _has_aligned_tensors(call) else None
+        kind, guess = (rest, is_shared), None
+        if _has_aligned_tensors(call):
+            addresses = running.addresses_if_alike(call.inputs, reads)
+            if self._may_share and call.recipe.minds_sharing:
+                addresses = running.if_shared_alike(addresses, *self._may_share, is_shared)
+            guess = addresses, rest, run
         prepared = Prepared(run, guess)
-        remember(self._prepared, (*geometry, rest), reads, prepared)
+        remember(self._prepared, (*geometry, kind), reads, prepared)
         tracing = functools.partial(self._trace, call, arguments, options, gpu)
-        self._resizer.learn(geometry, [], rest, call.recipe.views[: len(call.inputs)], tracing)
+        self._resizer.learn(geometry, [], kind, call.recipe.views[: len(call.inputs)], tracing)
         return prepared
 
     def _trace(
@@ -316,16 +330,19 @@ class Operation:
         return inputs, [views.index(view) for view in call.recipe.updated]
 
 
-def operation(arguments_class: type, arrays: int) -> Callable[[Callable[[Recipe, Any], Any]], Operation]:
+def operation(
+    arguments_class: type, arrays: int, may_share: Pair | None = None
+) -> Callable[[Callable[[Recipe, Any], Any]], Operation]:
     """Makes an op of a function that fills in a recipe, and returns the views of the results.
 
     The function takes the recipe and the op's arguments, with a `View` for each array. They come as an instance of
     `arguments_class`, a dataclass whose fields are the op's parameters. So many of the first are `arrays`. So may be
-    those keyword-only ones whose annotation has `View`.
+    those keyword-only ones whose annotation has `View`. The function may ask whether the two arrays at the places
+    `may_share` start together.
     """
 
     def decorate(function: Callable[[Recipe, Any], Any]) -> Operation:
-        op = Operation(function, arguments_class, arrays)
+        op = Operation(function, arguments_class, arrays, may_share)
         OPERATIONS[function.__name__] = op
         return op
 

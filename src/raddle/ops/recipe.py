@@ -54,6 +54,7 @@ class Recipe:
         self.updated: list[View] = []  # the inputs that are written
         self.launches: list[Launch] = []
         self.checks: list[Check] = []
+        self.minds_sharing = False  # whether it depends on the answer of `start_together`
 
     # Arrays to allocate.
 
@@ -99,6 +100,10 @@ class Recipe:
         strides = tuple(x.strides[axis] for axis in axes)
         return self._shown(x, shape, strides)
 
+    def with_axis(self, x: View, axis: int) -> View:
+        """A view of x with one more axis, of size 1, in this place."""
+        return self._shown(x, (*x.shape[:axis], 1, *x.shape[axis:]), (*x.strides[:axis], 0, *x.strides[axis:]))
+
     def broadcast(
         self, name: str, x: View | None, shape: Shape, dtypes: tuple[DType, ...] = (float32, *HALVES)
     ) -> View | None:
@@ -112,6 +117,11 @@ class Recipe:
             raise ValueError(f"{name} has shape {x.shape}, which does not broadcast to {shape}")
         strides = tuple(stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides))
         return self._shown(x, shape, (0,) * added + strides)
+
+    def start_together(self, first: View, second: View) -> bool:
+        """Whether two inputs start at one address. They must be the pair that the op says `may_share` its memory."""
+        self.minds_sharing = True
+        return first.pointer == second.pointer
 
     # What each call does.
 

@@ -198,3 +198,13 @@ def addresses_if_alike(inputs: Sequence[Any], reads: Reads) -> Addresses:
         return found
 
     return addresses
+
+
+def if_shared_alike(addresses: Addresses, first: int, second: int, is_shared: bool) -> Addresses:
+    """Returns a function that also wants the tensors at two places to start together, or else not to."""
+
+    def checked(others: Sequence[Any]) -> list[int] | None:
+        found = addresses(others)
+        return found if found and (found[first] == found[second]) == is_shared else None
+
+    return checked

@@ -31,6 +31,7 @@ class Target(ABC):
     # Its limits.
     reserved_bytes: int  # of the scratchpad, that the system takes for each block
     adds_atomically: bool  # to arrays, as `rd.atomic_add` does
+    scatters: bool  # it can store a tile at tiles of indices
     bundles_tiles: bool  # tiles that are needed together gain from sharing a slot and its barriers
     copy_alignment: int  # in bytes, at which an array's rows must start for the fastest copy method; 1 if anywhere
     lacking_choices: Sequence[str] = ()  # of a schedule, which mean nothing here and are refused

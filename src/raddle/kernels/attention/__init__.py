@@ -1,6 +1,8 @@
 """Attention: softmax(scale Q K') V, for each head of each sequence.
 
     forward.py      the loop
+    shares.py       the same loop for few queries, on equal shares of a batch's keys
+    chosen.py       and on a list of keys for each query
     backward.py     the gradients
     cache.py        the other kernels of decoding
 

@@ -32,18 +32,20 @@ class Stretch(NamedTuple):
 
 
 def stretches(
-    item: Item, block_mask: BlockMask[rd.Array], terms: Terms[rd.Array], mods: Mods, ragged: rd.Scalar = False
-) -> list[Stretch]:
+    item: Item, block_mask: BlockMask[rd.Array], terms: Terms[rd.Array], mods: Mods, ragged: rd.Scalar = False,
+    in_order: bool = False,
+) -> list[Stretch]:  # fmt: skip
     """The loops that take an item through its tiles of keys. Those that need no mask have a loop of their own.
 
-    An item is `ragged` if its rows run past its sequence's end and must be masked too, in every tile.
+    An item is `ragged` if its rows run past its sequence's end and must be masked too, in every tile. `in_order` has
+    the tiles visited from the last to the first, whichever of them need the mask.
     """
     if block_mask.order is not None and block_mask.ends is not None:
         return _listed_stretches(item, block_mask.order, block_mask.ends)
 
     begin, inner, clear, end = item.key_tiles()
     clear = inner if ragged else clear
-    if has_mask(terms, mods):
+    if has_mask(terms, mods) or item.masks_every_tile or (in_order and item.batch.left is not None):
         return [Stretch(masked=True, steps=range(end - 1, begin - 1, -1), tile_of=_itself)]
 
     # One loop has both edges of the window. It counts down through the last tiles, and then jumps to the first ones.

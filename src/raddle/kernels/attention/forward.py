@@ -5,7 +5,7 @@ from math import e, inf, log, log2
 import raddle as rd
 from raddle.kernels.attention.block_mask import BlockMask, stretches
 from raddle.kernels.attention.grid import item_at, item_extents
-from raddle.kernels.attention.item import Batch
+from raddle.kernels.attention.item import Batch, Item
 from raddle.kernels.attention.scores import Mods, Terms, is_bounded, scoring, visible, with_sinks, with_spare_rows
 from raddle.kernels.types import DType
 
@@ -14,55 +14,78 @@ from raddle.kernels.types import DType
 def attention(
     q: rd.Array, k: rd.Array, v: rd.Array, out: rd.Array, lse: rd.Array | None, scale: rd.Scalar,
     batch: Batch[rd.Array] = Batch(), terms: Terms[rd.Array] = Terms(), survey: BlockMask[rd.Array] = BlockMask(),
-    *, causal: bool, positive: bool = True, mods: Mods = Mods(), group: int | None = None,
-    weights: DType | None = None, BM: int = 128, BN: int = 128,
+    *, causal: bool, positive: bool = True, mods: Mods = Mods(), group: int | None = None, split: bool = True,
+    weights: DType | None = None, latent: bool = False, in_order: bool = False, few: int | None = None,
+    run: int | None = None, BM: int = 128, BN: int = 128,
 ) -> None:  # fmt: skip
     """Sets out = softmax(scale q k') v, and `lse` to the log-sum-exp of each query's scores.
 
     `q`, `k`, `v` and `out` are [batch, length, heads, dim], and `lse` is [batch, heads, length]. Packed arrays have no
-    axis for the batch. `survey` is the block mask, if one has been made. `positive` vouches that the scale is above 0.
-    `weights` is the type of the second product's operands, if not that of `v`.
+    axis for the batch. `attend` explains the other options, but for these:
 
-    With a `group`, so many query heads share a key head and a tile, and the keys are split into parts. The results are
-    then those of each part, for `merge`.
+    - With a `group`, so many query heads share a tile. If it is `split`, so are the keys, and the results are those of
+      each part, for `merge`.
+    - Sequences of up to `few` queries are left out, for `attention_in_shares`.
+    - If a tile of keys spans pages, they lie together in each `run` of so many.
+    """
+    for b, h, i in rd.parallel(*item_extents(q, out, batch, group=group, split=split, BM=BM)):
+        item = item_at((b, h, i), q, k, out, batch, causal=causal, group=group, split=split, BM=BM, BN=BN, run=run)
+        if few is None or item.Lq > few:
+            result, log_total = attend(item, q, k, v, scale, terms, survey, positive, mods, weights, latent, in_order)
+            item.store(out, result, lse, log_total)
+
+
+def attend(
+    item: Item, q: rd.Array, k: rd.Array, v: rd.Array, scale: rd.Scalar, terms: Terms[rd.Array],
+    survey: BlockMask[rd.Array], positive: bool, mods: Mods, weights: DType | None, latent: bool, in_order: bool = False,
+) -> tuple[rd.Tile, rd.Tile]:  # fmt: skip
+    """The output of an item's rows, and their log-sum-exps.
+
+    `survey` is the block mask, if one has been made. `positive` vouches that the scale is above 0, and `latent` that
+    the values are the keys' first channels. `weights` is the type of the second product's operands, if not that of
+    `v`. `in_order` has each row meet its keys in one order, whatever the other rows are.
     """
     weights = v.dtype if weights is None else weights
     slack, lift = _headroom(weights)
     bounded = is_bounded(terms, mods)
-    for b, h, i in rd.parallel(*item_extents(q, out, batch, group=group, BM=BM)):
-        item = item_at((b, h, i), q, k, out, batch, causal=causal, group=group, BM=BM, BN=BN)
-        queries = item.queries(q)
-        scores, unit = scoring(item, terms, mods, scale, positive)
-        c = log2(e) * unit  # turns what `scores` gives into a power of 2
+    queries = item.queries(q)
+    scores, unit = scoring(item, terms, mods, scale, positive)
+    c = log2(e) * unit  # turns what `scores` gives into a power of 2
 
-        # For each query so far: about its highest score, the sum of its weights, and that of its weighted values.
-        top, total, acc = rd.full((BM, 1), -inf), rd.zeros((BM, 1)), rd.zeros((BM, item.width(v)))
-        for masked, steps, tile_of in stretches(item, survey, terms, mods):
-            for step in steps:
-                # The scores with tile n of the keys.
-                n = tile_of(step)
-                s = scores(queries @ item.keys(k, n).astype(q.dtype).T, n)
-                if masked:
-                    s = rd.where(visible(item, terms, mods, n), s, -inf)
+    # For each query so far: about its highest score, the sum of its weights, and that of its weighted values.
+    top, total, acc = rd.full((item.BM, 1), -inf), rd.zeros((item.BM, 1)), rd.zeros((item.BM, item.width(v)))
+    for masked, steps, tile_of in stretches(item, survey, terms, mods, in_order=in_order):
+        for step in steps:
+            # The scores with tile n of the keys.
+            n = tile_of(step)
+            keys = item.keys(k, n, clipped=latent).astype(q.dtype)
+            s = scores(queries @ keys.T, n)
+            if masked:
+                s = rd.where(visible(item, terms, mods, n), s, -inf)
 
-                # Their weights. The top moves only when it is far behind, so that `shrink` is mostly exactly 1.
-                high = s.max(axis=1, keepdims=True)
-                new = rd.where((high - top) * c > slack, high, top)
-                base = new if bounded and not masked else rd.where(new == -inf, 0.0, new)
-                p = rd.exp2(s * c - (base * c - lift) if bounded else (s - base) * c + lift)
+            # Their weights. The top moves only when it is far behind, so that `shrink` is mostly exactly 1.
+            high = s.max(axis=1, keepdims=True)
+            new = rd.where((high - top) * c > slack, high, top)
+            base = new if bounded and not masked else rd.where(new == -inf, 0.0, new)
+            p = rd.exp2(s * c - (base * c - lift) if bounded else (s - base) * c + lift)
 
-                # The sums so far move to the new top, and gain this tile.
-                shrink = rd.exp2((top - base) * c)
-                top = new
-                total = total * shrink + p.sum(axis=1, keepdims=True)
-                acc = acc * shrink + p.astype(weights) @ item.keys(v, n, clipped=True).astype(weights)
+            # The sums so far move to the new top, and gain this tile.
+            shrink = rd.exp2((top - base) * c)
+            top = new
+            total = total * shrink + p.sum(axis=1, keepdims=True)
+            acc = acc * shrink + p.astype(weights) @ _values(item, v, n, keys if latent else None).astype(weights)
 
-        # Divide by the sum of the weights. A query that has seen no key gives 0.
-        factor = rd.where(total > 0, 1 / total, 0.0)
-        log_total = top * unit + (rd.log2(total) - lift) * log(2)
-        factor, log_total = with_sinks(factor * item.factor(terms.v_scale), log_total, item, terms)
-        factor, log_total = with_spare_rows(factor, log_total, item)
-        item.store(out, acc * factor, lse, log_total[:, 0])
+    # Divide by the sum of the weights. A query that has seen no key gives 0.
+    factor = rd.where(total > 0, 1 / total, 0.0)
+    log_total = top * unit + (rd.log2(total) - lift) * log(2)
+    factor, log_total = with_sinks(factor * item.factor(terms.v_scale), log_total, item, terms)
+    factor, log_total = with_spare_rows(factor, log_total, item)
+    return acc * factor, log_total[:, 0]
+
+
+def _values(item: Item, v: rd.Array, n: rd.Scalar, keys: rd.Tile | None) -> rd.Tile:
+    """Tile n of the values: the first channels of these keys, or without them a load."""
+    return item.keys(v, n, clipped=True) if keys is None else keys[:, : item.width(v)]
 
 
 def _headroom(weights: DType) -> tuple[int, int]:

@@ -22,12 +22,30 @@ class Shaped(Protocol):
 ShapedT = TypeVar("ShapedT", bound=Shaped)
 
 
-def item_extents(q: ShapedT, out: ShapedT, batch: Batch[ShapedT], *, group: int | None = None, BM: int) -> ItemIndex:
-    """How many work items there are along each axis. They have as many heads as `out` has."""
-    rows = q.shape[-3] * (group or 1)
+def item_extents(
+    q: ShapedT, out: ShapedT, batch: Batch[ShapedT], *, group: int | None = None, split: bool = True, BM: int
+) -> ItemIndex:
+    """How many work items there are along each axis."""
+    rows, heads = q.shape[-3] * (group or 1), head_extent(out, group, split)
     if batch.offsets is None:
-        return ItemIndex(q.shape[0], out.shape[-2], rd.cdiv(rows, BM))
-    return ItemIndex(1, out.shape[-2], rows // BM + batch.offsets.shape[0])
+        return ItemIndex(q.shape[0], heads, rd.cdiv(rows, BM))
+    return ItemIndex(1, heads, rows // BM + batch.offsets.shape[0])
+
+
+def head_extent(out: Shaped, group: int | None, split: bool) -> rd.Scalar:
+    """How many items there are for the same tokens: one for each head, each group, or each part of a `split` group."""
+    return out.shape[-2] if group is None or split else out.shape[-2] // group
+
+
+def heads_at(
+    h: rd.Scalar, q: rd.Array, k: rd.Array, out: rd.Array, group: int | None, split: bool
+) -> tuple[rd.Scalar, rd.Scalar, Part | None]:
+    """The first query head, the key head and the part of the keys, for place h within the `head_extent`."""
+    if group is None:
+        return h, h // (out.shape[-2] // k.shape[-2]), None
+    parts = out.shape[-2] * group // q.shape[-2] if split else 1
+    head = h // parts * group
+    return head, head // (q.shape[-2] // k.shape[-2]), Part(h % parts, of=parts) if split else None
 
 
 def item_at(
@@ -39,13 +57,12 @@ def item_at(
     *,
     causal: bool = False,
     group: int | None = None,
+    split: bool = True,
     BM: int,
     BN: int,
+    run: int | None = None,
 ) -> Item:
-    """The work item at this place among the `item_extents`.
-
-    Several heads of `out` may share a key head. With a `group`, they are the parts into which its keys are split.
-    """
+    """The work item at this place among the `item_extents`."""
     b, h, i = place
     rows_per_token = group or 1
     if batch.offsets is None:
@@ -53,34 +70,41 @@ def item_at(
         first, start, Lq = i * BM, 0, q.shape[1]
     else:
         # A sequence's last tiles have the most work, so they go first.
-        index = ItemIndex(b, h, item_extents(q, out, batch, group=group, BM=BM).tile - 1 - i)
+        index = ItemIndex(b, h, item_extents(q, out, batch, group=group, split=split, BM=BM).tile - 1 - i)
         b = _sequence_of(index.tile, batch.offsets, q.shape[0], rows_per_token, BM)
-        start, Lq = _start_and_length(batch.offsets, b, q.shape[0])
+        start, Lq = queries_of(b, q, batch)
         first = max(index.tile - b - start * rows_per_token // BM, 0) * BM
 
-    key_start, Lk = _keys_of(b, k, batch)
+    key_start, Lk = keys_of(b, k, batch)
     if batch.offsets is not None:  # an unused tile and the spare rows see no keys
         Lk = rd.where((first >= Lq * rows_per_token) | is_spare(batch.offsets, b), 0, Lk)
 
-    sharers = out.shape[-2] // k.shape[-2]
+    head, key_head, part = heads_at(h, q, k, out, group, split)
     return Item(
         batch=batch._replace(right=0) if causal else batch,
         index=index,
         b=b,
-        key_head=h // sharers,
+        head=head,
+        key_head=key_head,
         first=first,
         start=start,
         key_start=key_start,
         Lq=Lq,
         Lk=Lk,
         group=group,
-        part=Part(h % sharers, of=sharers),
+        part=part,
         BM=BM,
         BN=BN,
+        run=run,
     )
 
 
-def _keys_of(b: rd.Scalar, k: rd.Array, batch: Batch[rd.Array]) -> tuple[rd.Scalar, rd.Scalar]:
+def queries_of(b: rd.Scalar, q: rd.Array, batch: Batch[rd.Array]) -> tuple[rd.Scalar, rd.Scalar]:
+    """Where the queries of sequence b start, and how many it has."""
+    return (0, q.shape[1]) if batch.offsets is None else _start_and_length(batch.offsets, b, q.shape[0])
+
+
+def keys_of(b: rd.Scalar, k: rd.Array, batch: Batch[rd.Array]) -> tuple[rd.Scalar, rd.Scalar]:
     """Where the keys of sequence b start, and how many it has."""
     if batch.key_offsets is not None:
         return _start_and_length(batch.key_offsets, b, k.shape[0])

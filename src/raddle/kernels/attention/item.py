@@ -4,10 +4,10 @@ The spare rows of a packed batch, which follow its last sequence, count as one m
 """
 
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeAlias
+from typing import ClassVar, Generic, NamedTuple, TypeAlias
 
 import raddle as rd
-from raddle.kernels.attention.pages import page_of
+from raddle.kernels.attention.pages import KeyRange, load_runs, page_of
 from raddle.kernels.types import ArrayT, Span
 
 HEAD_STEP = 32  # heads are padded with zeros to a multiple of this, which the matrix unit reads quickly
@@ -38,13 +38,6 @@ class ItemIndex(NamedTuple):
     tile: rd.Scalar
 
 
-class Part(NamedTuple):
-    """Which share of the keys a work item has, if they are split."""
-
-    number: rd.Scalar
-    of: rd.Scalar
-
-
 class KeyTiles(NamedTuple):
     """The tiles of keys that an item visits: from `begin` up to `end`. From `inner` up to `clear`, all rows see all."""
 
@@ -52,6 +45,36 @@ class KeyTiles(NamedTuple):
     inner: rd.Scalar
     clear: rd.Scalar
     end: rd.Scalar
+
+
+class Part(NamedTuple):
+    """One of the equal parts into which an item's keys are split."""
+
+    number: rd.Scalar
+    of: rd.Scalar
+
+    @property
+    def is_first(self) -> rd.Scalar:
+        """Whether it is the one that has what must be counted just once."""
+        return self.number == 0
+
+    def within(self, begin: rd.Scalar, end: rd.Scalar) -> tuple[rd.Scalar, rd.Scalar]:
+        """Where its own tiles begin and end, among all those of the item."""
+        share = rd.cdiv(end - begin, self.of)
+        low = min(begin + share * self.number, end)
+        return low, min(low + share, end)
+
+
+class Piece(NamedTuple):
+    """A part of any length: the tiles from `low` up to `high`, counted from the item's first. It acts as a `Part`."""
+
+    low: rd.Scalar
+    high: rd.Scalar
+    is_first: rd.Scalar
+
+    def within(self, begin: rd.Scalar, end: rd.Scalar) -> tuple[rd.Scalar, rd.Scalar]:
+        """Where its own tiles begin and end, among all those of the item."""
+        return clamp(begin + self.low, begin, end), clamp(begin + self.high, begin, end)
 
 
 class ScoreIndices(NamedTuple):
@@ -77,13 +100,14 @@ def is_spare(offsets: rd.Array, b: rd.Scalar) -> rd.Scalar:
 class Item:
     """BM rows of one sequence. A row is a query of one head.
 
-    Without a `group`, the rows are neighbouring tokens of one head. With one, each token has a row for each of the
-    heads that share the item's key head, and the item sees only a `part` of the keys.
+    Without a `group`, the rows are neighbouring tokens of one head. With one, each token has a row for each of so many
+    neighbouring heads, which share a key head. Such an item may see only a `part` of the keys.
     """
 
     batch: Batch[rd.Array]
     index: ItemIndex
     b: rd.Scalar  # the sequence
+    head: rd.Scalar  # the query head, or the first of the group
     key_head: rd.Scalar
     first: rd.Scalar  # its first row, within the sequence
     start: rd.Scalar  # of the sequence's queries in a packed array
@@ -91,9 +115,12 @@ class Item:
     Lq: rd.Scalar  # how many queries the sequence has
     Lk: rd.Scalar  # and how many keys
     group: int | None
-    part: Part
+    part: Part | Piece | None
     BM: int
     BN: int
+    run: int | None = None  # if a tile of keys spans pages, how many of its keys lie together
+
+    masks_every_tile: ClassVar[bool] = False
 
     def mirrored(self, n: rd.Scalar, key_head: rd.Scalar) -> "Item":
         """The real item for tile n of the queries, given this item of a mirrored batch, which takes them for keys."""
@@ -101,6 +128,7 @@ class Item:
             batch=self.batch.mirrored(),
             index=self.index,
             b=self.b,
+            head=self.index.head,
             key_head=key_head,
             first=n * self.BN,
             start=self.key_start,
@@ -124,15 +152,17 @@ class Item:
         """The number of each row within the sequence, as a column."""
         return self.first + rd.arange(self.BM)[:, None]
 
+    def row_stop(self) -> rd.Scalar:
+        """The first row that is not its to store, though its tile may end before that."""
+        return self.Lq * self.rows_per_token
+
     def token(self, row: Rows) -> Rows:
         """The token of this row, or of each of these."""
         return row // self.rows_per_token if self.rows_per_token > 1 else row
 
     def heads(self) -> rd.Tile:
         """The query head: a scalar, or a column with one for each row."""
-        if self.group is None:
-            return self.index.head
-        return self.key_head * self.group + (self.rows() % self.group if self.group > 1 else 0)
+        return self.head + self.rows() % self.rows_per_token if self.rows_per_token > 1 else self.head
 
     def indices(self, n: rd.Scalar) -> ScoreIndices:
         """The indices of the scores with tile n of the keys.
@@ -141,7 +171,16 @@ class Item:
         """
         b = self.b.astype(rd.int32)
         h = self.heads().astype(rd.int32)
-        return ScoreIndices(b, h, self.token(self.rows()), n * self.BN + rd.arange(self.BN)[None, :])
+        return ScoreIndices(b, h, self.token(self.rows()), self.key_numbers(n)[None, :])
+
+    def key_numbers(self, n: rd.Scalar) -> rd.Tile:
+        """The number of each key of tile n, within the sequence."""
+        return n * self.BN + rd.arange(self.BN)
+
+    def distances(self, n: rd.Scalar) -> rd.Tile:
+        """How far each key of tile n is from each row's own key, in fp32."""
+        own = self.token(self.rows()) + (self.Lk - self.Lq - n * self.BN)  # counted from the tile's first key
+        return abs(own.astype(rd.float32) - rd.arange(self.BN).astype(rd.float32))
 
     def unless_spare(self, x: rd.Tile, otherwise: rd.Scalar = 0.0) -> rd.Tile:
         """`x` if the item's rows belong to a sequence, and `otherwise` if they are spare."""
@@ -193,14 +232,13 @@ class Item:
             begin = clamp(soonest // self.BN, 0, end)
             inner = clamp(rd.cdiv(latest, self.BN), 0, end)
             clear = max(clear, inner)
-        tiles = KeyTiles(begin, inner, clear, end)
-        return tiles if self.group is None else self._own_part(tiles)
+        return self.own_part(KeyTiles(begin, inner, clear, end))
 
-    def _own_part(self, tiles: KeyTiles) -> KeyTiles:
-        """Those of the tiles that fall to this item, when they are shared evenly among the parts."""
-        share = rd.cdiv(tiles.end - tiles.begin, self.part.of)
-        low = min(tiles.begin + share * self.part.number, tiles.end)
-        high = min(low + share, tiles.end)
+    def own_part(self, tiles: KeyTiles) -> KeyTiles:
+        """Those of the tiles that fall to this item."""
+        if self.part is None:
+            return tiles
+        low, high = self.part.within(tiles.begin, tiles.end)
         return KeyTiles(low, clamp(tiles.inner, low, high), clamp(tiles.clear, low, high), high)
 
     # Loads and stores.
@@ -216,7 +254,7 @@ class Item:
         return [], rd.span(
             start=max(self.start * rows_per_token + self.first, 0),
             size=self.BM,
-            stop=(self.start + self.Lq) * rows_per_token,
+            stop=self.start * rows_per_token + self.row_stop(),
         )
 
     def queries(self, q: rd.Array) -> rd.Tile:
@@ -237,6 +275,11 @@ class Item:
         may_end_early = batch.key_offsets is not None or batch.lengths is not None
         needs_stop = clipped and may_end_early
         key = max(n, 0) * self.BN if needs_stop else n * self.BN  # the copy engine clips no span that starts below 0
+        if self.run is not None and batch.pages is not None:
+            soonest, _ = self.reach(0)  # the pages before that of this key may be anything
+            wanted = KeyRange(soonest, self.Lk) if clipped else None
+            shape = self.BN, self.width(x)
+            return load_runs(x, batch.pages, self.b, self.key_head, key, wanted=wanted, shape=shape, run=self.run)
         if batch.key_offsets is None:
             *outer, start = page_of(x, batch.pages, self.b, key)
         else:
@@ -252,8 +295,24 @@ class Item:
     def store(
         self, out: rd.Array, tile: rd.Tile, lse: rd.Array | None = None, log_total: rd.Tile | float = 0.0
     ) -> None:
-        """Stores its rows of `out`, and their `log_total` too if there is an `lse`."""
+        """Stores its rows of `out`, and their `log_total` too if there is an `lse`.
+
+        The results of a `Part` stay rows, with a column of `out` for each part. Any others go to their own heads.
+        """
+        if self.rows_per_token > 1 and not isinstance(self.part, Part):
+            self._store_by_head(out, tile, lse, log_total)
+            return
         outer, rows = self._place(self.rows_per_token)
         out[*outer, rows, self.index.head, : tile.shape[1]] = tile
         if lse is not None:
             lse[*outer, self.index.head, rows] = log_total
+
+    def _store_by_head(self, out: rd.Array, tile: rd.Tile, lse: rd.Array | None, log_total: rd.Tile | float) -> None:
+        """Stores each row of a group at its token and its head."""
+        outer = [self.b] if self.batch.offsets is None else []
+        rows = self.first + rd.arange(self.BM)
+        tokens = rd.where(rows < self.row_stop(), self.start + self.token(rows), -1)
+        heads = self.head + rows % self.rows_per_token
+        out[*outer, tokens[:, None], heads[:, None], rd.arange(tile.shape[1])] = tile
+        if lse is not None:
+            lse[*outer, heads, tokens] = log_total

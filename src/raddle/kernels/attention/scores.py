@@ -86,8 +86,7 @@ def _capped(steepness: rd.Scalar, s: rd.Tile, n: rd.Scalar) -> rd.Tile:
 
 def _sloped(item: Item, slope: rd.Tile, s: rd.Tile, n: rd.Scalar) -> rd.Tile:
     """The scores, less the slope times each key's distance from the query's own key."""
-    own = item.token(item.rows()) + (item.Lk - item.Lq - n * item.BN)  # counted from the tile's first key
-    return s - slope * abs(own.astype(rd.float32) - rd.arange(item.BN).astype(rd.float32))
+    return s - slope * item.distances(n)
 
 
 def _modified(item: Item, terms: Terms[rd.Array], mods: Mods, unit: rd.Scalar, s: rd.Tile, n: rd.Scalar) -> rd.Tile:
@@ -114,8 +113,8 @@ def with_sinks(factor: rd.Tile, log_total: rd.Tile, item: Item, terms: Terms[rd.
     if terms.sinks is None:
         return factor, log_total
     sink = terms.sinks[item.heads()].astype(rd.float32)
-    if item.group is not None:
-        sink = rd.where(item.part.number == 0, sink, -inf)
+    if item.part is not None:
+        sink = rd.where(item.part.is_first, sink, -inf)
     lead = rd.where(log_total == sink, 0.0, log_total - sink)  # both may be -inf
     return factor * rd.sigmoid(lead), rd.maximum(log_total, sink) + rd.log1p(rd.exp(-abs(lead)))
 
@@ -124,5 +123,5 @@ def with_spare_rows(factor: rd.Tile, log_total: rd.Tile, item: Item) -> tuple[rd
     """Gives spare rows an output and a log-sum-exp of 0. Where the keys are split, only the first part counts."""
     if item.batch.offsets is None:
         return factor, log_total
-    nothing = 0.0 if item.group is None else rd.where(item.part.number == 0, 0.0, -inf)
+    nothing = 0.0 if item.part is None else rd.where(item.part.is_first, 0.0, -inf)
     return item.unless_spare(factor), item.unless_spare(log_total, nothing)

@@ -1,5 +1,6 @@
 """What the launches of attention and of its gradients share."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from raddle.kernels.attention.grid import item_extents
 from raddle.kernels.attention.item import HEAD_STEP, Batch
 from raddle.kernels.attention.scores import LEAST_SCALE, Mods, Terms, has_mask
 from raddle.ops.recipe import Recipe
+
+_LEAST_KEYS = 16  # of a tile
 
 
 class Tiles(NamedTuple):
@@ -35,6 +38,17 @@ class AttentionCall:
     mods: Mods
     sequences: int
     keys: int  # that a sequence can have
+
+    # Only the forward pass has these.
+    chosen: View | None = None  # with a list for each key head
+    chosen_block: int = 1
+    is_latent: bool = False  # the values are the keys' first channels
+    is_invariant: bool = False
+
+    @property
+    def queries(self) -> int:
+        """Those of each sequence, or of all if they are packed."""
+        return self.q.shape[-3]
 
     @property
     def key_width(self) -> int:
@@ -67,14 +81,20 @@ class AttentionCall:
         terms = self.terms
         return self.mods != Mods() or bool(terms.bias or terms.mask or terms.slopes)
 
-    def within_a_page(self, tiles: Tiles) -> Tiles:
-        """The tiles, with the keys halved until no tile of them crosses from one page to another."""
-        pages, keys = self.batch.pages, tiles.keys
-        if pages is not None and pages.shape[1] > 1:
-            page_size = self.k.shape[1]
-            while page_size % keys:
-                keys //= 2
-        return Tiles(tiles.queries, keys)
+    def run_in(self, tiles: Tiles) -> int | None:
+        """If a tile of keys may span pages, how many of its keys are sure to lie together. Otherwise None."""
+        pages = self.batch.pages
+        if pages is None or pages.shape[1] <= 1:
+            return None
+        run = math.gcd(int(self.k.shape[1]), tiles.keys)
+        return None if run == tiles.keys else run
+
+    def fitted_to_pages(self, tiles: Tiles) -> Tiles:
+        """The tiles, with fewer keys where a chip's copy engine could otherwise not load them."""
+        run = self.run_in(tiles)
+        if self.recipe.target.square_tile is None or run is None or run < _LEAST_KEYS:
+            return tiles
+        return Tiles(tiles.queries, run)
 
     def constants(self, tiles: Tiles) -> dict[str, Any]:
         """The constants of every kernel that works out which scores are visible."""

@@ -125,9 +125,7 @@ def _find_dk_and_dv(
     call: AttentionCall, d_out: View | None, workspaces: _Workspaces, gradients: AttentionGradients
 ) -> None:
     """Adds the launch of `by_keys`, or one for each of its two results if the heads are wide."""
-    tiles = call.within_a_page(
-        Tiles(queries=workspaces.padding, keys=128 if _holds_more_for_fewer(call) else _held(call))
-    )
+    tiles = Tiles(queries=workspaces.padding, keys=128 if _holds_more_for_fewer(call) else _held(call))
     is_packed = call.batch.offsets or call.batch.key_offsets
     block_mask: BlockMask[View] = BlockMask() if is_packed else make_block_mask(call, tiles, mirrored=True)
 
@@ -147,7 +145,7 @@ def _find_dk_and_dv(
 
 def _find_dq(call: AttentionCall, d_out: View | None, workspaces: _Workspaces, dq: View) -> None:
     """Adds the launch of `by_queries`."""
-    tiles = call.within_a_page(Tiles(queries=_held(call), keys=_passing_keys(call)))
+    tiles = Tiles(queries=_held(call), keys=_passing_keys(call))
     inputs = call.q, call.k, call.v, d_out, workspaces.notes
     options = call.scale, call.batch, call.terms, make_block_mask(call, tiles)
     constants = {"positive": call.is_positive, "padding": workspaces.padding, **call.constants(tiles)}

@@ -1,85 +1,122 @@
 """The launches of attention's forward pass.
 
-Usually one kernel does it all. When decoding, there are too few queries to keep the machine busy. So the heads of a
-group share a tile, the keys are split into parts, and a second kernel merges the parts' results.
+Usually one kernel does it all. But few queries cannot keep the machine busy. The heads of a group then share a tile,
+the keys are split, and a second kernel puts the results together:
+
+- Sequences that are alike are each split into the same number of *parts*.
+- Where their lengths may differ, the whole batch is cut into equal *shares*, on the GPU. Any sequences of a packed
+  batch that have many queries are left to the usual kernel.
 """
 
 from typing import Any
 
 from raddle.api.arguments import View
-from raddle.ir.types import HALVES, QUARTERS, DType, cdiv, float8_e4m3, float16, float32
+from raddle.ir.types import HALVES, INT32_MAX, QUARTERS, DType, cdiv, float8_e4m3, float16, float32, int32
 from raddle.kernels.attention import attention
 from raddle.kernels.attention.block_mask import BlockMask
 from raddle.kernels.attention.cache import merge
+from raddle.kernels.attention.chosen import attention_to_chosen
+from raddle.kernels.attention.scores import has_mask
+from raddle.kernels.attention.shares import OVERHEAD, Pieces, attention_in_shares, join_pieces
 from raddle.ops.launching.attention import AttentionCall, Tiles, make_block_mask
+from raddle.ops.launching.attention_tiles import Grouping, full_tiles, grouping_for, heads_in_a_tile
 from raddle.ops.recipe import addressable
 
-_FEW_QUERIES = 16  # of a sequence, up to which a call counts as decoding
-_LEAST_PART = 256  # keys, below which a part does not pay
-_FEW_PARTS, _MOST_PARTS = 8, 128  # `merge` is compiled for one of these two
-_ITEMS_EACH = 4  # for each multiprocessor, at which splitting aims: two rounds, of two blocks at once
+_FEW_QUERIES = 16  # of a sequence, up to which it counts as decoding
+_FEW_ROWS = 128  # of a key head's group in a packed batch, up to which a sequence counts so too
+_BUSY = 0.75  # of the multiprocessors. With work for fewer, long keys are split
+_LONG_KEYS = 2048  # from which that pays, if they are also several times as many as the queries
+_KEYS_PER_QUERY = 4
 
-_SQUARE_HEAD = 64  # the widest head for which the target's square tile has room
-_LEAST_SQUARE = 16
+_LEAST_PART = 4  # tiles of keys, below which a part does not pay
+_ROUNDS = 2  # of blocks, at which splitting into parts aims
+_PART_COUNTS = 8, 32, 128  # `merge` is compiled for up to one of these
+_PIECES_AT_ONCE = 8, 32  # and `join_pieces` for one of these
+_JOINERS_EACH = 16  # blocks of that kernel for each multiprocessor, which all run at once
+
+_FIXED_SCHEDULE = {"residents": 1, "cluster": 1}  # the choices that would otherwise depend on a call's sizes
 
 
 def launch_attention(call: AttentionCall, out: View, lse: View | None) -> None:
     """Adds the launches that set the output, and the log-sum-exps if they are wanted."""
-    if call.recipe.target.splits_sums and _is_decoding(call) and 0 not in out.shape:
-        _launch_in_parts(call, out, lse)
-    else:
+    may_split = call.recipe.target.splits_sums and not call.is_invariant and 0 not in out.shape
+    if call.chosen:
+        _launch_on_chosen(call, out, lse, may_split)
+    elif not may_split:
         _launch_whole(call, out, lse)
-
-
-def _is_decoding(call: AttentionCall) -> bool:
-    """Whether the sequences have few queries each, and keys from earlier tokens."""
-    queries = call.q.shape[-3]  # of all sequences, if they are packed
-    most = _FEW_QUERIES * call.sequences if call.batch.offsets else _FEW_QUERIES
-    return queries <= most and (call.keys > queries or call.batch.lengths is not None)
-
-
-def _launch_whole(call: AttentionCall, out: View, lse: View | None) -> None:
-    """Adds a launch in which each work item sees all its keys."""
-    tiles = call.within_a_page(_tiles(call))
-    block_mask = make_block_mask(call, tiles)
-    if _has_fp8_weights(call):
-        v, weights = _with_keys_contiguous(call), {}
+    elif _is_uneven(call) and call.batch.offsets:
+        _launch_mixed(call, out, lse)
+    elif not _has_few_queries(call):
+        _launch_whole(call, out, lse)
+    elif _is_uneven(call):
+        _launch_in_shares(call, out, lse, call.queries)
     else:
-        v, weights = call.v, _wider_weights(call)
-    _launch(call, v, out, lse, block_mask, **call.constants(tiles), **weights)
+        _launch_in_parts(call, out, lse)
 
 
-def _tiles(call: AttentionCall) -> Tiles:
-    """The largest tiles for which there is room."""
-    target = call.recipe.target
-    if target.square_tile is not None:
-        squares = _next_power_of_2(cdiv(call.widest, _SQUARE_HEAD))
-        side = max(_LEAST_SQUARE, target.square_tile // squares)
-        return Tiles(side, side)
-
-    if target.prefers_small_tiles:
-        if call.widest > 128:
-            return Tiles(queries=64, keys=32 if target.has_small_scratchpad else 64)
-        queries = 64 if target.widens_fp8 and call.v.dtype in QUARTERS else 128
-        if call.widest <= 64:
-            return Tiles(queries, keys=64 if call.needs_indices else 128)
-        is_crowded = call.terms.slopes is not None and call.batch.pages is None  # a page needs a power of two
-        return Tiles(queries, keys=48 if is_crowded else 64)
-
-    is_light = call.widest <= 64 and not call.needs_indices and call.v.dtype in HALVES
-    is_heavy = call.value_width > 128 or call.key_width > 192 or call.terms.bias is not None
-    return Tiles(queries=target.matrix.rows * (3 if is_light else 2), keys=64 if is_heavy else 128)
+def _has_earlier_keys(call: AttentionCall) -> bool:
+    """Whether there may be keys from earlier tokens than the queries."""
+    return call.batch.lengths is not None or call.keys > call.queries
 
 
-def _next_power_of_2(number: int) -> int:
-    """The least power of 2 that is no smaller than the number."""
-    return 1 << (number - 1).bit_length()
+def _is_uneven(call: AttentionCall) -> bool:
+    """Whether the sequences may differ in how many earlier keys or how many queries they have.
+
+    The kernel that balances them counts their steps in 32 bits.
+    """
+    if not any(call.batch[:3]) or call.sequences <= 1 or not _has_earlier_keys(call):
+        return False
+    tokens = call.queries + 1 if call.batch.offsets else call.queries * call.sequences
+    return (tokens + call.sequences) * (call.keys // 16 + OVERHEAD + 1) <= INT32_MAX // 2
+
+
+def _has_few_queries(call: AttentionCall) -> bool:
+    """Whether the queries alone are too few to share among the multiprocessors, and there are keys to split."""
+    packed = call.sequences if call.batch.offsets else 1
+    if call.queries <= _FEW_QUERIES * packed:
+        return _has_earlier_keys(call)
+    if call.keys < _LONG_KEYS or call.keys < _KEYS_PER_QUERY * call.queries or has_mask(call.terms, call.mods):
+        return False
+    items = call.sequences * call.q.shape[-2] * cdiv(call.queries, full_tiles(call).queries * packed)
+    return items < int(_BUSY * call.recipe.target.multiprocessors)
+
+
+# Each work item sees all its keys.
+
+
+def _launch_whole(call: AttentionCall, out: View, lse: View | None, **constants: Any) -> None:
+    """Adds a launch in which each work item sees all its keys."""
+    tiles = call.fitted_to_pages(full_tiles(call))
+    is_grouped = call.is_invariant or (call.is_latent and call.recipe.target.scatters)
+    if is_grouped:
+        constants |= {"group": heads_in_a_tile(call, tiles.queries), "split": False}
+    if call.is_invariant:
+        constants |= {"in_order": True, **_fixed_schedule(call)}
+    block_mask = BlockMask[View]() if is_grouped else make_block_mask(call, tiles)
+    v = call.v
+    if _has_fp8_weights(call):
+        v = _with_keys_contiguous(call)
+    else:
+        constants |= _wider_weights(call)
+    arguments = call.q, call.k, v, out, lse, call.scale, call.batch, call.terms, block_mask
+    call.recipe.launch(attention, *arguments, **_constants(call, tiles), **constants)
+
+
+def _fixed_schedule(call: AttentionCall) -> dict[str, Any]:
+    """The constant that gives a kernel one plan for all sizes."""
+    lacking = call.recipe.target.lacking_choices
+    return {"schedule": {name: choice for name, choice in _FIXED_SCHEDULE.items() if name not in lacking}}
+
+
+def _constants(call: AttentionCall, tiles: Tiles) -> dict[str, Any]:
+    """The constants that all the forward kernels have."""
+    return {**call.constants(tiles), "positive": call.is_positive, "latent": call.is_latent, "run": call.run_in(tiles)}
 
 
 def _has_fp8_weights(call: AttentionCall) -> bool:
     """Whether the second product is in 8 bits too. It then needs a copy of the values, so they must be dense."""
     is_dense = not (call.batch.key_offsets or call.batch.lengths)
-    is_narrow = call.v.dtype == call.q.dtype == float8_e4m3 and call.value_width <= 128
+    is_narrow = call.v.dtype == call.q.dtype == float8_e4m3 and call.value_width <= 128 and not call.is_latent
     return is_narrow and is_dense and not call.recipe.target.widens_fp8
 
 
@@ -97,35 +134,98 @@ def _wider_weights(call: AttentionCall) -> dict[str, DType]:
     return {"weights": call.q.dtype if call.q.dtype in HALVES else float16}
 
 
+# Each sequence's keys are split into the same number of parts.
+
+
 def _launch_in_parts(call: AttentionCall, out: View, lse: View | None) -> None:
     """Adds a launch in which each work item sees one part of its keys, and one that merges the parts."""
-    recipe = call.recipe
-    *outer, queries, _, _ = call.q.shape  # packed queries have no axis for the batch
-    key_heads, value_size = call.v.shape[-2:]
-    tiles = call.within_a_page(Tiles(recipe.target.matrix.rows, keys=64 if value_size <= 128 else 32))
-    rows = queries * call.group
-    count = _count_parts(call, rows, tiles)
-
-    parts = recipe.empty((*outer, rows, key_heads * count, value_size), float32)
-    part_lses = recipe.empty((*outer, key_heads * count, rows), float32)
-    constants = {**call.constants(tiles), "group": call.group, **_wider_weights(call)}
-    _launch(call, call.v, parts, part_lses, BlockMask(), **constants)
-
-    most = _FEW_PARTS if count <= _FEW_PARTS else _MOST_PARTS
-    recipe.launch(merge, parts, part_lses, out, lse, group=call.group, most=most, main=False)
+    queries = cdiv(call.queries, call.sequences) if call.batch.offsets else call.queries
+    grouping = tiles, group, _ = grouping_for(call, queries)
+    items = call.sequences * (call.q.shape[-2] // group) * cdiv(queries * group, tiles.queries)
+    count = _count_parts(grouping, items, call.keys)
+    constants = {**_constants(call, tiles), **_wider_weights(call), "group": group}
+    _in_parts(call, out, lse, count, attention, BlockMask(), constants)
 
 
-def _count_parts(call: AttentionCall, rows: int, tiles: Tiles) -> int:
-    """Into how many parts the keys are split. `rows` are those of one sequence, or of all if they are packed."""
-    sharing = call.sequences if call.batch.offsets else 1
-    unsplit_items = call.sequences * call.v.shape[-2] * cdiv(rows, tiles.queries * sharing)
-    wanted_items = _ITEMS_EACH * call.recipe.target.multiprocessors
-    return max(1, min(wanted_items // unsplit_items, call.keys // _LEAST_PART, _MOST_PARTS))
+def _count_parts(grouping: Grouping, items: int, keys: int) -> int:
+    """Into how many parts so many keys are split, if there would otherwise be so many work items."""
+    least_part = _LEAST_PART * grouping.tiles.keys
+    return max(1, min(_ROUNDS * grouping.blocks // items, keys // least_part, _PART_COUNTS[-1]))
 
 
-def _launch(
-    call: AttentionCall, v: View, out: View, lse: View | None, block_mask: BlockMask[View], **constants: Any
+def _in_parts(
+    call: AttentionCall, out: View, lse: View | None, count: int, kernel: Any, last: Any, constants: dict[str, Any]
 ) -> None:
-    """Adds the launch of the main kernel."""
-    arguments = call.q, call.k, v, out, lse, call.scale, call.batch, call.terms, block_mask
-    call.recipe.launch(attention, *arguments, positive=call.is_positive, **constants)
+    """Adds the launch of a kernel on so many parts, with this `last` argument, and any that must merge them."""
+    recipe, group = call.recipe, constants["group"]
+    results: tuple[View, View | None] = out, lse
+    is_split = bool(count > 1)
+    if is_split:
+        outer, rows, columns = call.q.shape[:-3], call.queries * group, call.q.shape[-2] // group * count
+        parts = recipe.empty((*outer, rows, columns, call.v.shape[-1]), float32)
+        results = parts, recipe.empty((*outer, columns, rows), float32)
+    arguments = call.q, call.k, call.v, *results, call.scale, call.batch, call.terms, last
+    recipe.launch(kernel, *arguments, **constants, split=is_split)
+    if is_split:
+        most = next(most for most in _PART_COUNTS if count <= most)
+        recipe.launch(merge, *results, out, lse, group=group, most=most, main=False)
+
+
+def _launch_on_chosen(call: AttentionCall, out: View, lse: View | None, may_split: bool) -> None:
+    """Adds the launches in which a work item has one token, and its list of keys or a part of that."""
+    assert call.chosen is not None
+    grouping = grouping_for(call, queries=1)
+    tiles, group, _ = grouping
+    if call.chosen_block % tiles.keys and call.chosen_block % (tiles.keys // 2) == 0 and tiles.keys > 16:
+        tiles = Tiles(tiles.queries, tiles.keys // 2)  # so that the copy engine can load a block
+    tokens = call.queries * (1 if call.batch.offsets else call.sequences)
+    keys = call.chosen.shape[-1] * call.chosen_block
+    count = _count_parts(grouping, tokens * (call.q.shape[-2] // group), keys) if may_split else 1
+    constants = {**_constants(call, tiles), **_wider_weights(call), "group": group, "block": call.chosen_block}
+    if call.is_invariant:
+        constants |= _fixed_schedule(call)
+    _in_parts(call, out, lse, count, attention_to_chosen, call.chosen, constants)
+
+
+# The whole batch is cut into equal shares.
+
+
+def _launch_mixed(call: AttentionCall, out: View, lse: View | None) -> None:
+    """Adds the launches for a packed batch in which each sequence may have few queries or many.
+
+    Only the GPU knows which. But if there is about one query for each sequence, none can have many.
+    """
+    few = max(_FEW_QUERIES, _FEW_ROWS // int(call.group))
+    average = call.queries // call.sequences
+    is_speculating = average <= _FEW_QUERIES and average * call.sequences == call.queries
+    usual = average if is_speculating else 1
+    if call.queries - (call.sequences - 1) <= few:
+        _launch_in_shares(call, out, lse, usual)
+    else:
+        _launch_whole(call, out, lse, few=few)
+        _launch_in_shares(call, out, lse, usual, few, main=bool(average <= _FEW_QUERIES))
+
+
+def _launch_in_shares(
+    call: AttentionCall, out: View, lse: View | None, queries: int, few: int | None = None, main: bool = True
+) -> None:
+    """Adds a launch in which each block has one share, and one that joins the pieces. Most sequences have `queries`."""
+    recipe = call.recipe
+    tiles, group, blocks = grouping_for(call, queries)
+    groups = call.q.shape[-2] // group
+    shares = max(1, blocks // groups)
+    rows = 2, shares, groups, tiles.queries
+    pieces = Pieces(
+        results=recipe.empty((*rows, call.v.shape[-1]), float32),
+        lses=recipe.empty(rows, float32),
+        cuts=recipe.empty((shares, groups, 3), int32),
+    )
+    arguments = call.q, call.k, call.v, out, lse, call.scale, call.batch, call.terms, pieces
+    constants = {**_constants(call, tiles), **_wider_weights(call), "group": group, "few": few}
+    recipe.launch(attention_in_shares, *arguments, **constants, main=main)
+
+    room = _JOINERS_EACH * recipe.target.multiprocessors // (shares * groups)
+    lanes = max(1, min(queries * group, tiles.queries, room))
+    fewest, most = _PIECES_AT_ONCE
+    at_once = fewest if shares <= call.sequences * fewest // 2 else most
+    recipe.launch(join_pieces, pieces, out, lse, call.batch.offsets, lanes, group=group, BP=at_once, main=False)

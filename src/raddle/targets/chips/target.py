@@ -49,6 +49,7 @@ class ChipTarget(Target):
 
     reserved_bytes = 0
     adds_atomically = False
+    scatters = False
     bundles_tiles = False
     copy_alignment = 1
     launches_some_items = True

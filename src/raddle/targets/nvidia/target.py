@@ -108,6 +108,7 @@ class HopperTarget(Target):
     copy_methods: Sequence[CopyMethod] = (TMA, ASYNC_COPIES, PLAIN_LOADS)
     reserved_bytes = RESERVED_BYTES
     adds_atomically = True
+    scatters = True
     bundles_tiles = True
     copy_alignment = TMA_ALIGNMENT
     lacking_choices: Sequence[str] = ("pack", "queue", "own_loads", "warp_grid")

@@ -1,0 +1,272 @@
+"""Attention on the batches that servers bring: uneven, mixed, paged, latent and sparse."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+from softmax import exact
+from support import Simulator, error, normal
+
+import raddle as rd
+
+pytestmark = pytest.mark.filterwarnings("error::raddle.PerformanceWarning")
+BOUND = 5e-3  # of the relative error in bfloat16
+
+
+def small_machine(multiprocessors=4):
+    """The default machine with few multiprocessors, on which small batches are cut as large ones would be."""
+    return rd.machine(os.environ.get("RADDLE_MACHINE", "h100")).replace(multiprocessors=multiprocessors)
+
+
+def paged(lengths, page, heads=2, dim=64, room=0, seed=0):
+    """A cache with shuffled pages, and its table. All that lies past a sequence's end is NaN."""
+    each = rd.cdiv(max(lengths) + room, page) + 1
+    pages = np.int32(np.random.default_rng(seed).permutation(len(lengths) * each).reshape(-1, each))
+    cache = np.full((pages.size, page, heads, dim), np.nan, rd.bfloat16)
+    for b, length in enumerate(lengths):
+        keys = np.arange(length)
+        cache[pages[b, keys // page], keys % page] = normal(length, heads, dim, seed=seed + b)
+    return cache, pages
+
+
+def batch_of(queries, lengths, page=16, heads=(4, 2), dim=64, spare=0):
+    """The arguments and the options of causal attention on so many packed queries of each sequence."""
+    k, pages = paged(lengths, page, heads[1], dim)
+    v = np.where(np.isnan(np.float32(k)), k, normal(*k.shape, seed=1))
+    q = normal(sum(queries) + spare, heads[0], dim)
+    return (q, k, v), {"causal": True, "offsets": np.int32(np.cumsum([0, *queries])), "lengths": np.int32(lengths), "pages": pages}  # fmt: skip
+
+
+def check(device, arguments, options, want=None, **ours):
+    """Checks the op's output and log-sum-exp against the exact ones. Only the op is given the options `ours`."""
+    out, lse = device.call(rd.ops.attention, *arguments, return_lse=True, **options, **ours)
+    want_out, want_lse = want or exact(*arguments, **options)
+    assert error(out, want_out) <= BOUND
+    np.testing.assert_allclose(lse, want_lse, rtol=1e-4, atol=3e-3)
+
+
+def launched(*arguments, **options):
+    """The names of the kernels that a call launches."""
+    recipe = rd.ops.attention._recipe(arguments, options).recipe
+    return [launch.kernel.__name__ for launch in recipe.launches]
+
+
+# Pages.
+
+
+@pytest.mark.parametrize("page", [1, 5, 16, 48])
+@pytest.mark.parametrize("queries", [1, 150])
+@pytest.mark.sampled(7)
+def test_pages_of_any_size(device, page, queries):
+    check(device, *batch_of([queries], [333], page))
+
+
+@pytest.mark.parametrize("page", [1, 16])
+@pytest.mark.parametrize("queries", [2, 140])
+@pytest.mark.sampled(5)
+def test_a_page_behind_the_window_may_hold_nan_though_its_tile_is_read(device, page, queries):
+    (q, k, v), options = batch_of([queries], [queries + 200], page)
+    options["window"] = (39, None)  # so the first key that is seen is 161
+    want = exact(q, k, v, **options)
+    options["pages"][0, : 161 // page] = options["pages"][0, -1]
+    check(device, (q, k, v), options, want)
+
+
+# Balance.
+
+
+def test_one_long_sequence_among_short_ones_is_shared_out(device):
+    arguments, options = batch_of([1] * 5, [70, 1500, 0, 1, 130], page=64)
+    check(device, arguments, options, machine=small_machine())
+    assert launched(*arguments, **options) == ["attention_in_shares", "join_pieces"]
+
+
+def test_decodes_and_prefills_in_one_call(device):
+    arguments, options = batch_of([1, 150, 0, 64, 65, 3], [700, 400, 9, 300, 65, 3], page=128, spare=2)
+    check(device, arguments, options | {"sinks": normal(4, dtype=rd.float32)}, machine=small_machine())
+    assert launched(*arguments, **options) == ["attention", "attention_in_shares", "join_pieces"]
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.sampled(15)
+def test_any_mix_of_sequences(device, seed):
+    chance = random.Random(seed)
+    count = chance.choice([2, 7, 140])
+    queries = [chance.choice([0, 1, 1, 1, 3, 20, 90][: 7 if count < 100 else 5]) for _ in range(count)]
+    lengths = [chance.choice([0, 1, 63, 64, 200, 1100][: 6 if count < 100 else 5]) for _ in range(count)]
+    arguments, options = batch_of(queries, lengths, chance.choice([64, 256]), (6, 2), spare=chance.choice([0, 5, 70]))
+    options |= chance.choice([{}, {"window": (100, 0)}, {"causal": False, "sinks": normal(6, dtype=rd.float32)}])
+    check(device, arguments, options, machine=small_machine(chance.choice([1, 3, 40])))
+
+
+@pytest.mark.parametrize(("queries", "heads"), [(4, (48, 1)), (40, (2, 1)), (130, (1, 1))])
+@pytest.mark.parametrize("has_lengths", [False, True])
+@pytest.mark.sampled(11)
+def test_few_queries_split_their_keys(device, queries, heads, has_lengths):
+    arguments = normal(2, queries, heads[0], 64), normal(2, 2100, heads[1], 64), normal(2, 2100, heads[1], 64, seed=1)
+    options = {"causal": True, "lengths": np.int32([2100, 777])} if has_lengths else {"causal": True}
+    check(device, arguments, options, machine=small_machine(12))
+    assert launched(*arguments, **options)[-1] == ("join_pieces" if has_lengths else "merge")
+
+
+def test_unchecked_nonsense_touches_nothing_outside_the_output(device):
+    arguments, options = batch_of([1, 2, 1], [70, 500, 9], page=64)
+    options |= {"offsets": np.int32([-5, 2**31 - 1, 1, -(2**31)]), "lengths": np.int32([2**31 - 1, -3, 600])}
+    options["pages"][0] = 2**31 - 1
+    whole = np.full((6, 4, 64), 7, rd.bfloat16)
+
+    def into(whole, out, *arguments, **options):
+        rd.ops.attention(*arguments, **options, out=out, check=False, machine=small_machine())
+        return whole
+
+    assert (device.call(into, whole, whole[1:-1], *arguments, **options)[[0, -1]] == 7).all()
+
+
+# Invariance.
+
+
+@pytest.mark.parametrize("more", [{}, {"window": (150, 0)}], ids=["causal", "window"])
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.sampled(12)
+def test_an_invariant_result_has_the_same_bits_in_any_batch_and_any_chunks(device, more, dim):
+    length = 400
+    (q, k, v), options = batch_of([length], [length], page=32, dim=dim)
+    table = options["pages"]
+
+    def run(chunks, pages):
+        """Each chunk of the one prompt is a sequence of its own."""
+        offsets, lengths = np.int32(np.cumsum([0, *(b - a for a, b in chunks)])), np.int32([b for _, b in chunks])
+        queries = np.concatenate([q[a:b] for a, b in chunks])
+        given = {"offsets": offsets, "lengths": lengths, "pages": np.repeat(pages, len(chunks), 0)}
+        return device.call(rd.ops.attention, queries, k, v, True, **given, **more, batch_invariant=True)
+
+    whole = run([(0, length)], table)
+    assert error(whole, exact(q, k, v, **options, **more)[0]) <= BOUND
+    roomy = np.pad(table, [(0, 0), (0, 300)], constant_values=-1)
+    chunks = [(399, 400), (0, 131), (131, 132), (132, 399)]
+    order = np.concatenate([np.arange(*chunk) for chunk in chunks])
+    if not isinstance(device, Simulator):  # numpy's products add in an order that depends on a row's place
+        np.testing.assert_array_equal(np.float32(run(chunks, roomy)), np.float32(whole[order]))
+        np.testing.assert_array_equal(np.float32(run([(399, 400)], table)), np.float32(whole[399:]))
+    assert error(run(chunks, roomy), whole[order]) < 1e-4
+
+
+def test_an_invariant_plan_does_not_depend_on_the_sizes():
+    def plan(tokens, sequences):
+        q, cache = rd.spec((tokens, 8, 64), rd.bfloat16), rd.spec((900, 128, 2, 64), rd.bfloat16)
+        tables = {"offsets": (sequences + 1,), "lengths": (sequences,), "pages": (sequences, 4 * sequences)}
+        specs = {name: rd.spec(shape, rd.int32) for name, shape in tables.items()}
+        return rd.ops.attention.plan(q, cache, cache, True, **specs, batch_invariant=True)
+
+    assert plan(2, 2).ir() == plan(50_000, 300).ir()
+
+
+# Wide heads.
+
+
+@pytest.mark.parametrize(("queries", "heads"), [([1, 1, 1], 16), ([2, 1, 2], 128), ([1, 30, 1], 16), ([3], 16)])
+@pytest.mark.sampled(12)
+def test_latent_attention(device, queries, heads):
+    (q, k, _), options = batch_of(queries, [300, 64, 5][: len(queries)], page=64, heads=(heads, 1), dim=576)
+    check(device, (q, k, k[..., :512]), options, machine=small_machine())
+
+
+def test_latent_values_are_read_with_their_keys_only_if_they_are_the_same_memory(device):
+    q, both = normal(1, 3, 2, 96), normal(2, 1, 200, 1, 96)
+    for _ in range(2):  # the second time round, each call follows one of the other kind that has its shapes and strides
+        for v in both[0, ..., :64], both[1, ..., :64]:
+            check(device, (q, both[0], v), {})
+    assert "v" not in "+".join(rd.ops.attention.plan(q, both[0], both[0, ..., :64]).schedule["depths"]).split("+")
+
+
+@pytest.mark.parametrize("dims", [(512, 512), (576, 576), (320, 264), (300, 100)])
+@pytest.mark.parametrize("queries", [2, 80])
+@pytest.mark.long
+def test_heads_of_over_256(device, dims, queries):
+    arguments = normal(2, queries, 4, dims[0]), normal(2, 150, 2, dims[0]), normal(2, 150, 2, dims[1], seed=1)
+    check(device, arguments, {"causal": True})
+
+
+def test_wide_heads_have_no_gradients():
+    import torch
+
+    x = torch.ones(1, 1, 1, 264, dtype=torch.bfloat16, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="heads of up to 256, not 264"):
+        rd.ops.attention(x, x, x).sum().backward()
+
+
+# Chosen keys.
+
+
+def chosen_lists(tokens, key_heads, blocks, entries):
+    """Distinct entries for each token and key head. Some stand for none, and so does all of the first token's list."""
+    chance = np.random.default_rng(0)
+    candidates = np.broadcast_to(np.arange(-2, blocks + 2), (*tokens, key_heads, blocks + 4))
+    lists = np.int32(chance.permuted(candidates, axis=-1)[..., :entries])
+    lists.reshape(-1, key_heads, entries)[0] = -1
+    return lists
+
+
+def as_mask(lists, block, group, starts=None):
+    """The `mask_mod` that says the same, for the exact formula."""
+
+    def mask_mod(b, h, i, j):
+        own = lists[b, i, h // group] if starts is None else lists[starts[b] + i, h // group]
+        return (own == (j // block)[..., None]).any(-1)
+
+    return mask_mod
+
+
+@pytest.mark.parametrize(("block", "entries"), [(1, 100), (8, 9), (32, 5), (128, 3)])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.sampled(23)
+def test_chosen_keys(device, block, entries, causal):
+    arguments = normal(2, 3, 6, 64), normal(2, 300, 2, 64), normal(2, 300, 2, 64, seed=1)
+    lists = chosen_lists((2, 3), 2, rd.cdiv(300, block), entries)
+    options = {"causal": causal, "alibi": np.float32([0.01] * 6)}
+    want = exact(*arguments, **options, mask_mod=as_mask(lists, block, 3))
+    check(device, arguments, options, want, chosen=lists, chosen_block=block)
+
+
+@pytest.mark.parametrize(("block", "entries", "page"), [(1, 600, 64), (64, 9, 16)])
+@pytest.mark.parametrize("multiprocessors", [1, 132])
+@pytest.mark.sampled(11)
+def test_chosen_keys_of_a_cache_for_packed_queries(device, block, entries, page, multiprocessors):
+    arguments, options = batch_of([2, 0, 3], [700, 5, 90], page, spare=1)
+    lists = chosen_lists((6,), 1, rd.cdiv(700, block), entries)
+    options["window"] = (600, 0)
+    want = exact(*arguments, **options, mask_mod=as_mask(lists, block, 4, options["offsets"]))
+    ours = {"chosen": np.int64(lists[:, 0]), "chosen_block": block, "machine": small_machine(multiprocessors)}
+    check(device, arguments, options, want, **ours)
+
+
+@pytest.mark.long
+def test_chosen_keys_in_latent_attention(device):
+    q, k, lists = normal(1, 2, 128, 576), normal(1, 300, 1, 576), chosen_lists((1, 2), 1, 300, 130)
+    want = exact(q, k, k[..., :512], mask_mod=as_mask(lists, 1, 128))
+    check(device, (q, k, k[..., :512]), {}, want, chosen=lists)
+
+
+@pytest.mark.parametrize(
+    ("options", "saying"),
+    [
+        ({"chosen": np.zeros((1, 3, 5), np.int32)}, r"a list for each query, and so be \[1, 2, 'entries'\]"),
+        ({"chosen": np.zeros((1, 2, 5), np.float32)}, "chosen must be int32 or int64"),
+        ({"chosen": np.zeros((1, 2, 5), np.int32), "chosen_block": 0}, "chosen_block must be a number of keys"),
+        ({"chosen_block": 64}, "there are none"),
+        ({"batch_invariant": True, "machine": "virgo"}, "on GPUs, not on virgo"),
+    ],
+)
+def test_bad_options(options, saying):
+    x = normal(1, 2, 2, 64)
+    with pytest.raises((TypeError, ValueError, NotImplementedError), match=saying):
+        rd.ops.attention(x, x, x, **options)
+
+
+def test_chosen_keys_have_no_gradients():
+    import torch
+
+    x = torch.ones(1, 1, 1, 32, dtype=torch.bfloat16, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="no gradients with chosen keys"):
+        rd.ops.attention(x, x, x, chosen=torch.zeros(1, 1, 1, dtype=torch.int32)).sum().backward()
