@@ -79,13 +79,13 @@ def test_a_page_behind_the_window_may_hold_nan_though_its_tile_is_read(device, p
 def test_one_long_sequence_among_short_ones_is_shared_out(device):
     arguments, options = batch_of([1] * 5, [70, 1500, 0, 1, 130], page=64)
     check(device, arguments, options, machine=small_machine())
-    assert launched(*arguments, **options) == ["attention_in_shares", "join_pieces"]
+    assert launched(*arguments, **options) == ["plan_shares", "attention_in_shares", "join_pieces"]
 
 
 def test_decodes_and_prefills_in_one_call(device):
     arguments, options = batch_of([1, 150, 0, 64, 65, 3], [700, 400, 9, 300, 65, 3], page=128, spare=2)
     check(device, arguments, options | {"sinks": normal(4, dtype=rd.float32)}, machine=small_machine())
-    assert launched(*arguments, **options) == ["attention", "attention_in_shares", "join_pieces"]
+    assert launched(*arguments, **options) == ["attention", "plan_shares", "attention_in_shares", "join_pieces"]
 
 
 @pytest.mark.parametrize("seed", range(10))

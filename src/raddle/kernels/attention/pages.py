@@ -4,6 +4,7 @@ A cache is [sequences, capacity, heads, dim]. With a table of `pages`, which is 
 [pages, page size, heads, dim] instead.
 """
 
+import operator
 from typing import NamedTuple
 
 import raddle as rd
@@ -19,11 +20,13 @@ class KeyRange(NamedTuple):
     stop: rd.Scalar
 
 
-def page_of(cache: rd.Array, pages: rd.Array | None, b: rd.Scalar, key: rd.Scalar) -> tuple[rd.Scalar, rd.Scalar]:
-    """The first two indices into the cache for this key of sequence b."""
+def page_of(
+    cache: rd.Array, pages: rd.Array | None, b: rd.Scalar, key: rd.Scalar, size: int | None = None
+) -> tuple[rd.Scalar, rd.Scalar]:
+    """The first two indices into the cache for this key of sequence b. A constant `size` of the pages is cheaper."""
     if pages is None:
         return b, key
-    size = int(cache.shape[1])
+    size = size or cache.shape[1]
     return narrowed(pages[b, key // size]), key % size
 
 
@@ -42,7 +45,7 @@ def load_runs(
         return load_each(cache, pages, b, head, keys, is_wanted, width)
     runs = []
     for key in [start + offset for offset in range(0, count, run)]:
-        page, place = page_of(cache, pages, b, key)
+        page, place = page_of(cache, pages, b, key, operator.index(cache.shape[1]))
         stop = None
         if wanted is not None:
             page, stop = rd.where(key + run > wanted.start, page, -1), place + wanted.stop - key
@@ -55,7 +58,7 @@ def load_each(
     width: int,
 ) -> rd.Tile:  # fmt: skip
     """Loads a row for each of these keys of sequence b. Those that are not wanted read as 0."""
-    page, place = page_of(cache, pages, b, keys)
+    page, place = page_of(cache, pages, b, keys, None if pages is None else operator.index(cache.shape[1]))
     if is_wanted is not True:
         place = rd.where(is_wanted, place, -1)
     return cache[page if pages is None else page[:, None], place[:, None], head, rd.arange(width)]

@@ -6,9 +6,10 @@ each as long as it has steps. That line is cut into equal shares, wherever the c
     units     | 0 |         1         | 2 | 3 |
     shares    |    0    |    1    |    2      |
 
-The lengths are read on the GPU, so the balance holds in a CUDA graph too. A unit that lies within one share is stored
-at once. One that is cut leaves a result for each piece, and `join_pieces` puts those together. A share has at most two
-such pieces: one that goes on from the share before, and one that starts a unit and is cut at the share's end.
+Three kernels run in turn. `plan_shares` reads the lengths, so the balance holds in a CUDA graph too. Then
+`attention_in_shares` stores each unit that lies within one share, and leaves a result for each piece of the others.
+`join_pieces` puts those together. A share has at most two such pieces: one that goes on from the share before, and one
+that starts a unit and is cut at the share's end.
 """
 
 from math import inf
@@ -27,20 +28,24 @@ _LEAST_SHARE = 4  # steps, below which a cut does not pay
 _AT_ONCE = 128  # sequences whose lengths are added up in one step
 
 
+class Share(NamedTuple):
+    """A row of the plan."""
+
+    size: rd.Scalar  # in steps
+    begin: rd.Scalar  # the first sequence that reaches into it
+    end: rd.Scalar  # and the first after it that does not
+    since: rd.Scalar  # how many steps before the share that first sequence starts
+
+    # The unit that starts in the share and goes on past its end. It is one of the last sequence.
+    further: rd.Scalar  # how many more shares have a piece of it; 0 if there is no such unit
+    unit: rd.Scalar
+
+
 class Pieces(NamedTuple, Generic[ArrayT]):
     """What the shares leave of the units that are cut. The first index is 1 for a piece that starts its unit."""
 
     results: ArrayT  # [2, shares, groups, BM, dim]
     lses: ArrayT  # [2, shares, groups, BM]
-    cuts: ArrayT  # [shares, groups, 3]: a `Cut` for each
-
-
-class Cut(NamedTuple):
-    """The unit that starts in a share and goes on past its end."""
-
-    further: rd.Scalar  # how many more shares have a piece of it; 0 if there is no such unit
-    b: rd.Scalar  # its sequence
-    first: rd.Scalar  # and its first row there
 
 
 class Work(NamedTuple):
@@ -54,10 +59,71 @@ class Work(NamedTuple):
     steps: rd.Scalar  # of each unit
 
 
+def _count_sequences(q: rd.Array, batch: Batch[rd.Array]) -> rd.Scalar:
+    """How many sequences there are, with the spare rows of a packed batch."""
+    return q.shape[0] if batch.offsets is None else batch.offsets.shape[0]
+
+
+def _work_of(
+    b: rd.Scalar, q: rd.Array, k: rd.Array, batch: Batch[rd.Array], group: int, few: int | None, BM: int, BN: int
+) -> Work:
+    """The work of sequence b, or of each of these. It has no units if it has more than `few` queries."""
+    start, Lq = queries_of(b, q, batch)
+    key_start, Lk = keys_of(b, k, batch)
+    if batch.offsets is not None:
+        Lk = rd.where(is_spare(batch.offsets, b), 0, Lk)
+    is_real = b < _count_sequences(q, batch)
+    units = rd.where(is_real if few is None else is_real & (Lq <= few), rd.cdiv(Lq * group, BM), 0)
+    behind = 0 if batch.left is None else rd.maximum(Lk - Lq - batch.left, 0) // BN  # tiles that no window reaches
+    return Work(start, Lq, key_start, Lk, units, steps=rd.cdiv(Lk, BN) - behind + OVERHEAD)
+
+
+def _share_at(plan: rd.Array, number: rd.Scalar) -> Share:
+    """Loads a row of the plan."""
+    return Share(*[plan[number, field] for field, _ in enumerate(Share._fields)])
+
+
+@rd.kernel
+def plan_shares(
+    q: rd.Array, k: rd.Array, batch: Batch[rd.Array], plan: rd.Array, *, group: int, few: int | None, BM: int, BN: int
+) -> None:
+    """Fills the `plan`, which has a `Share` in each row. The constants are those of `attention_in_shares`."""
+    sequences = _count_sequences(q, batch)
+
+    def lengths_from(b: rd.Scalar) -> rd.Tile:
+        work = _work_of(b + rd.arange(_AT_ONCE), q, k, batch, group, few, BM, BN)
+        return work.units * work.steps
+
+    for number in rd.parallel(plan.shape[0]):
+        line = rd.zeros(_AT_ONCE, rd.int32)
+        for b in range(0, sequences, _AT_ONCE):
+            line += lengths_from(b)
+        size = max(rd.cdiv(line.sum(), plan.shape[0]), _LEAST_SHARE)
+        low, high = number * size, (number + 1) * size
+
+        # Count the sequences that end before the share, and those that start before its end.
+        begin, end, first_start, last_start, passed = [rd.zeros((), rd.int32)] * 5
+        for b in range(0, sequences, _AT_ONCE):
+            lengths = lengths_from(b)
+            ends = passed + lengths.cumsum()
+            has_started = (ends - lengths < high) & (b + rd.arange(_AT_ONCE) < sequences)
+            begin += (ends <= low).sum()
+            end += has_started.sum()
+            first_start += rd.where(ends <= low, lengths, 0).sum()
+            last_start = max(last_start, rd.where(has_started, ends - lengths, 0).max())
+            passed += lengths.sum()
+
+        last = _work_of(end - 1, q, k, batch, group, few, BM, BN)
+        unit, done = (high - last_start) // last.steps, (high - last_start) % last.steps
+        further = rd.where((unit < last.units) & (done > 0) & (done <= size), rd.cdiv(last.steps - done, size), 0)
+        for field, value in enumerate(Share(size, begin, end, low - first_start, further, unit)):
+            plan[number, field] = value
+
+
 @rd.kernel
 def attention_in_shares(
     q: rd.Array, k: rd.Array, v: rd.Array, out: rd.Array, lse: rd.Array | None, scale: rd.Scalar,
-    batch: Batch[rd.Array], terms: Terms[rd.Array], pieces: Pieces[rd.Array],
+    batch: Batch[rd.Array], terms: Terms[rd.Array], plan: rd.Array, pieces: Pieces[rd.Array],
     *, causal: bool, positive: bool = True, mods: Mods = Mods(), group: int, weights: DType | None = None,
     latent: bool = False, few: int | None = None, run: int | None = None, BM: int = 64, BN: int = 64,
 ) -> None:  # fmt: skip
@@ -65,89 +131,50 @@ def attention_in_shares(
 
     Each `group` of heads has the same shares, so the items that run together read the same tokens.
     """
-    shares, groups, _ = pieces.cuts.shape
-    sequences = q.shape[0] if batch.offsets is None else batch.offsets.shape[0]  # with the spare rows
-    window = batch._replace(right=0) if causal else batch
-
-    def work_of(b: rd.Scalar) -> Work:
-        start, Lq = queries_of(b, q, batch)
-        key_start, Lk = keys_of(b, k, batch)
-        if batch.offsets is not None:
-            Lk = rd.where(is_spare(batch.offsets, b), 0, Lk)
-        is_ours = b < sequences if few is None else (b < sequences) & (Lq <= few)
-        behind = 0 if batch.left is None else rd.maximum(Lk - Lq - batch.left, 0) // BN  # tiles that no window reaches
-        units = rd.where(is_ours, rd.cdiv(Lq * group, BM), 0)
-        return Work(start, Lq, key_start, Lk, units, steps=rd.cdiv(Lk, BN) - behind + OVERHEAD)
-
-    def lengths_from(b: rd.Scalar) -> rd.Tile:
-        work = work_of(b + rd.arange(_AT_ONCE))
-        return work.units * work.steps
-
-    for share, g in rd.parallel(shares, groups):
-        # Where the share lies on the line.
-        line = rd.zeros(_AT_ONCE, rd.int32)
-        for b in range(0, sequences, _AT_ONCE):
-            line += lengths_from(b)
-        size = max(rd.cdiv(line.sum(), shares), _LEAST_SHARE)
-        low = share * size
-
-        # The sequences that reach into it, and where the first of them starts.
-        begin, end, at, passed = [rd.zeros((), rd.int32)] * 4
-        for b in range(0, sequences, _AT_ONCE):
-            lengths = lengths_from(b)
-            ends = passed + lengths.cumsum()
-            begin += (ends <= low).sum()
-            end += (ends - lengths < low + size).sum()
-            at += rd.where(ends <= low, lengths, 0).sum()
-            passed += lengths.sum()
-
+    for number, g in rd.parallel(*pieces.lses.shape[1:3]):
+        size, begin, end, since, _, _ = _share_at(plan, number)
         head, key_head, _ = heads_at(g, q, k, out, group, split=False)
-        further, cut_b, cut_first = [rd.zeros((), rd.int32)] * 3
-        for b in range(begin, min(end, sequences)):
-            start, Lq, key_start, Lk, units, steps = work_of(b)
-            for unit in range(max(low - at, 0) // steps, clamp(rd.cdiv(low + size - at, steps), 0, units)):
-                since = low - at - unit * steps  # the unit's steps before the share, or less than 0
-                is_first, is_last = since <= 0, since + size >= steps
+        for b in range(begin, end):
+            start, Lq, key_start, Lk, units, steps = _work_of(b, q, k, batch, group, few, BM, BN)
+            for unit in range(max(since, 0) // steps, clamp(rd.cdiv(since + size, steps), 0, units)):
+                low = since - unit * steps  # where the share starts, counted from the unit's start
                 item = Item(
-                    batch=window, index=ItemIndex(b, g, unit), b=b, head=head, key_head=key_head, first=unit * BM,
-                    start=start, key_start=key_start, Lq=Lq, Lk=Lk, group=group,
-                    part=Piece(since - OVERHEAD, since + size - OVERHEAD, is_first), BM=BM, BN=BN, run=run,
+                    batch=batch._replace(right=0) if causal else batch, index=ItemIndex(b, g, unit), b=b, head=head,
+                    key_head=key_head, first=unit * BM, start=start, key_start=key_start, Lq=Lq, Lk=Lk, group=group,
+                    part=Piece(low - OVERHEAD, low + size - OVERHEAD, is_first=low <= 0), BM=BM, BN=BN, run=run,
                 )  # fmt: skip
                 result, log_total = attend(item, q, k, v, scale, terms, BlockMask(), positive, mods, weights, latent)
-                if is_first and is_last:
+                if low <= 0 and low + size >= steps:
                     item.store(out, result, lse, log_total)
                 else:
-                    slot = rd.where(is_first, 1, 0), share, g, rd.span(0, BM, stop=item.row_stop() - item.first)
+                    slot = rd.where(low <= 0, 1, 0), number, g, rd.span(0, BM, stop=item.row_stop() - item.first)
                     pieces.results[*slot, : item.width(v)] = result
                     pieces.lses[*slot] = log_total
-                further = rd.where(is_first & (since + size < steps), rd.cdiv(steps - since, size) - 1, 0)
-                cut_b, cut_first = b, item.first
-            at += units * steps
-        for field, value in enumerate(Cut(further, cut_b, cut_first)):
-            pieces.cuts[share, g, field] = value
+            since -= units * steps
 
 
 @rd.kernel
 def join_pieces(
-    pieces: Pieces[rd.Array], out: rd.Array, lse: rd.Array | None, offsets: rd.Array | None, lanes: rd.Scalar,
-    *, group: int, BP: int,
+    plan: rd.Array, pieces: Pieces[rd.Array], out: rd.Array, lse: rd.Array | None, offsets: rd.Array | None,
+    lanes: rd.Scalar, *, group: int, BP: int,
 ) -> None:  # fmt: skip
     """Sets the rows of `out` and `lse` whose units were cut. So many `lanes` share a unit's rows.
 
     A row is the mean of its pieces' results, weighted by their sums of weights. It takes BP pieces at a time.
     """
     _, shares, groups, BM, width = pieces.results.shape
-    for share, g, lane in rd.parallel(shares, groups, lanes):
-        further, b, first = Cut(*[pieces.cuts[share, g, field] for field in (0, 1, 2)])
+    for number, g, lane in rd.parallel(shares, groups, lanes):
+        share = _share_at(plan, number)
+        b, first = share.end - 1, share.unit * BM
         start, Lq = queries_of(b, out, Batch(offsets))
         outer = [b] if offsets is None else []
-        for row in range(lane, rd.where(further > 0, min(Lq * group - first, BM), 0), lanes):
-            top, total, acc = rd.full(1, -inf), rd.zeros(1), rd.zeros(int(width))
-            for done in range(0, further + 1, BP):
-                numbers = done + rd.arange(BP)
-                starts, owners = rd.where(numbers == 0, 1, 0), rd.where(numbers <= further, share + numbers, -1)
-                each = rd.where(numbers <= further, pieces.lses[starts, owners, g, row], -inf)
-                results = pieces.results[starts[:, None], owners[:, None], g, row, rd.arange(int(width))]
+        for row in range(lane, rd.where(share.further > 0, min(Lq * group - first, BM), 0), lanes):
+            top, total, acc = rd.full(1, -inf), rd.zeros(1), rd.zeros(width)
+            for done in range(0, share.further + 1, BP):
+                steps = done + rd.arange(BP)
+                starts, owners = rd.where(steps == 0, 1, 0), rd.where(steps <= share.further, number + steps, -1)
+                each = rd.where(owners >= 0, pieces.lses[starts, owners, g, row], -inf)
+                results = pieces.results[starts[:, None], owners[:, None], g, row, rd.arange(width)]
 
                 new = rd.maximum(top, each.max(keepdims=True))
                 base = rd.where(new == -inf, 0.0, new)

@@ -17,7 +17,7 @@ from raddle.kernels.attention.block_mask import BlockMask
 from raddle.kernels.attention.cache import merge
 from raddle.kernels.attention.chosen import attention_to_chosen
 from raddle.kernels.attention.scores import has_mask
-from raddle.kernels.attention.shares import OVERHEAD, Pieces, attention_in_shares, join_pieces
+from raddle.kernels.attention.shares import OVERHEAD, Pieces, Share, attention_in_shares, join_pieces, plan_shares
 from raddle.ops.launching.attention import AttentionCall, Tiles, make_block_mask
 from raddle.ops.launching.attention_tiles import Grouping, full_tiles, grouping_for, heads_in_a_tile
 from raddle.ops.recipe import addressable
@@ -209,23 +209,23 @@ def _launch_mixed(call: AttentionCall, out: View, lse: View | None) -> None:
 def _launch_in_shares(
     call: AttentionCall, out: View, lse: View | None, queries: int, few: int | None = None, main: bool = True
 ) -> None:
-    """Adds a launch in which each block has one share, and one that joins the pieces. Most sequences have `queries`."""
+    """Adds the launches that plan the shares, run them and join their pieces. Most sequences have so many queries."""
     recipe = call.recipe
     tiles, group, blocks = grouping_for(call, queries)
     groups = call.q.shape[-2] // group
     shares = max(1, blocks // groups)
+    plan = recipe.empty((shares, len(Share._fields)), int32)
+    cutting = {"group": group, "few": few, "BM": tiles.queries, "BN": tiles.keys}
+    recipe.launch(plan_shares, call.q, call.k, call.batch, plan, **cutting, main=False)
+
     rows = 2, shares, groups, tiles.queries
-    pieces = Pieces(
-        results=recipe.empty((*rows, call.v.shape[-1]), float32),
-        lses=recipe.empty(rows, float32),
-        cuts=recipe.empty((shares, groups, 3), int32),
-    )
-    arguments = call.q, call.k, call.v, out, lse, call.scale, call.batch, call.terms, pieces
-    constants = {**_constants(call, tiles), **_wider_weights(call), "group": group, "few": few}
+    pieces = Pieces(results=recipe.empty((*rows, call.v.shape[-1]), float32), lses=recipe.empty(rows, float32))
+    arguments = call.q, call.k, call.v, out, lse, call.scale, call.batch, call.terms, plan, pieces
+    constants = _constants(call, tiles) | _wider_weights(call) | cutting
     recipe.launch(attention_in_shares, *arguments, **constants, main=main)
 
     room = _JOINERS_EACH * recipe.target.multiprocessors // (shares * groups)
     lanes = max(1, min(queries * group, tiles.queries, room))
     fewest, most = _PIECES_AT_ONCE
     at_once = fewest if shares <= call.sequences * fewest // 2 else most
-    recipe.launch(join_pieces, pieces, out, lse, call.batch.offsets, lanes, group=group, BP=at_once, main=False)
+    recipe.launch(join_pieces, plan, pieces, out, lse, call.batch.offsets, lanes, group=group, BP=at_once, main=False)

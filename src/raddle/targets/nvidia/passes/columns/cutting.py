@@ -17,7 +17,7 @@ from raddle.ir.edit import remove_dead, substitute
 from raddle.ir.ops import REDUCTIONS
 from raddle.ir.roles import Role
 from raddle.passes.roles.accesses import revisited_arrays
-from raddle.targets.nvidia.passes.columns.group import Axis, Group, operand_axes
+from raddle.targets.nvidia.passes.columns.group import Axis, Group, operand_axes, varies_along
 
 _KEEPS_ITS_PLACE = ("dot", "load", "store")  # the parts' other ops wait until one of these needs them
 
@@ -64,6 +64,9 @@ class Part:
     def access(self, op: Op, number: int, is_apart: bool) -> None:
         """Makes its share of a load or a store whose tile is cut along this axis."""
         window = op.attrs["window"]
+        if window.scattered:
+            self._scatter(op, number, is_apart)
+            return
         along = window.axes[number]
         starts, extents = window.starts(op), list(window.extents)
         extents[along] = self.width
@@ -76,6 +79,13 @@ class Part:
             self.builder(op).op("store", [self.operand(op.args[0], number), *indices], **attrs)
         else:
             self.builder(op).op("load", indices, [self.new_share(Axis(op.result, number))], **attrs)
+
+    def _scatter(self, op: Op, number: int, is_apart: bool) -> None:
+        """Makes its share of a store at tiles of indices."""
+        args = [self.operand(arg, number if varies_along(arg, number) else None) for arg in op.args]
+        attrs = op.attrs.copy()
+        attrs["window"] = dataclasses.replace(attrs["window"], scattered=args[0].shape, is_apart=is_apart)
+        self.builder(op).op("store", args, **attrs)
 
     def compute(self, op: Op, axis: Axis) -> None:
         """Makes its share of the op's result from its shares of the operands."""

@@ -106,10 +106,15 @@ def operand_axes(op: Op, axis: int) -> list[int | None] | None:
     if op.kind in _ALONG_AN_AXIS:
         return None if op.attrs["axis"] == axis else [axis]
     if KINDS[op.kind].elementwise or op.kind in _POINTWISE:
-        return [axis if arg.shape and arg.shape[axis] > 1 else None for arg in op.args]
+        return [axis if varies_along(arg, axis) else None for arg in op.args]
     if op.kind in ("load", "arange"):
         return [None for _ in op.args]
     return None
+
+
+def varies_along(operand: Value, axis: int) -> bool:
+    """Whether an operand that broadcasts has elements of its own along this axis."""
+    return bool(operand.shape) and operand.shape[axis] > 1
 
 
 class _Finder:
@@ -189,8 +194,10 @@ class _Finder:
                 continue
             if op.role:
                 raise _pinned(op, op.role.name)
-            if op.kind == "store" and not op.attrs["window"].scattered:
+            if op.kind == "store":
                 group.stores[op] = number
+                if op.attrs["window"].scattered:  # its tile and its indices are cut together
+                    found += [Axis(arg, number) for arg in op.args if varies_along(arg, number)]
                 continue
             for place, arg in enumerate(op.args):
                 if arg is tile:
