@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from raddle.analysis.nesting import controls
+from raddle.analysis.values import is_matrix, viewed
 from raddle.ir.carrying import carried, carried_in
 from raddle.ir.core import Block, Op, Program, Value
 
@@ -83,6 +84,12 @@ def sent_scalars(program: Program) -> Iterator[tuple[Value, Value]]:
         (sent_in, *sent), (received_in,) = put.args, get.args
         if sent_in.source.attrs["channel"] is received_in.source.attrs["channel"]:
             yield from zip(sent, get.results)
+
+
+def matrix_operands(program: Program) -> set[Value]:
+    """The tiles that the matrix unit takes, in whole or in part. A product with an extent of 1 is vector work."""
+    products = [op for op in program.find("dot") if all(map(is_matrix, op.args))]
+    return {viewed(arg) for op in products for arg in op.args[:2]}
 
 
 def operand_chains(block: Block) -> set[Value]:

@@ -63,7 +63,7 @@ def _makers(move: Op, block: Block, uses: Mapping[Value, list[Op]]) -> list[Op]:
 def _works_in_slices(op: Op) -> bool:
     """Whether the op can make any slice of its result, from the same slice of its operands or its array."""
     if op.kind == "load":
-        return op.attrs["window"].rows is None and "ordered" not in op.attrs
+        return op.attrs["window"].is_one_box and "ordered" not in op.attrs
     if op.kind == "read":
         return op.attrs.keys().isdisjoint(("repeat", "offsets"))
     return KINDS[op.kind].elementwise or op.kind in ("convert", "unpack", "broadcast")

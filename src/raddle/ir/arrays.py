@@ -73,6 +73,9 @@ class Window:
 
     A window with `rows` has an extent only along the array's contiguous axis, and its tile has that many columns. Each
     row lies somewhere else. The op's operands before its indices are then the parameters of the rows' block.
+
+    A *joined* window is several `segments`, which lie anywhere in the array, and one below another in the tile. Each
+    has the window's extents, and indices of its own. `segments_of` gives their starts and stops.
     """
 
     array: Array
@@ -81,6 +84,17 @@ class Window:
     rows: Rows | None = None
     is_apart: bool = False  # a work item is known to touch its elements only here, and only once
     scattered: Shape = ()  # if a store's starts are tiles, with an index for each element: the shape of its tile
+    segments: int = 1
+
+    @property
+    def is_joined(self) -> bool:
+        """Whether it has several segments."""
+        return self.segments > 1
+
+    @property
+    def is_one_box(self) -> bool:
+        """Whether all its rows lie together in the array, so that they are neither gathered nor joined."""
+        return self.rows is None and not self.is_joined
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -94,20 +108,25 @@ class Window:
         if self.scattered:
             return self.scattered
         spans = tuple(extent for extent in self.extents if extent is not None)
+        if self.is_joined:
+            height, width = spans
+            return self.segments * height, width
         return (self.rows.count, *spans) if self.rows else spans
 
     @property
     def index_count(self) -> int:
         """How many of its op's operands are indices."""
-        return len(self.extents) + len(self.clipped)
+        return self.segments * (len(self.extents) + len(self.clipped))
 
     def starts(self, op: Op) -> list[Value]:
         """The index at which the op's window starts, along each of the array's axes."""
+        assert not self.is_joined
         first = len(op.args) - self.index_count
         return op.args[first : first + len(self.extents)]
 
     def stops(self, op: Op) -> dict[int, Value]:
         """The index at which the op's window stops, for each clipped axis."""
+        assert not self.is_joined
         first = len(op.args) - len(self.clipped)
         return dict(zip(self.clipped, op.args[first:]))
 

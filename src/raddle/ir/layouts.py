@@ -307,16 +307,16 @@ class Scratch(_Ordered):
             row += start * self.row_strides[self.position(shape, axis)]
         return replace(self, origin=(row, column))
 
-    def pieces(self, blocks: int = 1) -> list[Piece]:
+    def pieces(self, blocks: int = 1, segments: int = 1) -> list[Piece]:
         """Returns the fewest pieces in which the copy engine can fill it, such that `blocks` can share them evenly.
 
-        The list is empty if there is no such way to cut it.
+        If it is filled in several `segments`, no piece spans two. The list is empty if there is no such way to cut it.
         """
         if not self.swizzled:
             return [Piece(0, range(self.rows))] if blocks == 1 else []
         filled = self.rows - self.spare_rows
         for cuts in range(cdiv(filled, _MOST_COPIED_ROWS), filled // _SWIZZLE_ROWS + 1):
-            if filled % (_SWIZZLE_ROWS * cuts) == 0 and cuts * self.panels % blocks == 0:
+            if filled % (_SWIZZLE_ROWS * cuts) == 0 and cuts % segments == 0 and cuts * self.panels % blocks == 0:
                 height = filled // cuts
                 bands = [range(start, start + height) for start in range(0, filled, height)]
                 return [Piece(panel, band) for panel in range(self.panels) for band in bands]

@@ -113,7 +113,8 @@ def _attribute(key: str, item: object) -> str:
     if isinstance(item, Window):
         extents = ", ".join(str(extent or ".") for extent in item.extents)
         rows = f"{item.rows.count} rows of " if item.rows else ""
-        return f"{rows}{item.array.name}[{extents}]"
+        segments = f"{item.segments} segments of " if item.is_joined else ""
+        return f"{rows}{segments}{item.array.name}[{extents}]"
     if isinstance(item, Note):
         return f"{item.purpose} {item.text!r}"
     if isinstance(item, Repeat):

@@ -14,6 +14,7 @@ from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.limits import MAX_ITEMS
 from raddle.ir.ops import KINDS, evaluate
 from raddle.ir.records import Record
+from raddle.ir.segments import segments_of
 from raddle.ir.types import Data
 
 # A thread yields whenever others may run: a condition that must hold for it to go on, and the op that waits for it.
@@ -139,6 +140,8 @@ class Interpreter:
         window = op.attrs["window"]
         if window.rows:
             return self._load_rows(op, window.rows)
+        if window.is_joined:
+            return np.concatenate([self.load(segment) for segment in segments_of(op)])
         array, in_array, in_window = self.common_part(op)
         tile = np.zeros(_shape_with_every_axis(window), array.dtype)
         tile[in_window] = array[in_array]

@@ -241,7 +241,7 @@ def _choose_cluster(program: Program, schedule: Schedule, target: Target, grid: 
         for axis, varying in enumerate(grid.varying):
             if axis not in grid.uneven_axes and items.args[axis].literal != 1:
                 same = [op for op in loads if varying.isdisjoint(op.args) and _could_fill_another_block(op)]
-                shared_loads[axis] = [op for op in same if op.result.scratch.pieces(_CLUSTER)]
+                shared_loads[axis] = [op for op in same if _can_be_halved(op)]
     best_axis = max(shared_loads, key=lambda axis: _loaded_bytes(shared_loads[axis]), default=0)
     shared = shared_loads.get(best_axis, [])
 
@@ -260,6 +260,11 @@ def _choose_cluster(program: Program, schedule: Schedule, target: Target, grid: 
 def _could_fill_another_block(load: Op) -> bool:
     """Whether a unit does the load and reports to the slot's barrier. Only so would another block learn of it."""
     return load.role is not None and load.role.copies_outlast_signals and load.role.is_one_thread
+
+
+def _can_be_halved(load: Op) -> bool:
+    """Whether each block of a cluster could fetch an equal share of the load's tile."""
+    return bool(load.result.scratch.pieces(_CLUSTER, load.attrs["window"].segments))
 
 
 def _neighbours_stay_in_step(program: Program) -> bool:

@@ -97,6 +97,8 @@ def _recipe(take: Op, block: Block, written: Set[Array]) -> _Recipe | None:
             return None
         if _is_load(op) and (op not in block.ops or (op.kind == "load" and op.attrs["window"].array in written)):
             return None
+        if op.kind == "load" and op.attrs["window"].is_joined:
+            return None
         found[op] = None
         if op.kind == "take" and op.args[0].shape == take.result.shape != op.result.shape:
             wholes.add(op.args[0])

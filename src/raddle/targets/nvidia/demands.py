@@ -263,11 +263,12 @@ def _copy(op: Op, role: Role, machine: GpuFigures) -> Needs:
     moved = _bytes_per_group(tile, role)
     needs = {L2: moved / machine.fill_bytes_per_cycle, SHARED_MEMORY: moved / machine.scratchpad_bytes_per_cycle}
     if role.is_one_thread:  # it describes the tile to TMA, a box at a time
-        needs[INSTRUCTIONS] = _PER_ADDRESS * len(tile.scratch.pieces())
+        needs[INSTRUCTIONS] = _PER_ADDRESS * len(tile.scratch.pieces(segments=op.attrs["window"].segments))
         needs[MULTICAST] = needs[L2] / 2 if "multicast" in op.attrs else 0
     elif op.attrs["channel"].threads_report_copies and not op.attrs["window"].rows:
         accesses = tile.size * tile.dtype.itemsize / _WIDEST_ACCESS / threads
         needs[INSTRUCTIONS] = _PER_ADDRESS + _PER_CHUNK_OF_WINDOW * accesses
+        needs[INSTRUCTIONS] += 2 * (op.attrs["window"].segments - 1)  # a thread chooses its own segment's indices
     elif role.copies_asynchronously:
         accesses = tile.size * tile.dtype.itemsize / _WIDEST_ACCESS / threads
         rows = accesses / tile.scratch.panels  # of which a thread copies a part

@@ -30,6 +30,7 @@ from raddle.targets.nvidia.passes.elements import keep_elements
 from raddle.targets.nvidia.passes.factors import scale_weights
 from raddle.targets.nvidia.passes.fill import fill_in_slices
 from raddle.targets.nvidia.passes.gathers import find_rows
+from raddle.targets.nvidia.passes.joins import find_joins
 from raddle.targets.nvidia.passes.masks import cheapen_masks, suggest_whole_loops
 from raddle.targets.nvidia.passes.maxima import steady_maxima
 from raddle.targets.nvidia.passes.orient import orient, other_orientations
@@ -61,7 +62,17 @@ from raddle.targets.target import Target
 class HopperTarget(Target):
     """GPUs with wgmma and TMA, such as the H100."""
 
-    preparing = (keep_exact, expand, settle_signs, scale_weights, share_loads, find_rows, simplify, keep_narrow)
+    preparing = (
+        keep_exact,
+        find_joins,
+        expand,
+        settle_signs,
+        scale_weights,
+        share_loads,
+        find_rows,
+        simplify,
+        keep_narrow,
+    )
     # `search.py` asks each suggester for choices to try. These passes then run once for each try.
     suggesting: Sequence[Suggester] = (
         several_residents,

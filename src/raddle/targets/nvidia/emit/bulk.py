@@ -4,11 +4,13 @@ A load goes straight into its tile in shared memory. A store leaves an accumulat
 of its own rows into its own staging bytes and sends it, so it waits for no other warp.
 """
 
+import itertools
 from typing import Literal, NamedTuple
 
 from raddle.ir.channels import Buffer
 from raddle.ir.core import Op, Value
 from raddle.ir.layouts import BY_COLUMNS, BY_ROWS, Order, rearranged
+from raddle.ir.segments import segments_of
 from raddle.ir.types import HALVES, MAX_SIZE, float16
 from raddle.targets.nvidia.emit import stores
 from raddle.targets.nvidia.emit.layouts import ThreadArray
@@ -155,20 +157,29 @@ class _Mover:
 
 
 def load(w: Writer, op: Op) -> None:
-    """Writes a copy into shared memory. The blocks of a cluster each fetch their share of a multicast tile's pieces."""
+    """Writes a copy into shared memory, a segment at a time if its window is joined.
+
+    The blocks of a cluster each fetch their share of a multicast tile's pieces.
+    """
     slot, tile = op.args[:2]
     layout = tile.scratch
     blocks = w.program.cluster if op.attrs.get("multicast") else 1
-    pieces = layout.pieces(blocks)
-    mover = _Mover(w, op, "multicast" if blocks > 1 else "load", layout.order, len(pieces[0].rows), layout.width)
-    full = barrier(w, op.attrs["channel"], "full", w.name(slot))
-    for number, (panel, rows) in enumerate(pieces):
-        w.copied[slot] += len(rows) * layout.row_bytes
-        address = f"{w.name(tile)} + {panel * layout.panel_bytes + rows.start * layout.row_bytes}"
-        statement = mover.call(address, rows.start, panel * layout.width, full)
-        if blocks > 1:
-            statement = f"if (blockIdx.x % {blocks} == {number * blocks // len(pieces)}) {statement}"
-        w.line(statement)
+    kind: _Kind = "multicast" if blocks > 1 else "load"
+    segments = segments_of(op)
+    pieces = layout.pieces(blocks, len(segments))
+    height = pieces[-1].rows.stop // len(segments)
+    for segment, top in zip(segments, itertools.count(step=height)):
+        mover = _Mover(w, segment, kind, layout.order, len(pieces[0].rows), layout.width)
+        full = barrier(w, op.attrs["channel"], "full", w.name(slot))
+        for number, (panel, rows) in enumerate(pieces):
+            if not top <= rows.start < top + height:
+                continue
+            w.copied[slot] += len(rows) * layout.row_bytes
+            address = f"{w.name(tile)} + {panel * layout.panel_bytes + rows.start * layout.row_bytes}"
+            statement = mover.call(address, rows.start - top, panel * layout.width, full)
+            if blocks > 1:
+                statement = f"if (blockIdx.x % {blocks} == {number * blocks // len(pieces)}) {statement}"
+            w.line(statement)
 
 
 def store(w: Writer, op: Op) -> None:

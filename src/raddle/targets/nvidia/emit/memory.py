@@ -5,12 +5,14 @@ window is aligned and lies inside the array along the contiguous axis. That is k
 text has a second branch that moves one element at a time.
 """
 
+import math
 from collections.abc import Sequence
 
 from raddle.ir.arrays import Array
 from raddle.ir.core import Op, Value
-from raddle.ir.layouts import dense_strides
-from raddle.ir.types import HALVES, cdiv
+from raddle.ir.layouts import Scratch, dense_strides
+from raddle.ir.segments import segments_of
+from raddle.ir.types import HALVES, Shape, cdiv
 from raddle.machines.hopper import WARP_LANES
 from raddle.targets.emit.arrays import WindowAccess, bounds_tests, strided_terms
 from raddle.targets.nvidia.emit.layouts import ThreadArray
@@ -222,24 +224,32 @@ def copy(w: Writer, op: Op) -> None:
     The role's threads share out the elements in the order in which they lie in the array. Each thread loads a batch of
     them, and then writes the batch.
     """
-    tile, threads = op.args[1], WARP_LANES * w.role.warps
+    for number, segment in enumerate(segments_of(op)):
+        _copy_segment(w, segment, op.args[1], top=number * segment.attrs["window"].shape[0])
+
+
+def _copy_segment(w: Writer, op: Op, tile: Value, top: int) -> None:
+    """Writes the copy of a window that is not joined, into the tile's rows from `top` on."""
+    shape, threads = op.attrs["window"].shape, WARP_LANES * w.role.warps
+    size = math.prod(shape)
     number = f"const u32 i = (batch * {_BATCH} + j) * {threads} + warp * {WARP_LANES} + lane;"
-    coordinates = _coordinates_of_number(tile)
-    batches = cdiv(tile.size, threads * _BATCH)
+    coordinates = _coordinates_of_number(tile.scratch, shape)
+    in_tile = [f"{top} + {coordinates[0]}", *coordinates[1:]] if top else coordinates
+    batches = cdiv(size, threads * _BATCH)
     with w.block(""):
         access = Access(w, op)
         with w.block(f'_Pragma("unroll 1") for (u32 batch = 0; batch < {batches}; ++batch)'):
-            is_real = f"i < {tile.size}"
+            is_real = f"i < {size}"
             element = access.value_or_zero(access.at(coordinates), [is_real, *access.exists(coordinates)])
             w.line(f"{access.stored_type} v[{_BATCH}];")
             w.line(f"EACH(j, {_BATCH}) {{ {number} v[j] = {element}; }}")
-            target = w.shared_reference(tile, access.stored_type, coordinates)
+            target = w.shared_reference(tile, access.stored_type, in_tile)
             w.line(f"EACH(j, {_BATCH}) {{ {number} if ({is_real}) {target} = v[j]; }}")
 
 
-def _coordinates_of_number(tile: Value) -> list[str]:
+def _coordinates_of_number(layout: Scratch, shape: Shape) -> list[str]:
     """Returns the coordinates of element number `i` of a tile in shared memory, counting in the stored order."""
-    extents = tile.scratch.extents(tile.shape)
+    extents = layout.extents(shape)
     stored = []
     for position, (extent, stride) in enumerate(zip(extents, dense_strides(extents))):
         text = "i"
@@ -248,4 +258,4 @@ def _coordinates_of_number(tile: Value) -> list[str]:
         if position > 0:
             text += f" % {extent}"
         stored.append(f"(int)({text})")
-    return tile.scratch.in_tile_order(tile.shape, stored)
+    return layout.in_tile_order(shape, stored)

@@ -2,44 +2,94 @@
 
 A thread copies 16 bytes at a time, which is a *chunk*. Neighbouring lanes share a row of a panel, and the role's
 threads cover as many rows at once as they can. A chunk that lies outside the array is filled with zeros.
+
+For a joined window the threads form *teams*, one for each segment. So a thread works out one address, as it does for a
+plain window, and not one for each segment. If the teams do not come out even, each takes several segments in turn.
 """
 
-from raddle.ir.core import Op
-from raddle.ir.types import cdiv
+import dataclasses
+import math
+from typing import NamedTuple
+
+from raddle.ir.core import Op, Value
+from raddle.ir.segments import segments_of
+from raddle.ir.types import cdiv, int32
 from raddle.machines.hopper import WARP_LANES
 from raddle.targets.nvidia.copying import BAND_ROWS, CHUNK_BYTES
 from raddle.targets.nvidia.emit import rows
 from raddle.targets.nvidia.emit.memory import Access
 from raddle.targets.nvidia.emit.writer import Writer
 
+_THREAD = f"(warp * {WARP_LANES} + lane)"  # among those of the role
+
+
+class _Team(NamedTuple):
+    """Threads that copy a window, or one segment of it."""
+
+    size: int
+    member: str  # a thread's number among them
+    top: str | None = None  # the tile's row at which their segment starts
+
 
 def copy(w: Writer, op: Op) -> None:
     """Writes the copy of a vector or a matrix whose rows are aligned in its array."""
-    tile = op.args[1]
-    layout, threads = tile.scratch, WARP_LANES * w.role.warps
+    tile, threads = op.args[1], WARP_LANES * w.role.warps
+    if not op.attrs["window"].is_joined:
+        with w.block(""):
+            _copy_window(w, op, tile, _Team(threads, _THREAD))
+        return
+    segments = segments_of(op)
+    height = tile.shape[0] // len(segments)
+    teams = math.gcd(len(segments), threads * CHUNK_BYTES // tile.scratch.row_bytes)  # each covers whole rows
+    size = threads // teams
+    for first in range(0, len(segments), teams):
+        with w.block(""):
+            w.line(f"const int team = {_THREAD} / {size};")
+            own = _own_segment(w, segments[first : first + teams])
+            _copy_window(w, own, tile, _Team(size, f"({_THREAD} % {size})", f"({first} + team) * {height}"))
+
+
+def _own_segment(w: Writer, segments: list[Op]) -> Op:
+    """Has each thread choose the indices of the segment that is numbered `team`. Returns an op that takes those."""
+    indices = []
+    for first, *others in zip(*(segment.args for segment in segments)):
+        if all(other.identity == first.identity for other in others):
+            indices.append(first)
+            continue
+        chosen = w.name(first)
+        for team, other in enumerate(others, 1):
+            chosen = f"select<int>(team == {team}, {w.name(other)}, {chosen})"
+        indices.append(Value(int32, name="own"))
+        w.define_scalar(indices[-1], chosen)
+    return dataclasses.replace(segments[0], args=indices)
+
+
+def _copy_window(w: Writer, op: Op, tile: Value, team: _Team) -> None:
+    """Writes a team's copy of the op's window, which is not joined, into the tile."""
+    layout = tile.scratch
     per_chunk = CHUNK_BYTES // tile.dtype.itemsize
-    height, width = layout.extents(tile.shape)
-    across = layout.row_bytes // CHUNK_BYTES if layout.swizzled else threads
-    down, span = threads // across, across * per_chunk  # the rows and the columns that the threads cover at once
+    height, width = layout.extents(op.attrs["window"].shape)
+    across = layout.row_bytes // CHUNK_BYTES if layout.swizzled else team.size
+    down, span = team.size // across, across * per_chunk  # the rows and the columns that the team covers at once
 
     def in_tile(row: str, column: str) -> list[str]:
         return layout.in_tile_order(tile.shape, [row, column])
 
-    with w.block(""):
-        access = Access(w, op)
-        thread = f"(warp * {WARP_LANES} + lane)"
-        w.line(f"const int row = {thread} / {across}, column = {thread} % {across} * {per_chunk};")
-        w.line(f"const {access.stored_type}* const first = {access.at(in_tile('row', 'column'))};")
-        with w.block(f"EACH(i, {cdiv(height, down)}) EACH(j, {cdiv(width, span)})"):
-            steps, here = in_tile(f"i * {down}", f"j * {span}"), in_tile(f"row + i * {down}", f"column + j * {span}")
-            if down % BAND_ROWS == 0:  # each step then has the same swizzle
-                target = f"{w.shared_address(tile, in_tile('row', 'column'))} + {w.shared_offset(tile, steps)}"
-            else:
-                target = w.shared_address(tile, here)
-            source = " + ".join(["first", *access.offset_terms(steps)])
-            in_rows = f"((i + 1) * {down} <= {height} || row + i * {down} < {height})"
-            in_columns = f"((j + 1) * {span} <= {width} || column + j * {span} < {width})"
-            w.line(f"if ({in_rows} && {in_columns}) {_copying(w, access, target, source, here)}")
+    access = Access(w, op)
+    w.line(f"const int row = {team.member} / {across}, column = {team.member} % {across} * {per_chunk};")
+    w.line(f"const {access.stored_type}* const first = {access.at(in_tile('row', 'column'))};")
+    with w.block(f"EACH(i, {cdiv(height, down)}) EACH(j, {cdiv(width, span)})"):
+        steps, here = in_tile(f"i * {down}", f"j * {span}"), in_tile(f"row + i * {down}", f"column + j * {span}")
+        if down % BAND_ROWS == 0:  # each step then has the same swizzle
+            target = f"{w.shared_address(tile, in_tile('row', 'column'))} + {w.shared_offset(tile, steps)}"
+        else:
+            target = w.shared_address(tile, here)
+        if team.top:
+            target += f" + {team.top} * {layout.row_bytes}"
+        source = " + ".join(["first", *access.offset_terms(steps)])
+        in_rows = f"((i + 1) * {down} <= {height} || row + i * {down} < {height})"
+        in_columns = f"((j + 1) * {span} <= {width} || column + j * {span} < {width})"
+        w.line(f"if ({in_rows} && {in_columns}) {_copying(w, access, target, source, here)}")
 
 
 def _copying(w: Writer, access: Access, target: str, source: str, coordinates: list[str]) -> str:

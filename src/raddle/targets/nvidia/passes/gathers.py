@@ -24,10 +24,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from raddle.analysis.fields import Integers
-from raddle.analysis.flow import operand_chains
+from raddle.analysis.flow import matrix_operands, operand_chains
 from raddle.analysis.nesting import in_loops
 from raddle.analysis.runs import pattern_of, repeats
-from raddle.analysis.values import is_matrix, literal_of, viewed
+from raddle.analysis.values import is_matrix, literal_of
 from raddle.ir.arrays import Array, Rows, Window
 from raddle.ir.build import Builder
 from raddle.ir.core import Block, Op, Program, Value, literal
@@ -55,7 +55,7 @@ def find_rows(program: Program, schedule: Schedule, target: Target) -> None:
     """Makes a load of each gather of rows that is worth fetching ahead, unless the schedule forbids that."""
     if schedule.gather is False:
         return
-    has_changed = bool(_operands(program)) and show_alignment(program)
+    has_changed = bool(matrix_operands(program)) and show_alignment(program)
     if program.find("gather"):
         has_changed |= carry_offsets(program.body)
         has_changed |= load_windows(program, _among_products(program))
@@ -65,7 +65,7 @@ def find_rows(program: Program, schedule: Schedule, target: Target) -> None:
         carry_addresses(program)
         _replace_with_rows(program)
         has_changed = True
-    schedule.gather = has_changed
+    schedule.gather = has_changed or any(op.attrs["window"].is_joined for op in program.find("load"))
 
 
 def _replace_with_rows(program: Program) -> None:
@@ -93,18 +93,12 @@ def _replace_with_rows(program: Program) -> None:
 # Which tiles are to be fetched.
 
 
-def _operands(program: Program) -> set[Value]:
-    """The tiles that the matrix unit takes, in whole or in part. A product with an extent of 1 is vector work."""
-    products = [op for op in program.find("dot") if all(map(is_matrix, op.args))]
-    return {viewed(arg) for op in products for arg in op.args[:2]}
-
-
 def _among_products(program: Program) -> set[Op]:
     """The ops that run about as often as the products: those in loops, or all if no loop has a product."""
     looped = set(in_loops(program.body))
     if any(op.kind == "dot" for op in looped):
         return looped
-    return set(program.body.walk()) if _operands(program) else set()
+    return set(program.body.walk()) if matrix_operands(program) else set()
 
 
 def _worth_fetching(program: Program) -> dict[Op, bool]:
@@ -116,7 +110,7 @@ def _worth_fetching(program: Program) -> dict[Op, bool]:
     written = program.written
     gathers = [op for op in program.find("gather") if is_matrix(op.result) and op.attrs["array"] not in written]
     gathers = [op for op in gathers if not _looks_up_codes(op)]
-    operands = _operands(program) if gathers else set()
+    operands = matrix_operands(program) if gathers else set()
     if not operands:
         return {}
     become_operands = operands | operand_chains(program.body)
@@ -156,9 +150,10 @@ def _sole_mask(tile: Value, uses: Mapping[Value, list[Op]]) -> Op | None:
 
 
 def _beyond_copy_engine(program: Program) -> set[Op]:
-    """The loads of operands, from aligned arrays that are only read, that TMA cannot do."""
+    """The loads of operands, from aligned arrays that are only read, that TMA cannot do. Joined ones stay so."""
     written = program.written
-    loads = [tile.source for tile in _operands(program) if tile.kind == "load"]
+    loads = [tile.source for tile in matrix_operands(program) if tile.kind == "load"]
+    loads = [op for op in loads if not op.attrs["window"].is_joined]
     read_only = [op for op in loads if op.attrs["window"].array not in written]
     aligned = [op for op in read_only if not chunk_obstacle(op.attrs["window"].array)]
     return {op for op in aligned if copy_engine_obstacle(op, program)}

@@ -89,7 +89,7 @@ class Lines:
             return self.of(op.args[0], places)
         if op.kind == "arange":
             return self._coordinates(places[0])
-        if op.kind == "load" and op.attrs["window"].array not in self.written and not op.attrs["window"].rows:
+        if op.kind == "load" and op.attrs["window"].array not in self.written and op.attrs["window"].is_one_box:
             return Line(self._loaded(op, places))
         is_steady_gather = op.kind == "gather" and op.attrs["array"] not in self.written
         if KINDS[op.kind].elementwise or op.kind == "convert" or is_steady_gather:

@@ -22,6 +22,7 @@ from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.edit import remove_dead, substitute
 from raddle.ir.facts import Fact
 from raddle.ir.ops import KINDS, VIEWS
+from raddle.ir.segments import segments_of
 from raddle.ir.types import HALVES, int32
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
@@ -185,11 +186,12 @@ class _Finder:
 
     def _of_load(self, load: Op) -> Iterator[_Stretch]:
         """A stretch for each axis of the tile whose start is a constant."""
-        window = load.attrs["window"]
+        window, segments = load.attrs["window"], segments_of(load)
         for axis, along in enumerate(window.axes):
-            start = window.starts(load)[along].literal
-            if start is not None:
-                others = [self._key(arg) for place, arg in enumerate(load.args) if place != along]
+            start, *other_starts = {segment.args[along].literal for segment in segments}
+            runs_across_segments = window.is_joined and axis == 0
+            if start is not None and not other_starts and not runs_across_segments:
+                others = [self._key(arg) for each in segments for place, arg in enumerate(each.args) if place != along]
                 across = window.axes[1 - axis], window.shape[1 - axis]
                 recipe = self._number("load", window.array, window.clipped, along, across, *others)
                 yield _Stretch(load.result, axis, int(start), recipe)

@@ -28,6 +28,7 @@ from raddle.ir.core import Block, Op, Program, Value, literal
 from raddle.ir.edit import clone, rebuild
 from raddle.ir.facts import Fact
 from raddle.ir.ops import has_effect
+from raddle.ir.segments import segments_of
 from raddle.ir.types import int64
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
@@ -193,10 +194,14 @@ def _add_without_a_branch(scalars: Builder, ops: list[Op], index: Value, exists:
     moving = {result for op in ops for result in op.results} | {index}
     for op in ops:
         if op.kind == "copy":
-            window = op.attrs["window"]
-            starts = window.starts(op)
-            axis = next((axis for axis, start in enumerate(starts) if start in moving), 0)
-            op.args[axis - window.index_count] = scalars("where", exists, starts[axis], _OUTSIDE)
+            indices = []
+            for segment in segments_of(op):
+                window = segment.attrs["window"]
+                starts = window.starts(segment)
+                axis = next((axis for axis, start in enumerate(starts) if start in moving), 0)
+                starts[axis] = scalars("where", exists, starts[axis], _OUTSIDE)
+                indices += [*starts, *window.stops(segment).values()]
+            op.args[-len(indices) :] = indices
         scalars.ops.append(op)
 
 

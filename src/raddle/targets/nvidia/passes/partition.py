@@ -13,7 +13,7 @@ The ops stay in one sequence, each marked with its role. `split_roles` makes a p
 | One that the source pins with `rd.role`               | That role                                               |
 | One in a part that the schedule splits off            | That part's, such as `vectors`, `ahead` or `storer`     |
 | Any other work on tiles                               | `math`                                                  |
-| The load of a product's operand                       | `loader`, by TMA; where TMA cannot address it, `copier` |
+| The load of a product's operand, or of joined windows | `loader`, by TMA; where TMA cannot address it, `copier` |
 | A load of gathered rows                               | `gatherer`, by `cp.async`                               |
 | Another load that is worth fetching ahead             | `loader`, if TMA can address it                         |
 | Any other load of an array that is only read; a view  | None yet: it goes with its users                        |
@@ -30,6 +30,7 @@ from raddle.ir.copying import CopyMethod
 from raddle.ir.core import Op, Program
 from raddle.ir.facts import Fact
 from raddle.ir.roles import Role
+from raddle.ir.segments import segments_of
 from raddle.passes.manager import compiler_pass
 from raddle.passes.roles.accesses import order_accesses
 from raddle.passes.roles.parts import ALL_PARTS, WORTH_STREAMING, assignment, clear_pins, other_parts, parts
@@ -157,6 +158,8 @@ def _assign_loads(program: Program, fetchers: list[Role], *, stream: bool) -> No
         is_written = load.attrs["window"].array in written
         if load.attrs["window"].rows:
             load.role = next(role for role in fetchers if _obstacle(role, load, program) is None)
+        elif load.attrs["window"].is_joined:
+            _fetch_operand(program, load, fetchers)
         elif load.result in operands:
             if is_written:
                 _note_slow_operand(program, load, "the kernel also writes this array")
@@ -204,7 +207,8 @@ def _stream(program: Program, load: Op, loader: Role, *, in_loop: bool, becomes_
 def _obstacle(fetcher: Role, load: Op, program: Program) -> str | None:
     """Why this fetching role cannot do the load, or None if it can."""
     assert fetcher.copy_method is not None
-    return fetcher.copy_method.obstacle(load, program)
+    obstacles = (fetcher.copy_method.obstacle(segment, program) for segment in segments_of(load))
+    return next(filter(None, obstacles), None)
 
 
 def _note_slow_operand(program: Program, load: Op, reason: str) -> None:

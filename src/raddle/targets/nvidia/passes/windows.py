@@ -28,6 +28,7 @@ from raddle.ir.attributes import Repeat
 from raddle.ir.build import Builder
 from raddle.ir.core import Op, Program, Value
 from raddle.ir.edit import rebuild, remove_dead, substitute
+from raddle.ir.segments import segments_of
 from raddle.passes.roles.parts import WORTH_STREAMING
 from raddle.targets.nvidia.copying import CHUNK_BYTES, TMA_ALIGNMENT, chunk_obstacle, copy_engine_obstacle
 from raddle.targets.nvidia.passes.lines import Chunks, Lines, NoLine
@@ -90,7 +91,10 @@ def show_alignment(program: Program) -> bool:
     for op, build in rebuild(program.body):
         if op.kind == "load" and len(op.result.shape) == 2:
             build.role = None
-            found |= _align_start(build, op, program)
+            segments = segments_of(op)
+            for segment in segments:
+                found |= _align_start(build, segment, program)
+            op.args = [index for segment in segments for index in segment.args]
         build.ops.append(op)
     return found
 

@@ -16,6 +16,7 @@ from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.edit import remove_dead, substitute
 from raddle.ir.ops import REDUCTIONS
 from raddle.ir.roles import Role
+from raddle.ir.segments import segments_of
 from raddle.passes.roles.accesses import revisited_arrays
 from raddle.targets.nvidia.passes.columns.group import Axis, Group, operand_axes
 
@@ -65,11 +66,14 @@ class Part:
         """Makes its share of a load or a store whose tile is cut along this axis."""
         window = op.attrs["window"]
         along = window.axes[number]
-        starts, extents = window.starts(op), list(window.extents)
+        extents = list(window.extents)
         extents[along] = self.width
-        if self.start.literal != 0:
-            starts[along] = Builder(self.waiting, op.position)("add", starts[along], self.start)
-        indices = [*starts, *window.stops(op).values()]
+        indices = []
+        for segment in segments_of(op):
+            starts, stops = segment.attrs["window"].starts(segment), segment.attrs["window"].stops(segment)
+            if self.start.literal != 0:
+                starts[along] = Builder(self.waiting, op.position)("add", starts[along], self.start)
+            indices += [*starts, *stops.values()]
         attrs = op.attrs.copy()
         attrs["window"] = dataclasses.replace(window, extents=tuple(extents), is_apart=is_apart)
         if op.kind == "store":

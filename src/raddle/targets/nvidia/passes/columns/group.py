@@ -176,7 +176,8 @@ class _Finder:
         if op.role and op.kind == "dot":
             raise _pinned(op, op.role.name)
         has_gathered_rows = op.kind == "load" and op.attrs["window"].rows is not None
-        if axes is None or op.role or has_gathered_rows:
+        cuts_segments = op.kind == "load" and op.attrs["window"].is_joined and number == 0
+        if axes is None or op.role or has_gathered_rows or cuts_segments:
             return None
         return [Axis(arg, each) for arg, each in zip(op.args, axes) if each is not None]
 
