@@ -4,6 +4,7 @@ Each answer errs on the safe side: what cannot be shown from the ops that make a
 """
 
 import math
+from collections import Counter
 
 from raddle.ir.carrying import carried
 from raddle.ir.chains import memoised
@@ -116,6 +117,40 @@ def never_negative(value: Value, program: Program) -> bool:
         return holds(value) or bool(value.literal == -1)
 
     return holds(value)
+
+
+def constant_difference(value: Value, base: Value) -> int | None:
+    """What to add to the int32 `base` to get `value`, if that is known to be a constant. Both may wrap round."""
+
+    @memoised
+    def terms(each: Value) -> Counter[Value | None]:
+        """How many times it has each scalar that is no sum or multiple. None stands for the number 1."""
+        if each.literal is not None:
+            return Counter({None: int(each.literal)})
+        weights = _weights_of_operands(each)
+        if weights is None:
+            return Counter({each: 1})
+        total: Counter[Value | None] = Counter()
+        for operand, weight in zip(each.source.args, weights):
+            total.update({term: times * weight % _WRAP for term, times in terms(operand).items()})
+        return total
+
+    difference = terms(value).copy()
+    difference.subtract(terms(base))
+    constant = difference.pop(None, 0)
+    if any(times % _WRAP for times in difference.values()):
+        return None
+    return (constant + _WRAP // 2) % _WRAP - _WRAP // 2
+
+
+def _weights_of_operands(value: Value) -> tuple[int, ...] | None:
+    """If the value is a sum of multiples of its op's operands: by what each is multiplied."""
+    if value.kind == "mul":
+        left, right = value.source.args
+        if right.literal is not None:
+            return int(right.literal), 0
+        return None if left.literal is None else (0, int(left.literal))
+    return {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}.get(value.kind)
 
 
 def may_wrap(loop: Op, program: Program) -> bool:

@@ -68,6 +68,7 @@ class Attributes(TypedDict, total=False):
     array: Array  # of a gather
     multicast: bool  # one load fills a slot in every block of the cluster
     abreast: bool  # a load of one of some neighbouring lines, whose addresses should differ by constants
+    entry: int  # a scalar's address is best counted from the element so far before it, along the last axis
     ordered: bool  # the work item may touch these elements again
     atomic: Literal["add", "max"]  # how a store combines its elements with those in the array
     bulk: bool  # the copy engine could do this store

@@ -45,6 +45,7 @@ from raddle.targets.nvidia.passes.products import count_pending, split_products
 from raddle.targets.nvidia.passes.rescale import rescale
 from raddle.targets.nvidia.passes.row_indices import index_rows
 from raddle.targets.nvidia.passes.scaled_sums import fence_early, fetch_scales
+from raddle.targets.nvidia.passes.segment_indices import index_segments
 from raddle.targets.nvidia.passes.signs import settle_signs
 from raddle.targets.nvidia.passes.steer import steer
 from raddle.targets.nvidia.passes.tighten import tighten
@@ -109,6 +110,7 @@ class HopperTarget(Target):
         fetch_scales,
         add_channels,
         fill_in_slices,
+        index_segments,
         pipeline,
         send_scalars,
         allocate,

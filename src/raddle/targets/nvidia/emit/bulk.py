@@ -5,6 +5,7 @@ of its own rows into its own staging bytes and sends it, so it waits for no othe
 """
 
 import itertools
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from raddle.ir.channels import Buffer
@@ -157,24 +158,38 @@ class _Mover:
 
 
 def load(w: Writer, op: Op) -> None:
-    """Writes a copy into shared memory, a segment at a time if its window is joined.
+    """Writes a copy into shared memory.
 
-    The blocks of a cluster each fetch their share of a multicast tile's pieces.
+    To clip a window takes more instructions than to copy it, and a joined one has that cost for each segment. So a
+    branch spares it the clipping in those steps in which no `stop` cuts it.
     """
     slot, tile = op.args[:2]
+    window, segments = op.attrs["window"], segments_of(op)
+    w.copied[slot] += sum(len(piece.rows) for piece in tile.scratch.pieces()) * tile.scratch.row_bytes
+    if not (window.is_joined and window.clipped):
+        _load_segments(w, op, segments)
+        return
+    uncut = [condition for segment in segments for condition in _ends_before_stops(w, segment)]
+    with w.block(f"if ({' & '.join(f'({condition})' for condition in uncut)})"):
+        _load_segments(w, op, [replace(each, attrs={**each.attrs, "guarded": True}) for each in segments])
+    with w.block("else"):
+        _load_segments(w, op, segments)
+
+
+def _load_segments(w: Writer, copy: Op, segments: list[Op]) -> None:
+    """Writes the TMA instructions of a copy. The blocks of a cluster each fetch their share of a multicast tile."""
+    slot, tile = copy.args[:2]
     layout = tile.scratch
-    blocks = w.program.cluster if op.attrs.get("multicast") else 1
+    blocks = w.program.cluster if copy.attrs.get("multicast") else 1
     kind: _Kind = "multicast" if blocks > 1 else "load"
-    segments = segments_of(op)
     pieces = layout.pieces(blocks, len(segments))
     height = pieces[-1].rows.stop // len(segments)
     for segment, top in zip(segments, itertools.count(step=height)):
         mover = _Mover(w, segment, kind, layout.order, len(pieces[0].rows), layout.width)
-        full = barrier(w, op.attrs["channel"], "full", w.name(slot))
+        full = barrier(w, copy.attrs["channel"], "full", w.name(slot))
         for number, (panel, rows) in enumerate(pieces):
             if not top <= rows.start < top + height:
                 continue
-            w.copied[slot] += len(rows) * layout.row_bytes
             address = f"{w.name(tile)} + {panel * layout.panel_bytes + rows.start * layout.row_bytes}"
             statement = mover.call(address, rows.start - top, panel * layout.width, full)
             if blocks > 1:
@@ -196,12 +211,15 @@ def store(w: Writer, op: Op) -> None:
 
 def _guard(w: Writer, op: Op) -> str:
     """Returns the condition that no start of a store is negative, and that no `stop` cuts its window."""
+    not_negative = [f"{w.name(start)} >= 0" for start in op.attrs["window"].starts(op)]
+    return all_of(not_negative + _ends_before_stops(w, op))
+
+
+def _ends_before_stops(w: Writer, op: Op) -> list[str]:
+    """Returns, for each `stop` of the op's window, the condition that it does not cut the window."""
     window = op.attrs["window"]
-    starts = [w.name(start) for start in window.starts(op)]
-    conditions = [f"{start} >= 0" for start in starts]
-    for axis, stop in window.stops(op).items():
-        conditions.append(f"(i64){starts[axis]} + {window.extents[axis]} <= {w.name(stop)}")
-    return all_of(conditions)
+    starts, stops = window.starts(op), window.stops(op)
+    return [f"(i64){w.name(starts[axis])} + {window.extents[axis]} <= {w.name(stop)}" for axis, stop in stops.items()]
 
 
 def _each_strip(tile: Value) -> str:

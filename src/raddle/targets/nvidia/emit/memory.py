@@ -48,10 +48,16 @@ class Access(WindowAccess):
 
     def __init__(self, w: Writer, op: Op) -> None:
         self.w = w
-        self._is_abreast = "abreast" in op.attrs
+        self._is_abreast = "abreast" in op.attrs or "entry" in op.attrs
         super().__init__(op, w.name)
         self.stored_type = stored_type(self.array.dtype)
-        w.line(f"{self.stored_type}* const origin = {self.address(pointer_of(w, self.array), self.starts)};")
+        pointer = pointer_of(w, self.array)
+        if entry := op.attrs.get("entry"):  # the CUDA compiler then sees that its neighbours have the same first term
+            first = self.address(pointer, [*self.starts[:-1], f"sub({self.starts[-1]}, {entry})"])
+            origin = f"({first}) + {entry} * {self.strides[-1]}"
+        else:
+            origin = self.address(pointer, self.starts)
+        w.line(f"{self.stored_type}* const origin = {origin};")
 
     def clipped_end(self, size: str, stop: str) -> str:
         return f"max(0, min({size}, {stop}))"
