@@ -103,6 +103,7 @@ PER_SIGNAL = {"reserve": 4, "receive": 4, "acquire": 3, "wait": 3, "publish": 3,
 _PER_OP = {**PER_SIGNAL, "fence": 12, "hold": 4}
 _PER_PRODUCT = 4
 _PER_WGMMA = 3
+_PER_ENTRY = 3  # of a table, after the first: a test, a load and a zero
 _PER_ADDRESS = 12  # of a tile in an array, of a box that TMA copies, or of an element that a thread copies
 _PER_COPIED_ROW = 5  # to learn where a gathered row lies
 _PER_ASYNCHRONOUS_COPY = 2  # of one thread's widest access
@@ -285,6 +286,8 @@ def _copy(op: Op, role: Role, machine: GpuFigures) -> Needs:
 def _load_or_store(op: Op, role: Role, machine: GpuFigures) -> Needs:
     """The needs of a move between an array and registers."""
     tile = op.result if op.kind == "load" else op.args[0]
+    if op.attrs.get("entry"):  # it shares the address and the latency of an earlier entry of its table
+        return {INSTRUCTIONS: _PER_ENTRY}
     if not tile.shape:
         return {INSTRUCTIONS: _PER_ADDRESS, LATENCY: _CACHED_LOAD_LATENCY if op.kind == "load" else 0}
     moved = _bytes_per_group(tile, role)

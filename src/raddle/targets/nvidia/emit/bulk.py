@@ -4,7 +4,6 @@ A load goes straight into its tile in shared memory. A store leaves an accumulat
 of its own rows into its own staging bytes and sends it, so it waits for no other warp.
 """
 
-import itertools
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -16,6 +15,7 @@ from raddle.ir.types import HALVES, MAX_SIZE, float16
 from raddle.targets.nvidia.emit import stores
 from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.parameters import FAR, Box, Parameter
+from raddle.targets.nvidia.emit.segments import chosen_segment
 from raddle.targets.nvidia.emit.sync import barrier
 from raddle.targets.nvidia.emit.writer import Writer, all_of
 from raddle.targets.nvidia.wgmma import ROW_LANES, THREAD_ROWS, WARP_ROWS, WGMMA
@@ -160,41 +160,45 @@ class _Mover:
 def load(w: Writer, op: Op) -> None:
     """Writes a copy into shared memory.
 
-    To clip a window takes more instructions than to copy it, and a joined one has that cost for each segment. So a
-    branch spares it the clipping in those steps in which no `stop` cuts it.
+    To clip a window takes more instructions and registers than to copy it, and a joined one has that cost for each
+    segment. So it is clipped only in the steps in which a `stop` cuts it, and then by a loop over its segments.
     """
     slot, tile = op.args[:2]
     window, segments = op.attrs["window"], segments_of(op)
     w.copied[slot] += sum(len(piece.rows) for piece in tile.scratch.pieces()) * tile.scratch.row_bytes
     if not (window.is_joined and window.clipped):
-        _load_segments(w, op, segments)
+        for number, segment in enumerate(segments):
+            _load_segment(w, op, segment, number)
         return
-    uncut = [condition for segment in segments for condition in _ends_before_stops(w, segment)]
-    with w.block(f"if ({' & '.join(f'({condition})' for condition in uncut)})"):
-        _load_segments(w, op, [replace(each, attrs={**each.attrs, "guarded": True}) for each in segments])
-    with w.block("else"):
-        _load_segments(w, op, segments)
+    uncut = [f"({condition})" for segment in segments for condition in _ends_before_stops(w, segment)]
+    with w.block(f"if ({' & '.join(uncut)})"):
+        for number, segment in enumerate(segments):
+            _load_segment(w, op, replace(segment, attrs={**segment.attrs, "guarded": True}), number)
+    with w.block(f'else _Pragma("unroll 1") for (int segment = 0; segment < {len(segments)}; ++segment)'):
+        _load_segment(w, op, chosen_segment(w, segments, "segment"), "segment")
 
 
-def _load_segments(w: Writer, copy: Op, segments: list[Op]) -> None:
-    """Writes the TMA instructions of a copy. The blocks of a cluster each fetch their share of a multicast tile."""
+def _load_segment(w: Writer, copy: Op, segment: Op, number: int | str) -> None:
+    """Writes the TMA instructions for the copy's segment of this number, which may be known only as the kernel runs.
+
+    The blocks of a cluster each fetch their share of a multicast tile's pieces.
+    """
     slot, tile = copy.args[:2]
-    layout = tile.scratch
+    layout, count = tile.scratch, copy.attrs["window"].segments
     blocks = w.program.cluster if copy.attrs.get("multicast") else 1
-    kind: _Kind = "multicast" if blocks > 1 else "load"
-    pieces = layout.pieces(blocks, len(segments))
-    height = pieces[-1].rows.stop // len(segments)
-    for segment, top in zip(segments, itertools.count(step=height)):
-        mover = _Mover(w, segment, kind, layout.order, len(pieces[0].rows), layout.width)
-        full = barrier(w, copy.attrs["channel"], "full", w.name(slot))
-        for number, (panel, rows) in enumerate(pieces):
-            if not top <= rows.start < top + height:
-                continue
-            address = f"{w.name(tile)} + {panel * layout.panel_bytes + rows.start * layout.row_bytes}"
-            statement = mover.call(address, rows.start - top, panel * layout.width, full)
-            if blocks > 1:
-                statement = f"if (blockIdx.x % {blocks} == {number * blocks // len(pieces)}) {statement}"
-            w.line(statement)
+    all_pieces = layout.pieces(blocks, count)
+    height = all_pieces[-1].rows.stop // count
+    pieces = [piece for piece in all_pieces if piece.rows.start < height]  # the first segment's; the rest are alike
+    mover = _Mover(w, segment, "multicast" if blocks > 1 else "load", layout.order, len(pieces[0].rows), layout.width)
+    full = barrier(w, copy.attrs["channel"], "full", w.name(slot))
+    for place, (panel, rows) in enumerate(pieces):
+        address = f"{w.name(tile)} + {panel * layout.panel_bytes + rows.start * layout.row_bytes}"
+        fetcher = str(place * blocks // len(pieces))
+        if count > 1:
+            address += f" + {number} * {height * layout.row_bytes}"
+            fetcher = f"({number} * {len(pieces)} + {place}) * {blocks} / {len(all_pieces)}"
+        statement = mover.call(address, rows.start, panel * layout.width, full)
+        w.line(f"if (blockIdx.x % {blocks} == {fetcher}) {statement}" if blocks > 1 else statement)
 
 
 def store(w: Writer, op: Op) -> None:

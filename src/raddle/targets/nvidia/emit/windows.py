@@ -7,17 +7,17 @@ For a joined window the threads form *teams*, one for each segment. So a thread 
 plain window, and not one for each segment. If the teams do not come out even, each takes several segments in turn.
 """
 
-import dataclasses
 import math
 from typing import NamedTuple
 
 from raddle.ir.core import Op, Value
 from raddle.ir.segments import segments_of
-from raddle.ir.types import cdiv, int32
+from raddle.ir.types import cdiv
 from raddle.machines.hopper import WARP_LANES
 from raddle.targets.nvidia.copying import BAND_ROWS, CHUNK_BYTES
 from raddle.targets.nvidia.emit import rows
 from raddle.targets.nvidia.emit.memory import Access
+from raddle.targets.nvidia.emit.segments import chosen_segment
 from raddle.targets.nvidia.emit.writer import Writer
 
 _THREAD = f"(warp * {WARP_LANES} + lane)"  # among those of the role
@@ -45,23 +45,8 @@ def copy(w: Writer, op: Op) -> None:
     for first in range(0, len(segments), teams):
         with w.block(""):
             w.line(f"const int team = {_THREAD} / {size};")
-            own = _own_segment(w, segments[first : first + teams])
+            own = chosen_segment(w, segments[first : first + teams], "team")
             _copy_window(w, own, tile, _Team(size, f"({_THREAD} % {size})", f"({first} + team) * {height}"))
-
-
-def _own_segment(w: Writer, segments: list[Op]) -> Op:
-    """Has each thread choose the indices of the segment that is numbered `team`. Returns an op that takes those."""
-    indices = []
-    for first, *others in zip(*(segment.args for segment in segments)):
-        if all(other.identity == first.identity for other in others):
-            indices.append(first)
-            continue
-        chosen = w.name(first)
-        for team, other in enumerate(others, 1):
-            chosen = f"select<int>(team == {team}, {w.name(other)}, {chosen})"
-        indices.append(Value(int32, name="own"))
-        w.define_scalar(indices[-1], chosen)
-    return dataclasses.replace(segments[0], args=indices)
 
 
 def _copy_window(w: Writer, op: Op, tile: Value, team: _Team) -> None:
