@@ -128,7 +128,7 @@ def test_a_page_takes_one_instruction_for_each_panel():
     assert sass(plan).count("UTMALDG.4D") == len(copies) * pages * panels  # those that clip have five axes
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.long
 @pytest.mark.parametrize(("size", "BN", "width"), [(16, 48, 192), (32, 64, 128)])
 def test_a_cluster_shares_the_pages(device, size, BN, width):
     arguments = product_arguments(small(5, size, 1, width))
