@@ -30,6 +30,7 @@ from raddle.targets.nvidia.passes.elements import keep_elements
 from raddle.targets.nvidia.passes.factors import scale_weights
 from raddle.targets.nvidia.passes.fill import fill_in_slices
 from raddle.targets.nvidia.passes.gathers import find_rows
+from raddle.targets.nvidia.passes.joins import find_joins
 from raddle.targets.nvidia.passes.masks import cheapen_masks, suggest_whole_loops
 from raddle.targets.nvidia.passes.maxima import steady_maxima
 from raddle.targets.nvidia.passes.orient import orient, other_orientations
@@ -44,6 +45,7 @@ from raddle.targets.nvidia.passes.products import count_pending, split_products
 from raddle.targets.nvidia.passes.rescale import rescale
 from raddle.targets.nvidia.passes.row_indices import index_rows
 from raddle.targets.nvidia.passes.scaled_sums import fence_early, fetch_scales
+from raddle.targets.nvidia.passes.segment_indices import index_segments
 from raddle.targets.nvidia.passes.signs import settle_signs
 from raddle.targets.nvidia.passes.steer import steer
 from raddle.targets.nvidia.passes.tighten import tighten
@@ -61,7 +63,17 @@ from raddle.targets.target import Target
 class HopperTarget(Target):
     """GPUs with wgmma and TMA, such as the H100."""
 
-    preparing = (keep_exact, expand, settle_signs, scale_weights, share_loads, find_rows, simplify, keep_narrow)
+    preparing = (
+        keep_exact,
+        find_joins,
+        expand,
+        settle_signs,
+        scale_weights,
+        share_loads,
+        find_rows,
+        simplify,
+        keep_narrow,
+    )
     # `search.py` asks each suggester for choices to try. These passes then run once for each try.
     suggesting: Sequence[Suggester] = (
         several_residents,
@@ -98,6 +110,7 @@ class HopperTarget(Target):
         fetch_scales,
         add_channels,
         fill_in_slices,
+        index_segments,
         pipeline,
         send_scalars,
         allocate,

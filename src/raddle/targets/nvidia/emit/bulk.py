@@ -4,15 +4,18 @@ A load goes straight into its tile in shared memory. A store leaves an accumulat
 of its own rows into its own staging bytes and sends it, so it waits for no other warp.
 """
 
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from raddle.ir.channels import Buffer
 from raddle.ir.core import Op, Value
 from raddle.ir.layouts import BY_COLUMNS, BY_ROWS, Order, rearranged
+from raddle.ir.segments import segments_of
 from raddle.ir.types import HALVES, MAX_SIZE, float16
 from raddle.targets.nvidia.emit import stores
 from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.parameters import FAR, Box, Parameter
+from raddle.targets.nvidia.emit.segments import chosen_segment
 from raddle.targets.nvidia.emit.sync import barrier
 from raddle.targets.nvidia.emit.writer import Writer, all_of
 from raddle.targets.nvidia.wgmma import ROW_LANES, THREAD_ROWS, WARP_ROWS, WGMMA
@@ -155,20 +158,47 @@ class _Mover:
 
 
 def load(w: Writer, op: Op) -> None:
-    """Writes a copy into shared memory. The blocks of a cluster each fetch their share of a multicast tile's pieces."""
+    """Writes a copy into shared memory.
+
+    To clip a window takes more instructions and registers than to copy it, and a joined one has that cost for each
+    segment. So it is clipped only in the steps in which a `stop` cuts it, and then by a loop over its segments.
+    """
     slot, tile = op.args[:2]
-    layout = tile.scratch
-    blocks = w.program.cluster if op.attrs.get("multicast") else 1
-    pieces = layout.pieces(blocks)
-    mover = _Mover(w, op, "multicast" if blocks > 1 else "load", layout.order, len(pieces[0].rows), layout.width)
-    full = barrier(w, op.attrs["channel"], "full", w.name(slot))
-    for number, (panel, rows) in enumerate(pieces):
-        w.copied[slot] += len(rows) * layout.row_bytes
+    window, segments = op.attrs["window"], segments_of(op)
+    w.copied[slot] += sum(len(piece.rows) for piece in tile.scratch.pieces()) * tile.scratch.row_bytes
+    if not (window.is_joined and window.clipped):
+        for number, segment in enumerate(segments):
+            _load_segment(w, op, segment, number)
+        return
+    uncut = [f"({condition})" for segment in segments for condition in _ends_before_stops(w, segment)]
+    with w.block(f"if ({' & '.join(uncut)})"):
+        for number, segment in enumerate(segments):
+            _load_segment(w, op, replace(segment, attrs={**segment.attrs, "guarded": True}), number)
+    with w.block(f'else _Pragma("unroll 1") for (int segment = 0; segment < {len(segments)}; ++segment)'):
+        _load_segment(w, op, chosen_segment(w, segments, "segment"), "segment")
+
+
+def _load_segment(w: Writer, copy: Op, segment: Op, number: int | str) -> None:
+    """Writes the TMA instructions for the copy's segment of this number, which may be known only as the kernel runs.
+
+    The blocks of a cluster each fetch their share of a multicast tile's pieces.
+    """
+    slot, tile = copy.args[:2]
+    layout, count = tile.scratch, copy.attrs["window"].segments
+    blocks = w.program.cluster if copy.attrs.get("multicast") else 1
+    all_pieces = layout.pieces(blocks, count)
+    height = all_pieces[-1].rows.stop // count
+    pieces = [piece for piece in all_pieces if piece.rows.start < height]  # the first segment's; the rest are alike
+    mover = _Mover(w, segment, "multicast" if blocks > 1 else "load", layout.order, len(pieces[0].rows), layout.width)
+    full = barrier(w, copy.attrs["channel"], "full", w.name(slot))
+    for place, (panel, rows) in enumerate(pieces):
         address = f"{w.name(tile)} + {panel * layout.panel_bytes + rows.start * layout.row_bytes}"
+        fetcher = str(place * blocks // len(pieces))
+        if count > 1:
+            address += f" + {number} * {height * layout.row_bytes}"
+            fetcher = f"({number} * {len(pieces)} + {place}) * {blocks} / {len(all_pieces)}"
         statement = mover.call(address, rows.start, panel * layout.width, full)
-        if blocks > 1:
-            statement = f"if (blockIdx.x % {blocks} == {number * blocks // len(pieces)}) {statement}"
-        w.line(statement)
+        w.line(f"if (blockIdx.x % {blocks} == {fetcher}) {statement}" if blocks > 1 else statement)
 
 
 def store(w: Writer, op: Op) -> None:
@@ -185,12 +215,15 @@ def store(w: Writer, op: Op) -> None:
 
 def _guard(w: Writer, op: Op) -> str:
     """Returns the condition that no start of a store is negative, and that no `stop` cuts its window."""
+    not_negative = [f"{w.name(start)} >= 0" for start in op.attrs["window"].starts(op)]
+    return all_of(not_negative + _ends_before_stops(w, op))
+
+
+def _ends_before_stops(w: Writer, op: Op) -> list[str]:
+    """Returns, for each `stop` of the op's window, the condition that it does not cut the window."""
     window = op.attrs["window"]
-    starts = [w.name(start) for start in window.starts(op)]
-    conditions = [f"{start} >= 0" for start in starts]
-    for axis, stop in window.stops(op).items():
-        conditions.append(f"(i64){starts[axis]} + {window.extents[axis]} <= {w.name(stop)}")
-    return all_of(conditions)
+    starts, stops = window.starts(op), window.stops(op)
+    return [f"(i64){w.name(starts[axis])} + {window.extents[axis]} <= {w.name(stop)}" for axis, stop in stops.items()]
 
 
 def _each_strip(tile: Value) -> str:
