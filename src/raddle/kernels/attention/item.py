@@ -272,14 +272,14 @@ class Item:
         What follows a sequence's last key may be anything, even NaN. If `clipped`, it reads as 0.
         """
         batch = self.batch
+        if self.run is not None and batch.pages is not None:
+            soonest = None if batch.left is None else self.reach(0)[0]  # pages behind every window may be anything too
+            wanted = KeyRange(soonest, self.Lk) if clipped else None
+            shape = self.BN, self.width(x)
+            return load_runs(x, batch.pages, self.b, self.key_head, n, wanted=wanted, shape=shape, run=self.run)
         may_end_early = batch.key_offsets is not None or batch.lengths is not None
         needs_stop = clipped and may_end_early
         key = max(n, 0) * self.BN if needs_stop else n * self.BN  # the copy engine clips no span that starts below 0
-        if self.run is not None and batch.pages is not None:
-            soonest, _ = self.reach(0)  # the pages before that of this key may be anything
-            wanted = KeyRange(soonest, self.Lk) if clipped else None
-            shape = self.BN, self.width(x)
-            return load_runs(x, batch.pages, self.b, self.key_head, key, wanted=wanted, shape=shape, run=self.run)
         if batch.key_offsets is None:
             *outer, start = page_of(x, batch.pages, self.b, key)
         else:

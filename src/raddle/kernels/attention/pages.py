@@ -16,52 +16,59 @@ _LEAST_RUN = 16  # keys that are worth a copy of their own. Shorter runs are gat
 class KeyRange(NamedTuple):
     """Some neighbouring keys of a sequence."""
 
-    start: rd.Scalar
+    start: rd.Scalar | None  # None if they start with its first
     stop: rd.Scalar
 
 
-def page_of(
-    cache: rd.Array, pages: rd.Array | None, b: rd.Scalar, key: rd.Scalar, size: int | None = None
-) -> tuple[rd.Scalar, rd.Scalar]:
-    """The first two indices into the cache for this key of sequence b. A constant `size` of the pages is cheaper."""
+def page_of(cache: rd.Array, pages: rd.Array | None, b: rd.Scalar, key: rd.Scalar) -> tuple[rd.Scalar, rd.Scalar]:
+    """The first two indices into the cache for this key of sequence b."""
     if pages is None:
         return b, key
-    size = size or cache.shape[1]
+    size = cache.shape[1]
     return narrowed(pages[b, key // size]), key % size
 
 
 def load_runs(
-    cache: rd.Array, pages: rd.Array, b: rd.Scalar, head: rd.Scalar, start: rd.Scalar,
+    cache: rd.Array, pages: rd.Array, b: rd.Scalar, head: rd.Scalar, n: rd.Scalar,
     *, wanted: KeyRange | None, shape: tuple[int, int], run: int,
 ) -> rd.Tile:  # fmt: skip
-    """Loads the keys from `start` on, where they span pages. They lie together in runs of so many.
+    """Loads tile n of the keys, which spans pages. They lie together in runs of so many.
 
-    Runs with no `wanted` key read as 0, and so does all that follows those keys.
+    If only some are `wanted`, the runs before those read as 0, and so does every key after them.
     """
     count, width = shape
     if run < _LEAST_RUN:
-        keys = start + rd.arange(count)
-        is_wanted = True if wanted is None else (keys >= wanted.start) & (keys < wanted.stop)
+        keys = n * count + rd.arange(count)
+        is_wanted = None if wanted is None else keys < wanted.stop
+        if wanted is not None and wanted.start is not None:
+            is_wanted = (keys >= wanted.start) & (keys < wanted.stop)
         return load_each(cache, pages, b, head, keys, is_wanted, width)
-    runs = []
-    for key in [start + offset for offset in range(0, count, run)]:
-        page, place = page_of(cache, pages, b, key, operator.index(cache.shape[1]))
-        stop = None
+
+    runs, in_a_page = [], operator.index(cache.shape[1]) // run
+    for i, offset in enumerate(range(0, count, run)):
+        number = n * (count // run) + i  # of the run, within the sequence
+        page, start, stop = narrowed(pages[b, number // in_a_page]), number % in_a_page * run, None
         if wanted is not None:
-            page, stop = rd.where(key + run > wanted.start, page, -1), place + wanted.stop - key
-        runs.append(cache[page, rd.span(place, run, stop), head, :width])
+            stop = start + (wanted.stop - n * count) - offset
+            if wanted.start is not None:
+                page = rd.where(offset + run > wanted.start - n * count, page, -1)
+        runs.append(cache[page, rd.span(start, run, stop), head, :width])
     return rd.concatenate(runs, axis=0)
 
 
 def load_each(
-    cache: rd.Array, pages: rd.Array | None, b: rd.Scalar, head: rd.Scalar, keys: rd.Tile, is_wanted: rd.Tile | bool,
+    cache: rd.Array, pages: rd.Array | None, b: rd.Scalar, head: rd.Scalar, keys: rd.Tile, is_wanted: rd.Tile | None,
     width: int,
 ) -> rd.Tile:  # fmt: skip
-    """Loads a row for each of these keys of sequence b. Those that are not wanted read as 0."""
-    page, place = page_of(cache, pages, b, keys, None if pages is None else operator.index(cache.shape[1]))
-    if is_wanted is not True:
+    """Loads a row for each of these keys of sequence b. Any that are not wanted read as 0."""
+    if pages is None:
+        page, place = b, keys
+    else:
+        size = operator.index(cache.shape[1])  # a constant is far cheaper to divide by
+        page, place = narrowed(pages[b, keys // size])[:, None], keys % size
+    if is_wanted is not None:
         place = rd.where(is_wanted, place, -1)
-    return cache[page if pages is None else page[:, None], place[:, None], head, rd.arange(width)]
+    return cache[page, place[:, None], head, rd.arange(width)]
 
 
 def capacity(cache: rd.Array, pages: rd.Array | None) -> rd.Scalar:

@@ -38,6 +38,7 @@ def full_tiles(call: AttentionCall) -> Tiles:
         return Tiles(queries, keys=48 if is_crowded else 64)
 
     is_light = call.widest <= 64 and not call.needs_indices and call.v.dtype in HALVES
+    is_light &= (call.run_in(Tiles(0, 128)) or 128) >= 64  # a third warp group leaves the loader too few registers
     is_heavy = call.value_width > 128 or call.key_width > 192 or call.terms.bias is not None
     return Tiles(queries=target.matrix.rows * (3 if is_light else 2), keys=64 if is_heavy else 128)
 
