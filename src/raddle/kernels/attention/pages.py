@@ -46,8 +46,8 @@ def load_runs(
 
     runs, in_a_page = [], operator.index(cache.shape[1]) // run
     for i, offset in enumerate(range(0, count, run)):
-        number = n * (count // run) + i  # of the run, within the sequence
-        page, start, stop = narrowed(pages[b, number // in_a_page]), number % in_a_page * run, None
+        entry, place = _divided(n * (count // run) + i, in_a_page)
+        page, start, stop = narrowed(pages[b, entry]), place * run, None
         if wanted is not None:
             stop = start + (wanted.stop - n * count) - offset
             if wanted.start is not None:
@@ -64,11 +64,19 @@ def load_each(
     if pages is None:
         page, place = b, keys
     else:
-        size = operator.index(cache.shape[1])  # a constant is far cheaper to divide by
-        page, place = narrowed(pages[b, keys // size])[:, None], keys % size
-    if is_wanted is not None:
+        entry, place = _divided(keys, operator.index(cache.shape[1]))
+        page = narrowed(pages[b, entry])
+    if is_wanted is not None and pages is None:
         place = rd.where(is_wanted, place, -1)
-    return cache[page, place[:, None], head, rd.arange(width)]
+    elif is_wanted is not None:
+        page = rd.where(is_wanted, page, -1)
+    columns = [index[:, None] if isinstance(index, rd.Tile) else index for index in (page, place)]
+    return cache[*columns, head, rd.arange(width)]
+
+
+def _divided(number: rd.Scalar, size: int) -> tuple[rd.Scalar, rd.Scalar]:
+    """The quotient and the remainder. The size is a constant, which is far cheaper to divide by."""
+    return (number, 0) if size == 1 else (number // size, number % size)
 
 
 def capacity(cache: rd.Array, pages: rd.Array | None) -> rd.Scalar:
