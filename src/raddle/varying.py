@@ -46,12 +46,17 @@ class Trace:
 
     def __init__(self) -> None:
         self._sizes: dict[str, Size] = {}  # by their formulas, in the order in which they were made
+        self._names: dict[Callable[..., int], str] = {}  # of the functions that formulas call
 
     def size(self, formula: str, value: Any) -> Size:
         """The size that this Python expression gives, which has this value in the run that is being traced."""
         if formula not in self._sizes:
             self._sizes[formula] = Size(self, f"t{len(self._sizes)}", value)
         return self._sizes[formula]
+
+    def name_of(self, function: Callable[..., int]) -> str:
+        """The name by which a formula may call this function."""
+        return self._names.setdefault(function, f"f{len(self._names)}")
 
     def function(self, results: Any) -> Callable[[Sequence[int]], Any]:
         """A function of the list `n`, which the first sizes' formulas index. It gives the results, or a `Miss`.
@@ -66,6 +71,7 @@ class Trace:
                 lines += [guard, f"{size.name} = {formula}"]
                 used.update(_NAME.findall(formula))
         scope: dict[str, Any] = {"Miss": Miss, "inf": math.inf, "gcd": math.gcd}
+        scope |= {name: function for function, name in self._names.items()}
         exec("\n    ".join(["def traced(n):", *reversed(lines)]), scope)  # the text has nothing but numbers in it
         function: Callable[[Sequence[int]], Any] = scope["traced"]
         return function
@@ -251,6 +257,19 @@ def gcd(*integers: Any) -> Any:
     value = math.gcd(*map(now, integers))
     traces = [each.trace for each in integers if isinstance(each, Size)]
     return traces[0].size(f"gcd{_spelled(integers)}", value) if traces else value
+
+
+def chosen_by(choose: Callable[..., int], *integers: Any) -> int:
+    """Returns `choose(*integers)`. The one guard that it leaves is that later calls get the same answer.
+
+    That suits a choice among many, whose comparisons would each leave a guard. Every later call calls the function, on
+    plain integers. So it must be quick, and depend on nothing else.
+    """
+    choice = choose(*map(now, integers))
+    traces = [each.trace for each in integers if isinstance(each, Size)]
+    if traces:
+        traces[0].size(f"{traces[0].name_of(choose)}{_spelled(integers)}", choice).pinned()
+    return choice
 
 
 def pinned(x: Any) -> Any:

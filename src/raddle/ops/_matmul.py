@@ -8,41 +8,34 @@ from typing import Any, NamedTuple
 
 from raddle.api.arguments import View
 from raddle.ir.products import product_type
-from raddle.ir.types import QUARTERS, DType, Shape, as_dtype, bfloat16, cdiv, float32, int32, round_up
+from raddle.ir.types import HALVES, QUARTERS, DType, Shape, as_dtype, bfloat16, cdiv, float32, int32, round_up
 from raddle.kernels.matmul import Finish, add_parts, fused_matmul
 from raddle.kernels.matmul import matmul as plain_matmul
 from raddle.ops.checks import expect, expect_functions, expect_operands, factor
 from raddle.ops.interfaces import Matmul
 from raddle.ops.limits import MATMUL_AXES
+from raddle.ops.matmul_prices import Tile, cheapest
 from raddle.ops.operation import operation, seen_as
 from raddle.ops.recipe import Recipe, addressable
 from raddle.targets.target import Target
 
-
-class _Tile(NamedTuple):
-    """The part of the result that one work item computes."""
-
-    rows: int
-    columns: int
-
-
 # Tiles, each with the time that it takes per element of the result, relative to the first.
-_TILES = {_Tile(128, 256): 1.0, _Tile(128, 128): 1.25, _Tile(64, 128): 1.8}
+_TILES = {Tile(128, 256): 1.0, Tile(128, 128): 1.25, Tile(64, 128): 1.8}
 # The same for 8-bit floats, where each step's sum needs registers of its own.
-_FP8_TILES = {_Tile(192, 128): 1.0, _Tile(128, 128): 1.08, _Tile(64, 128): 1.6}
+_FP8_TILES = {Tile(192, 128): 1.0, Tile(128, 128): 1.08, Tile(64, 128): 1.6}
 # For float32, where they do too, and the operands pass through registers.
-_FLOAT32_TILES = {_Tile(128, 128): 1.0, _Tile(64, 128): 1.6}
+_FLOAT32_TILES = {Tile(128, 128): 1.0, Tile(64, 128): 1.6}
 # For tfloat32, where the matrix unit computes the transpose.
-_TURNED_TILES = {_Tile(tile.columns, tile.rows): time for tile, time in _TILES.items()}
+_TURNED_TILES = {Tile(tile.columns, tile.rows): time for tile, time in _TILES.items()}
 # If the threads must store such a result by themselves, the addresses of a taller tile's rows would spill.
 _SHORT_TURNED_TILES = {tile: time for tile, time in _TURNED_TILES.items() if tile.rows <= 128}
 _ROW_ALIGNMENT = 16  # bytes, without which they must
 _BLOCK = 128  # the side of a block of b that has a scale of its own, and the length of one of a
-_BLOCK_SCALED_TILES = {_Tile(128, 128): 1.0, _Tile(64, 128): 1.5}
+_BLOCK_SCALED_TILES = {Tile(128, 128): 1.0, Tile(64, 128): 1.5}
 # For a target that prefers small tiles; and if each step's sum needs registers of its own.
-_SMALL_TILES = {_Tile(128, 256): 1.0, _Tile(128, 128): 1.06, _Tile(64, 128): 1.4}
-_SMALL_TILES_FOR_TF32 = {_Tile(128, 128): 1.0, _Tile(64, 128): 1.3}  # whose operands may pass through registers
-_SMALL_TILES_FOR_TWO_SUMS = {_Tile(128, 64): 1.0, _Tile(64, 64): 1.3}
+_SMALL_TILES = {Tile(128, 256): 1.0, Tile(128, 128): 1.06, Tile(64, 128): 1.4}
+_SMALL_TILES_FOR_TF32 = {Tile(128, 128): 1.0, Tile(64, 128): 1.3}  # whose operands may pass through registers
+_SMALL_TILES_FOR_TWO_SUMS = {Tile(128, 64): 1.0, Tile(64, 64): 1.3}
 _STEP_BYTES = 128  # of each row of a, that one step of the sum reads
 
 _THIN = 128  # rows, up to which a product's speed depends on how many multiprocessors fetch b
@@ -51,7 +44,7 @@ _FEW_ROWS, _ROW_STEP = 8, 16  # that tile has these few rows if they are enough,
 
 _LEAST_PART = 1024  # of K, below which a part does not pay
 _MOST_PARTS = 16
-_ADDING_TILE = _Tile(8, 256)  # of the kernel that adds the parts
+_ADDING_TILE = Tile(8, 256)  # of the kernel that adds the parts
 
 
 @dataclass(frozen=True, eq=False)
@@ -211,16 +204,19 @@ def _tiling(target: Target, sizes: _Sizes, b: View, is_tf32: bool, has_blocks: b
     depth = _STEP_BYTES // b.dtype.itemsize // (2 if target.has_small_scratchpad else 1)
     if sizes.is_thin:
         rows = _FEW_ROWS if sizes.m <= _FEW_ROWS else round_up(sizes.m, _ROW_STEP)
-        tile = _Tile(rows, _THIN_COLUMNS)
+        tile = Tile(rows, _THIN_COLUMNS)
         depth *= 2
     elif target.prefers_small_tiles:
         tile = _fastest_tile(target, sizes, _small_tiles_for(b, is_tf32))
+    elif b.dtype in HALVES:
+        tile, parts = cheapest(target.machine, math.prod(sizes.batch), sizes.m, sizes.n, sizes.k)
+        return {"BM": tile.rows, "BN": tile.columns, "BK": depth}, parts
     else:
         tile = _fastest_tile(target, sizes, _BLOCK_SCALED_TILES if has_blocks else _tiles_for(sizes, b, is_tf32))
     return {"BM": tile.rows, "BN": tile.columns, "BK": _BLOCK if has_blocks else depth}, _parts(target, sizes, tile)
 
 
-def _tiles_for(sizes: _Sizes, b: View, is_tf32: bool) -> dict[_Tile, float]:
+def _tiles_for(sizes: _Sizes, b: View, is_tf32: bool) -> dict[Tile, float]:
     """Returns the tiles that suit a product with this right operand."""
     if is_tf32 and _lies_by_columns(b):
         return _TILES
@@ -232,29 +228,29 @@ def _tiles_for(sizes: _Sizes, b: View, is_tf32: bool) -> dict[_Tile, float]:
     return _FP8_TILES if b.dtype in QUARTERS else _TILES
 
 
-def _small_tiles_for(b: View, is_tf32: bool) -> dict[_Tile, float]:
+def _small_tiles_for(b: View, is_tf32: bool) -> dict[Tile, float]:
     """The same for a target that prefers small tiles."""
     if is_tf32:
         return _SMALL_TILES_FOR_TF32
     return _SMALL_TILES_FOR_TWO_SUMS if b.dtype in (*QUARTERS, float32) else _SMALL_TILES
 
 
-def _items(sizes: _Sizes, tile: _Tile) -> int:
+def _items(sizes: _Sizes, tile: Tile) -> int:
     """Returns the number of work items, if K is not split."""
     return math.prod(sizes.batch) * cdiv(sizes.m, tile.rows) * cdiv(sizes.n, tile.columns)
 
 
-def _fastest_tile(target: Target, sizes: _Sizes, times: dict[_Tile, float]) -> _Tile:
+def _fastest_tile(target: Target, sizes: _Sizes, times: dict[Tile, float]) -> Tile:
     """Returns the tile with which the busiest multiprocessor finishes first."""
 
-    def time(tile: _Tile) -> float:
+    def time(tile: Tile) -> float:
         rounds = cdiv(_items(sizes, tile), target.multiprocessors)
         return rounds * tile.rows * tile.columns * times[tile]
 
     return min(times, key=time)
 
 
-def _parts(target: Target, sizes: _Sizes, tile: _Tile) -> int:
+def _parts(target: Target, sizes: _Sizes, tile: Tile) -> int:
     """Returns the number of parts of K that gives idle multiprocessors work."""
     if not target.splits_sums:
         return 1
