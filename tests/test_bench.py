@@ -40,7 +40,7 @@ def run(monkeypatch, tmp_path):
     stand_ins = {
         "race": lambda calls: {name: {"raddle": 1.0, "peer": 2.0}[name] for name in calls},
         "environment": lambda: dict.fromkeys(["gpu", "torch", "cudnn"]),
-        "_graphed": lambda call: call,
+        "_graphed": lambda call, count: call,
     }
     for name, value in stand_ins.items():
         monkeypatch.setattr(measuring, name, value)
@@ -65,7 +65,7 @@ def right(*, q, k, v, g, beta, initial_state=None, output_final_state, use_qk_l2
 
 
 def test_the_command_offers_every_suite():
-    assert list(cli.Suite) == list(bench.SUITES)
+    assert list(cli.Suite) == list(measuring.SUITES)
 
 
 def test_rows_give_the_peers_time_over_ours(run):

@@ -1,12 +1,13 @@
 """The cases of `raddle bench`: each is a call of an op, and a call of a peer that does the same work.
 
 A suite yields its cases one by one, so that it need not hold the arrays of all at once. `measuring` times them.
+The package `suites` has more, with the shapes that servers bring.
 """
 
 import functools
 import importlib.util
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -52,7 +53,10 @@ _DECODING_BATCHES = (64, 1)
 _GATE_BIAS = 3  # before the sigmoid, so that a token keeps about 95% of the state
 _WEAK_FADE = 1e-3
 
+_GRAPH_CALLS = 50  # a graph of one short call would time the graph's launch
+
 Call = Callable[[], Any]
+Timer = Callable[[Mapping[str, Call]], dict[str, float]]  # gives the milliseconds of each call
 
 
 @dataclass
@@ -67,6 +71,9 @@ class Case:
     graph: bool = False  # whether the calls are timed in a CUDA graph, without the host's time
     compare: bool = True  # whether the two must give the same results
     failure: str | None = None  # what the peer said, if it cannot run here
+    graph_calls: int = _GRAPH_CALLS  # in such a graph
+    timer: Timer | None = None  # in place of bursts on the GPU's clock
+    tokens: int = 0  # that one call generates
 
     def with_peer(self, prepare: Callable[[], Call]) -> "Case":
         """The same case beside the call that `prepare` returns. If that fails, it has no peer, and says why.
@@ -77,13 +84,18 @@ class Case:
             theirs = prepare()
             theirs()
         except Exception as error:
-            first_line, _, _ = str(error).strip().partition("\n")
-            return replace(self, theirs=None, failure=first_line or type(error).__name__)
+            return replace(self, theirs=None, failure=first_line(error))
         return replace(self, theirs=theirs)
 
 
-class _Peer(NamedTuple):
-    """A function for the delta rule, in a package that does not come with torch."""
+def first_line(error: Exception) -> str:
+    """Returns what a row says of an error."""
+    line, _, _ = str(error).strip().partition("\n")
+    return line or type(error).__name__
+
+
+class Peer(NamedTuple):
+    """A function in a package that does not come with torch."""
 
     name: str
     module: str
@@ -94,10 +106,14 @@ class _Peer(NamedTuple):
         package, _, _ = self.module.partition(".")
         return importlib.util.find_spec(package) is not None
 
+    def load(self) -> Any:
+        """Imports the function."""
+        return getattr(importlib.import_module(self.module), self.function)
 
-_CHUNKED_DELTA = _Peer("FlashQLA", "flash_qla", "chunk_gated_delta_rule")
-_CHUNKED_KDA = _Peer("FLA", "fla.ops.kda", "chunk_kda")
-_RECURRENT_DELTA = _Peer("FLA", "fla.ops.gated_delta_rule", "fused_recurrent_gated_delta_rule")
+
+_CHUNKED_DELTA = Peer("FlashQLA", "flash_qla", "chunk_gated_delta_rule")
+_CHUNKED_KDA = Peer("FLA", "fla.ops.kda", "chunk_kda")
+_RECURRENT_DELTA = Peer("FLA", "fla.ops.gated_delta_rule", "fused_recurrent_gated_delta_rule")
 
 
 def normal(*shape: int) -> Any:
@@ -105,7 +121,7 @@ def normal(*shape: int) -> Any:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
-def _copying(*arrays: Any) -> Call:
+def copying(*arrays: Any) -> Call:
     """Returns a plain copy that moves as many bytes as these arrays have: half are read, and half written."""
     half = sum(x.nbytes for x in arrays) // 2
     source = normal(half // torch.bfloat16.itemsize)
@@ -139,7 +155,7 @@ def _product_cases() -> Iterator[Case]:
     yield _block_scaled_case()
 
 
-def _both_layouts(b: Any) -> list[tuple[str, Any]]:
+def both_layouts(b: Any) -> list[tuple[str, Any]]:
     """Returns a right operand with contiguous rows, and then with contiguous columns, each with the words for that."""
     return [("b stored as [K, N]", b), ("b stored as [N, K]", b.T.contiguous().T)]
 
@@ -165,7 +181,7 @@ def _float32_cases() -> Iterator[Case]:
         return Case(name, ours, "cuBLAS", functools.partial(_cublas_float32, a, right, tf32), flops=2 * size**3)
 
     yield case(f"fp32, {size}^3", b, tf32=False)
-    for layout, right in _both_layouts(b):
+    for layout, right in both_layouts(b):
         yield case(f"tf32, {size}^3, {layout}", right, tf32=True)
 
 
@@ -173,7 +189,7 @@ def _int8_cases() -> Iterator[Case]:
     """Yields products of int8. Where K is not contiguous in b, our time includes a copy."""
     size = PRODUCT_SIZE
     a, b = (torch.randint_like(normal(size, size), -128, 128, dtype=torch.int8) for _ in range(2))
-    for layout, right in _both_layouts(b):
+    for layout, right in both_layouts(b):
         ours, theirs = functools.partial(ops.matmul, a, right), functools.partial(torch._int_mm, a, right)
         yield Case(f"int8, {size}^3, {layout}", ours, "torch._int_mm", theirs, flops=2 * size**3)
 
@@ -212,7 +228,7 @@ def cudnn_attention(q: Any, k: Any, v: Any, causal: bool) -> Any:
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
 
 
-def _attention_inputs(dim: int, length: int, group: int = 1) -> list[Any]:
+def attention_inputs(dim: int, length: int, group: int = 1) -> list[Any]:
     """Returns q, k and v, with `group` query heads for each key head."""
     batch, heads = TOKENS // length, CHANNELS // dim
     return [normal(batch, length, count, dim) for count in (heads, heads // group, heads // group)]
@@ -223,7 +239,7 @@ def _masking(causal: bool) -> str:
     return "causal" if causal else "full"
 
 
-def _attention_case(inputs: list[Any], causal: bool) -> Case:
+def attention_case(inputs: list[Any], causal: bool) -> Case:
     """Returns attention beside cuDNN's."""
     q, k, v = (x.transpose(1, 2) for x in inputs)
     _, heads, length, dim = q.shape
@@ -241,9 +257,9 @@ def _attention_case(inputs: list[Any], causal: bool) -> Case:
 def _attention_cases() -> Iterator[Case]:
     """Yields plain attention, full and causal."""
     for dim, length in ATTENTION_SHAPES:
-        inputs = _attention_inputs(dim, length)
+        inputs = attention_inputs(dim, length)
         for causal in False, True:
-            yield _attention_case(inputs, causal)
+            yield attention_case(inputs, causal)
 
 
 def _same_document(b: Any, h: Any, i: Any, j: Any, documents: Any) -> Any:
@@ -253,7 +269,7 @@ def _same_document(b: Any, h: Any, i: Any, j: Any, documents: Any) -> Any:
 
 def _variant_cases() -> Iterator[Case]:
     """Yields variants of causal attention. The peer's block mask is made beforehand, and ours within each call."""
-    inputs = _attention_inputs(_USUAL_DIM, VARIANT_LENGTH)
+    inputs = attention_inputs(_USUAL_DIM, VARIANT_LENGTH)
     compiled = torch.compile(flex_attention, dynamic=False)
     batch, length, heads, _ = inputs[0].shape
     device = inputs[0].device
@@ -289,7 +305,7 @@ def _serving_cases() -> Iterator[Case]:
 def _packed_cases() -> Iterator[Case]:
     """Yields several sequences of one length, packed, beside the same as a batch."""
     for length in sorted({length for _, length in ATTENTION_SHAPES} - {TOKENS}):
-        inputs = _attention_inputs(_USUAL_DIM, length)
+        inputs = attention_inputs(_USUAL_DIM, length)
         ends = torch.arange(0, TOKENS + 1, length, dtype=torch.int32, device=inputs[0].device)
         packed = [x.flatten(0, 1) for x in inputs]
         ours = functools.partial(ops.attention, *packed, True, offsets=ends, key_offsets=ends, check=False)
@@ -301,7 +317,7 @@ def _paged_cases() -> Iterator[Case]:
     batch, length, key_heads, dim = CACHE_SHAPE
     q, caches = normal(batch, 1, QUERY_HEADS, dim), normal(2, *CACHE_SHAPE)
     lengths = torch.full((batch,), length, dtype=torch.int32, device=q.device)
-    copy = _copying(caches)
+    copy = copying(caches)
     for size in PAGE_SIZES:
         pages = torch.randperm(batch * length // size, dtype=torch.int32, device=q.device).view(batch, -1)
         k, v = caches.view(2, -1, size, key_heads, dim)
@@ -311,7 +327,7 @@ def _paged_cases() -> Iterator[Case]:
 
 def _fp8_cases() -> Iterator[Case]:
     """Yields attention in fp8, beside the same in bfloat16."""
-    wide = _attention_inputs(_USUAL_DIM, TOKENS)
+    wide = attention_inputs(_USUAL_DIM, TOKENS)
     narrow = [x.to(torch.float8_e4m3fn) for x in wide]
     for causal in False, True:
         ours = functools.partial(ops.attention, *narrow, causal)
@@ -332,14 +348,14 @@ def delta_inputs(batch: int, length: int, *, kda: bool = False, fade: float = 1,
     return [q, k, v, g, beta]
 
 
-def _delta_case(name: str, peer: _Peer, inputs: list[Any], normalize: bool = False) -> Case:
+def _delta_case(name: str, peer: Peer, inputs: list[Any], normalize: bool = False) -> Case:
     """Returns the delta rule beside a peer's. The inputs may end with a state."""
     options: dict[str, Any] = {"normalize_qk": True} if normalize else {}
     ours = functools.partial(ops.gated_delta_rule, *inputs, **options)
 
     def imported() -> Call:
         return functools.partial(
-            getattr(importlib.import_module(peer.module), peer.function),
+            peer.load(),
             **dict(zip(["q", "k", "v", "g", "beta", "initial_state"], inputs)),
             output_final_state=True,
             use_qk_l2norm_in_kernel=normalize,
@@ -377,11 +393,11 @@ def _decode_cases() -> Iterator[Case]:
         if batch == 1:
             yield replace(step, name=f"{step.name}, host time")
         else:
-            copy = _copying(*inputs, v, state)  # the results are as large as v and the state
+            copy = copying(*inputs, v, state)  # the results are as large as v and the state
             yield Case(f"{step.name}, bandwidth", step.ours, "copy", copy, compare=False)
 
 
-def _output(call: Call) -> Any:
+def output(call: Call) -> Any:
     """Makes a call, and returns its first result."""
     results = call()
     return results[0] if isinstance(results, tuple) else results
@@ -392,10 +408,10 @@ def _differentiated(case: Case, inputs: list[Any], work: float = 0) -> Case:
 
     `work` is their operations over those of the forward pass.
     """
-    d_out = normal(*_output(case.ours).shape)
+    d_out = normal(*output(case.ours).shape)
 
     def backward(call: Call) -> Call:
-        return functools.partial(torch.autograd.grad, _output(call), inputs, d_out, retain_graph=True)
+        return functools.partial(torch.autograd.grad, output(call), inputs, d_out, retain_graph=True)
 
     alone = replace(case, ours=backward(case.ours), theirs=None, flops=case.flops * work)
     return alone.with_peer(functools.partial(backward, case.theirs)) if case.theirs else alone
@@ -404,8 +420,8 @@ def _differentiated(case: Case, inputs: list[Any], work: float = 0) -> Case:
 def _backward_cases() -> Iterator[Case]:
     """Yields attention's backward pass, full and causal."""
     for (dim, length, group), causal in itertools.product(BACKWARD_SHAPES, (False, True)):
-        inputs = [x.requires_grad_() for x in _attention_inputs(dim, length, group)]
-        yield _differentiated(_attention_case(inputs, causal), inputs, _BACKWARD_WORK)
+        inputs = [x.requires_grad_() for x in attention_inputs(dim, length, group)]
+        yield _differentiated(attention_case(inputs, causal), inputs, _BACKWARD_WORK)
 
 
 def _delta_backward_cases() -> Iterator[Case]:

@@ -43,7 +43,7 @@ _NEGATIVE_NUMBERS = {"ignore_unknown_options": True}  # or a word such as -1 wou
 
 
 class Suite(enum.StrEnum):
-    """The names in `bench.SUITES`. They are repeated here, since that module needs torch."""
+    """The names in `suites.SUITES`. They are repeated here, since that package needs torch."""
 
     matmul = "matmul"
     products = "products"
@@ -56,6 +56,16 @@ class Suite(enum.StrEnum):
     decode = "decode"
     backward = "backward"
     delta_backward = "delta_backward"
+    flash4 = "flash4"
+    middling = "middling"
+    prefill = "prefill"
+    caches = "caches"
+    encoders = "encoders"
+    latent = "latent"
+    packed_delta = "packed_delta"
+    layers = "layers"
+    generate = "generate"
+    new_sizes = "new_sizes"
 
 
 def _console() -> Console:
@@ -172,7 +182,7 @@ def bench(
     suites: Annotated[list[Suite] | None, typer.Argument(help="What to time; everything by default.")] = None,
     output: Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Write the results here too.")] = None,
 ) -> None:
-    """Time the ops on the GPU, beside cuBLAS and cuDNN, and FlashQLA and FLA if they are installed."""
+    """Time the ops on the GPU, beside cuBLAS and cuDNN, and other peers that are installed."""
     _check_can_bench(output)
     from raddle.cli import measuring  # here, since it needs torch
 

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from rich.table import Table
 
-from raddle.cli.bench import SUITES, Call, Case
+from raddle.cli.bench import Call, Case, first_line
+from raddle.cli.suites import SUITES
+from raddle.errors import CompileError
 from raddle.targets.nvidia.runtime.timer import race
 from raddle.view.tables import speed_table, table
 
 TOLERANCE = 2e-2  # of the relative RMS difference from a peer
-_GRAPH_CALLS = 50  # a graph of one short call would time the graph's launch
+_REFUSALS = (CompileError, NotImplementedError, TypeError, ValueError)  # with which an op declines a call
 
 Row = dict[str, Any]  # a case's figures, as they go into the JSON
 
@@ -33,36 +35,45 @@ def measure(suite: str) -> dict[str, Any]:
 
 def _row(case: Case) -> Row:
     """Times a case. `speedup` is the peer's time over ours. Without the peer, there are only our figures."""
-    if theirs := case.theirs:
-        case = case.with_peer(lambda: theirs)
-    calls = {"raddle": case.ours}
-    if case.theirs:
-        calls["peer"] = case.theirs
-    if case.graph:
-        calls = {name: _graphed(call) for name, call in calls.items()}
+
+    def prepared(call: Call) -> Call:
+        return _graphed(call, case.graph_calls) if case.graph else call
 
     row: Row = {"case": case.name, "peer": case.peer}
+    try:
+        calls = {"raddle": prepared(case.ours)}
+        results = calls["raddle"]()
+    except _REFUSALS as error:
+        return row | {"refused": first_line(error)}
+    if theirs := case.theirs:
+        case = case.with_peer(lambda: prepared(theirs))
+    if case.theirs:
+        calls["peer"] = case.theirs
+
     if case.failure:
         row["skipped"] = case.failure
     if case.theirs and case.compare:
-        row["difference"] = difference(calls["raddle"](), calls["peer"]())
+        row["difference"] = difference(results, case.theirs())
         row["agrees"] = row["difference"] <= TOLERANCE
-    for name, raced_ms in race(calls).items():
-        ms = raced_ms / _GRAPH_CALLS if case.graph else raced_ms
+    timer = case.timer or race
+    for name, timed_ms in timer(calls).items():
+        ms = timed_ms / case.graph_calls if case.graph else timed_ms
         row[f"{name}_ms"] = ms
         if case.flops:
             row[f"{name}_tflops"] = case.flops / ms / 1e9
+        if case.tokens:
+            row[f"{name}_tokens_a_second"] = case.tokens / ms * 1e3
     if case.theirs:
         row["speedup"] = row["peer_ms"] / row["raddle_ms"]
     return row
 
 
-def _graphed(call: Call) -> Call:
-    """Returns a function that replays many calls from a CUDA graph, and returns the last one's results."""
+def _graphed(call: Call, count: int) -> Call:
+    """Returns a function that replays so many calls from a CUDA graph, and returns the last one's results."""
     call()  # compiles, which a capture forbids
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        for _ in range(_GRAPH_CALLS):
+        for _ in range(count):
             results = call()
 
     def replay() -> Any:
@@ -101,10 +112,21 @@ def as_table(suite: str, result: Mapping[str, Any]) -> Table:
 
 def _cells(row: Row) -> list[str]:
     """Returns a case's line in a table of times."""
-    ours = [row["case"], f"{row['raddle_ms'] * 1e3:,.1f}"]
+    if "refused" in row:
+        return [row["case"], f"refused: {row['refused']}"]
+    ours = [row["case"], _time(row, "raddle")]
     if "skipped" in row:
         return [*ours, f"{row['peer']} is skipped: {row['skipped']}"]
     if "peer_ms" not in row:
         return [*ours, f"{row['peer']} is not installed"]
     compared = f"{row['difference']:.1e}" if "difference" in row else ""
-    return [*ours, row["peer"], f"{row['peer_ms'] * 1e3:,.1f}", f"{row['speedup']:.3f}", compared]
+    return [*ours, row["peer"], _time(row, "peer"), f"{row['speedup']:.3f}", compared]
+
+
+def _time(row: Row, side: str) -> str:
+    """Returns the microseconds of "raddle" or of "peer", with their rate if the case has one."""
+    microseconds = f"{row[f'{side}_ms'] * 1e3:,.1f}"
+    for key, unit in ("tflops", "TFLOP/s"), ("tokens_a_second", "tokens/s"):
+        if rate := row.get(f"{side}_{key}"):
+            return f"{microseconds} ({rate:,.0f} {unit})"
+    return microseconds
