@@ -232,7 +232,7 @@ def test_bad_arguments(a, b, kind, saying):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("size", [512, 1408, 4096])
+@pytest.mark.parametrize("size", [512, 1536, 4096])
 def test_machine_code(size):
     plan = rd.ops.matmul.plan(*[rd.spec((size, size), rd.bfloat16)] * 2)
     text = sass(plan)

@@ -4,23 +4,25 @@ import random
 
 import numpy as np
 import pytest
-from support import small
+from support import opcodes, sass, small
 
 import raddle as rd
 from raddle.ops import _matmul
-from raddle.ops.matmul_prices import TILES, Division, Tile, cheapest
+from raddle.ops.matmul_prices import DIVISIONS, Division, Ending, Tile, cheapest
 from raddle.varying import Miss, Trace
 
 H100 = rd.machine("h100")
-each_tile = pytest.mark.parametrize("tile", TILES, ids=lambda tile: f"{tile.rows}x{tile.columns}")
+TRIED = [division for division in DIVISIONS if division.parts in (1, 3)]
+each_division = pytest.mark.parametrize("division", TRIED, ids=lambda x: f"{x.tile.rows}x{x.tile.columns}/{x.parts}")
+each_layout = pytest.mark.parametrize("by_columns", [True, False], ids=["NK", "KN"])
 
 
 @pytest.fixture
 def force(monkeypatch):
     """Gives a function that makes the op take a division, whatever its price."""
 
-    def forced(tile, parts):
-        monkeypatch.setattr(_matmul, "cheapest", lambda *sizes: Division(tile, parts))
+    def forced(division):
+        monkeypatch.setattr(_matmul, "cheapest", lambda *sizes: division)
         monkeypatch.setattr(rd.ops.matmul, "_resizer", type(rd.ops.matmul._resizer)())
         monkeypatch.setattr(rd.ops.matmul, "_prepared", {})
         monkeypatch.setattr(rd.ops.matmul, "_recent", [])
@@ -28,49 +30,86 @@ def force(monkeypatch):
     return forced
 
 
-def biased(x, i, j, bias):
-    return x + bias[j]
+def with_residual(x, *indices_and_table):
+    *indices, table = indices_and_table
+    return rd.maximum(x, 0.0) + table[*indices]
 
 
-@each_tile
-@pytest.mark.parametrize("parts", [1, 3])
-@pytest.mark.parametrize("by_columns", [True, False], ids=["NK", "KN"])
-@pytest.mark.sampled(23)
-def test_each_division_is_exact_at_ragged_sizes(device, force, tile, parts, by_columns):
-    force(tile, parts)
-    m, n, k = 2 * tile.rows + 5, 2 * tile.columns + 24, 200  # the last of three parts is empty
+def gelu_with_residual(x, i, j, bias, residual):
+    x += bias[j]
+    return x * 0.5 * (1 + rd.erf(x * 0.7071)) + residual[i, j]
+
+
+@each_division
+@each_layout
+@pytest.mark.sampled(25)
+def test_each_division_is_exact_at_ragged_sizes(device, force, division, by_columns):
+    force(division)
+    rows, columns = division.tile
+    m, n, k = 2 * rows + 5, 2 * columns + 24, 200  # the last of three parts is empty
     a, b = small(m, k), small(n, k, seed=1).T if by_columns else small(k, n, seed=1)
-    assert rd.ops.matmul._recipe((a, b), {}, "h100").recipe.main.constants["BN"] == tile.columns
+    assert rd.ops.matmul._recipe((a, b), {}, "h100").recipe.main.constants["BM"] == rows
     np.testing.assert_array_equal(device.call(rd.ops.matmul, a, b), (np.float32(a) @ np.float32(b)).astype(a.dtype))
 
 
+@each_division
+@pytest.mark.long
+def test_each_division_is_exact_for_a_batch_with_scales_and_an_epilogue(device, force, division):
+    force(division)
+    m, n, k = division.tile.rows + 21, division.tile.columns + 8, 136
+    a, b, table = small(2, m, k, dtype=rd.float16), small(k, n, dtype=rd.float16, seed=1), small(2, m, n, seed=2)
+    scale = np.float32(2.0 ** small(m, 1, dtype=np.int32))
+    c = device.call(rd.ops.matmul, a, b, a_scale=scale, epilogue=with_residual, tables=(table,))
+    want = np.maximum(np.float32(a) @ np.float32(b) * scale, 0) + np.float32(table)
+    np.testing.assert_array_equal(c, want.astype(a.dtype))
+
+
+# What a call may have, with the ending that it then has.
+FORMS = {"bare": Ending.BARE, "epilogue": Ending.BY_TMA, "float32": Ending.ANY, "odd": Ending.ANY}
+
+
 @pytest.mark.filterwarnings("error")
-@each_tile
-@pytest.mark.parametrize("form", ["plain", "split", "epilogue", "float32", "odd"])
-@pytest.mark.parametrize("by_columns", [True, False], ids=["NK", "KN"])
-@pytest.mark.sampled(67)
-def test_no_division_spills(force, tile, form, by_columns):
-    force(tile, 2 if form == "split" else 1)
+@pytest.mark.parametrize(
+    ("division", "form"), [(x, form) for x in TRIED for form, ending in FORMS.items() if DIVISIONS[x] <= ending]
+)
+@each_layout
+@pytest.mark.sampled(63)
+def test_no_division_spills_with_an_ending_that_allows_it(force, division, form, by_columns):
+    force(division)
     m, n, k = 4096, 8191 if form == "odd" else 8192, 8192
     b = np.empty((n, k), rd.bfloat16).T if by_columns else np.empty((k, n), rd.bfloat16)
-    options = {
-        "epilogue": {"epilogue": biased, "tables": (rd.spec((n,), rd.bfloat16),)},
-        "float32": {"out_dtype": rd.float32},
-    }
+    tables = rd.spec((n,), rd.bfloat16), rd.spec((m, n), rd.bfloat16)
+    options = {"epilogue": {"epilogue": gelu_with_residual, "tables": tables}, "float32": {"out_dtype": rd.float32}}
     plan = rd.ops.matmul.plan(rd.spec((m, k), rd.bfloat16), b, machine="h100", **options.get(form, {}))
     assert plan.report()["spilled_bytes"] == 0
     assert "C75" not in plan.log
+    if form == "bare" and division.parts == 1:
+        assert {"UTMASTG", "STG"} & set(opcodes(sass(plan))) == {"UTMASTG"}
+
+
+@pytest.mark.parametrize(
+    ("n", "options", "rows"),
+    [(1280, {}, 320), (1280, {"a_scale": 0.5}, 160), (1280, {"out_dtype": rd.float32}, 128), (1279, {}, 128)],
+)
+def test_the_ending_limits_the_tiles(n, options, rows):
+    a, b = rd.spec((4096, 5120), rd.bfloat16), rd.spec((5120, n), rd.bfloat16)
+    assert rd.ops.matmul._recipe((a, b), options, "h100").recipe.main.constants["BM"] == rows
+
+
+def test_a_single_round_of_items_has_no_cluster():
+    a, b = rd.spec((1500, 9728), rd.bfloat16), rd.spec((9728, 2560), rd.bfloat16)  # more than L2 holds
+    assert rd.ops.matmul.plan(a, b, machine="h100").schedule["cluster"] == 1
 
 
 @pytest.mark.parametrize("shape", [(4096, 4096, 4096), (8192, 8192, 8192), (8192, 8192, 1024), (8192, 14336, 4096)])
 def test_large_products_take_the_widest_tile_whole(shape):
-    assert cheapest(H100, 1, *shape) == Division(Tile(128, 256), parts=1)
+    assert cheapest(H100, 1, *shape) == Division(Tile(128, 256))
 
 
 @pytest.mark.parametrize("shape", [(512, 6144, 4096), (256, 4096, 14336), (2048, 1536, 8960), (1000, 2880, 2880)])
 def test_middling_products_keep_nine_tenths_of_the_multiprocessors_busy(shape):
     m, n, _ = shape
-    tile, parts = cheapest(H100, 1, *shape)
+    tile, parts, _ = cheapest(H100, 1, *shape)
     items = parts * rd.cdiv(m, tile.rows) * rd.cdiv(n, tile.columns)
     assert 0.9 * H100.multiprocessors <= items <= H100.multiprocessors
 

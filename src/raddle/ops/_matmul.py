@@ -14,12 +14,13 @@ from raddle.kernels.matmul import matmul as plain_matmul
 from raddle.ops.checks import expect, expect_functions, expect_operands, factor
 from raddle.ops.interfaces import Matmul
 from raddle.ops.limits import MATMUL_AXES
-from raddle.ops.matmul_prices import Tile, cheapest
+from raddle.ops.matmul_prices import Ending, Tile, cheapest, constants_for
 from raddle.ops.operation import operation, seen_as
 from raddle.ops.recipe import Recipe, addressable
 from raddle.targets.target import Target
 
-# Tiles, each with the time that it takes per element of the result, relative to the first.
+# `matmul_prices` divides most products of 16-bit floats. These tiles are for the others, first for int8 and tfloat32.
+# Each has the time that it takes per element of the result, relative to the first.
 _TILES = {Tile(128, 256): 1.0, Tile(128, 128): 1.25, Tile(64, 128): 1.8}
 # The same for 8-bit floats, where each step's sum needs registers of its own.
 _FP8_TILES = {Tile(192, 128): 1.0, Tile(128, 128): 1.08, Tile(64, 128): 1.6}
@@ -94,10 +95,14 @@ def matmul(recipe: Recipe, given: MatmulArguments) -> View:
 
     is_tf32 = bool(given.tf32) and a.dtype == float32
     a, b = _laid_out(recipe, a, b, sizes, is_tf32)
-    constants, parts = _tiling(target, sizes, b, is_tf32, has_blocks=blocks is not None)
+    is_bare = finish == Finish() and given.epilogue is None
+    if _is_priced(target, sizes, b):
+        constants, parts = _priced_tiling(target, sizes, _ending(c, is_bare))
+    else:
+        constants, parts = _tiling(target, sizes, b, is_tf32, has_blocks=blocks is not None)
 
-    is_plain = sums_type == float32 and not is_tf32 and blocks is None and finish == Finish() and given.epilogue is None
-    if is_plain and not batch and parts == 1:
+    is_plain = sums_type == float32 and not is_tf32 and blocks is None and is_bare
+    if is_plain and not batch and parts == 1 and "pads_stores" not in constants:
         recipe.launch(plain_matmul, a, b, c, **constants)
         return c
     if is_tf32:
@@ -197,8 +202,28 @@ def _lies_by_columns(x: View) -> bool:
     return x.storage.inner == len(x.shape) - 2
 
 
+def _is_priced(target: Target, sizes: _Sizes, b: View) -> bool:
+    """Whether `matmul_prices` divides the product. It knows 16-bit floats, on GPUs that suit large tiles."""
+    return b.dtype in HALVES and target.square_tile is None and not target.prefers_small_tiles and not sizes.is_thin
+
+
+def _ending(c: View, is_bare: bool) -> Ending:
+    """Returns the ending of a product with this result. It `is_bare` if it has no scales and no epilogue."""
+    storage = c.storage
+    if c.dtype in HALVES and storage.inner == len(c.shape) - 1 and storage.aligned and storage.ends_aligned:
+        return Ending.BARE if is_bare else Ending.BY_TMA
+    return Ending.ANY
+
+
+def _priced_tiling(target: Target, sizes: _Sizes, ending: Ending) -> tuple[dict[str, Any], int]:
+    """Returns the main kernel's constants and the number of parts of K, for the cheapest division."""
+    batch = math.prod(sizes.batch)
+    division = cheapest(target.machine, batch, sizes.m, sizes.n, sizes.k, ending)
+    return constants_for(division, target.machine, batch, sizes.m, sizes.n), division.parts
+
+
 def _tiling(target: Target, sizes: _Sizes, b: View, is_tf32: bool, has_blocks: bool) -> tuple[dict[str, Any], int]:
-    """Returns the main kernel's constants, and the number of parts into which K is split."""
+    """Returns the same for any other product."""
     if target.square_tile is not None:
         return dict.fromkeys(("BM", "BN", "BK"), target.square_tile), 1
     depth = _STEP_BYTES // b.dtype.itemsize // (2 if target.has_small_scratchpad else 1)
@@ -208,9 +233,6 @@ def _tiling(target: Target, sizes: _Sizes, b: View, is_tf32: bool, has_blocks: b
         depth *= 2
     elif target.prefers_small_tiles:
         tile = _fastest_tile(target, sizes, _small_tiles_for(b, is_tf32))
-    elif b.dtype in HALVES:
-        tile, parts = cheapest(target.machine, math.prod(sizes.batch), sizes.m, sizes.n, sizes.k)
-        return {"BM": tile.rows, "BN": tile.columns, "BK": depth}, parts
     else:
         tile = _fastest_tile(target, sizes, _BLOCK_SCALED_TILES if has_blocks else _tiles_for(sizes, b, is_tf32))
     return {"BM": tile.rows, "BN": tile.columns, "BK": _BLOCK if has_blocks else depth}, _parts(target, sizes, tile)
