@@ -252,3 +252,20 @@ def test_random_kernels_keep_their_meaning_when_cut(device, seed):
         except rd.CompileError as error:
             if not re.search("cut into|too few for|[Uu]se smaller tiles|the roles need", str(error)):
                 raise
+
+
+@rd.kernel
+def scattered(a, b, rows, out, *, BM):
+    """A product whose rows go to places from a list, and whose columns are stored in reverse."""
+    for i in rd.parallel(a.shape[0] // BM):
+        own = rd.span(i * BM, BM)
+        out[rows[own][:, None], 511 - rd.arange(512)] = a[own, :] @ b[:, :]
+
+
+@pytest.mark.parametrize(("height", "choices"), [(64, HALVES), (64, APART), (128, {"pieces": 2})])
+@pytest.mark.sampled(4)
+def test_a_scatter_is_cut_with_its_indices(device, height, choices):
+    rows = np.int32(np.random.default_rng(0).permutation(130)[:128] - 1)
+    arguments = small(128, 32), small(32, 512), rows, blank(128, 512)
+    plan = device.check(scattered, *arguments, BM=height, schedule=choices)
+    assert choices.items() <= plan.schedule.items()
