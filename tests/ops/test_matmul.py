@@ -242,8 +242,9 @@ def test_machine_code(size):
     assert "0 bytes spill stores" in plan.log
     with_products = [loop for loop in loops(text) if loop["HGMMA"]]
     step = min(with_products, key=lambda loop: loop.total())
-    assert step["HGMMA"] == 4
-    assert step.total() < 80
+    doubled = 2 if size == 512 else 1  # a small tile's step sums twice as much
+    assert step["HGMMA"] == 4 * doubled
+    assert step.total() < 80 * doubled
 
 
 def test_large_products_share_loads_across_a_cluster():

@@ -132,7 +132,7 @@ def _generating(transformers: Any, implementation: str) -> Iterator[Call]:
     with torch.device(like.device):
         config = transformers.LlamaConfig(**LLAMA)
         kind = transformers.AutoModelForCausalLM
-        model = kind.from_config(config, dtype=like.dtype, attn_implementation=implementation).eval()
+        model = kind.from_config(config, dtype=like.dtype, attn_implementation=implementation).train(False)
     generation = transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1)
     batching = transformers.ContinuousBatchingConfig(**BATCHING)
     chance = random.Random(0)
