@@ -12,7 +12,7 @@ from raddle.ops.matmul_prices import DIVISIONS, Division, Ending, Tile, cheapest
 from raddle.varying import Miss, Trace
 
 H100 = rd.machine("h100")
-TRIED = [division for division in DIVISIONS if division.parts in (1, 3)]
+TRIED = [division for division in reversed(DIVISIONS) if division.parts in (1, 3)]
 each_division = pytest.mark.parametrize("division", TRIED, ids=lambda x: f"{x.tile.rows}x{x.tile.columns}/{x.parts}")
 each_layout = pytest.mark.parametrize("by_columns", [True, False], ids=["NK", "KN"])
 
@@ -42,7 +42,7 @@ def gelu_with_residual(x, i, j, bias, residual):
 
 @each_division
 @each_layout
-@pytest.mark.sampled(25)
+@pytest.mark.sampled(43)
 def test_each_division_is_exact_at_ragged_sizes(device, force, division, by_columns):
     force(division)
     rows, columns = division.tile
@@ -73,7 +73,7 @@ FORMS = {"bare": Ending.BARE, "epilogue": Ending.BY_TMA, "float32": Ending.ANY, 
     ("division", "form"), [(x, form) for x in TRIED for form, ending in FORMS.items() if DIVISIONS[x] <= ending]
 )
 @each_layout
-@pytest.mark.sampled(63)
+@pytest.mark.sampled(200)
 def test_no_division_spills_with_an_ending_that_allows_it(force, division, form, by_columns):
     force(division)
     m, n, k = 4096, 8191 if form == "odd" else 8192, 8192
