@@ -5,8 +5,6 @@ from typing import Generic, NamedTuple
 import raddle as rd
 from raddle.kernels.types import ArrayT, UserFunction
 
-STORED_ROWS = 64  # of a transposed product, that TMA stores at a time
-
 
 @rd.kernel
 def matmul(a: rd.Array, b: rd.Array, c: rd.Array, *, BM: int = 128, BN: int = 256, BK: int = 64) -> None:
@@ -32,14 +30,11 @@ class Finish(NamedTuple, Generic[ArrayT]):
 def fused_matmul(
     a: rd.Array, b: rd.Array, c: rd.Array, finish: Finish[rd.Array], blocks: tuple[rd.Array, rd.Array] | None = None,
     *, epilogue: UserFunction | None = None, tf32: bool = False, BM: int, BN: int, BK: int = 64,
-    pads_stores: bool = False,
 ) -> None:  # fmt: skip
     """Sets c = epilogue(scales * a @ b), for batches of matrices: [..., M, K] by [..., K, N] gives [..., M, N].
 
     If `c` has one more axis in front, K is cut into that many parts, and each entry gets the sum over one of them.
     `blocks` has a scale for each 1 x BK of `a`, and one for each BK x BK of `b`. BN must then divide BK.
-    `pads_stores` changes no result: a tile's rows are padded to a multiple of 64, and its store stops before the
-    padding. TMA can then store the tile even if the matrix unit has computed its transpose.
     """
     *batch, M, N = c.shape
     for *at, i, j in rd.parallel(*batch, rd.cdiv(M, BM), rd.cdiv(N, BN)):
@@ -57,11 +52,7 @@ def fused_matmul(
                 a_scales, b_scales = blocks
                 term *= a_scales[*matrix, rows, first + k][:, None] * b_scales[*matrix, first + k, j * BN // BK]
             acc += term
-        if pads_stores and BM % STORED_ROWS:
-            padded = rd.concatenate([acc, rd.zeros((-BM % STORED_ROWS, BN), acc.dtype)])
-            _finish_tile(c, padded, at, i * BM, j * BN, finish, epilogue, stop=(i + 1) * BM)
-        else:
-            _finish_tile(c, acc, at, i * BM, j * BN, finish, epilogue)
+        _finish_tile(c, acc, at, i * BM, j * BN, finish, epilogue)
 
 
 @rd.kernel
@@ -91,12 +82,8 @@ def _finish_tile(
     column: rd.Scalar,
     finish: Finish[rd.Array],
     epilogue: UserFunction | None,
-    stop: rd.Scalar | None = None,
 ) -> None:
-    """Scales a tile of sums, passes it through the epilogue, and stores it from `c[*at, row, column]` on.
-
-    Rows from `stop` on are not stored.
-    """
+    """Scales a tile of sums, passes it through the epilogue, and stores it from `c[*at, row, column]` on."""
     rows, columns = acc.shape
     i = row + rd.arange(rows)[:, None]
     j = column + rd.arange(columns)[None, :]
@@ -108,5 +95,5 @@ def _finish_tile(
     if b_scale is not None:
         acc *= b_scale[*at, 0, j] if isinstance(b_scale, rd.Array) else b_scale
 
-    place = *at, rd.span(row, rows, stop=stop), rd.span(column, columns)
+    place = *at, rd.span(row, rows), rd.span(column, columns)
     c[place] = acc if epilogue is None else epilogue(acc, *at, i, j, *finish.tables)

@@ -102,7 +102,7 @@ def matmul(recipe: Recipe, given: MatmulArguments) -> View:
         constants, parts = _tiling(target, sizes, b, is_tf32, has_blocks=blocks is not None)
 
     is_plain = sums_type == float32 and not is_tf32 and blocks is None and is_bare
-    if is_plain and not batch and parts == 1 and "pads_stores" not in constants:
+    if is_plain and not batch and parts == 1:
         recipe.launch(plain_matmul, a, b, c, **constants)
         return c
     if is_tf32:

@@ -18,7 +18,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raddle.ir.types import cdiv, round_up
-from raddle.kernels.matmul import STORED_ROWS
 from raddle.machines import Machine
 from raddle.varying import chosen_by
 
@@ -104,8 +103,6 @@ def constants_for(division: Division, machine: Machine, batch: int, m: int, n: i
     schedule: dict[str, Any] = {}
     if is_transposed:
         schedule["transposed"] = [0]
-        if rows % STORED_ROWS:
-            constants["pads_stores"] = True
     # In a single round the blocks keep in step by themselves, and a cluster only starts later.
     if rows * columns < _SHARING_FROM or batch * parts * cdiv(m, rows) * cdiv(n, columns) <= machine.multiprocessors:
         schedule["cluster"] = 1

@@ -35,6 +35,13 @@ class MatrixInstruction:
     reads_swizzled: bool = False  # operands in the scratchpad have a swizzled layout
     staged_columns: int = 0  # of a result in registers, that a warp hands to the copy engine at a time
 
+    def stages_halves(self, columns: int) -> bool:
+        """Whether the copy engine can be handed a result of 16 bits with so many columns.
+
+        After one whole piece or more, it takes a half and a quarter of one too.
+        """
+        return 0 < self.staged_columns <= columns and columns % (self.staged_columns // 4) == 0
+
     def depth(self, dtype: DType) -> int:
         """How many elements of this type one instruction sums over."""
         return self.depth_bytes // dtype.itemsize

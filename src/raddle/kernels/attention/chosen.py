@@ -80,7 +80,9 @@ class ChosenItem(Item):
         if self._has_whole_tiles:
             key = self._key_at(n * self.BN)
             soonest, _ = self.reach(self.first)
-            return super().keys(x, rd.where(key + self.BN > soonest, key // self.BN, rd.cdiv(self.Lk, self.BN)), clipped)
+            return super().keys(
+                x, rd.where(key + self.BN > soonest, key // self.BN, rd.cdiv(self.Lk, self.BN)), clipped
+            )
         keys = self.key_numbers(n)
         if self.batch.key_offsets is None:
             return load_each(x, self.batch.pages, self.b, self.key_head, keys, self._is_seen(keys), self.width(x))

@@ -37,7 +37,8 @@ def attention(
 
 def attend(
     item: Item, q: rd.Array, k: rd.Array, v: rd.Array, scale: rd.Scalar, terms: Terms[rd.Array],
-    survey: BlockMask[rd.Array], positive: bool, mods: Mods, weights: DType | None, latent: bool, in_order: bool = False,
+    survey: BlockMask[rd.Array], positive: bool, mods: Mods, weights: DType | None, latent: bool,
+    in_order: bool = False,
 ) -> tuple[rd.Tile, rd.Tile]:  # fmt: skip
     """The output of an item's rows, and their log-sum-exps.
 

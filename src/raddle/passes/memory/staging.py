@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from raddle.ir.channels import Buffer
 from raddle.ir.core import Op, Program
 from raddle.ir.roles import Role
-from raddle.ir.types import float16, float32
+from raddle.ir.types import cdiv, float16, float32
 from raddle.passes.memory.channels import add_buffer
 from raddle.passes.memory.lifetimes import Lifetime
 from raddle.passes.schedule import Schedule
@@ -55,7 +55,7 @@ def stage_stores(program: Program, schedule: Schedule, matrix: MatrixInstruction
         if stores:
             slot_bytes = _rows(role, matrix) * matrix.staged_columns * float16.itemsize
             buffer = add_buffer(program, "staging", slot_bytes, _STORES_ALIGNMENT)
-            pieces = sum(map(_columns, stores)) // matrix.staged_columns
+            pieces = sum(cdiv(_columns(store), matrix.staged_columns) for store in stores)
             buffer.slots = min(_MOST_SLOTS, pieces)
             if schedule.staging is not None:
                 buffer.slots = min(buffer.slots, schedule.staging)

@@ -33,6 +33,17 @@ _FIRST_INDEX = 3  # the number of the instruction's first operand after those th
 _MOST_AXES = 5  # of a tensor map
 _CLIPPING_AXES = 2  # that a tensor map needs beside the array's, to clip at a `stop`
 _NO_AXIS = -1  # stands for the outer axis of a tile that has only one
+_NARROW_WIDTHS = 32, 16  # columns of 16 bits, in the pieces that end a strip
+
+# As `stage_rows`, or if TURNED as `stage_columns`, for 32 or 16 columns. Rows have the swizzle of their own length.
+_STAGE_NARROW = """\
+template <int WIDTH, bool TURNED> INLINE void stage_narrow(u32 slot, u32 lane, const u32* upper, const u32* lower) {
+  EACH(j, WIDTH / 16) {
+    const u32 turned = (16 * j + lane / 16 * 8 + lane % 8) * 32 + (lane / 8 ^ lane / 4) % 2 * 16;
+    const u32 straight = lane % 16 * WIDTH * 2 + ((2 * j + lane / 16) ^ lane % 8 / (64 / WIDTH)) * 16;
+    write_matrices<TURNED>(slot + (TURNED ? turned : straight), upper + 2 * j, lower + 2 * j);
+  }
+}"""
 
 # Stages a warp's 16 rows of WIDTH sums as WIDTH rows of 16. The four lanes that share a row would meet in one bank, so
 # each writes its four sums of a block in another order.
@@ -245,15 +256,28 @@ def _wait_for_staging(w: Writer, pending: int) -> None:
     w.line("__syncwarp();")
 
 
+class _Columns(NamedTuple):
+    """The columns of one piece of a strip."""
+
+    start: int
+    width: int
+
+
 def _piece_width(tile: Value) -> int:
     """Returns the columns of each piece of a stored tile. A piece has the same bytes for any type."""
     return WGMMA.staged_columns * float16.itemsize // tile.dtype.itemsize
 
 
+def _narrow_pieces(tile: Value) -> list[_Columns]:
+    """Returns the pieces of a strip that follow those of full width. Each is a power of 2 wide, as its swizzle is."""
+    _, columns = tile.registers.extents(tile.shape)
+    return [_Columns(columns // (2 * width) * 2 * width, width) for width in _NARROW_WIDTHS if columns & width]
+
+
 def _pieces_per_strip(tile: Value) -> int:
     """Returns the number of pieces in which a warp sends each strip of a stored tile."""
     _, columns = tile.registers.extents(tile.shape)
-    return columns // _piece_width(tile)
+    return columns // _piece_width(tile) + len(_narrow_pieces(tile))
 
 
 def _always_ends_at_last_slot(w: Writer, staging: Buffer) -> bool:
@@ -270,37 +294,50 @@ def _order_in_array(store: Op) -> Order:
 
 def _send_pieces(w: Writer, op: Op) -> None:
     """Writes the store of a tile of 16 or 32 bits. Its pieces go round the slots of the staging buffer."""
-    tile, staging = op.args[0], op.attrs["staging"]
-    name, width = w.name(tile), _piece_width(tile)
-    order = _order_in_array(op)
-    if order == tile.registers.order:
-        mover = _Mover(w, op, "store", order, WARP_ROWS, width)
-        stage, send = "stage_rows", mover.call("piece", "row", f"j * {width}")
-    else:  # the accumulator's rows are the array's columns
-        mover = _Mover(w, op, "store", order, width, WARP_ROWS)
-        stage, send = "stage_columns", mover.call("piece", f"j * {width}", "row")
-    if tile.dtype not in HALVES:
-        w.helpers["stage_words"] = _STAGE_WORDS
-        stage = f"stage_words<{int(order != tile.registers.order)}>"
-    number = "j" if _always_ends_at_last_slot(w, staging) else "staged++"
-    slot = f"{number} % {staging.slots} * {staging.slot_bytes}"
-    piece_bytes = WARP_ROWS * width * tile.dtype.itemsize
-    words = width // ROW_LANES // tile.registers.per_register(tile.dtype)  # of a piece, in each of a thread's rows
-
-    with w.block(f"{_each_strip(tile)} EACH(j, {_pieces_per_strip(tile)})"):
+    tile = op.args[0]
+    narrow, width = _narrow_pieces(tile), _piece_width(tile)
+    count = _pieces_per_strip(tile) - len(narrow)  # of full width
+    sender = _PieceSender(w, op, width)
+    with w.block(f"{_each_strip(tile)} EACH(j, {count})"):
         _begin_strip(w, tile)
-        w.line(f"const u32 piece = {w.label(staging)}_buffer + {slot} + warp * {piece_bytes};")
+        sender.send("j", f"j * {width}", f"{sender.words(width)} * j")
+        for number, piece in enumerate(narrow, count):
+            with w.block(f"if (j == {count - 1})"):
+                _PieceSender(w, op, piece.width).send(str(number), str(piece.start), str(sender.words(piece.start)))
+
+
+class _PieceSender:
+    """Stages and sends those pieces of a stored tile that have one width."""
+
+    def __init__(self, w: Writer, op: Op, width: int) -> None:
+        self._w, self._tile, self._staging = w, op.args[0], op.attrs["staging"]
+        order = _order_in_array(op)
+        self._is_turned = order != self._tile.registers.order  # the accumulator's rows are the array's columns
+        self._mover = _Mover(w, op, "store", order, *((width, WARP_ROWS) if self._is_turned else (WARP_ROWS, width)))
+        if self._tile.dtype not in HALVES:
+            w.helpers["stage_words"] = _STAGE_WORDS
+            self._stage = f"stage_words<{int(self._is_turned)}>"
+        elif width < _piece_width(self._tile):
+            w.helpers["stage_narrow"] = _STAGE_NARROW
+            self._stage = f"stage_narrow<{width}, {int(self._is_turned)}>"
+        else:
+            self._stage = "stage_columns" if self._is_turned else "stage_rows"
+
+    def words(self, columns: int) -> int:
+        """Returns the registers that so many columns take in each of a thread's rows."""
+        return columns // ROW_LANES // self._tile.registers.per_register(self._tile.dtype)
+
+    def send(self, number: str, column: str, word: str) -> None:
+        """Writes the store of the piece with this number in its strip, which starts at this column and this word."""
+        w, tile, staging = self._w, self._tile, self._staging
+        slot = f"{number if _always_ends_at_last_slot(w, staging) else 'staged++'} % {staging.slots}"
+        warp_bytes = WARP_ROWS * _piece_width(tile) * tile.dtype.itemsize
+        w.line(f"const u32 piece = {w.label(staging)}_buffer + {slot} * {staging.slot_bytes} + warp * {warp_bytes};")
         _wait_for_staging(w, staging.slots - 1)
-        w.line(f"{stage}(piece, lane, {name}[2 * r] + {words} * j, {name}[2 * r + 1] + {words} * j);")
+        w.line(f"{self._stage}(piece, lane, {w.name(tile)}[2 * r] + {word}, {w.name(tile)}[2 * r + 1] + {word});")
         w.line("async_fence(); __syncwarp();")
-        w.line(f"if (lane == 0) {send}")
-
-
-class _Columns(NamedTuple):
-    """The columns of one piece of a strip."""
-
-    start: int
-    width: int
+        place = (column, "row") if self._is_turned else ("row", column)
+        w.line(f"if (lane == 0) {self._mover.call('piece', *place)}")
 
 
 def _pieces_of_sums(columns: int) -> list[_Columns]:

@@ -168,8 +168,7 @@ class Estimate:
         _, columns = layout.extents(tile.shape)
         if "atomic" in store.attrs:
             return columns % self._matrix.columns.step != 0 or columns > WIDEST_SUMS
-        staged = self._matrix.staged_columns
-        return tile.dtype in HALVES and (not staged or columns % staged != 0)
+        return tile.dtype in HALVES and not self._matrix.stages_halves(columns)
 
 
 def _trips(op: Op) -> int:

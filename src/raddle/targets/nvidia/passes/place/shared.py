@@ -106,8 +106,10 @@ def _can_be_staged(store: Op, matrix: MatrixInstruction, wide_results: Set[Value
     rows, columns = tile.registers.extents(tile.shape)
     if "atomic" in store.attrs:
         columns_fit = columns % matrix.columns.step == 0 and columns <= WIDEST_SUMS
+    elif tile.dtype in HALVES:
+        columns_fit = matrix.stages_halves(columns)
     else:
-        columns_fit = (tile.dtype in HALVES or tile in wide_results) and columns % matrix.staged_columns == 0
+        columns_fit = tile in wide_results and columns % matrix.staged_columns == 0
     assert matrix.rows_per_warp is not None
     return columns_fit and rows % matrix.rows_per_warp == 0
 
