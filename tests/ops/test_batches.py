@@ -35,7 +35,8 @@ def batch_of(queries, lengths, page=16, heads=(4, 2), dim=64, spare=0):
     k, pages = paged(lengths, page, heads[1], dim)
     v = np.where(np.isnan(np.float32(k)), k, normal(*k.shape, seed=1))
     q = normal(sum(queries) + spare, heads[0], dim)
-    return (q, k, v), {"causal": True, "offsets": np.int32(np.cumsum([0, *queries])), "lengths": np.int32(lengths), "pages": pages}  # fmt: skip
+    offsets = np.int32(np.cumsum([0, *queries]))
+    return (q, k, v), {"causal": True, "offsets": offsets, "lengths": np.int32(lengths), "pages": pages}
 
 
 def check(device, arguments, options, want=None, **ours):
