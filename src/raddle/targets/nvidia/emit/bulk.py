@@ -33,6 +33,7 @@ _FIRST_INDEX = 3  # the number of the instruction's first operand after those th
 _MOST_AXES = 5  # of a tensor map
 _CLIPPING_AXES = 2  # that a tensor map needs beside the array's, to clip at a `stop`
 _NO_AXIS = -1  # stands for the outer axis of a tile that has only one
+_SEGMENTS_AT_ONCE = 2  # of a joined copy
 _NARROW_WIDTHS = 32, 16  # columns of 16 bits, in the pieces that end a strip
 
 # As `stage_rows`, or if TURNED as `stage_columns`, for 32 or 16 columns. Rows have the swizzle of their own length.
@@ -178,15 +179,29 @@ def load(w: Writer, op: Op) -> None:
     window, segments = op.attrs["window"], segments_of(op)
     w.copied[slot] += sum(len(piece.rows) for piece in tile.scratch.pieces()) * tile.scratch.row_bytes
     if not (window.is_joined and window.clipped):
-        for number, segment in enumerate(segments):
-            _load_segment(w, op, segment, number)
+        _load_segments(w, op, segments)
         return
     uncut = [f"({condition})" for segment in segments for condition in _ends_before_stops(w, segment)]
     with w.block(f"if ({' & '.join(uncut)})"):
-        for number, segment in enumerate(segments):
-            _load_segment(w, op, replace(segment, attrs={**segment.attrs, "guarded": True}), number)
+        _load_segments(w, op, [replace(segment, attrs={**segment.attrs, "guarded": True}) for segment in segments])
     with w.block(f'else _Pragma("unroll 1") for (int segment = 0; segment < {len(segments)}; ++segment)'):
         _load_segment(w, op, chosen_segment(w, segments, "segment"), "segment")
+
+
+def _load_segments(w: Writer, copy: Op, segments: list[Op]) -> None:
+    """Writes the TMA instructions for all a copy's segments.
+
+    ptxas gives registers to all the instructions in a run at once. So many segments go a few at a time, in a loop.
+    """
+    rounds, rest = divmod(len(segments), _SEGMENTS_AT_ONCE)
+    if rounds < 2 or rest:
+        for number, segment in enumerate(segments):
+            _load_segment(w, copy, segment, number)
+        return
+    with w.block(f'_Pragma("unroll 1") for (int round = 0; round < {rounds}; ++round)'):
+        for place in range(_SEGMENTS_AT_ONCE):
+            segment = chosen_segment(w, segments[place::_SEGMENTS_AT_ONCE], "round")
+            _load_segment(w, copy, segment, f"(round * {_SEGMENTS_AT_ONCE} + {place})")
 
 
 def _load_segment(w: Writer, copy: Op, segment: Op, number: int | str) -> None:
