@@ -54,6 +54,21 @@ def _decoding(n, heads):
     return call(rd.ops.attention, normal(2, 1, 4 * heads, 128), *caches, lengths=lengths, pages=pages, check=False)
 
 
+def _uneven(n, heads):
+    """Packed queries on a cache: one sequence decodes, and the other has many."""
+    caches, lengths, pages = _cache(n, heads)
+    tables = {"offsets": np.int32([0, 1, 1 + n]), "lengths": lengths, "pages": pages}
+    return call(rd.ops.attention, normal(1 + n, 4 * heads, 128), *caches, True, **tables, check=False)
+
+
+def _chosen(n, heads):
+    """Two queries, which each see a list of keys."""
+    q, k, v = _qkv(n, heads, 64)
+    return call(
+        rd.ops.attention, q[:, :2], k, v, chosen=np.int32(np.arange(-1, 2 * n - 1).reshape(1, 2, n)[:, :n] // 2)
+    )
+
+
 def _appended(k_cache, v_cache, *rest, **options):
     """Appends to the caches, and returns them too, after the new lengths."""
     return rd.ops.append_to_cache(k_cache, v_cache, *rest, **options, check=False), k_cache, v_cache
@@ -150,6 +165,8 @@ CALLS = {
     "fp8-attention": lambda n, h: call(rd.ops.attention, *_qkv(n, h, 128, FP8)),
     "packed": _packed,
     "decoding": _decoding,
+    "uneven": _uneven,
+    "chosen": _chosen,
     "appending": _appending,
     "appending-packed": _appending_packed,
     "appending-at-slots": _appending_at_slots,

@@ -87,7 +87,6 @@ def test_flash_attn_with_kvcache(where, table):
         ({"out": torch.zeros(1, 1, 1, 8)}, "out must be a tensor of"),
         ({"seqused_q": integers(1)}, "does not support seqused_q"),
         ({"qv": torch.ones(1, 1, 1, 8)}, "does not support qv"),
-        ({"page_table": integers([0, 0])}, "a page must hold a multiple of 16 keys, not 8"),
         ({"attention_chunk": 8}, "does not support attention_chunk"),
         ({"dropout_p": 0.1}, "does not support dropout_p"),
         ({"mystery": None}, "does not support mystery"),

@@ -237,9 +237,9 @@ def test_what_a_users_eager_function_does_is_not_dropped(transformers, tiny, sta
     assert stand_ins.attention == (0 if saying else 6)
 
 
-@pytest.mark.parametrize(("size", "calls"), [(12, 6), (272, 0)])
+@pytest.mark.parametrize(("size", "calls"), [(12, 6), (592, 0)])
 def test_a_head_size_that_the_op_refuses(transformers, tiny, stand_ins, size, calls):
-    with contextlib.nullcontext() if calls else pytest.warns(rd.PerformanceWarning, match="a size of up to 256"):
+    with contextlib.nullcontext() if calls else pytest.warns(rd.PerformanceWarning, match="a size of up to 576"):
         got, want = (states(small(tiny, "gpt_oss", name, head_dim=size)) for name in ("raddle", "eager"))
     assert error(got, want) < 1e-5
     assert stand_ins.attention == calls
@@ -318,7 +318,7 @@ def test_a_model_compiles_as_one_graph(transformers, tiny, where, architecture):
 
 @pytest.mark.parametrize("architecture", ["gemma4_text", "deepseek_v32"])
 def test_the_real_head_sizes_of_gemma_4_and_of_sparse_deepseek(transformers, tiny, stand_ins, architecture):
-    """Gemma's layers of full attention run in torch. DeepSeek's chosen keys are a dense mask."""
+    """Every layer runs on the op. DeepSeek's chosen keys are a dense mask."""
     if architecture not in hf.CONFIG_MAPPING:
         pytest.skip(f"transformers {hf.__version__} has no {architecture}")
     is_gemma = architecture == "gemma4_text"
@@ -326,7 +326,13 @@ def test_the_real_head_sizes_of_gemma_4_and_of_sparse_deepseek(transformers, tin
         pytest.skip(f"transformers {hf.__version__} makes a mask of the chosen keys only for its own implementations")
     sizes = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "index_head_dim": 128, "index_topk": 4}
     sizes = {"head_dim": 256, "global_head_dim": 512} if is_gemma else sizes
-    with pytest.warns(rd.PerformanceWarning, match="a size of up to 256") if is_gemma else contextlib.nullcontext():
-        got, want = (states(small(tiny, architecture, name, **sizes)) for name in ("raddle", "eager"))
+    got, want = (states(small(tiny, architecture, name, **sizes)) for name in ("raddle", "eager"))
     assert error(got, want) < 1e-4
-    assert stand_ins.attention == (3 if is_gemma else 6)
+    assert stand_ins.attention == 6
+
+
+def test_a_head_that_is_too_wide_for_gradients_is_trained_in_torch(transformers, tiny, stand_ins):
+    model = small(tiny, "llama", "raddle", head_dim=272)
+    with pytest.warns(rd.PerformanceWarning, match="gradients for heads of up to 256"):
+        model(torch.ones(1, 5, dtype=torch.int64))[0].sum().backward()
+    assert stand_ins.attention == 0

@@ -103,11 +103,8 @@ def test_the_logits_are_those_of_sdpa_within_bfloat16_error(transformers, tiny, 
     assert error(ours, exact) < 1.5 * error(sdpa, exact)
 
 
-def test_pages_that_the_op_cannot_read_are_refused(transformers, tiny, stand_ins):
-    model = small(tiny, "llama", "raddle")
-    with pytest.raises(ValueError, match="a page_size that is a multiple of 16, not 8"):
-        generate(model, some_prompts(), page_size=8)
-    results = generate(model, some_prompts(), page_size=8, max_blocks_per_request=0)
+def test_small_pages(transformers, tiny, stand_ins):
+    results = generate(small(tiny, "llama", "raddle"), some_prompts(), page_size=8)
     assert gap(results, logits_alone(small(tiny, "llama", "eager"), results)) < 1e-4
 
 
@@ -117,9 +114,9 @@ def test_a_model_that_needs_dense_masks_is_refused(transformers, tiny):
 
 
 def test_a_head_that_is_too_large_is_refused(transformers, tiny, stand_ins):
-    with pytest.warns(match="a size of up to 256"):  # from a trial call, with which transformers sizes the cache
-        results = generate(small(tiny, "llama", "raddle", head_dim=272), some_prompts())
-    assert all("heads have a size of up to 256" in x.error for x in results) and results
+    with pytest.warns(match="a size of up to 576"):  # from a trial call, with which transformers sizes the cache
+        results = generate(small(tiny, "llama", "raddle", head_dim=592), some_prompts())
+    assert all("heads have a size of up to 576" in x.error for x in results) and results
 
 
 def test_a_layer_that_keeps_the_boundaries_from_its_attention_is_refused(transformers, tiny, stand_ins, monkeypatch):

@@ -338,3 +338,14 @@ def test_flas_transpose_state_layout(where, name):
     torch.testing.assert_close(final, state + (v.flatten() - state @ key)[..., None] * key)
     with pytest.raises(ValueError, match="another name for state_v_first"):
         getattr(fla, name)(q, k, v, **given, state_v_first=True)
+
+
+@pytest.mark.parametrize(("splits", "is_invariant"), [(0, False), (1, True)])
+def test_one_split_on_a_cache_asks_for_invariance(monkeypatch, splits, is_invariant):
+    calls = []
+    monkeypatch.setattr("raddle.ops.attention", lambda *arguments, **options: calls.append(options))
+    x, ends = torch.ones(1, 1, 1, 8), torch.tensor([0, 1], dtype=torch.int32)
+    for module in flash_attn, flash_attn_3:
+        module.flash_attn_with_kvcache(x, x, x, cache_seqlens=1, num_splits=splits)
+        module.flash_attn_varlen_func(x[0], x, x, ends, ends, 1, 1, num_splits=splits)
+    assert [options.get("batch_invariant", False) for options in calls] == [is_invariant] * 4

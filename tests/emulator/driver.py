@@ -156,6 +156,10 @@ class Driver:
                 raise Fault(f"{function.name}, {fault.decode()}")
         return (OK,)
 
+    def cuLaunchKernelEx(self, given, function, table, extra):
+        grid, block = (given.gridDimX, 1, 1), (given.blockDimX, 1, 1)
+        return self.cuLaunchKernel(function, *grid, *block, given.sharedMemBytes, given.hStream, table, extra)
+
     def tensor_map(self, kind, rank, address, sizes, strides, box, swizzle):
         """Packs the `TensorMap` of machine/tma.cpp. The innermost axis is given no stride."""
         sizes, strides, box = sizes[:rank], strides[: rank - 1], box[:rank]
@@ -239,6 +243,7 @@ def installed(seed=0, recompute=None, edit=str):
             if name.startswith("cu"):
                 patch.setattr(driver, name, getattr(DRIVER, name))
         patch.setattr(launch, "_launch", DRIVER.cuLaunchKernel)
+        patch.setattr(launch, "_launch_early", DRIVER.cuLaunchKernelEx)
         patch.setattr(tensor_maps, "_encoder", lambda: encode_tiled)
         patch.setattr(CudaPlan, "_build", build_as_text)
         patch.setattr(CudaPlan, "_build_for", lambda plan, card, stamped: plan._build(stamped))  # a text suits any card

@@ -64,6 +64,7 @@ MEANINGS = {
     # Fences, warps and barriers.
     r"nanosleep\.u32|fence\.mbarrier_init\.release\.cluster|fence\.proxy\.async(\.shared::cta|\.global)?": "",
     r"(setmaxnreg\...c)\.sync\.aligned\.u32|(wgmma\.fence)\.sync\.aligned": r'E::meet("\1\2")',
+    r"griddepcontrol\.(wait|launch_dependents)": "",  # its launches never overlap
     r"elect\.sync": "$0 = E::elect()",
     r"bar\.sync": "E::barrier($*, true)",
     r"bar\.arrive": "E::barrier($*, false)",

@@ -66,7 +66,7 @@ def test_scores_that_keep_growing(device):
     ("shapes", "options", "saying"),
     [
         ([(1, 8, 3, 64), (1, 8, 2, 64), (1, 8, 2, 64)], {}, "3 query heads must be a multiple of the 2"),
-        ([(1, 8, 2, 1024)] * 3, {}, "from 1 to 256, not 1024"),
+        ([(1, 8, 2, 1024)] * 3, {}, "from 1 to 576, not 1024"),
         ([(8, 2, 64)] * 3, {}, r"\[batch, length, heads, dim\]"),
         ([(1, 8, 2, 64), (1, 8, 2, 64), (1, 9, 2, 64)], {}, "k and v must have one shape"),
         ([(1, 8, 2, 64)] * 3, {"scale": np.inf}, "finite"),

@@ -377,7 +377,6 @@ ONE, TWO = np.int32([0, 8]), np.int32([8, 8])
         ({"lengths": np.int16([8, 8])}, "lengths must be int32 or int64, not int16"),
         ({"pages": TWO[:, None]}, "needs lengths too"),
         ({"lengths": TWO, "pages": np.int32([[0], [2]])}, r"pages\[1, 0\] is 2, but the cache has 2 pages"),
-        ({"lengths": TWO, "pages": np.int32([[0, 1], [0, 1]])}, "a page must hold a multiple of 16 keys, not 8"),
         ({"k_scale": -1.0}, "k_scale must be finite and not negative"),
     ],
 )

@@ -37,6 +37,7 @@ def packed(given: Given) -> Any:
         if used_keys is None and key_offsets is None:
             raise ValueError("a cache needs seqused_k or cu_seqlens_k")
         options |= {"pages": pages, "lengths": key_offsets.diff() if used_keys is None else used_keys}
+        options |= invariance(given)
         used_keys = None
     elif key_offsets is None:
         raise ValueError("packed keys need cu_seqlens_k; only a cache, which has four axes, can do with seqused_k")
@@ -45,6 +46,12 @@ def packed(given: Given) -> Any:
     if given.get("seqused_q") is not None or used_keys is not None:
         options = with_unused_tokens(options, given.get("seqused_q"), used_keys)
     return ops.attention(q, k, v, given["causal"], given["softmax_scale"], **options)
+
+
+def invariance(given: Given) -> Options:
+    """Returns the option for a call on a cache that asks, as vLLM does, for results that no batch changes."""
+    splits = given.get("num_splits", given["kwargs"].get("num_splits"))
+    return {"batch_invariant": True} if splits == 1 else {}
 
 
 def unstacked(names: str, x: Any, axes: int) -> Given:

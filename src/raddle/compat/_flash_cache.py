@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from raddle import ops
-from raddle.compat._flash import common_options, page_table
+from raddle.compat._flash import common_options, invariance, page_table
 from raddle.compat._flash_keywords import CACHED, with_keywords
 from raddle.compat._flash_spans import Options, attend_after_padding, check_counts
 from raddle.compat._signatures import Given
@@ -36,7 +36,7 @@ def cached(given: Given) -> Any:
             advances = bool(given["causal"]) or options["window"] != (None, None)
             q = rotate(q, offsets=offsets, advances=advances, **rotary)
         lengths = _append(given, lengths, pages, options, rotary)
-    options |= {"offsets": offsets, "lengths": lengths, "pages": pages, "check": not q.is_cuda}
+    options |= {"offsets": offsets, "lengths": lengths, "pages": pages, "check": not q.is_cuda, **invariance(given)}
     if pads is None:
         return ops.attention(q, k_cache, v_cache, given["causal"], given["softmax_scale"], **options)
     options |= {"causal": given["causal"], "scale": given["softmax_scale"]}

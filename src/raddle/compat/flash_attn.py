@@ -1,7 +1,7 @@
 """Attention as FlashAttention 2 (`flash_attn`) spells it. The functions take torch tensors.
 
 As keywords, each also takes `out`, `sinks`, and what else version 3, vLLM and SGLang pass to the function of its name.
-Those that only tune FlashAttention's own kernels, such as `num_splits`, have no effect. What Raddle lacks, such as
+Those that only tune FlashAttention's own kernels, such as `sm_margin`, have no effect. What Raddle lacks, such as
 dropout, raises an error. docs/compat.md lists them all.
 """
 
@@ -154,7 +154,8 @@ def flash_attn_with_kvcache(
         rotary_interleaved: A pair is channels 2 i and 2 i + 1. Otherwise it is i and i + pairs.
         return_softmax_lse: Return `(out, lse)`.
 
-    `num_splits` has no effect. The rest are as in `flash_attn_func`.
+    `num_splits=1` gives results that do not depend on the rest of the batch, and other values have no effect. The rest
+    are as in `flash_attn_func`.
     """
 
 

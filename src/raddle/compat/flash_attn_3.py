@@ -1,9 +1,9 @@
 """Attention as FlashAttention 3 (`flash_attn_interface`) spells it. The functions take torch tensors.
 
 As keywords, those that attend also take `out`, `sinks`, and what else version 2, vLLM and SGLang pass to the function
-of their name. `num_splits`, `pack_gqa`, `sm_margin`, `scheduler_metadata` and the longest lengths only tune
-FlashAttention's own kernels, and have no effect. What Raddle lacks, such as `qv` and `attention_chunk`, raises an
-error. docs/compat.md lists them all.
+of their name. On a cache, `num_splits=1` gives results that do not depend on the rest of the batch. Otherwise it only
+tunes FlashAttention's own kernels, and has no effect. Nor have `pack_gqa`, `sm_margin`, `scheduler_metadata` and the
+longest lengths. What Raddle lacks, such as `qv` and `attention_chunk`, raises an error. docs/compat.md lists them all.
 """
 
 from typing import Any

@@ -115,9 +115,8 @@ def matmul(recipe: Recipe, given: MatmulArguments) -> View:
     sums = recipe.empty((parts, *c.shape), sums_type)
     recipe.launch(fused_matmul, all_a, all_b, sums, Finish(), blocks, **constants)
     rows = 1 if m < _ADDING_TILE.rows else _ADDING_TILE.rows
-    recipe.launch(
-        add_parts, sums, c, finish, epilogue=given.epilogue, count=parts, BM=rows, BN=_ADDING_TILE.columns, main=False
-    )
+    adding = {"count": parts, "BM": rows, "BN": _ADDING_TILE.columns}
+    recipe.launch(add_parts, sums, c, finish, epilogue=given.epilogue, **adding, main=False, follows=True)
     return c
 
 

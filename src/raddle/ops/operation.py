@@ -244,7 +244,7 @@ class Operation:
         _, options = self._arrays_among(options, lambda name, array: next(among_options))
         call, reads = self._recipe([*views[: self._arrays], *arguments[self._arrays :]], options), Reads()
         recipe, new_arrays = call.recipe, call.new_arrays()
-        launchers = [running.launcher_of(recipe, launch, gpu, reads) for launch in recipe.launches]
+        launchers = running.launchers_of(recipe, gpu, reads)
         launch = versions.counting_writes(plain, running.launching(recipe, new_arrays, launchers))
         has_checks, has_gradients = bool(recipe.checks), _has_gradients(plain)
 

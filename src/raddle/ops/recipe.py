@@ -53,6 +53,7 @@ class Recipe:
         self.bases: dict[View, View] = {}  # for each view that only shows another's memory in a new way, that other
         self.updated: list[View] = []  # the inputs that are written
         self.launches: list[Launch] = []
+        self.followers: set[int] = set()  # the places among those of the ones that may start early
         self.checks: list[Check] = []
         self.minds_sharing = False  # whether it depends on the answer of `start_together`
 
@@ -125,8 +126,15 @@ class Recipe:
 
     # What each call does.
 
-    def launch(self, kernel: Kernel, *arguments: Any, main: bool = True, **constants: Any) -> None:
-        """Adds a launch of the kernel. The op's main kernel is the last for which `main` is true."""
+    def launch(
+        self, kernel: Kernel, *arguments: Any, main: bool = True, follows: bool = False, **constants: Any
+    ) -> None:
+        """Adds a launch of the kernel. The op's main kernel is the last for which `main` is true.
+
+        One that `follows` sets itself up while the launch before it still runs, which saves a microsecond or two.
+        """
+        if follows:
+            self.followers.add(len(self.launches))
         launch = Launch(*kernel._flat(arguments, {name: pinned(x) for name, x in constants.items()}))
         self.launches.append(launch)
         if main:

@@ -83,7 +83,7 @@ def on_gpu(recipe: Recipe, new_arrays: NewArrays, gpu: int, reads: Reads) -> Run
 
     It adds to `reads` the Python values that the kernels depend on.
     """
-    launchers = [launcher_of(recipe, launch, gpu, reads) for launch in recipe.launches]
+    launchers = launchers_of(recipe, gpu, reads)
     return functools.partial(launching(recipe, new_arrays, launchers), new_arrays.layouts)
 
 
@@ -109,7 +109,15 @@ def launching(recipe: Recipe, new_arrays: NewArrays, launchers: list[Launcher]) 
     return run
 
 
-def launcher_of(recipe: Recipe, launch: Launch, gpu: int, reads: Reads) -> Launcher:
+def launchers_of(recipe: Recipe, gpu: int, reads: Reads) -> list[Launcher]:
+    """Returns what launches each of the recipe's kernels."""
+    launchers = [_launcher_of(recipe, launch, gpu, reads) for launch in recipe.launches]
+    for place, launcher in enumerate(launchers):
+        launcher.chain(follows=place in recipe.followers, leads=place + 1 in recipe.followers)
+    return launchers
+
+
+def _launcher_of(recipe: Recipe, launch: Launch, gpu: int, reads: Reads) -> Launcher:
     """Returns what launches one kernel, given an address for each of the recipe's views."""
     kernel, given, constants = launch
     library = recipe.views[0].library

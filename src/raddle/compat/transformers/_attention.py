@@ -15,7 +15,7 @@ from raddle.compat.sdpa import attend
 from raddle.compat.transformers import _masks, _packing, _paged
 from raddle.compat.transformers._devices import is_served, warn_of_torch
 from raddle.compat.transformers._layout import Layout, attend_in_layout, dense
-from raddle.ops.limits import ATTENTION_HEAD_SIZES
+from raddle.ops.limits import ATTENTION_HEAD_SIZES, ATTENTION_TRAINED_SIZE
 
 COMPACT, ADDITIVE = "raddle", "raddle_additive"
 OURS = (COMPACT, ADDITIVE)
@@ -63,7 +63,7 @@ def with_compact_mask(
     if mask is None:
         mask = _packing.layout_from_keywords(query, key, causal, keywords)
         causal = causal and mask is None
-    if reason := _why_not_in_raddle(query, value):
+    if reason := _why_not_in_raddle(query, key, value):
         warn_of_torch("attention", reason, query)
         if isinstance(mask, Layout):
             mask = dense(mask, (query.shape[0], 1, query.shape[2], key.shape[2]), query.device)
@@ -89,12 +89,15 @@ def with_additive_mask(
     return with_compact_mask(module, query, key, value, attention_mask, dropout, scaling, causal, **keywords)
 
 
-def _why_not_in_raddle(query: Any, value: Any) -> str | None:
+def _why_not_in_raddle(query: Any, key: Any, value: Any) -> str | None:
     """Returns what keeps the op from these tensors, if anything does."""
     if not is_served(query.device, simulate=True):
         return f"Raddle cannot run on {query.device}"
-    if max(query.shape[3], value.shape[3]) > _LARGEST_HEAD:
+    size = max(query.shape[3], value.shape[3])
+    if size > _LARGEST_HEAD:
         return f"Raddle's heads have a size of up to {_LARGEST_HEAD}"
+    if size > ATTENTION_TRAINED_SIZE and torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value)):
+        return f"Raddle has gradients for heads of up to {ATTENTION_TRAINED_SIZE}"
     return None
 
 
@@ -112,7 +115,7 @@ def _in_step(
     sinks: Any,
 ) -> Any:
     """Attends in a step of continuous batching. That has no masks with which plain torch could take over."""
-    reason = _why_not_in_raddle(query, value)
+    reason = _why_not_in_raddle(query, key, value)
     if mask is not None or bias is not None or dropout or (sinks is not None and sinks.ndim > 1):
         reason = "it has a mask, a bias, dropout or a sink for each query"
     if query.shape[3] % _HEAD_MULTIPLE or value.shape[3] % _HEAD_MULTIPLE:

@@ -19,7 +19,6 @@ from raddle import ops
 
 STEP = "raddle_step"  # the keyword under which a model hands the `Step` down to its attention
 _PACKAGE = "transformers.generation.continuous_batching"
-_PAGE_STEP = 16  # keys. The op's pages hold a multiple of this
 
 
 @dataclass
@@ -95,11 +94,6 @@ def _with_block_table(name: str, setup: Any, ensure: Callable[..., None]) -> Cal
         allocators = [setup.ATTN_TYPE_TO_ALLOCATOR[kind] for kind in setup.group_layers_by_attn_type(config)]
         if not all(allocator.supports_block_table for allocator in allocators):
             batching.max_blocks_per_request = 0
-        elif batching.max_blocks_per_request and batching.page_size % _PAGE_STEP:
-            raise ValueError(
-                f"Raddle needs a page_size that is a multiple of {_PAGE_STEP}, not {batching.page_size}; "
-                "or set max_blocks_per_request=0, which copies the keys out of their pages at each step"
-            )
 
     return ensure_for_ours
 

@@ -13,8 +13,6 @@ from raddle.kernels.attention.item import HEAD_STEP, Batch
 from raddle.kernels.attention.scores import LEAST_SCALE, Mods, Terms, has_mask
 from raddle.ops.recipe import Recipe
 
-_LEAST_KEYS = 16  # of a tile
-
 
 class Tiles(NamedTuple):
     """The kernels' BM and BN."""
@@ -49,6 +47,11 @@ class AttentionCall:
     def queries(self) -> int:
         """Those of each sequence, or of all if they are packed."""
         return self.q.shape[-3]
+
+    @property
+    def has_earlier_keys(self) -> bool:
+        """Whether there may be keys from earlier tokens than the queries."""
+        return self.batch.lengths is not None or self.keys > self.queries
 
     @property
     def key_width(self) -> int:
@@ -88,13 +91,6 @@ class AttentionCall:
             return None
         run = math.gcd(int(self.k.shape[1]), tiles.keys)
         return None if run == tiles.keys else run
-
-    def fitted_to_pages(self, tiles: Tiles) -> Tiles:
-        """The tiles, with fewer keys where a chip's copy engine could otherwise not load them."""
-        run = self.run_in(tiles)
-        if self.recipe.target.square_tile is None or run is None or run < _LEAST_KEYS:
-            return tiles
-        return Tiles(tiles.queries, run)
 
     def constants(self, tiles: Tiles) -> dict[str, Any]:
         """The constants of every kernel that works out which scores are visible."""

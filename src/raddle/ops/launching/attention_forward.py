@@ -28,12 +28,14 @@ _BUSY = 0.75  # of the multiprocessors. With work for fewer, long keys are split
 _LONG_KEYS = 2048  # from which that pays, if they are also several times as many as the queries
 _KEYS_PER_QUERY = 4
 
-_LEAST_PART = 4  # tiles of keys, below which a part does not pay
-_ROUNDS = 2  # of blocks, at which splitting into parts aims
+_LEAST_PART = 2  # tiles of keys, below which a part does not pay
+_FULL_ENOUGH = 0.85  # of the blocks that run at once. If one round of parts would have fewer, there are two rounds
+_FEW_KEYS = 2048  # that a sequence can have, up to which equal parts leave little to balance
 _PART_COUNTS = 8, 32, 128  # `merge` is compiled for up to one of these
 _PIECES_AT_ONCE = 8, 32  # and `join_pieces` for one of these
 _JOINERS_EACH = 16  # blocks of that kernel for each multiprocessor, which all run at once
 
+_SAME = _GROUP = True
 _FIXED_SCHEDULE = {"residents": 1, "cluster": 1}  # the choices that would otherwise depend on a call's sizes
 
 
@@ -48,15 +50,10 @@ def launch_attention(call: AttentionCall, out: View, lse: View | None) -> None:
         _launch_mixed(call, out, lse)
     elif not _has_few_queries(call):
         _launch_whole(call, out, lse)
-    elif _is_uneven(call):
+    elif _is_uneven(call) and call.keys > _FEW_KEYS:
         _launch_in_shares(call, out, lse, call.queries)
     else:
         _launch_in_parts(call, out, lse)
-
-
-def _has_earlier_keys(call: AttentionCall) -> bool:
-    """Whether there may be keys from earlier tokens than the queries."""
-    return call.batch.lengths is not None or call.keys > call.queries
 
 
 def _is_uneven(call: AttentionCall) -> bool:
@@ -64,7 +61,7 @@ def _is_uneven(call: AttentionCall) -> bool:
 
     The kernel that balances them counts their steps in 32 bits.
     """
-    if not any(call.batch[:3]) or call.sequences <= 1 or not _has_earlier_keys(call):
+    if not any(call.batch[:3]) or call.sequences <= 1 or not call.has_earlier_keys:
         return False
     tokens = call.queries + 1 if call.batch.offsets else call.queries * call.sequences
     return (tokens + call.sequences) * (call.keys // 16 + OVERHEAD + 1) <= INT32_MAX // 2
@@ -74,7 +71,7 @@ def _has_few_queries(call: AttentionCall) -> bool:
     """Whether the queries alone are too few to share among the multiprocessors, and there are keys to split."""
     packed = call.sequences if call.batch.offsets else 1
     if call.queries <= _FEW_QUERIES * packed:
-        return _has_earlier_keys(call)
+        return call.has_earlier_keys
     if call.keys < _LONG_KEYS or call.keys < _KEYS_PER_QUERY * call.queries or has_mask(call.terms, call.mods):
         return False
     items = call.sequences * call.q.shape[-2] * cdiv(call.queries, full_tiles(call).queries * packed)
@@ -84,10 +81,17 @@ def _has_few_queries(call: AttentionCall) -> bool:
 # Each work item sees all its keys.
 
 
-def _launch_whole(call: AttentionCall, out: View, lse: View | None, **constants: Any) -> None:
-    """Adds a launch in which each work item sees all its keys."""
-    tiles = call.fitted_to_pages(full_tiles(call))
-    is_grouped = call.is_invariant or (call.is_latent and call.recipe.target.scatters)
+def _launch_whole(call: AttentionCall, out: View, lse: View | None, few: int | None = None) -> None:
+    """Adds a launch in which each work item sees all its keys. It leaves out sequences of up to `few` queries.
+
+    Heads share a tile where some sequences may be short. Then fewer items are mostly or wholly empty.
+    """
+    tiles = full_tiles(call)
+    constants: dict[str, Any] = {"few": few}
+    may_be_short = call.is_latent or (few is not None and _GROUP)
+    is_grouped = call.is_invariant or (
+        may_be_short and call.recipe.target.scatters and not has_mask(call.terms, call.mods)
+    )
     if is_grouped:
         constants |= {"group": heads_in_a_tile(call, tiles.queries), "split": False}
     if call.is_invariant:
@@ -131,7 +135,7 @@ def _wider_weights(call: AttentionCall) -> dict[str, DType]:
     """The constant that has the kernel widen 8-bit values for the second product. Other values need none."""
     if call.v.dtype not in QUARTERS:
         return {}
-    return {"weights": call.q.dtype if call.q.dtype in HALVES else float16}
+    return {"weights": call.q.dtype if call.q.dtype in HALVES and (call.is_latent or _SAME) else float16}
 
 
 # Each sequence's keys are split into the same number of parts.
@@ -149,8 +153,10 @@ def _launch_in_parts(call: AttentionCall, out: View, lse: View | None) -> None:
 
 def _count_parts(grouping: Grouping, items: int, keys: int) -> int:
     """Into how many parts so many keys are split, if there would otherwise be so many work items."""
-    least_part = _LEAST_PART * grouping.tiles.keys
-    return max(1, min(_ROUNDS * grouping.blocks // items, keys // least_part, _PART_COUNTS[-1]))
+    count = grouping.blocks // items
+    if count * items < int(_FULL_ENOUGH * grouping.blocks):
+        count = 2 * grouping.blocks // items
+    return max(1, min(count, keys // (_LEAST_PART * grouping.tiles.keys), _PART_COUNTS[-1]))
 
 
 def _in_parts(
@@ -168,7 +174,7 @@ def _in_parts(
     recipe.launch(kernel, *arguments, **constants, split=is_split)
     if is_split:
         most = next(most for most in _PART_COUNTS if count <= most)
-        recipe.launch(merge, *results, out, lse, group=group, most=most, main=False)
+        recipe.launch(merge, *results, out, lse, group=group, most=most, main=False, follows=True)
 
 
 def _launch_on_chosen(call: AttentionCall, out: View, lse: View | None, may_split: bool) -> None:
@@ -216,16 +222,17 @@ def _launch_in_shares(
     shares = max(1, blocks // groups)
     plan = recipe.empty((shares, len(Share._fields)), int32)
     cutting = {"group": group, "few": few, "BM": tiles.queries, "BN": tiles.keys}
-    recipe.launch(plan_shares, call.q, call.k, call.batch, plan, **cutting, main=False)
+    recipe.launch(plan_shares, call.q, call.k, call.batch, plan, **cutting, main=False, follows=few is not None)
 
     rows = 2, shares, groups, tiles.queries
     pieces = Pieces(results=recipe.empty((*rows, call.v.shape[-1]), float32), lses=recipe.empty(rows, float32))
     arguments = call.q, call.k, call.v, out, lse, call.scale, call.batch, call.terms, plan, pieces
     constants = _constants(call, tiles) | _wider_weights(call) | cutting
-    recipe.launch(attention_in_shares, *arguments, **constants, main=main)
+    recipe.launch(attention_in_shares, *arguments, **constants, main=main, follows=True)
 
     room = _JOINERS_EACH * recipe.target.multiprocessors // (shares * groups)
     lanes = max(1, min(queries * group, tiles.queries, room))
     fewest, most = _PIECES_AT_ONCE
     at_once = fewest if shares <= call.sequences * fewest // 2 else most
-    recipe.launch(join_pieces, plan, pieces, out, lse, call.batch.offsets, lanes, group=group, BP=at_once, main=False)
+    arguments_of_join = plan, pieces, out, lse, call.batch.offsets, lanes
+    recipe.launch(join_pieces, *arguments_of_join, group=group, BP=at_once, main=False, follows=True)

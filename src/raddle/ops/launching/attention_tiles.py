@@ -1,13 +1,36 @@
 """The tiles of attention's forward pass: how many queries and keys they have, and which heads share one."""
 
+from math import inf
 from typing import NamedTuple
 
-from raddle.ir.types import HALVES, QUARTERS, cdiv
+from raddle.ir.types import HALVES, QUARTERS, cdiv, round_up
 from raddle.ops.launching.attention import AttentionCall, Tiles
+from raddle.varying import chosen_by
 
 _SQUARE_HEAD = 64  # the widest head for which the target's square tile has room
 _LEAST_SQUARE = 16
+_LEAST_KEYS = 16  # of a tile, which has a multiple of this
+_MOST_RUNS = 4  # in a tile, if they may start within pages
 _USUAL_HEADS = 256  # the widest for which a block has room for several warp groups' queries
+
+
+class _Short(NamedTuple):
+    """Hopper's tiles for short sequences."""
+
+    tiles: Tiles
+    widest: int  # head, for which they have room
+    cost: float  # of each score, relative to the first's
+
+
+_SHORT = 768  # queries and keys, up to which padding may outweigh the advantage of large tiles
+_ITEM_KEYS = 64  # that would take as long as a work item's start and end do
+_SHORT_TILES = [
+    _Short(Tiles(128, 128), widest=192, cost=1),
+    _Short(Tiles(192, 128), widest=64, cost=0.85),
+    _Short(Tiles(128, 112), widest=128, cost=1.01),
+    _Short(Tiles(128, 96), widest=128, cost=1.03),
+    _Short(Tiles(192, 96), widest=96, cost=0.93),
+]
 
 
 class Grouping(NamedTuple):
@@ -19,7 +42,12 @@ class Grouping(NamedTuple):
 
 
 def full_tiles(call: AttentionCall) -> Tiles:
-    """The largest tiles for which there is room."""
+    """The tiles for sequences that have many queries."""
+    return _fitted_to_pages(call, _largest_tiles(call))
+
+
+def _largest_tiles(call: AttentionCall) -> Tiles:
+    """The largest tiles for which there is room, unless they would mostly be padding."""
     target = call.recipe.target
     if target.square_tile is not None:
         squares = _next_power_of_2(cdiv(call.widest, _SQUARE_HEAD))
@@ -37,10 +65,48 @@ def full_tiles(call: AttentionCall) -> Tiles:
         is_crowded = call.terms.slopes is not None and call.batch.pages is None  # a page needs a power of two
         return Tiles(queries, keys=48 if is_crowded else 64)
 
-    is_light = call.widest <= 64 and not call.needs_indices and call.v.dtype in HALVES
-    is_light &= (call.run_in(Tiles(0, 128)) or 128) >= 64  # a third warp group leaves the loader too few registers
-    is_heavy = call.value_width > 128 or call.key_width > 192 or call.terms.bias is not None
-    return Tiles(queries=target.matrix.rows * (3 if is_light else 2), keys=64 if is_heavy else 128)
+    if call.value_width > 128 or call.key_width > 192 or call.terms.bias is not None:
+        return Tiles(128, 64)
+    if call.is_invariant:  # its queries stay in registers, and a window has every tile masked
+        is_crowded = call.widest > 64 and (call.batch.left is not None or call.needs_indices)
+        return Tiles(128, 64 if is_crowded else 128)
+    if call.needs_indices or call.v.dtype not in HALVES:
+        return Tiles(128, 128)
+    if not any(call.batch[:4]) and call.keys <= _SHORT and call.queries <= _SHORT:
+        is_banded = call.causal or call.batch.left is not None or call.batch.right is not None
+        choose = _least_padded_band if is_banded else _least_padded
+        return _SHORT_TILES[chosen_by(choose, int(call.widest), call.queries, call.keys)].tiles
+    # A third warp group leaves the loader too few registers for several pages, or for passing over sequences.
+    is_loader_busy = call.run_in(Tiles(192, 128)) is not None or bool(call.batch.offsets and call.has_earlier_keys)
+    return Tiles(192 if call.widest <= 64 and not is_loader_busy else 128, 128)
+
+
+def _least_padded(width: int, queries: int, keys: int, candidates: int = len(_SHORT_TILES)) -> int:
+    """The number of the tiles that take least time on short sequences, among the first so many candidates."""
+
+    def price(number: int) -> float:
+        (rows, columns), widest, cost = _SHORT_TILES[number]
+        return cost * round_up(queries, rows) * (round_up(keys, columns) + _ITEM_KEYS) if width <= widest else inf
+
+    return min(range(candidates), key=price)
+
+
+def _least_padded_band(width: int, queries: int, keys: int) -> int:
+    """The same where a window hides some keys, and so the number of keys says little."""
+    return _least_padded(width, queries, keys, candidates=2)
+
+
+def _fitted_to_pages(call: AttentionCall, tiles: Tiles) -> Tiles:
+    """The tiles, with fewer keys if the ends of pages would otherwise cut them in too many places."""
+    run = call.run_in(tiles)
+    if run is None or run < _LEAST_KEYS or call.is_invariant:
+        return tiles
+    if call.recipe.target.square_tile is not None:  # its copy engine loads from one page only
+        return Tiles(tiles.queries, run)
+    if run == call.k.shape[1]:  # a tile has whole pages, which are simple to find
+        return tiles
+    candidates = (Tiles(tiles.queries, keys) for keys in range(tiles.keys, 0, -_LEAST_KEYS))
+    return next(each for each in candidates if each.keys <= _MOST_RUNS * (call.run_in(each) or each.keys))
 
 
 def grouping_for(call: AttentionCall, queries: int) -> Grouping:

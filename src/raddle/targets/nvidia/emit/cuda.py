@@ -22,15 +22,17 @@ from pathlib import Path
 
 from raddle.ir.core import Block, Op, Program
 from raddle.ir.roles import Role
+from raddle.machines.capabilities import HOPPER
 from raddle.machines.hopper import WARP_GROUP, WARP_LANES
 from raddle.targets.emit.text import c_name
 from raddle.targets.nvidia.emit import sync
-from raddle.targets.nvidia.emit.parameters import Source, check_size
+from raddle.targets.nvidia.emit.parameters import Parameter, Source, check_size
 from raddle.targets.nvidia.emit.recompute import Recompute
 from raddle.targets.nvidia.emit.roles import RoleWriter
 from raddle.targets.nvidia.emit.writer import Writer
 
 _PRELUDE = Path(__file__).with_name("prelude.cuh")
+_LEADS = Parameter("leads")
 
 
 def emit(program: Program, watchdog: bool, limited: bool, recompute: int, stamping: Mapping[Op, bool]) -> Source:
@@ -44,6 +46,8 @@ def emit(program: Program, watchdog: bool, limited: bool, recompute: int, stampi
     level = Recompute(recompute)
     w = Writer(program, watchdog, level, stamping)
     _body(w)
+    if _LEADS in w.parameters:  # at the end, it moves no other parameter
+        w.parameters[_LEADS] = w.parameters.pop(_LEADS)
     check_size(w.parameters, program.position)
 
     entry = f"{c_name(program.name)}_kernel"
@@ -70,6 +74,8 @@ def _body(w: Writer) -> None:
     program = w.program
     w.line(f"const u32 block_warp = uniform(threadIdx.x / {WARP_LANES}), lane = threadIdx.x % {WARP_LANES};")
     sync.set_up(w)
+    if program.capability == HOPPER:
+        _chain(w)
     before_roles = program.body.ops[: -len(program.roles)]
     RoleWriter(w).block(Block(ops=before_roles))
 
@@ -88,6 +94,17 @@ def _body(w: Writer) -> None:
 
     if program.cluster > 1:
         w.line("cluster_sync();  // a block must outlive its neighbour's signals")
+
+
+def _chain(w: Writer) -> None:
+    """Writes what lets a launch overlap its neighbours in a stream, if the runtime asks for that.
+
+    A kernel that follows another may start early, so it waits here, before it touches any array, until that one has
+    ended. One that leads then lets the next start.
+    """
+    leads = w.parameter(_LEADS, "bool", "leads")
+    w.line('asm volatile("griddepcontrol.wait;" ::: "memory");')
+    w.line(f'if ({leads}) asm volatile("griddepcontrol.launch_dependents;");')
 
 
 def _by_first_warp_group(roles: list[Role]) -> list[list[Role]]:

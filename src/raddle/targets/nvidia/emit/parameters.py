@@ -20,7 +20,7 @@ STAMP_TRACKS = 16
 STAMPS = 8192  # of each track
 STAMP_BYTES = 8  # a number and a clock reading, of 4 bytes each
 
-_BYTES = {"map": 128, "units": 4, "size": 4, "scalar": 4}
+_BYTES = {"map": 128, "units": 4, "size": 4, "scalar": 4, "leads": 1}
 _OTHER_BYTES = 8  # of a pointer or a stride
 _MAP_ALIGNMENT = 64  # every other parameter is aligned to its size
 
@@ -54,6 +54,7 @@ ParameterKind = Literal[
     "size",  # of an `axis` of an array
     "scalar",  # one of the kernel's own arguments
     "counter",  # of the work items that have been drawn
+    "leads",  # whether the next launch may start early
     "stuck",  # the watchdog's flags, one for each wait
     "log",  # of the records that `rd.print` and `rd.check` make
     "stamps",  # the table of clock readings, for a profile

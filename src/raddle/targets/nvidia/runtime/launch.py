@@ -15,7 +15,7 @@ from raddle.ir.types import DType, boolean, float32, int32, int64, round_up
 from raddle.locks import new_lock
 from raddle.machines.hopper import WARP_LANES
 from raddle.targets.nvidia.emit.parameters import Parameter, Source
-from raddle.targets.nvidia.runtime import tensor_maps
+from raddle.targets.nvidia.runtime import tensor_maps, toolkit
 from raddle.targets.nvidia.runtime.device import Device, checked
 from raddle.varying import Size, now
 
@@ -27,7 +27,9 @@ _SCALARS: dict[DType, Any] = {
 }
 _INTEGER_WORDS = (ctypes.c_int32, ctypes.c_int64)
 _PARAMETER_BYTES = tensor_maps.MAP_BYTES  # each parameter gets room for the largest kind
+_FIRST_TO_CHAIN = (12, 3)  # an earlier driver cannot capture such launches in a graph
 _launch = driver.cuLaunchKernel
+_launch_early = driver.cuLaunchKernelEx
 
 
 class Launcher:
@@ -70,6 +72,8 @@ class Launcher:
         self.probes: dict[str, ctypes.c_int64] = {}  # for the addresses of buffers that the host reads afterwards
         self.counter: ctypes.c_int64 | None = None  # for the address of the counter from which blocks draw work items
         self.stuck: ctypes.Array[ctypes.c_uint8] | None = None  # the watchdog's flags, one for each wait
+        self.leads: ctypes.c_bool | None = None  # see `chain`; only some GPUs' code has it
+        self.early: Any = None  # the launch's configuration, if it follows another
         # Those that hold sizes which vary, each with its size, and the maps that must then be encoded again.
         self.varying: list[tuple[Any, Size]] = []
         self.varying_maps: list[tensor_maps.TensorMap] = []
@@ -92,6 +96,8 @@ class Launcher:
             self.scalars.append((parameter.argument, _SCALARS[argument].from_address(address)))
         elif parameter.kind == "counter":
             self.counter = word
+        elif parameter.kind == "leads":
+            self.leads = ctypes.c_bool.from_address(address)
         elif parameter.kind in ("log", "stamps"):
             self.probes[parameter.kind] = word
         elif parameter.kind == "stuck":
@@ -146,6 +152,17 @@ class Launcher:
         """Has later launches find argument i's address at `pointers[places[i]]`."""
         self.pointers = [(places[index], word) for index, word in self.pointers]
 
+    def chain(self, follows: bool, leads: bool) -> None:
+        """Has later launches overlap their neighbours in the stream, where the GPU can. That changes no result.
+
+        One that `follows` may set itself up while the launch before it still runs, as soon as that one `leads`.
+        """
+        if self.leads is None or (toolkit.driver_version() or _FIRST_TO_CHAIN) < _FIRST_TO_CHAIN:
+            return
+        self.leads.value = leads
+        if follows:
+            self.early = _starting_early(self.threads, self.shared)
+
     def launch(self, pointers: Sequence[int]) -> None:
         """Launches with the scalars that were last set, in the current context. Every microsecond here counts."""
         if not self.blocks:
@@ -156,9 +173,12 @@ class Launcher:
                 word.value = pointers[index]
             if self.counter is not None:
                 self.counter.value = self.device.counter(stream)
-            outcome = _launch(
-                self.function, self.blocks, 1, 1, self.threads, 1, 1, self.shared, stream or None, self.table_address, 0
-            )
+            function, blocks, table = self.function, self.blocks, self.table_address
+            if self.early is None:
+                outcome = _launch(function, blocks, 1, 1, self.threads, 1, 1, self.shared, stream or None, table, 0)
+            else:
+                self.early.gridDimX, self.early.hStream = blocks, stream
+                outcome = _launch_early(self.early, function, table, 0)
         if outcome[0]:
             checked(outcome)
         if self.stuck is not None:
@@ -176,6 +196,17 @@ class Launcher:
         checked(outcome)
         if stuck:  # the waits ended between their flags and the trap, so a later fault is not theirs
             ctypes.memset(flags, 0, len(flags))
+
+
+def _starting_early(threads: int, scratchpad_bytes: int) -> Any:
+    """The configuration of a launch that may start before the last has ended, but for its blocks and its stream."""
+    attribute, configuration = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    configuration.attrs, configuration.numAttrs = [attribute], 1
+    configuration.gridDimY = configuration.gridDimZ = configuration.blockDimY = configuration.blockDimZ = 1
+    configuration.blockDimX, configuration.sharedMemBytes = threads, scratchpad_bytes
+    return configuration
 
 
 def _stream_finder(view: View) -> Callable[[], int]:
