@@ -130,6 +130,21 @@ def _packed_delta(n, heads):
     return call(rd.ops.gated_delta_rule, *_delta(n, heads, dtype=rd.float16), **tables, check=False)
 
 
+def _delta_checkpoints(n, heads):
+    """The delta rule on a long packed sequence and a short one. Only the checkpoints' slots are no padding."""
+    *given, state = _delta(1024 + n, heads)
+    tables = {"offsets": np.int32([0, 9, 1024 + n]), "slots": np.int32([0, 0]), "padding_slot": 0}
+    checkpoints = {"checkpoint_slots": np.int32([[-1, -1], [2, 1]]), "checkpoint_every": 448}
+    return call(rd.ops.gated_delta_rule, *given, state.repeat(3, axis=0), **tables, **checkpoints, check=False)
+
+
+def _convolving(n, heads):
+    """The convolution on packed sequences, with spare rows."""
+    channels = 300 * heads
+    given = normal(1, n, channels), normal(channels, 4), normal(channels), normal(2, 3, channels)
+    return call(rd.ops.causal_conv, *given, np.int32([0, n // 3, n - n // 8]), silu=True, check=False)
+
+
 def _delta_gradients(n, heads, kda):
     """The delta rule's gradients, through its norms and its gates' activation."""
     given = _delta(n, heads, kda)
@@ -162,6 +177,8 @@ CALLS = {
     "delta-steps": lambda n, h: call(rd.ops.gated_delta_rule, *_delta(1 + n % 16, h)),
     "delta-segments": lambda n, h: call(rd.ops.gated_delta_rule, *_delta(1024 + n, h), normalize_qk=True),
     "packed-delta": _packed_delta,
+    "delta-checkpoints": _delta_checkpoints,
+    "convolving": _convolving,
     "delta-into-out": _delta_into_out,
     "kda": lambda n, h: call(rd.ops.gated_delta_rule, *_delta(n, h, kda=True)),
     "delta-gradients": lambda n, h: _delta_gradients(n, h, kda=False),

@@ -9,8 +9,6 @@ from delta_rule import inputs, recurrence, unit
 from support import Gpu, Simulator, error
 
 import raddle as rd
-from raddle.kernels.delta.head import Form
-from raddle.kernels.delta.segments import find_erasures
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 NEEDS_CLANG = pytest.mark.skipif(not shutil.which("clang-19"), reason="needs clang-19")
@@ -149,21 +147,6 @@ def test_a_long_sequence_is_cut_whatever_its_gates(device, kda, length, dims):
     given[3][:, 900, 2], given[4][:, :, 0::2] = -np.inf, 0.02
     assert "summarise" in kernels(*given)
     check(device, given)
-
-
-@pytest.mark.parametrize("kda", [False, True])
-def test_only_what_every_channel_has_forgotten_is_skipped(device, kda):
-    gates = np.full((1, 1024, 3, 16) if kda else (1, 1024, 3), -0.25, np.float32)
-    gates[:, :, 1] = -0.1
-    if kda:
-        gates[:, :, 2, 5] = -0.01
-    else:
-        gates[:, :, 2] = -0.01
-    plain = {"tiled": False, "v_first": False, "normalize": False, "beta_sigmoid": 0, "lower_bound": None}
-    form = Form(heads=(3, 3, 3), values=16, sharers=(1, 1), half=rd.bfloat16, **plain)
-    erasures = np.zeros((1, 2, 3), np.int32)
-    device.run(find_erasures, gates, gates, None, None, None, erasures, form=form)
-    assert erasures.tolist() == [[[128, -1, -1], [384, -1, -1]]]
 
 
 # States, activations and packed sequences.

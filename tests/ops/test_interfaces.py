@@ -20,6 +20,7 @@ from raddle.ops.operation import Operation
 INTERFACES = {
     "append_to_cache": interfaces.AppendToCache,
     "attention": interfaces.Attention,
+    "causal_conv": interfaces.CausalConv,
     "gated_delta_rule": interfaces.GatedDeltaRule,
     "matmul": interfaces.Matmul,
 }

@@ -66,6 +66,11 @@ def calls(where, length=20, seed=0):
         "append_to_cache": (lambda *given: rd.ops.append_to_cache(*given), cache),
         "gated_delta_rule": (lambda q, g: rd.ops.gated_delta_rule(q, q, q, -g.abs(), g, snapshots=2), [q, gate]),
         "gated_delta_rule_": (pooled, [q[:, :3], gate[:, :3], normal(4, 2, 32, 32, dtype=f), integers(3, 1)]),
+        "causal_conv": (lambda *given: rd.ops.causal_conv(*given, silu=True), [q[:, :, 0], normal(32, 4)]),
+        "causal_conv_": (
+            lambda x, weight, pool, slots: rd.ops.causal_conv(x, weight, state=pool, slots=slots),
+            [q[:, :, 0], normal(32, 4), normal(4, 3, 32), integers(3, 1)],
+        ),
         "shifted": (by_hand, [normal(length, dtype=f)]),
     }
 

@@ -169,7 +169,7 @@ def test_the_delta_rule_in_segments_and_other_types(device, dtype):
     def call(*given):
         return device.call(rd.ops.gated_delta_rule, *given, normalize_qk=True, check=False)
 
-    check_delta_rule(call, [0, 700], 1200, dtype=dtype, steepest=-1e-2)
+    check_delta_rule(call, [0, 1100], 1600, dtype=dtype, steepest=-1e-2)
 
 
 @pytest.mark.parametrize("kda", [False, True])

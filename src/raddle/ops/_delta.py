@@ -4,20 +4,23 @@ This checks their arguments, and decides between going token by token and going 
 """
 
 import functools
-import itertools
 import math
 import numbers
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, cast
 
+import numpy as np
+
 from raddle.api.arguments import View
-from raddle.ir.types import HALVES, DType, Shape, bfloat16, float32
+from raddle.ir.types import HALVES, MAX_SIZE, DType, Shape, bfloat16, float32
 from raddle.kernels.delta.arrays import Inputs
 from raddle.kernels.delta.head import Form
 from raddle.kernels.delta.recurrent import recurrent
+from raddle.kernels.slots import Slots
+from raddle.ops import pools
 from raddle.ops.checks import INDEX_TYPES, check_offsets, checked_scale, expect
 from raddle.ops.interfaces import GatedDeltaRule
-from raddle.ops.launching.delta import Initial
+from raddle.ops.launching.delta import CHUNK, Initial
 from raddle.ops.launching.delta_backward import DeltaGradients, Incoming, launch_delta_gradients
 from raddle.ops.launching.delta_forward import Outputs, launch_by_chunks, token_constants
 from raddle.ops.limits import DELTA_HEAD_SIZES
@@ -26,6 +29,7 @@ from raddle.ops.recipe import Recipe
 from raddle.targets.target import Target
 
 _SHORT = 16  # tokens a sequence, up to which chunks do not pay
+_MOST_HIDDEN = 512  # tokens that one sequence may have beyond its first, in a packed batch that goes token by token
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +87,11 @@ class DeltaArguments:
 class ForwardArguments(DeltaArguments):
     """The op's parameters."""
 
+    accepted: View | None = None
+    checkpoint_slots: View | None = None
+    checkpoint_every: int = CHUNK
+    padding_slot: int | None = None
+    round_state: bool = False
     out: View | None = None
 
 
@@ -101,14 +110,21 @@ def gated_delta_rule(recipe: Recipe, given: ForwardArguments) -> tuple[View, ...
     _check_heads(given)
     _check_arrays(given)
     _check_options(given)
-    state, slots = given.state, given.slots
+    state, slots = given.state, _checked_slots(given)
     if given.check:
         recipe.check(functools.partial(check_offsets, "offsets", given.v.shape[1]), given.offsets)
-        recipe.check(functools.partial(_check_slots, state.shape[0] if state else 0), slots)
+        sizes = state.shape[0] if state else 0, given.v.shape[1], given.checkpoint_every, slots.padding
+        recipe.check(
+            functools.partial(_check_slots, *sizes), slots.own, given.offsets, slots.accepted, slots.checkpoints
+        )
 
     form = _form(given, _operand_type(recipe.target, given.v.dtype))
+    if _has_drafts(given):  # their states are checkpoints, with one after every token
+        form, slots = replace(form, checkpoint_every=1), slots._replace(checkpoints=slots.own)
+    elif slots.checkpoints:
+        form = replace(form, checkpoint_every=int(given.checkpoint_every))
     out = recipe.result(given.out, given.v.shape, given.v.dtype)
-    if state and slots:
+    if state and slots.own:
         final = state
         recipe.updated.append(state)
     else:
@@ -143,8 +159,16 @@ def gated_delta_rule_backward(recipe: Recipe, given: BackwardArguments) -> tuple
 def _goes_by_chunks(target: Target, given: DeltaArguments) -> bool:
     """Whether the chunked kernels can give what is asked for, and are the faster."""
     batch, length = given.v.shape[:2]
-    is_long = given.sequences > 0 and batch * length > _SHORT * given.sequences
-    return is_long and not given.snapshots and (given.v.dtype in HALVES or target.prefers_products)
+    if given.sequences == 0 or given.snapshots or _has_drafts(given):
+        return False
+    is_long = batch * length > _SHORT * given.sequences
+    may_hide_a_long_one = given.offsets is not None and length - given.sequences > _MOST_HIDDEN
+    return (is_long or may_hide_a_long_one) and (given.v.dtype in HALVES or target.prefers_products)
+
+
+def _has_drafts(given: DeltaArguments) -> bool:
+    """Whether each token has a slot of its own."""
+    return given.slots is not None and len(given.slots.shape) == 2
 
 
 def _operand_type(target: Target, dtype: DType) -> DType:
@@ -199,24 +223,34 @@ def _check_arrays(given: DeltaArguments) -> None:
             )
     expect("g", given.g, by_head, (*by_head, given.keys))
     expect("beta", given.beta, by_head)
-    _check_state(given)
     expect("a_log", given.a_log, (value_heads,))
     expect("dt_bias", given.dt_bias, given.g.shape[2:])
     if given.dt_bias is not None and given.a_log is None and given.lower_bound is None:
         raise ValueError("dt_bias is part of the gate's activation, so it needs a_log or lower_bound too")
 
 
-def _check_state(given: DeltaArguments) -> None:
-    """Refuses a state that is not one for each sequence; or with slots, a pool of any number that can be updated."""
-    state, slots, sequences = given.state, given.slots, given.sequences
-    if slots is None:
+def _checked_slots(given: ForwardArguments) -> Slots[View]:
+    """Returns the slots. It refuses a state that is not one for each sequence, or with slots a pool of any number."""
+    state, every = given.state, given.checkpoint_every
+    slots = Slots(given.slots, given.accepted, given.checkpoint_slots, given.padding_slot)
+    slots = pools.checked_slots(slots, state, given.sequences, with_drafts=True)
+    if not isinstance(every, numbers.Integral) or not 0 < every <= MAX_SIZE or every % CHUNK:
+        raise ValueError(f"checkpoint_every must be a positive multiple of {CHUNK}, not {every!r}")
+    if state is None or slots.own is None:
         expect("state", state, given.state_shape)
-        return
-    if state is None or slots.shape != (sequences,) or slots.dtype not in INDEX_TYPES:
-        raise ValueError(f"slots must have an int32 or int64 index into the state for each of {sequences} sequences")
+        return slots
+
     expect("state", state, (*state.shape[:1], *given.state_shape[1:]))
-    if state.dtype != float32:
-        raise TypeError(f"a state that is updated in place must be float32, since {state.dtype} rounds slow decay away")
+    if state.dtype != float32 and not given.round_state:
+        raise TypeError(
+            f"a state that is updated in place must be float32, since {state.dtype} rounds slow decay away; "
+            "round_state=True allows that"
+        )
+    if slots.accepted and not _has_drafts(given):
+        raise ValueError("accepted chooses among the slots of draft tokens, so slots must be [sequences, drafts]")
+    if slots.checkpoints and _has_drafts(given):
+        raise ValueError("slots for draft tokens already take every state, so there can be no checkpoint_slots")
+    return slots
 
 
 def _check_options(given: DeltaArguments) -> None:
@@ -232,11 +266,22 @@ def _check_options(given: DeltaArguments) -> None:
         raise ValueError(f"snapshots must be a count, not {given.snapshots!r}")
 
 
-def _check_slots(pool_size: int, slots: Any) -> None:
-    """Reads a call's slots, and refuses one that is outside the pool or is used twice."""
-    used = sorted(slot for slot in slots.tolist() if slot >= 0)
-    if used and used[-1] >= pool_size:
-        raise ValueError(f"slots has {used[-1]}, but the state has only {pool_size}")
-    for slot, following in itertools.pairwise(used):
-        if slot == following:
-            raise ValueError(f"slots has {slot} twice, and two sequences cannot update one state")
+def _check_slots(
+    pool_size: int, length: int, every: int, padding: int | None,
+    slots: Any, offsets: Any, accepted: Any, checkpoints: Any,
+) -> None:  # fmt: skip
+    """Reads a call's slots, and refuses one that is outside the pool or is used twice. It ignores those not used."""
+    own = pools.read(slots)
+    lengths = pools.lengths_of(len(own), length, offsets)
+    if own.ndim == 2:
+        counts = np.ones_like(lengths) if accepted is None else pools.read(accepted)
+        is_live = pools.is_real(own, padding).any(axis=1) & (lengths > 0)
+        own, lengths, counts = own[is_live], lengths[is_live], counts[is_live]
+        pools.check_drafts(lengths, counts, own.shape[1], "slots")
+        columns = np.arange(own.shape[1])
+        own = own[(columns < lengths[:, None]) | (columns == counts[:, None] - 1)]
+    pools.check_used("slots", own, pool_size, padding)
+    if checkpoints is not None:
+        table = pools.read(checkpoints)
+        due = table[np.arange(table.shape[1]) < lengths[:, None] // every]
+        pools.check_used("checkpoint_slots, with slots,", np.concatenate([own, due]), pool_size, padding)

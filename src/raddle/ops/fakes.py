@@ -70,6 +70,14 @@ def gated_delta_rule(given: Any) -> list[Any]:
     return [out, final, history]
 
 
+def causal_conv(given: Any) -> list[Any]:
+    """Returns the output, and the final state unless that is updated in place."""
+    x = given.x
+    sequences = x.shape[0] if given.offsets is None else given.offsets.shape[0] - 1
+    state_shape = (sequences, given.weight.shape[1] - 1, x.shape[2])
+    return [x.new_empty(x.shape), x.new_empty(state_shape) if given.slots is None else absent(x)]
+
+
 def into_out(fake: Callable[[Any], list[Any]], given: Any) -> list[Any]:
     """Returns what an op's `fake` does, but for the main result, which goes into `out`."""
     _, *others = fake(given)

@@ -339,6 +339,11 @@ class DeltaOptions(TypedDict, total=False):
     lower_bound: float | None
     snapshots: int
     check: bool
+    accepted: AnyArray | None
+    checkpoint_slots: AnyArray | None
+    checkpoint_every: int
+    padding_slot: int | None
+    round_state: bool
     out: AnyArray | None
 
 
@@ -381,7 +386,8 @@ class GatedDeltaRule(Protocol):
             a_log: One for each value head. It makes the gate -exp(a_log) softplus(g + dt_bias).
             dt_bias: Part of that gate, with the shape of one token of `g`.
             slots: Integers, one for each sequence. `state` is then a float32 pool, which is updated in place and
-                returned. A negative slot marks padding, which starts from zeros and updates nothing.
+                returned. A negative slot marks padding, which starts from zeros and updates nothing. For speculative
+                decoding they are [sequences, drafts], and the state after token i goes to `slots[n, i]`.
             scale: By default it is keys ** -0.5.
             heads: With "grouped", value head h uses head h // (value heads / heads). With "tiled" it uses h % heads.
             state_v_first: States are [..., values, keys].
@@ -391,6 +397,13 @@ class GatedDeltaRule(Protocol):
             snapshots: Also return this many states, as a third result. Number s is that of s tokens before the end,
                 or the initial one if there are fewer.
             check: Read and check the offsets and slots first, which waits for the GPU.
+            accepted: Integers, with slots for drafts: how many of each sequence's tokens in the last call were
+                accepted. It starts from `slots[n, accepted[n] - 1]`. By default each is 1.
+            checkpoint_slots: Integers, as [sequences, checkpoints], with `slots`. The state after the first
+                (j + 1) * checkpoint_every tokens of sequence n goes to slot `checkpoint_slots[n, j]` of the pool.
+            checkpoint_every: A multiple of 64.
+            padding_slot: One more slot that marks padding, such as 0.
+            round_state: Allow a pool of bfloat16 or float16, to which each state is rounded when it is stored.
             out: An array of the output's shape and type, which is filled and returned in place of a new one.
             machine: Run the code for this machine, such as "a100", in place of that for the arrays' GPU.
 
@@ -434,4 +447,87 @@ class GatedDeltaRule(Protocol):
         schedule: Choices | None = None,
         **options: Unpack[DeltaOptions],
     ) -> tuple[A, ...]:
+        """Returns the results for arrays on the CPU, from the C for a machine such as "virgo", run through a port."""
+
+
+class ConvOptions(TypedDict, total=False):
+    """The keywords of `causal_conv`."""
+
+    silu: bool
+    accepted: AnyArray | None
+    padding_slot: int | None
+    check: bool
+    out: AnyArray | None
+
+
+class CausalConv(Protocol):
+    """The short convolution that comes before a delta rule."""
+
+    def __call__(
+        self,
+        x: A,
+        weight: A,
+        bias: A | None = None,
+        state: A | None = None,
+        offsets: A | None = None,
+        slots: A | None = None,
+        *,
+        machine: AnyMachine | None = None,
+        **options: Unpack[ConvOptions],
+    ) -> tuple[A, A]:
+        """Returns the output and the final state of a causal convolution of each channel. It has no gradients.
+
+        For each sequence, channel and token t, summed in fp32:
+
+            out[t] = bias + weight[0] x[t - width + 1] + ... + weight[width - 1] x[t]
+
+        Args:
+            x: [batch, length, channels], of bfloat16, float16 or float32.
+            weight: [channels, width], with a width from 2 to 8.
+            bias: [channels].
+            state: The inputs before each sequence's first token, oldest first, as [sequences, width - 1, channels].
+                None stands for zeros. It is not changed unless there are `slots`.
+            offsets: Integers, for sequences that are packed in one batch. They rise from 0 to the length, or less.
+            slots: Integers, one for each sequence. `state` is then a pool, which is updated in place and returned.
+                A negative slot marks padding, which starts from zeros and updates nothing.
+            silu: Each output y becomes y sigmoid(y).
+            accepted: Integers, with `slots`, for speculative decoding: how many of each sequence's tokens in the last
+                call were accepted. The pool then needs width - 2 rows, and one more for each token of a sequence.
+            padding_slot: One more slot that marks padding, such as 0.
+            check: Read and check the offsets, slots and counts first, which waits for the GPU.
+            out: An array of the output's shape and type, which is filled and returned in place of a new one.
+            machine: Run the code for this machine, such as "a100", in place of that for the arrays' GPU.
+
+        docs/ops.md says more.
+        """
+
+    def plan(
+        self,
+        x: AnyArray,
+        weight: AnyArray,
+        bias: AnyArray | None = None,
+        state: AnyArray | None = None,
+        offsets: AnyArray | None = None,
+        slots: AnyArray | None = None,
+        *,
+        machine: AnyMachine | None = None,
+        schedule: Choices | None = None,
+        **options: Unpack[ConvOptions],
+    ) -> Plan:
+        """Returns the plan of the kernel. Arrays may be `rd.spec`s. `schedule` is for that kernel."""
+
+    def run(
+        self,
+        x: A,
+        weight: A,
+        bias: A | None = None,
+        state: A | None = None,
+        offsets: A | None = None,
+        slots: A | None = None,
+        *,
+        machine: AnyMachine,
+        port: str | None = None,
+        schedule: Choices | None = None,
+        **options: Unpack[ConvOptions],
+    ) -> tuple[A, A]:
         """Returns the results for arrays on the CPU, from the C for a machine such as "virgo", run through a port."""

@@ -29,7 +29,8 @@ DIFFERENTIABLE = {
     "attention": ("q", "k", "v", "sinks"),
     "gated_delta_rule": ("q", "k", "v", "g", "beta", "state", "a_log", "dt_bias"),
 }
-_FOR_INFERENCE = ("rotate", "combine")  # these serve the drop-ins, whose originals have no gradients there either
+# The first two serve the drop-ins, whose originals have no gradients there either.
+_FOR_INFERENCE = ("rotate", "combine", "causal_conv")
 # The arguments that autocast converts, if they have one of these types.
 _AUTOCAST_OPERANDS = {"matmul": ("a", "b"), "attention": ("q", "k", "v"), "gated_delta_rule": ("q", "k", "v")}
 _AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -86,8 +87,11 @@ _register(
 )
 _register("rotate", fakes.rotate, results=1)
 _register("combine", fakes.combine, results=2)
-_register("gated_delta_rule", fakes.gated_delta_rule, results=3)
-_register("gated_delta_rule_", fakes.gated_delta_rule, results=3, written=("state",))
+_OF_POOLS = ("accepted", "checkpoint_slots", "checkpoint_every", "padding_slot", "round_state")
+_register("gated_delta_rule", fakes.gated_delta_rule, results=3, last=_OF_POOLS)
+_register("gated_delta_rule_", fakes.gated_delta_rule, results=3, written=("state",), last=_OF_POOLS)
+_register("causal_conv", fakes.causal_conv, results=2)
+_register("causal_conv_", fakes.causal_conv, results=2, written=("state",))
 _register_backward("attention")
 _register_backward("gated_delta_rule")
 for _name in OPS:
@@ -122,6 +126,8 @@ def call(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         return _attention(given, is_trained)
     if name == "gated_delta_rule":
         return _gated_delta_rule(given)
+    if name == "causal_conv" and given["slots"] is not None:
+        return _results("causal_conv_", given)[0], given["state"]
     if name.endswith("_backward"):  # there, `out` is what the forward pass gave
         return registered(given)
     if name == "append_to_cache" and given["lengths"] is None:

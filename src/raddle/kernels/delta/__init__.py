@@ -10,7 +10,7 @@ S' k is the state's prediction of v, and v less that is the residual. The arrays
     beta                [batch, length, heads]
     initial, final      [sequences, heads, keys, values], or the last two swapped
     offsets             [sequences + 1]; with them there is one batch, which they cut into sequences
-    slots               [sequences]; with them the states are a pool, and these say which is whose
+    slots               with them the states are a pool, and these say which is whose; see kernels/slots.py
     a_log, dt_bias      [heads], and the shape of one token's g; with them g is yet to be activated
 
 A work item has BV value channels of one head. It holds its state transposed, as [values, keys], so that each result is
@@ -18,10 +18,11 @@ the next product's left operand. A chunk has C tokens. Throughout, n is a sequen
 
     recurrent.py    token by token
     chunked.py      chunk by chunk, with the arithmetic of one chunk in chunk.py
-    segments.py     cuts long sequences into segments that run side by side
+    cuts.py         decides where long sequences are cut into segments
+    segments.py     finds the state at each cut, so that the segments can run side by side
     prepare.py      solves KDA's chunks beforehand, with the decays of gate_sums.py
     overflow.py     mends what overflowed in float16
-    norms.py        normalises the queries and keys
+    norms.py        normalises the queries and keys, for the kernels that cannot
     sweeps.py, gradients.py, finishing.py       the three steps of the backward pass
     arrays.py, head.py                          how the kernels read their arguments
 """

@@ -27,8 +27,6 @@ class Tokens(NamedTuple):
     k: rd.Array
     v: rd.Array
     beta: rd.Array
-    q_norms: rd.Array | None = None  # [batch, length, heads]: the inverse norms, where they were worked out beforehand
-    k_norms: rd.Array | None = None
 
 
 class Gating(NamedTuple):
@@ -93,8 +91,3 @@ def prepared_if_given(
     if decayed is None or mixing is None or totals is None:
         return None
     return Prepared(decayed, mixing, totals)
-
-
-def slot_of(slots: rd.Array | None, n: rd.Scalar) -> rd.Scalar:
-    """The index of sequence n's state. A negative one is padding: it reads as 0, and what is written there is lost."""
-    return n if slots is None else narrowed(slots[n])

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import raddle as rd
 from raddle.kernels.delta.arrays import KEYS, QUERIES, UPDATES, Prepared, Tokens
-from raddle.kernels.delta.head import Head, as_column
+from raddle.kernels.delta.head import Head, as_column, inverse_norm_from
 from raddle.kernels.types import Span
 
 
@@ -44,36 +44,43 @@ def advance(
 def _with_a_gate_per_head(
     head: Head, tokens: Tokens, t: rd.Scalar, C: int, V: rd.Tile, S: rd.Tile, scale: rd.Scalar
 ) -> Advanced:
-    """Solves a chunk and applies it. Queries and keys stay as they are, and their inverse norms join the decays."""
-    half, chunk = head.form.half, head.span(t, C)
+    """Solves a chunk and applies it.
+
+    Queries and keys stay as they are, and their inverse norms multiply the results of their products. The norms come
+    from products too, since the matrix unit has time to spare here and the threads have none.
+    """
+    half, chunk, normalize = head.form.half, head.span(t, C), head.form.normalize
     i = rd.arange(C)
     g = head.gates(t, C)
-    Q, q_norm = head.queries(tokens.q, chunk, norms=tokens.q_norms)
-    K, k_norm = head.keys(tokens.k, chunk, norms=tokens.k_norms)
+    Q = head.queries(tokens.q, chunk).rows.astype(half)
+    K = head.keys(tokens.k, chunk).rows.astype(half)
     beta = head.weight(tokens.beta, chunk)
-    Q, K = Q.astype(half), K.astype(half)
 
     # The decays, from the running sums of the gates.
     G = g.cumsum()
     total = g.sum(keepdims=True)
-    source = G - rd.log2(k_norm) if head.form.normalize else G  # for a key that writes
-    to_query = rd.exp2(G) * q_norm  # from the chunk's start to a query that reads
-    to_key = rd.exp2(G) * k_norm  # and to a key that reads
-    to_end = rd.exp2(total - source)
+    faded = rd.exp2(G)  # from the chunk's start to a token
+    to_end = rd.exp2(total - G)
     keep = rd.exp2(total)  # over the whole chunk
-    decay = rd.exp2(rd.where(i[:, None] >= i, G[:, None] - source, -inf))  # to token i from token j
 
     # The system, which does not need the state.
-    keys = K @ K.T * decay * (beta * k_norm)[:, None]
+    q_norm = inverse_norm_from(Q @ Q.T) if normalize else 1.0
+    products = K @ K.T
+    k_norm = inverse_norm_from(products) if normalize else 1.0
+    source = G - rd.log2(k_norm) if normalize else G  # for a key that writes
+    decay = rd.exp2(rd.where(i[:, None] >= i, G[:, None] - source, -inf))  # to token i from token j
+    keys = products * decay * (beta * k_norm)[:, None]
     scores = (Q @ K.T * decay * as_column(q_norm)).astype(rd.float16)
     solution = solve(keys, scores)
-    inverse, mixing = solution.inverse.astype(half), solution.mixing.astype(half)
+    mixing = solution.mixing.astype(half)
+    updating = (solution.inverse * as_column(k_norm * to_end)).astype(half)
 
-    # The outputs and the next state.
+    # The next state and the outputs.
     N = S.astype(half)
-    residuals = ((V - N @ K.T * to_key) * beta).astype(half)
-    out = (N @ Q.T * to_query + residuals @ mixing.T) * scale
-    return Advanced(out.T, S * keep + (residuals @ inverse.T * to_end).astype(half) @ K)
+    residuals = ((V + N @ K.T * (faded * -k_norm)) * beta).astype(half)
+    S = S * keep + (residuals @ updating.T).astype(half) @ K
+    out = (N @ Q.T * (faded * q_norm) + residuals @ mixing.T) * scale
+    return Advanced(out.T, S)
 
 
 def _as_prepared(

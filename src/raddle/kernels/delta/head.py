@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 import raddle as rd
 from raddle.kernels.delta.arrays import Gating, Sequences
 from raddle.kernels.indices import narrowed
+from raddle.kernels.slots import Slots, slot_in
 from raddle.kernels.types import DType, Span
 
 _STEEPEST = -128.0  # exp gives 0 already, and a steeper gate would swallow the others in a running sum
@@ -31,6 +32,7 @@ class Form:
     beta_sigmoid: int  # the multiple of beta's sigmoid to use; 0 for beta itself
     lower_bound: float | None  # of the gate's activation
     least_beta: float = 0  # in size; this takes the place of any smaller one
+    checkpoint_every: int = 0  # tokens, if there are slots for checkpoints
 
     @property
     def value_heads(self) -> int:
@@ -63,6 +65,12 @@ class Normed(NamedTuple):
 def inverse_norm(x: rd.Tile) -> rd.Tile:
     """1 / the length of each row. A single vector gives a tile of one element."""
     return rd.rsqrt((x * x).sum(axis=-1, keepdims=len(x.shape) == 1) + _NORM_EPSILON)
+
+
+def inverse_norm_from(products: rd.Tile) -> rd.Tile:
+    """The same for the rows of some x, from the diagonal of x @ x.T."""
+    i = rd.arange(products.shape[0])
+    return rd.rsqrt(rd.where(i[:, None] == i, products, 0.0).sum(axis=1) + _NORM_EPSILON)
 
 
 def as_column(norms: rd.Tile | float) -> rd.Tile | float:
@@ -99,21 +107,25 @@ class Head:
         """The first token of the chunk with this number. It is past the sequence's end if the number is unused."""
         return self.start + rd.maximum(chunk - self.chunk(self.start, C), 0) * C
 
+    def store_checkpoint(self, pool: rd.Array, slots: Slots[rd.Array], t: rd.Scalar, values: Span, S: rd.Tile) -> None:
+        """Stores S, which is the state before token t, if that is due and has a slot."""
+        every = self.form.checkpoint_every
+        if slots.checkpoints is not None and (t - self.start) % every == 0 and t <= self.end:
+            slot = slot_in(slots, slots.checkpoints, self.n, (t - self.start) // every - 1)
+            if slot >= 0:
+                self.form.store_state(pool, (slot, self.h), values, S)
+
     # Its queries, keys and betas.
 
-    def queries(
-        self, q: rd.Array, tokens: Where, channels: Span | slice = ALL_CHANNELS, norms: rd.Array | None = None
-    ) -> Normed:
-        """Loads the queries of these tokens. `norms` has their inverse norms, if those were worked out beforehand."""
-        return self._normed(_OF_Q, q, tokens, channels, norms)
+    def queries(self, q: rd.Array, tokens: Where, channels: Span | slice = ALL_CHANNELS) -> Normed:
+        """Loads the queries of these tokens."""
+        return self._normed(_OF_Q, q, tokens, channels)
 
-    def keys(
-        self, k: rd.Array, tokens: Where, channels: Span | slice = ALL_CHANNELS, norms: rd.Array | None = None
-    ) -> Normed:
-        """Loads the keys of these tokens. `norms` has their inverse norms, if those were worked out beforehand."""
-        return self._normed(_OF_K, k, tokens, channels, norms)
+    def keys(self, k: rd.Array, tokens: Where, channels: Span | slice = ALL_CHANNELS) -> Normed:
+        """Loads the keys of these tokens."""
+        return self._normed(_OF_K, k, tokens, channels)
 
-    def _normed(self, which: int, x: rd.Array, tokens: Where, channels: Span | slice, norms: rd.Array | None) -> Normed:
+    def _normed(self, which: int, x: rd.Array, tokens: Where, channels: Span | slice) -> Normed:
         """Loads from the head and the batch of q or k that this head shares. To be normalised, rows must be whole."""
         form = self.form
         heads = form.heads[which]
@@ -121,9 +133,7 @@ class Head:
         at = self.batch // form.sharers[which], tokens, head
         if not form.normalize:
             return Normed(x[*at, channels], 1.0)
-        if norms is None:
-            return Normed(x[at], inverse_norm(x[at].astype(rd.float32)))
-        return Normed(x[at], norms[at])
+        return Normed(x[at], inverse_norm(x[at].astype(rd.float32)))
 
     def weight(self, betas: rd.Array, tokens: Where) -> rd.Tile:
         """Loads the beta of these tokens, and activates it."""

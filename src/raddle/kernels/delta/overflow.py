@@ -11,31 +11,30 @@ state that follows, and so in every later output of the segment.
 from math import inf
 
 import raddle as rd
-from raddle.kernels.delta.arrays import Gating, Inputs, Sequences, Tokens, slot_of
+from raddle.kernels.delta.arrays import Gating, Inputs, Sequences, Tokens
+from raddle.kernels.delta.cuts import END, SEQUENCE, START
 from raddle.kernels.delta.head import Form, Head
 from raddle.kernels.delta.recurrent import step
-from raddle.kernels.delta.segments import segment_bounds
-from raddle.kernels.indices import narrowed
+from raddle.kernels.slots import Slots, slot_of
 
 
 @rd.kernel
-def save_states(pool: rd.Array, slots: rd.Array, saved: rd.Array, *, BM: int = 32) -> None:
+def save_states(pool: rd.Array, slots: Slots[rd.Array], saved: rd.Array, *, BM: int = 32) -> None:
     """Copies each sequence's state out of a pool that is about to be updated. A padding slot gives zeros."""
     count, heads, rows, _ = saved.shape
     for n, h, i in rd.parallel(count, heads, rd.cdiv(rows, BM)):
-        saved[n, h, rd.span(i * BM, BM), :] = pool[narrowed(slots[n]), h, rd.span(i * BM, BM), :]
+        saved[n, h, rd.span(i * BM, BM), :] = pool[slot_of(slots, n), h, rd.span(i * BM, BM), :]
 
 
 @rd.kernel
 def redo(
-    inputs: Inputs[rd.Array], initial: rd.Array | None, slots: rd.Array | None, segments: rd.Scalar,
+    inputs: Inputs[rd.Array], initial: rd.Array | None, slots: Slots[rd.Array], table: rd.Array | None,
     out: rd.Array, final: rd.Array, scale: rd.Scalar,
-    *, form: Form, C: int, BV: int,
+    *, form: Form, BV: int,
 ) -> None:  # fmt: skip
     """Replaces what `chunked` left in `out` and `final`, where it is not finite.
 
-    `segments` and C are those that `chunked` had. `slots` index only `final`, since `initial` has a state for each
-    sequence.
+    `table` is the one that `chunked` had. `slots` index only `final`, since `initial` has a state for each sequence.
     """
     tokens = Tokens(inputs.q, inputs.k, inputs.v, inputs.beta)
     gating = Gating(inputs.g, inputs.a_log, inputs.dt_bias)
@@ -48,15 +47,18 @@ def redo(
         # An overflow shows in any one key channel of the final state, or in the last output of a segment.
         of_first_key = final[slot, h, values, 0] if form.v_first else final[slot, h, 0, values]
         spoilt = _count_not_finite(of_first_key)
-        for s in range(segments):
-            start, end = segment_bounds(head, s, segments, C)
-            if start < end:
-                spoilt += _count_not_finite(out[head.batch, end - 1, h, values])
+        if head.start < head.end:
+            spoilt += _count_not_finite(out[head.batch, head.end - 1, h, values])
+        if table is not None:
+            for cut in range(table.shape[0] - sequences.number()):
+                if table[cut, SEQUENCE] == n and table[cut, START] < table[cut, END]:
+                    spoilt += _count_not_finite(out[head.batch, table[cut, START] - 1, h, values])
 
         if spoilt > 0:
             S = form.load_state(initial, (n, h), values, inputs.k.shape[3])
             for t in range(head.start, head.end):
                 S = step(head, tokens, t, values, S, out, scale)
+                head.store_checkpoint(final, slots, t + 1, values, S)
             form.store_state(final, (slot, h), values, S)
 
 

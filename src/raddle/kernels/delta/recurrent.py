@@ -2,8 +2,9 @@
 
 import raddle as rd
 from raddle.kernels.clear import first_spare
-from raddle.kernels.delta.arrays import Gating, Sequences, Tokens, slot_of
+from raddle.kernels.delta.arrays import Gating, Sequences, Tokens
 from raddle.kernels.delta.head import Form, Head
+from raddle.kernels.slots import Slots, has_drafts, slot_of
 from raddle.kernels.types import Span
 
 
@@ -11,13 +12,14 @@ from raddle.kernels.types import Span
 def recurrent(
     q: rd.Array, k: rd.Array, v: rd.Array, g: rd.Array, beta: rd.Array,
     offsets: rd.Array | None, a_log: rd.Array | None, dt_bias: rd.Array | None,
-    initial: rd.Array | None, slots: rd.Array | None, snapshots: rd.Array | None,
+    initial: rd.Array | None, slots: Slots[rd.Array], snapshots: rd.Array | None,
     out: rd.Array, final: rd.Array, scale: rd.Scalar,
     *, form: Form, BV: int = 32,
 ) -> None:  # fmt: skip
     """Takes each sequence's state from `initial` to `final`, and sets `out`. It clears any spare rows there too.
 
     `snapshots` is [count, sequences, ...]. Snapshot s is the state s tokens before the end, or else the initial one.
+    The states of draft tokens are checkpoints, with one after every token.
     """
     tokens = Tokens(q, k, v, beta)
     gating = Gating(g, a_log, dt_bias)
@@ -33,9 +35,11 @@ def recurrent(
                 form.store_state(snapshots, (s, n, h), values, S)
         for t in range(head.start, head.end):
             S = step(head, tokens, t, values, S, out, scale)
+            head.store_checkpoint(final, slots, t + 1, values, S)
             if snapshots is not None and head.end - 1 - t < snapshots.shape[0]:
                 form.store_state(snapshots, (head.end - 1 - t, n, h), values, S)
-        form.store_state(final, (slot, h), values, S)
+        if not has_drafts(slots):
+            form.store_state(final, (slot, h), values, S)
 
         if offsets is not None:
             for t in _share_of_spare_rows(offsets, n, sequences.length):

@@ -12,7 +12,7 @@ import raddle as rd
 from raddle.kernels.delta.arrays import KEYS, QUERIES, UPDATES, Gating, Sequences
 from raddle.kernels.delta.chunk import decays, decays_between, solver
 from raddle.kernels.delta.head import Form, Head
-from raddle.kernels.delta.segments import segment, segment_count
+from raddle.kernels.delta.segments import segments
 
 
 @rd.kernel
@@ -20,7 +20,7 @@ def forwards(
     k: rd.Array, v: rd.Array, g: rd.Array, beta: rd.Array,
     offsets: rd.Array | None, a_log: rd.Array | None, dt_bias: rd.Array | None,
     decayed: rd.Array | None, totals: rd.Array | None,
-    initial: rd.Array | None, starts: rd.Array | None,
+    initial: rd.Array | None, table: rd.Array | None, starts: rd.Array | None,
     solvers: rd.Array, states: rd.Array, u: rd.Array,
     *, form: Form, BV: int = 128, C: int = 64,
 ) -> None:  # fmt: skip
@@ -32,15 +32,12 @@ def forwards(
     to it. `G` has the running sums of the gates. The state decays by `faded` up to each token, by `to_end` from there
     to the chunk's end, and by `keep` over the whole chunk.
     """
-    gating = Gating(g, a_log, dt_bias)
-    sequences = Sequences(v, offsets)
-    half, segments = form.half, segment_count(starts)
-    for n, h, part, s in rd.parallel(sequences.number(), form.value_heads, rd.cdiv(form.values, BV), segments):
-        head = Head(form, sequences, gating, n, h)
-        values = rd.span(part * BV, BV)
+    half = form.half
+    for segment in segments(form, Sequences(v, offsets), Gating(g, a_log, dt_bias), table, BV):
+        head, h, part, values = segment.head, segment.head.h, segment.part, segment.values
 
-        S, start, end = segment(head, s, C, values, k.shape[3], initial, n, starts)
-        for t in range(start, end, C):
+        S = segment.first_state(k.shape[3], initial, head.n, starts)
+        for t in range(segment.start, segment.end, C):
             at, chunk = (head.chunk(t, C), h), head.span(t, C)
             N = S.astype(half)
             V = v[head.batch, chunk, h, values].T

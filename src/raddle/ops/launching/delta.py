@@ -6,19 +6,20 @@ from typing import Any, NamedTuple
 from raddle.api.arguments import View
 from raddle.ir.types import DType, bfloat16, cdiv, float16, float32, int32, round_up
 from raddle.kernels.delta.arrays import Inputs, Prepared
+from raddle.kernels.delta.cuts import COLUMNS, LEAST_SEGMENT, plan_cuts
 from raddle.kernels.delta.gate_sums import MOST_NEAR
 from raddle.kernels.delta.head import Form
 from raddle.kernels.delta.norms import normalise
 from raddle.kernels.delta.prepare import prepare
-from raddle.kernels.delta.segments import PIECES, chain, find_erasures, summarise
+from raddle.kernels.delta.segments import PIECES, chain, summarise
+from raddle.kernels.slots import Slots
 from raddle.ops.recipe import Recipe
 
 CHUNK, SHORT_CHUNK = 64, 32  # tokens; the second is for wide heads
 WIDE_HEAD = 128  # channels, above which a head is wide
 _LEAST_PART, _LARGEST_PART = 64, 128  # value channels of a work item
 
-_LEAST_SEGMENT = 512  # tokens, below which a segment does not pay for its summary
-_MOST_SEGMENTS = 32
+_MOST_SEGMENTS = 32  # of a sequence
 _PREPARED_SEGMENTS = 4  # up to which it is faster to split the values, once the chunks are solved
 
 
@@ -26,7 +27,14 @@ class Initial(NamedTuple):
     """Where the sequences' first states are. With no `state` they are 0, and with `slots` it is a pool."""
 
     state: View | None
-    slots: View | None = None
+    slots: Slots[View] = Slots()
+
+
+class Segments(NamedTuple):
+    """The table of the segments, and the states at which they start. If no sequence can be cut, there are neither."""
+
+    table: View | None = None
+    starts: View | None = None
 
 
 @dataclass(frozen=True)
@@ -77,17 +85,16 @@ class Chunks:
         """Whether each key channel has a gate of its own."""
         return len(self.inputs.g.shape) == 4
 
-    def _multiprocessors_each(self) -> int:
-        """The multiprocessors that there are for each work item, if the sequences are not cut."""
-        items = self.sequences * self.heads * cdiv(self.values, self.BV)
-        return self.recipe.target.multiprocessors // max(1, items)
+    def _side_by_side(self) -> int:
+        """How many sequences or segments the machine can run at once, with all their heads."""
+        return self.recipe.target.multiprocessors // max(1, self.heads * cdiv(self.values, self.BV))
 
-    def constants(self, starts: View | None) -> dict[str, Any]:
-        """The constants of a kernel that goes chunk by chunk. `starts` is what `cut` gave.
+    def constants(self, is_cut: bool) -> dict[str, Any]:
+        """The constants of a kernel that goes chunk by chunk.
 
         If the sequences are not cut and some multiprocessors would be idle, the values are split more finely.
         """
-        has_idle = starts is None and self._multiprocessors_each() > 1
+        has_idle = not is_cut and self._side_by_side() >= 2 * self.sequences
         return {"form": self.form, "BV": _LEAST_PART if has_idle else self.BV, "C": self.C}
 
     def workspace(self, *shape: int, dtype: DType | None = None) -> View:
@@ -126,32 +133,33 @@ class Chunks:
         self.recipe.launch(prepare, *self.inputs, *prepared, solvers, scale, form=self.form, C=C, near=near)
         return prepared
 
-    def cut(self, initial: Initial, k_norms: View | None, prepared: Prepared[View | None]) -> View | None:
-        """Adds the launches that find the state at the start of each segment, and returns those states.
+    def cut(self, initial: Initial, prepared: Prepared[View | None]) -> Segments:
+        """Adds the launches that cut the sequences into segments, and find the state at the start of each.
 
-        If it does not pay to cut the sequences into segments, it adds nothing and returns None.
+        If that cannot pay, whatever the offsets hold, it adds nothing.
         """
-        segments = self._count_segments()
-        if segments == 1:
-            return None
+        cuts = self._count_lanes() - 1
+        if cuts == 0:
+            return Segments()
         recipe, form = self.recipe, self.form
         _, k, v, g, beta, offsets, a_log, dt_bias = self.inputs
-        pieces = self.sequences, (segments - 1) * PIECES, self.heads
-        erasures = recipe.empty(pieces, int32)
-        high = recipe.empty((*pieces, self.values + self.keys, self.keys), bfloat16)
-        low = recipe.like(high)
-        starts = recipe.empty((self.sequences, segments, self.heads, self.values, self.keys), float32)
+        table = recipe.empty((cuts + self.sequences, COLUMNS), int32)
+        erasures = recipe.empty((cuts, self.heads), int32)
+        summaries = recipe.empty((cuts * PIECES, self.heads, 2, self.values + self.keys, self.keys), bfloat16)
+        starts = recipe.empty((2 * cuts, self.heads, self.values, self.keys), float32)
 
-        recipe.launch(find_erasures, v, g, offsets, a_log, dt_bias, erasures, form=form, C=self.C)
-        inputs = k, v, g, beta, offsets, a_log, dt_bias, k_norms
-        recipe.launch(summarise, *inputs, *prepared, erasures, high, low, **self.constants(starts))
-        recipe.launch(chain, *initial, high, low, starts, form=form)
-        return starts
+        recipe.launch(plan_cuts, v, g, offsets, a_log, dt_bias, table, erasures, form=form, C=self.C)
+        inputs = k, v, g, beta, offsets, a_log, dt_bias
+        recipe.launch(summarise, *inputs, *prepared, table, erasures, summaries, **self.constants(is_cut=True))
+        recipe.launch(chain, *initial, table, erasures, summaries, starts, form=form)
+        return Segments(table, starts)
 
-    def _count_segments(self) -> int:
-        """Into how many segments each sequence is best cut."""
+    def _count_lanes(self) -> int:
+        """Into how many equal shares the tokens are best divided, or 1. kernels/delta/cuts.py explains lanes."""
         batch, length = self.inputs.v.shape[:2]
-        most_that_pay = batch * length // max(1, self.sequences * _LEAST_SEGMENT)
-        segments = min(self._multiprocessors_each(), most_that_pay, _MOST_SEGMENTS)
+        if self.sequences == 0:
+            return 1
+        # Packed sequences share the lanes of their one batch, by their lengths.
+        each = min(self._side_by_side() // batch, length // LEAST_SEGMENT, _MOST_SEGMENTS)
         too_few = _PREPARED_SEGMENTS if self.is_kda else 1
-        return segments if segments > too_few else 1
+        return batch * each if each > too_few else 1

@@ -113,14 +113,14 @@ def _sweep(chunks: Chunks, state: View | None, incoming: Incoming, gradients: De
     states = chunks.workspace(chunks.values, chunks.keys)
     d_states = chunks.workspace(chunks.values, chunks.keys)
     prepared = chunks.prepare(solvers, incoming.scale)
-    starts = chunks.cut(Initial(state), None, prepared)
+    segments = chunks.cut(Initial(state), prepared)
 
-    inputs = k, v, g, beta, offsets, a_log, dt_bias, prepared.decayed, prepared.totals, state, starts
-    recipe.launch(forwards, *inputs, solvers, states, u, **chunks.constants(starts))
+    inputs = k, v, g, beta, offsets, a_log, dt_bias, prepared.decayed, prepared.totals, state, *segments
+    recipe.launch(forwards, *inputs, solvers, states, u, **chunks.constants(is_cut=segments.table is not None))
 
     d_state = None if state is None else gradients.state
     reads = q, k, incoming.d_out, g, offsets, a_log, dt_bias, *prepared, solvers, incoming.d_final
-    recipe.launch(backwards, *reads, d_states, dv, d_state, incoming.scale, **chunks.constants(starts=None))
+    recipe.launch(backwards, *reads, d_states, dv, d_state, incoming.scale, **chunks.constants(is_cut=False))
     if dv is not gradients.v:
         _copy(recipe, dv, gradients.v)
     return _Swept(states, d_states, u, dv)

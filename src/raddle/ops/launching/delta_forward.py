@@ -8,7 +8,6 @@ from raddle.ir.types import cdiv, float16, float32
 from raddle.kernels.delta.arrays import Inputs
 from raddle.kernels.delta.chunked import chunked
 from raddle.kernels.delta.head import Form
-from raddle.kernels.delta.norms import normalise
 from raddle.kernels.delta.overflow import redo, save_states
 from raddle.ops.launching.delta import CHUNK, WIDE_HEAD, Chunks, Initial
 from raddle.ops.recipe import Recipe
@@ -45,27 +44,16 @@ def launch_by_chunks(recipe: Recipe, form: Form, inputs: Inputs[View], initial: 
         recipe.clear_spare(inputs.offsets, outputs.out)
 
 
-def _launch(chunks: Chunks, initial: Initial, outputs: Outputs) -> int:
-    """Adds the main kernel, after those that it needs. Returns the number of segments in each sequence."""
-    q_norms = k_norms = None
-    if chunks.form.normalize and not chunks.is_kda:  # KDA's chunks are normalised as they are prepared
-        if chunks.form.half == float16:  # whose range is too small to carry the norms as factors
-            chunks = chunks.normalised()
-        else:
-            q_norms = _inverse_norms(chunks.recipe, chunks.inputs.q)
-            k_norms = _inverse_norms(chunks.recipe, chunks.inputs.k)
+def _launch(chunks: Chunks, initial: Initial, outputs: Outputs) -> View | None:
+    """Adds the main kernel, after those that it needs. Returns the table of the segments, if there is one."""
+    # The range of float16 is too small for the products of vectors of any length. KDA's are normalised in `prepare`.
+    if chunks.form.normalize and chunks.form.half == float16 and not chunks.is_kda:
+        chunks = chunks.normalised()
     prepared = chunks.prepare()
-    starts = chunks.cut(initial, k_norms, prepared)
-    arguments = *chunks.inputs, q_norms, k_norms, *prepared, *initial, starts, *outputs
-    chunks.recipe.launch(chunked, *arguments, **chunks.constants(starts))
-    return 1 if starts is None else starts.shape[1]
-
-
-def _inverse_norms(recipe: Recipe, x: View) -> View:
-    """Adds the launch that finds the inverse norm of each query or key, and returns those."""
-    norms = recipe.empty(x.shape[:3], float32)
-    recipe.launch(normalise, x, norms)
-    return norms
+    segments = chunks.cut(initial, prepared)
+    constants = chunks.constants(is_cut=segments.table is not None)
+    chunks.recipe.launch(chunked, *chunks.inputs, *prepared, *initial, *segments, *outputs, **constants)
+    return segments.table
 
 
 def _launch_and_mend(chunks: Chunks, initial: Initial, outputs: Outputs) -> None:
@@ -74,10 +62,10 @@ def _launch_and_mend(chunks: Chunks, initial: Initial, outputs: Outputs) -> None
     The heads in which they do start again, token by token, from the inputs and the state as they were given.
     """
     recipe, (state, slots) = chunks.recipe, initial
-    if state is not None and slots is not None:  # the main kernel overwrites a pool
+    if state is not None and slots.own is not None:  # the main kernel overwrites a pool
         saved = recipe.empty((chunks.sequences, *state.shape[1:]), float32)
         recipe.launch(save_states, state, slots, saved, main=False)
         state = saved
-    segments = _launch(chunks, initial, outputs)
-    constants = {"form": chunks.form, "C": chunks.C, **token_constants(recipe.target, chunks.keys, chunks.values)}
-    recipe.launch(redo, chunks.inputs, state, slots, segments, *outputs, **constants, main=False)
+    table = _launch(chunks, initial, outputs)
+    constants = {"form": chunks.form, **token_constants(recipe.target, chunks.keys, chunks.values)}
+    recipe.launch(redo, chunks.inputs, state, slots, table, *outputs, **constants, main=False)
