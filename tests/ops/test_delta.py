@@ -411,3 +411,14 @@ def test_heads_whose_roles_fill_the_registers_do_not_spill(dims):
     keys, values = (rd.spec((4, 4096, 16, dim), rd.bfloat16) for dim in dims)
     gates = rd.spec((4, 4096, 16), rd.float32)
     assert rd.ops.gated_delta_rule.plan(keys, keys, values, gates, gates).report()["spilled_bytes"] == 0
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.long
+def test_real_shapes_are_normalised_in_the_main_kernel_which_does_not_spill(packed):
+    tokens = (1, 16384) if packed else (4, 4096)
+    q, v = (rd.spec((*tokens, heads, 128), rd.bfloat16) for heads in (16, 32))
+    gates = rd.spec((*tokens, 32), rd.float32)
+    given = q, q, v, gates, gates, None, rd.spec((5,), rd.int32) if packed else None
+    assert kernels(*given, normalize_qk=True) == kernels(*given)
+    assert rd.ops.gated_delta_rule.plan(*given, normalize_qk=True).report()["spilled_bytes"] == 0

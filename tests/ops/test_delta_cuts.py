@@ -92,7 +92,7 @@ def test_only_what_every_channel_has_forgotten_is_skipped(device, kda):
     ],
     ids=["weak", "steep", "hidden", "kda"],
 )
-@pytest.mark.sampled(4)
+@pytest.mark.long
 def test_cut_sequences_update_their_slots(device, lengths, steepest, kda):
     ends = ends_of(lengths)
     *given, _ = inputs(ends[-1] + 9, steepest=steepest, kda=kda, **SMALL)

@@ -70,13 +70,13 @@ def test_unchecked_drafts_without_slots_do_not_reach_slot_0(device):
 @pytest.mark.parametrize(
     ("lengths", "every", "dtype", "kda"),
     [
-        ([130, 63, 200], 64, rd.bfloat16, False),
         ([130, 63, 200], 64, rd.float32, False),
+        ([130, 63, 200], 64, rd.bfloat16, False),
         ([130, 63, 200], 64, rd.bfloat16, True),
         ([1024, 3, 1700], 512, rd.bfloat16, False),
         ([1024, 3, 1700], 512, rd.float16, False),
     ],
-    ids=["chunks", "tokens", "kda", "cut", "overflow"],
+    ids=["tokens", "chunks", "kda", "cut", "overflow"],
 )
 @pytest.mark.sampled(5)
 def test_checkpoints(device, lengths, every, dtype, kda):

@@ -73,14 +73,23 @@ def _with_a_gate_per_head(
     scores = (Q @ K.T * decay * as_column(q_norm)).astype(rd.float16)
     solution = solve(keys, scores)
     mixing = solution.mixing.astype(half)
-    updating = (solution.inverse * as_column(k_norm * to_end)).astype(half)
+    updating = (solution.inverse * as_column(k_norm * to_end)).astype(half)  # from the residuals to the state
 
-    # The next state and the outputs.
     N = S.astype(half)
     residuals = ((V + N @ K.T * (faded * -k_norm)) * beta).astype(half)
-    S = S * keep + (residuals @ updating.T).astype(half) @ K
-    out = (N @ Q.T * (faded * q_norm) + residuals @ mixing.T) * scale
-    return Advanced(out.T, S)
+
+    def outputs() -> rd.Tile:
+        return (N @ Q.T * (faded * q_norm) + residuals @ mixing.T) * scale
+
+    def next_state() -> rd.Tile:
+        return S * keep + (residuals @ updating.T).astype(half) @ K
+
+    # The outputs are faster first, but beside the norms that order would spill registers.
+    if normalize:
+        state, out = next_state(), outputs()
+    else:
+        out, state = outputs(), next_state()
+    return Advanced(out.T, state)
 
 
 def _as_prepared(

@@ -52,6 +52,9 @@ def _launch(chunks: Chunks, initial: Initial, outputs: Outputs) -> View | None:
     prepared = chunks.prepare()
     segments = chunks.cut(initial, prepared)
     constants = chunks.constants(is_cut=segments.table is not None)
+    if chunks.form.normalize and not chunks.is_kda and chunks.recipe.target.holds_tiles_in_registers:
+        # The compiler may expect the written order to fit beside the norms, but ptxas then spills.
+        constants["schedule"] = {"tighten": True}
     chunks.recipe.launch(chunked, *chunks.inputs, *prepared, *initial, *segments, *outputs, **constants)
     return segments.table
 
