@@ -22,6 +22,7 @@ from raddle.targets.nvidia.runtime import launch
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 SLOW = "kda-gradients"  # to build; its kernels are in other calls too
+LONG = SLOW, "delta-checkpoints"  # and so are those of this one
 ROUNDING = 6e-3  # where a sum's last bit decides how a state is rounded to 16 bits, or a weight to 8
 SHARES = 4  # of the calls under the sanitizer, which builds on one core
 each_architecture = pytest.mark.parametrize("machine", ["a100", "rtx3090", "rtx4090", "b200", "rtx5090"])
@@ -50,7 +51,7 @@ def test_the_calls_launch_every_kernel(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.long) if name == SLOW else name for name in CALLS]
+    "name", [pytest.param(name, marks=pytest.mark.long) if name in LONG else name for name in CALLS]
 )
 def test_emulated_it_gives_what_the_simulator_gives(name):
     op, arguments, options = CALLS[name](150, 1)
@@ -113,7 +114,7 @@ def test_no_loop_of_products_spills_on_other_gpus(name, machine):
 @pytest.mark.gpu
 def test_the_emulator_agrees_with_the_gpu(name):
     op, arguments, options = CALLS[name](150, 1)
-    limit = ROUNDING if name in ("delta-segments", "fp8-attention") else 2e-3
+    limit = ROUNDING if name in ("delta-segments", "delta-checkpoints", "fp8-attention") else 2e-3
     agree(Emulator().call(op, *arguments, **options), Gpu().call(op, *arguments, **options), limit)
 
 

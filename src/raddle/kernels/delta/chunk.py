@@ -114,7 +114,8 @@ class Solution(NamedTuple):
 def solve(keys: rd.Tile, scores: rd.Tile) -> Solution:
     """Solves a chunk, from L, which lies below the diagonal of `keys`, and the queries' decayed products with the keys.
 
-    The inverse stays in float16, since similar keys nearly cancel.
+    The inverse stays in float16, since similar keys nearly cancel. That is also why the outputs have a tile of their
+    own: taking them from u in bfloat16 would save a product, but triple their error.
     """
     inverse = rd.inverse_lower(keys).astype(rd.float16)
     return Solution(inverse, scores @ inverse)
