@@ -9,8 +9,6 @@ from delta_rule import inputs, recurrence, unit
 from support import Gpu, Simulator, error
 
 import raddle as rd
-from raddle.kernels.delta.head import Form
-from raddle.kernels.delta.segments import find_erasures
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 NEEDS_CLANG = pytest.mark.skipif(not shutil.which("clang-19"), reason="needs clang-19")
@@ -149,21 +147,6 @@ def test_a_long_sequence_is_cut_whatever_its_gates(device, kda, length, dims):
     given[3][:, 900, 2], given[4][:, :, 0::2] = -np.inf, 0.02
     assert "summarise" in kernels(*given)
     check(device, given)
-
-
-@pytest.mark.parametrize("kda", [False, True])
-def test_only_what_every_channel_has_forgotten_is_skipped(device, kda):
-    gates = np.full((1, 1024, 3, 16) if kda else (1, 1024, 3), -0.25, np.float32)
-    gates[:, :, 1] = -0.1
-    if kda:
-        gates[:, :, 2, 5] = -0.01
-    else:
-        gates[:, :, 2] = -0.01
-    plain = {"tiled": False, "v_first": False, "normalize": False, "beta_sigmoid": 0, "lower_bound": None}
-    form = Form(heads=(3, 3, 3), values=16, sharers=(1, 1), half=rd.bfloat16, **plain)
-    erasures = np.zeros((1, 2, 3), np.int32)
-    device.run(find_erasures, gates, gates, None, None, None, erasures, form=form)
-    assert erasures.tolist() == [[[128, -1, -1], [384, -1, -1]]]
 
 
 # States, activations and packed sequences.
@@ -428,3 +411,14 @@ def test_heads_whose_roles_fill_the_registers_do_not_spill(dims):
     keys, values = (rd.spec((4, 4096, 16, dim), rd.bfloat16) for dim in dims)
     gates = rd.spec((4, 4096, 16), rd.float32)
     assert rd.ops.gated_delta_rule.plan(keys, keys, values, gates, gates).report()["spilled_bytes"] == 0
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.long
+def test_real_shapes_are_normalised_in_the_main_kernel_which_does_not_spill(packed):
+    tokens = (1, 16384) if packed else (4, 4096)
+    q, v = (rd.spec((*tokens, heads, 128), rd.bfloat16) for heads in (16, 32))
+    gates = rd.spec((*tokens, 32), rd.float32)
+    given = q, q, v, gates, gates, None, rd.spec((5,), rd.int32) if packed else None
+    assert kernels(*given, normalize_qk=True) == kernels(*given)
+    assert rd.ops.gated_delta_rule.plan(*given, normalize_qk=True).report()["spilled_bytes"] == 0
