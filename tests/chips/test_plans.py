@@ -127,7 +127,7 @@ def test_a_packed_plan_is_right_in_the_simulator():
     given, out, final = inputs(130, rd.float32, batch=1), blank(1, 130, 2, 64), blank(1, 2, 64, 64)
     plan = rd.ops.gated_delta_rule.plan(*given, machine="hexagon")
     assert sum(buffer["bytes"] for buffer in plan.report()["buffers"]) > 2 * plan._program.scratchpad_bytes
-    plan.simulate(*given[:5], *[None] * 8, given[5], None, None, out, final, 0.125)
+    plan.simulate(*given[:5], *[None] * 6, given[5], None, None, out, final, 0.125)
     want, states = recurrence(*given)
     assert max(error(out, want), error(final, states[-1])) < 1e-3
 
