@@ -153,7 +153,7 @@ class Recipe:
             else:
                 self.launch(clear_spare_heads, array, offsets, main=False)
         if matrices:
-            self.launch(clear_spare, tuple(matrices), offsets, main=False)
+            self.launch(clear_spare, tuple(matrices), offsets, main=False, follows=True)
 
     def check(self, function: Callable[..., None], *inputs: View | None) -> None:
         """Has each call pass these arrays to the function before it writes anything, unless the first is None."""

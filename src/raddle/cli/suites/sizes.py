@@ -41,7 +41,7 @@ def host_times(calls: Mapping[str, Call]) -> dict[str, float]:
 def new_size_cases() -> Iterator[Case]:
     """Yields each op beside `torch.add`, which shows how fast the host is."""
     x = bench.normal(HEADS, DIM)
-    for name, caller in (_matmul() | _attention() | _appending() | _delta_rule()).items():
+    for name, caller in (_matmul() | _attention() | _appending() | _convolution() | _delta_rule()).items():
         lengths = random.Random(0).sample(LENGTHS, 1 + WARMING + TIMED)  # one is for the trial that every case gets
         ours = _one_after_another([caller(length) for length in lengths])
         yield Case(name, ours, "torch.add", functools.partial(torch.add, x, x), compare=False, timer=host_times)
@@ -95,6 +95,16 @@ def _appending() -> dict[str, Caller]:
     slots = torch.arange(LENGTHS.stop, device=k.device)
     append: Callable[..., Any] = functools.partial(ops.append_to_cache, *caches, check=False)
     return {"append_to_cache": lambda tokens: functools.partial(append, k[:tokens], v[:tokens], slots=slots[:tokens])}
+
+
+def _convolution() -> dict[str, Caller]:
+    """Returns the ways to call `causal_conv`."""
+    x, weights = bench.normal(1, LENGTHS.stop, WIDTH), bench.normal(WIDTH, 4)
+
+    def packed(tokens: int) -> Call:
+        return functools.partial(ops.causal_conv, x[:, :tokens], weights, offsets=_offsets(tokens, x), check=False)
+
+    return {"causal_conv, packed": packed}
 
 
 def _delta_rule() -> dict[str, Caller]:

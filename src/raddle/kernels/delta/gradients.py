@@ -161,13 +161,14 @@ def _with_a_gate_per_channel(
 
     # The gradient of each pair's product, for token i's query or key with token j's key. A query reads its `own` too.
     scores = chunk.dO @ chunk.U.T * scale
+    asked = chunk.dO @ chunk.S  # here, so that dV can take the place of dO in a small scratchpad
     keys = chunk.dV @ chunk.U.T
     own = _diagonal(scores)[:, None]
     notes.products[*at] = _diagonal(keys)
     scores, keys = scores.astype(half), (-keys).astype(half)
 
     # Reading the first state, and writing the next.
-    asked = chunk.dO @ chunk.S * faded * scale
+    asked = asked * faded * scale
     dG = Q * asked
     dQ = dQ + asked + own * K
     read = chunk.dV @ chunk.S * faded

@@ -150,8 +150,9 @@ class Chunks:
 
         recipe.launch(plan_cuts, v, g, offsets, a_log, dt_bias, table, erasures, form=form, C=self.C)
         inputs = k, v, g, beta, offsets, a_log, dt_bias
-        recipe.launch(summarise, *inputs, *prepared, table, erasures, summaries, **self.constants(is_cut=True))
-        recipe.launch(chain, *initial, table, erasures, summaries, starts, form=form)
+        constants = self.constants(is_cut=True)
+        recipe.launch(summarise, *inputs, *prepared, table, erasures, summaries, **constants, follows=True)
+        recipe.launch(chain, *initial, table, erasures, summaries, starts, form=form, follows=True)
         return Segments(table, starts)
 
     def _count_lanes(self) -> int:

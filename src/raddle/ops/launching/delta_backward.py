@@ -21,6 +21,7 @@ from raddle.ops.recipe import Recipe
 
 _KEY_STEP = 16  # an item's key channels are a multiple of this
 _MOST_KEYS, _MOST_KDA_KEYS = 128, 64  # key channels of an item
+_CROWDING_VALUES = 192  # channels, with more of which a small scratchpad has room for only the fewest keys
 _COPYING_TILE = 64  # the side of the tile that changes an array's type
 
 
@@ -145,7 +146,11 @@ def _find_chunks_gradients(
     """Adds the main kernel, and returns its notes."""
     q, k, _, g, _, offsets, a_log, dt_bias = chunks.inputs
     most = _MOST_KDA_KEYS if chunks.is_kda else _MOST_KEYS
-    BK = min(round_up(chunks.keys, _KEY_STEP), most // 2 if chunks.recipe.target.prefers_small_tiles else most)
+    if chunks.recipe.target.has_small_scratchpad and chunks.values > _CROWDING_VALUES:
+        most = _KEY_STEP
+    elif chunks.recipe.target.prefers_small_tiles:
+        most //= 2
+    BK = min(round_up(chunks.keys, _KEY_STEP), most)
     notes = _empty_notes(chunks, cdiv(chunks.keys, BK), dg)
     arguments = q, k, incoming.d_out, g, offsets, a_log, dt_bias, *swept, dq, dk, notes, incoming.scale
     chunks.recipe.launch(chunk_gradients, *arguments, form=chunks.form, BK=BK, C=chunks.C)

@@ -55,7 +55,8 @@ def _launch(chunks: Chunks, initial: Initial, outputs: Outputs) -> View | None:
     if chunks.form.normalize and not chunks.is_kda and chunks.recipe.target.holds_tiles_in_registers:
         # The compiler may expect the written order to fit beside the norms, but ptxas then spills.
         constants["schedule"] = {"tighten": True}
-    chunks.recipe.launch(chunked, *chunks.inputs, *prepared, *initial, *segments, *outputs, **constants)
+    arguments = *chunks.inputs, *prepared, *initial, *segments, *outputs
+    chunks.recipe.launch(chunked, *arguments, **constants, follows=segments.table is not None)
     return segments.table
 
 
