@@ -78,7 +78,7 @@ def test_a_page_behind_the_window_may_hold_nan_though_its_tile_is_read(device, p
 
 
 def test_one_long_sequence_among_short_ones_is_shared_out(device):
-    arguments, options = batch_of([1] * 5, [70, 1500, 0, 1, 130], page=64)
+    arguments, options = batch_of([1] * 9, [70, 2100, 0, 1, 130, 64, 65, 3, 9], page=64)
     check(device, arguments, options, machine=small_machine())
     assert launched(*arguments, **options) == ["plan_shares", "attention_in_shares", "join_pieces"]
 
@@ -93,10 +93,11 @@ def test_decodes_and_prefills_in_one_call(device):
 @pytest.mark.sampled(15)
 def test_any_mix_of_sequences(device, seed):
     chance = random.Random(seed)
-    count = chance.choice([2, 7, 140])
+    count = chance.choice([2, 11, 140])
     queries = [chance.choice([0, 1, 1, 1, 3, 20, 90][: 7 if count < 100 else 5]) for _ in range(count)]
     lengths = [chance.choice([0, 1, 63, 64, 200, 1100][: 6 if count < 100 else 5]) for _ in range(count)]
     arguments, options = batch_of(queries, lengths, chance.choice([64, 256]), (6, 2), spare=chance.choice([0, 5, 70]))
+    options["pages"] = np.pad(options["pages"], [(0, 0), (0, 40)], constant_values=-1)  # room for long sequences
     options |= chance.choice([{}, {"window": (100, 0)}, {"causal": False, "sinks": normal(6, dtype=rd.float32)}])
     check(device, arguments, options, machine=small_machine(chance.choice([1, 3, 40])))
 
@@ -105,17 +106,18 @@ def test_any_mix_of_sequences(device, seed):
 @pytest.mark.parametrize("has_lengths", [False, True])
 @pytest.mark.sampled(11)
 def test_few_queries_split_their_keys(device, queries, heads, has_lengths):
-    arguments = normal(2, queries, heads[0], 64), normal(2, 2100, heads[1], 64), normal(2, 2100, heads[1], 64, seed=1)
-    options = {"causal": True, "lengths": np.int32([2100, 777])} if has_lengths else {"causal": True}
-    check(device, arguments, options, machine=small_machine(12))
+    count = 9 if has_lengths else 2
+    arguments = normal(count, queries, heads[0], 64), *(normal(count, 2100, heads[1], 64, seed=seed) for seed in (0, 1))
+    options = {"causal": True, "lengths": np.int32([2100, 777, *range(7)])} if has_lengths else {"causal": True}
+    check(device, arguments, options, machine=small_machine(40))
     assert launched(*arguments, **options)[-1] == ("join_pieces" if has_lengths else "merge")
 
 
 def test_unchecked_nonsense_touches_nothing_outside_the_output(device):
-    arguments, options = batch_of([1, 2, 1], [70, 500, 9], page=64)
+    arguments, options = batch_of([1, 80, 1], [70, 500, 9], page=64)
     options |= {"offsets": np.int32([-5, 2**31 - 1, 1, -(2**31)]), "lengths": np.int32([2**31 - 1, -3, 600])}
     options["pages"][0] = 2**31 - 1
-    whole = np.full((6, 4, 64), 7, rd.bfloat16)
+    whole = np.full((84, 4, 64), 7, rd.bfloat16)
 
     def into(whole, out, *arguments, **options):
         rd.ops.attention(*arguments, **options, out=out, check=False, machine=small_machine())
@@ -195,6 +197,19 @@ def test_wide_heads_have_no_gradients():
     x = torch.ones(1, 1, 1, 264, dtype=torch.bfloat16, requires_grad=True)
     with pytest.raises(NotImplementedError, match="heads of up to 256, not 264"):
         rd.ops.attention(x, x, x).sum().backward()
+
+
+# Short sequences.
+
+
+@pytest.mark.parametrize(("length", "dim"), [(197, 64), (257, 80), (256, 72), (210, 128), (280, 128), (577, 64)])
+@pytest.mark.parametrize("more", [{}, {"sinks": normal(2, dtype=rd.float32), "scale": -0.1}], ids=["plain", "sinks"])
+@pytest.mark.sampled(24)
+def test_short_sequences_get_tiles_with_little_padding(device, length, dim, more):
+    arguments = [normal(2, length, 2, dim, seed=seed) for seed in range(3)]
+    check(device, arguments, more)
+    tiles = rd.ops.attention._recipe(arguments, {}, "h100").recipe.main.constants
+    assert -length % tiles["BN"] < 64 and -length % tiles["BM"] < 128
 
 
 # Chosen keys.

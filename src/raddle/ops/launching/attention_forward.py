@@ -30,12 +30,11 @@ _KEYS_PER_QUERY = 4
 
 _LEAST_PART = 2  # tiles of keys, below which a part does not pay
 _FULL_ENOUGH = 0.85  # of the blocks that run at once. If one round of parts would have fewer, there are two rounds
-_FEW_KEYS = 2048  # that a sequence can have, up to which equal parts leave little to balance
+_FEW_KEYS, _FEW_SEQUENCES = 2048, 8  # up to either of which equal parts leave too little to balance to pay for a plan
 _PART_COUNTS = 8, 32, 128  # `merge` is compiled for up to one of these
 _PIECES_AT_ONCE = 8, 32  # and `join_pieces` for one of these
 _JOINERS_EACH = 16  # blocks of that kernel for each multiprocessor, which all run at once
 
-_SAME = _GROUP = True
 _FIXED_SCHEDULE = {"residents": 1, "cluster": 1}  # the choices that would otherwise depend on a call's sizes
 
 
@@ -50,8 +49,14 @@ def launch_attention(call: AttentionCall, out: View, lse: View | None) -> None:
         _launch_mixed(call, out, lse)
     elif not _has_few_queries(call):
         _launch_whole(call, out, lse)
-    elif _is_uneven(call) and call.keys > _FEW_KEYS:
-        _launch_in_shares(call, out, lse, call.queries)
+    else:
+        _launch_split(call, out, lse, call.queries)
+
+
+def _launch_split(call: AttentionCall, out: View, lse: View | None, queries: int) -> None:
+    """Adds the launches for a batch in which no sequence has many queries. Most have so many."""
+    if _is_uneven(call) and call.keys > _FEW_KEYS and call.sequences > _FEW_SEQUENCES:
+        _launch_in_shares(call, out, lse, queries)
     else:
         _launch_in_parts(call, out, lse)
 
@@ -88,7 +93,7 @@ def _launch_whole(call: AttentionCall, out: View, lse: View | None, few: int | N
     """
     tiles = full_tiles(call)
     constants: dict[str, Any] = {"few": few}
-    may_be_short = call.is_latent or (few is not None and _GROUP)
+    may_be_short = call.is_latent or few is not None
     is_grouped = call.is_invariant or (
         may_be_short and call.recipe.target.scatters and not has_mask(call.terms, call.mods)
     )
@@ -135,7 +140,7 @@ def _wider_weights(call: AttentionCall) -> dict[str, DType]:
     """The constant that has the kernel widen 8-bit values for the second product. Other values need none."""
     if call.v.dtype not in QUARTERS:
         return {}
-    return {"weights": call.q.dtype if call.q.dtype in HALVES and (call.is_latent or _SAME) else float16}
+    return {"weights": call.q.dtype if call.q.dtype in HALVES else float16}
 
 
 # Each sequence's keys are split into the same number of parts.
@@ -146,15 +151,18 @@ def _launch_in_parts(call: AttentionCall, out: View, lse: View | None) -> None:
     queries = cdiv(call.queries, call.sequences) if call.batch.offsets else call.queries
     grouping = tiles, group, _ = grouping_for(call, queries)
     items = call.sequences * (call.q.shape[-2] // group) * cdiv(queries * group, tiles.queries)
-    count = _count_parts(grouping, items, call.keys)
+    count = _count_parts(grouping, items, call.keys, are_alike=call.keys <= _FEW_KEYS or not _is_uneven(call))
     constants = {**_constants(call, tiles), **_wider_weights(call), "group": group}
     _in_parts(call, out, lse, count, attention, BlockMask(), constants)
 
 
-def _count_parts(grouping: Grouping, items: int, keys: int) -> int:
-    """Into how many parts so many keys are split, if there would otherwise be so many work items."""
+def _count_parts(grouping: Grouping, items: int, keys: int, are_alike: bool = True) -> int:
+    """Into how many parts so many keys are split, if there would otherwise be so many work items.
+
+    Items that are not alike get two rounds, so that the parts of a long one alone keep the memory busy.
+    """
     count = grouping.blocks // items
-    if count * items < int(_FULL_ENOUGH * grouping.blocks):
+    if not are_alike or count * items < int(_FULL_ENOUGH * grouping.blocks):
         count = 2 * grouping.blocks // items
     return max(1, min(count, keys // (_LEAST_PART * grouping.tiles.keys), _PART_COUNTS[-1]))
 
@@ -206,7 +214,7 @@ def _launch_mixed(call: AttentionCall, out: View, lse: View | None) -> None:
     is_speculating = average <= _FEW_QUERIES and average * call.sequences == call.queries
     usual = average if is_speculating else 1
     if call.queries - (call.sequences - 1) <= few:
-        _launch_in_shares(call, out, lse, usual)
+        _launch_split(call, out, lse, usual)
     else:
         _launch_whole(call, out, lse, few=few)
         _launch_in_shares(call, out, lse, usual, few, main=bool(average <= _FEW_QUERIES))

@@ -30,6 +30,7 @@ _SHORT_TILES = [
     _Short(Tiles(128, 112), widest=128, cost=1.01),
     _Short(Tiles(128, 96), widest=128, cost=1.03),
     _Short(Tiles(192, 96), widest=96, cost=0.93),
+    _Short(Tiles(256, 64), widest=96, cost=0.9),
 ]
 
 
