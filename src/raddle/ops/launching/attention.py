@@ -13,6 +13,8 @@ from raddle.kernels.attention.item import HEAD_STEP, Batch
 from raddle.kernels.attention.scores import LEAST_SCALE, Mods, Terms, has_mask
 from raddle.ops.recipe import Recipe
 
+_SMALL_PAGE = 64  # keys, below which a page is small
+
 
 class Tiles(NamedTuple):
     """The kernels' BM and BN."""
@@ -52,6 +54,11 @@ class AttentionCall:
     def has_earlier_keys(self) -> bool:
         """Whether there may be keys from earlier tokens than the queries."""
         return self.batch.lengths is not None or self.keys > self.queries
+
+    @property
+    def has_small_pages(self) -> bool:
+        """Whether a tile of keys may have more than two pages."""
+        return self.batch.pages is not None and self.batch.pages.shape[1] > 1 and self.k.shape[1] < _SMALL_PAGE
 
     @property
     def key_width(self) -> int:

@@ -89,11 +89,12 @@ def _has_few_queries(call: AttentionCall) -> bool:
 def _launch_whole(call: AttentionCall, out: View, lse: View | None, few: int | None = None) -> None:
     """Adds a launch in which each work item sees all its keys. It leaves out sequences of up to `few` queries.
 
-    Heads share a tile where some sequences may be short. Then fewer items are mostly or wholly empty.
+    Heads share a tile where some sequences may be short. Then fewer items are mostly or wholly empty. But such queries
+    may stay in registers, of which small pages leave too few.
     """
     tiles = full_tiles(call)
     constants: dict[str, Any] = {"few": few}
-    may_be_short = call.is_latent or few is not None
+    may_be_short = call.is_latent or (few is not None and not call.has_small_pages)
     is_grouped = call.is_invariant or (
         may_be_short and call.recipe.target.scatters and not has_mask(call.terms, call.mods)
     )
