@@ -78,7 +78,7 @@ def warm(monkeypatch):
     launched = []
 
     class Launcher:
-        set_varying_scalars = take_pointers_from = lambda *_: None
+        set_varying_scalars = take_pointers_from = chain = lambda *_, **__: None
 
         def __init__(self, plan, *_):
             self.program = plan._traced

@@ -161,6 +161,7 @@ def test_a_chips_workers_and_buffers_have_their_lines():
 def test_the_masked_softmax_is_named_as_a_whole():
     timeline = rd.ops.attention.plan(*[rd.spec((4, 4096, 16, 128), rd.bfloat16)] * 3, True)._estimate.timeline
     longest = max((x for x in track_spans(timeline)["math 0"] if x.style == "work"), key=lambda x: x.end - x.start)
-    own = [line.position.text for line in longest.lines if line.depth == 0]
-    assert own[0].startswith("s = rd.where(visible(")
-    assert [text.split()[0] for text in own[1:]] == ["high", "new", "base", "p", "shrink", "total", "acc"]
+    (call,), inner = ([line.position.text for line in longest.lines if line.depth == depth] for depth in (0, 1))
+    assert "= attend(" in call
+    assert inner[0].startswith("s = rd.where(visible(")
+    assert [text.split()[0] for text in inner[1:]] == ["high", "new", "base", "p", "shrink", "total", "acc"]

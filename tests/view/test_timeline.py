@@ -98,7 +98,7 @@ def test_the_page_in_a_browser(page_of):
     assert re.search(r"(?s)math 1: .*exp2.*forward.py:\d+ +p = rd.exp2", point_at(page, "math 1", "exp2"))
     assert "p = rd.exp2" in lit(page)
     tip = point_at(page, "loader", "slot of k")
-    assert re.search(r"(?s)waits for an empty slot of k.*\nforward.py:\d+ +s = scores.*\n  item.py:\d+", tip)
+    assert re.search(r"(?s)waits for an empty slot of k.*\n  forward.py:\d+ +keys = item.*\n    item.py:\d+", tip)
     assert "v, slot 1" in point_at(page, "bytes", "v, slot 1")
     before = shown(page)
     page.mouse.down()
@@ -168,7 +168,7 @@ def test_a_click_pins_the_highlighted_lines(page_of):
     assert lit(page) == softmax
     point_at(page, "loader", "slot of k")
     click(page)
-    assert "item.keys(k, n)" in lit(page)
+    assert "item.keys(k, n" in lit(page)
     for unpin in click, lambda page: page.keyboard.press("Escape"):
         unpin(page)
         page.hover("h1")

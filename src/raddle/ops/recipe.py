@@ -174,6 +174,7 @@ class Recipe:
                 reason = str(error).splitlines()[0]
                 warnings.warn(f"{otherwise}: {reason}", PerformanceWarning, stacklevel=1)
                 self.launches.clear()
+                self.followers.clear()
         return bool(self.launches)
 
 
