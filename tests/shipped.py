@@ -61,6 +61,12 @@ def _uneven(n, heads):
     return call(rd.ops.attention, normal(1 + n, 4 * heads, 128), *caches, True, **tables, check=False)
 
 
+def _copying(n, heads):
+    """Queries on a roomy cache of 8 bits. If there are 128 or more, its keys are first copied."""
+    caches = [normal(1, 1024 + n, heads, 64, dtype=FP8, seed=seed) for seed in range(2)]
+    return call(rd.ops.attention, normal(1, n, 8 * heads, 64), *caches, True, lengths=np.int32([n + 9]), check=False)
+
+
 def _chosen(n, heads):
     """Two queries, which each see a list of keys."""
     q, k, v = _qkv(n, heads, 64)
@@ -181,6 +187,7 @@ CALLS = {
     "packed": _packed,
     "decoding": _decoding,
     "uneven": _uneven,
+    "copying": _copying,
     "chosen": _chosen,
     "appending": _appending,
     "appending-packed": _appending_packed,

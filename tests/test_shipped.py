@@ -22,7 +22,7 @@ from raddle.targets.nvidia.runtime import launch
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 SLOW = "kda-gradients"  # to build; its kernels are in other calls too
-LONG = SLOW, "delta-checkpoints"  # and so are those of this one
+LONG = SLOW, "delta-checkpoints", "copying"  # and so are most of those of these
 ROUNDING = 6e-3  # where a sum's last bit decides how a state is rounded to 16 bits, or a weight to 8
 SHARES = 4  # of the calls under the sanitizer, which builds on one core
 each_architecture = pytest.mark.parametrize("machine", ["a100", "rtx3090", "rtx4090", "b200", "rtx5090"])

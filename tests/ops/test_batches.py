@@ -9,6 +9,8 @@ from softmax import exact
 from support import Simulator, error, normal
 
 import raddle as rd
+from raddle.kernels.attention.copies import Copies, plan_copies
+from raddle.kernels.attention.item import Batch
 
 pytestmark = pytest.mark.filterwarnings("error::raddle.PerformanceWarning")
 BOUND = 5e-3  # of the relative error in bfloat16
@@ -47,9 +49,9 @@ def check(device, arguments, options, want=None, **ours):
     np.testing.assert_allclose(lse, want_lse, rtol=1e-4, atol=3e-3)
 
 
-def launched(*arguments, **options):
+def launched(*arguments, machine=None, **options):
     """The names of the kernels that a call launches."""
-    recipe = rd.ops.attention._recipe(arguments, options).recipe
+    recipe = rd.ops.attention._recipe(arguments, options, machine).recipe
     return [launch.kernel.__name__ for launch in recipe.launches]
 
 
@@ -124,6 +126,61 @@ def test_unchecked_nonsense_touches_nothing_outside_the_output(device):
         return whole
 
     assert (device.call(into, whole, whole[1:-1], *arguments, **options)[[0, -1]] == 7).all()
+
+
+# Copies of keys that are slow to read.
+
+
+def on_fp8(queries, lengths, page=64, dtype=rd.float8_e4m3, **more):
+    """A batch on a roomy cache of 8 bits, in which the keys of a sequence with 64 queries are worth a copy."""
+    (q, k, v), options = batch_of(queries, lengths, page, heads=(16, 1), **more)
+    options["pages"] = np.pad(options["pages"], [(0, 0), (0, 1024 // page)], constant_values=-1)
+    return (q, k.astype(dtype), v.astype(dtype)), options | {"k_scale": 0.5, "v_scale": 3.0}
+
+
+@pytest.mark.parametrize("more", [{}, {"window": (70, 0)}, {"causal": False, "sinks": normal(16, dtype=rd.float32)}])
+@pytest.mark.parametrize("room", [2000, 340, 1])
+@pytest.mark.sampled(10)
+def test_long_prompts_on_an_fp8_cache_read_copies_as_far_as_there_is_room(device, monkeypatch, more, room):
+    monkeypatch.setattr("raddle.ops.launching.attention_copies._MOST_BYTES", room * 256)
+    arguments, options = on_fp8([64, 1, 30, 70, 0, 65], [333, 200, 100, 50, 9, 0], spare=room % 7)
+    check(device, arguments, options | more, machine=small_machine())
+    assert launched(*arguments, **options, machine="h100")[:4] == ["plan_copies", "copy_keys", "attention", "attention"]
+
+
+@pytest.mark.parametrize(("page", "dtype"), [(16, rd.float8_e5m2), (5, rd.float8_e4m3), (1, rd.bfloat16)])
+@pytest.mark.parametrize("dim", [72, 128])
+@pytest.mark.sampled(6)
+def test_a_batch_that_surely_has_room_reads_only_copies(device, page, dtype, dim):
+    (q, k, v), options = on_fp8([192, 192], [200, 333], page, dtype, dim=dim)
+    arguments, options = (q.reshape(2, 192, 16, dim), k, v), options | {"offsets": None}
+    check(device, arguments, options)
+    assert launched(*arguments, **options, machine="h100") == ["plan_copies", "copy_keys", "attention"]
+
+
+@pytest.mark.long
+def test_packed_keys_of_8_bits_are_copied_too(device):
+    q, k, v = normal(150, 16, 64), *(normal(1100, 1, 64, dtype=rd.float8_e4m3, seed=seed) for seed in (0, 1))
+    options = {"offsets": np.int32([0, 20, 150]), "key_offsets": np.int32([0, 700, 1090]), "window": (100, 5)}
+    check(device, (q, k, v), options)
+    assert launched(q, k, v, **options, machine="h100")[1] == "copy_keys"
+
+
+def test_copies_are_planned_for_more_sequences_than_one_step_has(device):
+    chance = np.random.default_rng(0)
+    queries, lengths, room = chance.choice([1, 64], 300), chance.integers(0, 50, 300), 3000
+    batch = Batch(offsets=np.int32(np.cumsum([0, *queries])), lengths=np.int32(lengths))
+
+    def planned(offsets, lengths, q, k, starts, is_copied):
+        copies = Copies(q[:room], q[:room], starts, is_copied)
+        plan_copies(q, k, Batch(offsets, lengths=lengths), copies, least=64)
+        return starts, is_copied
+
+    arrays = normal(queries.sum(), 1, 8), normal(300, 50, 1, 8), *np.full((2, 301), -1, np.int32)
+    starts, is_copied = device.call(planned, batch.offsets, batch.lengths, *arrays)
+    fits = (queries == 64) & (np.cumsum(lengths * (queries == 64)) <= room)
+    assert 128 < np.flatnonzero(fits)[-1] < np.flatnonzero(queries == 64)[-1]
+    assert list(is_copied) == [*fits, 0] and list(starts) == list(np.cumsum([0, *(lengths * fits)]))
 
 
 # Invariance.

@@ -71,7 +71,7 @@ def item_at(
     else:
         # A sequence's last tiles have the most work, so they go first.
         index = ItemIndex(b, h, item_extents(q, out, batch, group=group, split=split, BM=BM).tile - 1 - i)
-        b = _sequence_of(index.tile, batch.offsets, q.shape[0], rows_per_token, BM)
+        b = sequence_of(index.tile, batch.offsets, q.shape[0], rows_per_token, BM)
         start, Lq = queries_of(b, q, batch)
         first = max(index.tile - b - start * rows_per_token // BM, 0) * BM
 
@@ -114,7 +114,7 @@ def keys_of(b: rd.Scalar, k: rd.Array, batch: Batch[rd.Array]) -> tuple[rd.Scala
     return 0, Lk
 
 
-def _sequence_of(tile: rd.Scalar, offsets: rd.Array, tokens: rd.Scalar, rows_per_token: int, BM: int) -> rd.Scalar:
+def sequence_of(tile: rd.Scalar, offsets: rd.Array, tokens: rd.Scalar, rows_per_token: int, BM: int) -> rd.Scalar:
     """The packed sequence that has this tile: the last that starts no later. It is found a bit at a time."""
     count = offsets.shape[0]
     b = rd.zeros((), rd.int32)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import raddle as rd
 from raddle.kernels.indices import narrowed
 
-_LEAST_RUN = 16  # keys that are worth a copy of their own. Shorter runs are gathered row by row
+LEAST_RUN = 16  # keys that are worth a copy of their own. Shorter runs are gathered row by row
 
 
 class KeyRange(NamedTuple):
@@ -37,7 +37,7 @@ def load_runs(
     If only some are `wanted`, the runs before those read as 0, and so does every key after them.
     """
     count, width = shape
-    if run < _LEAST_RUN:
+    if run < LEAST_RUN:
         keys = n * count + rd.arange(count)
         is_wanted = None if wanted is None else keys < wanted.stop
         if wanted is not None and wanted.start is not None:

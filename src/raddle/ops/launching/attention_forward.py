@@ -11,7 +11,7 @@ the keys are split, and a second kernel puts the results together:
 from typing import Any
 
 from raddle.api.arguments import View
-from raddle.ir.types import HALVES, INT32_MAX, QUARTERS, DType, cdiv, float8_e4m3, float16, float32, int32
+from raddle.ir.types import INT32_MAX, QUARTERS, DType, cdiv, float8_e4m3, float32, int32
 from raddle.kernels.attention import attention
 from raddle.kernels.attention.block_mask import BlockMask
 from raddle.kernels.attention.cache import merge
@@ -19,6 +19,7 @@ from raddle.kernels.attention.chosen import attention_to_chosen
 from raddle.kernels.attention.scores import has_mask
 from raddle.kernels.attention.shares import OVERHEAD, Pieces, Share, attention_in_shares, join_pieces, plan_shares
 from raddle.ops.launching.attention import AttentionCall, Tiles, make_block_mask
+from raddle.ops.launching.attention_copies import copied, queries_that_pay, weights_type
 from raddle.ops.launching.attention_tiles import Grouping, full_tiles, grouping_for, heads_in_a_tile
 from raddle.ops.recipe import addressable
 
@@ -48,7 +49,7 @@ def launch_attention(call: AttentionCall, out: View, lse: View | None) -> None:
     elif _is_uneven(call) and call.batch.offsets:
         _launch_mixed(call, out, lse)
     elif not _has_few_queries(call):
-        _launch_whole(call, out, lse)
+        _launch_long(call, out, lse)
     else:
         _launch_split(call, out, lse, call.queries)
 
@@ -86,14 +87,28 @@ def _has_few_queries(call: AttentionCall) -> bool:
 # Each work item sees all its keys.
 
 
-def _launch_whole(call: AttentionCall, out: View, lse: View | None, few: int | None = None) -> None:
-    """Adds a launch in which each work item sees all its keys. It leaves out sequences of up to `few` queries.
+def _launch_long(call: AttentionCall, out: View, lse: View | None, few: int | None = None) -> None:
+    """Adds the launches for the sequences of more than `few` queries: on copies of their keys, where those pay."""
+    least = None if _has_fp8_weights(call) else queries_that_pay(call, full_tiles(call))
+    if least is None:
+        _launch_whole(call, out, lse, few)
+        return
+    on_copies, is_copied = copied(call, least)
+    _launch_whole(on_copies, out, lse, kinds=is_copied, kind=1, follows=True)
+    if is_copied is not None:
+        _launch_whole(call, out, lse, few, kinds=is_copied, kind=0, follows=True, main=False)
+
+
+def _launch_whole(
+    call: AttentionCall, out: View, lse: View | None, few: int | None = None, kinds: View | None = None, **more: Any
+) -> None:
+    """Adds a launch in which each work item sees all its keys. The kernel explains `few` and `kinds`.
 
     Heads share a tile where some sequences may be short. Then fewer items are mostly or wholly empty. But such queries
     may stay in registers, of which small pages leave too few.
     """
     tiles = full_tiles(call)
-    constants: dict[str, Any] = {"few": few}
+    constants: dict[str, Any] = {"few": few, **more}
     may_be_short = call.is_latent or (few is not None and not call.has_small_pages)
     is_grouped = call.is_invariant or (
         may_be_short and call.recipe.target.scatters and not has_mask(call.terms, call.mods)
@@ -108,7 +123,7 @@ def _launch_whole(call: AttentionCall, out: View, lse: View | None, few: int | N
         v = _with_keys_contiguous(call)
     else:
         constants |= _wider_weights(call)
-    arguments = call.q, call.k, v, out, lse, call.scale, call.batch, call.terms, block_mask
+    arguments = call.q, call.k, v, out, lse, call.scale, call.batch, call.terms, block_mask, kinds
     call.recipe.launch(attention, *arguments, **_constants(call, tiles), **constants)
 
 
@@ -139,9 +154,7 @@ def _with_keys_contiguous(call: AttentionCall) -> View:
 
 def _wider_weights(call: AttentionCall) -> dict[str, DType]:
     """The constant that has the kernel widen 8-bit values for the second product. Other values need none."""
-    if call.v.dtype not in QUARTERS:
-        return {}
-    return {"weights": call.q.dtype if call.q.dtype in HALVES else float16}
+    return {"weights": weights_type(call)} if call.v.dtype in QUARTERS else {}
 
 
 # Each sequence's keys are split into the same number of parts.
@@ -217,7 +230,7 @@ def _launch_mixed(call: AttentionCall, out: View, lse: View | None) -> None:
     if call.queries - (call.sequences - 1) <= few:
         _launch_split(call, out, lse, usual)
     else:
-        _launch_whole(call, out, lse, few=few)
+        (_launch_whole if is_speculating else _launch_long)(call, out, lse, few)
         _launch_in_shares(call, out, lse, usual, few, main=bool(average <= _FEW_QUERIES))
 
 
