@@ -78,6 +78,7 @@ def test_rows_give_the_peers_time_over_ours(run):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.long
 def test_the_peers_of_the_variants_do_the_same_work(run, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     result, suites = run("thin", "variants", "serving", peer=None)

@@ -64,13 +64,13 @@ def test_a_random_kernel_means_what_its_plain_loop_means(device, batch, count):
         *(pytest.param(Gpu(), batch, 10, id=f"gpu-{batch}", marks=ON_GPU[: 1 + (batch >= 10)]) for batch in range(50)),
     ],
 )
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(21)
 def test_with_odd_extents_repeated_stores_and_atomic_adds(device, batch, count):
     check_batch(device, batch, count, wide=True)
 
 
 @pytest.mark.parametrize("batch", range(4))
-@pytest.mark.sampled(4)
+@pytest.mark.long
 def test_with_transposed_products(batch):
     """The simulator knows no layouts, so only the generated CUDA can show these faults."""
     check_batch(Emulator(recompute=batch % 3), batch, 8, transposed=True)

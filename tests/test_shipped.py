@@ -22,7 +22,7 @@ from raddle.targets.nvidia.runtime import launch
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 SLOW = "kda-gradients"  # to build; its kernels are in other calls too
-LONG = SLOW, "delta-checkpoints", "copying"  # and so are most of those of these
+LONG = SLOW, "delta-checkpoints", "delta-segments", "copying", "uneven"  # and so are most of those of these
 ROUNDING = 6e-3  # where a sum's last bit decides how a state is rounded to 16 bits, or a weight to 8
 SHARES = 4  # of the calls under the sanitizer, which builds on one core
 each_architecture = pytest.mark.parametrize("machine", ["a100", "rtx3090", "rtx4090", "b200", "rtx5090"])
@@ -63,7 +63,7 @@ def test_emulated_it_gives_what_the_simulator_gives(name):
 
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("gpu", [driver.A100, driver.RTX4090], ids=["a100", "rtx4090"])
-@pytest.mark.sampled(17)
+@pytest.mark.sampled(35)
 def test_so_does_the_code_for_other_gpus(name, gpu):
     op, arguments, options = CALLS[name](150, 1)
     emulated = Emulator(gpu).call(op, *arguments, **options)

@@ -140,7 +140,7 @@ ROOMY = [
 
 
 @pytest.mark.parametrize("batch", range(4))
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 def test_a_random_kernel_means_what_its_plain_loop_means(batch):
     for seed in range(20 * batch, 20 * batch + 20):
         source, arguments, _ = draw(random.Random(seed))

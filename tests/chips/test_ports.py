@@ -73,7 +73,7 @@ def test_the_delta_rule_on_hexagon(length, kda, size):
 
 
 @pytest.mark.parametrize("kda", [False, True])
-@pytest.mark.sampled(2)
+@pytest.mark.long
 def test_packed_sequences_with_steep_gates_and_normalising(kda):
     q, k, v, g, beta, _ = inputs(150, rd.float32, batch=1, dims=(32, 40), kda=kda, steepest=-30)
     state = inputs(1, batch=3, dims=(32, 40))[5]

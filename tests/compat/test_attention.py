@@ -31,6 +31,7 @@ def test_flash_attn_func(where):
     assert torch.equal(results[0], flash_attn.flash_attn_func(*given, 0, 0.2, False, [50, 3], 9, slopes, num_splits=2))
 
 
+@pytest.mark.long
 def test_flash_attn_varlen_func(where):
     q, (k, v), ends = normal(90, 4, 64), normal(2, 256, 2, 64), (integers(0, 30, 90), integers(0, 128, 256))
     results = flash_attn.flash_attn_varlen_func(q, k, v, *ends, 60, 128, causal=True, return_attn_probs=True)

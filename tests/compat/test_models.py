@@ -25,7 +25,7 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "i
     ],
 )
 @pytest.mark.parametrize("padding", [0, 11])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 def test_a_model_gives_the_logits_of_its_own_attention(transformers, tiny, where, name, sizes, padding):
     kind = getattr(transformers, f"{name}ForCausalLM")
     model = kind(kind.config_class(**SIZES, **sizes)).half().eval()

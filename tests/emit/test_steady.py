@@ -98,7 +98,7 @@ def clobbered(plan):
 @pytest.mark.parametrize("schedule", [IN_ORDER, IN_REGISTERS], ids=["in-order", "default"])
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("operand", OPERANDS)
-@pytest.mark.sampled(11)
+@pytest.mark.sampled(23)
 def test_an_operand_keeps_its_registers(operand, size, schedule):
     kernel, *given = case(operand, size)
     assert not clobbered(kernel.compile(*given, schedule=schedule))

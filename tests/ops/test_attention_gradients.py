@@ -163,7 +163,7 @@ VARIANTS = {
         *((dims, True, False) for dims in [(256, 256), (192, 128), (40, 96), (96, 8)]),
     ],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 def test_head_sizes(where, dims, causal, deterministic):
     for lengths in (300, 300), (70, 401), (290, 129):
         agrees(dense(*lengths, heads=(2, 2), dims=dims), causal=causal, deterministic=deterministic)
@@ -171,7 +171,7 @@ def test_head_sizes(where, dims, causal, deterministic):
 
 @pytest.mark.parametrize(("dim", "deterministic"), [(128, False), (64, True)])
 @pytest.mark.parametrize("name", VARIANTS)
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(11)
 def test_variants(where, name, dim, deterministic):
     agrees(dense(300, 300, dims=(dim, dim), dtype=torch.float16), deterministic=deterministic, **VARIANTS[name]())
 
@@ -186,12 +186,13 @@ def test_sinks_and_the_log_sum_exp(where):
 @pytest.mark.parametrize(
     "options", [{"causal": True}, {"mask_mod": striped, "window": (200, 9)}], ids=["causal", "masked"]
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(10)
 def test_packed_sequences(where, options, deterministic):
     arrays, offsets = packed([130, 1, 0, 260, 64], [130, 200, 7, 129, 0], dims=(128, 128))
     agrees(arrays, deterministic=deterministic, **offsets, **options)
 
 
+@pytest.mark.long
 def test_unused_keys_get_a_gradient_of_zero(where):
     """The case of flash-attention's report 1254."""
     arrays, offsets = packed([0, 0, 1023], [0, 1, 2045], heads=(1, 1), dims=(128, 128))
@@ -215,6 +216,7 @@ def test_keys_past_the_end_get_no_weight_however_low_the_scores(where):
 
 
 @pytest.mark.parametrize("lengths", [(0, 9), (9, 0), (1, 300)])
+@pytest.mark.sampled(4)
 def test_few_or_no_tokens(where, lengths):
     agrees(dense(*lengths, dims=(128, 128)))
 
@@ -237,7 +239,7 @@ def test_what_has_no_gradient_says_so():
 
 @pytest.mark.parametrize(("dim", "key_heads"), [(128, 4), (128, 16), (64, 16)])
 @pytest.mark.parametrize("causal", [True, False])
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(16)
 def test_the_main_loop_neither_spills_nor_is_serialised(dim, key_heads, causal):
     x, keys = (rd.spec((4, 4096, heads, dim), rd.bfloat16) for heads in (16, key_heads))
     plan = attention_backward.plan(x, keys, keys, causal, out=x, d_out=x, lse=rd.spec((4, 16, 4096), rd.float32))

@@ -92,7 +92,7 @@ def test_decodes_and_prefills_in_one_call(device):
 
 
 @pytest.mark.parametrize("seed", range(10))
-@pytest.mark.sampled(15)
+@pytest.mark.long
 def test_any_mix_of_sequences(device, seed):
     chance = random.Random(seed)
     count = chance.choice([2, 11, 140])
@@ -140,7 +140,7 @@ def on_fp8(queries, lengths, page=64, dtype=rd.float8_e4m3, **more):
 
 @pytest.mark.parametrize("more", [{}, {"window": (70, 0)}, {"causal": False, "sinks": normal(16, dtype=rd.float32)}])
 @pytest.mark.parametrize("room", [2000, 340, 1])
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(21)
 def test_long_prompts_on_an_fp8_cache_read_copies_as_far_as_there_is_room(device, monkeypatch, more, room):
     monkeypatch.setattr("raddle.ops.launching.attention_copies._MOST_BYTES", room * 256)
     arguments, options = on_fp8([64, 1, 30, 70, 0, 65], [333, 200, 100, 50, 9, 0], spare=room % 7)
@@ -150,7 +150,7 @@ def test_long_prompts_on_an_fp8_cache_read_copies_as_far_as_there_is_room(device
 
 @pytest.mark.parametrize(("page", "dtype"), [(16, rd.float8_e5m2), (5, rd.float8_e4m3), (1, rd.bfloat16)])
 @pytest.mark.parametrize("dim", [72, 128])
-@pytest.mark.sampled(6)
+@pytest.mark.long
 def test_a_batch_that_surely_has_room_reads_only_copies(device, page, dtype, dim):
     (q, k, v), options = on_fp8([192, 192], [200, 333], page, dtype, dim=dim)
     arguments, options = (q.reshape(2, 192, 16, dim), k, v), options | {"offsets": None}

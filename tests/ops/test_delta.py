@@ -71,6 +71,7 @@ def test_head_sizes(device, dims, length):
 
 
 @pytest.mark.parametrize("dims", [(16, 16), (128, 128), (100, 36), (256, 72)], ids=str)
+@pytest.mark.sampled(3)
 def test_head_sizes_of_kda(device, dims):
     check(device, inputs(70, rd.float16, batch=1, dims=dims, kda=True), limit=LIMITS[rd.bfloat16])
 
@@ -117,6 +118,7 @@ def test_small_heads_that_forget_little_and_write_much(device, kda):
 
 @pytest.mark.parametrize("dtype", [rd.bfloat16, rd.float16], ids=str)
 @pytest.mark.parametrize("kda", [False, True])
+@pytest.mark.sampled(3)
 def test_keys_of_any_length_are_normalised(device, dtype, kda):
     q, k, v, *rest = inputs(70, dtype, batch=1, kda=kda)
     k = (np.float32(k) * np.resize([0, 1e-3, 1, 3000], 70)[:, None, None]).astype(dtype)
@@ -139,7 +141,7 @@ def test_a_slow_decay_is_not_rounded_away(device):
 
 @pytest.mark.parametrize(("kda", "length"), [(False, 2047), (True, 2600)])
 @pytest.mark.parametrize("dims", [(32, 32), (64, 40)], ids=str)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 def test_a_long_sequence_is_cut_whatever_its_gates(device, kda, length, dims):
     """One head forgets nothing, one forgets all within a piece, and one is reset at a single token."""
     given = inputs(length, batch=1, heads=(1, 1, 3), dims=dims, kda=kda, steepest=-1)
@@ -277,6 +279,7 @@ def test_snapshots(device, length):
         (4, 4096, True, {"prepare": ["loader", "math"], "chunked": ["loader", "math", "vectors"]}),
     ],
 )
+@pytest.mark.sampled(4)
 def test_real_shapes_get_their_roles_and_do_not_spill(batch, length, kda, wanted):
     q, v = (rd.spec((batch, length, heads, 128), rd.bfloat16) for heads in (32 if kda else 16, 32))
     g = rd.spec(v.shape if kda else v.shape[:3], rd.float32)
@@ -396,6 +399,7 @@ def test_an_overflow_in_a_pool_of_turned_states_for_packed_sequences(device):
 
 
 @NEEDS_CLANG
+@pytest.mark.long
 def test_hexagons_float16_products_take_float32_of_any_size():
     given = inputs(70, rd.float32, batch=1, dims=(32, 32))
     given[2][:, :, 0] *= 1e9

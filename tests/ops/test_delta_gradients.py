@@ -112,14 +112,14 @@ def test_two_chunks_of_head_size_64(where, kda):
 
 @FORMS
 @pytest.mark.parametrize("fade", [0.0, 1e-3, 60.0])
-@pytest.mark.sampled(5)
+@pytest.mark.long
 def test_gates_from_none_to_steep(where, kda, fade):
     agrees(inputs(200, kda, fade=fade))
 
 
 @FORMS
 @pytest.mark.parametrize("bound", [{}, {"lower_bound": -5.0}], ids=["softplus", "bounded"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(10)
 def test_through_the_norms_and_activations(where, kda, bound):
     given = inputs(100, kda)
     given |= {
@@ -141,7 +141,7 @@ def test_a_beta_of_zero_has_its_gradient(where, kda):
 
 
 @FORMS
-@pytest.mark.sampled(2)
+@pytest.mark.long
 def test_packed_sequences(where, kda):
     lengths = [70, 0, 1, 128, 65]
     offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
@@ -150,7 +150,7 @@ def test_packed_sequences(where, kda):
 
 
 @pytest.mark.parametrize("heads", ["grouped", "tiled"])
-@pytest.mark.sampled(2)
+@pytest.mark.long
 def test_shared_heads_and_batches_and_turned_states(where, heads):
     given = inputs(70, False, heads=(1, 2, 4), dims=(64, 32))
     agrees(given | {"q": given["q"][:1], "state": given["state"].mT}, heads=heads, state_v_first=True)

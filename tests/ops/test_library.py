@@ -102,6 +102,7 @@ def custom_calls(function, *given):
 
 
 @pytest.mark.parametrize("name", calls("cpu"))
+@pytest.mark.sampled(3)
 def test_opcheck(where, name):
     function, given = calls(where)[name]
     ((op, arguments),) = custom_calls(function, *given)
@@ -120,6 +121,7 @@ def test_opcheck_with_gradients(where, name):
 
 
 @pytest.mark.parametrize("name", calls("cpu"))
+@pytest.mark.sampled(3)
 def test_under_torch_compile_with_sizes_that_change(where, name):
     function = calls(where)[name][0]
     compiled = torch.compile(

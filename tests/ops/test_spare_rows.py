@@ -73,7 +73,7 @@ def test_attention(device, name):
 
 @pytest.mark.parametrize(("ends", "tokens"), [([0, 1, 3], 8), ([0, 1, 100], 300)], ids=["decoding", "prefill"])
 @pytest.mark.parametrize("keys", ["dense", "packed", "paged"])
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(16)
 def test_packed_queries_on_any_keys(device, keys, ends, tokens):
     q, k, v = qkv(ends[-1], 1280)
     shape, options = {
@@ -233,6 +233,7 @@ def drop_in(name, ends):
 
 
 @pytest.mark.parametrize("name", ["attention", "delta rule"])
+@pytest.mark.sampled(4)
 def test_flash_attention_1228_offsets_that_end_at_160_of_192_tokens(where, name):
     def results(given):
         leaves = [x.clone().requires_grad_() for x in given]

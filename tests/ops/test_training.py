@@ -89,7 +89,7 @@ def test_under_torch_compile_with_sizes_that_change(where):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.sampled(2)
+@pytest.mark.long
 def test_under_checkpointing(where, reentrant):
     inputs = [x.requires_grad_() for x in given()]
     checkpoint(block, *inputs, use_reentrant=reentrant).sum().backward()
@@ -109,6 +109,7 @@ def test_under_autocast(where, compiled):
     assert apart(got, gradients(block, x.bfloat16(), weights.bfloat16(), g)) < 5e-3
 
 
+@pytest.mark.long
 def test_the_drop_ins(where):
     q, k, v = torch.randn(3, 2, 50, 2, 64).half()
     ends, g, beta = torch.tensor([0, 50, 100], dtype=torch.int32), -torch.rand(2, 50, 2), torch.rand(2, 50, 2)

@@ -39,6 +39,7 @@ def floats(*shape, seed=0):
 
 @pytest.mark.parametrize("causal", [False, True])
 @AT_FULL_SPEED
+@pytest.mark.sampled(3)
 def test_windows(device, causal):
     for queries, keys, *window in (600, 600, 200, 30), (130, 700, 0, 0), (500, 140, 128, 127), (70, 70, 2**40, 2**40):
         check(device, *inputs(queries, keys, batch=1), causal=causal, window=tuple(window))
@@ -105,7 +106,7 @@ def test_a_feature(device, name, queries, keys):
     "dims", [(8, 8), (40, 72), (96, 96), (160, 160), (192, 128), (192, 192), (64, 256), (248, 8)], ids=str
 )
 @AT_FULL_SPEED
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 def test_head_sizes(device, dims):
     check(device, *inputs(200, 300, batch=1, dims=dims), causal=True)
     check(device, *inputs(1, 300, batch=1, dims=dims))
@@ -124,6 +125,7 @@ def packed(query_lengths, key_lengths, **sizes):
 
 @pytest.mark.parametrize("causal", [False, True])
 @AT_FULL_SPEED
+@pytest.mark.sampled(4)
 def test_packed_sequences(device, causal):
     for lengths in ([0, 0, 1023], [0, 1, 2045]), ([128, 1, 300, 0, 77], [128, 200, 130, 9, 0]), ([0], [0]):
         arrays, offsets = packed(*lengths, heads=(2, 1))
@@ -211,6 +213,7 @@ def test_appending_needs_only_the_pages_that_it_writes():
     assert np.argwhere(cache[..., 0, 0]).tolist() == [[0, 0], [1, 15]]
 
 
+@pytest.mark.long
 def test_a_cache_with_heads_first_and_many_parts(device):
     q, k, v = inputs(1, 4000, heads=(71, 1), dims=(64, 64))
     check(device, q, k, v, lengths=np.int32([4000, 1111]))
@@ -221,6 +224,7 @@ def test_a_cache_with_heads_first_and_many_parts(device):
 
 @pytest.mark.parametrize("queries", [[1, 1, 0, 4], [1, 200, 0, 30]], ids=str)
 @AT_FULL_SPEED
+@pytest.mark.sampled(3)
 def test_packed_queries_on_pages(device, queries):
     (q, _, _), offsets = packed(queries, queries)
     arrays, cache = cached(*inputs(1, 512, batch=4)[1:], [500, 333, 7, 30], 128)
@@ -286,6 +290,7 @@ def test_fp8(device, dim):
 @pytest.mark.parametrize("queries", [1, 140])
 @pytest.mark.parametrize("dtype", [rd.bfloat16, rd.float8_e4m3], ids=str)
 @AT_FULL_SPEED
+@pytest.mark.sampled(3)
 def test_a_cache_in_fp8(device, queries, dtype):
     q, k, v = inputs(queries, 512, dtype=rd.float8_e4m3)
     arrays, cache = cached(k, v, [512, 201], 128)
@@ -320,7 +325,7 @@ def test_fp8_runs_on_the_matrix_unit_as_it_is():
 
 @pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 def test_features_together(device, seed):
     chance = random.Random(seed)
     queries, keys = chance.choice([1, 7, 65, 200]), chance.choice([96, 384])

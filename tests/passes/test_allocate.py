@@ -78,7 +78,7 @@ def test_consecutive_loops_in_different_roles_share_bytes(device):
 
 
 @pytest.mark.parametrize("budget", range(40000, 200001, 20000))
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(10)
 def test_a_tight_plan_comes_back_from_its_schedule_or_its_depths(budget):
     q = rd.spec((1, 512, 2, 64), rd.bfloat16)
     options = {"causal": True, "BN": 64, "machine": within(budget)}

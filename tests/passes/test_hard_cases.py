@@ -80,6 +80,7 @@ def test_a_head_size_of_16(device):
     device.check(attention, q, k, v, blank(*q.shape), None, 0.25, causal=True, tolerance=2e-2)
 
 
+@pytest.mark.long
 def test_a_head_size_of_1024_is_refused_with_a_bill():
     qk, v = rd.spec((1, 512, 2, 1024), rd.bfloat16), rd.spec((1, 512, 2, 128), rd.bfloat16)
     bill = r"(?s)needs [\d,]+ bytes of scratchpad.*q: 1 x 262,144.*barriers"

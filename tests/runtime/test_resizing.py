@@ -108,7 +108,7 @@ def test_a_traced_function_gives_what_the_code_gives_or_else_misses():
 
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("card", [driver.H100, driver.RTX4090], ids=["h100", "rtx4090"])
-@pytest.mark.sampled(13)
+@pytest.mark.sampled(27)
 def test_an_op_launches_what_it_would_have_prepared(name, card, launches, prepared):
     def launched(length):
         launches.clear()

@@ -76,7 +76,7 @@ def run_beside(tmp_path, cuda, *packages, init_status=0, capability=90, program=
         (13000, ["nvrtc-newest"], "13"),
     ],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 def test_it_launches_what_an_nvrtc_that_suits_the_driver_builds(tmp_path, cuda, packages, used):
     output = run_beside(tmp_path, cuda, *packages)
     for words in f"NVRTC: {used}.", "Stub GPU, which can run", "available: True", "launched", "timed: True":
@@ -102,7 +102,7 @@ def test_it_says_what_it_found_and_what_to_do(tmp_path, cuda, packages, init_sta
 
 
 @pytest.mark.parametrize("capability", [87, 80, 90, 100, 121])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(7)
 def test_a_card_gets_binaries_for_its_own_architecture(tmp_path, capability):
     output = run_beside(tmp_path, 13000, capability=capability, program=ON_ANY_CARD)
     assert f"which can run kernels; its machine is {'h100' if capability == 90 else 'Stub GPU'}" in output
