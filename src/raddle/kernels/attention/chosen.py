@@ -11,7 +11,7 @@ import raddle as rd
 from raddle.kernels.attention.block_mask import BlockMask
 from raddle.kernels.attention.forward import attend
 from raddle.kernels.attention.grid import head_extent, heads_at, keys_of, queries_of
-from raddle.kernels.attention.item import Batch, Item, ItemIndex, KeyTiles, is_spare
+from raddle.kernels.attention.item import Batch, Item, ItemIndex, KeyTiles, is_spare, padded_width
 from raddle.kernels.attention.pages import load_each
 from raddle.kernels.attention.scores import Mods, Terms
 from raddle.kernels.indices import narrowed
@@ -85,9 +85,9 @@ class ChosenItem(Item):
             )
         keys = self.key_numbers(n)
         if self.batch.key_offsets is None:
-            return load_each(x, self.batch.pages, self.b, self.key_head, keys, self._is_seen(keys), self.width(x))
+            return load_each(x, self.batch.pages, self.b, self.key_head, keys, self._is_seen(keys), padded_width(x))
         rows = rd.where(self._is_seen(keys), self.key_start + keys, -1)
-        return x[rows[:, None], self.key_head, rd.arange(self.width(x))]
+        return x[rows[:, None], self.key_head, rd.arange(padded_width(x))]
 
 
 @rd.kernel

@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple
 
 import raddle as rd
 from raddle.kernels.attention.grid import keys_of, queries_of, sequence_of
-from raddle.kernels.attention.item import Batch
+from raddle.kernels.attention.item import Batch, padded_width
 from raddle.kernels.attention.pages import load_each
 from raddle.kernels.types import ArrayT
 
@@ -69,11 +69,15 @@ def copy_keys(
             done = (tile - b - start // BN) * BN
             if start + done < stop:
                 first, _ = _seen_keys(b, q, k, batch)
-                steps = done + rd.arange(BN)
-                for cache, copy in (k, copies.k), (v, copies.v):
-                    width = int(copy.shape[-1])
-                    if batch.key_offsets is None:
-                        rows = load_each(cache, batch.pages, b, head, first + steps, steps < stop - start, width)
-                    else:
-                        rows = cache[rd.span(first + done, BN), head, :width]
-                    copy[rd.span(start + done, BN, stop), head, :width] = rows.astype(copy.dtype)
+                loaded = [_load(x, batch, b, head, first + done, stop - start - done, BN) for x in (k, v)]
+                for copy, rows in zip((copies.k, copies.v), loaded):
+                    copy[rd.span(start + done, BN, stop), head, : rows.shape[1]] = rows.astype(copy.dtype)
+
+
+def _load(
+    x: rd.Array, batch: Batch[rd.Array], b: rd.Scalar, head: rd.Scalar, first: rd.Scalar, left: rd.Scalar, BN: int
+) -> rd.Tile:
+    """Loads BN keys or values of sequence b from the `first` on, where so many are `left`."""
+    if batch.key_offsets is not None:
+        return x[rd.span(first, BN), head, : padded_width(x)]
+    return load_each(x, batch.pages, b, head, first + rd.arange(BN), rd.arange(BN) < left, padded_width(x))

@@ -5,7 +5,7 @@ from math import e, inf, log, log2
 import raddle as rd
 from raddle.kernels.attention.block_mask import BlockMask, stretches
 from raddle.kernels.attention.grid import item_at, item_extents
-from raddle.kernels.attention.item import Batch, Item
+from raddle.kernels.attention.item import Batch, Item, padded_width
 from raddle.kernels.attention.scores import Mods, Terms, is_bounded, scoring, visible, with_sinks, with_spare_rows
 from raddle.kernels.types import DType
 
@@ -55,7 +55,7 @@ def attend(
     c = log2(e) * unit  # turns what `scores` gives into a power of 2
 
     # For each query so far: about its highest score, the sum of its weights, and that of its weighted values.
-    top, total, acc = rd.full((item.BM, 1), -inf), rd.zeros((item.BM, 1)), rd.zeros((item.BM, item.width(v)))
+    top, total, acc = rd.full((item.BM, 1), -inf), rd.zeros((item.BM, 1)), rd.zeros((item.BM, padded_width(v)))
     for masked, steps, tile_of in stretches(item, survey, terms, mods, in_order=in_order):
         for step in steps:
             # The scores with tile n of the keys.
@@ -87,7 +87,7 @@ def attend(
 
 def _values(item: Item, v: rd.Array, n: rd.Scalar, keys: rd.Tile | None) -> rd.Tile:
     """Tile n of the values: the first channels of these keys, or without them a load."""
-    return item.keys(v, n, clipped=True) if keys is None else keys[:, : item.width(v)]
+    return item.keys(v, n, clipped=True) if keys is None else keys[:, : padded_width(v)]
 
 
 def _headroom(weights: DType) -> tuple[int, int]:

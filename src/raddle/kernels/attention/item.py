@@ -91,6 +91,11 @@ def clamp(x: rd.Scalar, least: rd.Scalar, most: rd.Scalar) -> rd.Scalar:
     return rd.maximum(rd.minimum(x, most), least)
 
 
+def padded_width(x: rd.Array) -> int:
+    """The columns of a tile that holds one of this array's heads."""
+    return rd.cdiv(int(x.shape[-1]), HEAD_STEP) * HEAD_STEP
+
+
 def is_spare(offsets: rd.Array, b: rd.Scalar) -> rd.Scalar:
     """Whether b is the number that stands for the spare rows."""
     return b == offsets.shape[0] - 1
@@ -243,10 +248,6 @@ class Item:
 
     # Loads and stores.
 
-    def width(self, x: rd.Array) -> int:
-        """The columns of a tile that holds one of this array's heads."""
-        return rd.cdiv(int(x.shape[-1]), HEAD_STEP) * HEAD_STEP
-
     def _place(self, rows_per_token: int) -> tuple[list[rd.Scalar], Span]:
         """Where its rows lie in an array: the index of the batch, unless the array is packed, and their span."""
         if self.batch.offsets is None:
@@ -261,10 +262,10 @@ class Item:
         """Loads its rows of the queries, or of any array that is laid out as they are."""
         if self.rows_per_token == 1:
             outer, rows = self._place(1)
-            return q[*outer, rows, self.heads(), : self.width(q)]
+            return q[*outer, rows, self.heads(), : padded_width(q)]
         tokens = self.token(self.rows())
         at = (self.b, tokens) if self.batch.offsets is None else (self.start + tokens,)
-        return q[*at, self.heads(), rd.arange(self.width(q))]
+        return q[*at, self.heads(), rd.arange(padded_width(q))]
 
     def keys(self, x: rd.Array, n: rd.Scalar, clipped: bool = False) -> rd.Tile:
         """Loads tile n of the keys or the values.
@@ -275,7 +276,7 @@ class Item:
         if self.run is not None and batch.pages is not None:
             soonest = None if batch.left is None else self.reach(0)[0]  # pages behind every window may be anything too
             wanted = KeyRange(soonest, self.Lk) if clipped else None
-            shape = self.BN, self.width(x)
+            shape = self.BN, padded_width(x)
             return load_runs(x, batch.pages, self.b, self.key_head, n, wanted=wanted, shape=shape, run=self.run)
         may_end_early = batch.key_offsets is not None or batch.lengths is not None
         needs_stop = clipped and may_end_early
@@ -285,7 +286,7 @@ class Item:
         else:
             outer, start = [], self.key_start + key
         stop = start + self.Lk - key if needs_stop else None
-        return x[*outer, rd.span(start, self.BN, stop), self.key_head, : self.width(x)]
+        return x[*outer, rd.span(start, self.BN, stop), self.key_head, : padded_width(x)]
 
     def row_values(self, lse: rd.Array) -> rd.Tile:
         """Loads a number for each row, from an array that is laid out as the log-sum-exps are."""

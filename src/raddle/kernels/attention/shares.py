@@ -19,7 +19,7 @@ import raddle as rd
 from raddle.kernels.attention.block_mask import BlockMask
 from raddle.kernels.attention.forward import attend
 from raddle.kernels.attention.grid import heads_at, keys_of, queries_of
-from raddle.kernels.attention.item import Batch, Item, ItemIndex, Piece, clamp, is_spare
+from raddle.kernels.attention.item import Batch, Item, ItemIndex, Piece, clamp, is_spare, padded_width
 from raddle.kernels.attention.scores import Mods, Terms
 from raddle.kernels.types import ArrayT, DType
 
@@ -148,7 +148,7 @@ def attention_in_shares(
                     item.store(out, result, lse, log_total)
                 else:
                     slot = rd.where(low <= 0, 1, 0), number, g, rd.span(0, BM, stop=item.row_stop() - item.first)
-                    pieces.results[*slot, : item.width(v)] = result
+                    pieces.results[*slot, : padded_width(v)] = result
                     pieces.lses[*slot] = log_total
             since -= units * steps
 
