@@ -232,7 +232,7 @@ def test_a_warm_op_sees_its_functions_change(warm, name):
         "mask_mod": (rd.ops.attention, [x] * 3, lambda b, h, i, j: i - j < value),
     }[name]
     for value, prepare in itertools.product([2, 3, 2], [torch.clone, torch.as_tensor]):  # noqa: B007
-        op(*map(prepare, given), **{name: f})  # torch's guess fails for a tensor that is passed twice
+        op(*map(prepare, given), **{name: f})  # a guess for three tensors does not fit one that is repeated
         seen.append(warm[-1])
     assert [seen.index(program) for program in seen] == [0, 0, 2, 2, 0, 0]
 

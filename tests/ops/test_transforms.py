@@ -10,7 +10,7 @@ import raddle as rd
 from raddle.api.arguments import fingerprint
 from raddle.api.kernel import Kernel
 from raddle.language.reads import Reads
-from raddle.ops import library, running
+from raddle.ops import library, likeness
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 NO_FORWARD_MODE = "no forward-mode derivative"
@@ -297,7 +297,7 @@ def test_a_kernel_inside_an_autograd_function_or_a_custom_op(where):
 
 def test_no_remembered_call_fits_under_a_transform():
     """An op on a GPU tries these guards first, and only then asks whether a transform is active."""
-    addresses, seen = running.addresses_if_alike([x := torch.ones(2)], Reads()), []
+    addresses, seen = likeness.addresses_if_alike([x := torch.ones(2)], Reads()), []
     for transform in torch.vmap, torch.func.grad, torch.func.functionalize:
         transform(lambda y: (seen.extend([addresses([x]), addresses([y])]), y.sum())[1])(x)
     assert addresses([x]) and seen == [None] * 6
@@ -306,7 +306,7 @@ def test_no_remembered_call_fits_under_a_transform():
 def test_a_remembered_call_fits_only_like_tensors_in_the_same_places():
     x, y, state = torch.ones(2), torch.ones(3), {"scale": 1}
     reads = Reads(scale=(lambda: state["scale"], 1))
-    addresses = running.addresses_if_alike([None, x.clone(), None, None, y.clone(), None], reads)
+    addresses = likeness.addresses_if_alike([None, x.clone(), None, None, y.clone(), None], reads)
     assert addresses((None, x, None, None, y, None)) == [0, x.data_ptr(), 0, 0, y.data_ptr(), 0]
     for second, third, fifth in (y, None, x), (x, y, None), (x, y, y.clone()), (None, None, y), (x.half(), None, y):
         assert addresses((None, second, third, None, fifth, None)) is None

@@ -3,6 +3,7 @@
 import ctypes
 import operator
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,8 +12,11 @@ from shipped import CALLS, call, listed
 from support import Emulator, Gpu, blank, kernel_from, normal, small
 
 import raddle as rd
+from raddle import api
 from raddle.api import resizing
 from raddle.api.kernel import Kernel
+from raddle.language.reads import Reads
+from raddle.ops import likeness
 from raddle.ops._attention import attention_backward
 from raddle.ops._delta import gated_delta_rule_backward
 from raddle.ops.operation import Operation
@@ -172,6 +176,70 @@ def test_any_axis_may_vary(calls, launches):
             with pytest.MonkeyPatch.context() as patch:
                 forget_calls(patch)
                 assert got == launched(*each), sizes
+
+
+@pytest.fixture
+def posing(monkeypatch):
+    """Has torch's tensors on the CPU pass for tensors on the emulated H100, on which nothing is to run."""
+    import torch
+
+    view_of, guards = api.arguments._view_of_tensor, torch._C._dynamo.guards
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.Tensor, "get_device", lambda x: driver.H100)
+    monkeypatch.setattr(api.arguments, "_view_of_tensor", lambda x: replace(view_of(x), gpu=driver.H100))
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: driver.H100, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda gpu: 0, raising=False)
+    monkeypatch.setattr(guards, "_empty_strided_cuda", guards._empty_strided_cpu)
+    with driver.installed(recompute=0):
+        yield torch
+
+
+def test_tensors_of_a_new_size_need_no_fingerprint(posing, launches, monkeypatch):
+    torch, chance, fingerprints = posing, random.Random(0), []
+    fingerprint = api.arguments.fingerprint
+    monkeypatch.setattr("raddle.ops.operation.fingerprint", lambda x: fingerprints.append(1) or fingerprint(x))
+
+    def launched(a, b):
+        launches.clear()
+        return rd.ops.matmul(a, b).shape, [*launches]
+
+    def operands(m, k=64, stride=64, start=0, dtype=torch.bfloat16, is_twice=False):
+        a = torch.zeros(m * stride + 8, dtype=dtype)[start:].as_strided((m, k), (stride, 1))
+        return a, a if is_twice else torch.zeros(k, 64, dtype=dtype)
+
+    for m in 130, 131, 140, 150:
+        launched(*operands(m))
+    assert len(fingerprints) == 2
+    changes = [{}, {}, {"k": 56}, {"stride": 72}, {"start": 1}, {"dtype": torch.float16}, {"m": 64, "is_twice": True}]
+    for _ in range(60):
+        given = operands(**{"m": chance.randrange(129, 140)} | chance.choice(changes))
+        got = launched(*given)
+        with pytest.MonkeyPatch.context() as patch:
+            forget_calls(patch)
+            assert got == launched(*given)
+
+
+def test_a_size_of_tensors_that_keeps_coming_gets_a_launch_of_its_own(posing, launches, prepared, monkeypatch):
+    monkeypatch.setattr(resizing, "_OFTEN", 3)
+    for m in [*range(130, 138)] * 12:
+        rd.ops.matmul(posing.zeros(m, 64, dtype=posing.bfloat16), posing.zeros(64, 64, dtype=posing.bfloat16))
+    assert len(prepared) == 8
+    monkeypatch.delattr("raddle.ops.operation.fingerprint")
+    monkeypatch.delattr(resizing._Template, "run")
+    for m in range(130, 138):
+        rd.ops.matmul(posing.zeros(m, 64, dtype=posing.bfloat16), posing.zeros(64, 64, dtype=posing.bfloat16))
+
+
+def test_a_tensor_that_was_given_twice_may_differ_only_where_both_may():
+    import torch
+
+    inputs, varying = [x := torch.ones(2, 3), None, x], [0, 1, 4, 6]  # the rows of both, the columns of one
+    read = likeness.reader(inputs, likeness.addresses_if_alike(inputs, Reads(), varying), varying)
+    y = torch.ones(5, 3)
+    assert read([y, None, y]) == ((5, 3, 5, 3), [y.data_ptr(), 0, y.data_ptr()])
+    narrow, empty, shifted = y[:, :2], y[:0], y[1:]
+    for others in [y, None, y.clone()], [y, y, y], *([each, None, each] for each in (narrow, empty, shifted)):
+        assert read(others) is None
 
 
 @on_each_gpu

@@ -8,6 +8,9 @@ those for which the same kernels would have been chosen. It only works out the n
                templates       M in 129..2048  ->  M in 2049..4224  ->  ..
 
 A template that fails a call knows which one served the last call that failed it in the same way, so few are tried.
+
+A call's family is found by its fingerprint. But that takes longer than all the rest, so a caller may give a family a
+*reader*, which tells its calls from others and reads only the numbers that vary.
 """
 
 import itertools
@@ -33,6 +36,9 @@ _MOST_COUNTED = 4096  # geometries whose calls are counted
 _OFTEN = 200  # calls of one geometry, which then gets a launch of its own, since that is quicker still
 _MOST_PROMOTED = 256  # geometries that get one; many more would crowd each other out of the table of those launches
 
+Numbers = tuple[int, ...]  # those of a call that vary in its family
+Reader = Callable[[Sequence[Any]], tuple[Numbers, list[int]] | None]  # from the arguments, with their addresses
+
 
 class Traced(NamedTuple):
     """What preparing a call has given, when its views had sizes that vary."""
@@ -51,9 +57,14 @@ class _Template:
     def __init__(self, trace: Trace, traced: Traced) -> None:
         self.traced, self.device = traced, device(traced.gpu)
         self.after: dict[Miss, _Template] = {}  # the one to try next
-        self._words = [word for launcher in traced.launchers for word, _ in launcher.varying]
-        self._maps = [each for launcher in traced.launchers for each in launcher.varying_maps]
-        numbers = tuple(number for launcher in traced.launchers for _, number in launcher.varying)
+        # A map that is like another is copied from it, which is far quicker than to have the driver encode it.
+        maps = [each for launcher in traced.launchers for each in launcher.varying_maps]
+        originals = {each.key: each for each in maps}
+        self._encoded = [*originals.values()]
+        self._copied = [(each.bytes, originals[each.key].bytes) for each in maps if each is not originals[each.key]]
+        varying: list[tuple[Any, Any]] = [pair for launcher in traced.launchers for pair in launcher.varying]
+        varying += [(word, size) for each in self._encoded for word, size in each.numbers if isinstance(size, Size)]
+        self._words, numbers = [word for word, _ in varying], tuple(size for _, size in varying)
         blocks = tuple(launcher.blocks for launcher in traced.launchers)
         self.compute = trace.function((numbers, blocks, traced.separation.numbers, traced.layouts))
         self._lock = new_lock()  # the launchers hold one call's numbers at a time
@@ -75,54 +86,55 @@ class _Template:
                 self._written = None
                 for word, number in zip(self._words, numbers):
                     word.value = number
-                for each in self._maps:
+                for each in self._encoded:
                     each.encode()
+                for copy, original in self._copied:
+                    copy[:] = original
                 self._written = numbers
             for launcher, count in zip(traced.launchers, blocks):
                 launcher.blocks = count
             return traced.run(layouts, arguments, pointers)
 
 
-class _Family:
+class Family:
     """The templates of calls that differ only in their numbers.
 
     After calls with the numbers [130, 64, 130] and [131, 64, 131], places 0 and 2 vary, and 2 is the same as 0.
-    A later call is admitted if its `static` numbers, here (64), are as `expected`, and if its `twins`, at places
-    (0, 2), equal their `leaders`, at (0, 0).
+    A later call is admitted if its `static` numbers, here (64), are as `expected`, and if those that have `varied`, at
+    places (0, 2), equal their `leaders`, here the first of them twice.
     """
 
-    def __init__(self, first: list[int], varying: frozenset[int] = frozenset()) -> None:
+    def __init__(self, first: list[int], varying: Sequence[int] = ()) -> None:
         """`first` has the numbers of the first call, and `varying` the places of those that have differed since."""
         self.first, self.varying = first, varying
         self.templates: list[_Template] = []
         self.can_be_traced = True
         # Numbers that have always been equal, as the lengths of keys and values are, share one size.
-        self.same_as: dict[int, int] = {}
-        self.twins = self.leaders = self.static = _picker([])
-        self.expected: Any = ()
+        self.same_as: dict[int, int] = {}  # for each place, its leader's position among those that vary
+        self.leaders = _picker([])
+        self.varied = _picker(varying)
+        self.static = _picker([place for place in range(len(first)) if place not in varying])
+        self.expected = self.static(first)
 
-    def widened(self, numbers: list[int]) -> "_Family":
+    def widened(self, numbers: list[int]) -> "Family":
         """This family if its numbers may be these, and otherwise one in which they may."""
         if self.admits(numbers):
             return self
         differing = {place for place, number in enumerate(numbers) if number != self.first[place]}
-        family = _Family(self.first, self.varying | differing)
+        family = Family(self.first, sorted({*self.varying, *differing}))
         leaders: dict[Hashable, int] = {}
-        for place in sorted(family.varying):
+        for position, place in enumerate(family.varying):
             history = self.first[place], self.same_as.get(place), numbers[place]
-            family.same_as[place] = leaders.setdefault(history, place)
-        family.twins, family.leaders = _picker([*family.same_as]), _picker([*family.same_as.values()])
-        family.static = _picker([place for place in range(len(numbers)) if place not in family.varying])
-        family.expected = family.static(numbers)
+            family.same_as[place] = leaders.setdefault(history, position)
+        family.leaders = _picker([*family.same_as.values()])
         return family
 
     def admits(self, numbers: list[int]) -> bool:
         """Whether just those of the numbers differ that have before, and those that were equal still are."""
-        if not self.varying:
-            return numbers == self.first
-        return bool(self.static(numbers) == self.expected and self.twins(numbers) == self.leaders(numbers))
+        varied = self.varied(numbers)
+        return self.static(numbers) == self.expected and varied == self.leaders(varied)
 
-    def find(self, numbers: list[int]) -> tuple[_Template, Any] | None:
+    def find(self, numbers: Numbers) -> tuple[_Template, Any] | None:
         """The template whose guards these numbers pass, with what it computes of them."""
         template, tried = self.templates[0], 0
         while type(computed := template.compute(numbers)) is Miss:
@@ -132,7 +144,7 @@ class _Family:
             template = following
         return template, computed
 
-    def _search(self, numbers: list[int], failed: _Template, miss: Miss) -> tuple[_Template, Any] | None:
+    def _search(self, numbers: Numbers, failed: _Template, miss: Miss) -> tuple[_Template, Any] | None:
         """Tries every template, and tells the one that has failed which served."""
         for template in self.templates:
             if type(computed := template.compute(numbers)) is not Miss:
@@ -141,9 +153,11 @@ class _Family:
         return None
 
 
-def _picker(places: list[int]) -> Callable[[list[int]], Any]:
-    """A function that picks these entries of a list."""
-    return operator.itemgetter(*places) if places else lambda numbers: ()
+def _picker(places: Sequence[int]) -> Callable[[Sequence[int]], Numbers]:
+    """A function that picks these entries of a list, as a tuple."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return lambda numbers: tuple([numbers[place] for place in places])
 
 
 class Resizer:
@@ -154,7 +168,8 @@ class Resizer:
     """
 
     def __init__(self) -> None:
-        self._families: dict[Hashable, _Family] = {}
+        self._families: dict[Hashable, Family] = {}
+        self._readers: dict[Hashable, dict[Family, Reader]] = {}
         self._counts: dict[Hashable, int] = {}
         self._promoted = 0
 
@@ -166,10 +181,29 @@ class Resizer:
         family = self._families.get((kind, rest))
         if family is None or not family.templates or not family.admits(numbers):
             return UNSERVED
+        return self.serve_read((family, family.varied(numbers)), arguments, pointers)
+
+    def add_reader(self, rest: Hashable, family: Family, reader: Reader) -> None:
+        """Has `read` try this reader on the calls that have this `rest`."""
+        current = {*self._families.values()}
+        others = {each: known for each, known in self._readers.get(rest, {}).items() if each in current}
+        self._readers[rest] = others | {family: reader}
+
+    def read(self, rest: Hashable, inputs: Sequence[Any]) -> tuple[tuple[Family, Numbers], list[int]] | None:
+        """If a reader knows these inputs, gives a key that stands for their geometry, and their addresses."""
+        if readers := self._readers.get(rest):
+            for family, reader in readers.items():
+                if found := reader(inputs):
+                    numbers, pointers = found
+                    return ((family, numbers), pointers) if numbers == family.leaders(numbers) else None
+        return None
+
+    def serve_read(self, key: tuple[Family, Numbers], arguments: Sequence[Any], pointers: list[int]) -> Any:
+        """Does what `serve` does, given what `read` has found."""
+        family, numbers = key
         found = family.find(numbers)
         if found is None:
             return UNSERVED
-        key = family, family.twins(numbers)
         count = self._counts.get(key, 0)
         if len(self._counts) >= _MOST_COUNTED:
             self._counts.clear()
@@ -188,24 +222,26 @@ class Resizer:
         rest: Hashable,
         described: Sequence[Described],
         prepare: Callable[[list[Any], list[Any]], Traced | None],
-    ) -> None:
+    ) -> Family:
         """Notes a call that has been prepared in the usual way. If it is of a new size, it makes a template for it.
 
-        `prepare` does the same again, given the descriptions and the integers with sizes that vary.
+        `prepare` does the same again, given the descriptions and the integers with sizes that vary. It returns the
+        call's family.
         """
         kind, numbers = _parted(geometry, integers)
         if len(self._families) >= _MOST_FAMILIES:
             self._families.clear()
-        family = self._families[kind, rest] = self._families.get((kind, rest), _Family(numbers)).widened(numbers)
+            self._readers.clear()
+        family = self._families[kind, rest] = self._families.get((kind, rest), Family(numbers)).widened(numbers)
         if not family.varying or not family.can_be_traced or len(family.templates) >= _MOST_TEMPLATES:
-            return
-        found = family.find(numbers) if family.templates else None
+            return family
+        found = family.find(family.varied(numbers)) if family.templates else None
         if found and found[0].traced.reads.unchanged():
-            return
+            return family
         trace = Trace()
         sizes: list[int | Size] = list(numbers)
         for place, leader in family.same_as.items():
-            sizes[place] = trace.size(f"n[{leader}]", numbers[leader])
+            sizes[place] = trace.size(f"n[{leader}]", numbers[place])
         remaining = iter(sizes)
         views = [_with_sizes(x, remaining) if isinstance(x, View) else x for x in described]
         try:
@@ -219,6 +255,7 @@ class Resizer:
             family.templates = [_Template(trace, traced)]
         else:
             family.templates.append(_Template(trace, traced))
+        return family
 
 
 def _report(error: Exception) -> None:

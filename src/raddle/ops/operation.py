@@ -5,7 +5,7 @@ of the arrays, so one recipe serves every call with the same geometry, that is t
 
     op(...) -> `library`, if torch has to see the call, as for autograd or torch.compile. That comes back to `_eagerly`
             -> `_eagerly` -> a recent call's run, if torch finds the tensors alike
-                          -> any earlier call's run, by the arrays' fingerprint
+                          -> any earlier call's run, by the arrays' geometry
                           -> a template, if an earlier call differed only in its sizes (`api/resizing.py`)
                           -> `_prepare`, which works out the recipe and makes a run of it
 """
@@ -29,12 +29,13 @@ from raddle.api.resizing import UNSERVED, Resizer, Traced
 from raddle.api.signature import Arguments, Guard
 from raddle.language.constants import strict_function
 from raddle.language.reads import Reads
-from raddle.ops import running, versions
+from raddle.ops import likeness, running, versions
 from raddle.ops.checks import refuse_bool_scales, strict_scale
 from raddle.ops.interfaces import AnyMachine, Choices
+from raddle.ops.likeness import Addresses
 from raddle.ops.recipe import Recipe
 from raddle.ops.registry import OPERATIONS
-from raddle.ops.running import Addresses, Call, Run
+from raddle.ops.running import Call, Run
 from raddle.targets.nvidia.runtime.device import in_each_context
 
 # A recent call: the test of the tensors, its other arguments, and its run. A plain tuple is the fastest to unpack.
@@ -54,6 +55,15 @@ class Prepared(NamedTuple):
 
     run: Run
     guess: Guess | None  # if the inputs are aligned tensors on a GPU
+    reads: Reads
+
+
+def _still_good(known: list[tuple[Reads, Prepared]]) -> Prepared | None:
+    """The one for which the Python values that the kernels read are what they were."""
+    for reads, prepared in known:
+        if reads.unchanged():
+            return prepared
+    return None
 
 
 class Operation:
@@ -129,29 +139,47 @@ class Operation:
                 break
             if found and math.gcd(ALIGNMENT, *found) == ALIGNMENT:
                 return run(inputs, found)
-        if _is_transformed(inputs[0]):
-            return NotImplemented
+        return self._by_geometry(inputs, rest, arguments, options)
 
-        geometry, pointers = fingerprint(inputs)
-        pair = self._may_share
-        kind = rest, pair and pointers[pair[0]] == pointers[pair[1]]
+    def _by_geometry(
+        self, inputs: tuple[Any, ...], rest: tuple[Any, ...], arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> Any:
+        """Does the rest of the work of `_eagerly`, for a call that is like none of the recent ones."""
+        given, prepared = (inputs, arguments, options), None
         try:
-            known = self._prepared.get((*geometry, kind), ())
+            read = self._resizer.read(rest, inputs)
         except TypeError:  # an option cannot be hashed
-            known = None
-        for reads, prepared in known or ():
-            if reads.unchanged():
-                run, guess = prepared
-                break
-        else:
-            if known is not None:
-                results = self._resizer.serve(geometry, [], kind, (inputs, arguments, options), pointers)
+            read = None
+        if read:
+            key, pointers = read
+            if known := self._prepared.get(key):
+                prepared = _still_good(known)
+            elif (results := self._resizer.serve_read(key, given, pointers)) is not UNSERVED:
+                self._recent = self._recent[:1]  # sizes are changing, and each guess that fails takes time
+                return results
+
+        if prepared is None:
+            if _is_transformed(inputs[0]):
+                return NotImplemented
+            geometry, pointers = fingerprint(inputs)
+            pair = self._may_share
+            kind = rest, pair and pointers[pair[0]] == pointers[pair[1]]
+            try:
+                known = self._prepared.get((*geometry, kind), [])
+            except TypeError:
+                known = None
+            prepared = _still_good(known or [])
+            if prepared is None and known is not None and not read:
+                results = self._resizer.serve(geometry, [], kind, given, pointers)
                 if results is not UNSERVED:
                     return results
-            run, guess = self._prepare(geometry, kind, arguments, options)
-        if guess:
-            self._recent = [guess, *self._recent][:_GUESSES]
-        return run(inputs, pointers)
+            prepared = prepared or self._prepare(geometry, kind, arguments, options)
+            if read:
+                remember(self._prepared, key, prepared.reads, prepared)
+
+        if prepared.guess:
+            self._recent = [prepared.guess, *self._recent][:_GUESSES]
+        return prepared.run(inputs, pointers)
 
     def plan(
         self,
@@ -220,20 +248,25 @@ class Operation:
         if _has_gradients(call):
             run = running.unless_recorded(run)
         if gpu is None:
-            return Prepared(run, None)
+            return Prepared(run, None, reads)
 
         rest, is_shared = kind
         rest = self._strict(rest)
         kind, guess = (rest, is_shared), None
         if _has_aligned_tensors(call):
-            addresses = running.addresses_if_alike(call.inputs, reads)
+            addresses = likeness.addresses_if_alike(call.inputs, reads)
             if self._may_share and call.recipe.minds_sharing:
-                addresses = running.if_shared_alike(addresses, *self._may_share, is_shared)
+                addresses = likeness.if_shared_alike(addresses, *self._may_share, is_shared)
             guess = addresses, rest, run
-        prepared = Prepared(run, guess)
+        prepared = Prepared(run, guess, reads)
         remember(self._prepared, (*geometry, kind), reads, prepared)
         tracing = functools.partial(self._trace, call, arguments, options, gpu)
-        self._resizer.learn(geometry, [], kind, call.recipe.views[: len(call.inputs)], tracing)
+        family = self._resizer.learn(geometry, [], kind, call.recipe.views[: len(call.inputs)], tracing)
+        if guess and family.templates:
+            addresses = likeness.addresses_if_alike(call.inputs, Reads(), family.varying)
+            if self._may_share:
+                addresses = likeness.if_shared_alike(addresses, *self._may_share, is_shared)
+            self._resizer.add_reader(rest, family, likeness.reader(call.inputs, addresses, family.varying))
         return prepared
 
     def _trace(
@@ -298,7 +331,7 @@ class Operation:
             if isinstance(x, tuple):
                 arrays += x
                 others[name] = tuple([stand_in(name, each) for each in x])
-            elif not isinstance(x, numbers.Real | None):
+            elif x is not None and not _is_number(type(x)):
                 arrays.append(x)
                 others[name] = stand_in(name, x)
         return arrays, others
@@ -391,6 +424,14 @@ class _Inputs:
         self.names.append(name)
         self.views.append(view)
         return view
+
+
+def _find_is_number(kind: type) -> bool:
+    """Whether the class is one of real numbers."""
+    return issubclass(kind, numbers.Real)
+
+
+_is_number: Callable[[type], bool] = functools.cache(_find_is_number)  # `isinstance` would take a microsecond
 
 
 def _placeholder(name: str, array: Any) -> Any:

@@ -5,7 +5,6 @@ is kept out of the inner functions here.
 """
 
 import functools
-import itertools
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -23,7 +22,6 @@ from raddle.ops.recipe import Launch, Recipe
 from raddle.targets.nvidia.runtime.launch import Launcher
 
 Run = Callable[[Sequence[Any], list[int]], Any]  # takes the input arrays and their addresses, and returns the results
-Addresses = Callable[[Sequence[Any]], list[int] | None]  # of tensors, if they have a call's shapes, strides and types
 
 _NO_ARRAY = -1  # in place of an array's index, for a kernel's argument that is a scalar or None
 
@@ -178,41 +176,3 @@ def unless_recorded(run: Run) -> Run:
         return run(inputs, pointers)
 
     return without_gradients
-
-
-def addresses_if_alike(inputs: Sequence[Any], reads: Reads) -> Addresses:
-    """Returns a function that gives the addresses of other tensors, if they are like these and `reads` are unchanged.
-
-    An input may be None. It must then be None among the others too, and its address is 0.
-    """
-    torch = sys.modules["torch"]
-    is_given = [x is not None for x in inputs]
-    absent = [place for place, x in enumerate(inputs) if x is None]
-    guards = torch._C._dynamo.guards.TensorGuards(
-        *itertools.compress(inputs, is_given), dynamic_dims_sizes=None, dynamic_dims_strides=None
-    )
-    are_alike, address_of = guards.check, torch.Tensor.data_ptr
-
-    def addresses(others: Sequence[Any]) -> list[int] | None:
-        for place in absent:
-            if others[place] is not None:
-                return None
-        tensors = [*itertools.compress(others, is_given)] if absent else others
-        if not are_alike(*tensors) or (reads and not reads.unchanged()):
-            return None
-        found = [*map(address_of, tensors)]
-        for place in absent:
-            found.insert(place, 0)
-        return found
-
-    return addresses
-
-
-def if_shared_alike(addresses: Addresses, first: int, second: int, is_shared: bool) -> Addresses:
-    """Returns a function that also wants the tensors at two places to start together, or else not to."""
-
-    def checked(others: Sequence[Any]) -> list[int] | None:
-        found = addresses(others)
-        return found if found and (found[first] == found[second]) == is_shared else None
-
-    return checked

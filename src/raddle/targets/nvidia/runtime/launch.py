@@ -117,7 +117,7 @@ class Launcher:
     def _encode(self, tensor_map: tensor_maps.TensorMap) -> None:
         """Writes a tensor map, and notes it if any of its numbers vary."""
         for word, number in tensor_map.numbers:
-            self._write(word, number)
+            word.value = now(number)
         tensor_map.encode()
         if any(isinstance(number, Size) for _, number in tensor_map.numbers):
             self.varying_maps.append(tensor_map)

@@ -13,7 +13,7 @@ from raddle.ir.types import MAX_SIZE
 from raddle.targets.nvidia.emit.parameters import FAR, Box
 from raddle.targets.nvidia.runtime.device import Device, checked
 from raddle.targets.nvidia.runtime.toolkit import DRIVER_LIBRARY
-from raddle.varying import gcd
+from raddle.varying import Size, gcd
 
 MAP_BYTES = 128  # a map's size, and its alignment too
 _ANY_STRIDE = 16  # bytes, for an axis whose stride means nothing; the driver wants a multiple of 16 even so
@@ -71,6 +71,7 @@ class TensorMap:
 
     The map is of a stand-in. Each launch overwrites its first word with the array's address, which costs far less than
     another call of the driver. `numbers` has each size and stride, with the word in which the driver is to find it.
+    Maps with equal `key`s have equal `bytes` whatever their sizes come to, but for that address.
     """
 
     def __init__(self, address: int, box: Box, view: View, device: Device) -> None:
@@ -84,6 +85,9 @@ class TensorMap:
 
         kind = "FLOAT" if box.summed else "UINT"
         swizzle = f"{box.swizzle}B" if box.swizzle else "NONE"
+        self.bytes = memoryview((ctypes.c_uint8 * MAP_BYTES).from_address(address)).cast("B")
+        formulas = [number.name if isinstance(number, Size) else number for _, number in self.numbers]
+        self.key = kind, view.dtype.itemsize, swizzle, self._stand_in, *formulas, *(axis.extent for axis in axes)
         self._call = functools.partial(
             _encoder(),
             ctypes.c_void_p(address),
