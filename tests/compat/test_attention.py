@@ -87,7 +87,7 @@ def test_flash_attn_with_kvcache(where, table):
         ({"cache_batch_idx": integers(1), "page_table": integers([0])}, "cache_batch_idx must be from 0"),
         ({"out": torch.zeros(1, 1, 1, 8)}, "out must be a tensor of"),
         ({"seqused_q": integers(1)}, "does not support seqused_q"),
-        ({"qv": torch.ones(1, 1, 1, 8)}, "does not support qv"),
+        ({"qv": torch.ones(1, 1, 1, 8)}, r"qv must be a tensor of shape \(1, 1, 1, 8\) and type torch.float16"),
         ({"attention_chunk": 8}, "does not support attention_chunk"),
         ({"dropout_p": 0.1}, "does not support dropout_p"),
         ({"mystery": None}, "does not support mystery"),

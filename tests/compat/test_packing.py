@@ -61,6 +61,15 @@ def test_on_the_real_ops(transformers, tiny, where, architecture, rows):
     assert error(got, alone(model, pieces)) < 0.02
 
 
+@torch.no_grad()
+def test_only_the_first_delta_layer_reads_the_boundaries(transformers, tiny, stand_ins, monkeypatch):
+    reads, nonzero = [], torch.Tensor.nonzero
+    monkeypatch.setattr(torch.Tensor, "nonzero", lambda x: reads.append(x.shape) or nonzero(x))
+    kinds = ["linear_attention"] * 3 + ["full_attention"]
+    small(tiny, "qwen3_5_text", "raddle", layer_types=kinds, num_hidden_layers=4)(**flattened("positions")[1])
+    assert len(reads) == 2  # the other is for attention
+
+
 def test_gradients_when_layers_are_recomputed(transformers, tiny, stand_ins):
     pieces, batch = flattened("positions")
     ours, eager = (small(tiny, "qwen3_5_text", name).train() for name in ("raddle", "eager"))

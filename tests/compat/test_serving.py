@@ -120,10 +120,44 @@ def test_sglangs_call(where, module):
     agrees(results, q, k, v, scale=0.2, causal=True, **options)
 
 
+@pytest.mark.filterwarnings("error::raddle.PerformanceWarning")
+def test_the_servers_latent_calls_read_one_cache_in_place(where):
+    q, cache = normal(3, 4, 96), normal(4, 16, 1, 96)
+    (qv, rotated), (v, k) = q.split([64, 32], -1), cache.split([64, 32], -1)
+    options = {"offsets": integers(0, 2, 3), "lengths": integers(20, 7), "pages": integers([3, 1], [0, 2])}
+    common = {"cu_seqlens_q": options["offsets"], "page_table": options["pages"], "return_softmax_lse": True}
+    results = flash_attn.flash_attn_varlen_func(rotated, k, v, q_v=qv, seqused_k=options["lengths"], **common)
+    agrees(results, q, cache, v, **options)
+
+    new = normal(2, 1, 1, 96)
+    appended = {"k": new[..., 64:], "v": new[..., :64], "cache_seqlens": options["lengths"] - 1}
+    results = flash_attn_3.flash_attn_with_kvcache(rotated, k, v, qv=qv, **appended, **common)
+    assert torch.equal(cache[0, 6], new[1, 0])
+    agrees(results, q, cache, v, **options)
+
+
+@pytest.mark.long
+def test_qv_on_keys_and_values_that_lie_apart(where):
+    q, qv, k, v = normal(2, 3, 2, 32), normal(2, 3, 2, 64), normal(2, 40, 1, 32), normal(2, 40, 1, 64)
+    with pytest.warns(UserWarning, match="copies the whole cache"):
+        results = flash_attn_3.flash_attn_with_kvcache(q, k, v, qv=qv, return_softmax_lse=True)
+    agrees(results, torch.cat([q, qv], -1), torch.cat([k, v], -1), v)
+
+    def plain(q, qv, k, v):
+        scores = torch.einsum("bihd,bjd->bhij", q, k[:, :, 0]) + torch.einsum("bihd,bjd->bhij", qv, v[:, :, 0])
+        return torch.einsum("bhij,bjd->bihd", (scores * 96**-0.5).softmax(-1), v[:, :, 0])
+
+    given = [x.requires_grad_() for x in (q, qv, k, v)]
+    got = torch.autograd.grad(flash_attn_3.flash_attn_func(q, k, v, qv=qv).square().sum(), given)
+    want = torch.autograd.grad(plain(*[x.float() for x in given]).square().sum(), given)
+    assert max(error(on_host(a), on_host(b)) for a, b in zip(got, want)) < 5e-3
+
+
 @pytest.mark.parametrize(
     ("options", "saying"),
     [
-        ({"q_v": torch.ones(1)}, "does not support q_v"),
+        ({"q_v": torch.ones(1)}, "qv must be a tensor of shape"),
+        ({"q_v": torch.ones(1), "k_descale": 2.0}, "does not support qv together with descales"),
         ({"cp_world_size": 2}, "does not support cp_world_size"),
         ({"mask_mod": max}, "does not support mask_mod"),
         ({"cache_leftpad": integers(1)}, "does not support cache_leftpad"),

@@ -11,6 +11,7 @@ import torch
 from raddle import ops
 from raddle.compat._arguments import check_scale
 from raddle.compat._flash_keywords import BATCHED, PACKED, with_keywords
+from raddle.compat._flash_latent import with_qv
 from raddle.compat._flash_spans import Options, with_unused_tokens
 from raddle.compat._signatures import Given
 
@@ -23,13 +24,14 @@ def batched(given: Given) -> Any:
     """Attends within sequences of one length. Returns the output, with the log-sum-exp if that is asked for."""
     given = with_keywords(given, BATCHED)
     options = common_options(given) | {"deterministic": given["deterministic"]}
-    return ops.attention(given["q"], given["k"], given["v"], given["causal"], given["softmax_scale"], **options)
+    q, k, v = with_qv(given, given["q"], given["k"], given["v"])
+    return ops.attention(q, k, v, given["causal"], given["softmax_scale"], **options)
 
 
 def packed(given: Given) -> Any:
     """Attends within packed sequences, and returns what `batched` does. The keys are packed too, or are a cache."""
     given = with_keywords(given, PACKED)
-    q, k, v = given["q"], given["k"], given["v"]
+    q, k, v = with_qv(given, given["q"], given["k"], given["v"], is_cache=given["k"].ndim == 4)
     options = common_options(given)
     options |= {"deterministic": given["deterministic"], "offsets": given["cu_seqlens_q"], "check": not q.is_cuda}
     pages, key_offsets, used_keys = page_table(given), given["cu_seqlens_k"], given.get("seqused_k")

@@ -7,6 +7,7 @@ import torch
 from raddle import ops
 from raddle.compat._flash import common_options, invariance, page_table
 from raddle.compat._flash_keywords import CACHED, with_keywords
+from raddle.compat._flash_latent import check_qv, with_qv
 from raddle.compat._flash_spans import Options, attend_after_padding, check_counts
 from raddle.compat._signatures import Given
 from raddle.ops._rotary import rotate
@@ -29,6 +30,7 @@ def cached(given: Given) -> Any:
         check_counts("cache_leftpad", pads, sequences, lengths, "cache_seqlens")
     if given.get("out") is not None and (appends or pads is not None):
         _check_out(given["out"], q, v_cache)
+    check_qv(given, q, k_cache, v_cache)
 
     if appends:
         rotary = _rotary(given, lengths)
@@ -36,6 +38,7 @@ def cached(given: Given) -> Any:
             advances = bool(given["causal"]) or options["window"] != (None, None)
             q = rotate(q, offsets=offsets, advances=advances, **rotary)
         lengths = _append(given, lengths, pages, options, rotary)
+    q, k_cache, v_cache = with_qv(given, q, k_cache, v_cache, is_cache=True)
     options |= {"offsets": offsets, "lengths": lengths, "pages": pages, "check": not q.is_cuda, **invariance(given)}
     if pads is None:
         return ops.attention(q, k_cache, v_cache, given["causal"], given["softmax_scale"], **options)

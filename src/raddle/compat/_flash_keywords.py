@@ -6,10 +6,10 @@ Each is taken by the function, or is a hint with no effect, or must be unused. N
 from raddle.compat._arguments import is_used
 from raddle.compat._signatures import Given
 
-UNSUPPORTED = ("dropout_p", "qv", "attention_chunk")  # parameters that the functions have, and Raddle lacks
+UNSUPPORTED = ("dropout_p", "attention_chunk")  # parameters that the functions have, and Raddle lacks
 
 # What each kind of function takes.
-_BY_ALL = ("out", "sinks", "alibi_slopes", "q_descale", "k_descale", "v_descale", "return_softmax_lse")
+_BY_ALL = ("out", "sinks", "qv", "alibi_slopes", "q_descale", "k_descale", "v_descale", "return_softmax_lse")
 BATCHED = _BY_ALL
 PACKED = (*_BY_ALL, "seqused_q", "seqused_k", "block_table", "page_table")
 CACHED = (*_BY_ALL, "block_table", "page_table", "cu_seqlens_q", "cu_seqlens_k_new", "rotary_seqlens")
@@ -19,10 +19,10 @@ _HINTS = (
     *("num_splits", "pack_gqa", "sm_margin", "scheduler_metadata", "max_seqlen_q", "max_seqlen_k"),
     *("fa_version", "ver"),
 )
-_OTHER_NAMES = {"s_aux": "sinks"}
+_OTHER_NAMES = {"s_aux": "sinks", "q_v": "qv"}
 # The servers pass these as None, False or 0 when they do not need them.
 _OF_SERVERS = (
-    *("q_v", "only_qv", "output_scale", "dynamic_causal", "cp_rank", "cp_tot_seqused_k"),
+    *("only_qv", "output_scale", "dynamic_causal", "cp_rank", "cp_tot_seqused_k"),
     *("score_mod", "mask_mod", "aux_tensors", "aux_tensor_leading_dims", "block_sparse_tensors"),
     *("gather_kv_indices", "gather_kv_valid_length", "sfq", "sfk", "sfv"),
     *("rel_bias", "rel_bias_prep_cache", "rel_bias_presheared"),

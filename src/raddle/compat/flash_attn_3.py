@@ -3,7 +3,7 @@
 As keywords, those that attend also take `out`, `sinks`, and what else version 2, vLLM and SGLang pass to the function
 of their name. On a cache, `num_splits=1` gives results that do not depend on the rest of the batch. Otherwise it only
 tunes FlashAttention's own kernels, and has no effect. Nor have `pack_gqa`, `sm_margin`, `scheduler_metadata` and the
-longest lengths. What Raddle lacks, such as `qv` and `attention_chunk`, raises an error. docs/compat.md lists them all.
+longest lengths. What Raddle lacks, such as `attention_chunk`, raises an error. docs/compat.md lists them all.
 """
 
 from typing import Any
@@ -77,6 +77,8 @@ def flash_attn_func(
         v: Like `k`, but its head size may differ.
         softmax_scale: Multiplies the scores. By default it is dim ** -0.5.
         causal: Each query sees no key after its own. The last query's own key is the last key.
+        qv: [batch, queries, heads, dim of v]. A score is then q k' + qv v', and the default scale is that of both head
+            sizes together. It is fastest if each key directly follows its value in memory.
         q_descale: Multiplies `q`, as fp8 needs: a number, or float32 that broadcasts to [batch, key heads].
         k_descale: The same for `k`.
         v_descale: The same for `v`.
@@ -86,7 +88,7 @@ def flash_attn_func(
         deterministic: The gradients repeat every bit.
         return_attn_probs: Return `(out, lse)`, with the log-sum-exp as [batch, heads, queries].
 
-    `qv` and `attention_chunk` must keep their defaults. `num_splits`, `pack_gqa` and `sm_margin` have no effect.
+    `attention_chunk` must keep its default. `num_splits`, `pack_gqa` and `sm_margin` have no effect.
     """
 
 

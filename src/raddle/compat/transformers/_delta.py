@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from raddle.compat import fla
 from raddle.compat.transformers import _layout, _packing
@@ -28,6 +29,7 @@ _FORGET = -40.0  # a gate that leaves nothing of the state, yet does not swamp t
 
 _files: set[str] = set()  # those that are taken over
 _names: set[str] = set()  # of the functions in them
+_known_offsets = WeakTensorKeyDictionary()  # for the sequences of each call that is still under way
 
 
 def is_in(kind: type) -> bool:
@@ -146,7 +148,7 @@ def _delta_rule(parameters: tuple[str, ...], original: Callable[..., Any]) -> Ca
             starts = _layout.starts(sequences)
             can_give_offsets = served and len(q) == 1 and options.get("initial_state") is None and is_readable(starts)
             if can_give_offsets:
-                out, states = fla.chunk_gated_delta_rule(q, k, v, g, beta, cu_seqlens=_offsets(starts[0]), **options)
+                out, states = fla.chunk_gated_delta_rule(q, k, v, g, beta, cu_seqlens=_offsets(sequences), **options)
                 return out, None if states is None else states[-1:]
             g = _forgetting_at(starts, g)
         if served:
@@ -167,10 +169,12 @@ def _forgetting_at(starts: Any, g: Any) -> Any:
     return g.masked_fill(for_each_gate, _FORGET)
 
 
-def _offsets(starts: Any) -> Any:
-    """Returns 0, the places where later sequences start, and the length."""
-    inner = starts.nonzero().flatten()
-    return torch.cat([inner.new_zeros(1), inner, inner.new_full((1,), len(starts))])
+def _offsets(sequences: Any) -> Any:
+    """Returns 0, the places where later sequences of one row start, and the length. Only the first layer waits."""
+    if sequences not in _known_offsets:
+        inner = _layout.starts(sequences)[0].nonzero().flatten()
+        _known_offsets[sequences] = torch.cat([inner.new_zeros(1), inner, inner.new_full((1,), sequences.shape[1])])
+    return _known_offsets[sequences]
 
 
 def _convolution(original: Callable[..., Any]) -> Callable[..., Any]:
