@@ -171,12 +171,13 @@ def test_copies_are_planned_for_more_sequences_than_one_step_has(device):
     queries, lengths, room = chance.choice([1, 64], 300), chance.integers(0, 50, 300), 3000
     batch = Batch(offsets=np.int32(np.cumsum([0, *queries])), lengths=np.int32(lengths))
 
-    def planned(offsets, lengths, q, k, starts, is_copied):
-        copies = Copies(q[:room], q[:room], starts, is_copied)
+    def planned(offsets, lengths, q, k, copy, starts, is_copied):
+        copies = Copies(copy, copy, starts, is_copied)
         plan_copies(q, k, Batch(offsets, lengths=lengths), copies, least=64)
         return starts, is_copied
 
-    arrays = normal(queries.sum(), 1, 8), normal(300, 50, 1, 8), *np.full((2, 301), -1, np.int32)
+    arrays = normal(queries.sum(), 1, 8), normal(300, 50, 1, 8), normal(room, 1, 8)
+    arrays += tuple(np.full((2, 301), -1, np.int32))
     starts, is_copied = device.call(planned, batch.offsets, batch.lengths, *arrays)
     fits = (queries == 64) & (np.cumsum(lengths * (queries == 64)) <= room)
     assert 128 < np.flatnonzero(fits)[-1] < np.flatnonzero(queries == 64)[-1]

@@ -38,6 +38,7 @@ _FOR_REGISTERS = (
     "warp_grid",
     "turns",
     "hold",
+    "warm",
     "staging",
     "register_limit",
     "registers",
@@ -47,7 +48,7 @@ _FOR_REGISTERS = (
 @compiler_pass(
     needs=[Fact.SIMPLE],
     gives=[Fact.ROLES],
-    decides=["persistent", "cluster", "band", "dynamic", "pack", "queue", "turns", "hold"],
+    decides=["persistent", "cluster", "band", "dynamic", "pack", "queue", "turns", "hold", "warm"],
 )
 def delegate(program: Program, schedule: Schedule, target: Target) -> None:
     """Gives out the roles, and fills in the choices that follow from the machine."""
@@ -124,6 +125,7 @@ def _fill_in_choices(program: Program, schedule: Schedule, machine: ChipFigures)
     schedule.cluster = 1
     schedule.turns = False
     schedule.hold = False
+    schedule.warm = False
     schedule.band = schedule.band or 1  # 0 asks for the rows that fit in L2, and there is no L2
 
     has_residents = machine.most_residents > 1
