@@ -1,18 +1,15 @@
-"""Prefill, decoding and continuous batching of a random Llama-shaped model, through Raddle and through torch's SDPA."""
+"""Prefill and decoding of a random Llama-shaped model, through Raddle and through torch's SDPA."""
 
 import inspect
-import random
 import statistics
 import time
 
 import torch
 import transformers
 
-from raddle.compat.transformers import _paged, enable
+from raddle.compat.transformers import enable
 
 BATCH, PROMPT, STEPS, ROUNDS = 4, 8192, 16, 3
-REQUESTS, SHORTEST, LONGEST, NEW_TOKENS = 64, 128, 2048, 128  # for `generate_batch`
-BATCHING = {"page_size": 256, "max_batch_tokens": 2048, "num_blocks": 640, "auto_switch_to_flash": False}
 SIZES = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 
 
@@ -51,37 +48,6 @@ def compare_steps(model):
     print(f"the logits differ by {(ours - theirs).norm() / theirs.norm():.1e}")
 
 
-def tokens_a_second(model, implementation):
-    """New tokens a second from `generate_batch`, prefill included, with transformers' own choice of CUDA graphs.
-
-    Each round has the same lengths and other tokens, so that it finds no prefix in the cache. The first builds the
-    kernels and the graphs, and does not count.
-    """
-    model.set_attn_implementation(implementation)
-    lengths = random.Random(0).choices(range(SHORTEST, LONGEST + 1), k=REQUESTS)
-    config = transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1)
-    options = {"continuous_batching_config": transformers.ContinuousBatchingConfig(**BATCHING), "progress_bar": False}
-    rates = []
-    for _ in range(ROUNDS + 1):
-        prompts = [torch.randint(model.config.vocab_size, (length,)).tolist() for length in lengths]
-        results, milliseconds = timed(model.generate_batch, prompts, config, persistent_manager=True, **options)
-        made = sum(len(result.generated_tokens) for result in results.values())
-        if made != REQUESTS * NEW_TOKENS:
-            raise RuntimeError(f"{implementation} made {made} tokens: { {x.error for x in results.values()} }")
-        rates.append(1e3 * made / milliseconds)
-    model.destroy_cached_continuous_batching_manager()
-    return statistics.median(rates[1:])
-
-
-def compare_batching(model):
-    """Prints the speed of continuous batching."""
-    if not _paged.is_supported():
-        print(f"generate_batch is skipped: transformers {transformers.__version__} has an older design of it")
-        return
-    for name in "raddle", "sdpa":
-        print(f"{name}: generate_batch {tokens_a_second(model, name):.0f} tokens a second")
-
-
 if __name__ == "__main__":
     enable()
     torch.set_default_dtype(torch.bfloat16)
@@ -89,4 +55,3 @@ if __name__ == "__main__":
     with torch.device("cuda"):
         model = transformers.LlamaForCausalLM(config).eval()
     compare_steps(model)
-    compare_batching(model)

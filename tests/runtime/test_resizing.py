@@ -230,6 +230,34 @@ def test_a_size_of_tensors_that_keeps_coming_gets_a_launch_of_its_own(posing, la
         rd.ops.matmul(posing.zeros(m, 64, dtype=posing.bfloat16), posing.zeros(64, 64, dtype=posing.bfloat16))
 
 
+def test_a_warm_op_knows_whether_two_tables_are_one(posing, launches):
+    def epilogue(x, i, j, s, t):
+        return x * s[j] if s is t else x + t[j]
+
+    b, s, t = posing.zeros(64, 64, dtype=posing.bfloat16), posing.zeros(64), posing.zeros(64)
+    for m in 130, 131, 140:
+        for tables in (s, s), (s, t):
+            rd.ops.matmul(b.new_zeros(m, 64), b, epilogue=epilogue, tables=tables)
+    texts = [text for text, *_ in launches]
+    assert texts == texts[:2] * 3 and texts[0] != texts[1]
+
+
+def test_a_warm_op_refuses_a_lazily_negated_tensor(posing, launches):
+    b, scale = posing.zeros(64, 64, dtype=posing.bfloat16), posing.zeros(1, dtype=posing.complex64)
+    for m in 130, 131:
+        rd.ops.matmul(b.new_zeros(m, 64), b, a_scale=scale.imag)
+    for m in 131, 132:
+        with pytest.raises(TypeError, match="only plain dense tensors"):
+            rd.ops.matmul(b.new_zeros(m, 64), b, a_scale=scale.conj().imag)
+
+
+def test_empty_tensors_leave_later_sizes_cheap(posing, launches, prepared):
+    b = posing.zeros(64, 64, dtype=posing.bfloat16)
+    for shape in (0, 5), (2, 0), *((2, m) for m in range(130, 140)):
+        rd.ops.matmul(b.new_zeros(*shape, 64), b)
+    assert len(prepared) <= 4
+
+
 def test_a_tensor_that_was_given_twice_may_differ_only_where_both_may():
     import torch
 

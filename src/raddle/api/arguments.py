@@ -243,7 +243,7 @@ def holder_of(described: Iterable[Described]) -> int | None:
 def fingerprint(arguments: Sequence[Any]) -> tuple[list[Any], list[int]]:
     """What tells apart calls that need different preparation, and each argument's address. It is on the hot path.
 
-    A tensor that `describe` refuses for a tangent or a transform gets a key that no accepted one has.
+    A tensor that `describe` refuses for a tangent, a transform or a lazy negation gets a key of its own.
     """
     forward_mode = sys.modules.get("torch.autograd.forward_ad")
     tangents = forward_mode and forward_mode._current_level >= 0
@@ -258,8 +258,8 @@ def fingerprint(arguments: Sequence[Any]) -> tuple[list[Any], list[int]]:
                 pointer = 0
             misalignment = pointer % ALIGNMENT if pointer else None
             key += x.shape, x.stride(), x.dtype, x.get_device(), misalignment, x.requires_grad
-            if tangents and has_tangent(x):
-                key.append("tangent")
+            if x.is_neg() or (tangents and has_tangent(x)):
+                key.append("refused")
         elif library == "cupy":
             pointer = x.data.ptr
             key += x.shape, x.strides, x.dtype, x.device.id, pointer % ALIGNMENT

@@ -84,6 +84,9 @@ class Operation:
         self._arrays, self._may_share = arrays, may_share
         self._array_names = [each.name for each in parameters[:arrays]]
         self._array_options = {each.name for each in parameters[arrays:] if View in get_args(each.annotation)}
+        self._tuple_options = [
+            name for name in self._array_options if ... in get_args(self._parameters[name].annotation)
+        ]
 
         self._prepared: dict[Any, list[tuple[Reads, Prepared]]] = {}  # by fingerprint and other arguments
         self._recent: list[Guess] = []  # the latest first
@@ -128,6 +131,9 @@ class Operation:
             rest += (*options.items(),)
         elif options:
             arrays, others = self._arrays_among(options, _placeholder)
+            for name in self._tuple_options:
+                if isinstance(given := options.get(name), tuple) and len(given) > 1:
+                    others[name] = _aliases(given)
             inputs, rest = (*inputs, *arrays), (*rest, *others.items())
 
         # Torch checks its tensors against a guess in a fraction of the time that their fingerprint takes.
@@ -261,8 +267,9 @@ class Operation:
         prepared = Prepared(run, guess, reads)
         remember(self._prepared, (*geometry, kind), reads, prepared)
         tracing = functools.partial(self._trace, call, arguments, options, gpu)
-        family = self._resizer.learn(geometry, [], kind, call.recipe.views[: len(call.inputs)], tracing)
-        if guess and family.templates:
+        views = call.recipe.views[: len(call.inputs)]
+        family = self._resizer.learn(geometry, [], kind, views, tracing)
+        if guess and family.templates and all(view.pointer for view in views if view):  # a reader takes no empty tensor
             addresses = likeness.addresses_if_alike(call.inputs, Reads(), family.varying)
             if self._may_share:
                 addresses = likeness.if_shared_alike(addresses, *self._may_share, is_shared)
@@ -437,6 +444,12 @@ _is_number: Callable[[type], bool] = functools.cache(_find_is_number)  # `isinst
 def _placeholder(name: str, array: Any) -> Any:
     """Returns what marks an array's place among the options by which a call is remembered."""
     return ...
+
+
+def _aliases(arrays: tuple[Any, ...]) -> tuple[int, ...]:
+    """Returns, for each array, the first that has its address. A user's function may ask if two tables are one."""
+    _, pointers = fingerprint(arrays)
+    return tuple(map(pointers.index, pointers))
 
 
 def _is_transformed(x: Any) -> bool:
