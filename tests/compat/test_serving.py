@@ -123,7 +123,8 @@ def test_sglangs_call(where, module):
 @pytest.mark.filterwarnings("error::raddle.PerformanceWarning")
 def test_the_servers_latent_calls_read_one_cache_in_place(where):
     q, cache = normal(3, 4, 96), normal(4, 16, 1, 96)
-    (qv, rotated), (v, k) = q.split([64, 32], -1), cache.split([64, 32], -1)
+    qv, rotated = q.split([64, 32], -1)
+    v, k = (x.unsqueeze(2) for x in cache[:, :, 0].split([64, 32], -1))  # their heads' strides differ
     options = {"offsets": integers(0, 2, 3), "lengths": integers(20, 7), "pages": integers([3, 1], [0, 2])}
     common = {"cu_seqlens_q": options["offsets"], "page_table": options["pages"], "return_softmax_lse": True}
     results = flash_attn.flash_attn_varlen_func(rotated, k, v, q_v=qv, seqused_k=options["lengths"], **common)
@@ -146,6 +147,10 @@ def test_qv_on_keys_and_values_that_lie_apart(where):
     def plain(q, qv, k, v):
         scores = torch.einsum("bihd,bjd->bhij", q, k[:, :, 0]) + torch.einsum("bihd,bjd->bhij", qv, v[:, :, 0])
         return torch.einsum("bhij,bjd->bihd", (scores * 96**-0.5).softmax(-1), v[:, :, 0])
+
+    both = torch.cat([v, k], -1)
+    mapped = torch.vmap(lambda x: flash_attn_3.flash_attn_func(q, x[..., 64:], x[..., :64], qv=qv))(both[None])
+    assert error(on_host(mapped[0]), on_host(results[0])) < 1e-3
 
     given = [x.requires_grad_() for x in (q, qv, k, v)]
     got = torch.autograd.grad(flash_attn_3.flash_attn_func(q, k, v, qv=qv).square().sum(), given)

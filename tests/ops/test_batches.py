@@ -184,6 +184,29 @@ def test_copies_are_planned_for_more_sequences_than_one_step_has(device):
     assert list(is_copied) == [*fits, 0] and list(starts) == list(np.cumsum([0, *(lengths * fits)]))
 
 
+def test_a_batch_whose_average_is_that_of_speculation_may_still_hold_a_long_prompt():
+    arguments, options = on_fp8([129] + [1] * 127, [1] * 128)
+    assert "copy_keys" in launched(*arguments, **options, machine="h100")
+
+
+# Empty batches.
+
+
+@pytest.mark.parametrize("dtype", [rd.bfloat16, rd.float8_e4m3])
+@pytest.mark.sampled(2)
+def test_rows_that_are_all_spare_on_many_keys(device, dtype):
+    k, none = normal(2048, 1, 64, dtype=dtype), np.int32([0])
+    assert not np.float32(device.call(rd.ops.attention, normal(70, 16, 64), k, k, offsets=none, key_offsets=none)).any()
+
+
+@pytest.mark.parametrize("options", [{"batch_invariant": True}, {"chosen": np.zeros((1, 2, 3), np.int32)}, {}])
+@pytest.mark.sampled(3)
+def test_no_query_heads(options):
+    k = normal(1, 1100, 1, 96, dtype=rd.float8_e4m3)
+    for v in k, k[..., :64]:
+        assert rd.ops.attention(normal(1, 2, 0, 96), k, v, **options).shape == (1, 2, 0, v.shape[3])
+
+
 # Invariance.
 
 

@@ -47,10 +47,12 @@ def with_qv(given: Given, q: Any, k: Any, v: Any, is_cache: bool = False) -> tup
 
 
 def _follow(k: Any, v: Any) -> bool:
-    """Whether each key directly follows its value in memory, and a view of both would lose no gradient."""
+    """Whether each key directly follows its value in memory, and torch need not follow a view of both."""
     if torch.compiler.is_compiling() or (torch.is_grad_enabled() and (k.requires_grad or v.requires_grad)):
         return False
-    if k.stride() != v.stride() or v.stride(-1) != 1:
+    if torch._C._are_functorch_transforms_active() or k.stride(-1) != 1 or v.stride(-1) != 1:
+        return False
+    if any(size > 1 and a != b for size, a, b in zip(v.shape, k.stride(), v.stride())):
         return False
     is_one_storage = k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr()
     return bool(is_one_storage and k.storage_offset() == v.storage_offset() + v.shape[-1])

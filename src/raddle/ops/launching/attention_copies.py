@@ -31,7 +31,7 @@ def queries_that_pay(call: AttentionCall, tiles: Tiles) -> int | None:
         return None
     if call.is_invariant or call.is_latent or call.needs_indices:  # a copy may move a key to another index
         return None
-    if call.keys < _LEAST_KEYS or call.sequences * call.keys > INT32_MAX:
+    if call.keys < _LEAST_KEYS or 0 in (call.sequences, call.group) or call.sequences * call.keys > INT32_MAX:
         return None
     if call.v.dtype in QUARTERS:
         rows = _ROWS_THAT_WIDEN

@@ -41,7 +41,7 @@ _FIXED_SCHEDULE = {"residents": 1, "cluster": 1}  # the choices that would other
 
 def launch_attention(call: AttentionCall, out: View, lse: View | None) -> None:
     """Adds the launches that set the output, and the log-sum-exps if they are wanted."""
-    may_split = call.recipe.target.splits_sums and not call.is_invariant and 0 not in out.shape
+    may_split = call.recipe.target.splits_sums and not call.is_invariant and 0 not in (*out.shape, call.sequences)
     if call.chosen:
         _launch_on_chosen(call, out, lse, may_split)
     elif not may_split:
@@ -230,7 +230,7 @@ def _launch_mixed(call: AttentionCall, out: View, lse: View | None) -> None:
     if call.queries - (call.sequences - 1) <= few:
         _launch_split(call, out, lse, usual)
     else:
-        (_launch_whole if is_speculating else _launch_long)(call, out, lse, few)
+        _launch_long(call, out, lse, few)
         _launch_in_shares(call, out, lse, usual, few, main=bool(average <= _FEW_QUERIES))
 
 

@@ -129,7 +129,7 @@ def grouping_for(call: AttentionCall, queries: int) -> Grouping:
 
 def heads_in_a_tile(call: AttentionCall, rows: int, queries: int = 1) -> int:
     """The most heads, of equal shares of a key head's group, whose queries fit into so many rows. At least one."""
-    group = int(call.group)
+    group = max(1, int(call.group))
     return next(
         heads for heads in range(group, 0, -1) if heads == 1 or (group % heads == 0 and heads * queries <= rows)
     )
