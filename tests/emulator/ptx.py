@@ -84,7 +84,6 @@ MEANINGS = {
     TENSOR + LOAD: r"E::tensor_copy(E::load, \1, $*)",
     TENSOR + r"\.global\.shared::cta\.bulk_group": r"E::tensor_copy(E::store, \1, $2, $0, $1)",
     TENSOR + r"\.global\.shared::cta\.add\.bulk_group": r"E::tensor_copy(E::add, \1, $2, $0, $1)",
-    r"cp\.async\.bulk\.prefetch\.tensor\.\dd\.L2\.global": "",  # it has no cache
     r"cp\.async\.bulk\.commit_group": "E::bulk_commit()",
     r"cp\.async\.bulk\.wait_group\.read": "E::bulk_wait($0, false)",
     r"cp\.async\.bulk\.wait_group": "E::bulk_wait($0, true)",

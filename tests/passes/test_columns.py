@@ -73,7 +73,6 @@ def test_a_small_slot_goes_before_that_of_a_large_load():
     plan = latent.compile(*latent_arguments(512))
     assert plan.schedule["columns"] == 2
     assert plan.schedule["depths"]["cache"] == 2
-    assert plan.schedule["warm"]  # since the roles hold both slots
 
 
 def test_a_schedule_that_names_its_roles_keeps_them():

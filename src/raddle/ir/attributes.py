@@ -85,7 +85,6 @@ class Attributes(TypedDict, total=False):
     channel: Channel
     roles: tuple[Role, ...]  # who meet at a barrier
     fenced: bool  # a release that needs a proxy fence
-    warms: bool  # an acquire first asks L2 for what is to be copied into its slot
 
     # Of any op in a loop, on when it runs.
     stage: int  # how many iterations late the op runs

@@ -164,7 +164,7 @@ KINDS: dict[str, Kind] = {
     # becomes the producer's reserve, acquire and publish, and each consumer's receive and wait.
     "transfer": Kind("sync", rules.transfer, needs={"channel"}, blocks=1, effect=True),
     "reserve": Kind("sync", rules.next_slot, needs={"channel"}, effect=True),  # names the producer's next slot
-    "acquire": Kind("sync", rules.on_slot, needs={"channel"}, allows={"warms"}, effect=True),  # until it is empty
+    "acquire": Kind("sync", rules.on_slot, needs={"channel"}, effect=True),  # waits until it is empty
     "publish": Kind("sync", rules.on_slot, needs={"channel"}, effect=True),  # signals that it is full
     "receive": Kind("sync", rules.next_slot, needs={"channel"}, effect=True),  # names a consumer's next slot
     "wait": Kind("sync", rules.on_slot, needs={"channel"}, allows={"pending"}, effect=True),  # until it is full

@@ -55,7 +55,6 @@ _IF_ABSENT: dict[str, Any] = {
     "rebase": False,
     "own_loads": False,
     "warp_grid": False,
-    "warm": False,
 }
 
 
@@ -93,7 +92,6 @@ class Schedule:
     keep_order: bool | None = None  # loops whose running sums leave few registers free are not cut or reordered
     turns: bool | None = None  # a role's warp groups take turns at the matrix unit
     hold: bool | None = None  # the assembler may not move a wait for a product above the vector work under it
-    warm: bool | None = None  # the loader asks L2 for a tile before it waits for the slot
     cluster: int | None = None  # blocks that share loads
     persistent: bool | None = None  # the blocks that are resident at once take all the work items
     dynamic: bool | None = None  # those blocks draw items from a counter, rather than in a fixed order

@@ -51,7 +51,6 @@ from raddle.targets.nvidia.passes.steer import steer
 from raddle.targets.nvidia.passes.tighten import tighten
 from raddle.targets.nvidia.passes.unpack import keep_narrow, unpack
 from raddle.targets.nvidia.passes.unroll import suggest_unrolling, unroll
-from raddle.targets.nvidia.passes.warm import warm
 from raddle.targets.nvidia.passes.warps import assign_warps
 from raddle.targets.nvidia.plan import CudaPlan
 from raddle.targets.nvidia.residents import more_groups, most_worth_trying, several_residents
@@ -116,7 +115,7 @@ class HopperTarget(Target):
         send_scalars,
         allocate,
     )
-    finishing: Sequence[Pass] = (split_roles, distribute, fence_early, steer, warm, index_rows, count_pending)
+    finishing: Sequence[Pass] = (split_roles, distribute, fence_early, steer, index_rows, count_pending)
     plan_class = CudaPlan
 
     copy_methods: Sequence[CopyMethod] = (TMA, ASYNC_COPIES, PLAIN_LOADS)

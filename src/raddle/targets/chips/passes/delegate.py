@@ -38,7 +38,6 @@ _FOR_REGISTERS = (
     "warp_grid",
     "turns",
     "hold",
-    "warm",
     "staging",
     "register_limit",
     "registers",
@@ -48,7 +47,7 @@ _FOR_REGISTERS = (
 @compiler_pass(
     needs=[Fact.SIMPLE],
     gives=[Fact.ROLES],
-    decides=["persistent", "cluster", "band", "dynamic", "pack", "queue", "turns", "hold", "warm"],
+    decides=["persistent", "cluster", "band", "dynamic", "pack", "queue", "turns", "hold"],
 )
 def delegate(program: Program, schedule: Schedule, target: Target) -> None:
     """Gives out the roles, and fills in the choices that follow from the machine."""
@@ -125,7 +124,6 @@ def _fill_in_choices(program: Program, schedule: Schedule, machine: ChipFigures)
     schedule.cluster = 1
     schedule.turns = False
     schedule.hold = False
-    schedule.warm = False
     schedule.band = schedule.band or 1  # 0 asks for the rows that fit in L2, and there is no L2
 
     has_residents = machine.most_residents > 1

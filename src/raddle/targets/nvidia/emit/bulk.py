@@ -20,17 +20,15 @@ from raddle.targets.nvidia.emit.sync import barrier
 from raddle.targets.nvidia.emit.writer import Writer, all_of
 from raddle.targets.nvidia.wgmma import ROW_LANES, THREAD_ROWS, WARP_ROWS, WGMMA
 
-_Kind = Literal["load", "warm", "multicast", "store", "add"]
+_Kind = Literal["load", "multicast", "store", "add"]
 
 # What follows the rank in each instruction. %0 is the tile, %1 the tensor map, %2 the mbarrier, and AT the indices.
 _INSTRUCTIONS: dict[_Kind, str] = {
     "load": "shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {AT}], [%2];",
-    "warm": "L2.global [%1, {AT}];",
     "multicast": "shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {AT}], [%2], 0x3;",
     "store": "global.shared::cta.bulk_group [%1, {AT}], [%0]; cp.async.bulk.commit_group;",
     "add": "global.shared::cta.add.bulk_group [%1, {AT}], [%0]; cp.async.bulk.commit_group;",
 }
-_OPCODES = {"add": "cp.reduce.async.bulk.tensor", "warm": "cp.async.bulk.prefetch.tensor"}  # other than the usual one
 _FIRST_INDEX = 3  # the number of the instruction's first operand after those three
 _MOST_AXES = 5  # of a tensor map
 _CLIPPING_AXES = 2  # that a tensor map needs beside the array's, to clip at a `stop`
@@ -98,7 +96,7 @@ def _box(op: Op, kind: _Kind, stops: dict[int, Value], outer: int, inner: int, r
 def _instruction_function(w: Writer, kind: _Kind, rank: int) -> str:
     """Defines a function for one TMA instruction with so many indices, and returns its name."""
     function = f"tma_{kind}_{rank}d"
-    opcode = _OPCODES.get(kind, "cp.async.bulk.tensor")
+    opcode = "cp.reduce.async.bulk.tensor" if kind == "add" else "cp.async.bulk.tensor"
     text = _INSTRUCTIONS[kind].replace("AT", ", ".join(f"%{_FIRST_INDEX + axis}" for axis in range(rank)))
     parameters = ", ".join(f"int x{axis}" for axis in range(rank))
     operands = ", ".join(f'"r"(x{axis})' for axis in range(rank))
@@ -188,15 +186,6 @@ def load(w: Writer, op: Op) -> None:
         _load_segments(w, op, [replace(segment, attrs={**segment.attrs, "guarded": True}) for segment in segments])
     with w.block(f'else _Pragma("unroll 1") for (int segment = 0; segment < {len(segments)}; ++segment)'):
         _load_segment(w, op, chosen_segment(w, segments, "segment"), "segment")
-
-
-def warm(w: Writer, copy: Op) -> None:
-    """Writes the instructions that bring a copy's window into L2."""
-    layout = copy.args[1].scratch
-    pieces = layout.pieces()
-    mover = _Mover(w, copy, "warm", layout.order, len(pieces[0].rows), layout.width)
-    for panel, rows in pieces:
-        w.line(mover.call("0", rows.start, panel * layout.width))
 
 
 def _load_segments(w: Writer, copy: Op, segments: list[Op]) -> None:

@@ -63,15 +63,6 @@ def _read(w: Writer, op: Op) -> None:
         shared.read(w, op)
 
 
-def _acquire(w: Writer, op: Op) -> None:
-    """Waits until a slot is empty. It may first ask L2 for what is to go there."""
-    if op.attrs.get("warms"):
-        for copy in w.program.find("copy"):
-            if copy.args[0] is op.args[0]:
-                bulk.warm(w, copy)
-    sync.wait(w, op)
-
-
 def _copy(w: Writer, op: Op) -> None:
     """Fills a tile in shared memory, by the role's copy method."""
     if w.role.copy_method is TMA:
@@ -175,7 +166,7 @@ _WRITERS: dict[str, Callable[[Writer, Op], None]] = {
     # Channels and barriers.
     "reserve": sync.next_slot,
     "receive": sync.next_slot,
-    "acquire": _acquire,
+    "acquire": sync.wait,
     "wait": sync.wait,
     "publish": sync.publish,
     "release": sync.release,
