@@ -131,9 +131,9 @@ def test_unchecked_nonsense_touches_nothing_outside_the_output(device):
 # Copies of keys that are slow to read.
 
 
-def on_fp8(queries, lengths, page=64, dtype=rd.float8_e4m3, **more):
+def on_fp8(queries, lengths, page=64, dtype=rd.float8_e4m3, dim=128, spare=0):
     """A batch on a roomy cache of 8 bits, in which the keys of a sequence with 64 queries are worth a copy."""
-    (q, k, v), options = batch_of(queries, lengths, page, heads=(16, 1), **more)
+    (q, k, v), options = batch_of(queries, lengths, page, heads=(16, 1), dim=dim, spare=spare)
     options["pages"] = np.pad(options["pages"], [(0, 0), (0, 1024 // page)], constant_values=-1)
     return (q, k.astype(dtype), v.astype(dtype)), options | {"k_scale": 0.5, "v_scale": 3.0}
 
@@ -142,7 +142,7 @@ def on_fp8(queries, lengths, page=64, dtype=rd.float8_e4m3, **more):
 @pytest.mark.parametrize("room", [2000, 340, 1])
 @pytest.mark.sampled(21)
 def test_long_prompts_on_an_fp8_cache_read_copies_as_far_as_there_is_room(device, monkeypatch, more, room):
-    monkeypatch.setattr("raddle.ops.launching.attention_copies._MOST_BYTES", room * 256)
+    monkeypatch.setattr("raddle.ops.launching.attention_copies._MOST_BYTES", room * 512)
     arguments, options = on_fp8([64, 1, 30, 70, 0, 65], [333, 200, 100, 50, 9, 0], spare=room % 7)
     check(device, arguments, options | more, machine=small_machine())
     assert launched(*arguments, **options, machine="h100")[:4] == ["plan_copies", "copy_keys", "attention", "attention"]
@@ -160,7 +160,7 @@ def test_a_batch_that_surely_has_room_reads_only_copies(device, page, dtype, dim
 
 @pytest.mark.long
 def test_packed_keys_of_8_bits_are_copied_too(device):
-    q, k, v = normal(150, 16, 64), *(normal(1100, 1, 64, dtype=rd.float8_e4m3, seed=seed) for seed in (0, 1))
+    q, k, v = normal(150, 16, 128), *(normal(1100, 1, 128, dtype=rd.float8_e4m3, seed=seed) for seed in (0, 1))
     options = {"offsets": np.int32([0, 20, 150]), "key_offsets": np.int32([0, 700, 1090]), "window": (100, 5)}
     check(device, (q, k, v), options)
     assert launched(q, k, v, **options, machine="h100")[1] == "copy_keys"
@@ -182,6 +182,15 @@ def test_copies_are_planned_for_more_sequences_than_one_step_has(device):
     fits = (queries == 64) & (np.cumsum(lengths * (queries == 64)) <= room)
     assert 128 < np.flatnonzero(fits)[-1] < np.flatnonzero(queries == 64)[-1]
     assert list(is_copied) == [*fits, 0] and list(starts) == list(np.cumsum([0, *(lengths * fits)]))
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.long
+def test_no_kernel_of_a_mixed_batch_on_an_fp8_cache_spills(dim):
+    arguments, options = on_fp8([64, 1, 30], [333, 200, 100], dim=dim)
+    call = rd.ops.attention._recipe(arguments, options | {"return_lse": True}, "h100")
+    for kernel, given, constants in call.recipe.launches:
+        assert kernel.compile(*given, **constants, machine="h100").report()["spilled_bytes"] == 0
 
 
 def test_a_batch_whose_average_is_that_of_speculation_may_still_hold_a_long_prompt():

@@ -105,11 +105,12 @@ def _launch_whole(
     """Adds a launch in which each work item sees all its keys. The kernel explains `few` and `kinds`.
 
     Heads share a tile where some sequences may be short. Then fewer items are mostly or wholly empty. But such queries
-    may stay in registers, of which small pages leave too few.
+    may stay in registers, of which small pages and the widening of 8 bits leave too few.
     """
     tiles = full_tiles(call)
     constants: dict[str, Any] = {"few": few, **more}
-    may_be_short = call.is_latent or (few is not None and not call.has_small_pages)
+    has_room = not call.has_small_pages and call.v.dtype not in QUARTERS
+    may_be_short = call.is_latent or (few is not None and has_room)
     is_grouped = call.is_invariant or (
         may_be_short and call.recipe.target.scatters and not has_mask(call.terms, call.mods)
     )
