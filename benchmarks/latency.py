@@ -1,4 +1,4 @@
-"""The time of a first call with an empty cache, and the host's time for a warm call and for one of a new size."""
+"""The time of a first call with an empty cache, and the host's time for a warm call and for a kernel's new size."""
 
 import os
 import random
@@ -31,7 +31,7 @@ def warm_microseconds(function, sets):
 
 
 def new_size_microseconds(function, arguments):
-    """The median and the mean over calls that each have a length of their own, after the first hundred."""
+    """The median over calls that each have a length of their own, after the first hundred."""
     lengths = random.Random(0).sample(range(130, 1000), 400)
     sets = [arguments(length) for length in lengths]
     for given in sets[:100]:
@@ -42,14 +42,13 @@ def new_size_microseconds(function, arguments):
         started = time.perf_counter()
         function(*given)
         times.append((time.perf_counter() - started) * 1e6)
-    return statistics.median(times), statistics.mean(times)
+    return statistics.median(times)
 
 
 def report(name, function, arguments):
     cold = seconds(function, *arguments(128))
     warm = warm_microseconds(function, [arguments(128), arguments(128)])
-    median, mean = new_size_microseconds(function, arguments)
-    print(f"{name}: cold {cold:.2f} s, warm {warm:.1f} us, new size {median:.1f} us (mean {mean:.1f})", flush=True)
+    print(f"{name}: cold {cold:.2f} s, warm {warm:.1f} us", flush=True)
 
 
 def ends_of(tokens):
@@ -83,3 +82,4 @@ with tempfile.TemporaryDirectory() as os.environ["RADDLE_CACHE"]:
     print(f"torch.add: warm {warm_microseconds(torch.add, [(normal(128, 64), normal(128, 64))] * 2):.1f} us")
     for name, case in CASES.items():
         report(name, *case)
+    print(f"the matmul kernel on a new size: {new_size_microseconds(*CASES['the matmul kernel itself']):.1f} us")
