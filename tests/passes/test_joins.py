@@ -124,7 +124,7 @@ def product_arguments(cache):
 def test_a_page_takes_one_instruction_for_each_panel():
     plan = product.compile(*product_arguments(small(5, 16, 2, 128)), machine="h100", schedule={"cluster": 1})
     copies = [op for op in plan._program.find("copy") if op.attrs["window"].is_joined]
-    pages, panels = 8, 2
+    pages, panels = 2, 2  # a loop takes the eight pages two at a time
     assert sass(plan).count("UTMALDG.4D") == len(copies) * pages * panels  # those that clip have five axes
 
 

@@ -94,7 +94,7 @@ def test_a_kernel_with_no_loader_gives_up_registers_for_another_block():
 def test_the_ops_get_their_choices_from_the_compiler(call, choice, value):
     launches = real_sizes.launches(call)
     assert not any("schedule" in constants for _, _, constants in launches)
-    kernel, arguments, constants = launches[1 if call.startswith("gradients") else 0]
+    kernel, arguments, constants = launches[1 if call.startswith(("gradients", "pages")) else 0]
     assert kernel.compile(*arguments, **constants).schedule[choice] == value
 
 

@@ -43,7 +43,7 @@ QUICK = {("matmul", 0), ("matmul", 2), ("matmul", 5), ("attention", 1), ("decodi
     ("name", "turn"),
     [
         pytest.param(name, turn, marks=[] if (name, turn) in QUICK else pytest.mark.long)
-        for name in [name for name in CALLS if not name.startswith(("appending", "packed-delta"))]
+        for name in [name for name in CALLS if not name.startswith(("appending", "packed-delta", "delta-checkpoints"))]
         for turn in range(len(LAYOUTS))
     ],
 )

@@ -14,9 +14,9 @@ from raddle.kernels.types import DType
 def attention(
     q: rd.Array, k: rd.Array, v: rd.Array, out: rd.Array, lse: rd.Array | None, scale: rd.Scalar,
     batch: Batch[rd.Array] = Batch(), terms: Terms[rd.Array] = Terms(), survey: BlockMask[rd.Array] = BlockMask(),
-    kinds: rd.Array | None = None, *, causal: bool, positive: bool = True, mods: Mods = Mods(),
-    group: int | None = None, split: bool = True, weights: DType | None = None, latent: bool = False,
-    in_order: bool = False, few: int | None = None, kind: int = 0, run: int | None = None, BM: int = 128, BN: int = 128,
+    *, causal: bool, positive: bool = True, mods: Mods = Mods(), group: int | None = None, split: bool = True,
+    weights: DType | None = None, latent: bool = False, in_order: bool = False, few: int | None = None, kind: int = 0,
+    run: int | None = None, BM: int = 128, BN: int = 128,
 ) -> None:  # fmt: skip
     """Sets out = softmax(scale q k') v, and `lse` to the log-sum-exp of each query's scores.
 
@@ -26,12 +26,12 @@ def attention(
     - With a `group`, so many query heads share a tile. If it is `split`, so are the keys, and the results are those of
       each part, for `merge`.
     - Sequences of up to `few` queries are left out, for `attention_in_shares`.
-    - If each sequence has one of several `kinds`, all but those of this `kind` are left out.
+    - If the batch has `kinds`, all sequences but those of this `kind` are left out.
     - If a tile of keys spans pages, they lie together in each `run` of so many.
     """
     for b, h, i in rd.parallel(*item_extents(q, out, batch, group=group, split=split, BM=BM)):
         item = item_at((b, h, i), q, k, out, batch, causal=causal, group=group, split=split, BM=BM, BN=BN, run=run)
-        if (few is None or item.Lq > few) and (kinds is None or kinds[item.b] == kind):
+        if (few is None or item.Lq > few) and (batch.kinds is None or batch.kinds[item.b] == kind):
             result, log_total = attend(item, q, k, v, scale, terms, survey, positive, mods, weights, latent, in_order)
             item.store(out, result, lse, log_total)
 

@@ -24,6 +24,7 @@ class Batch(NamedTuple, Generic[ArrayT]):
     pages: ArrayT | None = None  # [sequences, pages of each]
     left: int | None = None  # how many keys a query sees before its own
     right: int | None = None  # and after
+    kinds: ArrayT | None = None  # [sequences + 1]: a number for each, if several launches share them out
 
     def mirrored(self) -> "Batch[ArrayT]":
         """The batch with queries and keys swapped, as if each key attended to the queries that see it."""

@@ -124,7 +124,7 @@ def _launch_whole(
         v = _with_keys_contiguous(call)
     else:
         constants |= _wider_weights(call)
-    arguments = call.q, call.k, v, out, lse, call.scale, call.batch, call.terms, block_mask, kinds
+    arguments = call.q, call.k, v, out, lse, call.scale, call.batch._replace(kinds=kinds), call.terms, block_mask
     call.recipe.launch(attention, *arguments, **_constants(call, tiles), **constants)
 
 

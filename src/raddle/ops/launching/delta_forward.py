@@ -52,8 +52,10 @@ def _launch(chunks: Chunks, initial: Initial, outputs: Outputs) -> View | None:
     prepared = chunks.prepare()
     segments = chunks.cut(initial, prepared)
     constants = chunks.constants(is_cut=segments.table is not None)
-    if chunks.form.normalize and not chunks.is_kda and chunks.recipe.target.holds_tiles_in_registers:
-        # The compiler may expect the written order to fit beside the norms, but ptxas then spills.
+    target = chunks.recipe.target
+    is_crowded = chunks.form.normalize or (segments.table is not None and target.has_small_scratchpad)
+    if is_crowded and not chunks.is_kda and target.holds_tiles_in_registers:
+        # The compiler may expect the written order to fit beside the norms or the cuts, but ptxas then spills.
         constants["schedule"] = {"tighten": True}
     arguments = *chunks.inputs, *prepared, *initial, *segments, *outputs
     chunks.recipe.launch(chunked, *arguments, **constants, follows=segments.table is not None)
