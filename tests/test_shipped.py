@@ -22,7 +22,7 @@ from raddle.targets.nvidia.runtime import launch
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 SLOW = "kda-gradients"  # to build; its kernels are in other calls too
-LONG = SLOW, "delta-checkpoints", "delta-segments", "copying", "uneven"  # and so are most of those of these
+LONG = SLOW, "delta-checkpoints", "delta-segments", "copying", "uneven"  # slow too, with few kernels of their own
 ROUNDING = 6e-3  # where a sum's last bit decides how a state is rounded to 16 bits, or a weight to 8
 SHARES = 4  # of the calls under the sanitizer, which builds on one core
 each_architecture = pytest.mark.parametrize("machine", ["a100", "rtx3090", "rtx4090", "b200", "rtx5090"])

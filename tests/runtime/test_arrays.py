@@ -43,8 +43,9 @@ QUICK = {("matmul", 0), ("matmul", 2), ("matmul", 5), ("attention", 1), ("decodi
     ("name", "turn"),
     [
         pytest.param(name, turn, marks=[] if (name, turn) in QUICK else pytest.mark.long)
-        for name in [name for name in CALLS if not name.startswith(("appending", "packed-delta", "delta-checkpoints"))]
+        for name in [name for name in CALLS if not name.startswith(("appending", "packed-delta"))]
         for turn in range(len(LAYOUTS))
+        if name != "delta-checkpoints" or turn > 1  # in the first two, elements of the pool would share memory
     ],
 )
 def test_the_ops_take_any_layout(name, turn):

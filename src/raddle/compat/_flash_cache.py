@@ -30,9 +30,9 @@ def cached(given: Given) -> Any:
         check_counts("cache_leftpad", pads, sequences, lengths, "cache_seqlens")
     if given.get("out") is not None and (appends or pads is not None):
         _check_out(given["out"], q, v_cache)
-    check_qv(given, q, k_cache, v_cache)
 
     if appends:
+        check_qv(given, q, k_cache, v_cache)  # before the caches are written
         rotary = _rotary(given, lengths)
         if rotary:  # as in FlashAttention, queries that all see every key share one position
             advances = bool(given["causal"]) or options["window"] != (None, None)

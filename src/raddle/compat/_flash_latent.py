@@ -47,7 +47,7 @@ def with_qv(given: Given, q: Any, k: Any, v: Any, is_cache: bool = False) -> tup
 
 
 def _follow(k: Any, v: Any) -> bool:
-    """Whether each key directly follows its value in memory, and torch need not follow a view of both."""
+    """Whether each key directly follows its value in memory. Where torch traces the tensors, that goes unused."""
     if torch.compiler.is_compiling() or (torch.is_grad_enabled() and (k.requires_grad or v.requires_grad)):
         return False
     if torch._C._are_functorch_transforms_active() or k.stride(-1) != 1 or v.stride(-1) != 1:

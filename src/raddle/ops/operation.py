@@ -151,38 +151,43 @@ class Operation:
         self, inputs: tuple[Any, ...], rest: tuple[Any, ...], arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> Any:
         """Does the rest of the work of `_eagerly`, for a call that is like none of the recent ones."""
-        given, prepared = (inputs, arguments, options), None
+        given = inputs, arguments, options
         try:
             read = self._resizer.read(rest, inputs)
         except TypeError:  # an option cannot be hashed
             read = None
+
+        # If a reader knows the tensors, they need no fingerprint.
         if read:
             key, pointers = read
-            if known := self._prepared.get(key):
-                prepared = _still_good(known)
-            elif (results := self._resizer.serve_read(key, given, pointers)) is not UNSERVED:
+            known = self._prepared.get(key)
+            if known and (prepared := _still_good(known)):
+                return self._run_and_guess(prepared, inputs, pointers)
+            if not known and (results := self._resizer.serve_read(key, given, pointers)) is not UNSERVED:
                 self._recent = self._recent[:1]  # sizes are changing, and each guess that fails takes time
                 return results
 
-        if prepared is None:
-            if _is_transformed(inputs[0]):
-                return NotImplemented
-            geometry, pointers = fingerprint(inputs)
-            pair = self._may_share
-            kind = rest, pair and pointers[pair[0]] == pointers[pair[1]]
-            try:
-                known = self._prepared.get((*geometry, kind), [])
-            except TypeError:
-                known = None
-            prepared = _still_good(known or [])
-            if prepared is None and known is not None and not read:
-                results = self._resizer.serve(geometry, [], kind, given, pointers)
-                if results is not UNSERVED:
-                    return results
-            prepared = prepared or self._prepare(geometry, kind, arguments, options)
-            if read:
-                remember(self._prepared, key, prepared.reads, prepared)
+        if _is_transformed(inputs[0]):
+            return NotImplemented
+        geometry, pointers = fingerprint(inputs)
+        pair = self._may_share
+        kind = rest, pair and pointers[pair[0]] == pointers[pair[1]]
+        try:
+            known = self._prepared.get((*geometry, kind), [])
+        except TypeError:
+            known = None
+        prepared = _still_good(known or [])
+        if prepared is None and known is not None and not read:  # with a reader, the templates have been tried
+            results = self._resizer.serve(geometry, [], kind, given, pointers)
+            if results is not UNSERVED:
+                return results
+        prepared = prepared or self._prepare(geometry, kind, arguments, options)
+        if read:
+            remember(self._prepared, key, prepared.reads, prepared)
+        return self._run_and_guess(prepared, inputs, pointers)
 
+    def _run_and_guess(self, prepared: Prepared, inputs: tuple[Any, ...], pointers: list[int]) -> Any:
+        """Runs a prepared call, and makes it the first guess for the next."""
         if prepared.guess:
             self._recent = [prepared.guess, *self._recent][:_GUESSES]
         return prepared.run(inputs, pointers)

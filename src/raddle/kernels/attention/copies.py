@@ -31,7 +31,7 @@ class Copies(NamedTuple, Generic[ArrayT]):
 def _seen_keys(b: rd.Scalar, q: rd.Array, k: rd.Array, batch: Batch[rd.Array]) -> tuple[rd.Scalar, rd.Scalar]:
     """The first key that a query of sequence b sees, and how many there are from that one on."""
     (_, Lq), (key_start, Lk) = queries_of(b, q, batch), keys_of(b, k, batch)
-    behind = 0 if batch.left is None else rd.maximum(Lk - Lq - batch.left, 0)
+    behind = batch.keys_behind(Lq, Lk)
     return key_start + behind, Lk - behind
 
 

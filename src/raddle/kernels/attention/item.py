@@ -26,6 +26,10 @@ class Batch(NamedTuple, Generic[ArrayT]):
     right: int | None = None  # and after
     kinds: ArrayT | None = None  # [sequences + 1]: a number for each, if several launches share them out
 
+    def keys_behind(self, Lq: rd.Scalar, Lk: rd.Scalar) -> rd.Scalar:
+        """How many of a sequence's first keys lie behind the windows of all its queries."""
+        return 0 if self.left is None else rd.maximum(Lk - Lq - self.left, 0)
+
     def mirrored(self) -> "Batch[ArrayT]":
         """The batch with queries and keys swapped, as if each key attended to the queries that see it."""
         return Batch(self.key_offsets, self.offsets, left=self.right, right=self.left)

@@ -74,7 +74,7 @@ def _work_of(
         Lk = rd.where(is_spare(batch.offsets, b), 0, Lk)
     is_real = b < _count_sequences(q, batch)
     units = rd.where(is_real if few is None else is_real & (Lq <= few), rd.cdiv(Lq * group, BM), 0)
-    behind = 0 if batch.left is None else rd.maximum(Lk - Lq - batch.left, 0) // BN  # tiles that no window reaches
+    behind = batch.keys_behind(Lq, Lk) // BN  # tiles that no window reaches
     return Work(start, Lq, key_start, Lk, units, steps=rd.cdiv(Lk, BN) - behind + OVERHEAD)
 
 

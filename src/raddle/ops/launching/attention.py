@@ -51,6 +51,11 @@ class AttentionCall:
         return self.q.shape[-3]
 
     @property
+    def most_queries(self) -> int:
+        """Those that one sequence has, if every other has at least one."""
+        return self.queries - (self.sequences - 1) if self.batch.offsets else self.queries
+
+    @property
     def has_earlier_keys(self) -> bool:
         """Whether there may be keys from earlier tokens than the queries."""
         return self.batch.lengths is not None or self.keys > self.queries

@@ -8,8 +8,8 @@ from raddle.kernels.attention.copies import Copies, copy_keys, plan_copies
 from raddle.kernels.attention.pages import LEAST_RUN
 from raddle.ops.launching.attention import AttentionCall, Tiles
 
-# So many rows must read a key for its copy to pay. On an H100 a copy costs what 600 rows lose by widening the key for
-# themselves, or 2,200 by gathering it.
+# So many rows must read a key for its copy to pay. By an estimate from times on an H100, a copy costs what 600 rows
+# lose by widening the key for themselves, or 2,200 by gathering it.
 _ROWS_THAT_WIDEN, _ROWS_THAT_GATHER = 1024, 3072
 _LEAST_QUERIES = 32  # more than a sequence that decodes has
 _LEAST_KEYS = 1024  # that a sequence can have, below which the launches cost more than they save
@@ -27,7 +27,7 @@ def weights_type(call: AttentionCall) -> DType:
 def queries_that_pay(call: AttentionCall, tiles: Tiles) -> int | None:
     """How many queries a sequence needs for a copy of its keys to pay, or None if none can have so many."""
     target = call.recipe.target
-    if target.prefers_small_tiles or not target.holds_tiles_in_registers:  # their products read no operand in place
+    if target.prefers_small_tiles or not target.holds_tiles_in_registers:  # only Hopper's copies are priced
         return None
     if call.is_invariant or call.is_latent or call.needs_indices:  # a copy may move a key to another index
         return None
@@ -40,8 +40,7 @@ def queries_that_pay(call: AttentionCall, tiles: Tiles) -> int | None:
     else:
         return None
     least = max(cdiv(rows, int(call.group)), _LEAST_QUERIES)
-    most = call.queries - (call.sequences - 1) if call.batch.offsets else call.queries
-    return least if most >= least and (call.batch.left is None or call.batch.left >= least) else None
+    return least if call.most_queries >= least and (call.batch.left is None or call.batch.left >= least) else None
 
 
 def copied(call: AttentionCall, least: int) -> tuple[AttentionCall, View | None]:

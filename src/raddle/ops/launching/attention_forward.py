@@ -228,7 +228,7 @@ def _launch_mixed(call: AttentionCall, out: View, lse: View | None) -> None:
     average = call.queries // call.sequences
     is_speculating = average <= _FEW_QUERIES and average * call.sequences == call.queries
     usual = average if is_speculating else 1
-    if call.queries - (call.sequences - 1) <= few:
+    if call.most_queries <= few:
         _launch_split(call, out, lse, usual)
     else:
         _launch_long(call, out, lse, few)
