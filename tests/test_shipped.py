@@ -103,9 +103,7 @@ def test_no_loop_of_products_spills_on_other_gpus(name, machine):
         plan = kernel.compile(*given, **constants, machine=machine)
         if not plan.report()["spilled_bytes"]:
             continue
-        if (name, machine) == ("delta-normalising", "rtx5090"):  # a known fault, which must not grow
-            assert plan.report()["spilled_bytes"] <= 16
-        elif any(op.kind == "issue" for op in in_loops(plan._program.body)):
+        if any(op.kind == "issue" for op in in_loops(plan._program.body)):
             steps = multiplying_loops(sass(plan))
             assert steps and not any(step["LDL"] or step["STL"] for step in steps), kernel.__name__
         else:  # KDA solves and differentiates each chunk in one long run, with no loop

@@ -1,6 +1,9 @@
 """A role that starts its own loads, some steps before it needs them."""
 
+import warnings
+
 import pytest
+import real_sizes
 from support import Emulator, blank, kernel_from, small
 
 import raddle as rd
@@ -95,3 +98,15 @@ def test_the_model_does_without_a_loader_where_registers_are_short():
 def test_hopper_always_has_a_loader():
     with pytest.raises(rd.CompileError, match="h100 has no such choice as own_loads"):
         kernel_from(CHAINED).compile(*chained(0, 150), step=32, machine="h100", schedule={"own_loads": True})
+
+
+@pytest.mark.long
+def test_a_runner_up_stands_in_for_a_plan_that_spills():
+    """The model expects both plans to fit, and likes the one with a loader a little better. But that one spills."""
+    op, arguments, options = real_sizes.CALLS["delta-normalising"]
+    with warnings.catch_warnings(action="error"):
+        plan = op.plan(*arguments, **options, machine="rtx5090")
+        assert plan.schedule["own_loads"] and plan.report()["spilled_bytes"] == 0
+    asked = op.plan(*arguments, **options, machine="rtx5090", schedule={"own_loads": False, "tighten": True})
+    with pytest.warns(rd.PerformanceWarning, match="spill"):
+        assert asked.report()["spilled_bytes"] > 0

@@ -274,11 +274,22 @@ class Kernel:
         request = Request(call, constants, wanted, machine_for(machine, holder_of(call.described)), watchdog)
         with kernel._lock:
             if not open_choices(constants):
-                return kernel._plan(request, call.for_model())
+                return kernel._plan_that_builds_well(request)
             choice_reads, decision = kernel._decide(request)
             reads, plan = kernel._plan(request.given(decision.values), call.for_model())
             plan._contenders = decision.contenders
             return Reads(choice_reads | reads), plan
+
+    def _plan_that_builds_well(self, request: Request) -> tuple[Reads, Plan]:
+        """The plan for a request that has no open choices; or if that spills, one nearly as cheap that does not."""
+        sizes = request.call.for_model()
+        reads, plan = self._plan(request, sizes)
+        with contextlib.suppress(CompileError):  # a plan that cannot be built can still be simulated
+            for choices in plan._stand_ins():
+                other_reads, other = self._plan(request._replace(wanted=choices), sizes)
+                if other._fault_of_build() is None:
+                    return other_reads, other
+        return reads, plan
 
     def _plan(self, request: Request, sizes: Sequence[Any] | None) -> tuple[Reads, Plan]:
         """The plan for a request that has no open choices, which suits and is modelled for the arguments `sizes`.

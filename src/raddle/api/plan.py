@@ -192,6 +192,10 @@ class Plan(ABC):
         """What to ask for in place of `wanted`, if the sizes of this call make other choices better."""
         return None
 
+    def _stand_ins(self) -> list[Schedule]:
+        """What to try in place of this plan, if its binary spills. Finding that out may build it, with no warning."""
+        return []
+
     def _mismatch(self, examples: Sequence[Example]) -> str | None:
         """Why this plan cannot serve such arguments, or None if it can."""
         for name, mine, theirs in zip(self._names, self._examples, examples):

@@ -14,6 +14,7 @@ from raddle.ir.core import Program
 from raddle.ir.records import Record
 from raddle.ir.roles import Role
 from raddle.language.trace import Example
+from raddle.machines.capabilities import HOPPER
 from raddle.machines.cards import Card, machine_of, multiprocessors_to_fill, why_not
 from raddle.passes.schedule import Schedule
 from raddle.simulate.counting import count_items, scalars_that_count_items
@@ -40,6 +41,7 @@ from raddle.timing.timeline import Timeline
 from raddle.varying import Size
 
 _REMEMBERED_GRIDS = 256  # for each launcher
+_SURELY_FITS = 0.75  # of its registers. A role that is thought to need no more does not spill
 
 
 class CudaPlan(Plan):
@@ -61,6 +63,7 @@ class CudaPlan(Plan):
         draft = self._emit(next(register_splits(self._program, wanted.registers)))
         self._digest = hashlib.sha256(f"{draft.text}{self.schedule}".encode(errors="replace")).hexdigest()[:16]
         self._builds: dict[bool, tuple[Source, nvrtc.Binary]] = {}  # without clock stamps, and with them
+        self._unsaid: list[str] = []  # the warnings of a build that has not been used yet
 
     @property
     def source(self) -> str:
@@ -101,13 +104,21 @@ class CudaPlan(Plan):
         return replace(source, text=nvrtc.LESS_OPTIMISED + source.text) if is_less_optimised else source
 
     def _build(self, stamped: bool = False) -> tuple[Source, nvrtc.Binary]:
-        """The CUDA and its binary, which are built once. A `stamped` one records clocks for a profile."""
+        """The CUDA and its binary. A `stamped` one records clocks for a profile. It warns once of every slow path."""
+        built = self._build_quietly(stamped)
+        for message in [*self._unsaid]:
+            warnings.warn(message, PerformanceWarning, stacklevel=1)
+        self._unsaid.clear()
+        return built
+
+    def _build_quietly(self, stamped: bool = False) -> tuple[Source, nvrtc.Binary]:
+        """The same, for a plan that may never be used. Each is built once."""
         if stamped not in self._builds:
             self._builds[stamped] = self._build_stamped() if stamped else self._build_plain()
         return self._builds[stamped]
 
-    def _build_plain(self, warns: bool = True) -> tuple[Source, nvrtc.Binary]:
-        """Builds the form that spills least. If it `warns`, it does so of every slow path."""
+    def _build_plain(self) -> tuple[Source, nvrtc.Binary]:
+        """Builds the form that spills least, and notes its slow paths."""
         program = self._program
         with nvrtc.building_for(self._machine.capability):
             form, binary = least_spilling(program, self._schedule, lambda form: self._emit(*form))
@@ -120,9 +131,7 @@ class CudaPlan(Plan):
         if binary.spilled_bytes:
             program.slow_paths.append(explain_spill(program, self._schedule, self._machine, binary.spilled_bytes))
         program.slow_paths += [explain_complaint(program, complaint) for complaint in binary.complaints]
-        if warns:
-            for message in dict.fromkeys(program.slow_paths):
-                warnings.warn(message, PerformanceWarning, stacklevel=1)
+        self._unsaid[:] = dict.fromkeys(program.slow_paths)
         return source, binary
 
     def _build_stamped(self) -> tuple[Source, nvrtc.Binary]:
@@ -141,15 +150,21 @@ class CudaPlan(Plan):
             return source, nvrtc.build(source.text)
 
     def _fault_of_build(self) -> str | None:
-        if False not in self._builds:
-            self._builds[False] = self._build_plain(warns=False)
-        _, binary = self._builds[False]
+        _, binary = self._build_quietly()
         if binary.spilled_bytes:
             return f"it spills {binary.spilled_bytes:,} bytes"
         return "ptxas serialises its products" if binary.is_serialised else None
 
     def _better_for_sizes(self, wanted: Schedule) -> Schedule | None:
         return for_sizes(self._program, wanted, self._schedule, self._model_arguments, self._machine)
+
+    def _stand_ins(self) -> list[Schedule]:
+        """Hopper has none, since its roles can trade registers instead. Elsewhere they are the search's runners-up."""
+        program = self._program
+        is_at_risk = any(role.need > _SURELY_FITS * role.registers for role in program.computing_roles)
+        if program.capability == HOPPER or not (is_at_risk and program.runners_up and self._fault_of_build()):
+            return []
+        return [Schedule.from_data(choices) for choices in program.runners_up]
 
     def _model(self, arguments: Sequence[Any]) -> Estimate:
         _, binary = self._builds.get(False, (None, None))

@@ -7,6 +7,8 @@ the search changes one thing at a time:
 2. Each *suggester* in turn looks at the best candidate so far, and names a few other choices that might be better.
 3. Each suggestion is compiled on top of those that have won so far, and priced. It wins if it is clearly cheaper.
 
+The candidates that lose narrowly are noted too, in case ptxas finds that the winner spills.
+
 For each candidate, the arranging passes rewrite a copy of the program, and `passes/candidates.py` finds its roles.
 """
 
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
     from raddle.targets.nvidia.target import HopperTarget
 
 _CLEARLY_CHEAPER = 0.97  # of the best price so far; the model cannot tell closer ones apart
+_NEARLY_AS_CHEAP = 1.1  # times the winner's price
+_MOST_RUNNERS_UP = 2  # each may cost several builds
 
 
 class Situation(NamedTuple):
@@ -55,6 +59,8 @@ def best_candidate(prepared: Program, wanted: Schedule, target: HopperTarget) ->
                 search.consider(base.but(**choices))
     if search.best is None:
         raise search.errors[0]
+    program, _ = search.best
+    program.runners_up = [schedule.to_data() for schedule in search.runners_up()]
     return search.best
 
 
@@ -73,6 +79,7 @@ class _Search:
         self.winning: Schedule | None = None  # what was asked for to get the best
         self.errors: list[CompileError] = []
         self._best_price: float | None = None  # it is worked out only once there is a rival
+        self._losers: list[tuple[float, Schedule]] = []  # each with its price
 
     def consider(self, asked: Schedule) -> None:
         """Compiles the kernel with these choices, and keeps the result if it is the best so far."""
@@ -86,9 +93,20 @@ class _Search:
                 self._best_price = self._price(self.best)
             its_price = self._price(candidate)
             if its_price > _CLEARLY_CHEAPER * self._best_price:
+                self._losers.append((its_price, candidate[1]))
                 return
+            self._losers.append((self._best_price, self.best[1]))
             self._best_price = its_price
         self.best, self.winning = candidate, asked
+
+    def runners_up(self) -> list[Schedule]:
+        """The choices of the few cheapest losers, if they are nearly as cheap as the best."""
+        close: list[Schedule] = []
+        for its_price, schedule in sorted(self._losers, key=lambda loser: loser[0]):
+            assert self.best is not None and self._best_price is not None
+            if its_price <= _NEARLY_AS_CHEAP * self._best_price and schedule not in (self.best[1], *close):
+                close.append(schedule)
+        return close[:_MOST_RUNNERS_UP]
 
     def _price(self, candidate: Candidate) -> float:
         """The cycles of one of the user's work items, in however many pieces."""
