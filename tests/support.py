@@ -16,7 +16,9 @@ import pytest
 from emulator import cupy, driver
 
 import raddle as rd
+from raddle.api.resizing import Resizer
 from raddle.language.variables import mapped
+from raddle.ops.registry import OPERATIONS
 from raddle.targets.nvidia.runtime.device import device
 
 ROOT = Path(__file__).parents[1]
@@ -173,6 +175,14 @@ class Emulator(Device):
         with driver.installed(**self.options) as self.launched:
             results = op(*arguments, **options)
         return tuple(x.get() for x in results) if isinstance(results, tuple) else results.get()
+
+
+def forget_calls(patch):
+    """Has the ops prepare each call anew, for as long as the patch lasts."""
+    for op in OPERATIONS.values():
+        patch.setattr(op, "_resizer", Resizer())
+        patch.setattr(op, "_prepared", {})
+        patch.setattr(op, "_recent", [])
 
 
 def refused(kernel, *arguments, saying, at, **keywords):

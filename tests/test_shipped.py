@@ -11,7 +11,7 @@ import pytest
 import real_sizes
 from emulator import driver
 from shipped import CALLS, listed
-from support import Emulator, Gpu, copies, error, multiplying_loops, sass
+from support import Emulator, Gpu, copies, error, forget_calls, multiplying_loops, sass
 
 import raddle as rd
 import raddle.kernels
@@ -158,15 +158,16 @@ def test_100_000_launches_on_two_streams(monkeypatch):
     """Every later result of a call must be the same as its first."""
     import torch
 
-    calls = list(first_calls())
-    count, original = 0, launch._launch
+    count, original = 0, launch.Launcher.launch
 
     def counted(*arguments):
         nonlocal count
         count += 1
         return original(*arguments)
 
-    monkeypatch.setattr(launch, "_launch", counted)
+    monkeypatch.setattr(launch.Launcher, "launch", counted)
+    forget_calls(monkeypatch)
+    calls = list(first_calls())
     chance, streams = random.Random(0), [torch.cuda.Stream() for _ in range(2)]
     wrong = torch.zeros(2, len(calls), dtype=torch.int64, device="cuda")
     torch.cuda.synchronize()

@@ -65,6 +65,7 @@ class Driver:
         self.contexts = Contexts()
         self.identities = {}  # of the contexts whose numbers have been used again
         self.memories = {}  # by address
+        self.functions = []  # their handles are their places here
         self.lock = threading.Lock()  # the machine runs one launch at a time
         self.seed = 0  # of the machine's random choices
         self.launched = []  # the names of kernels
@@ -134,15 +135,17 @@ class Driver:
 
     def cuModuleGetFunction(self, module, name):
         module.name = name.decode()
-        return OK, module
+        self.functions.append(module)
+        return OK, len(self.functions) - 1
 
     def cuFuncSetAttribute(self, function, attribute, size):
         """The one attribute that Raddle sets is the most shared memory that a launch may ask for."""
         assert size <= self.card().scratchpad_bytes
-        function.most_bytes = size
+        self.functions[function].most_bytes = size
         return (OK,)
 
     def cuLaunchKernel(self, function, blocks, _y, _z, threads, _ty, _tz, size, stream, table, extra):
+        function = self.functions[function]
         assert function.context == self.identity()
         assert 0 < blocks < 2**31 and blocks % function.cluster == 0
         assert threads <= MOST_THREADS and size <= function.most_bytes
@@ -155,10 +158,6 @@ class Driver:
                     memory[:COUNTERS_BYTES] = 0
                 raise Fault(f"{function.name}, {fault.decode()}")
         return (OK,)
-
-    def cuLaunchKernelEx(self, given, function, table, extra):
-        grid, block = (given.gridDimX, 1, 1), (given.blockDimX, 1, 1)
-        return self.cuLaunchKernel(function, *grid, *block, given.sharedMemBytes, given.hStream, table, extra)
 
     def tensor_map(self, kind, rank, address, sizes, strides, box, swizzle):
         """Packs the `TensorMap` of machine/tma.cpp. The innermost axis is given no stride."""
@@ -223,6 +222,16 @@ def encode_tiled(target, kind, rank, address, sizes, strides, box, steps, interl
     return int(OK)
 
 
+def start(configuration, function, table, extra):
+    """The C function `cuLaunchKernelEx`. It reads the configuration as cuda-bindings lays it out."""
+    given = driver.CUlaunchConfig(_ptr=ctypes.addressof(configuration._obj))
+    grid, block = (given.gridDimX, given.gridDimY, given.gridDimZ), (given.blockDimX, given.blockDimY, given.blockDimZ)
+    assert grid[1:] == block[1:] == (1, 1) and given.numAttrs <= 1
+    rest = given.sharedMemBytes, int(given.hStream), ctypes.addressof(table), extra
+    (status,) = DRIVER.cuLaunchKernel(function.value or 0, *grid, *block, *rest)
+    return int(status)
+
+
 @contextmanager
 def installed(seed=0, recompute=None, edit=str):
     """Has Raddle's runtime use the emulator meanwhile. It yields a list of the names of the kernels that get launched.
@@ -242,8 +251,7 @@ def installed(seed=0, recompute=None, edit=str):
         for name in dir(DRIVER):
             if name.startswith("cu"):
                 patch.setattr(driver, name, getattr(DRIVER, name))
-        patch.setattr(launch, "_launch", DRIVER.cuLaunchKernel)
-        patch.setattr(launch, "_launch_early", DRIVER.cuLaunchKernelEx)
+        patch.setattr(launch, "_starter", lambda: start)
         patch.setattr(tensor_maps, "_encoder", lambda: encode_tiled)
         patch.setattr(CudaPlan, "_build", build_as_text)
         patch.setattr(CudaPlan, "_build_for", lambda plan, card, stamped: plan._build(stamped))  # a text suits any card

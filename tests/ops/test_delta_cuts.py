@@ -27,7 +27,7 @@ def planned(device, gates, offsets, cuts):
     form = Form(heads=(heads,) * 3, values=16, sharers=(1, 1), half=rd.bfloat16, **plain)
     sequences = len(gates) if offsets is None else len(offsets) - 1
     table, erasures = np.full((cuts + sequences, COLUMNS), 77, np.int32), np.zeros((cuts, heads), np.int32)
-    device.run(plan_cuts, gates, gates, offsets, None, None, table, erasures, form=form)
+    device.run(plan_cuts, gates, gates, offsets, None, None, table, erasures, None, form=form)
     return table, erasures
 
 

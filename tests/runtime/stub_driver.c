@@ -23,7 +23,7 @@ static int pop(void) { depth--; return 0; }
 static int get_current(void **context) { *context = current[depth]; return 0; }
 static int allocate(void **address, size_t size) { return posix_memalign(address, 256, size); }
 int cuTensorMapEncodeTiled(void **map, int type, unsigned rank, void *address) { *map = address; return 0; }
-static int launch(void) { puts("launched"); return fflush(stdout); }
+int cuLaunchKernelEx(void) { puts("launched"); return fflush(stdout); }
 int cuEventElapsedTime(float *milliseconds) { *milliseconds = 10; return 0; }
 
 static int get_attribute(int *x, int which) {
@@ -74,7 +74,6 @@ static const struct { const char *name; int since; void *function; } FUNCTIONS[]
     {"cuStreamCreate", 2000, handle},
     {"cuStreamSynchronize", 2000, nothing},
     {"cuStreamDestroy", 4000, nothing},
-    {"cuLaunchKernel", 4000, launch},
     {"cuEventCreate", 2000, handle},
     {"cuEventRecord", 2000, nothing},
     {"cuEventSynchronize", 2000, nothing},

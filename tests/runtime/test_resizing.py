@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from emulator import driver
 from shipped import CALLS, call, listed
-from support import Emulator, Gpu, blank, kernel_from, normal, small
+from support import Emulator, Gpu, blank, forget_calls, kernel_from, normal, small
 
 import raddle as rd
 from raddle import api
@@ -20,7 +20,6 @@ from raddle.ops import likeness
 from raddle.ops._attention import attention_backward
 from raddle.ops._delta import gated_delta_rule_backward
 from raddle.ops.operation import Operation
-from raddle.ops.registry import OPERATIONS
 from raddle.targets.nvidia.runtime.device import Device
 from raddle.targets.nvidia.runtime.launch import Launcher
 from raddle.varying import Miss, Size, Trace
@@ -30,13 +29,6 @@ REPORT = resizing._report  # before `conftest.py` replaces it
 on_each_gpu = pytest.mark.parametrize(
     "gpu", [pytest.param(Emulator(recompute=0), id="emulator"), pytest.param(Gpu(), id="gpu", marks=pytest.mark.gpu)]
 )
-
-
-def forget_calls(patch):
-    for op in OPERATIONS.values():
-        patch.setattr(op, "_resizer", resizing.Resizer())
-        patch.setattr(op, "_prepared", {})
-        patch.setattr(op, "_recent", [])
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +57,7 @@ def launches(monkeypatch):
         found.append((hash(launcher.source.text), launcher.blocks, parameters, [at for at, _ in launcher.pointers]))
 
     monkeypatch.setattr(Launcher, "launch", note)
-    monkeypatch.setattr(Device, "function", lambda *given: None)
+    monkeypatch.setattr(Device, "function", lambda *given: 0)
     return found
 
 

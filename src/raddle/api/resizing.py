@@ -34,7 +34,7 @@ _MOST_TEMPLATES = 256  # of one family
 _MOST_FAMILIES = 256  # of one kernel or op
 _MOST_COUNTED = 4096  # geometries whose calls are counted
 _OFTEN = 200  # calls of one geometry, which then gets a launch of its own, since that is quicker still
-_MOST_PROMOTED = 256  # geometries that get one; many more would crowd each other out of the table of those launches
+_MOST_PROMOTED = 256  # of the counted geometries; many more would crowd each other out of the table of those launches
 
 Numbers = tuple[int, ...]  # those of a call that vary in its family
 Reader = Callable[[Sequence[Any]], tuple[Numbers, list[int]] | None]  # from the arguments, with their addresses
@@ -207,6 +207,7 @@ class Resizer:
         count = self._counts.get(key, 0)
         if len(self._counts) >= _MOST_COUNTED:
             self._counts.clear()
+            self._promoted = 0
         self._counts[key] = count + 1
         if count >= _OFTEN and self._promoted < _MOST_PROMOTED:
             self._counts[key] = 0

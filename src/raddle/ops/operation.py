@@ -288,9 +288,10 @@ class Operation:
         among_options = iter(views[self._arrays :])
         _, options = self._arrays_among(options, lambda name, array: next(among_options))
         call, reads = self._recipe([*views[: self._arrays], *arguments[self._arrays :]], options), Reads()
-        recipe, new_arrays = call.recipe, call.new_arrays()
+        recipe = call.recipe
         launchers = running.launchers_of(recipe, gpu, reads)
-        launch = versions.counting_writes(plain, running.launching(recipe, new_arrays, launchers))
+        of_new_arrays, launch = running.launching_in_one_workspace(call, launchers)
+        launch = versions.counting_writes(plain, launch)
         has_checks, has_gradients = bool(recipe.checks), _has_gradients(plain)
 
         def run(layouts: Any, given: Sequence[Any], pointers: list[int]) -> Any:
@@ -302,7 +303,7 @@ class Operation:
             return launch(layouts, inputs, pointers)
 
         described, updated = self._inputs_of(call)
-        return Traced(gpu, reads, launchers, described.separation(updated, described.views), new_arrays.layouts, run)
+        return Traced(gpu, reads, launchers, described.separation(updated, described.views), of_new_arrays, run)
 
     def _recipe(self, arguments: Sequence[Any], options: dict[str, Any], machine: AnyMachine | None = None) -> Call:
         """Checks a call's arguments, and has the op's function work out its recipe.

@@ -5,17 +5,18 @@ is kept out of the inner functions here.
 """
 
 import functools
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from raddle.api.arguments import View, as_numpy, describe, is_capturing
 from raddle.api.signature import Guard
-from raddle.ir.types import Shape
+from raddle.ir.types import Shape, round_up, uint8
 from raddle.language.reads import Reads
 from raddle.ops.allocation import Maker, makers
 from raddle.ops.recipe import Launch, Recipe
@@ -24,6 +25,7 @@ from raddle.targets.nvidia.runtime.launch import Launcher
 Run = Callable[[Sequence[Any], list[int]], Any]  # takes the input arrays and their addresses, and returns the results
 
 _NO_ARRAY = -1  # in place of an array's index, for a kernel's argument that is a scalar or None
+_WORKSPACE_STEP = 256  # bytes, to which arrays that share an allocation are aligned
 
 
 class NewArrays(NamedTuple):
@@ -42,11 +44,14 @@ class Call(NamedTuple):
     inputs: list[Any]  # the arrays, or None for each that is absent. Their views are the recipe's first
     names: list[str]  # of the inputs, for messages
 
+    def result_views(self) -> tuple[View, ...]:
+        """Returns the results as a tuple, even if there is just one."""
+        return self.results if isinstance(self.results, tuple) else (self.results,)
+
     def new_arrays(self) -> NewArrays:
         """Returns how to make and pick the results. It holds no array, since a run outlives the call."""
         views = self.recipe.views
-        results = self.results if isinstance(self.results, tuple) else (self.results,)
-        places = [views.index(result) for result in results]
+        places = [views.index(result) for result in self.result_views()]
         new = views[len(self.inputs) :]
         layouts = tuple((view.shape, view.strides) for view in new)
         return NewArrays(makers(new, like=views[0]), layouts, operator.itemgetter(*places))
@@ -88,11 +93,7 @@ def on_gpu(recipe: Recipe, new_arrays: NewArrays, gpu: int, reads: Reads) -> Run
 def launching(recipe: Recipe, new_arrays: NewArrays, launchers: list[Launcher]) -> Callable[..., Any]:
     """Returns a run on a GPU that first takes the layouts of the new arrays."""
     allocators, _, pick_results = new_arrays
-    launches = [launcher.launch for launcher in launchers]
-    if recipe.views[0].library == "torch":
-        address_of = sys.modules["torch"].Tensor.data_ptr
-    else:
-        address_of = operator.attrgetter("data.ptr")
+    launches, address_of = [launcher.launch for launcher in launchers], _address_reader(recipe)
 
     def run(layouts: Sequence[tuple[Shape, Shape]], inputs: Sequence[Any], pointers: list[int]) -> Any:
         made = [*inputs]
@@ -105,6 +106,44 @@ def launching(recipe: Recipe, new_arrays: NewArrays, launchers: list[Launcher]) 
         return pick_results(made)
 
     return run
+
+
+def launching_in_one_workspace(call: Call, launchers: list[Launcher]) -> tuple[Any, Callable[..., Any]]:
+    """Returns layouts, and a run that first takes them, as `launching` does. But it allocates fewer arrays.
+
+    Those that are no results lie one after another in a single array, since each allocation takes the host's time.
+    """
+    new, results = call.recipe.views[len(call.inputs) :], call.result_views()
+    own, shared = [view for view in new if view in results], [view for view in new if view not in results]
+    if len(shared) < 2:
+        new_arrays = call.new_arrays()
+        return new_arrays.layouts, launching(call.recipe, new_arrays, launchers)
+
+    *starts, size = itertools.accumulate((round_up(view.reach[1], _WORKSPACE_STEP) for view in shared), initial=0)
+    allocated = [*own, View((size,), uint8, (1,))]
+    owners = [own.index(view) if view in own else -1 for view in new]
+    offsets = tuple(0 if view in own else starts[shared.index(view)] for view in new)
+    allocators, address_of = makers(allocated, like=call.recipe.views[0]), _address_reader(call.recipe)
+    pick_results = operator.itemgetter(*map([*call.recipe.views[: len(call.inputs)], *own].index, results))
+    launches = [launcher.launch for launcher in launchers]
+
+    def run(layouts: Any, inputs: Sequence[Any], pointers: list[int]) -> Any:
+        of_arrays, offsets = layouts
+        made = [allocate(shape, strides) for allocate, (shape, strides) in zip(allocators(), of_arrays)]
+        addresses = [*map(address_of, made)]
+        pointers += [addresses[owner] + offset for owner, offset in zip(owners, offsets)]
+        for launch in launches:
+            launch(pointers)
+        return pick_results([*inputs, *made])
+
+    return (tuple((view.shape, view.strides) for view in allocated), offsets), run
+
+
+def _address_reader(recipe: Recipe) -> Callable[[Any], int]:
+    """Returns a function that gives the address of an array of the call's library."""
+    if recipe.views[0].library == "torch":
+        return cast(Callable[[Any], int], sys.modules["torch"].Tensor.data_ptr)
+    return operator.attrgetter("data.ptr")
 
 
 def launchers_of(recipe: Recipe, gpu: int, reads: Reads) -> list[Launcher]:

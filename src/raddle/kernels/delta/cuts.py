@@ -32,6 +32,10 @@ RUN = 5  # for the first cut of a sequence, how many that sequence has; otherwis
 LEAST_SEGMENT = 512  # tokens, below which a segment does not pay for its summary
 _LEAST_PART = 4  # a cut that would leave less than one part in so many of a share is unused
 _COMPARED = 128  # sequences whose lengths are compared at a time
+_CLEARERS, _CLEARED_ROWS = (
+    256,
+    16,
+)  # work items that clear spare rows, and the rows of a head in each step
 
 _ERASED = -40.0  # in base 2, a decay that leaves nothing above fp32's rounding
 _LOOK_BACK = 2048  # tokens before a cut in which such a decay is sought
@@ -93,23 +97,33 @@ class _Shares:
 @rd.kernel
 def plan_cuts(
     v: rd.Array, g: rd.Array, offsets: rd.Array | None, a_log: rd.Array | None, dt_bias: rd.Array | None,
-    table: rd.Array, erasures: rd.Array, *, form: Form, C: int = 64,
+    table: rd.Array, erasures: rd.Array, out: rd.Array | None, *, form: Form, C: int = 64,
 ) -> None:  # fmt: skip
     """Fills the table, of [cuts + sequences, COLUMNS], and `erasures`, of [cuts, heads].
 
     An erasure is the start of a chunk before a cut, from which on the gates erase all that came before; or else -1.
-    The first work items have one head of one cut. Each of the others has a sequence.
+    The first work items have one head of one cut. Each of the next has a sequence. If the `out` of a packed batch is
+    given, some more set its spare rows to 0, which saves a launch.
     """
     gating = Gating(g, a_log, dt_bias)
     sequences = Sequences(v, offsets)
     cuts, heads = erasures.shape[0], form.value_heads
-    for item in rd.parallel(cuts * heads + sequences.number()):
+    planners = cuts * heads + sequences.number()
+    for item in rd.parallel(planners + (0 if out is None else _CLEARERS)):
         shares = _Shares(sequences, cuts, C)
         if item < cuts * heads:
             cut = item // heads
             _plan_cut(shares, Head(form, sequences, gating, shares.owner_of(cut), item % heads), cut, table, erasures)
-        else:
+        elif item < planners:
             _plan_first_segment(shares, Head(form, sequences, gating, item - cuts * heads, 0), table)
+        elif out is not None and offsets is not None:
+            _clear_share(out, first_spare(offsets, sequences.length), heads, item - planners)
+
+
+def _clear_share(out: rd.Array, first: rd.Scalar, heads: int, number: rd.Scalar) -> None:
+    """Sets to 0 those tiles of the rows from `first` on that fall to the clearer with this number."""
+    for tile in range(number, rd.cdiv(out.shape[1] - first, _CLEARED_ROWS) * heads, _CLEARERS):
+        out[0, rd.span(first + tile // heads * _CLEARED_ROWS, _CLEARED_ROWS), tile % heads, :] = 0.0
 
 
 def _plan_first_segment(shares: _Shares, head: Head, table: rd.Array) -> None:

@@ -133,10 +133,11 @@ class Chunks:
         self.recipe.launch(prepare, *self.inputs, *prepared, solvers, scale, form=self.form, C=C, near=near)
         return prepared
 
-    def cut(self, initial: Initial, prepared: Prepared[View | None]) -> Segments:
+    def cut(self, initial: Initial, prepared: Prepared[View | None], out: View | None = None) -> Segments:
         """Adds the launches that cut the sequences into segments, and find the state at the start of each.
 
-        If that cannot pay, whatever the offsets hold, it adds nothing.
+        They also clear the spare rows of `out`, if it is given. If cutting cannot pay, whatever the offsets hold, this
+        adds nothing.
         """
         cuts = self._count_lanes() - 1
         if cuts == 0:
@@ -148,7 +149,7 @@ class Chunks:
         summaries = recipe.empty((cuts * PIECES, self.heads, 2, self.values + self.keys, self.keys), bfloat16)
         starts = recipe.empty((2 * cuts, self.heads, self.values, self.keys), float32)
 
-        recipe.launch(plan_cuts, v, g, offsets, a_log, dt_bias, table, erasures, form=form, C=self.C)
+        recipe.launch(plan_cuts, v, g, offsets, a_log, dt_bias, table, erasures, out, form=form, C=self.C)
         inputs = k, v, g, beta, offsets, a_log, dt_bias
         constants = self.constants(is_cut=True)
         recipe.launch(summarise, *inputs, *prepared, table, erasures, summaries, **constants, follows=True)

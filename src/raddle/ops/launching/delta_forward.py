@@ -40,8 +40,6 @@ def launch_by_chunks(recipe: Recipe, form: Form, inputs: Inputs[View], initial: 
         _launch_and_mend(chunks, initial, outputs)
     else:
         _launch(chunks, initial, outputs)
-    if inputs.offsets is not None:
-        recipe.clear_spare(inputs.offsets, outputs.out)
 
 
 def _launch(chunks: Chunks, initial: Initial, outputs: Outputs) -> View | None:
@@ -50,7 +48,8 @@ def _launch(chunks: Chunks, initial: Initial, outputs: Outputs) -> View | None:
     if chunks.form.normalize and chunks.form.half == float16 and not chunks.is_kda:
         chunks = chunks.normalised()
     prepared = chunks.prepare()
-    segments = chunks.cut(initial, prepared)
+    offsets = chunks.inputs.offsets
+    segments = chunks.cut(initial, prepared, None if offsets is None else outputs.out)
     constants = chunks.constants(is_cut=segments.table is not None)
     target = chunks.recipe.target
     is_crowded = chunks.form.normalize or (segments.table is not None and target.has_small_scratchpad)
@@ -59,6 +58,8 @@ def _launch(chunks: Chunks, initial: Initial, outputs: Outputs) -> View | None:
         constants["schedule"] = {"tighten": True}
     arguments = *chunks.inputs, *prepared, *initial, *segments, *outputs
     chunks.recipe.launch(chunked, *arguments, **constants, follows=segments.table is not None)
+    if offsets is not None and segments.table is None:
+        chunks.recipe.clear_spare(offsets, outputs.out)
     return segments.table
 
 

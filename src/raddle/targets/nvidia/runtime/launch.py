@@ -28,8 +28,21 @@ _SCALARS: dict[DType, Any] = {
 _INTEGER_WORDS = (ctypes.c_int32, ctypes.c_int64)
 _PARAMETER_BYTES = tensor_maps.MAP_BYTES  # each parameter gets room for the largest kind
 _FIRST_TO_CHAIN = (12, 3)  # an earlier driver cannot capture such launches in a graph
-_launch = driver.cuLaunchKernel
-_launch_early = driver.cuLaunchKernelEx
+
+
+class Configuration(ctypes.Structure):
+    """The driver's `CUlaunchConfig`, for a grid and blocks of one axis."""
+
+    _fields_ = (
+        ("blocks", ctypes.c_uint),
+        ("other_grid_axes", ctypes.c_uint * 2),
+        ("threads", ctypes.c_uint),
+        ("other_block_axes", ctypes.c_uint * 2),
+        ("scratchpad_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
 
 
 class Launcher:
@@ -52,10 +65,9 @@ class Launcher:
         self.source = source
         self.device = device
         self.count_blocks = count_blocks
-        self.function = device.function(cubin, source.entry, program.scratchpad_bytes)
         self.blocks = 0
         self.threads = WARP_LANES * program.warps
-        self.shared = program.scratchpad_bytes
+        self.configuration = Configuration(0, (1, 1), self.threads, (1, 1), program.scratchpad_bytes)
         self.stream = _stream_finder(next(view for view in described if isinstance(view, View)))
         self.lock = new_lock()  # the driver reads the parameters while other threads may run
 
@@ -64,7 +76,8 @@ class Launcher:
         start = round_up(ctypes.addressof(self.memory), _PARAMETER_BYTES)
         addresses = [start + _PARAMETER_BYTES * i for i in range(len(source.parameters))]
         self.table = (ctypes.c_void_p * len(addresses))(*addresses)
-        self.table_address = ctypes.addressof(self.table)
+        function = ctypes.c_void_p(int(device.function(cubin, source.entry, program.scratchpad_bytes)))
+        self._start = functools.partial(_starter(), ctypes.byref(self.configuration), function, self.table, None)
 
         # The words in that memory which change from launch to launch.
         self.pointers: list[tuple[int, ctypes.c_int64]] = []  # an argument's position, and the word for its address
@@ -73,7 +86,6 @@ class Launcher:
         self.counter: ctypes.c_int64 | None = None  # for the address of the counter from which blocks draw work items
         self.stuck: ctypes.Array[ctypes.c_uint8] | None = None  # the watchdog's flags, one for each wait
         self.leads: ctypes.c_bool | None = None  # see `chain`; only some GPUs' code has it
-        self.early: Any = None  # the launch's configuration, if it follows another
         # Those that hold sizes which vary, each with its size, and the maps that must then be encoded again.
         self.varying: list[tuple[Any, Size]] = []
         self.varying_maps: list[tensor_maps.TensorMap] = []
@@ -161,7 +173,7 @@ class Launcher:
             return
         self.leads.value = leads
         if follows:
-            self.early = _starting_early(self.threads, self.shared)
+            self.configuration.attributes, self.configuration.attribute_count = _starting_early().getPtr(), 1
 
     def launch(self, pointers: Sequence[int]) -> None:
         """Launches with the scalars that were last set, in the current context. Every microsecond here counts."""
@@ -173,14 +185,10 @@ class Launcher:
                 word.value = pointers[index]
             if self.counter is not None:
                 self.counter.value = self.device.counter(stream)
-            function, blocks, table = self.function, self.blocks, self.table_address
-            if self.early is None:
-                outcome = _launch(function, blocks, 1, 1, self.threads, 1, 1, self.shared, stream or None, table, 0)
-            else:
-                self.early.gridDimX, self.early.hStream = blocks, stream
-                outcome = _launch_early(self.early, function, table, 0)
-        if outcome[0]:
-            checked(outcome)
+            self.configuration.blocks, self.configuration.stream = self.blocks, stream
+            status = self._start()
+        if status:
+            checked((driver.CUresult(status),))
         if self.stuck is not None:
             self._watch(stream, self.stuck)
 
@@ -198,15 +206,19 @@ class Launcher:
             ctypes.memset(flags, 0, len(flags))
 
 
-def _starting_early(threads: int, scratchpad_bytes: int) -> Any:
-    """The configuration of a launch that may start before the last has ended, but for its blocks and its stream."""
-    attribute, configuration = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+@functools.cache
+def _starter() -> Callable[..., int]:
+    """The driver's own function for a launch. Through cuda-bindings, a call takes longer."""
+    return ctypes.CDLL(toolkit.DRIVER_LIBRARY).cuLaunchKernelEx
+
+
+@functools.cache
+def _starting_early() -> Any:
+    """The attribute of a launch that may start before the last has ended."""
+    attribute = driver.CUlaunchAttribute()
     attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1
-    configuration.attrs, configuration.numAttrs = [attribute], 1
-    configuration.gridDimY = configuration.gridDimZ = configuration.blockDimY = configuration.blockDimZ = 1
-    configuration.blockDimX, configuration.sharedMemBytes = threads, scratchpad_bytes
-    return configuration
+    return attribute
 
 
 def _stream_finder(view: View) -> Callable[[], int]:
