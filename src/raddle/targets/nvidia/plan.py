@@ -32,7 +32,7 @@ from raddle.targets.nvidia.runtime.launch import Launcher
 from raddle.targets.nvidia.runtime.log import RecordingLauncher
 from raddle.targets.nvidia.runtime.profile import measure
 from raddle.targets.nvidia.sizes import for_sizes
-from raddle.targets.nvidia.spills import least_spilling
+from raddle.targets.nvidia.spills import HOPELESS_BYTES, least_spilling
 from raddle.targets.nvidia.timing import estimate
 from raddle.targets.target import Target
 from raddle.timing.model import Estimate
@@ -162,7 +162,10 @@ class CudaPlan(Plan):
         """Hopper has none, since its roles can trade registers instead. Elsewhere they are the search's runners-up."""
         program = self._program
         is_at_risk = any(role.need > _SURELY_FITS * role.registers for role in program.computing_roles)
-        if program.capability == HOPPER or not (is_at_risk and program.runners_up and self._fault_of_build()):
+        if program.capability == HOPPER or not (is_at_risk and program.runners_up):
+            return []
+        _, binary = self._build_quietly()
+        if not 0 < binary.spilled_bytes <= HOPELESS_BYTES:
             return []
         return [Schedule.from_data(choices) for choices in program.runners_up]
 

@@ -22,7 +22,7 @@ from raddle.targets.nvidia.emit.recompute import Recompute
 from raddle.targets.nvidia.register_shares import other_splits, register_splits
 from raddle.targets.nvidia.runtime import nvrtc
 
-_HOPELESS_BYTES = 512  # of spills, with which it is not worth the time to ask ptxas to optimise less
+HOPELESS_BYTES = 512  # of spills, with which it is not worth the time to try less optimised code, or other schedules
 _FEWER_PENDING = (1, 0)  # the most products that a wait may leave in flight, in the order in which they are tried
 
 
@@ -131,7 +131,7 @@ def _rounds(program: Program, schedule: Schedule) -> list[list[Form]]:
 
 def _less_optimised(program: Program, schedule: Schedule, trials: _Trials) -> list[Form]:
     """The last forms to try, if they stand a chance. Hopper has none, since its roles can trade registers instead."""
-    if program.capability == HOPPER or not trials.builds or trials.best().binary.spilled_bytes > _HOPELESS_BYTES:
+    if program.capability == HOPPER or not trials.builds or trials.best().binary.spilled_bytes > HOPELESS_BYTES:
         return []
     levels = [level for level in Recompute if level != Recompute.EACH_ITEM or schedule.persistent]
     return [Form(trials.best().form.registers, level, is_less_optimised=True) for level in levels]
