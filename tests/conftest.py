@@ -9,6 +9,7 @@ from support import Emulator, Gpu, Simulator, has_gpu
 
 import raddle as rd
 from raddle.api import resizing
+from raddle.ops.launching import delta
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 gc.set_threshold(100_000)  # compiling makes many small objects, and torch's are all in the way
@@ -64,6 +65,12 @@ def pytest_runtest_call(item):
 def every_call_can_be_traced(monkeypatch):
     """Fails a test in which a call of a new size could not be traced. A user would only be warned."""
     monkeypatch.setattr(resizing, "_report", lambda error: pytest.fail(f"its sizes could not be traced: {error}"))
+
+
+@pytest.fixture(autouse=True)
+def shorter_sequences_are_cut(monkeypatch):
+    """Has the delta rule cut sequences from 1,024 tokens on, which does not pay, so that tests of that stay quick."""
+    monkeypatch.setattr(delta, "_LEAST_CUT", 1024)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

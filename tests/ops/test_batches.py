@@ -85,6 +85,14 @@ def test_one_long_sequence_among_short_ones_is_shared_out(device):
     assert launched(*arguments, **options) == ["plan_shares", "attention_in_shares", "join_pieces"]
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.sampled(2)
+def test_the_short_ones_of_a_few_sequences_leave_parts_empty(device, dim):
+    arguments, options = batch_of([1] * 3, [70, 2100, 600], page=64, dim=dim)
+    check(device, arguments, options, machine=small_machine(8))
+    assert launched(*arguments, **options, machine=small_machine(8)) == ["attention", "merge"]
+
+
 def test_decodes_and_prefills_in_one_call(device):
     arguments, options = batch_of([1, 150, 0, 64, 65, 3], [700, 400, 9, 300, 65, 3], page=128, spare=2)
     check(device, arguments, options | {"sinks": normal(4, dtype=rd.float32)}, machine=small_machine())

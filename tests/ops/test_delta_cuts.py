@@ -20,14 +20,14 @@ def ends_of(lengths):
     return np.int32(np.cumsum([0, *lengths]))
 
 
-def planned(device, gates, offsets, cuts):
+def planned(device, gates, offsets, cuts, out=None):
     """The table of segments and the erasures, for so many cuts."""
     heads = gates.shape[2]
     plain = {"tiled": False, "v_first": False, "normalize": False, "beta_sigmoid": 0, "lower_bound": None}
     form = Form(heads=(heads,) * 3, values=16, sharers=(1, 1), half=rd.bfloat16, **plain)
     sequences = len(gates) if offsets is None else len(offsets) - 1
     table, erasures = np.full((cuts + sequences, COLUMNS), 77, np.int32), np.zeros((cuts, heads), np.int32)
-    device.run(plan_cuts, gates, gates, offsets, None, None, table, erasures, None, form=form)
+    device.run(plan_cuts, gates, gates, offsets, None, None, table, erasures, out, form=form)
     return table, erasures
 
 
@@ -40,6 +40,20 @@ def segments(device, lengths, lanes):
 
 def kernels(*given, **options):
     return [launch.kernel.__name__ for launch in rd.ops.gated_delta_rule._recipe(given, options).recipe.launches]
+
+
+def test_a_batch_that_is_too_short_to_gain_is_not_cut(monkeypatch):
+    monkeypatch.undo()
+    for tokens, launched in (1500, ["chunked", "clear_spare"]), (1700, ["plan_cuts", "summarise", "chain", "chunked"]):
+        *given, _ = inputs(tokens, **SMALL)
+        assert kernels(*given, None, ends_of([30, tokens - 30])) == launched
+
+
+@pytest.mark.parametrize("tokens", [40, 1099, 1100])
+def test_the_kernel_that_plans_the_cuts_clears_just_the_spare_rows(device, tokens):
+    gates, out = np.zeros((1, 1100, 5), np.float32), np.full((1, 1100, 5, 16), 77, rd.bfloat16)
+    planned(device, gates, ends_of([30, tokens - 30]), cuts=1, out=out)
+    assert (out[0, :tokens] == 77).all() and not out[0, tokens:].any()
 
 
 def test_even_sequences_that_fill_the_lanes_are_not_cut(device):

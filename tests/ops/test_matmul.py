@@ -232,12 +232,12 @@ def test_bad_arguments(a, b, kind, saying):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("size", [512, 1536, 4096])
+@pytest.mark.parametrize("size", [768, 1536, 4096])
 def test_machine_code(size):
     plan = rd.ops.matmul.plan(*[rd.spec((size, size), rd.bfloat16)] * 2)
     text = sass(plan)
     assert {"HGMMA", "UTMALDG", "UTMASTG"} <= set(opcodes(text))
-    assert "USETMAXREG" in text or size == 512
+    assert "USETMAXREG" in text or size == 768
     assert "C75" not in plan.log
     assert "0 bytes spill stores" in plan.log
     with_products = [loop for loop in loops(text) if loop["HGMMA"]]

@@ -12,7 +12,7 @@ from raddle.ops.matmul_prices import DIVISIONS, Division, Ending, Tile, cheapest
 from raddle.varying import Miss, Trace
 
 H100 = rd.machine("h100")
-TRIED = [division for division in reversed(DIVISIONS) if division.parts in (1, 3)]
+TRIED = [division for division in reversed(DIVISIONS) if division.parts in (1, 3) or division.is_transposed]
 each_division = pytest.mark.parametrize("division", TRIED, ids=lambda x: f"{x.tile.rows}x{x.tile.columns}/{x.parts}")
 each_layout = pytest.mark.parametrize("by_columns", [True, False], ids=["NK", "KN"])
 
@@ -83,17 +83,24 @@ def test_no_division_spills_with_an_ending_that_allows_it(force, division, form,
     plan = rd.ops.matmul.plan(rd.spec((m, k), rd.bfloat16), b, machine="h100", **options.get(form, {}))
     assert plan.report()["spilled_bytes"] == 0
     assert "C75" not in plan.log
-    if form == "bare" and division.parts == 1:
+    if form == "bare" and division.parts == 1 and division.tile.rows >= 64:
         assert {"UTMASTG", "STG"} & set(opcodes(sass(plan))) == {"UTMASTG"}
 
 
 @pytest.mark.parametrize(
-    ("n", "options", "rows"),
-    [(1280, {}, 320), (1280, {"a_scale": 0.5}, 160), (1280, {"out_dtype": rd.float32}, 128), (1279, {}, 128)],
+    ("n", "options", "ending"),
+    [
+        (1280, {}, Ending.BARE),
+        (1280, {"a_scale": 0.5}, Ending.BY_TMA),
+        (1280, {"out_dtype": rd.float32}, Ending.ANY),
+        (1279, {}, Ending.ANY),
+    ],
 )
-def test_the_ending_limits_the_tiles(n, options, rows):
+def test_the_ending_limits_the_tiles(n, options, ending):
     a, b = rd.spec((4096, 5120), rd.bfloat16), rd.spec((5120, n), rd.bfloat16)
-    assert rd.ops.matmul._recipe((a, b), options, "h100").recipe.main.constants["BM"] == rows
+    constants = rd.ops.matmul._recipe((a, b), options, "h100").recipe.main.constants
+    is_transposed = "transposed" in constants.get("schedule", {})
+    assert DIVISIONS[Division(Tile(constants["BM"], constants["BN"]), 1, is_transposed)] == ending
 
 
 def test_a_single_round_of_items_has_no_cluster():
@@ -118,6 +125,11 @@ def test_only_a_long_sum_with_few_tiles_is_split():
     assert cheapest(H100, 1, 256, 256, 16384).parts > 1
     assert cheapest(H100, 1, 256, 256, 256).parts == 1
     assert cheapest(H100, 64, 256, 256, 16384).parts == 1
+
+
+@pytest.mark.parametrize("shape", [(130, 7168, 2048), (136, 8192, 8192), (267, 3584, 3584), (277, 3584, 18944)])
+def test_small_tiles_reach_few_rows_past_the_end(shape):
+    assert -shape[0] % cheapest(H100, 1, *shape).tile.rows < 32
 
 
 def test_one_trace_serves_just_the_sizes_that_get_its_division():

@@ -285,7 +285,7 @@ class Kernel:
         sizes = request.call.for_model()
         reads, plan = self._plan(request, sizes)
         with contextlib.suppress(CompileError):  # a plan that cannot be built can still be simulated
-            for choices in plan._stand_ins():
+            if choices := plan._stand_in():
                 other_reads, other = self._plan(request._replace(wanted=choices), sizes)
                 if other._fault_of_build() is None:
                     return other_reads, other

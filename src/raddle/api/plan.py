@@ -192,9 +192,9 @@ class Plan(ABC):
         """What to ask for in place of `wanted`, if the sizes of this call make other choices better."""
         return None
 
-    def _stand_ins(self) -> list[Schedule]:
+    def _stand_in(self) -> Schedule | None:
         """What to try in place of this plan, if its binary spills. Finding that out may build it, with no warning."""
-        return []
+        return None
 
     def _mismatch(self, examples: Sequence[Example]) -> str | None:
         """Why this plan cannot serve such arguments, or None if it can."""

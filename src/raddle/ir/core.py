@@ -222,7 +222,7 @@ class Program:
     # What compiling it has found.
     notes: list[str] = field(default_factory=list)  # what was given up
     slow_paths: list[str] = field(default_factory=list)  # what the user is warned of
-    runners_up: list[dict[str, Any]] = field(default_factory=list)  # other schedules, as data, that are nearly as cheap
+    runner_up: dict[str, Any] | None = None  # another schedule, as data, that is nearly as cheap
     facts: set[Fact] = field(default_factory=set)  # what the passes so far have established
     history: dict[str, str] | None = None  # if it is wanted: the program's text after each pass
 

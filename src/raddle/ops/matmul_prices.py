@@ -51,16 +51,22 @@ _WIDEST = Tile(128, 256)  # which loads least for its work, of those that leave 
 _PLAIN_TILES = [_WIDEST, Tile(128, 192), Tile(128, 128), Tile(64, 256), Tile(64, 192), Tile(64, 128), Tile(64, 64)]
 _SPLIT_TILES, _PARTS = [_WIDEST, Tile(128, 128), Tile(64, 128), Tile(64, 64)], (2, 3, 4, 6, 8, 16)
 _TRANSPOSED_TILES = [
-    *(Tile(rows, 128) for rows in (176, 160, 144, 112)),
-    *(Tile(rows, 64) for rows in (160, 96, 80)),
+    *(Tile(rows, 128) for rows in (176, 160, 144, 112, 96, 80)),
+    *(Tile(rows, 64) for rows in (144, 96, 80, 48)),
 ]
-_LARGE_TRANSPOSED_TILES = [Tile(320, 128), Tile(144, 256), Tile(112, 256)]
+_LARGE_TRANSPOSED_TILES = [
+    *(Tile(rows, 256) for rows in (176, 160, 144, 112, 96)),
+    *(Tile(rows, 128) for rows in (320, 208)),
+    Tile(112, 192),
+]
+_HALVED_TRANSPOSED_TILES = [Tile(160, 128), Tile(144, 128)]  # with K in two parts
 
 # The divisions that each ending allows, beyond those of the endings before it.
 _ALLOWED = {
     Ending.ANY: [
         *(Division(tile) for tile in _PLAIN_TILES),
         *(Division(tile, parts) for tile in _SPLIT_TILES for parts in _PARTS),
+        *(Division(tile, 2, is_transposed=True) for tile in _HALVED_TRANSPOSED_TILES),
     ],
     Ending.BY_TMA: [Division(Tile(192, 192)), *(Division(tile, is_transposed=True) for tile in _TRANSPOSED_TILES)],
     Ending.BARE: [Division(tile, is_transposed=True) for tile in _LARGE_TRANSPOSED_TILES],
@@ -87,6 +93,7 @@ _ITEM_GAP = 550  # cycles between two items, other than for the store
 _STORE, _TRANSPOSED_STORE = 0.02, 0.075  # cycles for each element
 _LAUNCH_US, _ADDING_US = 2.2, 1.5  # for the first kernel to start and end, and for the second
 _SUMS_BYTES_PER_US = 1.7e6  # that the first writes and the second reads
+_MISSING_ROW_US = 7e-5  # for each row past an array's end that any block loads. TMA's zeros hold up all other loads
 _SHARPNESS = 3.6  # products and fetches overlap, but not fully: together they take this norm of their two times
 
 
@@ -134,7 +141,8 @@ class _Prices:
     def microseconds(self, batch: int, m: NDArray[np.float64], n: int, k: int) -> NDArray[np.float64]:
         """Returns the time that the product would take, for a column of values of M, with each division."""
         machine = self._machine
-        items = np.ceil(m / self._rows) * (np.ceil(n / self._columns) * self._parts * batch)
+        down, across = np.ceil(m / self._rows), np.ceil(n / self._columns) * batch
+        items = down * across * self._parts
         share = items / machine.multiprocessors  # of each, on average
         rounds = np.maximum(1, np.ceil(share))
         steps = np.ceil(k / _DEPTH / self._parts)
@@ -144,6 +152,8 @@ class _Prices:
         busy = share * (steps * self._matrix_cycles) / cycles  # the power limit slows the clock as this nears 1
         computing = cycles / (machine.clock_mhz - busy * (machine.clock_mhz - machine.busy_clock_mhz))
         fetching = (m + n) * (batch * k * _OPERAND_BYTES / machine.memory_gigabytes_per_second / 1e3)
+        missing = down * self._rows - m + _ROW_STEP / 2  # rows of the last tile, on average
+        fetching = fetching + missing * across * (k / _DEPTH * _MISSING_ROW_US)
         both = (computing**_SHARPNESS + fetching**_SHARPNESS) ** (1 / _SHARPNESS)
 
         adding = _ADDING_US + self._parts * m * (batch * n * _SUM_BYTES / _SUMS_BYTES_PER_US)

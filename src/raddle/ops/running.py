@@ -150,7 +150,7 @@ def launchers_of(recipe: Recipe, gpu: int, reads: Reads) -> list[Launcher]:
     """Returns what launches each of the recipe's kernels."""
     launchers = [_launcher_of(recipe, launch, gpu, reads) for launch in recipe.launches]
     for place, launcher in enumerate(launchers):
-        launcher.chain(follows=place in recipe.followers, leads=place + 1 in recipe.followers)
+        launcher.chain(leads=place + 1 in recipe.followers)
     return launchers
 
 

@@ -38,14 +38,21 @@ def head_extent(out: Shaped, group: int | None, split: bool) -> rd.Scalar:
 
 
 def heads_at(
-    h: rd.Scalar, q: rd.Array, k: rd.Array, out: rd.Array, group: int | None, split: bool
+    h: rd.Scalar, q: rd.Array, k: rd.Array, out: rd.Array, group: int | None, split: bool, least_tiles: int = 0
 ) -> tuple[rd.Scalar, rd.Scalar, Part | None]:
-    """The first query head, the key head and the part of the keys, for place h within the `head_extent`."""
+    """The first query head, the key head and the part of the keys, for place h within the `head_extent`.
+
+    The first parts of all the groups come first, since later ones may be empty.
+    """
     if group is None:
         return h, h // (out.shape[-2] // k.shape[-2]), None
-    parts = out.shape[-2] * group // q.shape[-2] if split else 1
-    head = h // parts * group
-    return head, head // (q.shape[-2] // k.shape[-2]), Part(h % parts, of=parts) if split else None
+    part = None
+    if split:
+        groups = q.shape[-2] // group
+        parts, number = out.shape[-2] // groups, h // groups
+        h -= number * groups
+        part = Part(number, of=parts, column=h * parts + number, least_tiles=least_tiles)
+    return h * group, h * group // (q.shape[-2] // k.shape[-2]), part
 
 
 def item_at(
@@ -61,6 +68,7 @@ def item_at(
     BM: int,
     BN: int,
     run: int | None = None,
+    least_tiles: int = 0,
 ) -> Item:
     """The work item at this place among the `item_extents`."""
     b, h, i = place
@@ -79,7 +87,7 @@ def item_at(
     if batch.offsets is not None:  # an unused tile and the spare rows see no keys
         Lk = rd.where((first >= Lq * rows_per_token) | is_spare(batch.offsets, b), 0, Lk)
 
-    head, key_head, part = heads_at(h, q, k, out, group, split)
+    head, key_head, part = heads_at(h, q, k, out, group, split, least_tiles)
     return Item(
         batch=batch._replace(right=0) if causal else batch,
         index=index,

@@ -57,6 +57,8 @@ class Part(NamedTuple):
 
     number: rd.Scalar
     of: rd.Scalar
+    column: rd.Scalar  # of the results, which has a group's parts side by side
+    least_tiles: int = 0  # fewer are split as if there were so many, which leaves the last parts empty
 
     @property
     def is_first(self) -> rd.Scalar:
@@ -65,7 +67,7 @@ class Part(NamedTuple):
 
     def within(self, begin: rd.Scalar, end: rd.Scalar) -> tuple[rd.Scalar, rd.Scalar]:
         """Where its own tiles begin and end, among all those of the item."""
-        share = rd.cdiv(end - begin, self.of)
+        share = rd.cdiv(max(end - begin, self.least_tiles) if self.least_tiles else end - begin, self.of)
         low = min(begin + share * self.number, end)
         return low, min(low + share, end)
 
@@ -309,13 +311,20 @@ class Item:
             self._store_by_head(out, tile, lse, log_total)
             return
         outer, rows = self._place(self.rows_per_token)
-        out[*outer, rows, self.index.head, : tile.shape[1]] = tile
+        column = self.part.column if isinstance(self.part, Part) else self.index.head
+        out[*outer, rows, column, : tile.shape[1]] = tile
         if lse is not None:
-            lse[*outer, self.index.head, rows] = log_total
+            lse[*outer, column, rows] = log_total
 
     def _store_by_head(self, out: rd.Array, tile: rd.Tile, lse: rd.Array | None, log_total: rd.Tile | float) -> None:
         """Stores each row of a group at its token and its head."""
         outer = [self.b] if self.batch.offsets is None else []
+        if self.rows_per_token == self.BM:  # one token's heads fill the tile, so no row needs an address of its own
+            token = rd.where(self.first < self.row_stop(), self.start + self.token(self.first), -1)
+            out[*outer, token, rd.span(self.head, self.BM), : tile.shape[1]] = tile
+            if lse is not None:
+                lse[*outer, rd.span(self.head, self.BM), token] = log_total
+            return
         rows = self.first + rd.arange(self.BM)
         tokens = rd.where(rows < self.row_stop(), self.start + self.token(rows), -1)
         heads = self.head + rows % self.rows_per_token

@@ -11,7 +11,7 @@ the keys are split, and a second kernel puts the results together:
 from typing import Any
 
 from raddle.api.arguments import View
-from raddle.ir.types import INT32_MAX, QUARTERS, DType, cdiv, float8_e4m3, float32, int32
+from raddle.ir.types import HALVES, INT32_MAX, QUARTERS, DType, cdiv, float8_e4m3, float32, int32
 from raddle.kernels.attention import attention
 from raddle.kernels.attention.block_mask import BlockMask
 from raddle.kernels.attention.cache import merge
@@ -30,6 +30,8 @@ _LONG_KEYS = 2048  # from which that pays, if they are also several times as man
 _KEYS_PER_QUERY = 4
 
 _LEAST_PART = 2  # tiles of keys, below which a part does not pay
+_SHORT_TILES = 16  # of keys, up to which a sequence is done soonest in few parts
+_SLOW_TO_ARRIVE = range(65, 129)  # head sizes at which a tile takes far longer to load than a block takes over it
 _FULL_ENOUGH = 0.85  # of the blocks that run at once. If one round of parts would have fewer, there are two rounds
 _FEW_KEYS, _FEW_SEQUENCES = 2048, 8  # up to either of which equal parts leave too little to balance to pay for a plan
 _PART_COUNTS = 8, 32, 128  # `merge` is compiled for up to one of these
@@ -166,9 +168,28 @@ def _launch_in_parts(call: AttentionCall, out: View, lse: View | None) -> None:
     queries = cdiv(call.queries, call.sequences) if call.batch.offsets else call.queries
     grouping = tiles, group, _ = grouping_for(call, queries)
     items = call.sequences * (call.q.shape[-2] // group) * cdiv(queries * group, tiles.queries)
-    count = _count_parts(grouping, items, call.keys, are_alike=call.keys <= _FEW_KEYS or not _is_uneven(call))
     constants = {**_constants(call, tiles), **_wider_weights(call), "group": group}
+    multiprocessors, one_keeps_up = call.recipe.target.multiprocessors, _one_block_keeps_up(call, grouping)
+    are_alike = call.keys <= _FEW_KEYS or not _is_uneven(call)
+    if not are_alike:  # short sequences then fill only a half or a quarter of their parts
+        constants["least_tiles"] = _SHORT_TILES * (4 if one_keeps_up else 2)
+    elif one_keeps_up and _fill(items, multiprocessors):
+        grouping = grouping._replace(blocks=multiprocessors)
+        constants["schedule"] = {"most_residents": 2}  # the other's room lets `merge` set itself up early
+    count = _count_parts(grouping, items, call.keys, are_alike)
     _in_parts(call, out, lse, count, attention, BlockMask(), constants)
+
+
+def _one_block_keeps_up(call: AttentionCall, grouping: Grouping) -> bool:
+    """Whether two blocks fit a multiprocessor, but one can take keys as fast as the memory brings them."""
+    target = call.recipe.target
+    has_plain_keys = call.k.dtype in HALVES and not call.has_small_pages and int(call.widest) in _SLOW_TO_ARRIVE
+    return has_plain_keys and not target.prefers_small_tiles and grouping.blocks > target.multiprocessors
+
+
+def _fill(items: int, blocks: int) -> bool:
+    """Whether so many items, each split into the same number of parts, can nearly fill one round of so many blocks."""
+    return blocks // items * items >= int(_FULL_ENOUGH * blocks)
 
 
 def _count_parts(grouping: Grouping, items: int, keys: int, are_alike: bool = True) -> int:
@@ -176,9 +197,8 @@ def _count_parts(grouping: Grouping, items: int, keys: int, are_alike: bool = Tr
 
     Items that are not alike get two rounds, so that the parts of a long one alone keep the memory busy.
     """
-    count = grouping.blocks // items
-    if not are_alike or count * items < int(_FULL_ENOUGH * grouping.blocks):
-        count = 2 * grouping.blocks // items
+    rounds = 1 if are_alike and _fill(items, grouping.blocks) else 2
+    count = rounds * grouping.blocks // items
     return max(1, min(count, keys // (_LEAST_PART * grouping.tiles.keys), _PART_COUNTS[-1]))
 
 

@@ -19,6 +19,7 @@ CHUNK, SHORT_CHUNK = 64, 32  # tokens; the second is for wide heads
 WIDE_HEAD = 128  # channels, above which a head is wide
 _LEAST_PART, _LARGEST_PART = 64, 128  # value channels of a work item
 
+_LEAST_CUT = 1600  # tokens, below which the three launches that cut a sequence take longer than they save
 _MOST_SEGMENTS = 32  # of a sequence
 _PREPARED_SEGMENTS = 4  # up to which it is faster to split the values, once the chunks are solved
 
@@ -152,14 +153,16 @@ class Chunks:
         recipe.launch(plan_cuts, v, g, offsets, a_log, dt_bias, table, erasures, out, form=form, C=self.C)
         inputs = k, v, g, beta, offsets, a_log, dt_bias
         constants = self.constants(is_cut=True)
-        recipe.launch(summarise, *inputs, *prepared, table, erasures, summaries, **constants, follows=True)
-        recipe.launch(chain, *initial, table, erasures, summaries, starts, form=form, follows=True)
+        # A packed batch may have nothing to cut. Blocks pass over empty items sooner if they need not draw them.
+        common: dict[str, Any] = {"follows": True} | ({} if offsets is None else {"schedule": {"dynamic": False}})
+        recipe.launch(summarise, *inputs, *prepared, table, erasures, summaries, **constants, **common)
+        recipe.launch(chain, *initial, table, erasures, summaries, starts, form=form, **common)
         return Segments(table, starts)
 
     def _count_lanes(self) -> int:
         """Into how many equal shares the tokens are best divided, or 1. kernels/delta/cuts.py explains lanes."""
         batch, length = self.inputs.v.shape[:2]
-        if self.sequences == 0:
+        if self.sequences == 0 or length < _LEAST_CUT:
             return 1
         # Packed sequences share the lanes of their one batch, by their lengths.
         each = min(self._side_by_side() // batch, length // LEAST_SEGMENT, _MOST_SEGMENTS)

@@ -158,16 +158,14 @@ class CudaPlan(Plan):
     def _better_for_sizes(self, wanted: Schedule) -> Schedule | None:
         return for_sizes(self._program, wanted, self._schedule, self._model_arguments, self._machine)
 
-    def _stand_ins(self) -> list[Schedule]:
-        """Hopper has none, since its roles can trade registers instead. Elsewhere they are the search's runners-up."""
+    def _stand_in(self) -> Schedule | None:
+        """Hopper has none, since its roles can trade registers instead. Elsewhere it is the search's runner-up."""
         program = self._program
         is_at_risk = any(role.need > _SURELY_FITS * role.registers for role in program.computing_roles)
-        if program.capability == HOPPER or not (is_at_risk and program.runners_up):
-            return []
+        if program.capability == HOPPER or not is_at_risk or program.runner_up is None:
+            return None
         _, binary = self._build_quietly()
-        if not 0 < binary.spilled_bytes <= HOPELESS_BYTES:
-            return []
-        return [Schedule.from_data(choices) for choices in program.runners_up]
+        return Schedule.from_data(program.runner_up) if 0 < binary.spilled_bytes <= HOPELESS_BYTES else None
 
     def _model(self, arguments: Sequence[Any]) -> Estimate:
         _, binary = self._builds.get(False, (None, None))

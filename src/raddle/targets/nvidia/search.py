@@ -7,13 +7,14 @@ the search changes one thing at a time:
 2. Each *suggester* in turn looks at the best candidate so far, and names a few other choices that might be better.
 3. Each suggestion is compiled on top of those that have won so far, and priced. It wins if it is clearly cheaper.
 
-The candidates that lose narrowly are noted too, in case ptxas finds that the winner spills.
+A candidate that loses narrowly is noted too, in case ptxas finds that the winner spills.
 
 For each candidate, the arranging passes rewrite a copy of the program, and `passes/candidates.py` finds its roles.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
 
 _CLEARLY_CHEAPER = 0.97  # of the best price so far; the model cannot tell closer ones apart
 _NEARLY_AS_CHEAP = 1.1  # times the winner's price
-_MOST_RUNNERS_UP = 2  # each may cost several builds
 
 
 class Situation(NamedTuple):
@@ -60,7 +60,8 @@ def best_candidate(prepared: Program, wanted: Schedule, target: HopperTarget) ->
     if search.best is None:
         raise search.errors[0]
     program, _ = search.best
-    program.runners_up = [schedule.to_data() for schedule in search.runners_up()]
+    if runner_up := search.runner_up():
+        program.runner_up = runner_up.to_data()
     return search.best
 
 
@@ -99,14 +100,13 @@ class _Search:
             self._best_price = its_price
         self.best, self.winning = candidate, asked
 
-    def runners_up(self) -> list[Schedule]:
-        """The choices of the few cheapest losers, if they are nearly as cheap as the best."""
-        close: list[Schedule] = []
-        for its_price, schedule in sorted(self._losers, key=lambda loser: loser[0]):
-            assert self.best is not None and self._best_price is not None
-            if its_price <= _NEARLY_AS_CHEAP * self._best_price and schedule not in (self.best[1], *close):
-                close.append(schedule)
-        return close[:_MOST_RUNNERS_UP]
+    def runner_up(self) -> Schedule | None:
+        """The choices of the cheapest loser, if it is nearly as cheap as the best."""
+        if self.best is None or self._best_price is None:
+            return None
+        others = [(its_price, schedule) for its_price, schedule in self._losers if schedule != self.best[1]]
+        its_price, schedule = min(others, key=lambda loser: loser[0], default=(math.inf, None))
+        return schedule if its_price <= _NEARLY_AS_CHEAP * self._best_price else None
 
     def _price(self, candidate: Candidate) -> float:
         """The cycles of one of the user's work items, in however many pieces."""

@@ -164,15 +164,14 @@ class Launcher:
         """Has later launches find argument i's address at `pointers[places[i]]`."""
         self.pointers = [(places[index], word) for index, word in self.pointers]
 
-    def chain(self, follows: bool, leads: bool) -> None:
+    def chain(self, leads: bool) -> None:
         """Has later launches overlap their neighbours in the stream, where the GPU can. That changes no result.
 
-        One that `follows` may set itself up while the launch before it still runs, as soon as that one `leads`.
+        Each sets itself up as soon as the launch before it allows that, which is at its end unless that one `leads`.
+        Only one whose successor is Raddle's may lead, since other libraries' kernels may read before they wait.
         """
-        if self.leads is None or (toolkit.driver_version() or _FIRST_TO_CHAIN) < _FIRST_TO_CHAIN:
-            return
-        self.leads.value = leads
-        if follows:
+        if self.leads is not None and (toolkit.driver_version() or _FIRST_TO_CHAIN) >= _FIRST_TO_CHAIN:
+            self.leads.value = leads
             self.configuration.attributes, self.configuration.attribute_count = _starting_early().getPtr(), 1
 
     def launch(self, pointers: Sequence[int]) -> None:
