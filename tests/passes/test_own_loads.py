@@ -107,6 +107,9 @@ def test_a_runner_up_stands_in_for_a_plan_that_spills():
     with warnings.catch_warnings(action="error"):
         plan = op.plan(*arguments, **options, machine="rtx5090")
         assert plan.schedule["own_loads"] and plan.report()["spilled_bytes"] == 0
+        kernel, given, constants = op._recipe(arguments, options, "rtx5090").recipe.main
+        chosen = kernel.compile(*given, **constants | {"BV": rd.choose(constants["BV"])}, machine="rtx5090")
+        assert chosen.schedule == plan.schedule
     asked = op.plan(*arguments, **options, machine="rtx5090", schedule={"own_loads": False, "tighten": True})
     with pytest.warns(rd.PerformanceWarning, match="spill"):
         assert asked.report()["spilled_bytes"] > 0

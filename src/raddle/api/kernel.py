@@ -264,25 +264,35 @@ class Kernel:
                 error, constants, lambda changes: trials._compile(*arguments, **constants | changes)
             ) from None
 
-    def _compile(
-        self, /, *arguments: Any, machine: Any = None, schedule: Any = None, watchdog: bool = False, **constants: Any
-    ) -> tuple[Reads, Plan]:
+    def _compile(self, /, *arguments: Any, **keywords: Any) -> tuple[Reads, Plan]:
         """Returns the Python values that the plan depends on, and the plan."""
-        kernel, arguments, constants = self._flat(arguments, constants)
-        call = kernel._call(arguments)
-        wanted = Schedule.from_data({} if schedule is None else schedule)
-        request = Request(call, constants, wanted, machine_for(machine, holder_of(call.described)), watchdog)
+        kernel, request = self._request(*arguments, **keywords)
+        sizes = request.call.for_model()
         with kernel._lock:
-            if not open_choices(constants):
-                return kernel._plan_that_builds_well(request)
+            if not open_choices(request.constants):
+                return kernel._plan_that_builds_well(request, sizes)
             choice_reads, decision = kernel._decide(request)
-            reads, plan = kernel._plan(request.given(decision.values), call.for_model())
+            reads, plan = kernel._plan_that_builds_well(request.given(decision.values), sizes)
             plan._contenders = decision.contenders
             return Reads(choice_reads | reads), plan
 
-    def _plan_that_builds_well(self, request: Request) -> tuple[Reads, Plan]:
-        """The plan for a request that has no open choices; or if that spills, one nearly as cheap that does not."""
-        sizes = request.call.for_model()
+    def _draft(self, /, *arguments: Any, **keywords: Any) -> Plan:
+        """The plan that the model likes best, whatever ptxas would make of it. No choice may be open."""
+        kernel, request = self._request(*arguments, **keywords)
+        with kernel._lock:
+            return kernel._plan(request, request.call.for_model())[1]
+
+    def _request(
+        self, /, *arguments: Any, machine: Any = None, schedule: Any = None, watchdog: bool = False, **constants: Any
+    ) -> tuple["Kernel", Request]:
+        """What a call asks for, and of which kernel: this one, or its copy that takes no tuples."""
+        kernel, arguments, constants = self._flat(arguments, constants)
+        call = kernel._call(arguments)
+        wanted = Schedule.from_data({} if schedule is None else schedule)
+        return kernel, Request(call, constants, wanted, machine_for(machine, holder_of(call.described)), watchdog)
+
+    def _plan_that_builds_well(self, request: Request, sizes: Sequence[Any] | None) -> tuple[Reads, Plan]:
+        """As `_plan`; but if that plan spills, it gives one nearly as cheap that does not."""
         reads, plan = self._plan(request, sizes)
         with contextlib.suppress(CompileError):  # a plan that cannot be built can still be simulated
             if choices := plan._stand_in():
@@ -320,7 +330,8 @@ class Kernel:
                 if decision.dependence.holds_for(call) and reads.unchanged():
                     return reads, decision
             if self._chooser is None:
-                self._chooser = Chooser(self._outline, self._quiet_copy()._plan, self._quiet_copy()._plan)
+                drafts, trials = self._quiet_copy()._plan, self._quiet_copy()._plan_that_builds_well
+                self._chooser = Chooser(self._outline, drafts, trials)
             reads, decision = self._chooser.decide(request._replace(watchdog=False))  # it must not sway the choice
             self._counting = sorted({*self._counting, *decision.dependence.scalars})
             remember(self._decisions, key, reads, decision)

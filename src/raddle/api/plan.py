@@ -37,7 +37,8 @@ if TYPE_CHECKING:
 class Plan(ABC):
     """A kernel as the compiler has scheduled it for one machine. `kernel.compile` and an op's `plan` give one.
 
-    Do not construct one yourself. Making a plan needs no GPU, and its binary is built when it is first needed.
+    Do not construct one yourself. Making a plan needs no GPU. Its binary is built when it is first needed, or
+    at once for a GPU other than Hopper if its registers look tight.
     """
 
     # Each target has a subclass, which sets these.

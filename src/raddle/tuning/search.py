@@ -129,9 +129,10 @@ class Search:
         with quietly, self.progress, self.copies.on(self.gpu):
             self.sample = Sample(default.plan._traced, self.copies.on_host(self.written))
             self.expected, _ = default.plan._run_on_copies(self.copies, self.gpu)
-            compiled = self._compiled("Compiling", every, strict=space is not None)
+            compiled = self._compiled("Compiling", every, strict=space is not None, as_drafts=True)
             times = {each.plan: each.modelled_ms for each in self.progress.track(compiled, description="Modelling")}
             self.ranking = sorted(compiled, key=lambda candidate: times[candidate.plan])
+            self.ranking[:keep] = [self._candidate(each.options) for each in self.ranking[:keep]]
             best = self._fastest("Trying constants", [default, *self.ranking[:keep]])
             return self._with_best_schedule(best)
 
@@ -157,14 +158,19 @@ class Search:
                 return self._candidate(options)
         return self._candidate(last)
 
-    def _plan(self, options: Options) -> Plan:
-        """Compiles the kernel with these keywords, for the search's machine unless they name one."""
+    def _plan(self, options: Options, as_draft: bool = False) -> Plan:
+        """Compiles the kernel with these keywords, for the search's machine unless they name one.
+
+        A draft is never built to see whether it spills, so a call may get another plan in its place.
+        """
         keywords: Options = options | {"machine": options.get("machine") or self.machine}
+        if as_draft:
+            return self.kernel._draft(*self.arguments, **keywords)
         return self.kernel._compile(*self.arguments, **keywords)[1]
 
-    def _candidate(self, options: Options) -> Candidate:
+    def _candidate(self, options: Options, as_draft: bool = False) -> Candidate:
         """Compiles the kernel with these keywords, which must be for a GPU."""
-        plan = self._plan(options)
+        plan = self._plan(options, as_draft)
         if not plan._runs_on_gpu:
             raise ValueError(f"tuning is for GPUs; for {plan._machine.name}, compare the plans' modelled cycles")
         return Candidate(options, plan)
@@ -199,7 +205,9 @@ class Search:
         together = [best.options | {"schedule": all_gains}] if len(gainers) > 1 else []
         return self._fastest("Combining", [winner, *self._compiled("Combining", together)])
 
-    def _compiled(self, doing: str, every: list[Options], strict: bool = False) -> list[Candidate]:
+    def _compiled(
+        self, doing: str, every: list[Options], strict: bool = False, as_drafts: bool = False
+    ) -> list[Candidate]:
         """Returns a candidate for each set of keywords that the compiler accepts. If `strict`, it must accept one.
 
         `doing` labels the bar of progress.
@@ -207,7 +215,7 @@ class Search:
         found, errors = [], []
         for options in self.progress.track(every, description=doing):
             try:
-                found.append(self._candidate(options))
+                found.append(self._candidate(options, as_drafts))
             except CompileError as error:
                 errors.append(CompileError(f"nothing in the space compiles; with {described(options)}, {error}"))
         if strict and errors and not found:

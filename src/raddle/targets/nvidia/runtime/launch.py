@@ -172,7 +172,8 @@ class Launcher:
         """
         if self.leads is not None and (toolkit.driver_version() or _FIRST_TO_CHAIN) >= _FIRST_TO_CHAIN:
             self.leads.value = leads
-            self.configuration.attributes, self.configuration.attribute_count = _starting_early().getPtr(), 1
+            self._attribute = _starting_early()  # the configuration has only its address
+            self.configuration.attributes, self.configuration.attribute_count = self._attribute.getPtr(), 1
 
     def launch(self, pointers: Sequence[int]) -> None:
         """Launches with the scalars that were last set, in the current context. Every microsecond here counts."""
@@ -211,7 +212,6 @@ def _starter() -> Callable[..., int]:
     return ctypes.CDLL(toolkit.DRIVER_LIBRARY).cuLaunchKernelEx
 
 
-@functools.cache
 def _starting_early() -> Any:
     """The attribute of a launch that may start before the last has ended."""
     attribute = driver.CUlaunchAttribute()
