@@ -2,6 +2,7 @@
 
 import os
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -14,6 +15,12 @@ from raddle.kernels.attention.item import Batch
 
 pytestmark = pytest.mark.filterwarnings("error::raddle.PerformanceWarning")
 BOUND = 5e-3  # of the relative error in bfloat16
+
+
+def off_hopper_ignore(words):
+    """For the rest of a test, lets other GPUs than Hopper take a slow path whose warning has these words."""
+    if small_machine().capability != 90:
+        warnings.filterwarnings("ignore", f".*{words}", rd.PerformanceWarning)
 
 
 def small_machine(multiprocessors=4):
@@ -160,6 +167,7 @@ def test_long_prompts_on_an_fp8_cache_read_copies_as_far_as_there_is_room(device
 @pytest.mark.parametrize("dim", [72, 128])
 @pytest.mark.long
 def test_a_batch_that_surely_has_room_reads_only_copies(device, page, dtype, dim):
+    off_hopper_ignore("ordinary loads")  # they make no copies, and 72 bytes are no multiple of 16
     (q, k, v), options = on_fp8([192, 192], [200, 333], page, dtype, dim=dim)
     arguments, options = (q.reshape(2, 192, 16, dim), k, v), options | {"offsets": None}
     check(device, arguments, options)
@@ -269,11 +277,13 @@ def test_an_invariant_plan_does_not_depend_on_the_sizes():
 @pytest.mark.parametrize(("queries", "heads"), [([1, 1, 1], 16), ([2, 1, 2], 128), ([1, 30, 1], 16), ([3], 16)])
 @pytest.mark.sampled(12)
 def test_latent_attention(device, queries, heads):
+    off_hopper_ignore("registers spill")
     (q, k, _), options = batch_of(queries, [300, 64, 5][: len(queries)], page=64, heads=(heads, 1), dim=576)
     check(device, (q, k, k[..., :512]), options, machine=small_machine())
 
 
 def test_latent_values_are_read_with_their_keys_only_if_they_are_the_same_memory(device):
+    off_hopper_ignore("registers spill")
     q, both = normal(1, 3, 2, 96), normal(2, 1, 200, 1, 96)
     for _ in range(2):  # the second time round, each call follows one of the other kind that has its shapes and strides
         for v in both[0, ..., :64], both[1, ..., :64]:
@@ -285,6 +295,7 @@ def test_latent_values_are_read_with_their_keys_only_if_they_are_the_same_memory
 @pytest.mark.parametrize("queries", [2, 80])
 @pytest.mark.long
 def test_heads_of_over_256(device, dims, queries):
+    off_hopper_ignore("registers spill")
     arguments = normal(2, queries, 4, dims[0]), normal(2, 150, 2, dims[0]), normal(2, 150, 2, dims[1], seed=1)
     check(device, arguments, {"causal": True})
 
@@ -357,6 +368,7 @@ def test_chosen_keys_of_a_cache_for_packed_queries(device, block, entries, page,
 
 @pytest.mark.long
 def test_chosen_keys_in_latent_attention(device):
+    off_hopper_ignore("registers spill")
     q, k, lists = normal(1, 2, 128, 576), normal(1, 300, 1, 576), chosen_lists((1, 2), 1, 300, 130)
     want = exact(q, k, k[..., :512], mask_mod=as_mask(lists, 1, 128))
     check(device, (q, k, k[..., :512]), {}, want, chosen=lists)

@@ -46,7 +46,7 @@ def gelu_with_residual(x, i, j, bias, residual):
 def test_each_division_is_exact_at_ragged_sizes(device, force, division, by_columns):
     force(division)
     rows, columns = division.tile
-    m, n, k = 2 * rows + 5, 2 * columns + 24, 200  # the last of three parts is empty
+    m, n, k = (2 if rows >= 64 else 3) * rows + 5, 2 * columns + 24, 200  # the last of three parts is empty
     a, b = small(m, k), small(n, k, seed=1).T if by_columns else small(k, n, seed=1)
     assert rd.ops.matmul._recipe((a, b), {}, "h100").recipe.main.constants["BM"] == rows
     np.testing.assert_array_equal(device.call(rd.ops.matmul, a, b), (np.float32(a) @ np.float32(b)).astype(a.dtype))

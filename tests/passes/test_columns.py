@@ -211,7 +211,8 @@ def test_a_sum_as_large_as_all_the_registers_is_cut_into_work_items(device, rows
     arguments = small(rows + 8, 64), small(64, 600), blank(rows + 8, 600, dtype=rd.bfloat16)
     plan = device.check(matmul, *arguments, BM=rows, BN=columns, BK=32)
     assert plan.schedule["pieces"] == 2
-    assert str(matmul.compile(*arguments, BM=rows, BN=columns, BK=32, schedule=plan.schedule)) == str(plan)
+    again = matmul.compile(*arguments, BM=rows, BN=columns, BK=32, schedule=plan.schedule, machine="h100")
+    assert str(again) == str(plan)
 
 
 @pytest.mark.parametrize(

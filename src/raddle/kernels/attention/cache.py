@@ -5,7 +5,7 @@ scales, each of which is None, a number, or an array with a column for each head
 are `rotary` tables. A token for which the cache has no room is dropped. A work item has BH heads of one token.
 """
 
-from math import inf
+from math import inf, prod
 from typing import TypeAlias
 
 import raddle as rd
@@ -104,18 +104,23 @@ def merge(parts: rd.Array, part_lses: rd.Array, out: rd.Array, lse: rd.Array | N
     `parts` is [batch, tokens * group, key heads * parts, dim], and `part_lses` is [batch, key heads * parts, tokens *
     group]. Packed arrays have no axis for the batch. The output is the parts' mean, weighted by their sums of weights.
     """
-    count = parts.shape[-2] * group // out.shape[-2]  # of parts
-    for *at, t, h in rd.parallel(*out.shape[:-1]):
+    *batch, tokens, heads, _ = out.shape
+    count = parts.shape[-2] * group // heads  # of parts
+    for item in rd.parallel(prod(out.shape[:-1])):  # more axes would take more divisions, which are slow
+        token = item // heads
+        at = [token // tokens] if batch else []
+        t, h = token - sum(at) * tokens, item - token * heads
         row = t * group + h % group
         own_parts = rd.span(h // group * count, most, stop=(h // group + 1) * count)
+        lses, results = part_lses[*at, own_parts, row], parts[*at, row, own_parts, :]  # both are on their way at once
 
         # A softmax over the parts' log-sum-exps.
-        each = rd.where(rd.arange(most) < count, part_lses[*at, own_parts, row], -inf)
+        each = rd.where(rd.arange(most) < count, lses, -inf)
         top = each.max(keepdims=True)
         shares = rd.exp(each - rd.where(top == -inf, 0.0, top))
         total = shares.sum(keepdims=True)
 
-        out[*at, t, h, :] = (parts[*at, row, own_parts, :] * shares[:, None]).sum(axis=0) * _reciprocal_or_zero(total)
+        out[*at, t, h, :] = (results * shares[:, None]).sum(axis=0) * _reciprocal_or_zero(total)
         if lse is not None:
             lse[*at, h, rd.span(t, 1)] = top + rd.log(total)
 

@@ -319,12 +319,6 @@ class Item:
     def _store_by_head(self, out: rd.Array, tile: rd.Tile, lse: rd.Array | None, log_total: rd.Tile | float) -> None:
         """Stores each row of a group at its token and its head."""
         outer = [self.b] if self.batch.offsets is None else []
-        if self.rows_per_token == self.BM:  # one token's heads fill the tile, so no row needs an address of its own
-            token = rd.where(self.first < self.row_stop(), self.start + self.token(self.first), -1)
-            out[*outer, token, rd.span(self.head, self.BM), : tile.shape[1]] = tile
-            if lse is not None:
-                lse[*outer, rd.span(self.head, self.BM), token] = log_total
-            return
         rows = self.first + rd.arange(self.BM)
         tokens = rd.where(rows < self.row_stop(), self.start + self.token(rows), -1)
         heads = self.head + rows % self.rows_per_token

@@ -70,10 +70,18 @@ def _with_a_gate_per_head(
     source = G - rd.log2(k_norm) if normalize else G  # for a key that writes
     decay = rd.exp2(rd.where(i[:, None] >= i, G[:, None] - source, -inf))  # to token i from token j
     keys = products * decay * (beta * k_norm)[:, None]
-    scores = (Q @ K.T * decay * as_column(q_norm)).astype(rd.float16)
-    solution = solve(keys, scores)
-    mixing = solution.mixing.astype(half)
-    updating = (solution.inverse * as_column(k_norm * to_end)).astype(half)  # from the residuals to the state
+
+    def scored() -> rd.Tile:
+        return (Q @ K.T * decay * as_column(q_norm)).astype(rd.float16)
+
+    # The inverse is faster first, but beside the norms it is slower so.
+    if normalize:
+        solution = solve(keys, scored())
+        mixing, inverse = solution.mixing.astype(half), solution.inverse
+    else:
+        inverse = rd.inverse_lower(keys)
+        mixing = (scored() @ inverse.astype(rd.float16)).astype(half)  # as `solve` has it
+    updating = (inverse * as_column(k_norm * to_end)).astype(half)  # from the residuals to the state
 
     N = S.astype(half)
     residuals = ((V + N @ K.T * (faded * -k_norm)) * beta).astype(half)

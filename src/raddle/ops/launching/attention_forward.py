@@ -175,7 +175,8 @@ def _launch_in_parts(call: AttentionCall, out: View, lse: View | None) -> None:
         constants["least_tiles"] = _SHORT_TILES * (4 if one_keeps_up else 2)
     elif one_keeps_up and _fill(items, multiprocessors):
         grouping = grouping._replace(blocks=multiprocessors)
-        constants["schedule"] = {"most_residents": 2}  # the other's room lets `merge` set itself up early
+        # The other's room lets `merge` set itself up early. One round of items needs no bands, which take time to find.
+        constants["schedule"] = {"most_residents": 2, "band": 1}
     count = _count_parts(grouping, items, call.keys, are_alike)
     _in_parts(call, out, lse, count, attention, BlockMask(), constants)
 
