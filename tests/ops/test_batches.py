@@ -3,6 +3,7 @@
 import os
 import random
 import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -297,7 +298,17 @@ def test_latent_values_are_read_with_their_keys_only_if_they_are_the_same_memory
 def test_heads_of_over_256(device, dims, queries):
     off_hopper_ignore("registers spill")
     arguments = normal(2, queries, 4, dims[0]), normal(2, 150, 2, dims[0]), normal(2, 150, 2, dims[1], seed=1)
-    check(device, arguments, {"causal": True})
+    is_too_wide = max(dims) > 512 and small_machine().scratchpad_bytes < 100 << 10
+    with pytest.raises(rd.CompileError) if is_too_wide else nullcontext():
+        check(device, arguments, {"causal": True})
+
+
+@pytest.mark.parametrize("queries", [1, 80])
+def test_a_small_scratchpad_takes_heads_of_over_512_only_if_they_are_latent(queries):
+    q, k = normal(1, queries, 2, 576), normal(1, 150, 1, 576)
+    assert "attention" in launched(q, k, k[..., :512], machine="rtx4090")
+    with pytest.raises(rd.CompileError, match="rtx4090 has shared memory for a head size of up to 512, not 576"):
+        rd.ops.attention(q, k, k[..., :512].copy(), machine="rtx4090")
 
 
 def test_wide_heads_have_no_gradients():

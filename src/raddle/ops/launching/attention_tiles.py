@@ -3,6 +3,7 @@
 from math import inf
 from typing import NamedTuple
 
+from raddle.errors import CompileError
 from raddle.ir.types import HALVES, QUARTERS, cdiv, round_up
 from raddle.ops.launching.attention import AttentionCall, Tiles
 from raddle.varying import chosen_by
@@ -12,6 +13,7 @@ _LEAST_SQUARE = 16
 _LEAST_KEYS = 16  # of a tile, which has a multiple of this
 _MOST_RUNS = 4  # in a tile, if they may start within pages
 _USUAL_HEADS = 256  # the widest for which a block has room for several warp groups' queries
+_WIDEST_IF_CRAMPED = 512  # for which a small scratchpad has room, if keys and values are loaded apart
 
 
 class _Short(NamedTuple):
@@ -138,6 +140,11 @@ def heads_in_a_tile(call: AttentionCall, rows: int, queries: int = 1) -> int:
 def _for_wide_heads(call: AttentionCall) -> Tiles:
     """The tiles for heads so wide that the warps must share out the columns of the output."""
     target = call.recipe.target
+    if target.has_small_scratchpad and call.widest > _WIDEST_IF_CRAMPED and not call.is_latent:
+        raise CompileError(
+            f"{target.machine.name} has shared memory for a head size of up to {_WIDEST_IF_CRAMPED}, not {call.widest}, "
+            "unless v is a view of the first channels of k"
+        )
     if target.prefers_small_tiles:
         return Tiles(16, 16) if target.has_small_scratchpad else Tiles(32, 32)
     return Tiles(target.matrix.rows, keys=64 if call.is_latent and call.k.dtype in HALVES else 32)
