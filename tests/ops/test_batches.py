@@ -307,7 +307,7 @@ def test_heads_of_over_256(device, dims, queries):
 def test_a_small_scratchpad_takes_heads_of_over_512_only_if_they_are_latent(queries):
     q, k = normal(1, queries, 2, 576), normal(1, 150, 1, 576)
     assert "attention" in launched(q, k, k[..., :512], machine="rtx4090")
-    with pytest.raises(rd.CompileError, match="rtx4090 has shared memory for a head size of up to 512, not 576"):
+    with pytest.raises(rd.CompileError, match="rtx4090 has room for a head size of up to 512, not 576"):
         rd.ops.attention(q, k, k[..., :512].copy(), machine="rtx4090")
 
 

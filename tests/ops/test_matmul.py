@@ -232,17 +232,17 @@ def test_bad_arguments(a, b, kind, saying):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("size", [768, 1536, 4096])
+@pytest.mark.parametrize("size", [640, 1536, 4096])
 def test_machine_code(size):
     plan = rd.ops.matmul.plan(*[rd.spec((size, size), rd.bfloat16)] * 2)
     text = sass(plan)
     assert {"HGMMA", "UTMALDG", "UTMASTG"} <= set(opcodes(text))
-    assert "USETMAXREG" in text or size == 768
+    assert "USETMAXREG" in text or size == 640
     assert "C75" not in plan.log
     assert "0 bytes spill stores" in plan.log
     with_products = [loop for loop in loops(text) if loop["HGMMA"]]
     step = min(with_products, key=lambda loop: loop.total())
-    doubled = 2 if size == 512 else 1  # a small tile's step sums twice as much
+    doubled = 2 if size == 640 else 1  # a small tile's step sums twice as much
     assert step["HGMMA"] == 4 * doubled
     assert step.total() < 80 * doubled
 

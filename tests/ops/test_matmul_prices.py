@@ -132,6 +132,10 @@ def test_small_tiles_reach_few_rows_past_the_end(shape):
     assert -shape[0] % cheapest(H100, 1, *shape).tile.rows < 32
 
 
+def test_nor_does_a_long_sum_reach_far_past_the_last_column():
+    assert 2560 % cheapest(H100, 1, 553, 2560, 9728).tile.columns == 0
+
+
 def test_one_trace_serves_just_the_sizes_that_get_its_division():
     trace, chance = Trace(), random.Random(0)
     traced = cheapest(H100, 1, trace.size("n[0]", 512), trace.size("n[1]", 6144), 4096)

@@ -85,7 +85,7 @@ _ROW_STEP, _COLUMN_STEP = 16, 64
 _HEIGHTS_AT_ONCE = 64  # such values of M that are priced together, so that few new ones need pricing
 _REMEMBERED = 4096  # such runs of heights
 
-# Effective values, beside those of the machine's file. They were fitted to an H100, as docs/benchmarks.md says.
+# Effective values, beside those of the machine's file. They were fitted to measured times, as docs/benchmarks.md says.
 _FILL_BYTES_PER_CYCLE = 80  # into one multiprocessor, while others ask L2 for the same tiles
 _SCRATCHPAD_BYTES_PER_CYCLE = 163  # written by loads and read by products
 _DRIFT = 0.001  # cycles for each byte loaded, if there are several rounds, in which blocks fall out of step
@@ -93,7 +93,7 @@ _ITEM_GAP = 550  # cycles between two items, other than for the store
 _STORE, _TRANSPOSED_STORE = 0.02, 0.075  # cycles for each element
 _LAUNCH_US, _ADDING_US = 2.2, 1.5  # for the first kernel to start and end, and for the second
 _SUMS_BYTES_PER_US = 1.7e6  # that the first writes and the second reads
-_MISSING_ROW_US = 7e-5  # for each row past an array's end that any block loads. TMA's zeros hold up all other loads
+_MISSING_ROW_US = 8e-5  # for each row past an operand's end that any block loads. They hold up all other loads
 _SHARPNESS = 3.6  # products and fetches overlap, but not fully: together they take this norm of their two times
 
 
@@ -141,8 +141,8 @@ class _Prices:
     def microseconds(self, batch: int, m: NDArray[np.float64], n: int, k: int) -> NDArray[np.float64]:
         """Returns the time that the product would take, for a column of values of M, with each division."""
         machine = self._machine
-        down, across = np.ceil(m / self._rows), np.ceil(n / self._columns) * batch
-        items = down * across * self._parts
+        down, across = np.ceil(m / self._rows), np.ceil(n / self._columns)
+        items = down * across * (self._parts * batch)
         share = items / machine.multiprocessors  # of each, on average
         rounds = np.maximum(1, np.ceil(share))
         steps = np.ceil(k / _DEPTH / self._parts)
@@ -152,9 +152,9 @@ class _Prices:
         busy = share * (steps * self._matrix_cycles) / cycles  # the power limit slows the clock as this nears 1
         computing = cycles / (machine.clock_mhz - busy * (machine.clock_mhz - machine.busy_clock_mhz))
         fetching = (m + n) * (batch * k * _OPERAND_BYTES / machine.memory_gigabytes_per_second / 1e3)
-        missing = down * self._rows - m + _ROW_STEP / 2  # rows of the last tile, on average
-        fetching = fetching + missing * across * (k / _DEPTH * _MISSING_ROW_US)
         both = (computing**_SHARPNESS + fetching**_SHARPNESS) ** (1 / _SHARPNESS)
+        missing = (down * self._rows - m + _ROW_STEP / 2) * across + (across * self._columns - n) * down  # in each step
+        both = np.hypot(both, missing * (batch * k / _DEPTH * _MISSING_ROW_US))
 
         adding = _ADDING_US + self._parts * m * (batch * n * _SUM_BYTES / _SUMS_BYTES_PER_US)
         return np.asarray(_LAUNCH_US + both + np.where(self._parts > 1, adding, 0))

@@ -37,11 +37,11 @@ ROUNDS = 3
 
 @contextmanager
 def _transformers() -> Iterator[Any]:
-    """Gives transformers with Raddle enabled in it, or None if it is not installed or is too old for that."""
+    """Gives transformers with Raddle enabled in it; or the error, if it is not installed or is too old for that."""
     try:
         enable()
-    except (ImportError, AttributeError):
-        yield None
+    except (ImportError, AttributeError) as error:
+        yield error
         return
     try:
         yield importlib.import_module("transformers")
@@ -64,8 +64,8 @@ def _impossible(name: str, peer: str, reason: str) -> Case:
 def layer_cases() -> Iterator[Case]:
     """Yields the attention function that a layer calls, beside the op when it is told the same directly."""
     with _transformers() as transformers:
-        if transformers is None:
-            yield _impossible("a layer's attention", "Raddle", "this needs transformers 5")
+        if isinstance(transformers, Exception):
+            yield _impossible("a layer's attention", "Raddle", f"this needs transformers 5: {transformers}")
         else:
             yield _static_cache_case(transformers)
             yield _documents_case(transformers)
@@ -118,7 +118,9 @@ def generation_cases() -> Iterator[Case]:
     """Yields `generate_batch` on a Llama-shaped model with random weights, beside the same on SDPA."""
     name = f"{REQUESTS} prompts that each get {NEW_TOKENS} tokens"
     with _transformers() as transformers, ExitStack() as stack:
-        if transformers is None or not _paged.is_supported():
+        if isinstance(transformers, Exception):
+            yield _impossible(name, "SDPA", f"this needs transformers 5: {transformers}")
+        elif not _paged.is_supported():
             yield _impossible(name, "SDPA", "this needs a version of transformers whose generate_batch Raddle knows")
         else:
             ours, theirs = (stack.enter_context(_generating(transformers, kind)) for kind in ("raddle", "sdpa"))

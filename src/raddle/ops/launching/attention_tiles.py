@@ -142,7 +142,7 @@ def _for_wide_heads(call: AttentionCall) -> Tiles:
     target = call.recipe.target
     if target.has_small_scratchpad and call.widest > _WIDEST_IF_CRAMPED and not call.is_latent:
         raise CompileError(
-            f"{target.machine.name} has shared memory for a head size of up to {_WIDEST_IF_CRAMPED}, not {call.widest}, "
+            f"{target.machine.name} has room for a head size of up to {_WIDEST_IF_CRAMPED}, not {call.widest}, "
             "unless v is a view of the first channels of k"
         )
     if target.prefers_small_tiles:
