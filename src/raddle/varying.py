@@ -4,9 +4,12 @@ Preparing a call takes a millisecond, and nearly all of that does not depend on 
 once with a `Size` in place of each number that varies. Arithmetic on one gives another. Anything that could steer the
 code, such as a comparison, gives its true answer and leaves a *guard*. What remains is a short function:
 
-    rounds = cdiv(m, 128)                   t1 = -n0;  t2 = t1 // 128;  t3 = -t2
-    if rounds > 132: ..             =>      if t3 > 132: return 0           # the guard's number
-    blocks = 2 * rounds                     return (2 * t3,)
+    rounds = cdiv(m, 128)                   t1 = t0 * -1;  t2 = t1 // 128
+    if rounds > 132: ..             =>      if not -132 <= t2: return Miss(..)
+    blocks = 2 * rounds                     t3 = t2 * -2;  return (t3,)
+
+Most sizes, such as an array's bytes, are a multiple of another plus a constant. They are kept in that form, so a chain
+of them costs one step, and all their guards become one on that other size.
 
 A `Size` is no `int`, so nothing can take its value unnoticed. Whatever asks for that, as `range`, numpy and `hash` do,
 *pins* it: the function then serves only that value. So any code may be traced, and at worst serves few sizes.
@@ -41,6 +44,14 @@ class Miss(NamedTuple):
     outcome: Hashable  # the value of a pinned size, or whether it is too large
 
 
+class _Line(NamedTuple):
+    """An integer, as `base * scale + offset`. A constant has no base, and a scale of 0."""
+
+    base: Size | None
+    scale: int
+    offset: int
+
+
 class Trace:
     """The arithmetic and the guards of one run."""
 
@@ -53,6 +64,18 @@ class Trace:
         if formula not in self._sizes:
             self._sizes[formula] = Size(self, f"t{len(self._sizes)}", value)
         return self._sizes[formula]
+
+    def on_line(self, line: _Line) -> Size | int:
+        """The size or the constant that a line stands for."""
+        base, scale, offset = line
+        if base is None or scale == 0:
+            return offset
+        if (scale, offset) == (1, 0):
+            return base
+        scaled = base.name if scale == 1 else f"{base.name} * {scale}"
+        size = self.size(f"{scaled} + {offset}" if offset else scaled, base.value * scale + offset)
+        size.line = line
+        return size
 
     def name_of(self, function: Callable[..., int]) -> str:
         """The name by which a formula may call this function."""
@@ -106,6 +129,29 @@ def _is_number(x: Any) -> bool:
     return isinstance(x, numbers.Real)
 
 
+def _line_of(x: Any) -> _Line | None:
+    """A size or a plain number as a line, if it is an integer."""
+    if type(now(x)) is not int:
+        return None
+    return (x.line or _Line(x, 1, 0)) if isinstance(x, Size) else _Line(None, 0, x)
+
+
+def _joined(symbol: str, left: _Line | None, right: _Line | None) -> _Line | None:
+    """The line that an operator makes of two, if the result is one whatever the value of its base."""
+    if left is None or right is None:
+        return None
+    if left.base is not None and right.base is not None and left.base is not right.base:
+        return None
+    base, apply = right.base if left.base is None else left.base, _OPERATORS[symbol]
+    if symbol in ("+", "-"):
+        return _Line(base, apply(left.scale, right.scale), apply(left.offset, right.offset))
+    if symbol == "*" and 0 in (left.scale, right.scale):
+        return _Line(base, left.scale * right.offset + right.scale * left.offset, left.offset * right.offset)
+    if symbol in ("//", "%") and right.scale == 0 and left.scale % right.offset == 0:
+        return _Line(base, apply(left.scale, right.offset), apply(left.offset, right.offset))
+    return None
+
+
 def _arithmetic(symbol: str) -> tuple[Callable[[Size, Any], Any], Callable[[Size, Any], Any]]:
     """The two methods for an operator: with a size on its left, and on its right."""
 
@@ -119,6 +165,8 @@ def _arithmetic(symbol: str) -> tuple[Callable[[Size, Any], Any], Callable[[Size
             return right
         if symbol in ("/", "//", "%") and not right:  # which guards a divisor before it is used
             raise ZeroDivisionError
+        if line := _joined(symbol, _line_of(left), _line_of(right)):
+            return trace.on_line(line)
         return trace.size(f"{_spelled(left)} {symbol} {_spelled(right)}", _OPERATORS[symbol](now(left), now(right)))
 
     return lambda size, other: apply(size.trace, size, other), lambda size, other: apply(size.trace, other, size)
@@ -146,6 +194,7 @@ class Size:
         self.trace, self.name, self.value = trace, name, value
         self.least: Any = -math.inf
         self.most: Any = math.inf
+        self.line: _Line | None = None  # if it follows from another size, which then has the guard
 
     __add__, __radd__ = _arithmetic("+")
     __sub__, __rsub__ = _arithmetic("-")
@@ -164,7 +213,8 @@ class Size:
     __gt__, __ge__, __ne__ = _comparison(operator.gt), _comparison(operator.ge), _comparison(operator.ne)
 
     def __neg__(self) -> Size:
-        return self.trace.size(f"-{self.name}", -self.value)
+        negated: Size = self * -1
+        return negated
 
     def __abs__(self) -> Size:
         return self if self >= 0 else -self
@@ -188,7 +238,8 @@ class Size:
         if other is self:
             return holds(0, 0)
         if isinstance(other, Size):
-            return bool((self - other).compare(0, holds))
+            difference = self - other
+            return difference.compare(0, holds) if isinstance(difference, Size) else holds(difference, 0)
         other = _plain(other)
         side = (self.value > other) - (self.value < other)
         answer = holds(side, 0)
@@ -209,14 +260,22 @@ class Size:
 
     def _keep_from(self, limit: Any, direction: int) -> None:
         """Narrows the guard, so that the size goes no further than the limit, downwards or upwards."""
-        if direction < 0:
+        if self.line and (base := self.line.base) is not None and math.isfinite(limit):
+            _, scale, offset = self.line
+            distance = (math.ceil(limit) if direction < 0 else math.floor(limit)) - offset
+            way = direction if scale > 0 else -direction
+            base._keep_from(distance // scale if way > 0 else -(-distance // scale), way)
+        elif direction < 0:
             self.least = max(self.least, limit)
         else:
             self.most = min(self.most, limit)
 
     def pinned(self) -> Any:
         """Its value, which later calls must then have too."""
-        self.least = self.most = self.value
+        if self.line and self.line.base is not None:
+            self.line.base.pinned()
+        else:
+            self.least = self.most = self.value
         return self.value
 
     def __index__(self) -> int:

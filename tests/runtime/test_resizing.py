@@ -99,6 +99,44 @@ def test_a_traced_function_gives_what_the_code_gives_or_else_misses():
     assert served > 300 * 30
 
 
+def _on_a_line(seed):
+    """A random function that scales, shifts and divides a number by constants, and then compares it."""
+
+    def code(number):
+        chance, value = random.Random(seed), number
+        for _ in range(3):
+            constant = chance.choice([-6, -3, -2, -1, 2, 3, 4, 6])
+            step = chance.choice([operator.mul, operator.mul, operator.add, operator.floordiv, operator.mod])
+            value = chance.choice([step(value, constant), step(value, constant), constant - value, value - number])
+        limit = chance.choice([chance.randrange(-20, 20), chance.randrange(-40, 40) / 2, -np.inf, np.inf, 2 * number])
+        return value, int(chance.choice(COMPARISONS)(value, limit))
+
+    return code
+
+
+def test_a_guard_on_a_multiple_of_a_size_admits_only_what_it_should():
+    served = 0
+    for seed in range(1000):
+        code, trace, first = _on_a_line(seed), Trace(), seed % 13 - 6
+        function = trace.function(code(trace.size("n[0]", first)))
+        assert function([first]) == code(first)
+        for number in range(-12, 13):
+            if not isinstance(got := function([number]), Miss):
+                assert got == code(number), (seed, number)
+                served += 1
+    assert served > 1000 * 15
+
+
+def test_a_chain_of_multiples_is_one_step_with_one_guard():
+    trace = Trace()
+    rows = trace.size("n[0]", 10)
+    total = (rows * 128 + 64) * 2 // 64 - rows
+    assert total < 100 and 5 - total < 0 and rows * 256 % 16 == 0
+    function = trace.function((total,))
+    assert function.__code__.co_nlocals == 3  # the list, the rows and the total
+    assert [rows for rows in range(-5, 50) if function([rows]) == (3 * rows + 2,)] == [*range(2, 33)]
+
+
 # The ops.
 
 
