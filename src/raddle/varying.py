@@ -34,7 +34,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "%": operator.mod,
 }
 _NAME = re.compile(r"t\d+")  # of a size
-_NEUTRAL = {"+": 0, "-": 0, "*": 1, "//": 1}  # right operands that change nothing
+_NEUTRAL = {"+": 0, "-": 0, "*": 1}  # right operands that change nothing
 
 
 class Miss(NamedTuple):

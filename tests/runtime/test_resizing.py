@@ -137,6 +137,14 @@ def test_a_chain_of_multiples_is_one_step_with_one_guard():
     assert [rows for rows in range(-5, 50) if function([rows]) == (3 * rows + 2,)] == [*range(2, 33)]
 
 
+def test_dividing_by_one_rounds_a_fraction_down_and_leaves_an_integer_as_it_is():
+    trace = Trace()
+    rows = trace.size("n[0]", 5)
+    assert rows // 1 is rows
+    function = trace.function((rows / 2 // 1,))
+    assert [function([rows]) for rows in (-3, 4, 5)] == [(-2,), (2,), (2,)]
+
+
 # The ops.
 
 
