@@ -359,7 +359,8 @@ def test_generate_compiles_its_steps_as_one_graph(transformers, tiny, where, arc
     compiling = hf.CompileConfig(fullgraph=True, **{"backend": "aot_eager", "mode": None} if where == "cpu" else {})
     compiling._compile_all_devices = True
     torch._dynamo.utils.counters.clear()
-    got = model.generate(**inputs, compile_config=compiling)
+    with torch.device("cpu"):  # as transformers expects, wherever the model is
+        got = model.generate(**inputs, compile_config=compiling)
     assert 1 <= torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 2  # a sliding cache counts in Python
 
     real = torch.nn.functional.pad(inputs["attention_mask"], (0, 5), value=1)

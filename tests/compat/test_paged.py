@@ -77,7 +77,7 @@ def test_the_real_op_with_the_default_settings(transformers, tiny, where, archit
     assert gap(results, logits_alone(small(tiny, architecture, "eager"), results)) < 0.02
 
 
-def test_the_logits_are_those_of_sdpa_within_bfloat16_error(transformers, tiny, where):
+def test_the_logits_are_those_of_sdpa_within_bfloat16_error(transformers, tiny, where, monkeypatch):
     """Both generate the same tokens, since those are forced. Each is compared with float32."""
     prompts = some_prompts()[:3]
 
@@ -97,9 +97,10 @@ def test_the_logits_are_those_of_sdpa_within_bfloat16_error(transformers, tiny, 
         rows = [x.prompt_ids + x.generated_tokens[:-1] for x in results]
         return torch.stack([found[row[i], i] for row in rows for i in range(len(row) - NEW_TOKENS, len(row))])
 
-    ours, sdpa = logits("raddle", torch.bfloat16), logits("sdpa", torch.bfloat16)
-    exact = logits("sdpa", torch.float32)
-    assert 0 < error(ours, sdpa) < 0.02
+    sdpa, exact = logits("sdpa", torch.bfloat16), logits("sdpa", torch.float32)
+    monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")  # so that it cannot stand in for ours
+    ours = logits("raddle", torch.bfloat16)
+    assert error(ours, sdpa) < 0.02
     assert error(ours, exact) < 1.5 * error(sdpa, exact)
 
 
