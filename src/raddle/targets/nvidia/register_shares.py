@@ -29,6 +29,7 @@ _FETCHING = (40, 32, _FEWEST)  # best first
 _FETCHING_IF_CROWDED = (32, _FEWEST)
 _ROOMY_WARPS = 3 * WARP_GROUP  # a block with more is crowded
 _COPYING = 56  # what plain loads, or many arrays, may need
+_INDEXING = 88  # and a loader that looks up many addresses for each tile
 
 _FAVOUR = 32  # registers that a favoured role is taken to need beyond its count
 _PLENTY = 64  # spare registers, with which a role is not the one that spills, if another has fewer
@@ -132,6 +133,9 @@ def other_splits(program: Program, pinned: Mapping[str, int]) -> Iterator[dict[R
     """The ways that are left when none of those is enough. They may take from a role that the model says is short."""
     yield from _favouring_each(program, pinned)
     yield register_shares(program, pinned, _COPYING)
+    generous = register_shares(program, pinned, _INDEXING)
+    if all(role.need <= count for role, count in generous.items()):
+        yield generous
 
 
 def _favouring_each(program: Program, pinned: Mapping[str, int]) -> list[dict[Role, int]]:
