@@ -61,6 +61,12 @@ def _uneven(n, heads):
     return call(rd.ops.attention, normal(1 + n, 4 * heads, 128), *caches, True, **tables, check=False)
 
 
+def _slicing(n, heads):
+    """The same on a cache with so much room that the keys of up to some hundred queries are split."""
+    op, arguments, options = _uneven(n, heads)
+    return Call(op, arguments, options | {"pages": np.pad(options["pages"], [(0, 0), (0, 32)], constant_values=-1)})
+
+
 def _copying(n, heads):
     """Queries on a roomy cache of 8 bits. If there are 128 or more, its keys are first copied."""
     caches = [normal(1, 1024 + n, heads, 64, dtype=FP8, seed=seed) for seed in range(2)]
@@ -187,6 +193,7 @@ CALLS = {
     "packed": _packed,
     "decoding": _decoding,
     "uneven": _uneven,
+    "slicing": _slicing,
     "copying": _copying,
     "chosen": _chosen,
     "appending": _appending,

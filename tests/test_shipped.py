@@ -22,9 +22,10 @@ from raddle.targets.nvidia.runtime import launch
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 SLOW = "kda-gradients"  # to build; its kernels are in other calls too
-LONG = SLOW, "delta-checkpoints", "delta-segments", "copying", "uneven"  # slow too, with few kernels of their own
+# These are slow too, and have few kernels of their own.
+LONG = SLOW, "delta-checkpoints", "delta-segments", "copying", "uneven", "slicing"
 ROUNDING = 6e-3  # where a sum's last bit decides how a state is rounded to 16 bits, or a weight to 8
-SHARES = 4  # of the calls under the sanitizer, which builds on one core
+SHARES = 8  # into which the tests that make every call are cut, since each test builds on one core
 each_architecture = pytest.mark.parametrize("machine", ["a100", "rtx3090", "rtx4090", "b200", "rtx5090"])
 
 
@@ -136,14 +137,14 @@ def test_compute_sanitizer_finds_nothing(tool, share, monkeypatch):
     assert all(name in output.split() for name in names)
 
 
-def first_calls():
+def first_calls(names):
     """Makes each call at several sizes on the GPU, and yields its name, its op, its arguments there and its results.
 
     The results of the small ones are checked by the simulator.
     """
-    for name, make in CALLS.items():
+    for name in names:
         for length, heads in (1, 1), (150, 1), (333, 1), (1000, 4), (3001, 8):
-            op, arguments, options = make(length, heads)
+            op, arguments, options = CALLS[name](length, heads)
             tensors, placed = Gpu().placed(arguments, options)
             first = [x.clone() for x in listed(op(*tensors, **placed))]
             assert all(x.float().isfinite().all() for x in first)
@@ -154,7 +155,8 @@ def first_calls():
 
 @pytest.mark.gpu
 @pytest.mark.long
-def test_100_000_launches_on_two_streams(monkeypatch):
+@pytest.mark.parametrize("share", range(SHARES))
+def test_100_000_launches_on_two_streams(share, monkeypatch):
     """Every later result of a call must be the same as its first."""
     import torch
 
@@ -167,11 +169,11 @@ def test_100_000_launches_on_two_streams(monkeypatch):
 
     monkeypatch.setattr(launch.Launcher, "launch", counted)
     forget_calls(monkeypatch)
-    calls = list(first_calls())
+    calls = list(first_calls(list(CALLS)[share::SHARES]))
     chance, streams = random.Random(0), [torch.cuda.Stream() for _ in range(2)]
     wrong = torch.zeros(2, len(calls), dtype=torch.int64, device="cuda")
     torch.cuda.synchronize()
-    while count < 100_000:
+    while count < 100_000 // SHARES:
         side, index = chance.randrange(2), chance.randrange(len(calls))
         name, op, tensors, placed, first = calls[index]
         with torch.cuda.stream(streams[side]):

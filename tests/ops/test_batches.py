@@ -13,6 +13,7 @@ from support import Simulator, error, normal
 import raddle as rd
 from raddle.kernels.attention.copies import Copies, plan_copies
 from raddle.kernels.attention.item import Batch
+from raddle.kernels.attention.slices import Slice, most_slices, plan_slices
 
 pytestmark = pytest.mark.filterwarnings("error::raddle.PerformanceWarning")
 BOUND = 5e-3  # of the relative error in bfloat16
@@ -47,6 +48,11 @@ def batch_of(queries, lengths, page=16, heads=(4, 2), dim=64, spare=0):
     q = normal(sum(queries) + spare, heads[0], dim)
     offsets = np.int32(np.cumsum([0, *queries]))
     return (q, k, v), {"causal": True, "offsets": offsets, "lengths": np.int32(lengths), "pages": pages}
+
+
+def with_room(options):
+    """The options with room for 40 more pages in each row of the table."""
+    return options | {"pages": np.pad(options["pages"], [(0, 0), (0, 40)], constant_values=-1)}
 
 
 def check(device, arguments, options, want=None, **ours):
@@ -115,7 +121,7 @@ def test_any_mix_of_sequences(device, seed):
     queries = [chance.choice([0, 1, 1, 1, 3, 20, 90][: 7 if count < 100 else 5]) for _ in range(count)]
     lengths = [chance.choice([0, 1, 63, 64, 200, 1100][: 6 if count < 100 else 5]) for _ in range(count)]
     arguments, options = batch_of(queries, lengths, chance.choice([64, 256]), (6, 2), spare=chance.choice([0, 5, 70]))
-    options["pages"] = np.pad(options["pages"], [(0, 0), (0, 40)], constant_values=-1)  # room for long sequences
+    options = with_room(options)
     options |= chance.choice([{}, {"window": (100, 0)}, {"causal": False, "sinks": normal(6, dtype=rd.float32)}])
     check(device, arguments, options, machine=small_machine(chance.choice([1, 3, 40])))
 
@@ -131,14 +137,77 @@ def test_few_queries_split_their_keys(device, queries, heads, has_lengths):
     assert launched(*arguments, **options)[-1] == ("join_pieces" if has_lengths else "merge")
 
 
-def test_unchecked_nonsense_touches_nothing_outside_the_output(device):
+SLICING = ["plan_slices", "attention_in_slices", "join_slices"]
+
+
+@pytest.mark.parametrize(
+    ("page", "more"),
+    [
+        (64, {"sinks": normal(4, dtype=rd.float32)}),
+        (16, {}),
+        (128, {"window": (2000, 0)}),
+        (1, {"causal": False, "softcap": 20.0}),
+    ],
+)
+@pytest.mark.sampled(12)
+def test_a_short_chunk_on_a_long_prefix_splits_its_keys(device, page, more):
+    if page == 1:
+        warnings.filterwarnings("ignore", ".*registers spill", rd.PerformanceWarning)
+    arguments, options = batch_of([1, 70, 0, 65], [300, 2400, 9, 40], page, spare=2)
+    check(device, arguments, options | more, machine=small_machine(40))
+    assert launched(*arguments, **options)[:3] == SLICING
+
+
+def test_the_few_keys_of_a_window_are_not_split():
+    (q, k, v), options = batch_of([1, 70], [300, 2400], page=64)
+    assert launched(q, k, v, **options, window=(127, 0))[0] == "attention"
+    dense = q[None], normal(1, 2400, 2, 64), normal(1, 2400, 2, 64)
+    assert (launched(*dense, window=(127, 0)), launched(*dense)) == (["attention"], ["attention", "merge"])
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.long
+def test_any_mix_of_short_chunks(device, seed):
+    chance = random.Random(seed)
+    count, heads = chance.choice([3, 135]), chance.choice([(6, 2), (2, 2), (16, 1)])
+    queries = [chance.choice([0, 1, 2]) for _ in range(count - 2)] + [chance.randrange(129, 200), chance.randrange(99)]
+    lengths = [chance.choice([0, 1, 64]) for _ in range(count - 2)] + [chance.randrange(4000), chance.randrange(4000)]
+    arguments, options = batch_of(
+        queries, lengths, 64, heads, dim=chance.choice([40, 64]), spare=chance.choice([0, 70])
+    )
+    check(device, arguments, with_room(options), machine=small_machine(80))
+    assert launched(*arguments, **with_room(options), machine=small_machine(80))[:3] == SLICING
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_slices_are_even_and_have_each_tile_of_keys_once(seed):
+    chance = np.random.default_rng(seed)
+    queries, wanted = chance.choice([1, 32, 33, 100], 150, p=[0.9, 0.04, 0.03, 0.03]), int(chance.integers(1, 60))
+    lengths = chance.choice([0, 1, 1000, 5000, 70_000], 150)
+    plan = np.full((most_slices(queries.sum() // 32 + queries.sum() // 33, wanted), len(Slice._fields)), -1, np.int32)
+    batch = Batch(offsets=np.int32(np.cumsum([0, *queries])), lengths=np.int32(lengths))
+    k = np.broadcast_to(normal(1, 1, 1, 8), (150, 70_000, 1, 8))
+    plan_slices(normal(queries.sum(), 1, 8), k, batch, plan, wanted, group=4, few=32, BM=128, BN=128)
+
+    slices = [Slice(*row) for row in plan if Slice(*row).of]
+    found = [(each.b, each.unit, tile) for each in slices for tile in range(each.low, each.high)]
+    units = [(b, unit) for b in np.flatnonzero(queries > 32) for unit in range(rd.cdiv(queries[b], 32))]
+    assert [(each.b, each.unit) for each in slices if each.place == 0] == units
+    assert found == [(b, unit, tile) for b, unit in units for tile in range(rd.cdiv(lengths[b], 128))]
+    assert max(each.high - each.low for each in slices) <= max(16, 2 * (len(found) + 2 * len(units)) / wanted)
+
+
+@pytest.mark.parametrize("is_sliced", [False, True])
+@pytest.mark.sampled(6)
+def test_unchecked_nonsense_touches_nothing_outside_the_output(device, is_sliced):
     arguments, options = batch_of([1, 80, 1], [70, 500, 9], page=64)
+    options = with_room(options) if is_sliced else options
     options |= {"offsets": np.int32([-5, 2**31 - 1, 1, -(2**31)]), "lengths": np.int32([2**31 - 1, -3, 600])}
     options["pages"][0] = 2**31 - 1
     whole = np.full((84, 4, 64), 7, rd.bfloat16)
 
     def into(whole, out, *arguments, **options):
-        rd.ops.attention(*arguments, **options, out=out, check=False, machine=small_machine())
+        rd.ops.attention(*arguments, **options, out=out, check=False, machine=small_machine(8))
         return whole
 
     assert (device.call(into, whole, whole[1:-1], *arguments, **options)[[0, -1]] == 7).all()
@@ -207,6 +276,17 @@ def test_no_kernel_of_a_mixed_batch_on_an_fp8_cache_spills(dim):
     arguments, options = on_fp8([64, 1, 30], [333, 200, 100], dim=dim)
     call = rd.ops.attention._recipe(arguments, options | {"return_lse": True}, "h100")
     for kernel, given, constants in call.recipe.launches:
+        assert kernel.compile(*given, **constants, machine="h100").report()["spilled_bytes"] == 0
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("window", [None, (4095, 0)])
+@pytest.mark.long
+def test_slices_on_small_pages_do_not_spill(dim, window):
+    arguments, options = batch_of([1, 100], [9, 5000], page=16, heads=(32, 8), dim=dim)
+    call = rd.ops.attention._recipe(arguments, options | {"window": window}, "h100")
+    assert [launch.kernel.__name__ for launch in call.recipe.launches[:3]] == SLICING
+    for kernel, given, constants in call.recipe.launches[:3]:
         assert kernel.compile(*given, **constants, machine="h100").report()["spilled_bytes"] == 0
 
 

@@ -45,7 +45,11 @@ class Shape(NamedTuple):
 
 PAGE_SIZE = 64  # unless a case names another
 PREFILL = Shape(1, 2048, 16384)
-MIXED = [(Shape(63, 1, 4096), Shape(1, 2048, 4096)), (Shape(31, 1, 1024), Shape(1, 1, 65536))]
+MIXED = [
+    (Shape(63, 1, 4096), Shape(1, 2048, 4096)),
+    (Shape(31, 1, 1024), Shape(1, 1, 65536)),
+    (Shape(31, 1, 1024), Shape(1, 100, 65536)),
+]
 ROOMY, CAPACITY = Shape(8, 1, 1024), 131072  # a batch, and the keys for which its page table has room
 SMALL_DECODES = [Shape(1, 1, 1024), Shape(4, 1, 8192, Heads(64, 4, 128))]
 IMAGES = [

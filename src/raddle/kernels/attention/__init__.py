@@ -2,6 +2,7 @@
 
     forward.py      the loop
     shares.py       the same loop for few queries, on equal shares of a batch's keys
+    slices.py       on slices of the keys of prompts' short chunks
     chosen.py       and on a list of keys for each query
     copies.py       copies of keys that are slow to read where they are
     backward.py     the gradients

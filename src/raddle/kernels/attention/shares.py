@@ -25,7 +25,7 @@ from raddle.kernels.types import ArrayT, DType
 
 OVERHEAD = 2  # steps that a unit is reckoned to take, beside one for each tile of keys
 _LEAST_SHARE = 4  # steps, below which a cut does not pay
-_AT_ONCE = 128  # sequences whose lengths are added up in one step
+AT_ONCE = 128  # sequences whose lengths are added up in one step
 
 
 class Share(NamedTuple):
@@ -59,12 +59,12 @@ class Work(NamedTuple):
     steps: rd.Scalar  # of each unit
 
 
-def _count_sequences(q: rd.Array, batch: Batch[rd.Array]) -> rd.Scalar:
+def count_sequences(q: rd.Array, batch: Batch[rd.Array]) -> rd.Scalar:
     """How many sequences there are, with the spare rows of a packed batch."""
     return q.shape[0] if batch.offsets is None else batch.offsets.shape[0]
 
 
-def _work_of(
+def work_of(
     b: rd.Scalar, q: rd.Array, k: rd.Array, batch: Batch[rd.Array], group: int, few: int | None, BM: int, BN: int
 ) -> Work:
     """The work of sequence b, or of each of these. It has no units if it has more than `few` queries."""
@@ -72,7 +72,7 @@ def _work_of(
     key_start, Lk = keys_of(b, k, batch)
     if batch.offsets is not None:
         Lk = rd.where(is_spare(batch.offsets, b), 0, Lk)
-    is_real = b < _count_sequences(q, batch)
+    is_real = b < count_sequences(q, batch)
     units = rd.where(is_real if few is None else is_real & (Lq <= few), rd.cdiv(Lq * group, BM), 0)
     behind = batch.keys_behind(Lq, Lk) // BN  # tiles that no window reaches
     return Work(start, Lq, key_start, Lk, units, steps=rd.cdiv(Lk, BN) - behind + OVERHEAD)
@@ -88,32 +88,32 @@ def plan_shares(
     q: rd.Array, k: rd.Array, batch: Batch[rd.Array], plan: rd.Array, *, group: int, few: int | None, BM: int, BN: int
 ) -> None:
     """Fills the `plan`, which has a `Share` in each row. The constants are those of `attention_in_shares`."""
-    sequences = _count_sequences(q, batch)
+    sequences = count_sequences(q, batch)
 
     def lengths_from(b: rd.Scalar) -> rd.Tile:
-        work = _work_of(b + rd.arange(_AT_ONCE), q, k, batch, group, few, BM, BN)
+        work = work_of(b + rd.arange(AT_ONCE), q, k, batch, group, few, BM, BN)
         return work.units * work.steps
 
     for number in rd.parallel(plan.shape[0]):
-        line = rd.zeros(_AT_ONCE, rd.int32)
-        for b in range(0, sequences, _AT_ONCE):
+        line = rd.zeros(AT_ONCE, rd.int32)
+        for b in range(0, sequences, AT_ONCE):
             line += lengths_from(b)
         size = max(rd.cdiv(line.sum(), plan.shape[0]), _LEAST_SHARE)
         low, high = number * size, (number + 1) * size
 
         # Count the sequences that end before the share, and those that start before its end.
         begin, end, first_start, last_start, passed = [rd.zeros((), rd.int32)] * 5
-        for b in range(0, sequences, _AT_ONCE):
+        for b in range(0, sequences, AT_ONCE):
             lengths = lengths_from(b)
             ends = passed + lengths.cumsum()
-            has_started = (ends - lengths < high) & (b + rd.arange(_AT_ONCE) < sequences)
+            has_started = (ends - lengths < high) & (b + rd.arange(AT_ONCE) < sequences)
             begin += (ends <= low).sum()
             end += has_started.sum()
             first_start += rd.where(ends <= low, lengths, 0).sum()
             last_start = max(last_start, rd.where(has_started, ends - lengths, 0).max())
             passed += lengths.sum()
 
-        last = _work_of(end - 1, q, k, batch, group, few, BM, BN)
+        last = work_of(end - 1, q, k, batch, group, few, BM, BN)
         unit, done = (high - last_start) // last.steps, (high - last_start) % last.steps
         further = rd.where((unit < last.units) & (done > 0) & (done <= size), rd.cdiv(last.steps - done, size), 0)
         for field, value in enumerate(Share(size, begin, end, low - first_start, further, unit)):
@@ -135,7 +135,7 @@ def attention_in_shares(
         size, begin, end, since, _, _ = _share_at(plan, number)
         head, key_head, _ = heads_at(g, q, k, out, group, split=False)
         for b in range(begin, end):
-            start, Lq, key_start, Lk, units, steps = _work_of(b, q, k, batch, group, few, BM, BN)
+            start, Lq, key_start, Lk, units, steps = work_of(b, q, k, batch, group, few, BM, BN)
             for unit in range(max(since, 0) // steps, clamp(rd.cdiv(since + size, steps), 0, units)):
                 low = since - unit * steps  # where the share starts, counted from the unit's start
                 item = Item(

@@ -4,8 +4,9 @@ Usually one kernel does it all. But few queries cannot keep the machine busy. Th
 the keys are split, and a second kernel puts the results together:
 
 - Sequences that are alike are each split into the same number of *parts*.
-- Where their lengths may differ, the whole batch is cut into equal *shares*, on the GPU. Any sequences of a packed
-  batch that have many queries are left to the usual kernel.
+- Where their lengths may differ, the whole batch is cut into equal *shares*, on the GPU.
+- Any sequences of a packed batch that have many queries are left to the usual kernel. If even those are too few for the
+  machine, their keys are cut into *slices*, on the GPU too.
 """
 
 from typing import Any
@@ -18,6 +19,7 @@ from raddle.kernels.attention.cache import merge
 from raddle.kernels.attention.chosen import attention_to_chosen
 from raddle.kernels.attention.scores import has_mask
 from raddle.kernels.attention.shares import OVERHEAD, Pieces, Share, attention_in_shares, join_pieces, plan_shares
+from raddle.kernels.attention.slices import Slice, attention_in_slices, join_slices, most_slices, plan_slices
 from raddle.ops.launching.attention import AttentionCall, Tiles, make_block_mask
 from raddle.ops.launching.attention_copies import copied, queries_that_pay, weights_type
 from raddle.ops.launching.attention_tiles import Grouping, full_tiles, grouping_for, heads_in_a_tile
@@ -37,6 +39,7 @@ _FEW_KEYS, _FEW_SEQUENCES = 2048, 8  # up to either of which equal parts leave t
 _PART_COUNTS = 8, 32, 128  # `merge` is compiled for up to one of these
 _PIECES_AT_ONCE = 8, 32  # and `join_pieces` for one of these
 _JOINERS_EACH = 16  # blocks of that kernel for each multiprocessor, which all run at once
+_ROUNDS_OF_SLICES = 2  # of blocks. Slices differ in size, so one round would often leave many idle
 
 _FIXED_SCHEDULE = {"residents": 1, "cluster": 1}  # the choices that would otherwise depend on a call's sizes
 
@@ -80,9 +83,20 @@ def _has_few_queries(call: AttentionCall) -> bool:
     packed = call.sequences if call.batch.offsets else 1
     if call.queries <= _FEW_QUERIES * packed:
         return call.has_earlier_keys
-    if call.keys < _LONG_KEYS or call.keys < _KEYS_PER_QUERY * call.queries or has_mask(call.terms, call.mods):
+    if not _has_long_keys(call, call.queries):
         return False
     items = call.sequences * call.q.shape[-2] * cdiv(call.queries, full_tiles(call).queries * packed)
+    return _leaves_idle(call, items)
+
+
+def _has_long_keys(call: AttentionCall, queries: int) -> bool:
+    """Whether it may pay to split the keys of a sequence that has so many queries."""
+    keys = call.keys if call.batch.left is None else min(call.keys, queries + call.batch.left)
+    return keys >= _LONG_KEYS and keys >= _KEYS_PER_QUERY * queries and not has_mask(call.terms, call.mods)
+
+
+def _leaves_idle(call: AttentionCall, items: int) -> bool:
+    """Whether so many work items are too few for the multiprocessors."""
     return items < int(_BUSY * call.recipe.target.multiprocessors)
 
 
@@ -104,18 +118,10 @@ def _launch_long(call: AttentionCall, out: View, lse: View | None, few: int | No
 def _launch_whole(
     call: AttentionCall, out: View, lse: View | None, few: int | None = None, kinds: View | None = None, **more: Any
 ) -> None:
-    """Adds a launch in which each work item sees all its keys. The kernel explains `few` and `kinds`.
-
-    Heads share a tile where some sequences may be short. Then fewer items are mostly or wholly empty. But such queries
-    may stay in registers, of which small pages and the widening of 8 bits leave too few.
-    """
+    """Adds a launch in which each work item sees all its keys. The kernel explains `few` and `kinds`."""
     tiles = full_tiles(call)
     constants: dict[str, Any] = {"few": few, **more}
-    has_room = not call.has_small_pages and call.v.dtype not in QUARTERS
-    may_be_short = call.is_latent or (few is not None and has_room)
-    is_grouped = call.is_invariant or (
-        may_be_short and call.recipe.target.scatters and not has_mask(call.terms, call.mods)
-    )
+    is_grouped = call.is_invariant or _shares_full_tiles(call, is_mixed=few is not None)
     if is_grouped:
         constants |= {"group": heads_in_a_tile(call, tiles.queries), "split": False}
     if call.is_invariant:
@@ -128,6 +134,17 @@ def _launch_whole(
         constants |= _wider_weights(call)
     arguments = call.q, call.k, v, out, lse, call.scale, call.batch._replace(kinds=kinds), call.terms, block_mask
     call.recipe.launch(attention, *arguments, **_constants(call, tiles), **constants)
+
+
+def _shares_full_tiles(call: AttentionCall, is_mixed: bool) -> bool:
+    """Whether heads share a tile, even in the sequences that have many queries.
+
+    They do where some sequences may be short. Then fewer items are mostly or wholly empty. But such queries may stay in
+    registers, of which small pages and the widening of 8 bits leave too few.
+    """
+    has_room = not call.has_small_pages and call.v.dtype not in QUARTERS
+    may_be_short = call.is_latent or (is_mixed and has_room)
+    return may_be_short and call.recipe.target.scatters and not has_mask(call.terms, call.mods)
 
 
 def _fixed_schedule(call: AttentionCall) -> dict[str, Any]:
@@ -251,9 +268,13 @@ def _launch_mixed(call: AttentionCall, out: View, lse: View | None) -> None:
     usual = average if is_speculating else 1
     if call.most_queries <= few:
         _launch_split(call, out, lse, usual)
+        return
+    items = cdiv(call.most_queries * call.q.shape[-2], full_tiles(call).queries)
+    if _has_long_keys(call, call.most_queries) and _leaves_idle(call, items):
+        _launch_in_slices(call, out, lse, few)
     else:
         _launch_long(call, out, lse, few)
-        _launch_in_shares(call, out, lse, usual, few, main=bool(average <= _FEW_QUERIES))
+    _launch_in_shares(call, out, lse, usual, few, main=bool(average <= _FEW_QUERIES))
 
 
 def _launch_in_shares(
@@ -280,3 +301,23 @@ def _launch_in_shares(
     at_once = fewest if shares <= call.sequences * fewest // 2 else most
     arguments_of_join = plan, pieces, out, lse, call.batch.offsets, lanes
     recipe.launch(join_pieces, *arguments_of_join, group=group, BP=at_once, main=False, follows=True)
+
+
+def _launch_in_slices(call: AttentionCall, out: View, lse: View | None, few: int) -> None:
+    """Adds the launches that plan slices of the sequences of more than `few` queries, run them and join them."""
+    recipe, tiles = call.recipe, full_tiles(call)
+    group = heads_in_a_tile(call, tiles.queries) if _shares_full_tiles(call, is_mixed=True) else 1
+    groups = call.q.shape[-2] // group
+    wanted = max(1, _ROUNDS_OF_SLICES * recipe.target.multiprocessors // groups)
+    most_units = call.queries * group // tiles.queries + call.queries // (few + 1)  # each may end in a partial tile
+    slices = most_slices(most_units, wanted)
+    plan = recipe.empty((slices, len(Slice._fields)), int32)
+    cutting: dict[str, Any] = {"group": group, "few": few, "BM": tiles.queries, "BN": tiles.keys}
+    recipe.launch(plan_slices, call.q, call.k, call.batch, plan, wanted, **cutting, main=False)
+
+    rows = slices, groups, tiles.queries
+    results, lses = recipe.empty((*rows, call.v.shape[-1]), float32), recipe.empty(rows, float32)
+    arguments = call.q, call.k, call.v, results, lses, call.scale, call.batch, call.terms, plan
+    constants = {**_constants(call, tiles), **_wider_weights(call), "group": group}
+    recipe.launch(attention_in_slices, *arguments, **constants, follows=True)
+    recipe.launch(join_slices, plan, results, lses, out, lse, call.batch.offsets, group=group, main=False, follows=True)
