@@ -3,7 +3,9 @@
 import random
 
 import numpy as np
+from shipped import CALLS
 
+from raddle.analysis.integers import Factors, factor
 from raddle.analysis.runs import Pattern, pattern_of
 from raddle.errors import Position
 from raddle.ir.build import Builder
@@ -52,3 +54,13 @@ def test_a_block_is_the_least_aligned_stretch_that_holds_a_run():
     assert Pattern.of(8, [5, 4]).block == 2
     assert Pattern.of(8, [3, 4]).block == 8
     assert Pattern.of(4, [3, 4]).block is None
+
+
+def test_factors_that_share_their_work_are_those_found_one_by_one():
+    op, arguments, options = CALLS["uneven"](150, 1)
+    for kernel, given, constants in op._recipe(arguments, options).recipe.launches[1:3]:
+        program = kernel.compile(*given, **constants)._traced
+        scalars = [x for each in program.body.walk() for x in each.results if x.dtype == int32 and not x.shape]
+        random.Random(0).shuffle(scalars)
+        alone = [factor(x) for x in scalars]
+        assert list(map(Factors().of, scalars)) == alone and max(alone) > 1

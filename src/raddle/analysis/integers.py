@@ -37,17 +37,33 @@ def _is_resized(value: Value) -> bool:
 
 def factor(value: Value) -> int:
     """A number that divides this integer scalar; 0 if the scalar is 0."""
-    # The factor of each carried value is first assumed to be 0, which every number divides. It is then lowered until it
-    # holds for all that flows into the value.
-    assumed: dict[Value, int] = {}
-    while True:
-        before = dict(assumed)
-        factors = _Factors(assumed)
-        result = factors.of(value)
-        for each in list(assumed):
-            assumed[each] = math.gcd(assumed[each], *map(factors.of, _sources(each)), _WRAP)
-        if assumed == before:
-            return result
+    return Factors().of(value)
+
+
+class Factors:
+    """Gives the `factor` of many scalars, and shares the work among them. Their ops must not change meanwhile.
+
+    The factor of each carried value is first assumed to be 0, which every number divides. It is then lowered until it
+    holds for all that flows into the value.
+    """
+
+    def __init__(self) -> None:
+        self._assumed: dict[Value, int] = {}
+        self._checked: dict[Value, int] = {}  # the same, as it was when it was last checked
+        self._following = _FactorsGiven(self._assumed)
+
+    def of(self, value: Value) -> int:
+        """The scalar's factor."""
+        assumed = self._assumed
+        result: int = self._following.of(value)
+        while assumed != self._checked:
+            self._checked = dict(assumed)
+            for each in self._checked:
+                assumed[each] = math.gcd(assumed[each], *map(self._following.of, _sources(each)), _WRAP)
+            if assumed != self._checked:
+                self._following = _FactorsGiven(assumed)
+                result = self._following.of(value)
+        return result
 
 
 def _sources(value: Value) -> list[Value]:
@@ -55,7 +71,7 @@ def _sources(value: Value) -> list[Value]:
     return next(sources for same, sources in carried(value.source) if value in same)
 
 
-class _Factors:
+class _FactorsGiven:
     """The factors of scalars, given those that are assumed of carried values. It adds any more that it meets."""
 
     def __init__(self, assumed: dict[Value, int]) -> None:

@@ -15,7 +15,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from raddle.analysis.integers import factor
+from raddle.analysis.integers import Factors
 from raddle.analysis.values import literal_of
 from raddle.ir.arrays import Array
 from raddle.ir.chains import memoised
@@ -77,10 +77,16 @@ def pattern_of(value: Value, axis: int, width: int, arrays: Sequence[Array] = ()
     return _Patterns(width, arrays).of(value, axis)
 
 
+def index_patterns(gather: Op, axis: int, width: int, arrays: Sequence[Array] = ()) -> list[Pattern | None]:
+    """The `pattern_of` each index of a gather. They often have much in common, which is worked out once."""
+    patterns = _Patterns(width, arrays)
+    return [patterns.of(index, axis) for index in gather.args]
+
+
 def repeats(gather: Op, axis: int) -> int:
     """How many neighbours along an axis, which counts from the end, are sure to be one element of the array."""
     width, extent = 1, gather.result.shape[axis]
-    while extent % (2 * width) == 0 and _are_uniform(pattern_of(index, axis, 2 * width) for index in gather.args):
+    while extent % (2 * width) == 0 and _are_uniform(index_patterns(gather, axis, 2 * width)):
         width *= 2
     return width
 
@@ -96,6 +102,7 @@ class _Patterns:
     def __init__(self, width: int, arrays: Sequence[Array]) -> None:
         self.width = width
         self.arrays = arrays
+        self.factors = Factors()
         self.of = memoised(self._derive)
 
     def _uniform(self, multiple_of: int = 1, plus: int = 0) -> Pattern:
@@ -132,7 +139,7 @@ class _Patterns:
             return self._uniform()
         if scalar.literal is not None:
             return self._uniform(0, int(scalar.literal))
-        plain = self._uniform(factor(scalar) * self._factor_of_size(scalar))
+        plain = self._uniform(self.factors.of(scalar) * self._factor_of_size(scalar))
         if scalar.op is None or not KINDS[scalar.kind].elementwise:
             return plain
         operands = [self.of(arg, None) or self._uniform() for arg in scalar.op.args]

@@ -10,7 +10,7 @@ A thread holds runs of neighbours. If each run comes from one aligned *block* of
 import math
 from typing import NamedTuple
 
-from raddle.analysis.runs import Pattern, pattern_of, repeats
+from raddle.analysis.runs import Pattern, index_patterns, repeats
 from raddle.ir.core import Op
 from raddle.targets.nvidia.copying import CHUNK_BYTES, chunk_obstacle
 
@@ -57,10 +57,8 @@ def _blocks(gather: Op, axis: int, width: int) -> Blocks | None:
 
 def _changing_indices(gather: Op, axis: int, width: int) -> dict[int, Pattern | None]:
     """The patterns of the indices that may change within a run, by the array's axis."""
-    patterns = {
-        number: pattern_of(index, axis, width, [gather.attrs["array"]]) for number, index in enumerate(gather.args)
-    }
-    return {number: pattern for number, pattern in patterns.items() if pattern is None or not pattern.is_uniform}
+    patterns = index_patterns(gather, axis, width, [gather.attrs["array"]])
+    return {number: pattern for number, pattern in enumerate(patterns) if pattern is None or not pattern.is_uniform}
 
 
 def axis_of_blocks(gather: Op) -> int | None:
