@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import raddle as rd
 from raddle.compat.transformers import _masks
+from raddle.compat.transformers._layout import Layout, dense
 
 hf = pytest.importorskip("transformers")
 masking = pytest.importorskip("transformers.masking_utils")
@@ -97,11 +98,11 @@ def test_a_lazy_mask_does_what_the_dense_one_does(transformers, stand_ins, paddi
         asked = {"batch_size": 3, "q_length": queries, "kv_length": keys, "allow_is_causal_skip": False}
         asked |= {"q_offset": kind(first_query), "kv_offset": first_key}
         asked |= {"mask_function": function, "attention_mask": PADDINGS[padding]}
-        lazy, dense = make_mask(**asked), masking.sdpa_mask(**asked)
+        lazy, plain = make_mask(**asked), masking.sdpa_mask(**asked)
         q, k = torch.randn(3, 1, queries, 8), torch.randn(3, 1, keys, 8)
-        assert torch.allclose(attend(None, q, k, k, lazy)[0], attend(None, q, k, k, dense)[0], atol=1e-5), asked
+        assert torch.allclose(attend(None, q, k, k, lazy)[0], attend(None, q, k, k, plain)[0], atol=1e-5), asked
         with warnings.catch_warnings(action="ignore"):
-            assert torch.equal(lazy, dense), asked
+            assert torch.equal(lazy, plain), asked
 
 
 def test_a_mask_that_is_read_and_changed_counts_as_it_then_is(transformers, tiny, stand_ins):
@@ -398,3 +399,47 @@ def test_a_step_on_a_static_cache_replays_as_a_cuda_graph(transformers, tiny):
         newest.copy_(tokens[:, place, None])
         graph.replay()
         assert error(logits[:, 0].float().cpu(), want[:, place].cpu()) < 0.01
+
+
+# A model that drops queries.
+
+GEMMA_4 = {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
+GEMMA_4["layer_types"] = ["sliding_attention", "full_attention"] * 2
+
+
+@pytest.mark.parametrize("padding", ["none", "left"])
+@pytest.mark.parametrize("kind", ["dynamic", "static"])
+@pytest.mark.parametrize("kept", [3, 0, 1, 40])
+@pytest.mark.sampled(5)
+@torch.no_grad()
+def test_gemma_4_gives_its_last_layers_only_the_last_queries(transformers, tiny, stand_ins, padding, kind, kept):
+    tokens, real = torch.randint(3, 64, (3, LENGTH)), real_of(padding)
+
+    def logits(implementation):
+        model = small(tiny, "gemma4_text", implementation, **GEMMA_4)
+        assert model.config._attn_implementation == implementation
+        cache = {tiny.cache_name(model): new_cache(kind, model)}
+        found = model(tokens, attention_mask=real, logits_to_keep=kept, **cache).logits
+        return found if real is None else found[real[:, -found.shape[1] :]]
+
+    assert error(logits("raddle"), logits("eager")) < 1e-4
+    assert "window" in used(stand_ins) and not used(stand_ins) & {"mask", "bias"}
+
+
+@pytest.mark.long
+@torch.no_grad()
+def test_gemma_4_compiles_as_one_graph(transformers, tiny):
+    tokens, model = torch.randint(3, 64, (3, LENGTH)), small(tiny, "gemma4_text", "raddle", **GEMMA_4).half()
+    inputs = {"attention_mask": real_of("left"), "logits_to_keep": 3, "use_cache": False}
+    got = torch.compile(model, fullgraph=True, backend="aot_eager")(tokens, **inputs).logits
+    assert error(got.float(), model(tokens, **inputs).logits.float()) < 0.01
+
+
+@pytest.mark.parametrize("rows", [slice(-3, None), slice(20, None), slice(-99, None), slice(0, None)], ids=str)
+def test_the_last_rows_of_a_mask_need_no_elements(rows):
+    groups = PLACES.expand(3, -1) // 10
+    layout = Layout(True, (6, None), real=real_of("holes"), query_groups=groups, key_groups=groups)
+    mask = _masks.lazy_mask(layout, (3, 1, LENGTH, LENGTH), "cpu")
+    last = mask[:, :, rows, :]
+    assert mask.elements is None and last.elements is None
+    assert torch.equal(dense(last.described, last.shape, "cpu"), dense(layout, mask.shape, "cpu")[:, :, rows, :])

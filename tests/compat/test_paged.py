@@ -47,8 +47,8 @@ def gap(results, logits):
     return (found - logits.log_softmax(1).amax(1)).abs().max()
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt_oss", "mistral", "deepseek_v3"])
-@pytest.mark.sampled(5)
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt_oss", "mistral", "deepseek_v3", "gemma4_text"])
+@pytest.mark.sampled(6)
 def test_each_request_gets_what_it_gets_alone(transformers, tiny, stand_ins, architecture):
     model = small(tiny, architecture, "raddle")
     results = generate(model, some_prompts())

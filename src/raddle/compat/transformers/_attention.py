@@ -62,6 +62,8 @@ def with_compact_mask(
     causal = bool(is_causal and mask is None and query.shape[2] > 1)  # a lone query sees every key
     if mask is None:
         mask = _packing.layout_from_keywords(query, key, causal, keywords)
+        if mask is None and causal and getattr(module, "_raddle_has_last_queries", False):
+            mask = Layout(causal=True)
         causal = causal and mask is None
     if reason := _why_not_in_raddle(query, key, value):
         warn_of_torch("attention", reason, query)

@@ -23,6 +23,7 @@ class Layer(NamedTuple):
     attends_itself: bool  # whether it computes attention with no such function
     parameters: frozenset[str]  # those of its `forward`
     obstacle: str | None  # why Raddle cannot stand in for its eager attention
+    fears_no_mask: bool  # whether it names "sdpa", and only to ask if a mask has been left out
 
     @property
     def takes_mask(self) -> bool:
@@ -78,7 +79,10 @@ def _described(kind: type, forward: Any) -> Layer:
     obstacle = None
     if calls_interface:
         obstacle = first_obstacle(_eager_functions([*functions[1:], *used]), frozenset(words))
-    return Layer(frozenset(words), calls_interface, attends_itself, frozenset(_parameters(forward)), obstacle)
+    naming_sdpa = [function for function in functions if "sdpa" in _words(function.__code__)]
+    fears_no_mask = bool(naming_sdpa) and all(map(_names_sdpa_only_beside_none, naming_sdpa))
+    parameters = frozenset(_parameters(forward))
+    return Layer(frozenset(words), calls_interface, attends_itself, parameters, obstacle, fears_no_mask)
 
 
 def _reached(kind: type, forward: Any) -> list[FunctionType]:
@@ -131,9 +135,8 @@ def _mask_parameters(function: Any) -> set[str]:
 @functools.lru_cache(maxsize=4096)
 def only_hands_on_mask(forward: Any) -> bool:
     """Whether a `forward` does nothing with its masks but pass them to the attention function or to its own parts."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(forward)))
-    except (OSError, SyntaxError, TypeError):
+    tree = _tree_of(forward)
+    if tree is None:
         return False
     handed_on: list[ast.expr] = []
     for node in ast.walk(tree):
@@ -142,6 +145,24 @@ def only_hands_on_mask(forward: Any) -> bool:
     masks = _mask_parameters(forward)
     uses = [node for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id in masks]
     return all(use in handed_on for use in uses)
+
+
+def _names_sdpa_only_beside_none(function: FunctionType) -> bool:
+    """Whether "sdpa" stands only in conditions such as `name == "sdpa" and mask is None`."""
+    tree = _tree_of(function)
+    if tree is None:
+        return False
+    conjunctions = [node for node in ast.walk(tree) if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And)]
+    excused = {part for node in conjunctions if "mask is None" in ast.unparse(node) for part in ast.walk(node)}
+    return all(node in excused for node in ast.walk(tree) if isinstance(node, ast.Constant) and node.value == "sdpa")
+
+
+def _tree_of(function: Any) -> ast.Module | None:
+    """Returns a function's syntax tree, or None if its source cannot be had."""
+    try:
+        return ast.parse(textwrap.dedent(inspect.getsource(function)))
+    except (OSError, SyntaxError, TypeError):
+        return None
 
 
 def _eager_functions(candidates: list[Any]) -> list[FunctionType]:

@@ -37,6 +37,11 @@ class Layout(NamedTuple):
         """Returns the same layout on a device."""
         return self._replace(**{name: x.to(device) for name, x in self._asdict().items() if torch.is_tensor(x)})
 
+    def of_last(self, queries: int) -> "Layout":
+        """Returns the layout of only so many of the last queries. The offsets were for all, so it has none."""
+        groups = None if self.query_groups is None else self.query_groups[:, -queries:]
+        return self._replace(query_groups=groups, offsets=None, key_offsets=None)
+
     def hides_only_later_keys(self) -> bool:
         """Whether there is nothing to it but `causal`."""
         others = (*self.window, self.used, self.lengths, self.real, self.key_groups)

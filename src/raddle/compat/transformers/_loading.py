@@ -90,6 +90,10 @@ def _settle(model: Any) -> None:
             config._attn_implementation_internal = "eager"
         elif any(map(_needs_additive_masks, members)) or _is_causal_only_by_mask(members, config):
             config._attn_implementation_internal = ADDITIVE
+        elif any(map(_may_drop_queries, members)):
+            for member in members:
+                if member.layer.calls_interface:
+                    member.module._raddle_has_last_queries = True
     if asking or _delta.is_in(type(model)):
         for part in _parts(model):  # for torch.compile, which cannot follow these searches
             part._raddle_leaking_layer = leaking_layer(part)
@@ -141,7 +145,7 @@ def _is_attention(member: _Member) -> bool:
 def _needs_additive_masks(member: _Member) -> bool:
     """Whether a module may go wrong with a boolean mask, or with none in place of a causal one."""
     module, layer, model, _ = member
-    if layer.is_sparse or layer.obstacle or layer.asks_for("sdpa"):
+    if layer.is_sparse or layer.obstacle or (layer.asks_for("sdpa") and not _may_drop_queries(member)):
         return True
     if layer.calls_interface and not _can_do_without_mask(member):
         return True
@@ -150,6 +154,15 @@ def _needs_additive_masks(member: _Member) -> bool:
     if is_of_transformers and (model._supports_sdpa or _is_head(module, layer)):
         return False
     return layer.attends_itself or _may_read_its_mask(module, layer)
+
+
+def _may_drop_queries(member: _Member) -> bool:
+    """Whether a module is a model that may give its later layers only the last queries, as Gemma 4 does.
+
+    Such a model refrains from that where SDPA has no mask, since SDPA would then align them with the first keys.
+    """
+    is_of_transformers = type(member.module).__module__.startswith("transformers.")
+    return is_model(member.module) and is_of_transformers and member.layer.fears_no_mask
 
 
 def _is_head(module: Any, layer: Layer) -> bool:

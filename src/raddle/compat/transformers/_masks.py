@@ -41,6 +41,16 @@ class LazyMask(torch.Tensor):  # type: ignore[misc]
             return function(arguments[0].blank, *arguments[1:], **keywords)
         return function(*_with_elements(arguments), **{name: _with_elements(x) for name, x in keywords.items()})
 
+    def __getitem__(self, index: Any) -> Any:
+        """Indexes the mask as any tensor. To take only its last queries makes no elements."""
+        batch, _, queries, keys = self.shape
+        kept = _last_queries(index, queries)
+        if self.elements is not None or not kept:
+            return _with_elements(self)[_with_elements(index)]
+        if kept == queries:
+            return self
+        return lazy_mask(self.described.of_last(kept), (batch, 1, kept, keys), self.device)
+
     def contiguous(self, *arguments: Any, **keywords: Any) -> Any:
         """Returns the mask itself, while it has no elements to lay out."""
         return self if self.elements is None else self.elements.contiguous(*arguments, **keywords)
@@ -55,6 +65,17 @@ class LazyMask(torch.Tensor):  # type: ignore[misc]
         if self.elements is not None or example.dtype != torch.bool:
             return _with_elements(self).to(*arguments, **keywords)
         return lazy_mask(self.described.to(example.device), self.shape, example.device)
+
+
+def _last_queries(index: Any, queries: int) -> int:
+    """Returns how many of a mask's queries are taken by an index such as `[:, :, -3:, :]`, and 0 for any other."""
+    if not isinstance(index, tuple) or len(index) not in (3, 4) or not all(isinstance(x, slice) for x in index):
+        return 0
+    rows, others = index[2], (*index[:2], *index[3:])
+    takes_all_else = all(x.start is None and x.stop is None and x.step is None for x in others)
+    if not takes_all_else or not isinstance(rows.start, int) or rows.stop is not None or rows.step is not None:
+        return 0
+    return min(-rows.start, queries) if rows.start < 0 else max(queries - rows.start, 0)
 
 
 def _with_elements(x: Any) -> Any:
