@@ -264,7 +264,38 @@ def test_cache_leftpad(where, layout, queries, packed):
         agrees((out[b : b + 1], lse[b : b + 1]), q[b : b + 1], *keys, causal=True, alibi=slopes[b])
 
 
+def test_with_one_split_left_padding_gives_the_same_bits_in_any_cache(where):
+    q, caches = normal(2, 1, 2, 64), normal(2, 2, 400, 1, 64)
+
+    def first(k, v, batch=1, **options):
+        options |= {"cache_seqlens": integers(300, 5)[:batch], "cache_leftpad": integers(37, 0)[:batch]}
+        return flash_attn_3.flash_attn_with_kvcache(q[:batch], k, v, causal=True, num_splits=1, **options)[0]
+
+    assert torch.equal(first(*caches[:, :1, :320]), first(*caches[:, :, :320], batch=2))
+    assert torch.equal(first(*caches[:, :1, :320]), first(*caches[:, :1]))
+
+
 # New keys.
+
+
+@pytest.mark.parametrize(
+    ("wrong", "words"),
+    [
+        ({"page_table": integers([9, 1], [2, 3])}, r"pages\[0, 0\] is 9"),
+        ({"sinks": normal(3)}, "sinks must have shape"),
+        ({"softcap": -1.0}, "softcap must be"),
+        ({"cache_seqlens": integers(32, 4)}, "sequence 0 has 3"),
+    ],
+)
+def test_a_refused_call_appends_nothing(wrong, words):
+    caches, options = (
+        normal(2, 4, 16, 2, 64),
+        {"cache_seqlens": integers(17, 4), "page_table": integers([0, 1], [2, 3])},
+    )
+    before = caches.clone()
+    with pytest.raises(ValueError, match=words):
+        flash_attn_3.flash_attn_with_kvcache(normal(2, 1, 4, 64), *caches, *normal(2, 2, 1, 2, 64), **options | wrong)
+    assert torch.equal(caches, before)
 
 
 @pytest.mark.parametrize("options", [{"causal": True}, {}, {"window_size": (5, 1)}], ids=["causal", "all", "window"])

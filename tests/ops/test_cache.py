@@ -170,3 +170,11 @@ def test_slots_under_torch_compile(where):
     want = torch.zeros_like(k_cache)
     want[2, 0] = k[1]
     assert torch.equal(k_cache, want) and torch.equal(v_cache, -want)
+
+
+def test_a_latent_cache_is_appended_to_as_its_two_parts():
+    cache, k = np.zeros((2, 4, 1, 96), rd.bfloat16), normal(2, 1, 1, 96)
+    rd.ops.append_to_cache(cache[..., 64:], cache[..., :64], k[..., 64:], k[..., :64], np.int32([3, 0]))
+    np.testing.assert_array_equal(cache[[0, 1], [3, 0]], k[:, 0])
+    with pytest.raises(ValueError, match="the heads of v_cache must have at least one channel"):
+        rd.ops.append_to_cache(cache, cache[..., :0], k, k[..., :0], np.int32([3, 0]))

@@ -8,9 +8,10 @@ from raddle import ops
 from raddle.compat._flash import common_options, invariance, page_table
 from raddle.compat._flash_keywords import CACHED, with_keywords
 from raddle.compat._flash_latent import check_qv, with_qv
-from raddle.compat._flash_spans import Options, attend_after_padding, check_counts
+from raddle.compat._flash_spans import Options, attend_after_padding, check_counts, is_checked
 from raddle.compat._signatures import Given
 from raddle.ops._rotary import rotate
+from raddle.ops.registry import OPERATIONS
 
 
 def cached(given: Given) -> Any:
@@ -37,7 +38,12 @@ def cached(given: Given) -> Any:
         if rotary:  # as in FlashAttention, queries that all see every key share one position
             advances = bool(given["causal"]) or options["window"] != (None, None)
             q = rotate(q, offsets=offsets, advances=advances, **rotary)
-        lengths = _append(given, lengths, pages, options, rotary)
+        arguments = k_cache, v_cache, given["k"], given["v"], lengths, pages
+        keywords = _append_options(given, options) | rotary
+        if is_checked(q):
+            OPERATIONS["append_to_cache"]._check(*arguments, **keywords)
+            _check_attending(given, lengths, options | {"offsets": offsets, "pages": pages})
+        lengths = ops.append_to_cache(*arguments, **keywords)
     q, k_cache, v_cache = with_qv(given, q, k_cache, v_cache, is_cache=True)
     options |= {"offsets": offsets, "lengths": lengths, "pages": pages, "check": not q.is_cuda, **invariance(given)}
     if pads is None:
@@ -72,15 +78,23 @@ def _rotary(given: Given, lengths: Any) -> dict[str, Any]:
     }
 
 
-def _append(given: Given, lengths: Any, pages: Any, options: Options, rotary: dict[str, Any]) -> Any:
-    """Writes the new keys and values into the caches, and returns the new lengths."""
-    k, k_cache = given["k"], given["k_cache"]
-    keywords = {"check": not k.is_cuda, **rotary}
-    if k.dtype != k_cache.dtype:  # keys that have the cache's type are scaled already
+def _append_options(given: Given, options: Options) -> Options:
+    """Returns the keywords with which the new keys and values are written, but for the rotation's."""
+    k = given["k"]
+    keywords: Options = {"check": not k.is_cuda}
+    if k.dtype != given["k_cache"].dtype:  # keys that have the cache's type are scaled already
         keywords |= {"k_scale": options.get("k_scale"), "v_scale": options.get("v_scale")}
     if given.get("cu_seqlens_k_new") is not None:
         keywords["offsets"] = given["cu_seqlens_k_new"]
-    return ops.append_to_cache(k_cache, given["v_cache"], k, given["v"], lengths, pages, **keywords)
+    return keywords
+
+
+def _check_attending(given: Given, lengths: Any, options: Options) -> None:
+    """Raises any error that attention would, once the new keys were in the caches."""
+    new_offsets = given.get("cu_seqlens_k_new")
+    added = given["k"].shape[1] if new_offsets is None else new_offsets.diff()
+    arguments = given["q"], given["k_cache"], given["v_cache"], given["causal"], given["softmax_scale"]
+    OPERATIONS["attention"]._check(*arguments, **options, lengths=lengths + added)
 
 
 def _check_out(out: Any, q: Any, v_cache: Any) -> None:

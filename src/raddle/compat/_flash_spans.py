@@ -70,11 +70,11 @@ def attend_after_padding(q: Any, k_cache: Any, v_cache: Any, pads: Any, options:
 
     If it can, it takes the cache's rows for packed keys. The two pieces of a sequence are then its queries with its
     keys, and the way from there to the next one's keys, which has no queries and may lead backwards.
-    Otherwise a mask hides the padding.
+    Otherwise a mask hides the padding. The two ways round differently, so a batch-invariant call always takes the mask.
     """
     pages = options["pages"]
     is_paged = pages is not None and pages.shape[1] != 1
-    if is_paged or not (_can_be_packed(k_cache) and _can_be_packed(v_cache)):
+    if is_paged or options.get("batch_invariant") or not (_can_be_packed(k_cache) and _can_be_packed(v_cache)):
         return ops.attention(q, k_cache, v_cache, **options, mask_mod=_is_after_padding, tables=(pads,))
 
     count, capacity = k_cache.shape[:2]
@@ -91,7 +91,7 @@ def attend_after_padding(q: Any, k_cache: Any, v_cache: Any, pads: Any, options:
     k, v = k_cache.flatten(0, 1), v_cache.flatten(0, 1)
     if options["offsets"] is None:
         return _attend_as_packed(q, k, v, pieces)
-    if _is_checked(q):
+    if is_checked(q):
         check_offsets("cu_seqlens_q", len(q), options["offsets"])
     pieces["offsets"] = options["offsets"].repeat_interleave(2)[1:]
     return ops.attention(q, k, v, **pieces)
@@ -134,10 +134,10 @@ def check_counts(name: str, x: Any, sequences: int, most: Any, limit: str) -> No
     """Refuses all but an integer for each sequence. On the CPU, each must be from 0 to `most`, which `limit` names."""
     if not torch.is_tensor(x) or x.shape != (sequences,) or x.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"{name} must have an int32 or int64 for each of the {sequences} sequences")
-    if _is_checked(x) and ((x < 0) | (x > most)).any():
+    if is_checked(x) and ((x < 0) | (x > most)).any():
         raise ValueError(f"{name} must be from 0 to {limit}, but is {x.tolist()}")
 
 
-def _is_checked(x: Any) -> bool:
+def is_checked(x: Any) -> bool:
     """Whether a tensor's contents can be read with no wait: on the CPU, and not while torch traces or maps it."""
     return not (x.is_cuda or torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())

@@ -153,6 +153,8 @@ def _check_arrays(given: CacheArguments) -> None:
     for name, cache, new in ("k", k_cache, k), ("v", v_cache, v):
         expect(name, new, (*k.shape[:-2], *cache.shape[2:]), dtypes=FLOATS)
         expect(f"{name}_cache", cache, cache.shape, dtypes=FLOATS)
+        if cache.shape[3] == 0:
+            raise ValueError(f"the heads of {name}_cache must have at least one channel")
 
 
 def check_cache(cache: View, sequences: int, lengths: View | None, pages: View | None) -> int:

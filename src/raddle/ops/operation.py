@@ -242,6 +242,12 @@ class Operation:
         run = running.checking_contents(recipe, running.on_cpu(recipe, call.new_arrays(), through_port))
         return run(call.inputs, [])
 
+    def _check(self, *arguments: Any, **options: Any) -> None:
+        """Refuses what a call would, and runs nothing."""
+        call = self._recipe(arguments, options)
+        self._refuse_overlaps(call)
+        running.check_contents(call.recipe, call.inputs)
+
     def _prepare(self, geometry: list[Any], kind: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Prepared:
         """Works out how to run a call. If that is on a GPU, it is remembered under the geometry and the kind.
 
