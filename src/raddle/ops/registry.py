@@ -9,12 +9,15 @@ from typing import Any, Protocol
 
 
 class Op(Protocol):
-    """What `library` needs of an `Operation`."""
+    """What `library` and the drop-ins need of an `Operation`."""
 
     _parameters: dict[str, inspect.Parameter]  # with `View` in the annotations of those that may be arrays
 
     def _eagerly(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         """Runs the op at once, without torch's dispatcher."""
+
+    def _check(self, *arguments: Any, **options: Any) -> None:
+        """Refuses what a call would, and runs nothing."""
 
 
 OPERATIONS: dict[str, Op] = {}
