@@ -51,7 +51,7 @@ def check_batch(device, batch, count, machine=None, **kind):
         *(pytest.param(Gpu(), batch, 10, id=f"gpu-{batch}", marks=ON_GPU[: 1 + (batch >= 40)]) for batch in range(200)),
     ],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_a_random_kernel_means_what_its_plain_loop_means(device, batch, count):
     check_batch(device, batch, count, wide=False)
 

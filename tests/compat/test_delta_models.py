@@ -31,7 +31,7 @@ KIMI |= {"kv_lora_rank": 32, "bos_token_id": 1, "eos_token_id": 2}
     ],
 )
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_a_model_gives_the_same_logits(monkeypatch, request, tiny, device, name, sizes):
     kind = getattr(hf, f"{name}ForCausalLM")
     torch.manual_seed(0)

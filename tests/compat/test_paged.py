@@ -77,6 +77,7 @@ def test_the_real_op_with_the_default_settings(transformers, tiny, where, archit
     assert gap(results, logits_alone(small(tiny, architecture, "eager"), results)) < 0.02
 
 
+@pytest.mark.long
 def test_the_logits_are_those_of_sdpa_within_bfloat16_error(transformers, tiny, where, monkeypatch):
     """Both generate the same tokens, since those are forced. Each is compared with float32."""
     prompts = some_prompts()[:3]

@@ -19,7 +19,7 @@ def check(device, q, k, v, tolerance=4e-3, **options):
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_any_lengths(device, dim, causal):
     for queries, keys in (1, 1), (63, 63), (129, 129), (256, 256), (1, 500), (300, 70), (200, 450), (5, 0), (0, 5):
         check(device, normal(2, queries, 2, dim), *normal(2, 2, keys, 2, dim), causal=causal)

@@ -163,7 +163,7 @@ VARIANTS = {
         *((dims, True, False) for dims in [(256, 256), (192, 128), (40, 96), (96, 8)]),
     ],
 )
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(100)
 def test_head_sizes(where, dims, causal, deterministic):
     for lengths in (300, 300), (70, 401), (290, 129):
         agrees(dense(*lengths, heads=(2, 2), dims=dims), causal=causal, deterministic=deterministic)
@@ -186,7 +186,7 @@ def test_sinks_and_the_log_sum_exp(where):
 @pytest.mark.parametrize(
     "options", [{"causal": True}, {"mask_mod": striped, "window": (200, 9)}], ids=["causal", "masked"]
 )
-@pytest.mark.sampled(10)
+@pytest.mark.long
 def test_packed_sequences(where, options, deterministic):
     arrays, offsets = packed([130, 1, 0, 260, 64], [130, 200, 7, 129, 0], dims=(128, 128))
     agrees(arrays, deterministic=deterministic, **offsets, **options)

@@ -225,7 +225,7 @@ def on_fp8(queries, lengths, page=64, dtype=rd.float8_e4m3, dim=128, spare=0):
 
 @pytest.mark.parametrize("more", [{}, {"window": (70, 0)}, {"causal": False, "sinks": normal(16, dtype=rd.float32)}])
 @pytest.mark.parametrize("room", [2000, 340, 1])
-@pytest.mark.sampled(21)
+@pytest.mark.long
 def test_long_prompts_on_an_fp8_cache_read_copies_as_far_as_there_is_room(device, monkeypatch, more, room):
     monkeypatch.setattr("raddle.ops.launching.attention_copies._MOST_BYTES", room * 512)
     arguments, options = on_fp8([64, 1, 30, 70, 0, 65], [333, 200, 100, 50, 9, 0], spare=room % 7)

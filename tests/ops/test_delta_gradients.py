@@ -119,7 +119,7 @@ def test_gates_from_none_to_steep(where, kda, fade):
 
 @FORMS
 @pytest.mark.parametrize("bound", [{}, {"lower_bound": -5.0}], ids=["softplus", "bounded"])
-@pytest.mark.sampled(10)
+@pytest.mark.long
 def test_through_the_norms_and_activations(where, kda, bound):
     given = inputs(100, kda)
     given |= {
@@ -134,6 +134,7 @@ def test_through_the_norms_and_activations(where, kda, bound):
 
 
 @FORMS
+@pytest.mark.long
 def test_a_beta_of_zero_has_its_gradient(where, kda):
     given = inputs(100, kda)
     given["beta"] *= torch.tensor([0, 1e-7, 1, 1]).repeat(25)[:, None]

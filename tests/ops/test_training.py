@@ -97,6 +97,7 @@ def test_under_checkpointing(where, reentrant):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.long
 def test_under_autocast(where, compiled):
     def mixed(*inputs):
         with torch.autocast(where, torch.bfloat16):

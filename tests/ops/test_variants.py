@@ -97,7 +97,7 @@ def features(queries, keys):
 @pytest.mark.parametrize("name", features(1, 1))
 @pytest.mark.filterwarnings("ignore:.*test_variants.py.*gathered an element at a time")  # as `relative` asks for
 @AT_FULL_SPEED
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_a_feature(device, name, queries, keys):
     check(device, *inputs(queries, keys), **features(queries, keys)[name])
 
@@ -125,7 +125,7 @@ def packed(query_lengths, key_lengths, **sizes):
 
 @pytest.mark.parametrize("causal", [False, True])
 @AT_FULL_SPEED
-@pytest.mark.sampled(4)
+@pytest.mark.long
 def test_packed_sequences(device, causal):
     for lengths in ([0, 0, 1023], [0, 1, 2045]), ([128, 1, 300, 0, 77], [128, 200, 130, 9, 0]), ([0], [0]):
         arrays, offsets = packed(*lengths, heads=(2, 1))
