@@ -269,7 +269,7 @@ def _launch_mixed(call: AttentionCall, out: View, lse: View | None) -> None:
     if call.most_queries <= few:
         _launch_split(call, out, lse, usual)
         return
-    items = cdiv(call.most_queries * call.q.shape[-2], full_tiles(call).queries)
+    items = cdiv(call.queries * call.q.shape[-2], full_tiles(call).queries)  # which bounds the slices' memory too
     if _has_long_keys(call, call.most_queries) and _leaves_idle(call, items):
         _launch_in_slices(call, out, lse, few)
     else:
