@@ -443,3 +443,28 @@ def test_the_last_rows_of_a_mask_need_no_elements(rows):
     last = mask[:, :, rows, :]
     assert mask.elements is None and last.elements is None
     assert torch.equal(dense(last.described, last.shape, "cpu"), dense(layout, mask.shape, "cpu")[:, :, rows, :])
+
+
+def test_the_last_rows_of_a_mask_are_a_view_of_it():
+    masks = [_masks.lazy_mask(Layout(True), (1, 1, 4, 4), "cpu") for _ in range(2)]
+    lasts = [mask[:, :, -2:, :] for mask in masks]
+    with pytest.warns(rd.PerformanceWarning, match="built in full"):
+        lasts[0][..., 0] = False
+        masks[1][..., 0] = False
+    assert masks[0][0, 0, :, 0].tolist() == [True, True, False, False]
+    q, k = torch.empty(1, 1, 2, 8), torch.empty(1, 1, 4, 8)
+    assert not _masks.unwrapped(lasts[1], q, k)[..., 0].any()
+
+
+@torch.no_grad()
+def test_the_draft_model_of_gemma_4_sees_all_its_keys(transformers, tiny, stand_ins):
+    default = hf.AutoConfig.for_model("gemma4_text")
+    sizes = {"num_kv_shared_layers": 4, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    text = type(default)(**tiny.shrunk(default) | GEMMA_4 | sizes)
+    config = hf.Gemma4AssistantConfig(text_config=text, backbone_hidden_size=64, use_ordered_embeddings=False)
+    ours, eager = (tiny.build(hf.Gemma4AssistantForCausalLM, config, name) for name in ("raddle", "eager"))
+    layers = [layer.self_attn for layer in ours.model.layers]
+    shared = {layer.layer_type: tuple(torch.randn(2, 1, 2, LENGTH, layer.head_dim) / 3) for layer in layers}
+    inputs = {"inputs_embeds": torch.randn(1, 3, 128), "position_ids": LENGTH + torch.arange(3)[None]}
+    got, want = (model(**inputs, shared_kv_states=shared).logits for model in (ours, eager))
+    assert error(got, want) < 1e-4 and stand_ins.attention == 4

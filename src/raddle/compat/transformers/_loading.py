@@ -90,7 +90,9 @@ def _settle(model: Any) -> None:
             config._attn_implementation_internal = "eager"
         elif any(map(_needs_additive_masks, members)) or _is_causal_only_by_mask(members, config):
             config._attn_implementation_internal = ADDITIVE
-        elif any(map(_may_drop_queries, members)):
+        elif dropping := [member.module for member in members if _may_drop_queries(member)]:
+            if any(_gives_bidirectional_masks(member, dropping) for member in everyone):
+                config._attn_implementation_internal = ADDITIVE  # no mask would then not mean a causal one
             for member in members:
                 if member.layer.calls_interface:
                     member.module._raddle_has_last_queries = True
@@ -163,6 +165,12 @@ def _may_drop_queries(member: _Member) -> bool:
     """
     is_of_transformers = type(member.module).__module__.startswith("transformers.")
     return is_model(member.module) and is_of_transformers and member.layer.fears_no_mask
+
+
+def _gives_bidirectional_masks(member: _Member, models: list[Any]) -> bool:
+    """Whether a module makes such masks and holds one of these models, as Gemma 4's draft model does."""
+    makes_them = any(word.startswith("create_bidirectional") for word in member.layer.words)
+    return makes_them and any(part in models for part in member.module.modules())
 
 
 def _is_head(module: Any, layer: Layer) -> bool:

@@ -32,6 +32,11 @@ class LazyMask(torch.Tensor):  # type: ignore[misc]
     described: Layout
     blank: Any  # a plain tensor of the same shape, with one byte for all its elements
     elements: Any  # None until then. They may be changed in place, so from then on they count and the layout does not
+    whole: Any  # the mask whose last queries this one has, and whose elements it shares; or None
+
+    def has_elements(self) -> bool:
+        """Whether they have been made."""
+        return self.elements is not None or (self.whole is not None and self.whole.has_elements())
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
@@ -45,15 +50,15 @@ class LazyMask(torch.Tensor):  # type: ignore[misc]
         """Indexes the mask as any tensor. To take only its last queries makes no elements."""
         batch, _, queries, keys = self.shape
         kept = _last_queries(index, queries)
-        if self.elements is not None or not kept:
+        if self.has_elements() or not kept:
             return _with_elements(self)[_with_elements(index)]
         if kept == queries:
             return self
-        return lazy_mask(self.described.of_last(kept), (batch, 1, kept, keys), self.device)
+        return lazy_mask(self.described.of_last(kept), (batch, 1, kept, keys), self.device, whole=self)
 
     def contiguous(self, *arguments: Any, **keywords: Any) -> Any:
         """Returns the mask itself, while it has no elements to lay out."""
-        return self if self.elements is None else self.elements.contiguous(*arguments, **keywords)
+        return _with_elements(self).contiguous(*arguments, **keywords) if self.has_elements() else self
 
     def detach(self) -> Any:
         """Returns the mask itself, since booleans have no gradients."""
@@ -62,7 +67,7 @@ class LazyMask(torch.Tensor):  # type: ignore[misc]
     def to(self, *arguments: Any, **keywords: Any) -> Any:
         """Converts the mask as any tensor. A move to another device makes no elements."""
         example = torch.empty(0, dtype=torch.bool, device=self.device).to(*arguments, **keywords)
-        if self.elements is not None or example.dtype != torch.bool:
+        if self.has_elements() or example.dtype != torch.bool:
             return _with_elements(self).to(*arguments, **keywords)
         return lazy_mask(self.described.to(example.device), self.shape, example.device)
 
@@ -84,7 +89,9 @@ def _with_elements(x: Any) -> Any:
         return type(x)([_with_elements(each) for each in x])
     if not isinstance(x, LazyMask):
         return x
-    if x.elements is None:
+    if x.elements is None and x.whole is not None:
+        x.elements = _with_elements(x.whole)[:, :, -x.shape[2] :]
+    elif x.elements is None:
         x.elements = dense(x.described, x.shape, x.device)
         if x.shape[2] > 1 and not torch.compiler.is_compiling():
             message = "the model reads its attention mask, so that is built in full, which is slower"
@@ -92,13 +99,13 @@ def _with_elements(x: Any) -> Any:
     return x.elements
 
 
-def lazy_mask(layout: Layout, shape: tuple[int, ...], device: Any) -> Any:
+def lazy_mask(layout: Layout, shape: tuple[int, ...], device: Any, whole: LazyMask | None = None) -> Any:
     """Returns the mask of this shape that a layout stands for."""
     blank = torch.empty_strided(shape, (0, 0, 0, 0), dtype=torch.bool, device=device)
     if type(blank) is not torch.Tensor:  # torch.export's fake tensors can have no other class
         return dense(layout, shape, device)
     mask = blank.as_subclass(LazyMask)
-    mask.described, mask.blank, mask.elements = layout, blank, None
+    mask.described, mask.blank, mask.elements, mask.whole = layout, blank, None, whole
     return mask
 
 
@@ -107,7 +114,7 @@ def unwrapped(mask: Any, query: Any, key: Any) -> Any:
     if not isinstance(mask, LazyMask):
         return mask
     fits = mask.shape == (query.shape[0], 1, query.shape[2], key.shape[2]) and key.shape[0] == query.shape[0]
-    return mask.described if fits and mask.elements is None else _with_elements(mask)
+    return mask.described if fits and not mask.has_elements() else _with_elements(mask)
 
 
 def compact_masks(masking: Any) -> Callable[..., Any]:
