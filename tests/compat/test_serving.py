@@ -298,6 +298,19 @@ def test_a_refused_call_appends_nothing(wrong, words):
     assert torch.equal(caches, before)
 
 
+@pytest.mark.parametrize("kind", ["autocast", "out=q"])
+def test_the_checks_before_appending_refuse_no_more_than_attention_does(kind):
+    q, caches, new = normal(1, 1, 2, 32), normal(2, 1, 8, 2, 32), normal(2, 1, 1, 2, 32)
+    options = {"cache_seqlens": 3}
+    if kind == "out=q":  # attention reads a rotated copy of q
+        options |= {"rotary_cos": normal(8, 8), "rotary_sin": normal(8, 8)}
+    want = flash_attn.flash_attn_with_kvcache(q, *caches, *new, **options)
+    with torch.autocast("cpu", torch.float16, enabled=kind == "autocast"):
+        given = {"out": q} if kind == "out=q" else {}
+        got = flash_attn.flash_attn_with_kvcache(q if given else q.float(), *caches, *new, **options, **given)
+    assert torch.equal(got, want)
+
+
 @pytest.mark.parametrize("options", [{"causal": True}, {}, {"window_size": (5, 1)}], ids=["causal", "all", "window"])
 @pytest.mark.parametrize("interleaved", [True, False])
 @pytest.mark.sampled(6)

@@ -40,9 +40,9 @@ def cached(given: Given) -> Any:
             q = rotate(q, offsets=offsets, advances=advances, **rotary)
         arguments = k_cache, v_cache, given["k"], given["v"], lengths, pages
         keywords = _append_options(given, options) | rotary
-        if is_checked(q):
+        if is_checked(q) and not torch._C._is_any_autocast_enabled():  # which would first change the types
             OPERATIONS["append_to_cache"]._check(*arguments, **keywords)
-            _check_attending(given, lengths, options | {"offsets": offsets, "pages": pages})
+            _check_attending(given, q, lengths, options | {"offsets": offsets, "pages": pages})
         lengths = ops.append_to_cache(*arguments, **keywords)
     q, k_cache, v_cache = with_qv(given, q, k_cache, v_cache, is_cache=True)
     options |= {"offsets": offsets, "lengths": lengths, "pages": pages, "check": not q.is_cuda, **invariance(given)}
@@ -89,11 +89,11 @@ def _append_options(given: Given, options: Options) -> Options:
     return keywords
 
 
-def _check_attending(given: Given, lengths: Any, options: Options) -> None:
+def _check_attending(given: Given, q: Any, lengths: Any, options: Options) -> None:
     """Raises any error that attention would, once the new keys were in the caches."""
     new_offsets = given.get("cu_seqlens_k_new")
     added = given["k"].shape[1] if new_offsets is None else new_offsets.diff()
-    arguments = given["q"], given["k_cache"], given["v_cache"], given["causal"], given["softmax_scale"]
+    arguments = q, given["k_cache"], given["v_cache"], given["causal"], given["softmax_scale"]
     OPERATIONS["attention"]._check(*arguments, **options, lengths=lengths + added)
 
 
