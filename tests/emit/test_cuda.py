@@ -52,6 +52,22 @@ def test_the_copy_engine_clips_at_a_stop(device, start, stop):
     assert (found["UTMALDG"], found["UTMASTG"], found["LDG"], found["STG"]) == (2, 1, 0, 0)
 
 
+@rd.kernel
+def summed_pages(cache, pages, b, out, length):
+    acc = rd.zeros((64, 64))
+    for n in range(pages.shape[0]):
+        acc += cache[pages[n], rd.span(0, 64, stop=length - 64 * n), n % 2, :] @ b[:, :]
+    out[:, :] = acc
+
+
+def test_a_copy_is_clipped_before_the_wait_for_its_slot(device):
+    """ptxas lifts that arithmetic over the wait by itself only in some loops."""
+    pages = np.int32([2, 0, 7, 1, 2])
+    plan = device.check(summed_pages, small(3, 64, 2, 64), pages, small(64, 64), blank(64, 64), 270)
+    between, operands = re.search(r"mbar_wait\(cache\w+_empty.*;((?s:.*?))tma_load_5d\((.*)\);", plan.source).groups()
+    assert ";" not in between and "(" not in operands
+
+
 @pytest.mark.gpu
 def test_clipping_touches_nothing_before_the_array():
     import torch

@@ -140,16 +140,22 @@ class _Mover:
     def _clip(self, axis: int, stop: Value) -> None:
         """Puts the window at the far end of this axis, so that only what comes before the stop is kept."""
         w = self.w
-        kept, start = w.fresh("kept"), self.starts[axis]
+        start = self.starts[axis]
         end = f"max(0, min({w.name(stop)}, {w.name(self.array.sizes[axis])}))"
         if self.box.folded:  # TMA cannot check the folded axes, so nothing is kept if an index is outside its axis
             inside = all_of([self._starts_inside(folded) for folded in self.box.folded])
             index = " + ".join(f"{self.starts[folded]} * {self._units(folded)}" for folded in self.box.folded)
             end = f"({inside} ? {end} : 0)"
-            self.added_indices.append(f"({inside} ? {index} : 0)")
-        w.line(f"const int {kept} = max(0, min({self.window.extents[axis]}, {end} - {start}));")
-        self.starts[axis] = f"{FAR} - {kept}"
-        self.added_indices += [str(FAR), f"{start} + {kept}"]
+            self.added_indices.append(self._named("folded", f"{inside} ? {index} : 0"))
+        kept = self._named("kept", f"max(0, min({self.window.extents[axis]}, {end} - {start}))")
+        self.starts[axis] = self._named("first", f"{FAR} - {kept}")
+        self.added_indices += [str(FAR), self._named("end", f"{start} + {kept}")]
+
+    def _named(self, stem: str, number: str) -> str:
+        """Defines an integer, and returns its name."""
+        name = self.w.fresh(stem)
+        self.w.line(f"const int {name} = {number};")
+        return name
 
     def _starts_inside(self, axis: int) -> str:
         """Returns the condition for the window to start inside the array along this axis."""
@@ -169,6 +175,16 @@ class _Mover:
         return f"{self.function}({address}, {self.map}, {mbarrier}, {', '.join(indices + self.added_indices)});"
 
 
+def prepare_load(w: Writer, op: Op) -> None:
+    """Writes the arithmetic that clips a copy, ahead of the wait for its slot.
+
+    After the wait, it would hold the copy up in each step. A joined window is left alone, as most steps do not clip it.
+    """
+    window = op.attrs["window"]
+    if window.clipped and not window.is_joined:
+        w.prepared[op] = _segment_instructions(w, op, op, 0)
+
+
 def load(w: Writer, op: Op) -> None:
     """Writes a copy into shared memory.
 
@@ -178,6 +194,10 @@ def load(w: Writer, op: Op) -> None:
     slot, tile = op.args[:2]
     window, segments = op.attrs["window"], segments_of(op)
     w.copied[slot] += sum(len(piece.rows) for piece in tile.scratch.pieces()) * tile.scratch.row_bytes
+    if op in w.prepared:
+        for instruction in w.prepared.pop(op):
+            w.line(instruction)
+        return
     if not (window.is_joined and window.clipped):
         _load_segments(w, op, segments)
         return
@@ -205,7 +225,13 @@ def _load_segments(w: Writer, copy: Op, segments: list[Op]) -> None:
 
 
 def _load_segment(w: Writer, copy: Op, segment: Op, number: int | str) -> None:
-    """Writes the TMA instructions for the copy's segment of this number, which may be known only as the kernel runs.
+    """Writes the TMA instructions for the copy's segment of this number, which may be known only as the kernel runs."""
+    for instruction in _segment_instructions(w, copy, segment, number):
+        w.line(instruction)
+
+
+def _segment_instructions(w: Writer, copy: Op, segment: Op, number: int | str) -> list[str]:
+    """Writes the indices that a segment's TMA instructions need, and returns those instructions.
 
     The blocks of a cluster each fetch their share of a multicast tile's pieces.
     """
@@ -217,6 +243,7 @@ def _load_segment(w: Writer, copy: Op, segment: Op, number: int | str) -> None:
     pieces = [piece for piece in all_pieces if piece.rows.start < height]  # the first segment's; the rest are alike
     mover = _Mover(w, segment, "multicast" if blocks > 1 else "load", layout.order, len(pieces[0].rows), layout.width)
     full = barrier(w, copy.attrs["channel"], "full", w.name(slot))
+    instructions = []
     for place, (panel, rows) in enumerate(pieces):
         address = f"{w.name(tile)} + {panel * layout.panel_bytes + rows.start * layout.row_bytes}"
         fetcher = str(place * blocks // len(pieces))
@@ -224,7 +251,8 @@ def _load_segment(w: Writer, copy: Op, segment: Op, number: int | str) -> None:
             address += f" + {number} * {height * layout.row_bytes}"
             fetcher = f"({number} * {len(pieces)} + {place}) * {blocks} / {len(all_pieces)}"
         statement = mover.call(address, rows.start, panel * layout.width, full)
-        w.line(f"if (blockIdx.x % {blocks} == {fetcher}) {statement}" if blocks > 1 else statement)
+        instructions.append(f"if (blockIdx.x % {blocks} == {fetcher}) {statement}" if blocks > 1 else statement)
+    return instructions
 
 
 def store(w: Writer, op: Op) -> None:

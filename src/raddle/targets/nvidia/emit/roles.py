@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.layouts import Registers
@@ -10,7 +11,8 @@ from raddle.ir.roles import Role
 from raddle.machines.capabilities import HOPPER
 from raddle.machines.hopper import WARP_LANES
 from raddle.targets.emit.control import ControlFlow, carried_params
-from raddle.targets.nvidia.emit import probes, sync
+from raddle.targets.nvidia.copying import TMA
+from raddle.targets.nvidia.emit import bulk, probes, sync
 from raddle.targets.nvidia.emit.ops import write_op
 from raddle.targets.nvidia.emit.products import products_of
 from raddle.targets.nvidia.emit.recompute import Recompute
@@ -51,7 +53,9 @@ class RoleWriter(ControlFlow):
         if may_signal:
             sync.forget_meetings(w)
         has_worked = True  # since the last stamp; if not, that one serves as the stamp before the next op
-        for op in block.ops:
+        for place, op in enumerate(block.ops):
+            if op.kind == "acquire" and w.role.copy_method is TMA:
+                self._prepare_copies(block.ops[place + 1 :])
             w.position = op.position
             if has_worked and w.stamping.get(op):
                 probes.stamp_before(w)
@@ -63,6 +67,12 @@ class RoleWriter(ControlFlow):
                 has_worked = True
         if may_signal:
             sync.forget_meetings(w)
+
+    def _prepare_copies(self, following: list[Op]) -> None:
+        """Writes what the copies among the first of these ops can do before their slot is empty."""
+        for copy in takewhile(lambda op: op.kind == "copy", following):
+            self.w.position = copy.position
+            bulk.prepare_load(self.w, copy)
 
     def plain_op(self, op: Op) -> None:
         write_op(self.w, op)
