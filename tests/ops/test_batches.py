@@ -280,7 +280,7 @@ def test_no_kernel_of_a_mixed_batch_on_an_fp8_cache_spills(dim):
 
 
 @pytest.mark.parametrize("dim", [64, 128])
-@pytest.mark.parametrize("window", [None, (4095, 0)])
+@pytest.mark.parametrize("window", [(None, None), (4095, 0)])
 @pytest.mark.long
 def test_slices_on_small_pages_do_not_spill(dim, window):
     arguments, options = batch_of([1, 100], [9, 5000], page=16, heads=(32, 8), dim=dim)
