@@ -68,6 +68,26 @@ def test_a_copy_is_clipped_before_the_wait_for_its_slot(device):
     assert ";" not in between and "(" not in operands
 
 
+@rd.kernel
+def products_where_divisions_hold(a, b, cases, out):
+    for n in range(cases.shape[0]):
+        dividend, divisor, quotient, rest = (cases[n, field] for field in range(4))
+        out[n, :, :] = a[dividend // divisor - quotient, :, :] @ b[dividend % divisor - rest, :, :]
+
+
+def test_a_loader_divides_as_numpy_does_and_once_for_a_quotient_with_its_remainder(device):
+    """A wrong result would be an index outside its array, and so give zeros."""
+    numbers = np.int32([-(2**31), -7, -1, 0, 1, 7, 2**24 + 1, 2**31 - 1])
+    dividends, divisors = (x.ravel() for x in np.meshgrid(numbers, numbers))
+    with np.errstate(all="ignore"):
+        cases = np.stack([dividends, divisors, *np.divmod(dividends, divisors)], axis=1)
+    arguments = small(1, 64, 16), small(1, 16, 16), cases, blank(len(cases), 64, 16)
+    plan = device.check(products_where_divisions_hold, *arguments)
+    products_where_divisions_hold.reference(*arguments)
+    assert arguments[-1].any(axis=(1, 2)).all()
+    assert opcodes(sass(plan))["MUFU"] == plan.source.count("= straight_div(") > 0
+
+
 @pytest.mark.gpu
 def test_clipping_touches_nothing_before_the_array():
     import torch

@@ -38,6 +38,12 @@ INLINE int floor_div(int a, int b) {
   return (((b < 0 ? 0u - a : (u32)a) ^ flip) / size) ^ flip;
 }
 INLINE int floor_mod(int a, int b) { return b == 0 ? 0 : sub(a, mul(floor_div(a, b), b)); }
+// The same with no branch, so that several can overlap, and a quotient and its remainder take only one division.
+INLINE int straight_div(int a, int b) {
+  const u32 size = max(b < 0 ? 0u - b : (u32)b, 1u), flip = b < 0 ? -(a > 0) : a >> 31;
+  return ((((b < 0 ? 0u - a : (u32)a) ^ flip) / size) ^ flip) & -(b != 0);
+}
+INLINE int straight_mod(int a, int b) { return sub(a, mul(straight_div(a, b), b)) & -(b != 0); }
 INLINE int shift_left(int a, int b) { return (u32)b < 32 ? (u32)a << b : 0; }
 INLINE int shift_right(int a, int b) { return a >> min((u32)b, 31u); }
 INLINE int maximum(int a, int b) { return max(a, b); }

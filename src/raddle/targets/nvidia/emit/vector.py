@@ -21,6 +21,7 @@ from raddle.ir.types import (
     boolean,
     int8,
     int16,
+    int32,
     int64,
     uint8,
     uint16,
@@ -31,6 +32,7 @@ from raddle.targets.nvidia.demands import counters_at_once
 from raddle.targets.nvidia.emit import bits, pairs, randomness
 from raddle.targets.nvidia.emit.layouts import ThreadArray, as_spread, loop_variables, loops, shuffle_masks
 from raddle.targets.nvidia.emit.limits import compared_with_limit, tests_signs
+from raddle.targets.nvidia.emit.recompute import Recompute
 from raddle.targets.nvidia.emit.writer import Element, Writer, all_of, c_type
 
 # The functions are CUDA's or the prelude's.
@@ -96,6 +98,7 @@ _TRUNCATIONS = {int64: "truncated_to_i64({0})", uint32: "__float2uint_rz({0})"}
 _ON_FLOAT_SCALARS = {"add": "__fadd_rn({0}, {1})", "sub": "__fsub_rn({0}, {1})", "mul": "__fmul_rn({0}, {1})"}
 # With `&` or `|`, NVRTC takes a test of signs for arithmetic on sign bits, and keeps each bool in a register.
 _LOGICAL = {"and": "{0} && {1}", "or": "{0} || {1}"}
+_WITHOUT_BRANCHES = {"floordiv": "straight_div({0}, {1})", "mod": "straight_mod({0}, {1})"}
 _CHAINS = 2  # a reduction within a thread runs as this many independent chains
 
 
@@ -117,7 +120,7 @@ def _wrapped(text: str, dtype: DType) -> str:
     return text
 
 
-def _best_spelling(op: Op) -> str:
+def _best_spelling(w: Writer, op: Op) -> str:
     """Returns the format of an elementwise op, given what is known of its operands."""
     result, divisor = op.result, op.args[-1].literal
     if op.kind in _ON_FLOAT_SCALARS and not result.shape and result.dtype in FLOATS:
@@ -128,7 +131,18 @@ def _best_spelling(op: Op) -> str:
         if op.kind == "floordiv":
             return f"{{0}} >> {int(divisor).bit_length() - 1}"
         return f"{{0}} & {divisor - 1}"
+    if op.kind in _WITHOUT_BRANCHES and divisor is None and result.dtype == int32 and _overlaps_divisions(w):
+        return _WITHOUT_BRANCHES[op.kind]
     return _spelling(op.kind, result.dtype)
+
+
+def _overlaps_divisions(w: Writer) -> bool:
+    """Whether the role is to divide integers with no branch.
+
+    All roles wait for the first indices of the thread that issues TMA copies, and divisions are most of that time.
+    But ptxas then holds each divisor's reciprocal from one work item to the next, for which there must be registers.
+    """
+    return w.role.is_one_thread and w.recompute == Recompute.NOTHING
 
 
 def _is_power_of_two(number: int) -> bool:
@@ -150,7 +164,7 @@ def elementwise(w: Writer, op: Op) -> None:
 
 def _by_spelling(w: Writer, op: Op) -> None:
     """Writes an elementwise op that has a format in the tables above."""
-    spelling = _best_spelling(op)
+    spelling = _best_spelling(w, op)
 
     def element(*index: str) -> str:
         operands = _compared_from_first(w, op, index) or [w.element(arg, *index) for arg in op.args]
