@@ -52,6 +52,12 @@ def test_the_copy_engine_clips_at_a_stop(device, start, stop):
     assert (found["UTMALDG"], found["UTMASTG"], found["LDG"], found["STG"]) == (2, 1, 0, 0)
 
 
+def test_each_tensor_map_is_prefetched_before_the_roles_start():
+    plan = segment.compile(small(100, 64), small(64, 64), blank(100, 64, dtype=rd.bfloat16), 0, 64, machine="h100")
+    before_roles, _, _ = sass(plan).partition("BAR.SYNC")
+    assert opcodes(before_roles)["UTMACCTL"] == plan.source.count("__grid_constant__ TensorMap") == 3
+
+
 @rd.kernel
 def summed_pages(cache, pages, b, out, length):
     acc = rd.zeros((64, 64))

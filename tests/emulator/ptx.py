@@ -81,6 +81,7 @@ MEANINGS = {
     r"cp\.async\.wait_group": "E::wait_for_chunks($0)",
     r"cp\.async\.wait_all": "E::wait_for_chunks()",
     # TMA.
+    r"prefetch\.tensormap": "",
     TENSOR + LOAD: r"E::tensor_copy(E::load, \1, $*)",
     TENSOR + r"\.global\.shared::cta\.bulk_group": r"E::tensor_copy(E::store, \1, $2, $0, $1)",
     TENSOR + r"\.global\.shared::cta\.add\.bulk_group": r"E::tensor_copy(E::add, \1, $2, $0, $1)",

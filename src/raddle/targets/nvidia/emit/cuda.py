@@ -33,6 +33,9 @@ from raddle.targets.nvidia.emit.writer import Writer
 
 _PRELUDE = Path(__file__).with_name("prelude.cuh")
 _LEADS = Parameter("leads")
+_PREFETCH_MAP = (
+    'INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }'
+)
 
 
 def emit(program: Program, watchdog: bool, limited: bool, recompute: int, stamping: Mapping[Op, bool]) -> Source:
@@ -73,6 +76,7 @@ def _body(w: Writer) -> None:
     """Writes what is between the function's braces."""
     program = w.program
     w.line(f"const u32 block_warp = uniform(threadIdx.x / {WARP_LANES}), lane = threadIdx.x % {WARP_LANES};")
+    start = len(w.lines)
     sync.set_up(w)
     if program.capability == HOPPER:
         _chain(w)
@@ -94,6 +98,20 @@ def _body(w: Writer) -> None:
 
     if program.cluster > 1:
         w.line("cluster_sync();  // a block must outlive its neighbour's signals")
+    _prefetch_maps(w, at=start)
+
+
+def _prefetch_maps(w: Writer, at: int) -> None:
+    """Puts in a line, at this place among those written, that starts to fetch the tensor maps which they use.
+
+    Otherwise the first copy with each would wait for it to come from memory. The last warp has time for this while the
+    first sets up the mbarriers.
+    """
+    maps = [name for parameter, (_, name) in w.parameters.items() if parameter.kind == "map"]
+    if maps:
+        w.helpers["prefetch_map"] = _PREFETCH_MAP
+        calls = " ".join(f"prefetch_map({name});" for name in maps)
+        w.lines.insert(at, f"  if (block_warp == {w.program.warps - 1}) {{ {calls} }}")
 
 
 def _chain(w: Writer) -> None:
