@@ -47,7 +47,7 @@ def check_batch(device, batch, count, machine=None, **kind):
     ("device", "batch", "count"),
     [
         *(pytest.param(Simulator(), batch, 25, id=f"simulator-{batch}") for batch in range(6)),
-        *(pytest.param(Emulator(recompute=batch % 3), batch, 8, id=f"emulator-{batch}") for batch in range(6, 12)),
+        *(pytest.param(Emulator(recompute=batch % 4), batch, 8, id=f"emulator-{batch}") for batch in range(6, 12)),
         *(pytest.param(Gpu(), batch, 10, id=f"gpu-{batch}", marks=ON_GPU[: 1 + (batch >= 40)]) for batch in range(200)),
     ],
 )
@@ -60,7 +60,7 @@ def test_a_random_kernel_means_what_its_plain_loop_means(device, batch, count):
     ("device", "batch", "count"),
     [
         *(pytest.param(Simulator(), batch, 20, id=f"simulator-{batch}") for batch in range(10)),
-        *(pytest.param(Emulator(recompute=batch % 3), batch, 8, id=f"emulator-{batch}") for batch in range(10, 20)),
+        *(pytest.param(Emulator(recompute=batch % 4), batch, 8, id=f"emulator-{batch}") for batch in range(10, 20)),
         *(pytest.param(Gpu(), batch, 10, id=f"gpu-{batch}", marks=ON_GPU[: 1 + (batch >= 10)]) for batch in range(50)),
     ],
 )
@@ -73,13 +73,13 @@ def test_with_odd_extents_repeated_stores_and_atomic_adds(device, batch, count):
 @pytest.mark.long
 def test_with_transposed_products(batch):
     """The simulator knows no layouts, so only the generated CUDA can show these faults."""
-    check_batch(Emulator(recompute=batch % 3), batch, 8, transposed=True)
+    check_batch(Emulator(recompute=batch % 4), batch, 8, transposed=True)
 
 
 @pytest.mark.parametrize(
     ("device", "batch"),
     [
-        *(pytest.param(Emulator(recompute=batch % 3), batch, id=f"emulator-{batch}") for batch in range(5)),
+        *(pytest.param(Emulator(recompute=batch % 4), batch, id=f"emulator-{batch}") for batch in range(5)),
         *(pytest.param(Simulator(), batch, id=f"simulator-{batch}") for batch in range(5, 10)),
         *(pytest.param(Gpu(), batch, id=f"gpu-{batch}", marks=ON_GPU[: 1 + (batch >= 4)]) for batch in range(30)),
     ],
@@ -93,7 +93,7 @@ def test_with_gathered_rows(device, batch):
     ("device", "batch"),
     [
         *(pytest.param(Simulator(), batch, id=f"simulator-{batch}") for batch in range(8)),
-        *(pytest.param(Emulator(recompute=batch % 3), batch, id=f"emulator-{batch}") for batch in range(8, 16)),
+        *(pytest.param(Emulator(recompute=batch % 4), batch, id=f"emulator-{batch}") for batch in range(8, 16)),
         *(pytest.param(Gpu(), batch, id=f"gpu-{batch}", marks=ON_GPU[: 1 + (batch >= 2)]) for batch in range(8)),
     ],
 )
@@ -106,7 +106,7 @@ def test_with_reshapes_scans_and_scatters(device, batch):
     ("device", "seed"),
     [
         *(pytest.param(Simulator(), seed, id=f"simulator-{seed}") for seed in range(40)),
-        *(pytest.param(Emulator(recompute=seed % 3), seed, id=f"emulator-{seed}") for seed in range(40, 52)),
+        *(pytest.param(Emulator(recompute=seed % 4), seed, id=f"emulator-{seed}") for seed in range(40, 52)),
         *(pytest.param(Gpu(), seed, id=f"gpu-{seed}", marks=ON_GPU[: 1 + (seed >= 50)]) for seed in range(400)),
     ],
 )
@@ -129,7 +129,7 @@ KINDS = [{"wide": False}, {"wide": True}, {"transposed": True}, {"gathering": Tr
 @pytest.mark.parametrize(
     ("device", "batch", "count"),
     [
-        *(pytest.param(Emulator(recompute=batch % 3), batch, 4, id=f"emulator-{batch}") for batch in range(10)),
+        *(pytest.param(Emulator(recompute=batch % 4), batch, 4, id=f"emulator-{batch}") for batch in range(10)),
         *(pytest.param(Simulator(), batch, 8, id=f"simulator-{batch}") for batch in range(10, 15)),
         *(pytest.param(Gpu(), batch, 10, id=f"gpu-{batch}", marks=ON_GPU[: 1 + (batch >= 5)]) for batch in range(100)),
     ],

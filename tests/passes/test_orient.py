@@ -131,7 +131,7 @@ def test_any_products_of_a_random_kernel_may_be_transposed(seed):
     try:
         count = kernel.compile(*arguments, **options).ir(after="simplify").count(" = dot")
         schedule = {"transposed": [n for n in range(count) if chance.random() < 0.7]}
-        Emulator(recompute=seed % 3).check(kernel, *arguments, **options, schedule=schedule)
+        Emulator(recompute=seed % 4).check(kernel, *arguments, **options, schedule=schedule)
     except rd.CompileError as error:
         assert any(words in str(error) for words in ("smaller tiles", "the roles need at least", "8-bit floats"))
 

@@ -122,10 +122,10 @@ def _rounds(program: Program, schedule: Schedule) -> list[list[Form]]:
     Each round ends with its closest split in a form that recomputes in each step, which helps more often than the rest.
     """
     likely, unlikely = list(register_splits(program, schedule.registers)), other_splits(program, schedule.registers)
-    recompute = Recompute.EACH_ITEM if schedule.persistent else Recompute.NOTHING
+    recompute = Recompute.EACH_ITEM if schedule.persistent else Recompute.RECIPROCALS
     first = [Form(registers, recompute) for registers in likely]
     if not _is_one_long_run(program):
-        first.insert(0, Form(likely[0], Recompute.NOTHING))
+        first = [Form(likely[0], Recompute.NOTHING), Form(likely[0], Recompute.RECIPROCALS), *first]
     return [first, [Form(registers, recompute) for registers in unlikely]]
 
 

@@ -4,8 +4,9 @@ from enum import IntEnum
 
 
 class Recompute(IntEnum):
-    """How often threads work out their coordinates anew. Each level does what those below it do."""
+    """What threads work out anew, and how often. Each level does what those below it do."""
 
     NOTHING = 0  # the compiler holds whatever it likes
-    EACH_ITEM = 1  # so no work item holds registers for the next; nor does the TMA thread hold reciprocals
-    EACH_STEP = 2  # of a loop with products; each product also makes its descriptors anew
+    RECIPROCALS = 1  # the thread that issues TMA copies finds those of its divisors anew, in each division
+    EACH_ITEM = 2  # so no work item holds registers for the next
+    EACH_STEP = 3  # of a loop with products; each product also makes its descriptors anew

@@ -142,7 +142,7 @@ def _overlaps_divisions(w: Writer) -> bool:
     All roles wait for the first indices of the thread that issues TMA copies, and divisions are most of that time.
     But ptxas then holds each divisor's reciprocal from one work item to the next, for which there must be registers.
     """
-    return w.role.is_one_thread and w.recompute == Recompute.NOTHING
+    return w.role.is_one_thread and w.recompute < Recompute.RECIPROCALS
 
 
 def _is_power_of_two(number: int) -> bool:
