@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 import raddle as rd
 from raddle.kernels.attention.pages import capacity, page_of
+from raddle.kernels.attention.scores import reciprocal_or_zero
 from raddle.kernels.indices import narrowed
 from raddle.kernels.packed import place_of
 from raddle.kernels.rotary import Pairing, Rotary, rotated
@@ -120,11 +121,6 @@ def merge(parts: rd.Array, part_lses: rd.Array, out: rd.Array, lse: rd.Array | N
         shares = rd.exp(each - rd.where(top == -inf, 0.0, top))
         total = shares.sum(keepdims=True)
 
-        out[*at, t, h, :] = (results * shares[:, None]).sum(axis=0) * _reciprocal_or_zero(total)
+        out[*at, t, h, :] = (results * shares[:, None]).sum(axis=0) * reciprocal_or_zero(total)
         if lse is not None:
             lse[*at, h, rd.span(t, 1)] = top + rd.log(total)
-
-
-def _reciprocal_or_zero(total: rd.Tile) -> rd.Tile:
-    """1 / total, or 0 for a query that has seen no key."""
-    return rd.where(total > 0, 1 / total, 0.0)

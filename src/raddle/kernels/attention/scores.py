@@ -125,3 +125,8 @@ def with_spare_rows(factor: rd.Tile, log_total: rd.Tile, item: Item) -> tuple[rd
         return factor, log_total
     nothing = 0.0 if item.part is None else rd.where(item.part.is_first, 0.0, -inf)
     return item.unless_spare(factor), item.unless_spare(log_total, nothing)
+
+
+def reciprocal_or_zero(total: rd.Tile) -> rd.Tile:
+    """1 / total, or 0 for a query that has seen no key."""
+    return rd.where(total > 0, 1 / total, 0.0)

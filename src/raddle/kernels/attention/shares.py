@@ -20,7 +20,7 @@ from raddle.kernels.attention.block_mask import BlockMask
 from raddle.kernels.attention.forward import attend
 from raddle.kernels.attention.grid import heads_at, keys_of, queries_of
 from raddle.kernels.attention.item import Batch, Item, ItemIndex, Piece, clamp, is_spare, padded_width
-from raddle.kernels.attention.scores import Mods, Terms
+from raddle.kernels.attention.scores import Mods, Terms, reciprocal_or_zero
 from raddle.kernels.types import ArrayT, DType
 
 OVERHEAD = 2  # steps that a unit is reckoned to take, beside one for each tile of keys
@@ -78,9 +78,9 @@ def work_of(
     return Work(start, Lq, key_start, Lk, units, steps=rd.cdiv(Lk, BN) - behind + OVERHEAD)
 
 
-def _share_at(plan: rd.Array, number: rd.Scalar) -> Share:
-    """Loads a row of the plan."""
-    return Share(*[plan[number, field] for field, _ in enumerate(Share._fields)])
+def row_at(plan: rd.Array, number: rd.Scalar, fields: tuple[str, ...]) -> list[rd.Scalar]:
+    """Loads a row of a plan, which has these fields."""
+    return [plan[number, field] for field, _ in enumerate(fields)]
 
 
 @rd.kernel
@@ -132,7 +132,7 @@ def attention_in_shares(
     Each `group` of heads has the same shares, so the items that run together read the same tokens.
     """
     for number, g in rd.parallel(*pieces.lses.shape[1:3]):
-        size, begin, end, since, _, _ = _share_at(plan, number)
+        size, begin, end, since, _, _ = row_at(plan, number, Share._fields)
         head, key_head, _ = heads_at(g, q, k, out, group, split=False)
         for b in range(begin, end):
             start, Lq, key_start, Lk, units, steps = work_of(b, q, k, batch, group, few, BM, BN)
@@ -164,7 +164,7 @@ def join_pieces(
     """
     _, shares, groups, BM, width = pieces.results.shape
     for number, g, lane in rd.parallel(shares, groups, lanes):
-        share = _share_at(plan, number)
+        share = Share(*row_at(plan, number, Share._fields))
         b, first = share.end - 1, share.unit * BM
         start, Lq = queries_of(b, out, Batch(offsets))
         outer = [b] if offsets is None else []
@@ -183,6 +183,6 @@ def join_pieces(
                 acc = acc * shrink + (results * weights[:, None]).sum(axis=0)
 
             token, head = start + (first + row) // group, g * group + (first + row) % group
-            out[*outer, token, head, :] = acc * rd.where(total > 0, 1 / total, 0.0)
+            out[*outer, token, head, :] = acc * reciprocal_or_zero(total)
             if lse is not None:
                 lse[*outer, head, rd.span(token, 1)] = top + rd.log(total)

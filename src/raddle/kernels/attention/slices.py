@@ -20,8 +20,8 @@ from raddle.kernels.attention.block_mask import BlockMask
 from raddle.kernels.attention.forward import attend
 from raddle.kernels.attention.grid import heads_at, queries_of
 from raddle.kernels.attention.item import Batch, Item, ItemIndex, Piece, padded_width
-from raddle.kernels.attention.scores import Mods, Terms
-from raddle.kernels.attention.shares import AT_ONCE, OVERHEAD, Work, count_sequences, work_of
+from raddle.kernels.attention.scores import Mods, Terms, reciprocal_or_zero
+from raddle.kernels.attention.shares import AT_ONCE, OVERHEAD, Work, count_sequences, row_at, work_of
 from raddle.kernels.types import DType
 
 _LEAST_SLICE = 8  # steps, below which a cut does not pay
@@ -44,11 +44,6 @@ def most_slices(units: int, wanted: int) -> int:
     The size of a slice is rounded down, which may give a few more than are `wanted`. A short unit has one all the same.
     """
     return wanted + rd.cdiv(wanted, _LEAST_SLICE) + units
-
-
-def _slice_at(plan: rd.Array, number: rd.Scalar) -> Slice:
-    """Loads a row of the plan."""
-    return Slice(*[plan[number, field] for field, _ in enumerate(Slice._fields)])
 
 
 @rd.kernel
@@ -102,7 +97,7 @@ def attention_in_slices(
     `results` is [slices, groups, BM, dim], and `lses` is [slices, groups, BM].
     """
     for number, g in rd.parallel(*lses.shape[:2]):
-        b, unit, place, count, low, high = _slice_at(plan, number)
+        b, unit, place, count, low, high = row_at(plan, number, Slice._fields)
         if count > 0:
             start, Lq, key_start, Lk, _, _ = work_of(b, q, k, batch, group, None, BM, BN)
             head, key_head, _ = heads_at(g, q, k, q, group, split=False)
@@ -128,7 +123,7 @@ def join_slices(
     """
     slices, groups, BM, width = results.shape
     for number, g, j in rd.parallel(slices, groups, rd.cdiv(BM, BR)):
-        b, unit, place, count, _, _ = _slice_at(plan, number)
+        b, unit, place, count, _, _ = row_at(plan, number, Slice._fields)
         start, Lq = queries_of(b, out, Batch(offsets))
         stop = min(Lq * group - unit * BM, BM)  # of the unit's rows
         if place == 0 and count > 0 and j * BR < stop:
@@ -145,7 +140,7 @@ def join_slices(
             rows = unit * BM + j * BR + rd.arange(BR)
             tokens = rd.where(rows < unit * BM + stop, start + rows // group, -1)
             heads = g * group + rows % group
-            factor = rd.where(total > 0, 1 / total, 0.0)
+            factor = reciprocal_or_zero(total)
             out[tokens[:, None], heads[:, None], rd.arange(width)] = acc * factor[:, None]
             if lse is not None:
                 lse[heads, tokens] = top + rd.log(total)
