@@ -70,7 +70,8 @@ def attend_after_padding(q: Any, k_cache: Any, v_cache: Any, pads: Any, options:
 
     If it can, it takes the cache's rows for packed keys. The two pieces of a sequence are then its queries with its
     keys, and the way from there to the next one's keys, which has no queries and may lead backwards.
-    Otherwise a mask hides the padding. The two ways round differently, so a batch-invariant call always takes the mask.
+    Otherwise a mask hides the padding. A batch-invariant call always takes the mask, since the two ways differ in their
+    last bits.
     """
     pages = options["pages"]
     is_paged = pages is not None and pages.shape[1] != 1
