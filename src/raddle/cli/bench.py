@@ -35,7 +35,7 @@ BACKWARD_SHAPES = [
 TOKENS = 16384  # over the whole batch
 CHANNELS = 2048  # over all the heads
 _USUAL_DIM = 128  # the head size of the variants, and of packed and fp8 attention
-_BACKWARD_WORK = 2.5  # the backward pass's operations over the forward's: five products against two
+BACKWARD_WORK = 2.5  # the backward pass's operations over the forward's: five products against two
 
 # Its variants, and decoding from a cache.
 VARIANT_LENGTH = 8192
@@ -403,7 +403,7 @@ def output(call: Call) -> Any:
     return results[0] if isinstance(results, tuple) else results
 
 
-def _differentiated(case: Case, inputs: list[Any], work: float = 0) -> Case:
+def differentiated(case: Case, inputs: list[Any], work: float = 0) -> Case:
     """Returns the backward passes of a case whose inputs require gradients.
 
     `work` is their operations over those of the forward pass.
@@ -421,7 +421,7 @@ def _backward_cases() -> Iterator[Case]:
     """Yields attention's backward pass, full and causal."""
     for (dim, length, group), causal in itertools.product(BACKWARD_SHAPES, (False, True)):
         inputs = [x.requires_grad_() for x in attention_inputs(dim, length, group)]
-        yield _differentiated(attention_case(inputs, causal), inputs, _BACKWARD_WORK)
+        yield differentiated(attention_case(inputs, causal), inputs, BACKWARD_WORK)
 
 
 def _delta_backward_cases() -> Iterator[Case]:
@@ -429,7 +429,7 @@ def _delta_backward_cases() -> Iterator[Case]:
     batch, length = DELTA_SHAPES[0]
     for name, peer in ("Gated DeltaNet", _CHUNKED_DELTA), ("KDA", _CHUNKED_KDA):
         inputs = [x.requires_grad_() for x in delta_inputs(batch, length, kda=name == "KDA")]
-        yield _differentiated(_delta_case(f"{name}, {batch} x {length}", peer, inputs), inputs)
+        yield differentiated(_delta_case(f"{name}, {batch} x {length}", peer, inputs), inputs)
 
 
 SUITES = {

@@ -57,6 +57,7 @@ class Suite(enum.StrEnum):
     backward = "backward"
     delta_backward = "delta_backward"
     flash4 = "flash4"
+    flash4_backward = "flash4_backward"
     middling = "middling"
     prefill = "prefill"
     caches = "caches"

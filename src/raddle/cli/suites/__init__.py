@@ -6,6 +6,7 @@ from raddle.cli.suites import attention, delta, models, products, sizes
 SUITES = {
     **bench.SUITES,
     "flash4": attention.flash4_cases,
+    "flash4_backward": attention.flash4_backward_cases,
     "middling": products.middling_cases,
     "prefill": attention.prefill_cases,
     "caches": attention.cache_cases,

@@ -200,8 +200,21 @@ def flash4_cases() -> Iterator[Case]:
     for dim, length in FLASH4_SHAPES:
         inputs = bench.attention_inputs(dim, length)
         for causal in False, True:
-            alone = replace(bench.attention_case(inputs, causal), peer=_FLASH4.name, theirs=None)
-            yield alone.with_peer(functools.partial(_flash4, inputs, causal)) if _FLASH4.is_installed() else alone
+            yield _flash4_case(inputs, causal)
+
+
+def flash4_backward_cases() -> Iterator[Case]:
+    """Yields the backward passes of the same."""
+    for dim, length in FLASH4_SHAPES:
+        inputs = [x.requires_grad_() for x in bench.attention_inputs(dim, length)]
+        for causal in False, True:
+            yield bench.differentiated(_flash4_case(inputs, causal), inputs, bench.BACKWARD_WORK)
+
+
+def _flash4_case(inputs: list[Any], causal: bool) -> Case:
+    """Returns attention beside FlashAttention-4's, if that is installed."""
+    alone = replace(bench.attention_case(inputs, causal), peer=_FLASH4.name, theirs=None)
+    return alone.with_peer(functools.partial(_flash4, inputs, causal)) if _FLASH4.is_installed() else alone
 
 
 def _flash4(inputs: list[Any], causal: bool) -> Call:
