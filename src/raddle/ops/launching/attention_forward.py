@@ -38,7 +38,8 @@ _FULL_ENOUGH = 0.85  # of the blocks that run at once. If one round of parts wou
 _FEW_KEYS, _FEW_SEQUENCES = 2048, 8  # up to either of which equal parts leave too little to balance to pay for a plan
 _PART_COUNTS = 8, 32, 128  # `merge` is compiled for up to one of these
 _PIECES_AT_ONCE = 8, 32  # and `join_pieces` for one of these
-_JOINERS_EACH = 16  # blocks of that kernel for each multiprocessor, which all run at once
+_JOINING_REGISTERS = 48 * 128  # of a block of that kernel, beside one for each element of those pieces' rows
+_ALL_REGISTERS = 1 << 16  # of a multiprocessor
 _ROUNDS_OF_SLICES = 2  # of blocks. Slices differ in size, so one round would often leave many idle
 
 _FIXED_SCHEDULE = {"residents": 1, "cluster": 1}  # the choices that would otherwise depend on a call's sizes
@@ -295,12 +296,18 @@ def _launch_in_shares(
     constants = _constants(call, tiles) | _wider_weights(call) | cutting
     recipe.launch(attention_in_shares, *arguments, **constants, main=main, follows=True)
 
-    room = _JOINERS_EACH * recipe.target.multiprocessors // (shares * groups)
-    lanes = max(1, min(queries * group, tiles.queries, room))
     fewest, most = _PIECES_AT_ONCE
     at_once = fewest if shares <= call.sequences * fewest // 2 else most
+    room = _resident_joiners(call, at_once) // (shares * groups)
+    lanes = max(1, min(queries * group, tiles.queries, room))
     arguments_of_join = plan, pieces, out, lse, call.batch.offsets, lanes
     recipe.launch(join_pieces, *arguments_of_join, group=group, BP=at_once, main=False, follows=True)
+
+
+def _resident_joiners(call: AttentionCall, at_once: int) -> int:
+    """The blocks of `join_pieces` that run at once. Each further round would wait for the plan, even with no work."""
+    registers = _JOINING_REGISTERS + at_once * call.value_width
+    return max(1, _ALL_REGISTERS // registers) * call.recipe.target.multiprocessors
 
 
 def _launch_in_slices(call: AttentionCall, out: View, lse: View | None, few: int) -> None:
