@@ -74,6 +74,31 @@ def test_a_copy_is_clipped_before_the_wait_for_its_slot(device):
     assert ";" not in between and "(" not in operands
 
 
+def test_loads_can_be_the_first_to_leave_l2(device):
+    arguments = small(3, 64, 2, 64), np.int32([2, 0, 7, 1, 2]), small(64, 64), blank(64, 64), 270
+    plan = device.check(summed_pages, *arguments, schedule={"evict_first": True})
+    assert "tma_load_once_5d(" in plan.source and "tma_load_5d(" not in plan.source
+    assert not summed_pages.compile(*arguments).schedule["evict_first"]
+
+
+def test_a_kernel_of_one_role_finds_its_indices_before_it_waits_for_the_last_launch(device):
+    @rd.kernel
+    def regroup(x, out, width):
+        for item in rd.parallel(out.shape[0]):
+            if item > 0:
+                out[item, :] = x[item // width, item % width, :]
+
+    @rd.kernel
+    def look_up(x, out, width):
+        for item in rd.parallel(out.shape[0]):
+            out[item, :] = x[item // width, item % width, :]
+
+    for kernel, divides_first in (regroup, False), (look_up, True):
+        source = device.check(kernel, small(3, 4, 128), blank(12, 128), 4, machine="h100").source
+        before, _, at_the_end = source[source.index("__global__") :].split("griddepcontrol.wait")
+        assert "origin" not in before + at_the_end and ("(item_1, width_1)" in before) == divides_first
+
+
 @rd.kernel
 def products_where_divisions_hold(a, b, cases, out):
     for n in range(cases.shape[0]):

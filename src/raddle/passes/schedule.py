@@ -55,6 +55,7 @@ _IF_ABSENT: dict[str, Any] = {
     "rebase": False,
     "own_loads": False,
     "warp_grid": False,
+    "evict_first": False,
 }
 
 
@@ -96,6 +97,7 @@ class Schedule:
     persistent: bool | None = None  # the blocks that are resident at once take all the work items
     dynamic: bool | None = None  # those blocks draw items from a counter, rather than in a fixed order
     band: int | None = None  # rows of items that are finished together; 0 for as many as suit L2
+    evict_first: bool | None = None  # what TMA loads is the first to leave L2
     staging: int | None = None  # slots through which each warp's stores leave; 0 to store from registers
     depths: dict[str, int] = field(default_factory=dict)  # the slots in each channel's ring
     residents: int | None = None  # blocks that must fit a multiprocessor together

@@ -126,7 +126,7 @@ def _launch_whole(
     if is_grouped:
         constants |= {"group": heads_in_a_tile(call, tiles.queries), "split": False}
     if call.is_invariant:
-        constants |= {"in_order": True, **_fixed_schedule(call)}
+        constants |= {"in_order": True, **_scheduled(call, _FIXED_SCHEDULE)}
     block_mask = BlockMask[View]() if is_grouped else make_block_mask(call, tiles)
     v = call.v
     if _has_fp8_weights(call):
@@ -148,10 +148,10 @@ def _shares_full_tiles(call: AttentionCall, is_mixed: bool) -> bool:
     return may_be_short and call.recipe.target.scatters and not has_mask(call.terms, call.mods)
 
 
-def _fixed_schedule(call: AttentionCall) -> dict[str, Any]:
-    """The constant that gives a kernel one plan for all sizes."""
-    lacking = call.recipe.target.lacking_choices
-    return {"schedule": {name: choice for name, choice in _FIXED_SCHEDULE.items() if name not in lacking}}
+def _scheduled(call: AttentionCall, choices: dict[str, Any]) -> dict[str, Any]:
+    """The constant that gives a kernel those of these choices that the target has, if there are any."""
+    schedule = {name: choice for name, choice in choices.items() if name not in call.recipe.target.lacking_choices}
+    return {"schedule": schedule} if schedule else {}
 
 
 def _constants(call: AttentionCall, tiles: Tiles) -> dict[str, Any]:
@@ -189,12 +189,16 @@ def _launch_in_parts(call: AttentionCall, out: View, lse: View | None) -> None:
     constants = {**_constants(call, tiles), **_wider_weights(call), "group": group}
     multiprocessors, one_keeps_up = call.recipe.target.multiprocessors, _one_block_keeps_up(call, grouping)
     are_alike = call.keys <= _FEW_KEYS or not _is_uneven(call)
+    choices: dict[str, Any] = {}
     if not are_alike:  # short sequences then fill only a half or a quarter of their parts
         constants["least_tiles"] = _SHORT_TILES * (4 if one_keeps_up else 2)
     elif one_keeps_up and _fill(items, multiprocessors):
         grouping = grouping._replace(blocks=multiprocessors)
         # The other's room lets `merge` set itself up early. One round of items needs no bands, which take time to find.
-        constants["schedule"] = {"most_residents": 2, "band": 1}
+        choices |= {"most_residents": 2, "band": 1}
+    if group == call.group and queries * group <= tiles.queries:  # no two items read the same keys
+        choices["evict_first"] = True  # which leaves the parts in L2 for `merge`
+    constants |= _scheduled(call, choices)
     count = _count_parts(grouping, items, call.keys, are_alike)
     _in_parts(call, out, lse, count, attention, BlockMask(), constants)
 
@@ -251,7 +255,7 @@ def _launch_on_chosen(call: AttentionCall, out: View, lse: View | None, may_spli
     count = _count_parts(grouping, tokens * (call.q.shape[-2] // group), keys) if may_split else 1
     constants = {**_constants(call, tiles), **_wider_weights(call), "group": group, "block": call.chosen_block}
     if call.is_invariant:
-        constants |= _fixed_schedule(call)
+        constants |= _scheduled(call, _FIXED_SCHEDULE)
     _in_parts(call, out, lse, count, attention_to_chosen, call.chosen, constants)
 
 

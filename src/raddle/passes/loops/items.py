@@ -46,7 +46,7 @@ _CLEARLY_LONGER = 1.25  # one item's guessed work, over another's
     needs=[Fact.PLACES],
     before=[Fact.FLAT, Fact.CHANNELS],
     gives=[Fact.ITEM_ORDER],
-    decides=["persistent", "dynamic", "band", "cluster"],
+    decides=["persistent", "dynamic", "band", "cluster", "evict_first"],
 )
 def order_work(program: Program, schedule: Schedule, target: Target) -> None:
     """Chooses the cluster, how blocks come by their items, the band, and the direction along the minor axis."""
@@ -56,6 +56,7 @@ def order_work(program: Program, schedule: Schedule, target: Target) -> None:
         grid = _Grid(program)
     program.uneven = bool(grid.uneven_axes)
     program.minor_axis = grid.minor
+    program.evicts_first = schedule.evict_first = bool(schedule.evict_first)
     if schedule.cluster != 1:
         _choose_cluster(program, schedule, target, grid)
     _choose_how_blocks_get_items(program, schedule)

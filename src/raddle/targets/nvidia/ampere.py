@@ -39,7 +39,7 @@ class AmpereTarget(HopperTarget):
     finishing: Sequence[Pass] = (take_over_loads, *HopperTarget.finishing, count_copies, read_before_filling)
 
     copy_methods = (ASYNC_WINDOWS, PLAIN_LOADS)
-    lacking_choices = ("pack", "queue", "registers", "turns", "hold")
+    lacking_choices = ("pack", "queue", "registers", "turns", "hold", "evict_first")
     prefers_small_tiles = True
     defers_slices = True
 

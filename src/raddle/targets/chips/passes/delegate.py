@@ -36,6 +36,7 @@ _FOR_REGISTERS = (
     "handed_back",
     "prefetch",
     "warp_grid",
+    "evict_first",
     "turns",
     "hold",
     "staging",

@@ -20,15 +20,17 @@ from raddle.targets.nvidia.emit.sync import barrier
 from raddle.targets.nvidia.emit.writer import Writer, all_of
 from raddle.targets.nvidia.wgmma import ROW_LANES, THREAD_ROWS, WARP_ROWS, WGMMA
 
-_Kind = Literal["load", "multicast", "store", "add"]
+_Kind = Literal["load", "load_once", "multicast", "store", "add"]
 
 # What follows the rank in each instruction. %0 is the tile, %1 the tensor map, %2 the mbarrier, and AT the indices.
 _INSTRUCTIONS: dict[_Kind, str] = {
     "load": "shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {AT}], [%2];",
+    "load_once": "shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {AT}], [%2], POLICY;",
     "multicast": "shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {AT}], [%2], 0x3;",
     "store": "global.shared::cta.bulk_group [%1, {AT}], [%0]; cp.async.bulk.commit_group;",
     "add": "global.shared::cta.add.bulk_group [%1, {AT}], [%0]; cp.async.bulk.commit_group;",
 }
+_EVICT_FIRST = "0x12f0000000000000"  # what `createpolicy.fractional.L2::evict_first` gives, which no kernel need run
 _FIRST_INDEX = 3  # the number of the instruction's first operand after those three
 _MOST_AXES = 5  # of a tensor map
 _CLIPPING_AXES = 2  # that a tensor map needs beside the array's, to clip at a `stop`
@@ -97,7 +99,8 @@ def _instruction_function(w: Writer, kind: _Kind, rank: int) -> str:
     """Defines a function for one TMA instruction with so many indices, and returns its name."""
     function = f"tma_{kind}_{rank}d"
     opcode = "cp.reduce.async.bulk.tensor" if kind == "add" else "cp.async.bulk.tensor"
-    text = _INSTRUCTIONS[kind].replace("AT", ", ".join(f"%{_FIRST_INDEX + axis}" for axis in range(rank)))
+    indices = ", ".join(f"%{_FIRST_INDEX + axis}" for axis in range(rank))
+    text = _INSTRUCTIONS[kind].replace("AT", indices).replace("POLICY", _EVICT_FIRST)
     parameters = ", ".join(f"int x{axis}" for axis in range(rank))
     operands = ", ".join(f'"r"(x{axis})' for axis in range(rank))
     w.helpers[function] = (
@@ -241,7 +244,8 @@ def _segment_instructions(w: Writer, copy: Op, segment: Op, number: int | str) -
     all_pieces = layout.pieces(blocks, count)
     height = all_pieces[-1].rows.stop // count
     pieces = [piece for piece in all_pieces if piece.rows.start < height]  # the first segment's; the rest are alike
-    mover = _Mover(w, segment, "multicast" if blocks > 1 else "load", layout.order, len(pieces[0].rows), layout.width)
+    alone: _Kind = "load_once" if w.program.evicts_first else "load"
+    mover = _Mover(w, segment, "multicast" if blocks > 1 else alone, layout.order, len(pieces[0].rows), layout.width)
     full = barrier(w, copy.attrs["channel"], "full", w.name(slot))
     instructions = []
     for place, (panel, rows) in enumerate(pieces):

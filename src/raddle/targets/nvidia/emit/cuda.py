@@ -25,14 +25,13 @@ from raddle.ir.roles import Role
 from raddle.machines.capabilities import HOPPER
 from raddle.machines.hopper import WARP_GROUP, WARP_LANES
 from raddle.targets.emit.text import c_name
-from raddle.targets.nvidia.emit import sync
-from raddle.targets.nvidia.emit.parameters import Parameter, Source, check_size
+from raddle.targets.nvidia.emit import chaining, sync
+from raddle.targets.nvidia.emit.parameters import Source, check_size
 from raddle.targets.nvidia.emit.recompute import Recompute
 from raddle.targets.nvidia.emit.roles import RoleWriter
 from raddle.targets.nvidia.emit.writer import Writer
 
 _PRELUDE = Path(__file__).with_name("prelude.cuh")
-_LEADS = Parameter("leads")
 _PREFETCH_MAP = (
     'INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }'
 )
@@ -49,8 +48,8 @@ def emit(program: Program, watchdog: bool, limited: bool, recompute: int, stampi
     level = Recompute(recompute)
     w = Writer(program, watchdog, level, stamping)
     _body(w)
-    if _LEADS in w.parameters:  # at the end, it moves no other parameter
-        w.parameters[_LEADS] = w.parameters.pop(_LEADS)
+    if chaining.LEADS in w.parameters:  # at the end, it moves no other parameter
+        w.parameters[chaining.LEADS] = w.parameters.pop(chaining.LEADS)
     check_size(w.parameters, program.position)
 
     entry = f"{c_name(program.name)}_kernel"
@@ -79,7 +78,9 @@ def _body(w: Writer) -> None:
     start = len(w.lines)
     sync.set_up(w)
     if program.capability == HOPPER:
-        _chain(w)
+        w.first_access = None if w.stamping else chaining.first_access(program)
+        if not w.first_access:
+            chaining.wait(w)
     before_roles = program.body.ops[: -len(program.roles)]
     RoleWriter(w).block(Block(ops=before_roles))
 
@@ -96,6 +97,8 @@ def _body(w: Writer) -> None:
             for role in roles:
                 _role(w, role, is_first=role is roles[0])
 
+    if w.first_access:  # a block with no work item must not end first either
+        chaining.wait(w)
     if program.cluster > 1:
         w.line("cluster_sync();  // a block must outlive its neighbour's signals")
     _prefetch_maps(w, at=start)
@@ -112,17 +115,6 @@ def _prefetch_maps(w: Writer, at: int) -> None:
         w.helpers["prefetch_map"] = _PREFETCH_MAP
         calls = " ".join(f"prefetch_map({name});" for name in maps)
         w.lines.insert(at, f"  if (block_warp == {w.program.warps - 1}) {{ {calls} }}")
-
-
-def _chain(w: Writer) -> None:
-    """Writes what lets a launch overlap its neighbours in a stream, if the runtime asks for that.
-
-    A kernel that follows another may start early, so it waits here, before it touches any array, until that one has
-    ended. One that leads then lets the next start.
-    """
-    leads = w.parameter(_LEADS, "bool", "leads")
-    w.line('asm volatile("griddepcontrol.wait;" ::: "memory");')
-    w.line(f'if ({leads}) asm volatile("griddepcontrol.launch_dependents;");')
 
 
 def _by_first_warp_group(roles: list[Role]) -> list[list[Role]]:

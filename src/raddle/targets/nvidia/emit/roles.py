@@ -12,7 +12,7 @@ from raddle.machines.capabilities import HOPPER
 from raddle.machines.hopper import WARP_LANES
 from raddle.targets.emit.control import ControlFlow, carried_params
 from raddle.targets.nvidia.copying import TMA
-from raddle.targets.nvidia.emit import bulk, probes, sync
+from raddle.targets.nvidia.emit import bulk, chaining, probes, sync
 from raddle.targets.nvidia.emit.ops import write_op
 from raddle.targets.nvidia.emit.products import products_of
 from raddle.targets.nvidia.emit.recompute import Recompute
@@ -57,6 +57,8 @@ class RoleWriter(ControlFlow):
             if op.kind == "acquire" and w.role.copy_method is TMA:
                 self._prepare_copies(block.ops[place + 1 :])
             w.position = op.position
+            if op is w.first_access:
+                chaining.wait(w, op)
             if has_worked and w.stamping.get(op):
                 probes.stamp_before(w)
             self.op(op)

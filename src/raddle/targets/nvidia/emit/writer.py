@@ -65,6 +65,7 @@ class Writer(Text):
         # Synchronisation.
         self.copied: Counter[Value] = Counter()  # bytes on their way to each slot
         self.prepared: dict[Op, list[str]] = {}  # the TMA instructions of copies whose indices are already written
+        self.first_access: Op | None = None  # before which the kernel waits for the one before it, if not at its start
         self.named: dict[object, range] = {}  # the numbers of named barriers, by purpose
         # Channels, each with whether its empty side is meant, that have had no signal since the role's warps last met.
         self.settled: set[tuple[Channel, bool]] = set()
