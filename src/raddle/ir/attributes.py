@@ -74,6 +74,7 @@ class Attributes(TypedDict, total=False):
     bulk: bool  # the copy engine could do this store
     guarded: bool  # but only if its starts are not negative and no `stop` cuts it
     staging: Buffer  # a store leaves through these bytes, by the copy engine
+    padding: int  # unused columns after each row of an atomic add in those bytes
 
     # Of control flow.
     step: int  # of a loop, or of work items along `axis`

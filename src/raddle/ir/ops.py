@@ -36,7 +36,7 @@ ROUNDINGS = ("floor", "ceil", "round")
 _TIMING = {"stage", "ahead"}  # every kind allows these, since they only say when in its loop an op runs
 _OF_COMPARISONS = {"axis", "slope"}
 _OF_LOADS = {"multicast", "ordered", "abreast", "entry"}
-_OF_STORES = {"atomic", "ordered", "bulk", "guarded", "staging"}
+_OF_STORES = {"atomic", "ordered", "bulk", "guarded", "staging", "padding"}
 _OF_ISSUES = {"swapped", "truncates", "lags", "defers"}
 
 

@@ -114,6 +114,8 @@ class _DeepRings(Allocator):
         yield from self._shrink_rings(looped, spare=1)
         self.permitted.append([sharing for sharing in sharings if not sharing.looped])
         yield None
+        if [staging for staging in self.sums if staging.unpad()]:
+            yield "the padding of staged atomic adds"
         in_a_loop = in_loops(self.program.body)
         if not any(staging.turns_tiles(in_a_loop) for staging in self.stores):
             yield from self._take_staging()

@@ -15,6 +15,7 @@ from raddle.passes.memory.lifetimes import Lifetime
 from raddle.passes.schedule import Schedule
 from raddle.targets.matrix import MatrixInstruction
 
+SUMS_STEP = 8  # columns; staged rows of an odd multiple of this many spread over the banks
 _MOST_SLOTS = 2  # one is filled while the other is copied out
 _STORES_ALIGNMENT = 1024  # bytes, after which a swizzle repeats
 _SUMS_ALIGNMENT = 128  # bytes, which the copy engine asks of anything that it reads
@@ -27,6 +28,7 @@ class Staging:
     role: Role
     buffer: Buffer
     stores: list[Op]
+    unpadded_bytes: int = 0  # of a slot for atomic adds
 
     def lifetime(self) -> Lifetime:
         """When the buffer is in use."""
@@ -39,6 +41,15 @@ class Staging:
     def turns_every_tile(self) -> bool:
         """Whether each of its stores transposes its tile on the way."""
         return all(map(_transposes, self.stores))
+
+    def unpad(self) -> bool:
+        """Takes the padding from the rows of its atomic adds, and returns whether that frees any bytes."""
+        if self.buffer.slot_bytes == self.unpadded_bytes:
+            return False
+        self.buffer.slot_bytes = self.unpadded_bytes
+        for store in self.stores:
+            store.attrs.pop("padding", None)
+        return True
 
     def attach(self) -> None:
         """Tells the stores of the buffer, unless all its slots have been given up."""
@@ -69,9 +80,27 @@ def stage_sums(program: Program, matrix: MatrixInstruction) -> list[Staging]:
     for role in program.computing_roles:
         adds = [op for op in _bulk_stores(program, role) if "atomic" in op.attrs]
         if adds:
-            slot_bytes = _rows(role, matrix) * max(map(_columns, adds)) * float32.itemsize
-            stagings.append(Staging(role, add_buffer(program, "sums", slot_bytes, _SUMS_ALIGNMENT), adds))
+            for add in adds:
+                if _gains_by_padding(add):
+                    add.attrs["padding"] = SUMS_STEP
+            column_bytes = _rows(role, matrix) * float32.itemsize
+            widest = max(_columns(add) + add.attrs.get("padding", 0) for add in adds)
+            buffer = add_buffer(program, "sums", widest * column_bytes, _SUMS_ALIGNMENT)
+            stagings.append(Staging(role, buffer, adds, unpadded_bytes=max(map(_columns, adds)) * column_bytes))
     return stagings
+
+
+def _gains_by_padding(add: Op) -> bool:
+    """Whether an atomic add's rows need padding to spread over the banks, and that would lie past their array's end.
+
+    The copy engine then takes each row whole, and drops the padding. Otherwise the rows go in two pieces of odd widths,
+    which end within lines of L2 and so take half as many requests again.
+    """
+    array, columns = add.attrs["window"].array, _columns(add)
+    if _transposes(add) or columns % (2 * SUMS_STEP):
+        return False
+    size = array.sizes[array.storage().inner].literal
+    return size is not None and size <= columns
 
 
 def _transposes(store: Op) -> bool:

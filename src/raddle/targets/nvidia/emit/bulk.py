@@ -12,6 +12,7 @@ from raddle.ir.core import Op, Value
 from raddle.ir.layouts import BY_COLUMNS, BY_ROWS, Order, rearranged
 from raddle.ir.segments import segments_of
 from raddle.ir.types import HALVES, MAX_SIZE, float16
+from raddle.passes.memory.staging import SUMS_STEP
 from raddle.targets.nvidia.emit import stores
 from raddle.targets.nvidia.emit.layouts import ThreadArray
 from raddle.targets.nvidia.emit.parameters import FAR, Box, Parameter
@@ -389,11 +390,10 @@ class _PieceSender:
 
 def _pieces_of_sums(columns: int) -> list[_Columns]:
     """Cuts a strip into one piece or two. Each is an odd multiple of 8 wide, which spreads its rows over the banks."""
-    unit = WGMMA.columns.step
-    units = columns // unit
+    units = columns // SUMS_STEP
     if units % 2 == 1:
         return [_Columns(0, columns)]
-    first = (units // 2 | 1) * unit  # half of them, rounded up to an odd number
+    first = (units // 2 | 1) * SUMS_STEP  # half of them, rounded up to an odd number
     return [_Columns(0, first), _Columns(first, columns - first)]
 
 
@@ -403,13 +403,14 @@ def _send_sums(w: Writer, op: Op) -> None:
     _, columns = tile.registers.extents(tile.shape)
     order = _order_in_array(op)
     is_turned = order != tile.registers.order  # the accumulator's rows are the array's columns
+    padding = op.attrs.get("padding", 0)
     if is_turned:
         stage, pieces = "stage_turned_sums", [_Columns(0, columns)]
         movers = [_Mover(w, op, "add", order, columns, WARP_ROWS)]
         w.helpers[stage] = _STAGE_TURNED_SUMS
     else:
-        stage, pieces = "stage_sums", _pieces_of_sums(columns)
-        movers = [_Mover(w, op, "add", order, WARP_ROWS, piece.width) for piece in pieces]
+        stage, pieces = "stage_sums", [_Columns(0, columns)] if padding else _pieces_of_sums(columns)
+        movers = [_Mover(w, op, "add", order, WARP_ROWS, piece.width + padding) for piece in pieces]
 
     with w.block(_each_strip(tile)):
         _begin_strip(w, tile)
@@ -419,7 +420,8 @@ def _send_sums(w: Writer, op: Op) -> None:
         for piece, mover in zip(pieces, movers):
             address = f"own + {piece.start * WARP_ROWS * tile.dtype.itemsize}"
             rows = [f"{w.name(tile)}[2 * r + {row}] + {piece.start // ROW_LANES}" for row in range(THREAD_ROWS)]
-            w.line(f"{stage}<{piece.width}>({address}, lane, {', '.join(rows)});")
+            sizes = f"{piece.width}, {padding}" if padding else piece.width
+            w.line(f"{stage}<{sizes}>({address}, lane, {', '.join(rows)});")
             sends.append(mover.call(address, 0, "row") if is_turned else mover.call(address, "row", piece.start))
         w.line("async_fence(); __syncwarp();")
         w.line(f"if (lane == 0) {{ {' '.join(sends)} }}")

@@ -378,11 +378,11 @@ INLINE void stage_rows(u32 slot, u32 lane, const u32* upper, const u32* lower) {
 INLINE void stage_columns(u32 slot, u32 lane, const u32* upper, const u32* lower) {
   EACH(j, 4) write_matrices<true>(slot + (16 * j + lane / 16 * 8 + lane % 8) * 32 + (lane / 8 ^ lane / 4) % 2 * 16, upper + 2 * j, lower + 2 * j);
 }
-// A warp's 16 rows of WIDTH sums, unswizzled.
-template <int WIDTH> INLINE void stage_sums(u32 slot, u32 lane, const float* upper, const float* lower) {
+// A warp's 16 rows of WIDTH sums, unswizzled, each with some unused columns after it.
+template <int WIDTH, int PADDING = 0> INLINE void stage_sums(u32 slot, u32 lane, const float* upper, const float* lower) {
   EACH(j, WIDTH / 8) EACH(i, 2) {
     const float* const x = (i ? lower : upper) + 2 * j;
-    asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(slot + ((lane / 4 + 8 * i) * WIDTH + 8 * j + lane % 4 * 2) * 4), "f"(x[0]), "f"(x[1]) : "memory");
+    asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(slot + ((lane / 4 + 8 * i) * (WIDTH + PADDING) + 8 * j + lane % 4 * 2) * 4), "f"(x[0]), "f"(x[1]) : "memory");
   }
 }
 
