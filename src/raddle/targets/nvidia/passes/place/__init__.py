@@ -44,8 +44,8 @@ def place(program: Program, schedule: Schedule, target: Target) -> None:
     move_operands(body, matrix, in_place)
     take_from_shared_memory(body)
     families.connect(body)
-    transpose_before_stores(body, families)
-    lay_out_registers(body, families, matrix)
+    turned = transpose_before_stores(body, families)
+    lay_out_registers(body, families, matrix, turned)
 
     # Ops that need elements from other threads.
     keep_sums_in_warps(body)

@@ -4,6 +4,7 @@ A family with products has the accumulator's layout. Any other has a plain one, 
 """
 
 from collections import defaultdict
+from collections.abc import Set
 from typing import NamedTuple
 
 from raddle.ir.core import Block, Op, Value
@@ -20,6 +21,7 @@ from raddle.targets.nvidia.passes.place.stashes import by_way_of_shared_memory, 
 _WORTH_TRANSPOSING = 8192  # elements
 _RUN_BYTES = 16  # that one instruction loads or stores for one thread
 _LONGEST_RUN = 8  # elements
+_TURNED_BYTES = 64  # of a row, that a warp stores at once after a transpose. Its lanes along a row all read one bank
 
 
 def _is_matrix(shape: Shape) -> bool:
@@ -48,10 +50,10 @@ def lies_by_columns(op: Op) -> bool | None:
     return _is_matrix(window.shape) and window.array.storage().inner == window.axes[0]
 
 
-def transpose_before_stores(body: Block, families: Families) -> None:
+def transpose_before_stores(body: Block, families: Families) -> set[Value]:
     """Sends a large tile by way of shared memory, if it is loaded along one axis and stored along the other.
 
-    Otherwise one of the two would move single elements, far apart.
+    Otherwise one of the two would move single elements, far apart. It returns the tiles that are read back.
     """
 
     def head_lies_by_columns(access: Op, tile: Value) -> bool:
@@ -62,6 +64,7 @@ def transpose_before_stores(body: Block, families: Families) -> None:
         if op.kind == "load" and _is_matrix(op.result.shape) and not is_shared(op.result):
             loaded[families.find(op.result).head, op.result.size].add(head_lies_by_columns(op, op.result))
 
+    turned = set()
     for op, build in rebuild(body):
         if op.kind == "store" and op.args[0].size >= _WORTH_TRANSPOSING:
             tile = op.args[0]
@@ -70,7 +73,9 @@ def transpose_before_stores(body: Block, families: Families) -> None:
             is_only_loaded_otherwise = loaded[head, tile.size] == {not stored}
             if is_only_loaded_otherwise and not families.has_products(head):
                 op.args[0] = by_way_of_shared_memory(build, tile)
+                turned.add(op.args[0])
         build.ops.append(op)
+    return turned
 
 
 class _Access(NamedTuple):
@@ -80,8 +85,8 @@ class _Access(NamedTuple):
     by_columns: bool
 
 
-def lay_out_registers(body: Block, families: Families, matrix: MatrixInstruction) -> None:
-    """Gives every tile in registers its layout."""
+def lay_out_registers(body: Block, families: Families, matrix: MatrixInstruction, turned: Set[Value]) -> None:
+    """Gives every tile in registers its layout. Those that are `turned` are read across their rows in shared memory."""
     members: defaultdict[Value, list[Value]] = defaultdict(list)  # these three are by the family's head
     accesses: defaultdict[Value, list[_Access]] = defaultdict(list)
     reductions: defaultdict[Value, list[Op]] = defaultdict(list)
@@ -101,14 +106,14 @@ def lay_out_registers(body: Block, families: Families, matrix: MatrixInstruction
         if families.has_products(head):
             layout = matrix.result_layout(role.warps)
         else:
-            layout = _plain_layout(families, tiles, accesses[head], reductions[head], role.warps)
+            layout = _plain_layout(families, tiles, accesses[head], reductions[head], role.warps, head in turned)
         transposed = layout.transposed()
         for tile in tiles:
             tile.place = transposed if families.find(tile).transposed else layout
 
 
 def _plain_layout(
-    families: Families, tiles: list[Value], accesses: list[_Access], reductions: list[Op], warps: int
+    families: Families, tiles: list[Value], accesses: list[_Access], reductions: list[Op], warps: int, is_turned: bool
 ) -> Registers:
     """Returns a layout for the head of a family that has no products.
 
@@ -135,7 +140,8 @@ def _plain_layout(
         combines_rows = op.attrs["axis"] == (1 if lies_across else 0)
         if combines_rows and (along := _shared_by_all_warps(columns, longest_run, warps)):
             return Registers((AxisLayout(), along), order=order)
-    return Registers(deal_out(rows, columns, longest_run, warps), order=order)
+    most_lanes = _TURNED_BYTES // (longest_run * main.tile.dtype.itemsize) if is_turned else WARP_LANES
+    return Registers(deal_out(rows, columns, longest_run, warps, most_lanes), order=order)
 
 
 def _shared_by_all_warps(columns: int, longest_run: int, warps: int) -> AxisLayout | None:
@@ -157,8 +163,10 @@ def _is_stored_by_columns(access: _Access) -> bool:
     return access.by_columns or is_column
 
 
-def deal_out(rows: int, columns: int, longest_run: int, warps: int) -> tuple[AxisLayout, AxisLayout]:
-    """Returns layouts for the rows and the columns of a tile, in which a warp's lanes lie along a row.
+def deal_out(
+    rows: int, columns: int, longest_run: int, warps: int, most_lanes: int = WARP_LANES
+) -> tuple[AxisLayout, AxisLayout]:
+    """Returns layouts for the rows and the columns of a tile, in which up to `most_lanes` of a warp lie along a row.
 
     Runs are as long as they can be, while they divide a row and every thread gets one. Lanes that a row has no use for
     take further rows. Warps take further rows too, and share a row only if there are too few.
@@ -167,7 +175,7 @@ def deal_out(rows: int, columns: int, longest_run: int, warps: int) -> tuple[Axi
     while run > 1 and (columns % run != 0 or rows * columns < run * WARP_LANES * warps):
         run //= 2
     runs_per_row = cdiv(columns, run)
-    lanes_across = min(WARP_LANES, 1 << (runs_per_row - 1).bit_length())  # a power of two
+    lanes_across = min(most_lanes, 1 << (runs_per_row - 1).bit_length())  # a power of two
     lanes_down = WARP_LANES // lanes_across
 
     most_warps_down = min(warps, cdiv(rows, lanes_down))
