@@ -34,6 +34,9 @@ def split_roles(program: Program, schedule: Schedule, target: Target) -> None:
         _keep_share(body, role)
         for block in body.blocks():
             _wait_late(block)
+        for channel in program.channels:
+            if channel.producer is role and channel.consumers == [role]:
+                _wait_a_step_later(body, channel)
         program.body.ops.append(Op("role", [], [], items.position, {}, [body], role))
 
 
@@ -101,6 +104,45 @@ def _wait_late(block: Block) -> None:
         while at < len(block.ops) and slot_and_tiles.isdisjoint(map(viewed, block.ops[at].reads())):
             at += 1
         block.ops.insert(at, wait)
+
+
+def _wait_a_step_later(body: Block, channel: Channel) -> None:
+    """Moves the waits of a channel whose tiles only lagging products read into the late stage, where those are.
+
+    At the end of the step that fills the slot, a wait would keep the warp groups closer together than need be.
+    """
+    waits, releases = [], []
+    for block in body.blocks():
+        own = [op for op in block.ops if op.attrs.get("channel") is channel]
+        waits += [(block, op) for op in own if op.kind == "wait"]
+        releases += [(block, op) for op in own if op.kind == "release"]
+    are_handed_on = not any(_is_read_in_its_step(block, wait) for block, wait in waits)
+    all_lag = all("stage" in op.attrs and any("lags" in each.attrs for each in block.ops) for block, op in releases)
+    if not (are_handed_on and all_lag):
+        return
+    for block, wait in waits:
+        block.ops.remove(wait)
+    for block, release in releases:
+        first_use = next(op for op in block.ops if "stage" in op.attrs and _may_read_a_slot(op))
+        build = Builder([], first_use.position, release.role)
+        build.op("wait", release.args[:1], channel=channel, stage=release.attrs["stage"])
+        at = block.ops.index(first_use)
+        block.ops[at:at] = build.ops
+
+
+def _is_read_in_its_step(block: Block, wait: Op) -> bool:
+    """Whether a later op of the block uses the slot or its tiles, other than by carrying them into a loop."""
+    slot_and_tiles = set(wait.args[0].source.results)
+    for op in block.ops[block.ops.index(wait) + 1 :]:
+        reads = [value for inner in op.body.ops for value in inner.reads()] if op.kind == "for" else op.reads()
+        if op.kind != "transpose" and not slot_and_tiles.isdisjoint(map(viewed, reads)):
+            return True
+    return False
+
+
+def _may_read_a_slot(op: Op) -> bool:
+    """Whether the op is a release, or takes a tile in the scratchpad."""
+    return op.kind == "release" or any(value.in_scratchpad for value in op.reads())
 
 
 def _stands_at_first_use(channel: Channel) -> bool:

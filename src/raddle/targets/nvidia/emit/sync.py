@@ -112,8 +112,11 @@ def wait(w: Writer, op: Op) -> None:
 
     if for_empty:  # that waits for the phase before, so on the first lap it passes at once
         awaited = f"{barrier(w, channel, 'empty', slot)}, {slot}_phase ^ 1"
-    else:
+    elif op.args[0].kind == "receive":
         awaited = f"{barrier(w, channel, 'full', slot)}, {slot}_phase"
+    else:  # an earlier step took the slot. It is of the ring's last lap, unless it lies before the next to be taken
+        ring = f"{w.label(channel)}_receive"
+        awaited = f"{barrier(w, channel, 'full', slot)}, {ring}.phase ^ ((u32){slot} >= {ring}.slot)"
 
     if w.watched is None:
         w.line(f"mbar_wait({awaited});")

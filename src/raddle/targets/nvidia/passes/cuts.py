@@ -24,6 +24,7 @@ from raddle.passes.loops.rotate import Cut
 from raddle.passes.roles.accesses import has_ordered_access
 from raddle.targets.nvidia.costs import step_cycles
 from raddle.targets.nvidia.passes.early import with_early_products
+from raddle.targets.nvidia.passes.lagging import order_with_lag
 from raddle.targets.nvidia.passes.order import Allowance, fits, reorder, sink_waits
 from raddle.targets.nvidia.passes.prefetch import slices_in_flight
 from raddle.targets.nvidia.passes.scaled_sums import only_sums
@@ -71,8 +72,9 @@ def cut_or_reorder(loop: Op, machine: GpuFigures, rooms: Mapping[Role, Room], al
         for op in lagging:
             if op.kind == "issue":
                 op.attrs["lags"] = True
-        cut = Cut(loop, lagging, behind=True, reorder=sink_waits)
-        _issue_early_if_faster(cut, machine, rooms)
+        snug = {role: Allowance(int(SNUG_EXCESS * room.share), room.share) for role, room in rooms.items()}
+        cut = Cut(loop, lagging, behind=True, reorder=partial(order_with_lag, allowed=snug))
+        _issue_early_if_faster(cut, machine, snug)
         return cut
 
     for role, room in rooms.items():
@@ -84,7 +86,7 @@ def cut_or_reorder(loop: Op, machine: GpuFigures, rooms: Mapping[Role, Room], al
     return _CutSearch(loop, before, machine, rooms).run()
 
 
-def _issue_early_if_faster(cut: Cut, machine: GpuFigures, rooms: Mapping[Role, Room]) -> None:
+def _issue_early_if_faster(cut: Cut, machine: GpuFigures, allowed: Mapping[Role, Allowance]) -> None:
     """Moves up the loop's products that wait for no other, if that is clearly faster and the registers allow it."""
     body = cut.loop.body
     written, early = body.ops, with_early_products(body)
@@ -93,7 +95,6 @@ def _issue_early_if_faster(cut: Cut, machine: GpuFigures, rooms: Mapping[Role, R
     as_written = cut.steady_body()
     body.ops = early
     steady = cut.steady_body()
-    allowed = {role: Allowance(int(SNUG_EXCESS * room.share), room.share) for role, room in rooms.items()}
     if not fits(steady, allowed) or step_cycles(steady, machine) > _WORTH_REORDERING * step_cycles(as_written, machine):
         body.ops = written
 

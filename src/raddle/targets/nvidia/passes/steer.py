@@ -178,9 +178,12 @@ def _turns(body: Block, target: Target) -> list[list[Op]]:
 
     Where a product lags, the groups may settle in step or apart, by luck. One turn keeps them apart. It lasts over
     half the step's products, unless a slot changes hands before that. Slices get one turn too, since a turn for each
-    would keep the groups in step.
+    would keep the groups in step. But if the lagging product leads another, a lone product needs no turn, and the
+    longer runs have one each.
     """
-    is_one_turn = any("lags" in op.attrs or "ahead" in op.attrs for op in body.ops)
+    products = [op for op in body.ops if op.kind == "issue"]
+    lag_leads = "lags" not in products[-1].attrs and any("lags" in op.attrs for op in products)
+    is_one_turn = any("ahead" in op.attrs or ("lags" in op.attrs and not lag_leads) for op in body.ops)
     turns = []
     for _, run in itertools.groupby(body.ops, lambda op: _may_be_in_turn(op, is_one_turn)):
         issues = [op for op in run if op.kind == "issue"]
@@ -188,7 +191,7 @@ def _turns(body: Block, target: Target) -> list[list[Op]]:
             turns.append(issues)
     if is_one_turn:
         return [_until_past(turns[0], matrix_cycles(body, target) / 2, target)]
-    return turns
+    return [issues for issues in turns if len(issues) > 1 or not lag_leads]
 
 
 def _may_be_in_turn(op: Op, is_one_turn: bool) -> bool:
