@@ -364,7 +364,7 @@ class BackwardWriter(LoopWriter):
     """As attention's backward pass: two running sums, and a product that needs the rows of all the warp groups."""
 
     EXTENTS = [128, 128, 128, 64], [64], [64, 64, 32], [64, 64, 32]
-    CHOICES = *LoopWriter.CHOICES, "lag", "keep_order"
+    CHOICES = *LoopWriter.CHOICES, "lag", "lead", "keep_order"
 
     def step(self):
         self.before += ["keys, values = tile(a, first, 0, R, K), tile(b, first, 0, R, C)", "second = rd.zeros((R, K))"]

@@ -110,10 +110,12 @@ def test_the_peers_of_the_products_do_the_same_work(run, monkeypatch):
 @pytest.mark.long
 def test_the_backward_suites_compare_every_gradient(run, monkeypatch):
     monkeypatch.setattr(bench, "BACKWARD_SHAPES", [(64, 128, 2)])
+    monkeypatch.setattr(bench, "FEW_KEY_HEADS_SHAPES", [(1, 70)])
+    monkeypatch.setattr(bench, "FEW_KEY_HEADS", (2, 1))
     monkeypatch.setattr(bench, "sdpa_kernel", lambda backend: contextlib.nullcontext())
     result, suites = run("backward", "delta_backward", peer=right)
     assert result.exit_code == 0, result.output
-    assert [[row["agrees"] for row in suite["cases"]] for suite in suites.values()] == [[True, True]] * 2
+    assert [[row["agrees"] for row in suite["cases"]] for suite in suites.values()] == [[True] * 3, [True] * 2]
 
 
 def test_a_row_without_its_peer_says_so_and_gives_our_time(run):

@@ -6,6 +6,7 @@ import pytest
 from support import blank, small
 
 import raddle as rd
+from raddle.targets.nvidia.plan import CudaPlan
 
 TWO_GROUPS = {"roles": {"math": 2}, "transpose": False}
 
@@ -57,3 +58,10 @@ def test_that_padding_is_given_up_before_any_staging_is():
     reports = [plan_within(room).report() for room in range(168_000, 163_000, -2048)]
     unpadded = [report for report in reports if "the padding of staged atomic adds" in report["given_up"]]
     assert unpadded and not any("staging:" in note for note in unpadded[0]["given_up"])
+
+
+def test_a_plan_that_spills_gives_up_leading_unless_its_schedule_asks_for_that(monkeypatch):
+    monkeypatch.setattr(CudaPlan, "_fault_of_build", lambda plan: "it spills" if plan.schedule["lead"] else None)
+    fresh = rd.kernel(backwards.__wrapped__)
+    assert not fresh.compile(*arguments(2), schedule=TWO_GROUPS).schedule["lead"]
+    assert fresh.compile(*arguments(2), schedule={**TWO_GROUPS, "lead": True}).schedule["lead"]

@@ -32,6 +32,8 @@ BACKWARD_SHAPES = [
     *((128, length, 4) for length in (4096, 16384)),
     *((dim, 4096, 1) for dim in (96, 64)),
 ]
+FEW_KEY_HEADS_SHAPES = [(1, 5000), (3, 5000), (1, 16384)]  # batch and length, for more causal backward passes
+FEW_KEY_HEADS = 32, 4  # their query and key heads
 TOKENS = 16384  # over the whole batch
 CHANNELS = 2048  # over all the heads
 _USUAL_DIM = 128  # the head size of the variants, and of packed and fp8 attention
@@ -422,6 +424,11 @@ def _backward_cases() -> Iterator[Case]:
     for (dim, length, group), causal in itertools.product(BACKWARD_SHAPES, (False, True)):
         inputs = [x.requires_grad_() for x in attention_inputs(dim, length, group)]
         yield differentiated(attention_case(inputs, causal), inputs, BACKWARD_WORK)
+    of_queries, of_keys = FEW_KEY_HEADS
+    for batch, length in FEW_KEY_HEADS_SHAPES:
+        inputs = [normal(batch, length, heads, _USUAL_DIM).requires_grad_() for heads in (of_queries, of_keys, of_keys)]
+        case = differentiated(attention_case(inputs, causal=True), inputs, BACKWARD_WORK)
+        yield replace(case, name=f"{case.name}, batch {batch}")
 
 
 def _delta_backward_cases() -> Iterator[Case]:

@@ -48,6 +48,7 @@ _IF_ABSENT: dict[str, Any] = {
     "common_role": False,
     "compact": False,
     "lag": True,
+    "lead": False,
     "early_scales": False,
     "unroll": 1,
     "keep_order": True,
@@ -90,6 +91,7 @@ class Schedule:
     early_scales: bool | None = None  # the scales of quantised products are fetched ahead
     unroll: int | None = None  # steps that a loop does at a time, if it adds up scaled products
     lag: bool | None = None  # products that need the rows of all warp groups run a step late
+    lead: bool | None = None  # such a product is issued before the step's last, and vectors are read early
     keep_order: bool | None = None  # loops whose running sums leave few registers free are not cut or reordered
     turns: bool | None = None  # a role's warp groups take turns at the matrix unit
     hold: bool | None = None  # the assembler may not move a wait for a product above the vector work under it

@@ -14,7 +14,7 @@ Space = Mapping[str, Sequence[Any]]  # values to try, for each of some constants
 MAX_CANDIDATES = 1000
 _TILE_STEP = 16  # a constant that is a multiple of this is taken for the size of a tile
 _FLIPPED = ("turns", "hold", "overlap", "persistent", "dynamic")  # choices that are tried the other way
-_SWITCHED_OFF = ("prefetch", "transpose")  # those that are tried the other way only if they are on
+_SWITCHED_OFF = ("prefetch", "transpose", "lead")  # those that are tried the other way only if they are on
 _FIRST_BAND = 8  # to try, if the schedule has no bands
 
 

@@ -56,15 +56,6 @@ class Cut:
         ops += clone(self.early_ops, renamed)
         return [renamed[value] for value in self.state]
 
-    def first_step(self, ops: list[Op], carried: list[Value]) -> list[Value]:
-        """The same for the loop's first step. If the late stage runs behind, this is most of a step, and is ordered."""
-        early = Block([self.loop.body.params[0].like()])
-        early.yields = self.start_step(early.ops, self.loop.args[0], carried)
-        if self.behind and self.reorder:
-            self.reorder(early)
-        ops += early.ops
-        return early.yields
-
     def finish_step(self, ops: list[Op], state: list[Value]) -> list[Value]:
         """Appends to `ops` the late stage of the step that left `state`, and returns what that step yields."""
         renamed = dict(zip(self.state, state))
@@ -157,9 +148,9 @@ def _prologue(build: Builder, chain: list[Cut], has_steps: list[Value], initial:
     """Starts the first step of the first of these loops that has any, and returns the state. One of them has."""
     cut = chain[0]
     if len(chain) <= 1 + cut.loop.attrs.get("leads", 0):
-        return cut.first_step(build.ops, initial)
+        return cut.start_step(build.ops, cut.loop.args[0], initial)
     with build.inside(Block()) as this_loop:
-        this_loop.yields = cut.first_step(build.ops, initial)
+        this_loop.yields = cut.start_step(build.ops, cut.loop.args[0], initial)
     with build.inside(Block()) as later_loop:
         later_loop.yields = _prologue(build, chain[1:], has_steps[1:], initial)
     state = [value.like() for value in cut.state]

@@ -99,7 +99,8 @@ def _gains_by_padding(add: Op) -> bool:
     array, columns = add.attrs["window"].array, _columns(add)
     if _transposes(add) or columns % (2 * SUMS_STEP):
         return False
-    size = array.sizes[array.storage().inner].literal
+    inner = array.storage().inner
+    size = None if inner is None else array.sizes[inner].literal
     return size is not None and size <= columns
 
 

@@ -11,6 +11,7 @@ All roles follow that one order, and each ring is at least as deep as it needs t
     release@math slot                        publish slot                      release slot
 """
 
+from raddle.analysis.lagging import lag_leads
 from raddle.analysis.values import viewed
 from raddle.ir.build import Builder
 from raddle.ir.channels import Channel
@@ -107,7 +108,7 @@ def _wait_late(block: Block) -> None:
 
 
 def _wait_a_step_later(body: Block, channel: Channel) -> None:
-    """Moves the waits of a channel whose tiles only lagging products read into the late stage, where those are.
+    """Moves the waits of a channel whose tiles only a lagging product reads into the late stage, if that product leads.
 
     At the end of the step that fills the slot, a wait would keep the warp groups closer together than need be.
     """
@@ -117,8 +118,8 @@ def _wait_a_step_later(body: Block, channel: Channel) -> None:
         waits += [(block, op) for op in own if op.kind == "wait"]
         releases += [(block, op) for op in own if op.kind == "release"]
     are_handed_on = not any(_is_read_in_its_step(block, wait) for block, wait in waits)
-    all_lag = all("stage" in op.attrs and any("lags" in each.attrs for each in block.ops) for block, op in releases)
-    if not (are_handed_on and all_lag):
+    all_late = all("stage" in op.attrs for _, op in releases)
+    if not (are_handed_on and all_late and any(lag_leads(block) for block, _ in releases)):
         return
     for block, wait in waits:
         block.ops.remove(wait)

@@ -59,6 +59,7 @@ class CudaPlan(Plan):
         watchdog: bool,
     ) -> None:
         super().__init__(traced, names, examples, wanted, target, watchdog)
+        self._asked = wanted
         # Emitting asks how the arrays are stored. That narrows which calls the plan serves, so it cannot wait.
         draft = self._emit(next(register_splits(self._program, wanted.registers)))
         self._digest = hashlib.sha256(f"{draft.text}{self.schedule}".encode(errors="replace")).hexdigest()[:16]
@@ -159,8 +160,10 @@ class CudaPlan(Plan):
         return for_sizes(self._program, wanted, self._schedule, self._model_arguments, self._machine)
 
     def _stand_in(self) -> Schedule | None:
-        """Hopper has none, since its roles can trade registers instead. Elsewhere it is the search's runner-up."""
+        """Where roles cannot trade registers, it is the search's runner-up. Otherwise it only does without `lead`."""
         program = self._program
+        if self._schedule.lead and self._asked.lead is None and self._fault_of_build():
+            return self._asked.but(lead=False)
         is_at_risk = any(role.need > _SURELY_FITS * role.registers for role in program.computing_roles)
         if program.capability == HOPPER or not is_at_risk or program.runner_up is None:
             return None

@@ -15,6 +15,7 @@ from functools import partial
 from typing import NamedTuple
 
 from raddle.analysis.dependences import dependences, descendants, fetches
+from raddle.analysis.lagging import lag_leads
 from raddle.analysis.values import viewed
 from raddle.ir.core import Block, Op, Value
 from raddle.ir.roles import Role
@@ -24,7 +25,7 @@ from raddle.passes.loops.rotate import Cut
 from raddle.passes.roles.accesses import has_ordered_access
 from raddle.targets.nvidia.costs import step_cycles
 from raddle.targets.nvidia.passes.early import with_early_products
-from raddle.targets.nvidia.passes.lagging import order_with_lag
+from raddle.targets.nvidia.passes.lagging import order_with_lead
 from raddle.targets.nvidia.passes.order import Allowance, fits, reorder, sink_waits
 from raddle.targets.nvidia.passes.prefetch import slices_in_flight
 from raddle.targets.nvidia.passes.scaled_sums import only_sums
@@ -41,9 +42,10 @@ _EFFORT = 2400  # ops, over all the cuts that are tried for a role
 
 @dataclass
 class Ways:
-    """Whether loops may be treated in each of two special ways, or whether any has been."""
+    """Whether loops may be treated in each of some special ways, or whether any has been."""
 
     lag: bool = False  # products that need the rows of all warp groups run a step late
+    lead: bool | None = False  # such a product goes before the step's last; None while that is open
     keep_order: bool = False  # a loop whose running sums leave few registers free only has its waits put off
 
 
@@ -73,8 +75,9 @@ def cut_or_reorder(loop: Op, machine: GpuFigures, rooms: Mapping[Role, Room], al
             if op.kind == "issue":
                 op.attrs["lags"] = True
         snug = {role: Allowance(int(SNUG_EXCESS * room.share), room.share) for role, room in rooms.items()}
-        cut = Cut(loop, lagging, behind=True, reorder=partial(order_with_lag, allowed=snug))
+        cut = Cut(loop, lagging, behind=True, reorder=sink_waits)
         _issue_early_if_faster(cut, machine, snug)
+        _lead(cut, rooms, snug, allowed, used)
         return cut
 
     for role, room in rooms.items():
@@ -97,6 +100,19 @@ def _issue_early_if_faster(cut: Cut, machine: GpuFigures, allowed: Mapping[Role,
     steady = cut.steady_body()
     if not fits(steady, allowed) or step_cycles(steady, machine) > _WORTH_REORDERING * step_cycles(as_written, machine):
         body.ops = written
+
+
+def _lead(cut: Cut, rooms: Mapping[Role, Room], snug: Mapping[Role, Allowance], allowed: Ways, used: Ways) -> None:
+    """Has the lagging product lead, if it can. If that choice is open, the first such loop settles it for all.
+
+    Where the registers are all but used up, ptxas often spills in that order and not in the written one.
+    """
+    if allowed.lead is None:
+        shares = {role: Allowance(room.share, room.share) for role, room in rooms.items()}
+        allowed.lead = fits(cut.steady_body(), shares)
+    if allowed.lead:
+        cut.reorder = partial(order_with_lead, allowed=snug)
+        used.lead = used.lead or lag_leads(cut.steady_body())
 
 
 def _has_products_beside_running_sums(body: Block, role: Role) -> bool:

@@ -1,4 +1,4 @@
-"""A step of `pipeline`: orders the steady body of a loop with a lagging product.
+"""A step of `pipeline`: orders the steady body of a loop in which a lagging product is to `lead`.
 
 It assumes that the late stage follows the early one. It guarantees an order that keeps every dependence.
 
@@ -21,20 +21,16 @@ from raddle.ir.core import Block, Op
 from raddle.ir.roles import Role
 from raddle.targets.nvidia.passes.order import Allowance, fits, sink_waits
 
-_FOR_INDICES = 16  # registers that a step with a mask keeps free
+_FOR_INDICES = 16  # registers that a mask's indices take, though they count for none
 
 
-def order_with_lag(body: Block, allowed: Mapping[Role, Allowance]) -> None:
-    """Orders a step in place. It moves nothing for which the registers that are `allowed` would not do."""
-    written = list(body.ops)
-    if _put_lagging_first(body):
-        sink_waits(body)
-        _release_before_writing(body)
-        if fits(body, allowed):
-            _read_vectors_early(body, allowed)
-            return
-    body.ops = written
+def order_with_lead(body: Block, allowed: Mapping[Role, Allowance]) -> None:
+    """Orders a step in place. It reads no vector early for which the registers that are `allowed` would not do."""
+    leads = _put_lagging_first(body)
     sink_waits(body)
+    if leads:
+        _release_before_writing(body)
+        _read_vectors_early(body, allowed)
 
 
 def _put_lagging_first(body: Block) -> bool:
@@ -85,8 +81,8 @@ def _release_before_writing(body: Block) -> None:
 def _read_vectors_early(body: Block, allowed: Mapping[Role, Allowance]) -> None:
     """Moves each read of a vector above the products that are issued last before it."""
     before = dependences(body)
-    if index_tiles(body):  # they count for no registers, though they take some
-        allowed = {role: Allowance(most.in_all - _FOR_INDICES, most.for_products) for role, most in allowed.items()}
+    if index_tiles(body):
+        allowed = {role: most._replace(in_all=most.in_all - _FOR_INDICES) for role, most in allowed.items()}
     for read in [op for op in body.ops if op.kind == "read" and op.result.size == max(op.result.shape)]:
         ops = body.ops
         at = ops.index(read)

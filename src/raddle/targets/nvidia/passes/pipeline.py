@@ -44,15 +44,15 @@ _LONGEST_CHAIN = 8  # loops that share a prologue, which nests a branch for each
     needs=[Fact.ASYNCHRONOUS_PRODUCTS, Fact.CHANNELS],
     before=[Fact.SCALARS_SENT],
     gives=[Fact.PIPELINED],
-    decides=["lag", "keep_order"],
+    decides=["lag", "lead", "keep_order"],
 )
 def pipeline(program: Program, schedule: Schedule, target: Target) -> None:
     """Cuts, or only reorders, each innermost loop that has products, if the schedule allows overlap."""
-    allowed = Ways(lag=schedule.lag is not False, keep_order=schedule.keep_order is not False)
+    allowed = Ways(lag=schedule.lag is not False, lead=schedule.lead, keep_order=schedule.keep_order is not False)
     used = Ways()
     if schedule.overlap:
         _pipeline_loops(program, schedule, partial(cut_or_reorder, machine=target.machine, allowed=allowed, used=used))
-    schedule.lag, schedule.keep_order = used.lag, used.keep_order
+    schedule.lag, schedule.lead, schedule.keep_order = used.lag, used.lead, used.keep_order
 
 
 def _pipeline_loops(program: Program, schedule: Schedule, choose_cut: Callable[..., Cut | None]) -> None:

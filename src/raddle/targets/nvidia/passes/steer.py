@@ -11,6 +11,7 @@ vector work that was scheduled under a product is *held* there, since ptxas woul
 
 import itertools
 
+from raddle.analysis.lagging import lag_leads
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.edit import users
 from raddle.ir.facts import Fact
@@ -181,9 +182,8 @@ def _turns(body: Block, target: Target) -> list[list[Op]]:
     would keep the groups in step. But if the lagging product leads another, a lone product needs no turn, and the
     longer runs have one each.
     """
-    products = [op for op in body.ops if op.kind == "issue"]
-    lag_leads = "lags" not in products[-1].attrs and any("lags" in op.attrs for op in products)
-    is_one_turn = any("ahead" in op.attrs or ("lags" in op.attrs and not lag_leads) for op in body.ops)
+    leads = lag_leads(body)
+    is_one_turn = any("ahead" in op.attrs or ("lags" in op.attrs and not leads) for op in body.ops)
     turns = []
     for _, run in itertools.groupby(body.ops, lambda op: _may_be_in_turn(op, is_one_turn)):
         issues = [op for op in run if op.kind == "issue"]
@@ -191,7 +191,7 @@ def _turns(body: Block, target: Target) -> list[list[Op]]:
             turns.append(issues)
     if is_one_turn:
         return [_until_past(turns[0], matrix_cycles(body, target) / 2, target)]
-    return [issues for issues in turns if len(issues) > 1 or not lag_leads]
+    return [issues for issues in turns if len(issues) > 1 or not leads]
 
 
 def _may_be_in_turn(op: Op, is_one_turn: bool) -> bool:
