@@ -48,17 +48,6 @@ def test_items_that_add_to_the_same_sums_run_at_once(shared, items, rows):
     assert band_in_rows(summing, blank(3, items, 3, 32), blank(3, 32, 32), shared=shared) == rows
 
 
-@pytest.mark.parametrize(("heads", "items", "rows"), [(4, 128, 2), (12, 40, 6), (11, 40, 11), (64, 8, 8), (0, 8, 1)])
-def test_uneven_items_that_add_to_the_same_sums_get_two_rounds_in_even_bands(heads, items, rows):
-    @rd.kernel
-    def causal(x, sums):
-        for i, j in rd.parallel(x.shape[0], x.shape[1]):
-            for t in range(j, x.shape[1]):
-                rd.atomic_add(sums, (i, t), x[i, j, :])
-
-    assert band_in_rows(causal, blank(heads, items, 32), blank(heads, items, 32)) == rows
-
-
 @pytest.mark.parametrize("cluster", [1, 2])
 @pytest.mark.parametrize(("band", "rows"), [(None, 4), (6, 6)])
 def test_a_cluster_leaves_the_band_as_tall(cluster, band, rows):

@@ -172,20 +172,10 @@ def _band_at_launch(build: Builder, program: Program, chosen: int, grid: _Grid, 
 
 
 def _rows_that_start_together(build: Builder, grid: _Grid, machine: Machine) -> Value:
-    """Builds the number of rows whose items can all run at once. Sums that leave L2 cost a read and a write.
-
-    Uneven items get two rounds, and bands of nearly equal height. The last band's short items then keep the other
-    blocks busy for as long as its longest take.
-    """
+    """Builds the number of rows whose items can all run at once. Sums that leave L2 cost a read and a write."""
     columns = build("maximum", grid.items.args[grid.minor], 1)
-    rounds = 2 if grid.uneven_axes else 1
-    rows = build("floordiv", rounds * machine.multiprocessors, columns)
-    rows = build("minimum", rows, machine.multiprocessors // _ADDERS)
-    if not grid.uneven_axes or not grid.majors:
-        return rows
-    all_rows = product_of(build, [grid.items.args[axis] for axis in grid.majors])
-    bands = build("maximum", build("floordiv", all_rows, build("maximum", rows, 1)), 1)
-    return build("neg", build("floordiv", build("neg", all_rows), bands))
+    rows = build("floordiv", machine.multiprocessors, columns)
+    return build("minimum", rows, machine.multiprocessors // _ADDERS)
 
 
 def _rows_that_fit_l2(build: Builder, grid: _Grid, machine: Machine) -> Value:
