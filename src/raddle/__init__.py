@@ -27,6 +27,7 @@ from raddle.ir.types import (
     uint16,
     uint32,
 )
+from raddle.language.array_gradients import add_gradient
 from raddle.language.arrays import Array
 from raddle.language.atomics import atomic_add, atomic_max
 from raddle.language.choices import choose
@@ -88,6 +89,7 @@ __all__ = [
     "Scalar",
     "SimulationError",
     "Tile",
+    "add_gradient",
     "arange",
     "atomic_add",
     "atomic_max",

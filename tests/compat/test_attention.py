@@ -129,7 +129,7 @@ def test_what_scaled_dot_product_attention_refuses():
 
     q, k = normal(1, 4, 8, 8), normal(1, 2, 8, 8)
     for keys, options, saying in [
-        (q, {"dropout_p": 0.5}, "dropout"),
+        (q, {"dropout_p": 1.5}, "dropout_p must be from 0 to 1"),
         (q, {"attn_mask": causal_lower_right(8, 8)}, "CausalBias"),
         (q, {"attn_mask": q, "is_causal": True}, "cannot both"),
         (k, {}, "set enable_gqa"),

@@ -99,9 +99,7 @@ def test_a_call_in_the_other_versions_order_is_refused(name, meant, called):
     assert refused >= 8
 
 
-@pytest.mark.parametrize(
-    ("module", "rest"), [(flash_attn_3, [0.0]), (flash_attn_3, [0.0, None]), (flash_attn, [0.125])]
-)
+@pytest.mark.parametrize(("module", "rest"), [(flash_attn_3, [0.0]), (flash_attn_3, [0.0, None])])
 def test_the_other_order_is_refused_with_causal_as_a_keyword(module, rest):
     with pytest.raises(REFUSALS, match=BOTH_MODULES):
         module.flash_attn_func(*SHARED["flash_attn_func"], *rest, causal=True)

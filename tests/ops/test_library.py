@@ -165,7 +165,7 @@ def test_torch_ops_have_the_ops_defaults(where):
     assert lse.numel() == 0
     assert torch.ops.raddle.matmul(q[0, 0], q[0, 0].T, out_dtype="float32").dtype == torch.float32
     stems = {name.rstrip("_").removesuffix("_backward").removesuffix("_out") for name in library.OPS}
-    assert stems == {*rd.ops.__all__, "rotate", "combine"}
+    assert stems == {*rd.ops.__all__, "rotate", "combine", "attention_term"}
 
 
 @pytest.mark.gpu

@@ -277,7 +277,7 @@ def test_released_custom_ops_keep_the_places_of_their_arguments():
         names = [argument.name for argument in op.custom._schema.arguments]
         released = RELEASED.get(name, "").split()
         assert names[: len(released)] == released
-        assert ("out" in names) == ("_out" in name or name == "attention_backward")
+        assert ("out" in names) == ("_out" in name or name in ("attention_backward", "attention_term_backward"))
 
 
 @pytest.mark.gpu

@@ -9,11 +9,12 @@ from typing import Any, TypeAlias
 import torch
 
 from raddle import ops
-from raddle.compat._arguments import check_scale
+from raddle.compat._arguments import check_scale, is_used
 from raddle.compat._flash_keywords import BATCHED, PACKED, with_keywords
 from raddle.compat._flash_latent import with_qv
 from raddle.compat._flash_spans import Options, with_unused_tokens
 from raddle.compat._signatures import Given
+from raddle.ops.checks import checked_rate
 
 Window: TypeAlias = Sequence[int | None] | torch.Tensor | None
 
@@ -53,7 +54,7 @@ def packed(given: Given) -> Any:
 def invariance(given: Given) -> Options:
     """Returns the option for a call on a cache that asks, as vLLM does, for results that no batch changes."""
     splits = given.get("num_splits", given["kwargs"].get("num_splits"))
-    return {"batch_invariant": True} if splits == 1 else {}
+    return {"batch_invariant": True} if splits == 1 and not is_used(given.get("dropout_p")) else {}
 
 
 def unstacked(names: str, x: Any, axes: int) -> Given:
@@ -80,6 +81,8 @@ def common_options(given: Given) -> Options:
         "alibi": given.get("alibi_slopes"),
         "return_lse": bool(given.get("return_attn_probs") or given.get("return_softmax_lse")),
     }
+    if is_used(given.get("dropout_p")):
+        options["dropout"] = checked_rate("dropout_p", given["dropout_p"])
     for name in "sinks", "out":
         if given.get(name) is not None:
             options[name] = given[name]

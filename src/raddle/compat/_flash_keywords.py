@@ -6,12 +6,12 @@ Each is taken by the function, or is a hint with no effect, or must be unused. N
 from raddle.compat._arguments import is_used
 from raddle.compat._signatures import Given
 
-UNSUPPORTED = ("dropout_p", "attention_chunk")  # parameters that the functions have, and Raddle lacks
+UNSUPPORTED = ("attention_chunk",)  # parameters that the functions have, and Raddle lacks
 
 # What each kind of function takes.
 _BY_ALL = ("out", "sinks", "qv", "alibi_slopes", "q_descale", "k_descale", "v_descale", "return_softmax_lse")
-BATCHED = _BY_ALL
-PACKED = (*_BY_ALL, "seqused_q", "seqused_k", "block_table", "page_table")
+BATCHED = (*_BY_ALL, "dropout_p")
+PACKED = (*BATCHED, "seqused_q", "seqused_k", "block_table", "page_table")
 CACHED = (*_BY_ALL, "block_table", "page_table", "cu_seqlens_q", "cu_seqlens_k_new", "rotary_seqlens")
 
 # These say which of the other projects' kernels is to run, and how.

@@ -53,6 +53,8 @@ def _check_kinds(doubtful: Given, keywords: Given) -> None:
             raise TypeError(f"{name} is given both by position and by keyword. {FLASH_ORDERS}")
         if name == "softmax_scale":
             check_scale(name, x)
+        elif name == "dropout_p" and x is True:
+            raise TypeError(f"dropout_p must be a number, not bool. {FLASH_ORDERS}")
         elif name == "causal":
             check_flag(name, x)
         elif name in _TENSORS:

@@ -2,7 +2,7 @@
 
 As keywords, each also takes `out`, `sinks`, and what else version 3, vLLM and SGLang pass to the function of its name.
 Those that only tune FlashAttention's own kernels, such as `sm_margin`, have no effect. What Raddle lacks, such as
-dropout, raises an error. docs/compat.md lists them all.
+`attention_chunk`, raises an error. docs/compat.md lists them all.
 """
 
 from collections.abc import Callable
@@ -61,7 +61,7 @@ def flash_attn_func(
         q: [batch, queries, heads, dim].
         k: [batch, keys, key heads, dim]. The heads are a multiple of the key heads.
         v: Like `k`, but its head size may differ.
-        dropout_p: Must be 0.
+        dropout_p: The chance that each of the softmax's weights is dropped. Pass 0 for evaluation.
         softmax_scale: Multiplies the scores. By default it is dim ** -0.5.
         causal: Each query sees no key after its own. The last query's own key is the last key.
         window_size: How many keys a query sees before its own, and after. -1 or None is no limit. It may be

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from raddle import ops
 from raddle.compat._arguments import FLASH_ORDERS, check_flag, check_scale, check_tensor
+from raddle.ops.checks import checked_rate
 
 __all__ = ["scaled_dot_product_attention"]
 
@@ -31,7 +32,7 @@ def scaled_dot_product_attention(
         value: Like `key`, but its head size may differ.
         attn_mask: Booleans that are true where a key is seen, or floats to add to the scores. It broadcasts to
             [..., heads, queries, keys]. It cannot be one of the masks of `torch.nn.attention.bias`.
-        dropout_p: Must be 0.
+        dropout_p: The chance that each of the softmax's weights is dropped. As in torch, it applies in any mode.
         is_causal: Each query sees no key after its own. As in torch, the first query's own key is the first key.
         scale: By default it is dim ** -0.5.
         enable_gqa: Allow heads that are a multiple of the key heads.
@@ -75,7 +76,7 @@ def attend(
     `mask` may be boolean or additive. `causal` aligns the first query with the first key, where the op aligns the last.
     """
     if dropout:
-        raise NotImplementedError("Raddle does not support dropout")
+        options = options | {"dropout": dropout}
     if mask is not None and mask.dtype != torch.bool:
         bias = mask if bias is None else mask + bias
         mask = None
@@ -95,6 +96,8 @@ def _check_kinds(attn_mask: Any, dropout_p: Any, is_causal: Any, scale: Any) -> 
     check_tensor("attn_mask", attn_mask)
     if dropout_p is True:
         raise TypeError(f"dropout_p must be a number, not bool. {FLASH_ORDERS}")
+    if dropout_p:
+        checked_rate("dropout_p", dropout_p)
     may_be_a_scale = isinstance(is_causal, float)
     check_flag("is_causal", is_causal, advice=FLASH_ORDERS if may_be_a_scale else "")
     check_scale("scale", scale, advice="")

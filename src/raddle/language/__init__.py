@@ -8,6 +8,7 @@ What a kernel's author uses:
     arrays, tiles         `rd.Array` and `rd.Tile`
     scalars               `rd.Scalar`
     functions, derivative `rd.zeros`, `rd.exp`, `rd.parallel` and the rest
+    array_gradients       `rd.add_gradient`
     operands              the rules for element types and broadcasting
     shapes, joining       reshapes, transposes and slices; `rd.concatenate` and `rd.stack`
     ordering              `rd.scan`, `rd.sort` and `rd.topk`

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from raddle.api.arguments import View
-from raddle.ir.types import HALVES, MAX_SIZE, QUARTERS, bfloat16, boolean, float32
+from raddle.ir.types import HALVES, MAX_SIZE, QUARTERS, bfloat16, boolean, float32, int64
 from raddle.kernels.attention.item import Batch
 from raddle.kernels.attention.scores import Mods, Terms
 from raddle.ops._cache import check_cache, check_reading
 from raddle.ops.checks import (
     INDEX_TYPES,
     check_offsets,
+    checked_rate,
     checked_scale,
     count_packed,
     expect,
@@ -26,7 +27,9 @@ from raddle.ops.checks import (
 from raddle.ops.interfaces import Attention
 from raddle.ops.launching.attention import AttentionCall
 from raddle.ops.launching.attention_backward import AttentionGradients, AttentionResults, launch_attention_gradients
+from raddle.ops.launching.attention_dropout import drawn
 from raddle.ops.launching.attention_forward import launch_attention
+from raddle.ops.launching.attention_learned import launch_bias_gradient, launch_slopes_gradient, launch_table_gradient
 from raddle.ops.limits import ATTENTION_HEAD_SIZES, ATTENTION_TRAINED_SIZE
 from raddle.ops.operation import operation, seen_as
 from raddle.ops.recipe import Recipe, addressable
@@ -76,6 +79,8 @@ class ForwardArguments(AttentionArguments):
     chosen: View | None = None
     chosen_block: int = 1
     batch_invariant: bool = False
+    dropout: float = 0.0
+    seed: View | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -86,6 +91,16 @@ class BackwardArguments(AttentionArguments):
     d_out: View | None = None
     lse: View | None = None
     d_lse: View | None = None
+    dropout: float = 0.0
+    seed: View | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TermArguments(BackwardArguments):
+    """The same, and which of the arrays that change the scores is to have its gradient found."""
+
+    term: str = "bias"  # or "alibi" or "tables"
+    table: int = 0  # its place among the tables
 
 
 @seen_as(Attention)
@@ -95,6 +110,8 @@ def attention(recipe: Recipe, given: ForwardArguments) -> View | tuple[View, Vie
     if (given.chosen or given.batch_invariant) and not recipe.target.scatters:
         raise NotImplementedError(f"attention takes chosen and batch_invariant on GPUs, not on {recipe.machine.name}")
     call = _checked(recipe, given)
+    if call.terms.dropout and (given.chosen or given.batch_invariant):
+        raise NotImplementedError("attention has no dropout with chosen or batch_invariant")
     call.is_invariant = bool(given.batch_invariant)
     call.is_latent = call.k is given.k and call.v is given.v and _are_latent(recipe, given.k, given.v)
     call.chosen, call.chosen_block = _checked_chosen(recipe, given)
@@ -109,19 +126,44 @@ def attention(recipe: Recipe, given: ForwardArguments) -> View | tuple[View, Vie
 @operation(BackwardArguments, arrays=3)
 def attention_backward(recipe: Recipe, given: BackwardArguments) -> tuple[View, ...]:
     """Launches the backward pass. Returns the gradients of q, k, v and the sinks."""
+    gradients = AttentionGradients(*[recipe.like(x) for x in (given.q, given.k, given.v, given.sinks)])
+    launch_attention_gradients(*_checked_backward(recipe, given), gradients, bool(given.deterministic))
+    return tuple(gradients)
+
+
+@operation(TermArguments, arrays=3)
+def attention_term_backward(recipe: Recipe, given: TermArguments) -> View:
+    """Launches a backward pass for the bias, the slopes or one of the tables. Returns its gradient."""
+    if given.term == "tables" and given.deterministic:
+        raise NotImplementedError(
+            "the gradient of a table is summed in any order, so attention has none with deterministic=True or in "
+            "torch's deterministic mode; detach the table, or gather from it in torch and pass the result as bias"
+        )
+    call, results = _checked_backward(recipe, given)
+    if given.term == "tables":
+        gradient = recipe.like(given.tables[given.table])
+        launch_table_gradient(call, results, given.table, gradient)
+    elif given.term == "alibi":
+        gradient = recipe.like(given.alibi)
+        launch_slopes_gradient(call, results, gradient)
+    else:
+        gradient = recipe.like(given.bias)
+        launch_bias_gradient(call, results, gradient)
+    return gradient
+
+
+def _checked_backward(recipe: Recipe, given: BackwardArguments) -> tuple[AttentionCall, AttentionResults]:
+    """Refuses a call that has no gradients, and returns the arguments and results in the form that the kernels take."""
     has_scales = any(scale is not None for scale in (given.q_scale, given.k_scale, given.v_scale))
     if given.lengths or given.pages or given.k.dtype not in HALVES or has_scales:
         raise NotImplementedError("attention has no gradients with a cache, fp8 or their scales")
     if (size := max(given.k.shape[-1], given.v.shape[-1])) > ATTENTION_TRAINED_SIZE:
         raise NotImplementedError(f"attention has gradients for heads of up to {ATTENTION_TRAINED_SIZE}, not {size}")
-    gradients = AttentionGradients(*[recipe.like(x) for x in (given.q, given.k, given.v, given.sinks)])
     d_out = given.d_out and _with_aligned_heads(recipe, given.d_out)
-    results = AttentionResults(given.out, d_out, given.lse, given.d_lse)
-    launch_attention_gradients(_checked(recipe, given), results, gradients, bool(given.deterministic))
-    return tuple(gradients)
+    return _checked(recipe, given), AttentionResults(given.out, d_out, given.lse, given.d_lse)
 
 
-def _checked(recipe: Recipe, given: AttentionArguments) -> AttentionCall:
+def _checked(recipe: Recipe, given: ForwardArguments | BackwardArguments) -> AttentionCall:
     """Checks the arguments, and returns them in the form that the kernels take."""
     q, k, v = given.q, given.k, given.v
     _check_options(given)
@@ -145,7 +187,24 @@ def _checked(recipe: Recipe, given: AttentionArguments) -> AttentionCall:
     q = _with_aligned_heads(recipe, q)
     if not given.lengths:  # a call may read little of a cache, so that is never copied
         k, v = _with_aligned_heads(recipe, k), _with_aligned_heads(recipe, v)
-    return AttentionCall(recipe, q, k, v, scale, causal, batch, terms, mods, sequences, keys)
+    call = AttentionCall(recipe, q, k, v, scale, causal, batch, terms, mods, sequences, keys)
+    if rate := checked_rate("dropout", given.dropout):
+        call.terms = terms._replace(dropout=drawn(call, rate, _checked_seed(recipe, given)))
+    return call
+
+
+def _checked_seed(recipe: Recipe, given: ForwardArguments | BackwardArguments) -> View:
+    """Returns the seed of a call that has dropout, as an array of one element. For tensors, `library` has drawn it."""
+    if not recipe.target.scatters:
+        raise NotImplementedError(f"attention takes dropout on GPUs, not on {recipe.machine.name}")
+    seed = expect("seed", given.seed, (), (1,), dtypes=(int64,))
+    if seed is not None:
+        return seed if seed.shape else recipe.with_axis(seed, 0)
+    if given.q.library is None:  # specs can only be planned
+        return recipe.empty((1,), int64)
+    raise ValueError(
+        "dropout needs a seed here, as an array of one int64; only a call of rd.ops.attention on tensors draws its own"
+    )
 
 
 def _are_latent(recipe: Recipe, k: View, v: View) -> bool:

@@ -85,7 +85,7 @@ def _weighted_slope(epilogue: Callable[..., Any] | None, rank: int, key: Any) ->
 
 
 def _attention(ops: Ops, given: Options, needed: set[str], out: Any, lse: Any, d_out: Any, d_lse: Any) -> Found:
-    """Returns the gradients of q, k, v and the sinks."""
+    """Returns the gradients of q, k, v, the sinks, the bias and the slopes, and a list with those of the tables."""
     if given["chosen"] is not None:
         raise NotImplementedError("attention has no gradients with chosen keys")
     if not given["return_lse"]:  # the custom op was called directly, so it has kept none
@@ -94,7 +94,14 @@ def _attention(ops: Ops, given: Options, needed: set[str], out: Any, lse: Any, d
     d_out = torch.zeros_like(out) if d_out is None else _addressable(d_out)
     deterministic = given["deterministic"] or torch.are_deterministic_algorithms_enabled()
     results = {"out": out, "d_out": d_out, "lse": lse, "d_lse": d_lse}
-    return tuple(ops["attention_backward"](given | {"check": False, "deterministic": deterministic} | results))
+    options = given | {"check": False, "deterministic": deterministic} | results
+
+    def of_term(name: str, **which: Any) -> Any:
+        return ops["attention_term_backward"](options | which) if name in needed else None
+
+    tables = [of_term(f"tables[{place}]", term="tables", table=place) for place in range(len(given["tables"]))]
+    main = ops["attention_backward"](options) if needed & {"q", "k", "v", "sinks"} else [None] * 4
+    return *main, of_term("bias", term="bias"), of_term("alibi", term="alibi"), tables
 
 
 def _gated_delta_rule(ops: Ops, given: Options, needed: set[str], d_out: Any, d_final: Any, d_history: Any) -> Found:
@@ -109,7 +116,7 @@ class _Formula(NamedTuple):
     """How to find an op's gradients."""
 
     # It takes all the ops, the op's arguments, the names of those that need gradients, the results that were kept, and
-    # the gradient of every result.
+    # the gradient of every result. Those names include such as "tables[1]", for a tensor in a list.
     function: Callable[..., Found]
     results_kept: int  # the first so many
 
@@ -168,6 +175,9 @@ class Gradients:
         needed = {name for name, need in zip(self._input_names, needs) if _is_wanted(need)}
         if lacking := sorted(needed - set(self._differentiable)):
             raise NotImplementedError(f"{self._name} has no gradient for {' or '.join(lacking)}; detach it")
+        for name, need in zip(self._input_names, needs):
+            if isinstance(need, _LISTS):
+                needed |= {f"{name}[{place}]" for place, is_wanted in enumerate(need) if is_wanted}
         computed = self._formula.function(self._ops, self._op.decoded(inputs), needed, *results, *gradients)
         found = dict(zip(self._differentiable, computed))
         return tuple(

@@ -90,7 +90,7 @@ def check_offsets(name: str, tokens: int, offsets: Any) -> None:
         raise ValueError(f"{name} must rise from 0 to the {tokens} tokens or fewer, and never fall, but are {shown}")
 
 
-# Scales.
+# Scales and rates.
 
 
 def checked_scale(scale: Any, dim: int) -> float:
@@ -101,6 +101,15 @@ def checked_scale(scale: Any, dim: int) -> float:
     if not abs(number) <= _LARGEST_SCALE:  # NaN fails this too
         raise ValueError(f"scale must be finite, and at most {_LARGEST_SCALE:g} in size, not {scale}")
     return float(number)
+
+
+def checked_rate(name: str, rate: Any) -> float:
+    """A rate of dropout as a float."""
+    if isinstance(rate, bool) or not isinstance(rate, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {type(rate).__name__}")
+    if not 0 <= float(rate) <= 1:  # NaN fails this too
+        raise ValueError(f"{name} must be from 0 to 1, not {rate}")
+    return float(rate)
 
 
 def factor(recipe: Recipe, name: str, x: View | float | None, shape: Shape) -> View | float | None:

@@ -39,6 +39,12 @@ def attention(given: Any) -> list[Any]:
     return [out, lse]
 
 
+def attention_term(given: Any) -> list[Any]:
+    """Returns the gradient of the bias, the slopes or a table."""
+    term = given.tables[given.table] if given.term == "tables" else getattr(given, given.term)
+    return [term.new_empty(term.shape)]
+
+
 def append_to_cache(given: Any) -> list[Any]:
     """Returns the new lengths. With slots there are none."""
     lengths = given.lengths

@@ -117,6 +117,8 @@ class AttentionOptions(TypedDict, total=False):
     chosen: AnyArray | None
     chosen_block: int
     batch_invariant: bool
+    dropout: float
+    seed: AnyArray | None
 
 
 class Attention(Protocol):
@@ -206,6 +208,9 @@ class Attention(Protocol):
             chosen_block: An entry of `chosen` is the number of a block of so many keys.
             batch_invariant: Each query's result has the same bits whatever else is in the batch, however large the
                 cache is, and however the queries are cut into calls. It is slower on small batches.
+            dropout: The chance that each of the softmax's weights becomes 0. The others are divided by 1 - dropout.
+            seed: An array of one int64, which decides the weights that are dropped. For tensors, it is by default
+                drawn from torch's generator of their device. Other arrays need it.
             machine: Run the code for this machine, such as "a100", in place of that for the arrays' GPU.
 
         docs/attention.md says more.

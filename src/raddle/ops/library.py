@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from raddle.ops import autograd, batching, fakes, tangents, transforms
-from raddle.ops.checks import refuse_bool_scales
+from raddle.ops.checks import checked_rate, refuse_bool_scales
 from raddle.ops.registered import Registered
 from raddle.ops.registry import OPERATIONS
 
@@ -29,26 +29,38 @@ DIFFERENTIABLE = {
     "attention": ("q", "k", "v", "sinks"),
     "gated_delta_rule": ("q", "k", "v", "g", "beta", "state", "a_log", "dt_bias"),
 }
+# More of them, which follow those. Each has a backward pass of its own.
+_DIFFERENTIABLE_APART = {"attention": ("bias", "alibi", "tables")}
 # The first two serve the drop-ins, whose originals have no gradients there either.
 _FOR_INFERENCE = ("rotate", "combine", "causal_conv")
 # The arguments that autocast converts, if they have one of these types.
 _AUTOCAST_OPERANDS = {"matmul": ("a", "b"), "attention": ("q", "k", "v"), "gated_delta_rule": ("q", "k", "v")}
 _AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+_SEEDS = 1 << 62  # how many there are for dropout
 
 OPS: dict[str, Registered] = {}  # by their names in `torch.ops.raddle`
 
 
-def _register(name: str, fake: Any, results: int, written: tuple[str, ...] = (), last: tuple[str, ...] = ()) -> None:
+def _register(
+    name: str,
+    fake: Any,
+    results: int,
+    written: tuple[str, ...] = (),
+    last: tuple[str, ...] = (),
+    after_out: tuple[str, ...] = (),
+) -> None:
     """Registers a custom op that makes its main result, and one named `name_out` that writes it into `out`.
 
     As in torch, a name that ends in an underscore is an op's form that works in place. Callers may give a custom op's
     arguments by position, so a parameter that an op gains is listed in `last`, and follows `machine` in the schema.
+    Those `after_out` follow even `out`.
     """
     op = OPERATIONS[name.removesuffix("_")]
-    names = [each for each in op._parameters if each not in (*last, "out")] + list(last)
-    OPS[name] = Registered(name, op, fake, results, names, written)
+    names = [each for each in op._parameters if each not in (*last, "out", *after_out)] + list(last)
+    OPS[name] = Registered(name, op, fake, results, [*names, *after_out], written)
     out_fake = functools.partial(fakes.into_out, fake)
-    OPS[_with_out(name)] = Registered(_with_out(name), op, out_fake, results, [*names, "out"], (*written, "out"))
+    names += ["out", *after_out]
+    OPS[_with_out(name)] = Registered(_with_out(name), op, out_fake, results, names, (*written, "out"))
 
 
 def _with_out(name: str) -> str:
@@ -63,11 +75,17 @@ def _register_backward(forward: str) -> None:
     OPS[name] = Registered(name, op, fake, len(differentiable), list(op._parameters))
 
 
+def _register_term_backward() -> None:
+    """Registers the backward pass for attention's bias, slopes and tables."""
+    name = "attention_term_backward"
+    OPS[name] = Registered(name, OPERATIONS[name], fakes.attention_term, 1, list(OPERATIONS[name]._parameters))
+
+
 def _register_rules(name: str) -> None:
     """Teaches autograd and the function transforms about a custom op."""
     op, gradients = OPS[name], None
     if name in DIFFERENTIABLE:
-        gradients = autograd.Gradients(OPS, name, DIFFERENTIABLE[name])
+        gradients = autograd.Gradients(OPS, name, DIFFERENTIABLE[name] + _DIFFERENTIABLE_APART.get(name, ()))
         gradients.register()
     if op.written:  # joining the samples may copy them, and what is written would then be lost
         transforms.register(op.definition)
@@ -77,7 +95,7 @@ def _register_rules(name: str) -> None:
 
 
 _register("matmul", fakes.matmul, results=1)
-_register("attention", fakes.attention, results=2)
+_register("attention", fakes.attention, results=2, after_out=("dropout", "seed"))
 _register(
     "append_to_cache",
     fakes.append_to_cache,
@@ -93,6 +111,7 @@ _register("gated_delta_rule_", fakes.gated_delta_rule, results=3, written=("stat
 _register("causal_conv", fakes.causal_conv, results=2)
 _register("causal_conv_", fakes.causal_conv, results=2, written=("state",))
 _register_backward("attention")
+_register_term_backward()
 _register_backward("gated_delta_rule")
 for _name in OPS:
     _register_rules(_name)
@@ -147,7 +166,9 @@ def _results(name: str, given: dict[str, Any]) -> tuple[Any, ...]:
 
 def _is_trained(given: dict[str, Any]) -> Any:
     """Whether autograd will record a call with these arguments."""
-    return torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in given.values())
+    tables = given.get("tables")
+    arguments = [*given.values(), *(tables if isinstance(tables, tuple) else ())]
+    return torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in arguments)
 
 
 def _autocast(name: str, given: dict[str, Any], dtype: Any) -> dict[str, Any]:
@@ -157,7 +178,13 @@ def _autocast(name: str, given: dict[str, Any], dtype: Any) -> dict[str, Any]:
 
 
 def _attention(given: dict[str, Any], is_trained: bool) -> Any:
-    """Calls the custom op. The backward pass needs the log-sum-exp, even if the caller does not."""
+    """Calls the custom op. The backward pass needs the log-sum-exp, even if the caller does not.
+
+    Dropout's seed is drawn here, by one of torch's own ops. So the custom op is a pure function, and checkpointing,
+    torch.compile, CUDA graphs and `torch.vmap` all treat the randomness as they do torch's.
+    """
+    if checked_rate("dropout", given["dropout"]) and given["seed"] is None:
+        given = given | {"seed": torch.randint(_SEEDS, (1,), dtype=torch.int64, device=given["q"].device)}
     results = _results("attention", given | {"return_lse": given["return_lse"] or is_trained})
     return results if given["return_lse"] else results[0]
 

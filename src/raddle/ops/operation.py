@@ -103,6 +103,7 @@ class Operation:
             torch.compiler.is_compiling()
             or torch._C._is_any_autocast_enabled()
             or torch.autograd.forward_ad._current_level >= 0  # tensors may have tangents
+            or options.get("dropout")  # its seed comes from torch's generator
         )
         if not torch_must_see_it:
             results = self._eagerly(arguments, options)

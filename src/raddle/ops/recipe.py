@@ -105,6 +105,11 @@ class Recipe:
         """A view of x with one more axis, of size 1, in this place."""
         return self._shown(x, (*x.shape[:axis], 1, *x.shape[axis:]), (*x.strides[:axis], 0, *x.strides[axis:]))
 
+    def as_row(self, x: View) -> View:
+        """A view of a contiguous x as a matrix of one row."""
+        count = math.prod(x.shape)
+        return self._shown(x, (1, count), (0, 1))
+
     def broadcast(
         self, name: str, x: View | None, shape: Shape, dtypes: tuple[DType, ...] = (float32, *HALVES)
     ) -> View | None:

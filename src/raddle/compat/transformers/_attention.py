@@ -154,7 +154,7 @@ def _in_raddle(
         if not isinstance(mask, Layout):
             return attend(query, key, value, mask, dropout, causal, scale, bias, softcap=softcap, **options)
         if dropout:
-            raise NotImplementedError("Raddle does not support dropout")
+            options["dropout"] = dropout
         return attend_in_layout(query, key, value, mask, scale, bias, softcap=softcap, **options)
 
     if sinks is None or sinks.ndim == 1:

@@ -212,7 +212,7 @@ def attend_in_layout(query: Any, key: Any, value: Any, layout: Layout, scale: fl
     """Calls the op on tensors of [batch, heads, length, dim]. Its output is [batch, length, heads, dim]."""
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     used, lengths = layout.used, layout.lengths
-    is_trained = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    is_trained = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, bias))
     if is_trained and lengths is not None and is_readable(lengths):  # the op has no gradients with `lengths`
         used, lengths = int(lengths[0]), None
     if used is not None:

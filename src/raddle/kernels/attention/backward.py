@@ -2,6 +2,8 @@
 
     dS = P * (dO V' - delta)        dV = P' dO        dK = dS' Q        dQ = dS K
 
+Dropout multiplies P by a mask and a gain on its way to dV, and dO V' by the same on its way to dS.
+
 `weigh` finds delta. An item of `by_keys` then holds a tile of keys while the queries pass, and adds its share of dQ to
 sums in fp32, which `finish` converts. Without those, `by_queries` finds dQ in a pass of its own, in a fixed order.
 
@@ -81,7 +83,7 @@ def by_keys(
                     Q, dO = mirror.keys(q, i, clipped=True), mirror.keys(d_out, i, clipped=True)
                     s = (K @ Q.T).T
                     dp = (V @ dO.T).T
-                    p, score_gradient = softmax.weights(item, held.first // BN, masked, s, _noted(item, notes, BM))
+                    p, score_gradient = softmax.weights(item, held.first // BN, masked, s, load_notes(item, notes, BM))
                     dV += p.astype(q.dtype).T @ dO
                     ds = score_gradient(dp).astype(q.dtype)
                     dK += ds.T @ Q
@@ -92,7 +94,7 @@ def by_keys(
         if dk is not None:
             held.store(dk, dK * scale if positive else dK)
         if dv is not None:
-            held.store(dv, dV)
+            held.store(dv, dV if terms.dropout is None else dV * terms.dropout.gain)
 
 
 @rd.kernel
@@ -119,7 +121,7 @@ def by_queries(
         item = item_at((b, h, i), q, k, dq, batch, causal=causal, BM=BM, BN=BN)
         Q, dO = item.queries(q), item.queries(d_out)
         dQ = rd.zeros(Q.shape)
-        noted = _noted(item, notes, padding)
+        noted = load_notes(item, notes, padding)
         for masked, steps, tile_of in stretches(item, survey, terms, mods):
             for step in steps:
                 n = tile_of(step)
@@ -145,18 +147,18 @@ def _place_in_workspaces(item: Item, padding: int) -> tuple[rd.Scalar, rd.Scalar
     return 0, item.heads(), (item.b + item.start // padding) * padding + item.first
 
 
-class _Noted(NamedTuple):
+class Noted(NamedTuple):
     """What `weigh` has noted for an item's queries, as columns."""
 
     log_total: rd.Tile
     delta: rd.Tile
 
 
-def _noted(item: Item, notes: rd.Array, padding: int) -> _Noted:
+def load_notes(item: Item, notes: rd.Array, padding: int) -> Noted:
     """Loads an item's rows of the notes."""
     b, h, first = _place_in_workspaces(item, padding)
     rows = rd.span(first, item.BM)
-    return _Noted(notes[b, h, _LOG_TOTAL, rows][:, None], notes[b, h, _DELTA, rows][:, None])
+    return Noted(notes[b, h, _LOG_TOTAL, rows][:, None], notes[b, h, _DELTA, rows][:, None])
 
 
 class _Softmax(NamedTuple):
@@ -168,11 +170,12 @@ class _Softmax(NamedTuple):
     mods: Mods
 
     def weights(
-        self, item: Item, n: rd.Scalar, masked: bool, s: rd.Tile, noted: _Noted
+        self, item: Item, n: rd.Scalar, masked: bool, s: rd.Tile, noted: Noted
     ) -> tuple[rd.Tile, Callable[[rd.Tile], rd.Tile]]:
         """P for tile n of the keys, from s = Q K'; and a function that gives dS from dO V'.
 
-        A `positive` scale is left out of dS, and the caller applies it once, to the sum.
+        A `positive` scale is left out of dS, and the caller applies it once, to the sum. So it does with dropout's
+        gain, which is left out of P. The weights that are dropped are 0 there.
         """
         scale, positive, terms, mods = self
         scores, unit = scoring(item, terms, mods, scale, positive)
@@ -184,15 +187,19 @@ class _Softmax(NamedTuple):
             p = rd.where(visible(item, terms, mods, n), p, 0.0)
         if mods.score is not None:  # where a score does not count, the user's function may give NaN
             p = rd.where(log_total < inf, p, 0.0)
+        dropout = terms.dropout
+        kept = None if dropout is None else dropout.keeps(item, n)
 
         def score_gradient(dp: rd.Tile) -> rd.Tile:
             ds: rd.Tile
+            if dropout is not None and kept is not None:
+                dp = rd.where(kept, dp, 0.0) * dropout.gain
             ds = p * (dp - delta)
             if not _is_exactly_one(slope):
                 ds *= slope * (unit / scale if positive else unit)
             return ds if mods.score is None else rd.where(p == 0, 0.0, ds)
 
-        return p, score_gradient
+        return p if kept is None else rd.where(kept, p, 0.0), score_gradient
 
 
 def _is_exactly_one(slope: rd.Tile | float) -> bool:

@@ -78,10 +78,14 @@ def attend(
             shrink = rd.exp2((top - base) * c)
             top = new
             total = total * shrink + p.sum(axis=1, keepdims=True)
+            if terms.dropout is not None:  # a dropped weight still counts in the total
+                p = rd.where(terms.dropout.keeps(item, n), p, 0.0)
             acc = acc * shrink + p.astype(weights) @ _values(item, v, n, keys if latent else None).astype(weights)
 
     # Divide by the sum of the weights. A query that has seen no key gives 0.
     factor = rd.where(total > 0, 1 / total, 0.0)
+    if terms.dropout is not None:
+        factor *= terms.dropout.gain
     log_total = top * unit + (rd.log2(total) - lift) * log(2)
     factor, log_total = with_sinks(factor * item.factor(terms.v_scale), log_total, item, terms)
     factor, log_total = with_spare_rows(factor, log_total, item)

@@ -6,6 +6,7 @@ from math import inf, nan
 from typing import Generic, NamedTuple, TypeAlias
 
 import raddle as rd
+from raddle.kernels.attention.dropout import Dropout
 from raddle.kernels.attention.item import Item
 from raddle.kernels.types import ArrayT, UserFunction
 
@@ -26,6 +27,7 @@ class Terms(NamedTuple, Generic[ArrayT]):
     k_scale: ArrayT | float | None = None
     v_scale: ArrayT | float | None = None
     tables: tuple[ArrayT, ...] = ()  # for the mods
+    dropout: Dropout[ArrayT] | None = None
 
 
 class Mods(NamedTuple):

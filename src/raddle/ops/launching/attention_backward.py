@@ -13,6 +13,7 @@ from raddle.kernels.total import total
 from raddle.ops.launching.attention import AttentionCall, Tiles, make_block_mask
 
 _WIDEST_PAIR = 128  # the widest heads for which dK and dV both fit the registers
+_WIDEST_USUAL = 256  # and those for which one of the two fits the registers of the warps that have its rows
 _VERY_WIDE = 384  # of a key and a value together, above which only the smallest tiles fit
 
 
@@ -76,8 +77,25 @@ def _holds_more_for_fewer(call: AttentionCall) -> bool:
     return _is_cramped(call) and call.widest <= _WIDEST_PAIR and _is_plain(call)
 
 
+class _WideTiles(NamedTuple):
+    """The rows that a work item holds, and those that pass at each step."""
+
+    held: int
+    passing: int
+
+
+def _wide_tiles(call: AttentionCall) -> _WideTiles:
+    """The tiles for heads so wide that the warps must share out the columns of a gradient."""
+    target = call.recipe.target
+    if target.prefers_small_tiles:
+        return _WideTiles(16, 16) if target.has_small_scratchpad else _WideTiles(32, 16)
+    return _WideTiles(64, 32)
+
+
 def _held(call: AttentionCall) -> int:
     """The keys that an item of `by_keys` holds, and the queries that one of `by_queries` holds."""
+    if call.widest > _WIDEST_USUAL:
+        return _wide_tiles(call).held
     return 64 if _is_cramped(call) else 128
 
 
@@ -88,6 +106,8 @@ def _passes_few(call: AttentionCall) -> bool:
 
 def _passing_queries(call: AttentionCall) -> int:
     """The queries that `by_keys` takes at each step."""
+    if call.widest > _WIDEST_USUAL:
+        return _wide_tiles(call).passing
     if _passes_few(call) or _holds_more_for_fewer(call):
         return 32
     if call.recipe.target.prefers_small_tiles:  # with few, one warp group has room for all the keys of a small head
@@ -97,11 +117,18 @@ def _passing_queries(call: AttentionCall) -> int:
 
 def _passing_keys(call: AttentionCall) -> int:
     """The keys that `by_queries` takes at each step."""
+    if call.widest > _WIDEST_USUAL:
+        return _wide_tiles(call).passing
     if _passes_few(call):
         return 32
     if call.widest > 128 or not _is_plain(call) or call.recipe.target.prefers_small_tiles:
         return 64
-    return 96 if call.widest > 64 else 128
+    return 96 if call.widest > 64 or call.terms.dropout else 128
+
+
+def tiles_by_queries(call: AttentionCall) -> Tiles:
+    """The tiles of a kernel that holds queries while the keys pass."""
+    return Tiles(queries=_held(call), keys=_passing_keys(call))
 
 
 def _weigh(call: AttentionCall, results: AttentionResults, d_sinks: View, with_sums: bool) -> _Workspaces:
@@ -132,6 +159,8 @@ def _find_dk_and_dv(
     inputs = call.q, call.k, call.v, d_out, workspaces.notes, workspaces.sums
     options = call.scale, call.batch, call.terms, block_mask
     constants = {**call.constants(tiles), "positive": call.is_positive, "group": call.group}
+    if call.terms.dropout and 64 < call.widest <= _WIDEST_PAIR and not call.recipe.target.prefers_small_tiles:
+        constants["schedule"] = {"overlap": False}  # the mask takes the registers that overlapping would
 
     def launch(dk: View | None, dv: View | None) -> None:
         call.recipe.launch(by_keys, *inputs, dk, dv, *options, **constants)
@@ -145,7 +174,7 @@ def _find_dk_and_dv(
 
 def _find_dq(call: AttentionCall, d_out: View | None, workspaces: _Workspaces, dq: View) -> None:
     """Adds the launch of `by_queries`."""
-    tiles = Tiles(queries=_held(call), keys=_passing_keys(call))
+    tiles = tiles_by_queries(call)
     inputs = call.q, call.k, call.v, d_out, workspaces.notes
     options = call.scale, call.batch, call.terms, make_block_mask(call, tiles)
     constants = {"positive": call.is_positive, "padding": workspaces.padding, **call.constants(tiles)}

@@ -50,7 +50,7 @@ def launch_attention(call: AttentionCall, out: View, lse: View | None) -> None:
     may_split = call.recipe.target.splits_sums and not call.is_invariant and 0 not in (*out.shape, call.sequences)
     if call.chosen:
         _launch_on_chosen(call, out, lse, may_split)
-    elif not may_split:
+    elif not may_split or call.terms.dropout:
         _launch_whole(call, out, lse)
     elif _is_uneven(call) and call.batch.offsets:
         _launch_mixed(call, out, lse)
@@ -143,6 +143,8 @@ def _shares_full_tiles(call: AttentionCall, is_mixed: bool) -> bool:
     They do where some sequences may be short. Then fewer items are mostly or wholly empty. But such queries may stay in
     registers, of which small pages and the widening of 8 bits leave too few.
     """
+    if call.terms.dropout:  # its words are loaded for one head
+        return False
     has_room = not call.has_small_pages and call.v.dtype not in QUARTERS
     may_be_short = call.is_latent or (is_mixed and has_room)
     return may_be_short and call.recipe.target.scatters and not has_mask(call.terms, call.mods)

@@ -70,6 +70,8 @@ def _largest_tiles(call: AttentionCall) -> Tiles:
 
     if call.value_width > 128 or call.key_width > 192 or call.terms.bias is not None:
         return Tiles(128, 64)
+    if call.terms.dropout and call.widest <= 64 and not call.needs_indices:  # the keys' words take registers
+        return Tiles(192, 96)
     if call.is_invariant:  # its queries stay in registers, and a window has every tile masked
         is_crowded = call.widest > 64 and (call.batch.left is not None or call.needs_indices or call.has_small_pages)
         return Tiles(128, 64 if is_crowded else 128)
