@@ -118,6 +118,16 @@ def test_the_backward_suites_compare_every_gradient(run, monkeypatch):
     assert [[row["agrees"] for row in suite["cases"]] for suite in suites.values()] == [[True] * 3, [True] * 2]
 
 
+@pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
+@pytest.mark.long
+def test_the_dropout_suite_times_both_passes_of_both_sides(run, monkeypatch):
+    monkeypatch.setattr(bench, "DROPOUT_SHAPES", [(64, 128)])
+    monkeypatch.setattr(bench, "sdpa_kernel", lambda backend: contextlib.nullcontext())
+    result, suites = run("dropout", peer=None)
+    assert result.exit_code == 0, result.output
+    assert [("speedup" in row, "agrees" in row) for row in suites["dropout"]["cases"]] == [(True, False)] * 2
+
+
 def test_a_row_without_its_peer_says_so_and_gives_our_time(run):
     result, suites = run("kda", "decode", peer=None)
     assert result.exit_code == 0, result.output

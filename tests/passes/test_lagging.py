@@ -60,6 +60,18 @@ def test_that_padding_is_given_up_before_any_staging_is():
     assert unpadded and not any("staging:" in note for note in unpadded[0]["given_up"])
 
 
+def test_a_wider_add_after_the_loop_takes_no_room(device):
+    @rd.kernel
+    def summing(a, b, c, sums, wide):
+        for i in range(b.shape[0]):
+            rd.atomic_add(sums, (i,), a[:, :] @ b[i, :, :])
+        rd.atomic_add(wide, (rd.span(0, 128), rd.span(0, 128)), a[:, :] @ c[:, :])
+
+    given = small(128, 64), small(3, 64, 64), small(64, 128), blank(3, 128, 64), blank(128, 128)
+    adds = re.findall(r"store@\w+ (\w+)(.*)", str(device.check(summing, *given, schedule=TWO_GROUPS)))
+    assert {(name, "staging=" in attributes) for name, attributes in adds} == {("sums", True), ("wide", False)}
+
+
 def test_a_plan_that_spills_gives_up_leading_unless_its_schedule_asks_for_that(monkeypatch):
     monkeypatch.setattr(CudaPlan, "_fault_of_build", lambda plan: "it spills" if plan.schedule["lead"] else None)
     fresh = rd.kernel(backwards.__wrapped__)

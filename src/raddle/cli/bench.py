@@ -34,6 +34,8 @@ BACKWARD_SHAPES = [
 ]
 FEW_KEY_HEADS_SHAPES = [(1, 5000), (3, 5000), (1, 16384)]  # batch and length, for more causal backward passes
 FEW_KEY_HEADS = 32, 4  # their query and key heads
+DROPOUT_SHAPES = [(128, 4096), (64, 4096)]
+DROPOUT = 0.1
 TOKENS = 16384  # over the whole batch
 CHANNELS = 2048  # over all the heads
 _USUAL_DIM = 128  # the head size of the variants, and of packed and fp8 attention
@@ -223,11 +225,11 @@ def _block_scaled_case() -> Case:
     return _scaled_case(f"fp8 with block scales, {m} x {n} x {k}", a, b.T, a_scale.T, b_scale.T)
 
 
-def cudnn_attention(q: Any, k: Any, v: Any, causal: bool) -> Any:
+def cudnn_attention(q: Any, k: Any, v: Any, causal: bool, dropout: float = 0.0) -> Any:
     """Returns cuDNN's attention. Its arrays are [batch, heads, length, dim]."""
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         grouped = q.shape[1] != k.shape[1]
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, None, dropout, causal, enable_gqa=grouped)
 
 
 def attention_inputs(dim: int, length: int, group: int = 1) -> list[Any]:
@@ -431,6 +433,27 @@ def _backward_cases() -> Iterator[Case]:
         yield replace(case, name=f"{case.name}, batch {batch}")
 
 
+def _dropout_cases() -> Iterator[Case]:
+    """Yields attention's forward and backward passes together, with dropout. The two sides drop other weights."""
+    for (dim, length), causal in itertools.product(DROPOUT_SHAPES, (False, True)):
+        inputs = [x.requires_grad_() for x in attention_inputs(dim, length)]
+        case, d_out = attention_case(inputs, causal), normal(*inputs[0].shape)
+        ours = functools.partial(ops.attention, *inputs, causal, dropout=DROPOUT)
+        theirs = functools.partial(cudnn_attention, *(x.transpose(1, 2) for x in inputs), causal, DROPOUT)
+        yield replace(
+            case,
+            ours=functools.partial(_both_passes, ours, inputs, d_out),
+            theirs=functools.partial(_both_passes, theirs, inputs, d_out.transpose(1, 2)),
+            flops=case.flops * (1 + BACKWARD_WORK),
+            compare=False,
+        )
+
+
+def _both_passes(forward: Call, inputs: list[Any], d_out: Any) -> Any:
+    """Makes a call, and returns the gradients of its inputs."""
+    return torch.autograd.grad(forward(), inputs, d_out, retain_graph=True)
+
+
 def _delta_backward_cases() -> Iterator[Case]:
     """Yields the backward passes of Gated DeltaNet and of KDA."""
     batch, length = DELTA_SHAPES[0]
@@ -450,5 +473,6 @@ SUITES = {
     "kda": _kda_cases,
     "decode": _decode_cases,
     "backward": _backward_cases,
+    "dropout": _dropout_cases,
     "delta_backward": _delta_backward_cases,
 }

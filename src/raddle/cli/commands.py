@@ -55,6 +55,7 @@ class Suite(enum.StrEnum):
     kda = "kda"
     decode = "decode"
     backward = "backward"
+    dropout = "dropout"
     delta_backward = "delta_backward"
     flash4 = "flash4"
     flash4_backward = "flash4_backward"

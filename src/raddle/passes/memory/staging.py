@@ -6,6 +6,7 @@ Each warp has its own part of such a buffer, for its own rows of a tile. So warp
 from collections.abc import Container
 from dataclasses import dataclass
 
+from raddle.analysis.nesting import in_loops
 from raddle.ir.channels import Buffer
 from raddle.ir.core import Op, Program
 from raddle.ir.roles import Role
@@ -75,10 +76,16 @@ def stage_stores(program: Program, schedule: Schedule, matrix: MatrixInstruction
 
 
 def stage_sums(program: Program, matrix: MatrixInstruction) -> list[Staging]:
-    """Adds a buffer for each role's atomic adds. Each warp has room for its rows of the widest."""
+    """Adds a buffer for each role's atomic adds. Each warp has room for its rows of the widest.
+
+    But an add that comes once an item goes from registers, if it would take more room than those in loops do.
+    """
+    looped = in_loops(program.body)
     stagings = []
     for role in program.computing_roles:
         adds = [op for op in _bulk_stores(program, role) if "atomic" in op.attrs]
+        if looped_widths := [_columns(add) for add in adds if add in looped]:
+            adds = [add for add in adds if _columns(add) <= max(looped_widths)]
         if adds:
             for add in adds:
                 if _gains_by_padding(add):
