@@ -175,7 +175,7 @@ def speed_table(suite: str, result: _Data) -> Table:
             f"{case['raddle_tflops']:.0f}",
             f"{case['peer_tflops']:.0f}",
             f"{case['speedup']:.3f}",
-            f"{case['difference']:.1e}",
+            f"{case['difference']:.1e}" if "difference" in case else "",
         )
         for case in result["cases"]
     ]
