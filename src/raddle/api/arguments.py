@@ -137,8 +137,15 @@ def spec(shape: Sequence[int], dtype: Any) -> View:
 Described = View | DType | None  # an array's view, a scalar's type, or None
 
 
+def is_wrapper(kind: type) -> bool:
+    """Whether this is a class of tensors that hold other tensors and have no memory of their own, as DTensor is."""
+    return hasattr(kind, "__tensor_flatten__")
+
+
 def _find_library(kind: type) -> str | None:
     """The library whose arrays have this class, or None. It imports no library: one that is in use is loaded."""
+    if is_wrapper(kind):
+        return None
     for library, name in ("torch", "Tensor"), ("cupy", "ndarray"), ("numpy", "ndarray"):
         if library in sys.modules and issubclass(kind, getattr(sys.modules[library], name)):
             return library
@@ -179,6 +186,8 @@ def _view(x: Any) -> View:
     library = _library_of(type(x))
     if library == "torch":
         return _view_of_tensor(x)
+    if is_wrapper(type(x)):
+        raise TypeError(f"this {type(x).__name__} has no memory of its own; pass the plain tensor that it holds")
     if library is None:
         raise TypeError(f"expected a numpy, torch or CuPy array, or a number, not {type(x).__name__}")
     dtype = as_dtype(x.dtype)

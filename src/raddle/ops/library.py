@@ -9,6 +9,7 @@ such as `torch.vmap`. The parts are:
     autograd     its gradients
     transforms   `torch.vmap` and `torch.func`, with `batching` for running all samples at once
     tangents     forward mode, which is refused
+    sharded      DTensors, with `splits` for the axes along which each op can be split
 """
 
 import functools
@@ -34,6 +35,7 @@ _FOR_INFERENCE = ("rotate", "combine", "causal_conv")
 # The arguments that autocast converts, if they have one of these types.
 _AUTOCAST_OPERANDS = {"matmul": ("a", "b"), "attention": ("q", "k", "v"), "gated_delta_rule": ("q", "k", "v")}
 _AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+_COMMON_TYPES = (torch.Tensor, type(None), bool, float)  # of arguments that need no closer look
 
 OPS: dict[str, Registered] = {}  # by their names in `torch.ops.raddle`
 
@@ -107,6 +109,10 @@ def call(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     first = given[next(iter(registered.forms))]
     if not isinstance(first, torch.Tensor):  # torch has no say in the call
         return registered.op._eagerly(arguments, options)
+    if _has_dtensor((*arguments, *options.values())):
+        from raddle.ops import sharded  # here, since it needs torch.distributed
+
+        return sharded.call(name, given)
     refuse_bool_scales(given)  # the schema would make numbers of them
     tangents.refuse(OPS[name].name, given)
 
@@ -143,6 +149,17 @@ def _results(name: str, given: dict[str, Any]) -> tuple[Any, ...]:
     results = OPS[name if out is None else _with_out(name)](given)
     results = tuple(results) if OPS[name].results > 1 else (results,)
     return results if out is None else (out, *results[1:])
+
+
+def _has_dtensor(values: tuple[Any, ...]) -> bool:
+    """Whether any of these is a DTensor, or a tuple that has one."""
+    for x in values:
+        kind = type(x)
+        if kind is tuple and _has_dtensor(x):
+            return True
+        if kind not in _COMMON_TYPES and isinstance(x, torch.Tensor) and hasattr(x, "device_mesh"):
+            return True
+    return False
 
 
 def _is_trained(given: dict[str, Any]) -> Any:

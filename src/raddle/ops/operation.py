@@ -21,7 +21,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar, cast, get_args
 
-from raddle.api.arguments import ALIGNMENT, View, describe, device_of, fingerprint, holder_of
+from raddle.api.arguments import ALIGNMENT, View, describe, device_of, fingerprint, holder_of, is_wrapper
 from raddle.api.hardware import machine_for
 from raddle.api.kernel import Kernel, remember
 from raddle.api.plan import Plan
@@ -115,8 +115,8 @@ class Operation:
     def _eagerly(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         """Runs the op at once, without torch's dispatcher, and returns its results.
 
-        If autograd or a transform such as `torch.vmap` has to see the call, nothing runs, and the result is
-        NotImplemented.
+        If autograd, a transform such as `torch.vmap` or a class such as DTensor has to see the call, nothing runs, and
+        the result is NotImplemented.
         """
         # Give each of the first arrays by position.
         if len(arguments) < self._arrays and not options:
@@ -181,6 +181,8 @@ class Operation:
             results = self._resizer.serve(geometry, [], kind, given, pointers)
             if results is not UNSERVED:
                 return results
+        if prepared is None and _has_wrapper(inputs):
+            return NotImplemented
         prepared = prepared or self._prepare(geometry, kind, arguments, options)
         if read:
             remember(self._prepared, key, prepared.reads, prepared)
@@ -468,6 +470,11 @@ def _is_transformed(x: Any) -> bool:
     """Whether it is a tensor, and `torch.vmap` or a transform of `torch.func` is active."""
     torch = sys.modules.get("torch")
     return bool(torch and torch._C._are_functorch_transforms_active() and isinstance(x, torch.Tensor))
+
+
+def _has_wrapper(inputs: Sequence[Any]) -> bool:
+    """Whether this is a call on tensors, of which one holds others, as a DTensor or a collective's result does."""
+    return any(is_wrapper(type(x)) for x in inputs) and isinstance(inputs[0], sys.modules["torch"].Tensor)
 
 
 def _has_gradients(call: Call) -> bool:

@@ -13,6 +13,9 @@ class Op(Protocol):
 
     _parameters: dict[str, inspect.Parameter]  # with `View` in the annotations of those that may be arrays
 
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        """Runs the op."""
+
     def _eagerly(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         """Runs the op at once, without torch's dispatcher."""
 

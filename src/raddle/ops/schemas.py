@@ -103,7 +103,7 @@ def _name_of_machine(which: Any) -> str:
 
 def _encode_by_name(x: Any) -> list[Any]:
     """Passes a function or a type as its name."""
-    return [_guarded_name(x)]
+    return [guarded_name(x)]
 
 
 def _decode_by_name(name: str | None) -> Any:
@@ -121,7 +121,7 @@ def _name_of(x: Any) -> str:
     return name
 
 
-def _guarded_name(x: Any) -> Any:
+def guarded_name(x: Any) -> Any:
     """Returns the name of a function or a type, or None for None, in a way that compiled code checks on each call.
 
     Compiled code checks only a function's code, which those from one factory share, and the attributes that it reads.
@@ -129,7 +129,7 @@ def _guarded_name(x: Any) -> Any:
     """
     name = None if x is None else _name_of(x)
     if inspect.isfunction(x) and hasattr(x, "__wrapped__") and inspect.isfunction(x.__wrapped__):
-        _guarded_name(x.__wrapped__)  # functools.wraps copies the name, so that alone does not tell wrappers apart
+        guarded_name(x.__wrapped__)  # functools.wraps copies the name, so that alone does not tell wrappers apart
     return x.raddle_name if inspect.isfunction(x) else name  # type: ignore[attr-defined]
 
 
