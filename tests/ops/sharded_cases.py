@@ -490,7 +490,7 @@ def main(group, folder, rank, ranks):
 
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / "store"), ranks)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=datetime.timedelta(seconds=60))
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=datetime.timedelta(seconds=40))
     mesh, outcomes = init_device_mesh("cpu", (ranks,)), {}
     for function in GROUPS[group]:
         torch.manual_seed(0)

@@ -16,6 +16,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,8 @@ from raddle.ops.schemas import guarded_name
 from raddle.ops.splits import HEADS, SPLITS, SUMMED, Axes, Axis, Given, Splits
 
 Span = tuple[int, int]  # the start and the end of a rank's part of an axis
+
+_for_compiled_code = SimpleNamespace()  # has the functions that `_keep_shifted` makes
 
 
 class _Division(NamedTuple):
@@ -153,8 +156,9 @@ def _local_argument(division: _Division, splits: Splits, option: str, x: Any) ->
         firsts = [_own_span(division, name)[0] if name in division.sizes else 0 for name in splits.functions[option]]
         if not any(firsts):
             return x
-        guarded_name(x)  # so that compiled code notices another function
-        return _shifted(x, *[operator.index(first) for first in firsts])
+        if torch.compiler.is_compiling():
+            return getattr(_for_compiled_code, _keep_shifted(x, guarded_name(x), *map(operator.index, firsts)))
+        return _shifted(x, tuple(firsts), strict_function(x))
     if isinstance(x, tuple):
         return tuple([_local_argument(division, splits, option, each) for each in x])
     if not torch.is_tensor(x):
@@ -274,14 +278,23 @@ def _placements(division: _Division, axes: Axes, summed: tuple[str, ...]) -> lis
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _shifted(function: Callable[..., Any], *firsts: int) -> Callable[..., Any]:
-    """Returns tile code that calls a user's function with indices into the whole arrays, not into this rank's parts."""
-    return _shifted_once(function, firsts, strict_function(function))
+def _keep_shifted(function: Callable[..., Any], name: str, *firsts: int) -> str:
+    """Keeps what `_shifted` gives, and returns its attribute. Compiled code checks the function by its `name`.
+
+    torch.compile can fetch a function that was made outside its trace, but cannot take one as a constant.
+    """
+    shifted = _shifted(function, firsts, strict_function(function))
+    attribute = f"at_{id(shifted):x}"
+    setattr(_for_compiled_code, attribute, shifted)
+    return attribute
 
 
 @functools.lru_cache(maxsize=MAX_REMEMBERED)
-def _shifted_once(function: Callable[..., Any], firsts: tuple[int, ...], key: Any) -> Callable[..., Any]:
-    """Makes that code once, since each function object is compiled. `key` tells apart functions that are equal."""
+def _shifted(function: Callable[..., Any], firsts: tuple[int, ...], key: Any) -> Callable[..., Any]:
+    """Returns tile code that calls a user's function with indices into the whole arrays, not into this rank's parts.
+
+    It is made once, since each function object is compiled. `key` tells apart functions that are equal.
+    """
 
     def shifted(*arguments: Any) -> Any:
         indices = [x + first if first else x for x, first in zip(arguments, firsts)]
