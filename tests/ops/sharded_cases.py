@@ -294,7 +294,8 @@ def a_partial_product_gets_the_whole_of_a_partial_gradient(mesh):
     agree(lambda a, b, c: matmul(matmul(a, b), c), given, mesh, a=1, b=0, c=1)
     ours, gradient = sharded(given, mesh, a=1, b=0), normal(8, 8, trained=False)
     matmul(ours["a"], ours["b"]).backward(spread(gradient, mesh, SUM))
-    assert_close(ours["a"].grad, gradient @ given["b"].T)
+    matmul(ours["a"], ours["b"]).mul_(2).full_tensor().backward(gradient)
+    assert_close(ours["a"].grad, 3 * gradient @ given["b"].T)
 
 
 @case("more")
@@ -443,6 +444,8 @@ def compiled_functions(mesh):
 @case("compiled")
 def compiled_products_and_delta_rule(mesh):
     agree_compiled(matmul, {"a": normal(8, 16), "b": normal(16, 8)}, mesh, a=1, b=0)
+    given = {"a": normal(8, 16), "b": normal(16, 8), "c": normal(8, 16)}
+    agree_compiled(lambda a, b, c: matmul(matmul(a, b), c), given, mesh, a=1, b=0, c=1)
     agree_compiled(gated_delta_rule, delta_inputs(), mesh, qkv=2)
 
 

@@ -56,7 +56,8 @@ def scaled_dot_product_attention(
 
     out = attend(q, k, v, attn_mask, dropout_p, is_causal, scale).transpose(1, 2)
     added_axes = (0,) * (_AXES - rank)  # an index that takes them off again
-    return out.view(*batch, *out.shape[1:])[added_axes]
+    out = out.view(*batch, *out.shape[1:])
+    return out[added_axes] if added_axes else out
 
 
 def attend(
@@ -115,7 +116,7 @@ def _checked_heads(query: Any, key: Any, value: Any, enable_gqa: bool) -> tuple[
 
 def _with_axes(x: Any, count: int) -> Any:
     """Returns a tensor with axes of size 1 in front, so that it has this many."""
-    return x[(None,) * (count - x.ndim)]
+    return x if x.ndim == count else x[(None,) * (count - x.ndim)]  # an older DTensor takes no empty index
 
 
 def _with_one_batch_axis(x: Any, batch: Any, heads: int) -> Any:

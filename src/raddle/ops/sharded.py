@@ -231,10 +231,8 @@ def _lines_up(division: _Division, axis: Axis, size: int) -> bool:
 
 def _to_local(division: _Division, option: str, x: Any, shards: Axes) -> Any:
     """Returns this rank's tensor, once these axes are sharded and all others are whole."""
-    if any(each.is_partial() for each in x.placements):
-        # This is a step of its own, since some versions of torch never sum a Partial gradient of a Partial tensor.
-        x = x.redistribute(placements=[Replicate() if each.is_partial() else each for each in x.placements])
-    x = x.redistribute(placements=_placements(division, shards, summed=()))
+    # These are two steps, so that the gradient of a Partial tensor is never Partial, which torch 2.6 would not sum.
+    x = _summed(x).redistribute(placements=_placements(division, shards, summed=()))
     # Ranks that use the same elements for different parts of the work each find a part of their gradient.
     local = x.to_local(grad_placements=_placements(division, shards, summed=tuple(division.sizes)))
     _check_shard(division, option, local, shards)
@@ -319,6 +317,30 @@ def _joined(division: _Division, part: Any, axes: Axes) -> Any:
     placements = _placements(division, axes, summed=(SUMMED,))
     shape = [division.sizes[axes[place].name] if place in axes else size for place, size in enumerate(part.shape)]
     if all(shape[place] % len(_spans(division, axis.name, 0)) == 0 for place, axis in axes.items()):
-        return DTensor.from_local(part, division.mesh, placements)  # torch.compile lets its sizes vary only in this form
-    strides = tuple([math.prod(shape[place + 1 :]) for place in range(len(shape))])
-    return DTensor.from_local(part, division.mesh, placements, shape=torch.Size(shape), stride=strides)
+        whole = DTensor.from_local(part, division.mesh, placements)  # the form in which compiled sizes can vary
+    else:
+        strides = tuple([math.prod(shape[place + 1 :]) for place in range(len(shape))])
+        whole = DTensor.from_local(part, division.mesh, placements, shape=torch.Size(shape), stride=strides)
+    return _WithSummedGradient.apply(whole) if SUMMED in division.sizes and part.requires_grad else whole
+
+
+class _WithSummedGradient(torch.autograd.Function):  # type: ignore[misc]
+    """Passes on a Partial tensor, and sums its gradient if that is Partial too.
+
+    Each part of a sum has the whole gradient. The `from_local` of torch 2.6 would give each rank only its own part.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Any) -> Any:
+        return x.detach()  # x itself could not be changed in place afterwards
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        return _summed(gradient)
+
+
+def _summed(x: Any) -> Any:
+    """Returns a DTensor that is replicated wherever this one is Partial."""
+    if not any(each.is_partial() for each in x.placements):
+        return x
+    return x.redistribute(placements=[Replicate() if each.is_partial() else each for each in x.placements])
