@@ -4,6 +4,7 @@ A case compares an op on DTensors with the same op on the whole tensors. All ran
 """
 
 import datetime
+import inspect
 import json
 import sys
 import traceback
@@ -22,15 +23,17 @@ from torch.utils import _pytree as pytree
 import raddle as rd
 from raddle.compat import fla, flash_attn
 from raddle.compat.sdpa import scaled_dot_product_attention
-from raddle.ops import attention, causal_conv, gated_delta_rule, matmul
+from raddle.ops import attention, causal_conv, gated_delta_rule, library, matmul
 
 WHOLE, SUM = Replicate(), Partial()
 GROUPS = {"quick": [], "more": [], "compiled": [], "four ranks": []}
+HAS_DROPOUT = "dropout" in inspect.signature(attention).parameters
 
 
-def case(group):
+def case(group, if_supported=True):
     def register(function):
-        GROUPS[group].append(function)
+        if if_supported:
+            GROUPS[group].append(function)
         return function
 
     return register
@@ -215,7 +218,7 @@ def what_cannot_be_split_is_refused(mesh):
         attention(**sharded(given, mesh, q=2, k=2) | {"v": spread(given["v"], other, [WHOLE, 2])})
     odd = torch.zeros(1 + 2 * mesh.get_local_rank(), 8, 2, 16, dtype=torch.float16)
     odd = DTensor.from_local(odd, mesh, [Shard(0)], shape=torch.Size([4, 8, 2, 16]), stride=odd.stride())
-    with pytest.raises(ValueError, match="cut as by torch.chunk"):
+    with pytest.raises(ValueError, match="uneven shards must be cut"):
         attention(odd, odd, odd)
     with pytest.raises(TypeError, match="this DTensor has no memory of its own"):
         attention.plan(odd, odd, odd)
@@ -238,6 +241,46 @@ def the_result_of_a_collective_is_waited_for(mesh):
     gathered = spread(a, mesh, 0).redistribute(placements=[WHOLE], async_op=True).to_local()
     assert isinstance(gathered, AsyncCollectiveTensor)
     assert_close(matmul(gathered, b), matmul(a, b))
+
+
+@case("more", HAS_DROPOUT)
+def the_gradients_of_shared_terms_are_summed(mesh):
+    terms = {"bias": normal(1, 4, 8, 8, dtype=torch.float32), "alibi": torch.rand(4).requires_grad_()}
+    agree(attention, qkv() | terms, mesh, qkv=0, bias=WHOLE)
+    agree(attention, qkv() | terms, mesh, qkv=2, alibi=0)
+
+    def with_table(table, **given):
+        return attention(**given, score_mod=by_position, tables=(table,))
+
+    agree(with_table, qkv() | {"table": normal(2, 4, dtype=torch.float32)}, mesh, qkv=2)
+
+
+def drops_as_it_should(op, mesh):
+    """With equal scores and these values, each sequence's and head's output shows which weights were kept."""
+    zeros = torch.zeros(2, 16, 2, 16, dtype=torch.float16)
+    given = {"q": zeros, "k": zeros, "v": (zeros + torch.eye(16)[:, None]).half().requires_grad_()}
+
+    def kept(placement, torch_seed, **options):
+        ours = sharded(given, mesh, qkv=placement)
+        torch.manual_seed(torch_seed)
+        out = op(**ours, dropout=0.5, **options)
+        out.to_local().sum().backward()
+        assert_close(ours["v"].grad.to_local()[..., 0], out.to_local().sum(1).mT)  # the same weights were dropped
+        of_each_rank = [None] * mesh.size()
+        dist.all_gather_object(of_each_rank, (out.to_local() > 0).tolist())
+        return of_each_rank
+
+    first, second = kept(2, torch_seed=1)
+    assert first != second and kept(2, torch_seed=1) == [first, second] != kept(2, torch_seed=2)
+    first, second = kept(0, torch_seed=1, seed=torch.tensor([5]))
+    assert first != second and kept(0, torch_seed=2, seed=torch.tensor([5])) == [first, second]
+    first, second = kept(WHOLE, torch_seed=mesh.get_local_rank())
+    assert first == second
+
+
+@case("more", HAS_DROPOUT)
+def dropout_differs_between_shards_and_not_between_replicas(mesh):
+    drops_as_it_should(attention, mesh)
 
 
 # The other ops.
@@ -274,7 +317,7 @@ def pools_are_updated_in_place(mesh):
 @case("quick")
 def the_convolution_by_channels_and_by_the_batch(mesh):
     shapes = {"x": (2, 8, 7), "weight": (7, 4), "bias": (7,), "state": (2, 3, 7)}
-    trained = "causal_conv" in rd.ops.library.DIFFERENTIABLE
+    trained = "causal_conv" in library.DIFFERENTIABLE
     given = {name: normal(*shape, trained=trained) for name, shape in shapes.items()}
     agree(causal_conv, given, mesh, x=2, weight=0)
     agree(causal_conv, given, mesh, x=0, weight=0, bias=WHOLE, state=0)
@@ -455,6 +498,11 @@ def compiled_pool(mesh):
     agree_compiled(causal_conv, given | {"slots": torch.tensor([2, 0])}, mesh, x=2, state=2)
 
 
+@case("compiled", HAS_DROPOUT)
+def compiled_dropout(mesh):
+    drops_as_it_should(torch.compile(lambda **given: attention(**given), backend="aot_eager", fullgraph=True), mesh)
+
+
 def square():
     return init_device_mesh("cpu", (2, 2), mesh_dim_names=("batch", "heads"))
 
@@ -489,8 +537,6 @@ def fsdp_with_tensor_parallelism(mesh):
 
 
 def main(group, folder, rank, ranks):
-    import raddle.ops.library  # noqa: F401
-
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / "store"), ranks)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=datetime.timedelta(seconds=40))

@@ -115,7 +115,7 @@ def factor(recipe: Recipe, name: str, x: View | float | None, shape: Shape) -> V
 def refuse_bool_scales(arguments: Mapping[str, Any]) -> None:
     """Refuses a bool as any scale. It is nearly always a flag such as `causal`, given in the wrong position."""
     for name, x in arguments.items():
-        if name.endswith("scale") and isinstance(x, (bool, np.bool_)):
+        if x is not None and name.endswith("scale") and isinstance(x, (bool, np.bool_)):  # the quickest test is first
             raise TypeError(f"{name} must be a number, not {x}; are the arguments in the right order?")
 
 

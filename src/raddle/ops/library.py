@@ -35,7 +35,6 @@ _FOR_INFERENCE = ("rotate", "combine", "causal_conv")
 # The arguments that autocast converts, if they have one of these types.
 _AUTOCAST_OPERANDS = {"matmul": ("a", "b"), "attention": ("q", "k", "v"), "gated_delta_rule": ("q", "k", "v")}
 _AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-_COMMON_TYPES = (torch.Tensor, type(None), bool, float)  # of arguments that need no closer look
 
 OPS: dict[str, Registered] = {}  # by their names in `torch.ops.raddle`
 
@@ -154,10 +153,11 @@ def _results(name: str, given: dict[str, Any]) -> tuple[Any, ...]:
 def _has_dtensor(values: tuple[Any, ...]) -> bool:
     """Whether any of these is a DTensor, or a tuple that has one."""
     for x in values:
-        kind = type(x)
-        if kind is tuple and _has_dtensor(x):
+        if x is None or type(x) is torch.Tensor or type(x) is bool:  # most are, and these tests are the quickest
+            continue
+        if isinstance(x, torch.Tensor) and hasattr(x, "device_mesh"):
             return True
-        if kind not in _COMMON_TYPES and isinstance(x, torch.Tensor) and hasattr(x, "device_mesh"):
+        if isinstance(x, tuple) and _has_dtensor(x):
             return True
     return False
 

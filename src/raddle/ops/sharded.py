@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
 
 from raddle.api.kernel import MAX_REMEMBERED
 from raddle.language.constants import strict_function
@@ -30,6 +31,9 @@ from raddle.ops.splits import HEADS, SPLITS, SUMMED, Axes, Axis, Given, Splits
 
 Span = tuple[int, int]  # the start and the end of a rank's part of an axis
 
+_SEEDS = 1 << 62  # how many there are for dropout
+_SEED_STEP = 0x1E3779B97F4A7C15  # between two parts' seeds. It is odd and large, so that near seeds share none
+
 _for_compiled_code = SimpleNamespace()  # has the functions that `_keep_shifted` makes
 
 
@@ -38,7 +42,7 @@ class _Division(NamedTuple):
 
     op: str
     mesh: Any
-    names: list[str | None]  # for each dimension of the mesh, the axis that it splits. With None, its ranks are replicas
+    names: list[str | None]  # for each dimension of the mesh, the axis that it splits, or None for replicas
     sizes: dict[str, int]  # of those axes
 
 
@@ -54,6 +58,8 @@ def call(name: str, given: Given) -> Any:
     division = _divide(name, {operand: given[operand] for operand in operands}, splits)
 
     local = {option: _local_argument(division, splits, option, x) for option, x in given.items()}
+    if given.get("dropout"):
+        local["seed"] = _own_seed(division, local["seed"], local[operands[0]].device)
     returned = OPERATIONS[name](**local)
     parts = returned if isinstance(returned, tuple) else (returned,)
     if SUMMED in division.sizes:
@@ -83,7 +89,7 @@ def _divide(op: str, operands: Given, splits: Splits) -> _Division:
         for dimension, placement in enumerate(x.placements):
             if placement.is_replicate() or placement.is_partial():
                 continue
-            if type(placement) is not Shard:
+            if not placement.is_shard() or isinstance(placement, _StridedShard):
                 raise NotImplementedError(f"{op}: the shards of {operand} are not contiguous; redistribute it to Shard")
             if placement.dim not in axes:
                 raise NotImplementedError(
@@ -232,7 +238,7 @@ def _lines_up(division: _Division, axis: Axis, size: int) -> bool:
 def _to_local(division: _Division, option: str, x: Any, shards: Axes) -> Any:
     """Returns this rank's tensor, once these axes are sharded and all others are whole."""
     # These are two steps, so that the gradient of a Partial tensor is never Partial, which torch 2.6 would not sum.
-    x = _summed(x).redistribute(placements=_placements(division, shards, summed=()))
+    x = _reduced(x).redistribute(placements=_placements(division, shards, summed=()))
     # Ranks that use the same elements for different parts of the work each find a part of their gradient.
     local = x.to_local(grad_placements=_placements(division, shards, summed=tuple(division.sizes)))
     _check_shard(division, option, local, shards)
@@ -273,6 +279,20 @@ def _placements(division: _Division, axes: Axes, summed: tuple[str, ...]) -> lis
         else:
             placements.append(Partial() if name in summed else Replicate())
     return placements
+
+
+def _own_seed(division: _Division, seed: Any, device: Any) -> Any:
+    """Returns this rank's seed for dropout. Replicas get the same and all others differ, however torch was seeded."""
+    if seed is None:
+        seed = torch.randint(_SEEDS, (1,), dtype=torch.int64, device=device)
+    mesh, part, placements = division.mesh, 0, []
+    for dimension, index in enumerate(mesh.get_coordinate()):
+        is_split = division.names[dimension] is not None
+        if is_split:
+            part = part * mesh.size(dimension) + index
+        placements.append(Replicate() if is_split or mesh.size(dimension) == 1 else Partial("max"))
+    agreed = _reduced(DTensor.from_local(seed, mesh, placements)).to_local()  # replicas take the highest of theirs
+    return agreed ^ (part * _SEED_STEP % _SEEDS)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -336,10 +356,10 @@ class _WithSummedGradient(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
-        return _summed(gradient)
+        return _reduced(gradient)
 
 
-def _summed(x: Any) -> Any:
+def _reduced(x: Any) -> Any:
     """Returns a DTensor that is replicated wherever this one is Partial."""
     if not any(each.is_partial() for each in x.placements):
         return x

@@ -69,6 +69,7 @@ def _attention(given: Given) -> Splits:
         "tables": {},
         "offsets": {},
         "key_offsets": {},
+        "seed": {},
         "lengths": {0: _BATCH},
         "pages": {0: _BATCH},
         "q_scale": scales,
