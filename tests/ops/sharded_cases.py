@@ -134,7 +134,7 @@ def attention_by_heads_with_arrays_of_every_placement(mesh):
     assert (out.placements, lse.placements) == ((Shard(2),), (Shard(1),))
 
 
-@case("quick")
+@case("more")
 def attention_by_an_uneven_batch_sums_the_gradient_of_sinks(mesh):
     given = qkv(batch=3) | {"sinks": normal(4, dtype=torch.float32), "alibi": torch.rand(3, 4)}
     agree(attention, given, mesh, qkv=0, sinks=WHOLE)
@@ -224,7 +224,7 @@ def what_cannot_be_split_is_refused(mesh):
         attention.plan(odd, odd, odd)
 
 
-@case("quick")
+@case("more")
 def out_is_written_only_where_it_lies(mesh):
     given = qkv(trained=False) | {"out": torch.zeros(2, 8, 4, 16, dtype=torch.float16)}
     ours = sharded(given, mesh, qkv=2, out=2)
@@ -302,7 +302,7 @@ def the_delta_rule_with_shared_keys_gates_by_channel_and_snapshots(mesh):
     agree(gated_delta_rule, given, mesh, qkv=2)
 
 
-@case("quick")
+@case("more")
 def pools_are_updated_in_place(mesh):
     packing = {"offsets": torch.tensor([0, 3, 8]), "slots": torch.tensor([2, 0])}
     given = delta_inputs(batch=1, trained=False) | packing | {"state": torch.randn(3, 4, 16, 16)}
@@ -314,7 +314,7 @@ def pools_are_updated_in_place(mesh):
     refuses("with offsets or slots", causal_conv, given, mesh, x=0, state=WHOLE)
 
 
-@case("quick")
+@case("more")
 def the_convolution_by_channels_and_by_the_batch(mesh):
     shapes = {"x": (2, 8, 7), "weight": (7, 4), "bias": (7,), "state": (2, 3, 7)}
     trained = "causal_conv" in library.DIFFERENTIABLE
@@ -323,7 +323,7 @@ def the_convolution_by_channels_and_by_the_batch(mesh):
     agree(causal_conv, given, mesh, x=0, weight=0, bias=WHOLE, state=0)
 
 
-@case("quick")
+@case("more")
 def products_along_each_axis(mesh):
     given = {"a": normal(2, 9, 16), "b": normal(16, 8)}
     for a, b, expected in (0, WHOLE, Shard(0)), (1, WHOLE, Shard(1)), (WHOLE, 1, Shard(2)), (2, 0, SUM):
@@ -375,7 +375,7 @@ def scales_of_blocks(mesh):
 # The drop-ins, and whole models.
 
 
-@case("quick")
+@case("more")
 def sdpa_by_heads(mesh):
     given = {"query": normal(2, 4, 8, 16), "key": normal(2, 2, 8, 16), "value": normal(2, 2, 8, 16)}
     given |= {"attn_mask": torch.rand(8, 8) < 0.8, "enable_gqa": True}

@@ -29,6 +29,7 @@ def test_ops_on_dtensors_agree_with_ops_on_whole_tensors(group, ranks, tmp_path)
     assert statuses == [0] * ranks
 
 
+@pytest.mark.long
 def test_plain_tensors_import_nothing_for_dtensors():
     script = """
 import sys, raddle as rd
