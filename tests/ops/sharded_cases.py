@@ -4,7 +4,6 @@ A case compares an op on DTensors with the same op on the whole tensors. All ran
 """
 
 import datetime
-import inspect
 import json
 import sys
 import traceback
@@ -27,13 +26,11 @@ from raddle.ops import attention, causal_conv, gated_delta_rule, library, matmul
 
 WHOLE, SUM = Replicate(), Partial()
 GROUPS = {"quick": [], "more": [], "compiled": [], "four ranks": []}
-HAS_DROPOUT = "dropout" in inspect.signature(attention).parameters
 
 
-def case(group, if_supported=True):
+def case(group):
     def register(function):
-        if if_supported:
-            GROUPS[group].append(function)
+        GROUPS[group].append(function)
         return function
 
     return register
@@ -243,7 +240,7 @@ def the_result_of_a_collective_is_waited_for(mesh):
     assert_close(matmul(gathered, b), matmul(a, b))
 
 
-@case("more", HAS_DROPOUT)
+@case("more")
 def the_gradients_of_shared_terms_are_summed(mesh):
     terms = {"bias": normal(1, 4, 8, 8, dtype=torch.float32), "alibi": torch.rand(4).requires_grad_()}
     agree(attention, qkv() | terms, mesh, qkv=0, bias=WHOLE)
@@ -278,7 +275,7 @@ def drops_as_it_should(op, mesh):
     assert first == second
 
 
-@case("more", HAS_DROPOUT)
+@case("more")
 def dropout_differs_between_shards_and_not_between_replicas(mesh):
     drops_as_it_should(attention, mesh)
 
@@ -498,7 +495,7 @@ def compiled_pool(mesh):
     agree_compiled(causal_conv, given | {"slots": torch.tensor([2, 0])}, mesh, x=2, state=2)
 
 
-@case("compiled", HAS_DROPOUT)
+@case("compiled")
 def compiled_dropout(mesh):
     drops_as_it_should(torch.compile(lambda **given: attention(**given), backend="aot_eager", fullgraph=True), mesh)
 

@@ -19,6 +19,7 @@ import torch
 
 from raddle.ops import autograd, batching, fakes, tangents, transforms
 from raddle.ops.checks import checked_rate, refuse_bool_scales
+from raddle.ops.limits import DROPOUT_SEEDS
 from raddle.ops.registered import Registered
 from raddle.ops.registry import OPERATIONS
 
@@ -37,7 +38,6 @@ _FOR_INFERENCE = ("rotate", "combine", "causal_conv")
 # The arguments that autocast converts, if they have one of these types.
 _AUTOCAST_OPERANDS = {"matmul": ("a", "b"), "attention": ("q", "k", "v"), "gated_delta_rule": ("q", "k", "v")}
 _AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-_SEEDS = 1 << 62  # how many there are for dropout
 
 OPS: dict[str, Registered] = {}  # by their names in `torch.ops.raddle`
 
@@ -201,7 +201,7 @@ def _attention(given: dict[str, Any], is_trained: bool) -> Any:
     torch.compile, CUDA graphs and `torch.vmap` all treat the randomness as they do torch's.
     """
     if checked_rate("dropout", given["dropout"]) and given["seed"] is None:
-        given = given | {"seed": torch.randint(_SEEDS, (1,), dtype=torch.int64, device=given["q"].device)}
+        given = given | {"seed": torch.randint(DROPOUT_SEEDS, (1,), dtype=torch.int64, device=given["q"].device)}
     results = _results("attention", given | {"return_lse": given["return_lse"] or is_trained})
     return results if given["return_lse"] else results[0]
 

@@ -25,13 +25,13 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from raddle.api.kernel import MAX_REMEMBERED
 from raddle.language.constants import strict_function
+from raddle.ops.limits import DROPOUT_SEEDS
 from raddle.ops.registry import OPERATIONS
 from raddle.ops.schemas import guarded_name
 from raddle.ops.splits import HEADS, SPLITS, SUMMED, Axes, Axis, Given, Splits
 
 Span = tuple[int, int]  # the start and the end of a rank's part of an axis
 
-_SEEDS = 1 << 62  # how many there are for dropout
 _SEED_STEP = 0x1E3779B97F4A7C15  # between two parts' seeds. It is odd and large, so that near seeds share none
 
 _for_compiled_code = SimpleNamespace()  # has the functions that `_keep_shifted` makes
@@ -284,7 +284,7 @@ def _placements(division: _Division, axes: Axes, summed: tuple[str, ...]) -> lis
 def _own_seed(division: _Division, seed: Any, device: Any) -> Any:
     """Returns this rank's seed for dropout. Replicas get the same and all others differ, however torch was seeded."""
     if seed is None:
-        seed = torch.randint(_SEEDS, (1,), dtype=torch.int64, device=device)
+        seed = torch.randint(DROPOUT_SEEDS, (1,), dtype=torch.int64, device=device)
     mesh, part, placements = division.mesh, 0, []
     for dimension, index in enumerate(mesh.get_coordinate()):
         is_split = division.names[dimension] is not None
@@ -292,7 +292,7 @@ def _own_seed(division: _Division, seed: Any, device: Any) -> Any:
             part = part * mesh.size(dimension) + index
         placements.append(Replicate() if is_split or mesh.size(dimension) == 1 else Partial("max"))
     agreed = _reduced(DTensor.from_local(seed, mesh, placements)).to_local()  # replicas take the highest of theirs
-    return agreed ^ (part * _SEED_STEP % _SEEDS)
+    return agreed ^ (part * _SEED_STEP % DROPOUT_SEEDS)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
