@@ -8,7 +8,7 @@ from support import blank, small
 import raddle as rd
 from raddle.targets.nvidia.plan import CudaPlan
 
-TWO_GROUPS = {"roles": {"math": 2}, "transpose": False}
+TWO_GROUPS = {"roles": {"math": 2}, "transpose": False, "staging": 1, "depths": {"k+v": 1}}
 
 
 @rd.kernel
@@ -50,26 +50,16 @@ def test_rows_of_sums_go_whole_if_their_padding_lies_past_the_array(device, colu
     assert {line.count("tma_add") for line in sends} == {commands}
 
 
-def test_that_padding_is_given_up_before_any_staging_is():
+def test_that_padding_takes_only_bytes_that_are_left_over():
     def plan_within(room):
-        machine = rd.machine("h100").replace(scratchpad_bytes=room)
-        return backwards.compile(*arguments(2), machine=machine, schedule=TWO_GROUPS)
+        return backwards.compile(
+            *arguments(2), machine=rd.machine("h100").replace(scratchpad_bytes=room), schedule=TWO_GROUPS
+        )
 
-    reports = [plan_within(room).report() for room in range(168_000, 163_000, -2048)]
-    unpadded = [report for report in reports if "the padding of staged atomic adds" in report["given_up"]]
-    assert unpadded and not any("staging:" in note for note in unpadded[0]["given_up"])
-
-
-def test_a_wider_add_after_the_loop_takes_no_room(device):
-    @rd.kernel
-    def summing(a, b, c, sums, wide):
-        for i in range(b.shape[0]):
-            rd.atomic_add(sums, (i,), a[:, :] @ b[i, :, :])
-        rd.atomic_add(wide, (rd.span(0, 128), rd.span(0, 128)), a[:, :] @ c[:, :])
-
-    given = small(128, 64), small(3, 64, 64), small(64, 128), blank(3, 128, 64), blank(128, 128)
-    adds = re.findall(r"store@\w+ (\w+)(.*)", str(device.check(summing, *given, schedule=TWO_GROUPS)))
-    assert {(name, "staging=" in attributes) for name, attributes in adds} == {("sums", True), ("wide", False)}
+    roomy = plan_within(232_448)
+    tight = plan_within(roomy.report()["scratchpad_bytes"] - 1)
+    assert "padding=8" in str(roomy) and "padding" not in str(tight)
+    assert tight.schedule == roomy.schedule
 
 
 def test_a_plan_that_spills_gives_up_leading_unless_its_schedule_asks_for_that(monkeypatch):

@@ -38,7 +38,7 @@ _FULL_ENOUGH = 0.85  # of the blocks that run at once. If one round of parts wou
 _FEW_KEYS, _FEW_SEQUENCES = 2048, 8  # up to either of which equal parts leave too little to balance to pay for a plan
 _PART_COUNTS = 8, 32, 128  # `merge` is compiled for up to one of these
 _PIECES_AT_ONCE = 8, 32  # and `join_pieces` for one of these
-_JOINING_REGISTERS = 48 * 128  # of a block of that kernel, beside one for each element of those pieces' rows
+_JOINING_REGISTERS = 48 * 128  # that a block of that kernel needs, apart from those for the results that it loads
 _ALL_REGISTERS = 1 << 16  # of a multiprocessor
 _ROUNDS_OF_SLICES = 2  # of blocks. Slices differ in size, so one round would often leave many idle
 
@@ -311,7 +311,7 @@ def _launch_in_shares(
 
 
 def _resident_joiners(call: AttentionCall, at_once: int) -> int:
-    """The blocks of `join_pieces` that run at once. Each further round would wait for the plan, even with no work."""
+    """The blocks of `join_pieces` that run at once. Any more would add a load's latency, even with no work to do."""
     registers = _JOINING_REGISTERS + at_once * call.value_width
     return max(1, _ALL_REGISTERS // registers) * call.recipe.target.multiprocessors
 

@@ -42,6 +42,7 @@ def allocate(program: Program, schedule: Schedule, target: Target) -> None:
     allocator.size_rings()
     allocator.shrink_to_fit()
     allocator.take_back()
+    allocator.pad_sums()
 
     schedule.staging = max((staging.buffer.slots for staging in allocator.stores), default=0)
     for staging in allocator.stores + allocator.sums:
@@ -114,8 +115,6 @@ class _DeepRings(Allocator):
         yield from self._shrink_rings(looped, spare=1)
         self.permitted.append([sharing for sharing in sharings if not sharing.looped])
         yield None
-        if [staging for staging in self.sums if staging.unpad()]:
-            yield "the padding of staged atomic adds"
         in_a_loop = in_loops(self.program.body)
         if not any(staging.turns_tiles(in_a_loop) for staging in self.stores):
             yield from self._take_staging()
@@ -191,6 +190,16 @@ class _DeepRings(Allocator):
                 self.arrange()
                 settled.append(resize)
         self.schedule.depths = {channel.name: channel.depth for channel in self.program.channels}
+
+    def pad_sums(self) -> None:
+        """Pads the rows of each role's staged atomic adds, if there are bytes left over for that."""
+        for staging in self.sums:
+            shared = len(self.sharings_in_use)
+            staging.pad(staging.buffer.slots > 0)
+            self.arrange()
+            if not self.fits() or len(self.sharings_in_use) > shared:
+                staging.pad(False)
+                self.arrange()
 
     def arrange(self) -> None:
         """Uses the first permitted set of sharings that is enough, less those that it can do without."""

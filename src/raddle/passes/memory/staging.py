@@ -6,7 +6,6 @@ Each warp has its own part of such a buffer, for its own rows of a tile. So warp
 from collections.abc import Container
 from dataclasses import dataclass
 
-from raddle.analysis.nesting import in_loops
 from raddle.ir.channels import Buffer
 from raddle.ir.core import Op, Program
 from raddle.ir.roles import Role
@@ -29,7 +28,6 @@ class Staging:
     role: Role
     buffer: Buffer
     stores: list[Op]
-    unpadded_bytes: int = 0  # of a slot for atomic adds
 
     def lifetime(self) -> Lifetime:
         """When the buffer is in use."""
@@ -43,14 +41,14 @@ class Staging:
         """Whether each of its stores transposes its tile on the way."""
         return all(map(_transposes, self.stores))
 
-    def unpad(self) -> bool:
-        """Takes the padding from the rows of its atomic adds, and returns whether that frees any bytes."""
-        if self.buffer.slot_bytes == self.unpadded_bytes:
-            return False
-        self.buffer.slot_bytes = self.unpadded_bytes
-        for store in self.stores:
-            store.attrs.pop("padding", None)
-        return True
+    def pad(self, is_padded: bool) -> None:
+        """Gives padding to the rows of those atomic adds that gain by it, or takes it away again."""
+        before = max(map(_staged_columns, self.stores))
+        for add in self.stores:
+            add.attrs.pop("padding", None)
+            if is_padded and _gains_by_padding(add):
+                add.attrs["padding"] = SUMS_STEP
+        self.buffer.slot_bytes = self.buffer.slot_bytes // before * max(map(_staged_columns, self.stores))
 
     def attach(self) -> None:
         """Tells the stores of the buffer, unless all its slots have been given up."""
@@ -76,32 +74,21 @@ def stage_stores(program: Program, schedule: Schedule, matrix: MatrixInstruction
 
 
 def stage_sums(program: Program, matrix: MatrixInstruction) -> list[Staging]:
-    """Adds a buffer for each role's atomic adds. Each warp has room for its rows of the widest.
-
-    But an add that comes once an item goes from registers, if it would take more room than those in loops do.
-    """
-    looped = in_loops(program.body)
+    """Adds a buffer for each role's atomic adds. Each warp has room for its rows of the widest."""
     stagings = []
     for role in program.computing_roles:
         adds = [op for op in _bulk_stores(program, role) if "atomic" in op.attrs]
-        if looped_widths := [_columns(add) for add in adds if add in looped]:
-            adds = [add for add in adds if _columns(add) <= max(looped_widths)]
         if adds:
-            for add in adds:
-                if _gains_by_padding(add):
-                    add.attrs["padding"] = SUMS_STEP
-            column_bytes = _rows(role, matrix) * float32.itemsize
-            widest = max(_columns(add) + add.attrs.get("padding", 0) for add in adds)
-            buffer = add_buffer(program, "sums", widest * column_bytes, _SUMS_ALIGNMENT)
-            stagings.append(Staging(role, buffer, adds, unpadded_bytes=max(map(_columns, adds)) * column_bytes))
+            slot_bytes = _rows(role, matrix) * max(map(_columns, adds)) * float32.itemsize
+            stagings.append(Staging(role, add_buffer(program, "sums", slot_bytes, _SUMS_ALIGNMENT), adds))
     return stagings
 
 
 def _gains_by_padding(add: Op) -> bool:
-    """Whether an atomic add's rows need padding to spread over the banks, and that would lie past their array's end.
+    """Whether an atomic add could be sent in one command, if each staged row had some unused columns after it.
 
-    The copy engine then takes each row whole, and drops the padding. Otherwise the rows go in two pieces of odd widths,
-    which end within lines of L2 and so take half as many requests again.
+    To spread over the banks, a staged row must be an odd multiple of SUMS_STEP wide. Any other row is sent in two
+    pieces, or else padded. Padding must fall outside the array, where the copy engine drops it.
     """
     array, columns = add.attrs["window"].array, _columns(add)
     if _transposes(add) or columns % (2 * SUMS_STEP):
@@ -109,6 +96,11 @@ def _gains_by_padding(add: Op) -> bool:
     inner = array.storage().inner
     size = None if inner is None else array.sizes[inner].literal
     return size is not None and size <= columns
+
+
+def _staged_columns(add: Op) -> int:
+    """The columns that each row of an atomic add takes in its buffer."""
+    return _columns(add) + add.attrs.get("padding", 0)
 
 
 def _transposes(store: Op) -> bool:

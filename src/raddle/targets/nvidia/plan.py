@@ -160,7 +160,7 @@ class CudaPlan(Plan):
         return for_sizes(self._program, wanted, self._schedule, self._model_arguments, self._machine)
 
     def _stand_in(self) -> Schedule | None:
-        """Where roles cannot trade registers, it is the search's runner-up. Otherwise it only does without `lead`."""
+        """It is the same without `lead`; or else, where roles cannot trade registers, the search's runner-up."""
         program = self._program
         if self._schedule.lead and self._asked.lead is None and self._fault_of_build():
             return self._asked.but(lead=False)

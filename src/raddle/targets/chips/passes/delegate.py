@@ -37,6 +37,7 @@ _FOR_REGISTERS = (
     "prefetch",
     "warp_grid",
     "evict_first",
+    "lead",
     "turns",
     "hold",
     "staging",

@@ -21,7 +21,7 @@ from raddle.targets.nvidia.passes.place.stashes import by_way_of_shared_memory, 
 _WORTH_TRANSPOSING = 8192  # elements
 _RUN_BYTES = 16  # that one instruction loads or stores for one thread
 _LONGEST_RUN = 8  # elements
-_TURNED_BYTES = 64  # of a row, that a warp stores at once after a transpose. Its lanes along a row all read one bank
+_TURNED_BYTES = 64  # of a row that a warp stores after a transpose. More would crowd a bank, and fewer slow L2
 
 
 def _is_matrix(shape: Shape) -> bool:
