@@ -8,7 +8,7 @@ from delta_rule import inputs
 from support import normal
 
 import raddle as rd
-from raddle.ops._attention import attention_backward
+from raddle.ops._attention import attention_backward, attention_term_backward
 from raddle.ops._combine import combine
 from raddle.ops._delta import gated_delta_rule_backward
 from raddle.ops._rotary import rotate
@@ -136,14 +136,36 @@ def _packed(n, heads):
     return call(rd.ops.attention, *arrays, offsets=ends, key_offsets=ends, window=(40, 0), softcap=9.0, check=False)
 
 
-def _attention_gradients(n, heads, dim):
+def _attention_gradients(n, heads, dim, **options):
     """Causal attention with sinks, and then its gradients."""
 
-    def gradients(q, k, v, d_out, sinks):
-        out, lse = rd.ops.attention(q, k, v, True, sinks=sinks, return_lse=True)
-        return attention_backward(q, k, v, True, sinks=sinks, out=out, d_out=d_out, lse=lse)
+    def gradients(q, k, v, d_out, sinks, **options):
+        out, lse = rd.ops.attention(q, k, v, True, sinks=sinks, return_lse=True, **options)
+        return attention_backward(q, k, v, True, sinks=sinks, **options, out=out, d_out=d_out, lse=lse)
 
-    return call(gradients, *_qkv(n, heads, dim), normal(1, n, 2 * heads, dim, seed=3), normal(2 * heads))
+    return call(gradients, *_qkv(n, heads, dim), normal(1, n, 2 * heads, dim, seed=3), normal(2 * heads), **options)
+
+
+def _by_distance(s, b, h, i, j, table):
+    """A score function that adds a table's entry for each distance."""
+    return s + table[(i - j) % 16]
+
+
+def _term_gradient(term, arrays, **options):
+    """Attention, and then the gradient of its bias, its slopes or its first table."""
+
+    def gradient(q, k, v, d_out, **options):
+        out, lse = rd.ops.attention(q, k, v, True, **options, return_lse=True)
+        return attention_term_backward(q, k, v, True, **options, out=out, d_out=d_out, lse=lse, term=term)
+
+    return call(gradient, *arrays, normal(*arrays[0].shape, seed=3), **options)
+
+
+def _slopes_gradient(n, heads):
+    """That of the slopes of two packed sequences."""
+    ends, slopes = np.int32([0, n // 3, n]), np.full((2, 2 * heads), 0.01, np.float32)
+    arrays = [x[0] for x in _qkv(n, heads, 64)]
+    return _term_gradient("alibi", arrays, alibi=slopes, offsets=ends, key_offsets=ends, check=False)
 
 
 def _delta(n, heads, kda=False, dtype=rd.bfloat16):
@@ -205,6 +227,13 @@ CALLS = {
     ),
     "gradients-64": lambda n, h: _attention_gradients(n, h, 64),
     "gradients-128": lambda n, h: _attention_gradients(n, h, 128),
+    "gradients-512": lambda n, h: _attention_gradients(n, h, 512),
+    "dropout-gradients": lambda n, h: _attention_gradients(n, h, 64, dropout=0.2, seed=np.int64([1 << 40])),
+    "bias-gradient": lambda n, h: _term_gradient("bias", _qkv(n, h, 64), bias=normal(n, n)),
+    "slopes-gradient": _slopes_gradient,
+    "table-gradient": lambda n, h: _term_gradient(
+        "tables", _qkv(n, h, 64), score_mod=_by_distance, tables=(normal(16),)
+    ),
     "delta-steps": lambda n, h: call(rd.ops.gated_delta_rule, *_delta(1 + n % 16, h)),
     "delta-segments": lambda n, h: call(rd.ops.gated_delta_rule, *_delta(1024 + n, h), normalize_qk=True),
     "packed-delta": _packed_delta,

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 SLOW = "kda-gradients"  # to build; its kernels are in other calls too
 # These are slow too, and have few kernels of their own.
 LONG = SLOW, "delta-checkpoints", "delta-segments", "copying", "uneven", "slicing"
+LONG += "gradients-512", "dropout-gradients", "slopes-gradient", "table-gradient"
 ROUNDING = 6e-3  # where a sum's last bit decides how a state is rounded to 16 bits, or a weight to 8
 SHARES = 8  # into which the tests that make every call are cut, since each test builds on one core
 each_architecture = pytest.mark.parametrize("machine", ["a100", "rtx3090", "rtx4090", "b200", "rtx5090"])
@@ -180,6 +181,8 @@ def test_100_000_launches_on_two_streams(share, monkeypatch):
             for i, (got, want) in enumerate(zip(listed(op(*tensors, **placed)), first)):
                 unordered = (name, i) == ("gradients-128", 0)  # a sum by atomic adds
                 same = torch.isclose(got, want, rtol=2**-7, atol=1e-4) if unordered else got == want
+                if name == "table-gradient":  # so is this, of far more terms
+                    same = (got - want).abs() <= 2**-7 * want.abs().max() + 1e-4
                 wrong[side, index] += (~same).sum()
     torch.cuda.synchronize()
     assert [calls[index][0] for index in np.flatnonzero(wrong.sum(0).cpu())] == []

@@ -332,7 +332,7 @@ def test_the_real_head_sizes_of_gemma_4_and_of_sparse_deepseek(transformers, tin
 
 
 def test_a_head_that_is_too_wide_for_gradients_is_trained_in_torch(transformers, tiny, stand_ins):
-    model = small(tiny, "llama", "raddle", head_dim=272)
-    with pytest.warns(rd.PerformanceWarning, match="gradients for heads of up to 256"):
+    model = small(tiny, "llama", "raddle", head_dim=528)
+    with pytest.warns(rd.PerformanceWarning, match="gradients for heads of up to 512"):
         model(torch.ones(1, 5, dtype=torch.int64))[0].sum().backward()
     assert stand_ins.attention == 0

@@ -1,5 +1,7 @@
 """What backward kernels need of the language: derivatives, and atomic adds."""
 
+import functools
+
 import numpy as np
 import pytest
 from support import blank, loops, refused, sass, small
@@ -133,3 +135,47 @@ def test_bad_adds_are_refused():
     refused(reading, blank(4), saying="cannot be read or assigned to", at="x[1] =")
     refused(adding, blank(4, dtype=rd.int8), saying="float16 or int32, and x is int8", at="atomic_add")
     refused(adding, blank(4), machine="virgo", saying="virgo has no rd.atomic_add", at="atomic_add")
+
+
+@rd.kernel
+def table_gradient(table, weights, sums, *, function):
+    for b in rd.parallel(weights.shape[0]):
+        of_table = functools.partial(function, b=b, i=rd.arange(8)[:, None], j=rd.arange(16)[None, :])
+        rd.add_gradient(sums, of_table, table, weights[b])
+
+
+def in_branches(table, b, i, j):
+    y = table[i + j] * 2
+    if b == 1:
+        y = y * table[b + 3]
+    return y
+
+
+READS = {
+    "gathered": lambda table, b, i, j: table[abs(i - j)] ** 2,
+    "a row, a column and a scalar": lambda table, b, i, j: table[j] * table[i + b] - table[5],
+    "in branches": in_branches,
+    "only compared": lambda table, b, i, j: table[j] * (table[i] > 0.5),
+}
+
+
+@pytest.mark.parametrize("name", READS)
+@pytest.mark.sampled(5)
+def test_the_gradient_of_an_array_is_that_of_autograd(device, name):
+    import torch
+
+    table, weights, sums = small(24, dtype=rd.float32), small(3, 8, 16, dtype=rd.float32), blank(24)
+    device.run(table_gradient, table, weights, sums, function=READS[name])
+    leaf, i, j = torch.tensor(table, requires_grad=True), torch.arange(8)[:, None], torch.arange(16)
+    sum((READS[name](leaf, b, i, j) * torch.tensor(weights[b])).sum() for b in range(3)).backward()
+    np.testing.assert_allclose(sums - 77, leaf.grad, atol=1e-3)
+
+
+def test_what_has_no_gradient_by_an_array_is_refused():
+    def summing(table, b, i, j):
+        return table[j].sum()
+
+    weights = blank(1, 8, 16)
+    refused(table_gradient, blank(24), weights, blank(24), function=summing, saying="not elementwise", at=".sum()")
+    integers = blank(24, dtype=rd.int32)
+    refused(table_gradient, integers, weights, blank(24), function=summing, saying="of floats", at="add_gradient")

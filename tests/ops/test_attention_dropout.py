@@ -78,7 +78,7 @@ def agrees_with_dropout(inputs, rate=0.25, **options):
     ("dims", "causal", "deterministic"),
     [((128, 128), True, False), ((64, 64), False, False), ((128, 128), False, True), ((256, 192), True, False)],
 )
-@pytest.mark.sampled(4)
+@pytest.mark.long
 def test_gradients(where, dims, causal, deterministic):
     inputs = [*dense(140, 200, dims=dims), torch.randn(4)]
     agrees_with_dropout(inputs, causal=causal, deterministic=deterministic)
@@ -107,6 +107,7 @@ def test_a_cache_has_the_masks_of_dense_keys(device):
     assert error(paged, rd.ops.attention(q, keys, keys, **options)) < 5e-3
 
 
+@pytest.mark.long
 def test_rates_of_0_and_1_and_the_log_sum_exp(where):
     q, k, v = [x.requires_grad_() for x in dense(20, 30)]
     state = torch.get_rng_state()
@@ -186,6 +187,7 @@ def test_each_replay_of_a_cuda_graph_draws_anew():
     assert not torch.equal(*outs) and not torch.equal(outs[1], results[0])
 
 
+@pytest.mark.long
 def test_the_drop_ins_pass_it_on(where):
     q, k, v = dense(20, 20, heads=(2, 2), batch=1)
     ends = torch.tensor([0, 20], dtype=torch.int32)

@@ -28,6 +28,29 @@ def test_head_sizes(where, dims, causal, deterministic):
         agrees(dense(*lengths, heads=(2, 2), dims=dims), causal=causal, deterministic=deterministic)
 
 
+@pytest.mark.parametrize(
+    ("dims", "options"),
+    [
+        ((512, 512), {"causal": True}),
+        ((264, 384), {"window": (50, 9), "softcap": 3.0}),
+        ((512, 64), {}),
+        ((512, 456), {"causal": True, "machine": "rtx4090"}),
+    ],
+    ids=str,
+)
+@pytest.mark.long
+def test_wide_heads(where, dims, options):
+    if where == "cuda":
+        options = options | {"machine": None}
+    agrees(dense(90, 130, heads=(2, 1), dims=dims, batch=1), **options)
+
+
+@pytest.mark.long
+def test_packed_wide_heads(where):
+    arrays, offsets = packed([70, 0, 33], [70, 5, 100], heads=(2, 1), dims=(512, 512))
+    agrees(arrays, causal=True, **offsets)
+
+
 @pytest.mark.parametrize(("dim", "deterministic"), [(128, False), (64, True)])
 @pytest.mark.parametrize("name", VARIANTS)
 @pytest.mark.sampled(11)

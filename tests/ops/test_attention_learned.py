@@ -52,7 +52,7 @@ def test_a_bias_that_a_batch_shares(where):
     [(2, 1, 1, 200), (2, 4, 140, 200), (140, 200), (200,), (4, 140, 1), (2, 1, 140, 200), (1, 4, 1, 1), ()],
     ids=str,
 )
-@pytest.mark.sampled(8)
+@pytest.mark.long
 def test_a_bias_of_any_broadcast(where, shape):
     agrees(dense(140, 200, dtype=torch.float16), bias=learned(*shape, dtype=torch.float16), causal=True)
 
@@ -88,7 +88,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled(6)
+@pytest.mark.long
 def test_slopes_and_tables(where, name):
     agrees(dense(140, 200, dtype=torch.float16), **CASES[name]())
 
@@ -110,6 +110,11 @@ def test_with_dropout(where):
 @pytest.mark.long
 def test_other_head_sizes(where, dims):
     agrees(dense(70, 90, dims=dims, dtype=torch.float16), bias=learned(4, 70, 90), alibi=learned(4, size=0.02))
+
+
+@pytest.mark.long
+def test_wide_heads_in_a_small_scratchpad():
+    agrees(dense(70, 40, dims=(512, 512), batch=1, dtype=torch.float16), bias=learned(70, 40), machine="rtx4090")
 
 
 @pytest.mark.long

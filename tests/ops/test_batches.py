@@ -391,11 +391,11 @@ def test_a_small_scratchpad_takes_heads_of_over_512_only_if_they_are_latent(quer
         rd.ops.attention(q, k, k[..., :512].copy(), machine="rtx4090")
 
 
-def test_wide_heads_have_no_gradients():
+def test_the_widest_heads_have_no_gradients():
     import torch
 
-    x = torch.ones(1, 1, 1, 264, dtype=torch.bfloat16, requires_grad=True)
-    with pytest.raises(NotImplementedError, match="heads of up to 256, not 264"):
+    x = torch.ones(1, 1, 1, 520, dtype=torch.bfloat16, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="heads of up to 512, not 520"):
         rd.ops.attention(x, x, x).sum().backward()
 
 

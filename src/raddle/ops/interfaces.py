@@ -171,7 +171,7 @@ class Attention(Protocol):
 
         Args:
             q: [batch, queries, heads, dim], of bfloat16 or float16, or of the 8-bit float that `k` and `v` are.
-                A head size is up to 576, or 256 for gradients. It is fastest if it is a multiple of 8.
+                A head size is up to 576, or 512 for gradients. It is fastest if it is a multiple of 8.
             k: [batch, keys, key heads, dim], of the type of `q` or an 8-bit float. Query head h uses key head
                 h // (heads / key heads).
             v: Like `k`, but its head size may differ. If it is `k[..., :size]`, the two are read as one.
@@ -201,7 +201,7 @@ class Attention(Protocol):
             k_scale: The same for `k`.
             v_scale: The same for `v`.
             check: Read and check the offsets, lengths and pages first, which waits for the GPU.
-            deterministic: The gradients repeat every bit, as the output always does.
+            deterministic: The gradients repeat every bit, as the output always does. That of a table is then refused.
             out: An array of the output's shape and type, which is filled and returned in place of a new one.
             chosen: Integers, as [batch, queries, entries] or [batch, queries, key heads, entries]. Each query sees only
                 the keys in its list. An entry that is negative, or is past the last key, stands for none.

@@ -141,6 +141,8 @@ def _in_raddle(
     sinks: Any,
 ) -> Any:
     """Fits what eager attention accepts to the op, and calls that. `mask` is None, a tensor or a `Layout`."""
+    if bias is not None and bias.requires_grad and bias.stride(-1) > 1:  # as T5's, which four kernels would gather
+        bias = bias.contiguous()
     additive = mask if torch.is_tensor(mask) and mask.is_floating_point() else None
     if additive is not None:
         # The lowest finite number stands for a hidden key. As a mere bias, it would swamp a padded query's gradients.

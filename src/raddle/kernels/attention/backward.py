@@ -20,11 +20,13 @@ from typing import NamedTuple
 
 import raddle as rd
 from raddle.kernels.attention.block_mask import BlockMask, stretches
+from raddle.kernels.attention.dropout import is_kept
 from raddle.kernels.attention.grid import item_at, item_extents
 from raddle.kernels.attention.item import Batch, Item
 from raddle.kernels.attention.scores import Mods, Terms, is_bounded, scoring, visible
 
 _LOG_TOTAL, _DELTA = 0, 1  # along the third axis of the notes
+_SLICE = 64  # channels
 
 
 @rd.kernel
@@ -62,11 +64,13 @@ def by_keys(
     sums: rd.Array | None, dk: rd.Array | None, dv: rd.Array | None, scale: rd.Scalar,
     batch: Batch[rd.Array] = Batch(), terms: Terms[rd.Array] = Terms(), survey: BlockMask[rd.Array] = BlockMask(),
     *, causal: bool, positive: bool = True, mods: Mods = Mods(), group: int = 1, BM: int = 64, BN: int = 128,
+    sliced: bool = False,
 ) -> None:  # fmt: skip
     """Sets `dk` and `dv`, and adds dQ to the `sums`. Any of the three may be None.
 
     A work item holds BN keys of one head, which a `group` of query heads share. It is an item of the mirrored batch, so
     its "queries" are those keys, and its "keys" are the queries that see them. `survey` is that batch's block mask.
+    `sliced` has dO V' found by `product_in_slices`.
     """
     softmax = _Softmax(scale, positive, terms, mods)
     mirrored = (batch._replace(right=0) if causal else batch).mirrored()
@@ -82,7 +86,7 @@ def by_keys(
                     item = mirror.mirrored(i, key_head)
                     Q, dO = mirror.keys(q, i, clipped=True), mirror.keys(d_out, i, clipped=True)
                     s = (K @ Q.T).T
-                    dp = (V @ dO.T).T
+                    dp = (product_in_slices(mirror, v, d_out, i) if sliced else V @ dO.T).T
                     p, score_gradient = softmax.weights(item, held.first // BN, masked, s, load_notes(item, notes, BM))
                     dV += p.astype(q.dtype).T @ dO
                     ds = score_gradient(dp).astype(q.dtype)
@@ -111,10 +115,11 @@ def by_queries(
     q: rd.Array, k: rd.Array, v: rd.Array, d_out: rd.Array, notes: rd.Array, dq: rd.Array, scale: rd.Scalar,
     batch: Batch[rd.Array] = Batch(), terms: Terms[rd.Array] = Terms(), survey: BlockMask[rd.Array] = BlockMask(),
     *, causal: bool, positive: bool = True, mods: Mods = Mods(), padding: int, BM: int = 128, BN: int = 128,
+    sliced: bool = False,
 ) -> None:  # fmt: skip
     """Sets `dq`. A work item holds BM queries while the keys pass, as in the forward pass.
 
-    `survey` is the block mask, and `padding` is the BM with which `weigh` made the notes.
+    `survey` is the block mask, and `padding` is the BM with which `weigh` made the notes. `sliced` is as in `by_keys`.
     """
     softmax = _Softmax(scale, positive, terms, mods)
     for b, h, i in rd.parallel(*item_extents(q, dq, batch, BM=BM)):
@@ -127,10 +132,22 @@ def by_queries(
                 n = tile_of(step)
                 K, V = item.keys(k, n, clipped=True), item.keys(v, n, clipped=True)
                 s = Q @ K.T
-                dp = dO @ V.T
+                dp = product_in_slices(item, d_out, v, n) if sliced else dO @ V.T
                 _, score_gradient = softmax.weights(item, n, masked, s, noted)
                 dQ += score_gradient(dp).astype(q.dtype) @ K
         item.store(dq, dQ * scale if positive else dQ)
+
+
+def product_in_slices(item: Item, rows: rd.Array, columns: rd.Array, n: rd.Scalar) -> rd.Tile:
+    """The product of an item's rows of one array with tile n of another, a slice of their channels at a time.
+
+    That loads the rows again for each tile, but needs no room in the scratchpad for all their channels.
+    """
+    product = rd.zeros((item.BM, item.BN))
+    for start in range(0, rows.shape[-1], _SLICE):
+        channels = rd.span(start, _SLICE)
+        product += item.queries(rows, channels) @ item.adjacent_keys(columns, n, True, channels).T
+    return product
 
 
 def _query_heads(key_head: rd.Scalar, group: int) -> Sequence[rd.Scalar]:
@@ -188,7 +205,7 @@ class _Softmax(NamedTuple):
         if mods.score is not None:  # where a score does not count, the user's function may give NaN
             p = rd.where(log_total < inf, p, 0.0)
         dropout = terms.dropout
-        kept = None if dropout is None else dropout.keeps(item, n)
+        kept = None if dropout is None else is_kept(dropout, item, n)
 
         def score_gradient(dp: rd.Tile) -> rd.Tile:
             ds: rd.Tile

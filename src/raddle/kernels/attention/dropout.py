@@ -31,17 +31,12 @@ class Dropout(NamedTuple, Generic[ArrayT]):
     threshold: int  # a weight is kept if the product of its words, as an int32, is above this
     gain: float  # multiplies those that are kept
 
-    def of_queries(self: "Dropout[rd.Array]", item: Item) -> rd.Tile:
-        """Loads the words of an item's rows, as a column."""
-        return _words(self.query_words, item, item.batch.offsets, item.start, item.first, item.BM)[:, None]
 
-    def of_keys(self: "Dropout[rd.Array]", item: Item, n: rd.Scalar) -> rd.Tile:
-        """Loads the words of tile n of the keys, as a row."""
-        return _words(self.key_words, item, item.batch.key_offsets, item.key_start, n * item.BN, item.BN)[None, :]
-
-    def keeps(self: "Dropout[rd.Array]", item: Item, n: rd.Scalar) -> rd.Tile:
-        """Whether each weight of the item's rows with tile n of the keys is kept."""
-        return self.of_queries(item) * self.of_keys(item, n) > self.threshold
+def is_kept(dropout: Dropout[rd.Array], item: Item, n: rd.Scalar) -> rd.Tile:
+    """Whether each weight of the item's rows with tile n of the keys is kept."""
+    of_queries = _words(dropout.query_words, item, item.batch.offsets, item.start, item.first, item.BM)
+    of_keys = _words(dropout.key_words, item, item.batch.key_offsets, item.key_start, n * item.BN, item.BN)
+    return of_queries[:, None] * of_keys[None, :] > dropout.threshold
 
 
 def _words(

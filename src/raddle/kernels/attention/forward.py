@@ -4,6 +4,7 @@ from math import e, inf, log, log2
 
 import raddle as rd
 from raddle.kernels.attention.block_mask import BlockMask, stretches
+from raddle.kernels.attention.dropout import is_kept
 from raddle.kernels.attention.grid import item_at, item_extents
 from raddle.kernels.attention.item import Batch, Item, padded_width
 from raddle.kernels.attention.scores import Mods, Terms, is_bounded, scoring, visible, with_sinks, with_spare_rows
@@ -79,7 +80,7 @@ def attend(
             top = new
             total = total * shrink + p.sum(axis=1, keepdims=True)
             if terms.dropout is not None:  # a dropped weight still counts in the total
-                p = rd.where(terms.dropout.keeps(item, n), p, 0.0)
+                p = rd.where(is_kept(terms.dropout, item, n), p, 0.0)
             acc = acc * shrink + p.astype(weights) @ _values(item, v, n, keys if latent else None).astype(weights)
 
     # Divide by the sum of the weights. A query that has seen no key gives 0.

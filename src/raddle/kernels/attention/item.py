@@ -103,6 +103,11 @@ def padded_width(x: rd.Array) -> int:
     return rd.cdiv(int(x.shape[-1]), HEAD_STEP) * HEAD_STEP
 
 
+def _or_all(channels: Span | None, x: rd.Array) -> Span | slice:
+    """These channels of the array's heads, or by default all."""
+    return slice(padded_width(x)) if channels is None else channels
+
+
 def is_spare(offsets: rd.Array, b: rd.Scalar) -> rd.Scalar:
     """Whether b is the number that stands for the spare rows."""
     return b == offsets.shape[0] - 1
@@ -265,11 +270,14 @@ class Item:
             stop=self.start * rows_per_token + self.row_stop(),
         )
 
-    def queries(self, q: rd.Array) -> rd.Tile:
-        """Loads its rows of the queries, or of any array that is laid out as they are."""
+    def queries(self, q: rd.Array, channels: Span | None = None) -> rd.Tile:
+        """Loads its rows of the queries, or of any array that is laid out as they are.
+
+        An item with no group may load only some `channels`.
+        """
         if self.rows_per_token == 1:
             outer, rows = self._place(1)
-            return q[*outer, rows, self.heads(), : padded_width(q)]
+            return q[*outer, rows, self.heads(), _or_all(channels, q)]
         tokens = self.token(self.rows())
         at = (self.b, tokens) if self.batch.offsets is None else (self.start + tokens,)
         return q[*at, self.heads(), rd.arange(padded_width(q))]
@@ -285,6 +293,11 @@ class Item:
             wanted = KeyRange(soonest, self.Lk) if clipped else None
             shape = self.BN, padded_width(x)
             return load_runs(x, batch.pages, self.b, self.key_head, n, wanted=wanted, shape=shape, run=self.run)
+        return self.adjacent_keys(x, n, clipped)
+
+    def adjacent_keys(self, x: rd.Array, n: rd.Scalar, clipped: bool, channels: Span | None = None) -> rd.Tile:
+        """Does the work of `keys` for a tile that spans no pages. It may load only some `channels`."""
+        batch = self.batch
         may_end_early = batch.key_offsets is not None or batch.lengths is not None
         needs_stop = clipped and may_end_early
         key = max(n, 0) * self.BN if needs_stop else n * self.BN  # the copy engine clips no span that starts below 0
@@ -293,7 +306,7 @@ class Item:
         else:
             outer, start = [], self.key_start + key
         stop = start + self.Lk - key if needs_stop else None
-        return x[*outer, rd.span(start, self.BN, stop), self.key_head, : padded_width(x)]
+        return x[*outer, rd.span(start, self.BN, stop), self.key_head, _or_all(channels, x)]
 
     def row_values(self, lse: rd.Array) -> rd.Tile:
         """Loads a number for each row, from an array that is laid out as the log-sum-exps are."""

@@ -12,8 +12,9 @@ from math import inf
 from typing import NamedTuple
 
 import raddle as rd
-from raddle.kernels.attention.backward import Noted, load_notes
+from raddle.kernels.attention.backward import Noted, load_notes, product_in_slices
 from raddle.kernels.attention.block_mask import BlockMask, stretches
+from raddle.kernels.attention.dropout import is_kept
 from raddle.kernels.attention.grid import item_at, item_extents
 from raddle.kernels.attention.item import Batch, Item, clamp
 from raddle.kernels.attention.scores import Mods, Terms, scoring, visible
@@ -33,7 +34,7 @@ class Summed(NamedTuple):
 def bias_gradient(
     q: rd.Array, k: rd.Array, v: rd.Array, d_out: rd.Array, notes: rd.Array, parts: rd.Array, scale: rd.Scalar,
     batch: Batch[rd.Array], terms: Terms[rd.Array],
-    *, causal: bool, positive: bool, mods: Mods, summed: Summed, BM: int, BN: int,
+    *, causal: bool, positive: bool, mods: Mods, summed: Summed, sliced: bool, BM: int, BN: int,
 ) -> None:  # fmt: skip
     """Sets `parts`, of [batch, heads, queries, keys], to dZ. A work item holds one tile of it.
 
@@ -47,7 +48,7 @@ def bias_gradient(
         total = rd.zeros((BM, BN))
         for step in range(rd.where((tiles.begin <= n) & (n < tiles.end), sequences * heads, 0)):
             item = item_at((b + step // heads, h + step % heads, i), q, k, q, batch, causal=causal, BM=BM, BN=BN)
-            rows = _Rows(item.queries(q), item.queries(d_out), load_notes(item, notes, BM))
+            rows = _rows(item, q, d_out, notes, sliced)
             total += _differentiated(item, n, True, rows, k, v, scale, positive, terms, mods).dz
 
         in_rows = total.sum(axis=0, keepdims=True) if summed.queries else total
@@ -60,7 +61,7 @@ def bias_gradient(
 def slopes_or_table_gradient(
     q: rd.Array, k: rd.Array, v: rd.Array, d_out: rd.Array, notes: rd.Array, sums: rd.Array, scale: rd.Scalar,
     batch: Batch[rd.Array], terms: Terms[rd.Array], survey: BlockMask[rd.Array],
-    *, causal: bool, positive: bool, mods: Mods, table: int | None, BM: int, BN: int,
+    *, causal: bool, positive: bool, mods: Mods, table: int | None, sliced: bool, BM: int, BN: int,
 ) -> None:  # fmt: skip
     """Adds the gradient of the table in this place to `sums`. A work item holds BM queries while the keys pass.
 
@@ -68,7 +69,7 @@ def slopes_or_table_gradient(
     """
     for b, h, i in rd.parallel(*item_extents(q, q, batch, BM=BM)):
         item = item_at((b, h, i), q, k, q, batch, causal=causal, BM=BM, BN=BN)
-        rows = _Rows(item.queries(q), item.queries(d_out), load_notes(item, notes, BM))
+        rows = _rows(item, q, d_out, notes, sliced)
         moments = rd.zeros((BM, 1))
         for masked, steps, tile_of in stretches(item, survey, terms, mods):
             for step in steps:
@@ -86,8 +87,13 @@ class _Rows(NamedTuple):
     """What an item has loaded for its queries."""
 
     Q: rd.Tile
-    dO: rd.Tile
+    dO: rd.Tile | rd.Array  # the array, if it is to be loaded in slices
     noted: Noted
+
+
+def _rows(item: Item, q: rd.Array, d_out: rd.Array, notes: rd.Array, sliced: bool) -> _Rows:
+    """Loads them. If `sliced`, dO is left for `product_in_slices`."""
+    return _Rows(item.queries(q), d_out if sliced else item.queries(d_out), load_notes(item, notes, item.BM))
 
 
 class _Scores(NamedTuple):
@@ -104,9 +110,12 @@ def _differentiated(
 ) -> _Scores:  # fmt: skip
     """The scores of an item's rows with tile n of the keys, and their gradients."""
     products = rows.Q @ item.keys(k, n, clipped=True).T
-    dp = rows.dO @ item.keys(v, n, clipped=True).T
+    if isinstance(rows.dO, rd.Array):
+        dp = product_in_slices(item, rows.dO, v, n)
+    else:
+        dp = rows.dO @ item.keys(v, n, clipped=True).T
     if terms.dropout is not None:
-        dp = rd.where(terms.dropout.keeps(item, n), dp, 0.0) * terms.dropout.gain
+        dp = rd.where(is_kept(terms.dropout, item, n), dp, 0.0) * terms.dropout.gain
 
     scores, unit = scoring(item, terms, Mods(), scale, positive)
     z = scores(products, n) * unit

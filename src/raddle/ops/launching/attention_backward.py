@@ -86,10 +86,12 @@ class _WideTiles(NamedTuple):
 
 def _wide_tiles(call: AttentionCall) -> _WideTiles:
     """The tiles for heads so wide that the warps must share out the columns of a gradient."""
-    target = call.recipe.target
-    if target.prefers_small_tiles:
-        return _WideTiles(16, 16) if target.has_small_scratchpad else _WideTiles(32, 16)
-    return _WideTiles(64, 32)
+    return _WideTiles(held=64, passing=16 if call.recipe.target.prefers_small_tiles else 32)
+
+
+def is_sliced(call: AttentionCall) -> bool:
+    """Whether the scratchpad has room for an item to hold only one of its two tiles."""
+    return call.widest > _WIDEST_USUAL and call.recipe.target.prefers_small_tiles
 
 
 def _held(call: AttentionCall) -> int:
@@ -158,7 +160,7 @@ def _find_dk_and_dv(
 
     inputs = call.q, call.k, call.v, d_out, workspaces.notes, workspaces.sums
     options = call.scale, call.batch, call.terms, block_mask
-    constants = {**call.constants(tiles), "positive": call.is_positive, "group": call.group}
+    constants = {**call.constants(tiles), "positive": call.is_positive, "group": call.group, "sliced": is_sliced(call)}
     if call.terms.dropout and 64 < call.widest <= _WIDEST_PAIR and not call.recipe.target.prefers_small_tiles:
         constants["schedule"] = {"overlap": False}  # the mask takes the registers that overlapping would
 
@@ -178,4 +180,4 @@ def _find_dq(call: AttentionCall, d_out: View | None, workspaces: _Workspaces, d
     inputs = call.q, call.k, call.v, d_out, workspaces.notes
     options = call.scale, call.batch, call.terms, make_block_mask(call, tiles)
     constants = {"positive": call.is_positive, "padding": workspaces.padding, **call.constants(tiles)}
-    call.recipe.launch(by_queries, *inputs, dq, *options, **constants, main=False)
+    call.recipe.launch(by_queries, *inputs, dq, *options, **constants, sliced=is_sliced(call), main=False)

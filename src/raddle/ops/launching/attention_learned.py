@@ -17,7 +17,7 @@ from raddle.kernels.attention.learned import (
 )
 from raddle.kernels.copy import copy
 from raddle.ops.launching.attention import AttentionCall, Tiles, make_block_mask
-from raddle.ops.launching.attention_backward import AttentionResults, tiles_by_queries
+from raddle.ops.launching.attention_backward import AttentionResults, is_sliced, tiles_by_queries
 from raddle.ops.recipe import Recipe
 
 _MOST_KEYS = 64  # of a tile. More would leave no registers for what is done with dS
@@ -83,7 +83,7 @@ def _tiles(call: AttentionCall) -> Tiles:
 
 def _constants(call: AttentionCall) -> dict[str, Any]:
     """The constants of the kernels that find dS."""
-    return {**call.constants(_tiles(call)), "positive": call.is_positive}
+    return {**call.constants(_tiles(call)), "positive": call.is_positive, "sliced": is_sliced(call)}
 
 
 def _inputs(call: AttentionCall, results: AttentionResults) -> tuple[View | None, ...]:
