@@ -158,7 +158,8 @@ def _term_gradient(term, arrays, **options):
         out, lse = rd.ops.attention(q, k, v, True, **options, return_lse=True)
         return attention_term_backward(q, k, v, True, **options, out=out, d_out=d_out, lse=lse, term=term)
 
-    return call(gradient, *arrays, normal(*arrays[0].shape, seed=3), **options)
+    sinks = normal(arrays[0].shape[-2])  # without them, the gradient for a lone key would be mere rounding noise
+    return call(gradient, *arrays, normal(*arrays[0].shape, seed=3), sinks=sinks, **options)
 
 
 def _slopes_gradient(n, heads):

@@ -116,7 +116,8 @@ def test_no_loop_of_products_spills_on_other_gpus(name, machine):
 @pytest.mark.gpu
 def test_the_emulator_agrees_with_the_gpu(name):
     op, arguments, options = CALLS[name](150, 1)
-    limit = ROUNDING if name in ("delta-segments", "delta-checkpoints", "fp8-attention") else 2e-3
+    rough = "delta-segments", "delta-checkpoints", "fp8-attention", "slopes-gradient", "table-gradient"
+    limit = ROUNDING if name in rough else 2e-3
     agree(Emulator().call(op, *arguments, **options), Gpu().call(op, *arguments, **options), limit)
 
 

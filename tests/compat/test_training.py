@@ -109,9 +109,9 @@ def last_losses(name, implementation, batches, seed):
 @pytest.mark.long
 def test_training_ends_as_near_to_eager_as_another_seed_does(transformers, name):
     with torch.device("cuda"):
-        batches = [batch(name, 16, 32, seed=step) for step in range(200)]
+        batches = [batch(name, 64, 12, seed=step) for step in range(200)]
     eager = sorted(last_losses(name, "eager", batches, seed) for seed in range(3))
     ours = sorted(last_losses(name, "raddle", batches, seed) for seed in range(3, 6))
-    spread = max(eager[2] - eager[0], 0.02 * eager[1])  # three runs may lie much closer than that by chance
+    spread = max(eager[2] - eager[0], 0.015 * eager[1])  # three runs may lie much closer than that by chance
     assert abs(ours[1] - eager[1]) <= spread, (ours, eager)
     assert ours[2] < 2  # guessing gives 4.1

@@ -70,13 +70,14 @@ def _largest_tiles(call: AttentionCall) -> Tiles:
 
     if call.value_width > 128 or call.key_width > 192 or call.terms.bias is not None:
         return Tiles(128, 64)
-    if call.terms.dropout and call.widest <= 64 and not call.needs_indices:  # the keys' words take registers
-        return Tiles(192, 96)
     if call.is_invariant:  # its queries stay in registers, and a window has every tile masked
         is_crowded = call.widest > 64 and (call.batch.left is not None or call.needs_indices or call.has_small_pages)
         return Tiles(128, 64 if is_crowded else 128)
     if call.needs_indices or call.v.dtype not in HALVES:
         return Tiles(128, 128)
+    if call.terms.dropout:  # the keys' words take registers, so a third warp group has room only for fewer keys
+        has_third = call.widest <= 64 and call.queries > _SHORT and call.batch.lengths is None
+        return Tiles(192, 96) if has_third else Tiles(128, 128)
     if not any(call.batch[:4]) and call.keys <= _SHORT and call.queries <= _SHORT:
         is_banded = call.causal or call.batch.left is not None or call.batch.right is not None
         choose = _least_padded_band if is_banded else _least_padded
