@@ -65,7 +65,7 @@ def test_emulated_it_gives_what_the_simulator_gives(name):
 
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("gpu", [driver.A100, driver.RTX4090], ids=["a100", "rtx4090"])
-@pytest.mark.sampled(35)
+@pytest.mark.sampled(len(CALLS) + 6)
 def test_so_does_the_code_for_other_gpus(name, gpu):
     op, arguments, options = CALLS[name](150, 1)
     emulated = Emulator(gpu).call(op, *arguments, **options)

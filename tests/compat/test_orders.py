@@ -69,7 +69,8 @@ SHARED = {
     "flash_attn_with_kvcache": [*normal(3, 2, 4, 1, 8), None, None],
 }
 CALLS = [
-    {"softmax_scale": 0.5},
+    {"softmax_scale": 1.5},  # alone, one of up to 1 would be a good dropout_p for version 2
+    {"softmax_scale": 0.5, "causal": False},
     {"softmax_scale": 1.0, "causal": True},
     {"causal": True},
     {"causal": 1},

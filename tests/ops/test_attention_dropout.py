@@ -108,6 +108,27 @@ def test_a_cache_has_the_masks_of_dense_keys(device):
 
 
 @pytest.mark.long
+def test_spare_rows_and_empty_calls(where):
+    (q, k, v), offsets = packed([30, 20, 9], [30, 20, 9])
+    for x in q, k, v:
+        x[50:] = math.nan
+    slopes = torch.rand(2, 4, requires_grad=True)
+    leaves = [x.requires_grad_() for x in (q, k, v)]
+    out = rd.ops.attention(q, k, v, dropout=0.5, alibi=slopes, **{name: x[:3] for name, x in offsets.items()})
+    *of_rows, of_slopes = torch.autograd.grad(out.sum(), [*leaves, slopes])
+    assert all(x.isfinite().all() and not x[50:].any() for x in (out, *of_rows)) and of_slopes.isfinite().all()
+    for lengths in (0, 9), (9, 0):
+        assert not any(x.any() for x in step(dropped, [x.requires_grad_() for x in dense(*lengths)], seed=0))
+
+
+@pytest.mark.long
+def test_fp8_has_the_same_mask(device):
+    q, k, v = (normal(1, 150, 2, 128, dtype=rd.float8_e4m3, seed=seed) for seed in range(3))
+    want = rd.ops.attention(*[x.astype(rd.bfloat16) for x in (q, k, v)], dropout=0.5, seed=SEED)
+    assert error(device.call(rd.ops.attention, q, k, v, dropout=0.5, seed=SEED), want) < 0.05
+
+
+@pytest.mark.long
 def test_rates_of_0_and_1_and_the_log_sum_exp(where):
     q, k, v = [x.requires_grad_() for x in dense(20, 30)]
     state = torch.get_rng_state()
@@ -144,6 +165,19 @@ def test_it_follows_torchs_generator(where, way):
     want = step(dropped, inputs, seed=1)
     assert all(map(torch.equal, step(function, inputs, seed=1), want))
     assert not torch.equal(function(*inputs), want[0])
+
+
+@pytest.mark.long
+def test_compiled_code_takes_a_rate_that_changes_and_a_checkpoint(where):
+    def checkpointed(q, k, v, rate):
+        return checkpoint(lambda v: rd.ops.attention(q, k, v, dropout=rate).square(), v, use_reentrant=False)
+
+    compiled = torch.compile(checkpointed, fullgraph=True, dynamic=True)
+    q, k, v = dense(20, 30)
+    for rate in 0.5, 0.25, 0.0:  # the result is of degree 2 in v, if both passes have one mask
+        out = compiled(q, k, v.requires_grad_(), rate).float().sum()
+        (dv,) = torch.autograd.grad(out, v)
+        torch.testing.assert_close((dv.float() * v).sum(), 2 * out, rtol=0.01, atol=0)
 
 
 @pytest.mark.long

@@ -150,7 +150,7 @@ def test_dividing_by_one_rounds_a_fraction_down_and_leaves_an_integer_as_it_is()
 
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("card", [driver.H100, driver.RTX4090], ids=["h100", "rtx4090"])
-@pytest.mark.sampled(33)
+@pytest.mark.sampled(len(CALLS) + 4)
 def test_an_op_launches_what_it_would_have_prepared(name, card, launches, prepared):
     def launched(length):
         launches.clear()

@@ -53,8 +53,8 @@ def _check_kinds(doubtful: Given, keywords: Given) -> None:
             raise TypeError(f"{name} is given both by position and by keyword. {FLASH_ORDERS}")
         if name == "softmax_scale":
             check_scale(name, x)
-        elif name == "dropout_p" and x is True:
-            raise TypeError(f"dropout_p must be a number, not bool. {FLASH_ORDERS}")
+        elif name == "dropout_p" and (x is True or (isinstance(x, numbers.Real) and not 0 <= float(x) <= 1)):
+            raise TypeError(f"dropout_p must be a number from 0 to 1, not {x}. {FLASH_ORDERS}")
         elif name == "causal":
             check_flag(name, x)
         elif name in _TENSORS:
