@@ -113,7 +113,7 @@ def _passing_queries(call: AttentionCall) -> int:
     if _passes_few(call) or _holds_more_for_fewer(call):
         return 32
     if call.recipe.target.prefers_small_tiles:  # with few, one warp group has room for all the keys of a small head
-        return 32 if call.widest <= 64 else 64
+        return 32 if call.widest <= 64 and not call.terms.dropout else 64
     return 112 if call.widest <= 64 and _is_plain(call) else 64
 
 
