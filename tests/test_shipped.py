@@ -24,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 SLOW = "kda-gradients"  # to build; its kernels are in other calls too
 # These are slow too, and have few kernels of their own.
 LONG = SLOW, "delta-checkpoints", "delta-segments", "copying", "uneven", "slicing"
+LONG += "gradients-512", "dropout-gradients", "slopes-gradient", "table-gradient"
 ROUNDING = 6e-3  # where a sum's last bit decides how a state is rounded to 16 bits, or a weight to 8
 SHARES = 8  # into which the tests that make every call are cut, since each test builds on one core
 each_architecture = pytest.mark.parametrize("machine", ["a100", "rtx3090", "rtx4090", "b200", "rtx5090"])
@@ -64,7 +65,7 @@ def test_emulated_it_gives_what_the_simulator_gives(name):
 
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("gpu", [driver.A100, driver.RTX4090], ids=["a100", "rtx4090"])
-@pytest.mark.sampled(35)
+@pytest.mark.sampled(len(CALLS) + 6)
 def test_so_does_the_code_for_other_gpus(name, gpu):
     op, arguments, options = CALLS[name](150, 1)
     emulated = Emulator(gpu).call(op, *arguments, **options)
@@ -115,7 +116,8 @@ def test_no_loop_of_products_spills_on_other_gpus(name, machine):
 @pytest.mark.gpu
 def test_the_emulator_agrees_with_the_gpu(name):
     op, arguments, options = CALLS[name](150, 1)
-    limit = ROUNDING if name in ("delta-segments", "delta-checkpoints", "fp8-attention") else 2e-3
+    rough = "delta-segments", "delta-checkpoints", "fp8-attention", "slopes-gradient", "table-gradient"
+    limit = ROUNDING if name in rough else 2e-3
     agree(Emulator().call(op, *arguments, **options), Gpu().call(op, *arguments, **options), limit)
 
 
@@ -180,6 +182,8 @@ def test_100_000_launches_on_two_streams(share, monkeypatch):
             for i, (got, want) in enumerate(zip(listed(op(*tensors, **placed)), first)):
                 unordered = (name, i) == ("gradients-128", 0)  # a sum by atomic adds
                 same = torch.isclose(got, want, rtol=2**-7, atol=1e-4) if unordered else got == want
+                if name == "table-gradient":  # so is this, of far more terms
+                    same = (got - want).abs() <= 2**-7 * want.abs().max() + 1e-4
                 wrong[side, index] += (~same).sum()
     torch.cuda.synchronize()
     assert [calls[index][0] for index in np.flatnonzero(wrong.sum(0).cpu())] == []
