@@ -146,6 +146,17 @@ def _attention_gradients(n, heads, dim, **options):
     return call(gradients, *_qkv(n, heads, dim), normal(1, n, 2 * heads, dim, seed=3), normal(2 * heads), **options)
 
 
+def _heads_apart(n, heads):
+    """The gradients of a head of 64 in one pass, with enough queries for each head of a group to have its own items."""
+
+    def gradients(q, k, v, d_out):
+        out, lse = rd.ops.attention(q, k, v, return_lse=True)
+        return attention_backward(q, k, v, any_order=True, out=out, d_out=d_out, lse=lse)
+
+    q, d_out = (normal(1, 2048, 2, 64, seed=seed) for seed in (0, 3))
+    return call(gradients, q, *(normal(1, 2 + n % 150, 1, 64, seed=seed) for seed in (1, 2)), d_out)
+
+
 def _by_distance(s, b, h, i, j, table):
     """A score function that adds a table's entry for each distance."""
     return s + table[(i - j) % 16]
@@ -235,6 +246,7 @@ CALLS = {
     "table-gradient": lambda n, h: _term_gradient(
         "tables", _qkv(n, h, 64), score_mod=_by_distance, tables=(normal(16),)
     ),
+    "gradients-in-any-order": _heads_apart,
     "delta-steps": lambda n, h: call(rd.ops.gated_delta_rule, *_delta(1 + n % 16, h)),
     "delta-segments": lambda n, h: call(rd.ops.gated_delta_rule, *_delta(1024 + n, h), normalize_qk=True),
     "packed-delta": _packed_delta,

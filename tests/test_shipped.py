@@ -180,7 +180,7 @@ def test_100_000_launches_on_two_streams(share, monkeypatch):
         name, op, tensors, placed, first = calls[index]
         with torch.cuda.stream(streams[side]):
             for i, (got, want) in enumerate(zip(listed(op(*tensors, **placed)), first)):
-                unordered = (name, i) == ("gradients-128", 0)  # a sum by atomic adds
+                unordered = (name, i) == ("gradients-128", 0) or "any-order" in name  # sums by atomic adds
                 same = torch.isclose(got, want, rtol=2**-7, atol=1e-4) if unordered else got == want
                 if name == "table-gradient":  # so is this, of far more terms
                     same = (got - want).abs() <= 2**-7 * want.abs().max() + 1e-4

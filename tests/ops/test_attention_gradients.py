@@ -58,6 +58,46 @@ def test_variants(where, name, dim, deterministic):
     agrees(dense(300, 300, dims=(dim, dim), dtype=torch.float16), deterministic=deterministic, **VARIANTS[name]())
 
 
+@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.long
+def test_variants_whose_score_gradients_are_made_in_bfloat16(where, name):
+    agrees(dense(300, 300, dims=(128, 128)), **VARIANTS[name]())
+
+
+def launched(arrays, **options):
+    """The names of the kernels of a backward pass."""
+    q, _, v = arrays
+    out, lse = q.new_empty(*q.shape[:-1], v.shape[-1]), torch.empty(q.shape[:-1]).mT.contiguous()
+    recipe = attention_backward._recipe(arrays, {**options, "out": out, "d_out": out, "lse": lse}, "h100").recipe
+    return [launch.kernel.__name__ for launch in recipe.launches]
+
+
+@pytest.mark.parametrize("options", [{"causal": True}, {}, {"window": (None, 3)}], ids=str)
+@pytest.mark.sampled(3)
+def test_small_heads_take_one_pass_only_if_any_order_will_do(where, options):
+    arrays = dense(200, 290, batch=1)
+    assert launched(arrays, any_order=True, **options) == ["weigh", "by_keys", "finish"]
+    for more in {}, {"any_order": True, "deterministic": True}:
+        assert launched(arrays, **more, **options) == ["weigh", "by_keys", "by_queries"]
+    agrees(arrays, any_order=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("dims", "dtype", "is_packed"),
+    [((128, 128), torch.bfloat16, False), ((96, 40), torch.float16, True), ((64, 64), torch.bfloat16, True)],
+    ids=str,
+)
+@pytest.mark.long
+def test_the_heads_of_a_group_have_their_own_items_in_long_sequences(where, dims, dtype, is_packed):
+    if is_packed:
+        arrays, options = packed([4000, 0, 2200], [130, 7, 200], heads=(4, 2), dims=dims)
+    else:
+        arrays, options = dense(2100, 300, heads=(4, 1), dims=dims, batch=1), {}
+    arrays = [x.to(dtype) for x in arrays]
+    assert "clear_sums" in launched(arrays, any_order=True, **options)
+    agrees(arrays, any_order=True, **options)
+
+
 def test_sinks_and_the_log_sum_exp(where):
     agrees([*dense(200, 150, dims=(96, 96)), torch.randn(4) + 3], with_lse=True, causal=True)
     arrays, offsets = packed([70, 0, 130], [70, 5, 100])

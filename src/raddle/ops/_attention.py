@@ -81,6 +81,7 @@ class ForwardArguments(AttentionArguments):
     batch_invariant: bool = False
     dropout: float = 0.0
     seed: View | None = None
+    any_order: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -93,6 +94,7 @@ class BackwardArguments(AttentionArguments):
     d_lse: View | None = None
     dropout: float = 0.0
     seed: View | None = None
+    any_order: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -127,7 +129,9 @@ def attention(recipe: Recipe, given: ForwardArguments) -> View | tuple[View, Vie
 def attention_backward(recipe: Recipe, given: BackwardArguments) -> tuple[View, ...]:
     """Launches the backward pass. Returns the gradients of q, k, v and the sinks."""
     gradients = AttentionGradients(*[recipe.like(x) for x in (given.q, given.k, given.v, given.sinks)])
-    launch_attention_gradients(*_checked_backward(recipe, given), gradients, bool(given.deterministic))
+    launch_attention_gradients(
+        *_checked_backward(recipe, given), gradients, bool(given.deterministic), bool(given.any_order)
+    )
     return tuple(gradients)
 
 

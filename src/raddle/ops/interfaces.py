@@ -119,6 +119,7 @@ class AttentionOptions(TypedDict, total=False):
     batch_invariant: bool
     dropout: float
     seed: AnyArray | None
+    any_order: bool
 
 
 class Attention(Protocol):
@@ -211,6 +212,8 @@ class Attention(Protocol):
             dropout: The chance that each of the softmax's weights becomes 0. The others are divided by 1 - dropout.
             seed: An array of one int64, which decides the weights that are dropped. For tensors, it is by default
                 drawn from torch's generator of their device. Other arrays need it.
+            any_order: The gradients' last bits may vary from run to run at head sizes up to 64, as they do up to 128.
+                That is faster. `deterministic` overrides it.
             machine: Run the code for this machine, such as "a100", in place of that for the arrays' GPU.
 
         docs/attention.md says more.

@@ -96,7 +96,7 @@ def _register_rules(name: str) -> None:
 
 
 _register("matmul", fakes.matmul, results=1)
-_register("attention", fakes.attention, results=2, after_out=("dropout", "seed"))
+_register("attention", fakes.attention, results=2, after_out=("dropout", "seed", "any_order"))
 _register(
     "append_to_cache",
     fakes.append_to_cache,

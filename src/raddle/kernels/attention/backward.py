@@ -64,21 +64,25 @@ def by_keys(
     sums: rd.Array | None, dk: rd.Array | None, dv: rd.Array | None, scale: rd.Scalar,
     batch: Batch[rd.Array] = Batch(), terms: Terms[rd.Array] = Terms(), survey: BlockMask[rd.Array] = BlockMask(),
     *, causal: bool, positive: bool = True, mods: Mods = Mods(), group: int = 1, BM: int = 64, BN: int = 128,
-    sliced: bool = False,
+    sliced: bool = False, rounded: bool = False, apart: bool = False,
 ) -> None:  # fmt: skip
     """Sets `dk` and `dv`, and adds dQ to the `sums`. Any of the three may be None.
 
     A work item holds BN keys of one head, which a `group` of query heads share. It is an item of the mirrored batch, so
     its "queries" are those keys, and its "keys" are the queries that see them. `survey` is that batch's block mask.
-    `sliced` has dO V' found by `product_in_slices`.
+
+    - `sliced` has dO V' found by `product_in_slices`.
+    - `rounded` has dS made from P and dO V' - delta in bfloat16, which takes fewer registers.
+    - If the heads are `apart`, each query head has its own items. `dk` and `dv` are then sums too, for `finish`.
     """
-    softmax = _Softmax(scale, positive, terms, mods)
+    softmax = _Softmax(scale, positive, terms, mods, rounded)
     mirrored = (batch._replace(right=0) if causal else batch).mirrored()
-    for b, key_head, n in rd.parallel(*item_extents(k, k, mirrored, BM=BN)):
+    for b, head, n in rd.parallel(*item_extents(k, q if apart else k, mirrored, BM=BN)):
+        key_head = head // group if apart else head
         held = item_at((b, key_head, n), k, q, q, mirrored, BM=BN, BN=BM)
         K, V = held.queries(k), held.queries(v)
         dK, dV = rd.zeros(K.shape), rd.zeros(V.shape)
-        for h in _query_heads(key_head, group):
+        for h in _query_heads(head, 1 if apart else group):
             mirror = replace(held, index=held.index._replace(head=h), key_head=h)
             for masked, steps, tile_of in stretches(mirror, survey, terms, mods, ragged=held.first + BN > held.Lq):
                 for step in steps:
@@ -96,14 +100,30 @@ def by_keys(
                         # The product is transposed, so that the warp groups share its longer side.
                         rd.atomic_add(sums, (*at, max(first // BM, 0)), (K.T @ ds.T).T)
         if dk is not None:
-            held.store(dk, dK * scale if positive else dK)
+            _hand_in(held, dk, dK * scale if positive else dK, apart)
         if dv is not None:
-            held.store(dv, dV if terms.dropout is None else dV * terms.dropout.gain)
+            _hand_in(held, dv, dV if terms.dropout is None else dV * terms.dropout.gain, apart)
+
+
+def _hand_in(held: Item, array: rd.Array, gradient: rd.Tile, is_a_share: bool) -> None:
+    """Stores the gradient of an item's keys or values, or adds it to their sums if it is only one head's share."""
+    if is_a_share:
+        rd.atomic_add(array, tuple(held.index), gradient)
+    else:
+        held.store(array, gradient)
+
+
+@rd.kernel
+def clear_sums(dk: rd.Array, dv: rd.Array) -> None:
+    """Sets the sums of the keys' and the values' gradients to 0."""
+    for b, h, n in rd.parallel(*dk.shape[:3]):
+        dk[b, h, n] = 0.0
+        dv[b, h, n] = 0.0
 
 
 @rd.kernel
 def finish(sums: rd.Array, dq: rd.Array, factor: rd.Scalar, batch: Batch[rd.Array]) -> None:
-    """Sets `dq` to the sums that `by_keys` has left, times the factor."""
+    """Sets `dq`, or another gradient, to the sums that `by_keys` has left, times the factor."""
     BM = int(sums.shape[3])
     for b, h, i in rd.parallel(*item_extents(dq, dq, batch, BM=BM)):
         item = item_at((b, h, i), dq, dq, dq, batch, BM=BM, BN=BM)
@@ -185,6 +205,7 @@ class _Softmax(NamedTuple):
     positive: bool
     terms: Terms[rd.Array]
     mods: Mods
+    rounded: bool = False
 
     def weights(
         self, item: Item, n: rd.Scalar, masked: bool, s: rd.Tile, noted: Noted
@@ -194,7 +215,7 @@ class _Softmax(NamedTuple):
         A `positive` scale is left out of dS, and the caller applies it once, to the sum. So it does with dropout's
         gain, which is left out of P. The weights that are dropped are 0 there.
         """
-        scale, positive, terms, mods = self
+        scale, positive, terms, mods, rounded = self
         scores, unit = scoring(item, terms, mods, scale, positive)
         log_total, delta = noted
         s, slope = rd.derivative(lambda s: scores(s, n), s)
@@ -204,19 +225,28 @@ class _Softmax(NamedTuple):
             p = rd.where(visible(item, terms, mods, n), p, 0.0)
         if mods.score is not None:  # where a score does not count, the user's function may give NaN
             p = rd.where(log_total < inf, p, 0.0)
+        if rounded:
+            p = p.astype(rd.bfloat16)
         dropout = terms.dropout
         kept = None if dropout is None else is_kept(dropout, item, n)
+        kept_p = p if kept is None else rd.where(kept, p, 0.0)
+
+        def sloped(x: rd.Tile) -> rd.Tile:
+            return x if _is_exactly_one(slope) else x * (slope * (unit / scale if positive else unit))
 
         def score_gradient(dp: rd.Tile) -> rd.Tile:
             ds: rd.Tile
             if dropout is not None and kept is not None:
-                dp = rd.where(kept, dp, 0.0) * dropout.gain
-            ds = p * (dp - delta)
-            if not _is_exactly_one(slope):
-                ds *= slope * (unit / scale if positive else unit)
+                dp = (dp if rounded else rd.where(kept, dp, 0.0)) * dropout.gain
+            if not rounded:
+                ds = sloped(p * (dp - delta))
+            else:
+                ds = kept_p * sloped(dp - delta).astype(rd.bfloat16)
+                if dropout is not None:  # the weights that were dropped. To keep the mask would take more registers
+                    ds += (kept_p - p) * sloped(delta).astype(rd.bfloat16)
             return ds if mods.score is None else rd.where(p == 0, 0.0, ds)
 
-        return p if kept is None else rd.where(kept, p, 0.0), score_gradient
+        return kept_p, score_gradient
 
 
 def _is_exactly_one(slope: rd.Tile | float) -> bool:

@@ -1,10 +1,11 @@
 """The launches of attention's gradients. kernels/attention/backward.py explains the kernels and their workspaces."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 from raddle.api.arguments import View
-from raddle.ir.types import float32
-from raddle.kernels.attention.backward import by_keys, by_queries, finish, weigh
+from raddle.ir.types import bfloat16, float32
+from raddle.kernels.attention.backward import by_keys, by_queries, clear_sums, finish, weigh
 from raddle.kernels.attention.block_mask import BlockMask
 from raddle.kernels.attention.grid import item_extents
 from raddle.kernels.attention.item import Batch
@@ -15,6 +16,8 @@ from raddle.ops.launching.attention import AttentionCall, Tiles, make_block_mask
 _WIDEST_PAIR = 128  # the widest heads for which dK and dV both fit the registers
 _WIDEST_USUAL = 256  # and those for which one of the two fits the registers of the warps that have its rows
 _VERY_WIDE = 384  # of a key and a value together, above which only the smallest tiles fit
+_LONG = 2048  # queries of a sequence, from which sums of dK and dV in memory cost little
+_ROUNDS, _ROUNDS_IF_SLOPING = 2, 8  # of items for each multiprocessor, with which their work evens out
 
 
 class AttentionResults(NamedTuple):
@@ -44,10 +47,10 @@ class _Workspaces(NamedTuple):
 
 
 def launch_attention_gradients(
-    call: AttentionCall, results: AttentionResults, gradients: AttentionGradients, deterministic: bool
+    call: AttentionCall, results: AttentionResults, gradients: AttentionGradients, deterministic: bool, any_order: bool
 ) -> None:
-    """Adds the launches that set the gradients. If `deterministic`, none adds atomically."""
-    workspaces = _weigh(call, results, gradients.sinks, _adds_atomically(call) and not deterministic)
+    """Adds the launches that set the gradients. The op explains `deterministic` and `any_order`."""
+    workspaces = _weigh(call, results, gradients.sinks, _adds_atomically(call, any_order) and not deterministic)
     _find_dk_and_dv(call, results.d_out, workspaces, gradients)
     if workspaces.sums is None:
         _find_dq(call, results.d_out, workspaces, gradients.q)
@@ -56,9 +59,32 @@ def launch_attention_gradients(
         call.recipe.launch(finish, workspaces.sums, gradients.q, factor, Batch(call.batch.offsets), main=False)
 
 
-def _adds_atomically(call: AttentionCall) -> bool:
-    """Whether `by_keys` should sum dQ too. For smaller heads the adds cost more than a second pass."""
+def _adds_atomically(call: AttentionCall, any_order: bool) -> bool:
+    """Whether `by_keys` should sum dQ too. For small heads that pays only with tiles that fill the registers."""
+    if call.widest <= 64:
+        has_packed_groups = call.batch.offsets and call.group > 1 and not _keeps_heads_apart(call)
+        has_room = _is_plain(call) and not (call.terms.dropout or has_packed_groups) and call.batch.left is None
+        return any_order and call.key_width == 64 and has_room and _can_round(call)
     return call.key_width > 64 and call.widest <= _WIDEST_PAIR
+
+
+def _can_round(call: AttentionCall) -> bool:
+    """Whether a pass that sums dQ should make dS in 16 bits. The range of float16 is too small for that."""
+    return call.q.dtype == bfloat16 and not call.recipe.target.prefers_small_tiles
+
+
+def _keeps_heads_apart(call: AttentionCall) -> bool:
+    """Whether each query head of a group should have its own items, in a pass that may add in any order.
+
+    With the whole group in an item, a few long items would leave multiprocessors idle, and would not share L2.
+    """
+    if call.group == 1 or call.recipe.target.prefers_small_tiles:
+        return False
+    items = item_extents(call.k, call.k, call.batch.mirrored(), BM=_held(call))
+    rounds = math.prod(items) // call.recipe.target.multiprocessors
+    is_sloping = call.causal and call.batch.left is None
+    is_long = call.queries >= _LONG * (call.sequences if call.batch.offsets else 1)
+    return bool(is_long and rounds < (_ROUNDS_IF_SLOPING if is_sloping else _ROUNDS))
 
 
 def _is_plain(call: AttentionCall) -> bool:
@@ -135,10 +161,14 @@ def tiles_by_queries(call: AttentionCall) -> Tiles:
 
 def _weigh(call: AttentionCall, results: AttentionResults, d_sinks: View, with_sums: bool) -> _Workspaces:
     """Adds the workspaces and the launch that fills them. That gives the sinks' gradient too."""
-    recipe, sinks, rows = call.recipe, call.terms.sinks, _passing_queries(call)
+    recipe, sinks = call.recipe, call.terms.sinks
+    is_small = with_sums and call.widest <= 64
+    rows = 128 if is_small else _passing_queries(call)
     items = item_extents(call.q, call.q, call.batch, BM=rows)
     sums = None
-    if with_sums:  # each tile lies by columns, as the transposed product gives it
+    if is_small:  # the warp groups share the product's queries, so its tiles lie by rows
+        sums = recipe.empty((*items, rows, call.key_width), float32)
+    elif with_sums:  # each tile lies by columns, as the transposed product gives it
         sums = recipe.permuted(recipe.empty((*items, call.key_width, rows), float32), 0, 1, 2, 4, 3)
     notes = recipe.empty((items.batch, items.head, 2, items.tile * rows), float32)
     shares = None if sinks is None else recipe.empty((items.head, items.batch, items.tile), float32)
@@ -161,17 +191,35 @@ def _find_dk_and_dv(
     inputs = call.q, call.k, call.v, d_out, workspaces.notes, workspaces.sums
     options = call.scale, call.batch, call.terms, block_mask
     constants = {**call.constants(tiles), "positive": call.is_positive, "group": call.group, "sliced": is_sliced(call)}
-    if call.terms.dropout and 64 < call.widest <= _WIDEST_PAIR and not call.recipe.target.prefers_small_tiles:
-        constants["schedule"] = {"overlap": False}  # the mask takes the registers that overlapping would
+    rounded = workspaces.sums is not None and _can_round(call)
+    apart = workspaces.sums is not None and _keeps_heads_apart(call)
+    constants |= {"rounded": rounded, "apart": apart, **_choices_by_keys(call, rounded)}
 
     def launch(dk: View | None, dv: View | None) -> None:
         call.recipe.launch(by_keys, *inputs, dk, dv, *options, **constants)
 
-    if call.widest <= _WIDEST_PAIR:
+    if apart:
+        items = item_extents(call.k, call.k, call.batch.mirrored(), BM=tiles.keys)
+        dk, dv = (call.recipe.empty((*items, tiles.keys, each), float32) for each in (call.key_width, call.value_width))
+        call.recipe.launch(clear_sums, dk, dv, main=False)
+        launch(dk, dv)
+        for sums, gradient in (dk, gradients.k), (dv, gradients.v):
+            call.recipe.launch(finish, sums, gradient, 1.0, Batch(call.batch.key_offsets), main=False)
+    elif call.widest <= _WIDEST_PAIR:
         launch(gradients.k, gradients.v)
     else:
         launch(None, gradients.v)
         launch(gradients.k, None)
+
+
+def _choices_by_keys(call: AttentionCall, rounded: bool) -> dict[str, Any]:
+    """The constant that gives `by_keys` a schedule, where the compiler misjudges the registers."""
+    has_wide_dropout = call.terms.dropout and 64 < call.widest <= _WIDEST_PAIR
+    if has_wide_dropout and not rounded and not call.recipe.target.prefers_small_tiles:
+        return {"schedule": {"overlap": False}}  # the mask takes those that overlapping would
+    if rounded and call.widest <= 64:
+        return {"schedule": {"lead": True}}  # they are enough
+    return {}
 
 
 def _find_dq(call: AttentionCall, d_out: View | None, workspaces: _Workspaces, dq: View) -> None:
