@@ -10,6 +10,7 @@ from support import normal
 import raddle as rd
 from raddle.ops._attention import attention_backward
 from raddle.ops._combine import combine
+from raddle.ops._convolution import causal_conv_backward
 from raddle.ops._delta import gated_delta_rule_backward
 from raddle.ops._rotary import rotate
 
@@ -172,6 +173,12 @@ def _convolving(n, heads):
     return call(rd.ops.causal_conv, *given, np.int32([0, n // 3, n - n // 8]), silu=True, check=False)
 
 
+def _convolution_gradients(n, heads):
+    """Its gradients, from those of the output and of the final state."""
+    x, weight, bias, state, offsets = _convolving(n, heads).arguments
+    return call(causal_conv_backward, x, weight, bias, state, offsets, silu=True, d_out=x * x, d_final=-state)
+
+
 def _delta_gradients(n, heads, kda):
     """The delta rule's gradients, through its norms and its gates' activation."""
     given = _delta(n, heads, kda)
@@ -210,6 +217,7 @@ CALLS = {
     "packed-delta": _packed_delta,
     "delta-checkpoints": _delta_checkpoints,
     "convolving": _convolving,
+    "convolution-gradients": _convolution_gradients,
     "delta-into-out": _delta_into_out,
     "kda": lambda n, h: call(rd.ops.gated_delta_rule, *_delta(n, h, kda=True)),
     "delta-gradients": lambda n, h: _delta_gradients(n, h, kda=False),

@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import error
 
+import raddle as rd
 from raddle.compat.transformers import _calling, disable
 
 hf = pytest.importorskip("transformers")
@@ -78,6 +79,26 @@ def test_gradients_when_layers_are_recomputed(transformers, tiny, stand_ins):
     alone(eager, pieces).square().sum().backward()
     for got, want in zip(ours.parameters(), eager.parameters()):
         assert error(got.grad, want.grad) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("architecture", "is_packed", "use_cache"),
+    [("qwen3_5_text", True, True), ("qwen3_5_text", False, True), ("kimi_linear", True, False)],
+)
+@pytest.mark.sampled(3)
+def test_training_convolves_with_the_op(transformers, tiny, stand_ins, monkeypatch, architecture, is_packed, use_cache):
+    calls, op = [], rd.ops.causal_conv
+    monkeypatch.setattr(rd.ops, "causal_conv", lambda *given, **options: calls.append(0) or op(*given, **options))
+    pieces, batch = flattened("positions")
+    if not is_packed:
+        pieces, batch = [batch["input_ids"]], {"input_ids": batch["input_ids"]}
+    ours, eager = (small(tiny, architecture, name).train() for name in ("raddle", "eager"))
+    rows = {name: x.expand(2, -1) for name, x in batch.items()}
+    ours(**rows, use_cache=use_cache).logits.square().sum().backward()
+    assert calls
+    alone(eager, pieces).square().sum().backward()
+    for got, want in zip(ours.parameters(), eager.parameters()):
+        assert error(got.grad, 2 * want.grad) < 1e-3
 
 
 @torch.no_grad()

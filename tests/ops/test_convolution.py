@@ -107,12 +107,10 @@ def test_a_refused_call_leaves_the_pool_alone(change, saying):
     np.testing.assert_array_equal(pool, normal(3, 4, CHANNELS))
 
 
-def test_it_is_torchs_convolution_but_has_no_gradients(where):
+def test_it_is_torchs_convolution(where):
     import torch
 
     x, weight, bias = torch.randn(2, 9, CHANNELS), torch.randn(CHANNELS, 4), torch.randn(CHANNELS)
     padded = torch.nn.functional.pad(x.mT, (3, 0)).double()
     want = torch.nn.functional.conv1d(padded, weight[:, None].double(), bias.double(), groups=CHANNELS).mT
     torch.testing.assert_close(rd.ops.causal_conv(x, weight, bias)[0], want.float())
-    with pytest.raises(NotImplementedError, match="no gradients"):
-        rd.ops.causal_conv(x, weight.requires_grad_())

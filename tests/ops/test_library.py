@@ -116,6 +116,7 @@ def test_opcheck(where, name):
 def test_opcheck_with_gradients(where, name):
     q, gate = calls(where)["gated_delta_rule"][1]
     given = {"matmul": (q, q.mT), "attention": (q, -q, q * q), "gated_delta_rule": (q, -q, q * q, -gate.abs(), gate)}
+    given["causal_conv"] = calls(where)["causal_conv"][1]
     leaves = tuple(x.contiguous().detach().requires_grad_() for x in given[name])
     assert set(torch.library.opcheck(library.OPS[name].custom, leaves).values()) == {"SUCCESS"}
 

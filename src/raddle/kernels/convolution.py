@@ -20,10 +20,10 @@ from raddle.kernels.indices import narrowed
 from raddle.kernels.slots import NOWHERE, Slots, last_accepted, slot_of
 from raddle.kernels.types import Span
 
-_AT_ONCE = 4  # tokens that are loaded together, so that their waits for memory overlap
+AT_ONCE = 4  # tokens that are loaded together, so that their waits for memory overlap
 
 
-class _Stretch(NamedTuple):
+class Stretch(NamedTuple):
     """Sequence n, whose tokens lie in `batch` from `start` up to `end`, and the first of a work item's."""
 
     n: rd.Scalar
@@ -44,26 +44,26 @@ def convolve(
     A work item has BC channels of up to BT tokens, which must be at least `width`. So only a sequence's first item
     reads the state, and that item can update it too.
     """
-    for i, j in rd.parallel(_count_stretches(x, offsets, BT), rd.cdiv(x.shape[2], BC)):
-        n, batch, start, end, first = _stretch(x, offsets, i, BT)
+    for i, j in rd.parallel(count_stretches(x, offsets, BT), rd.cdiv(x.shape[2], BC)):
+        n, batch, start, end, first = stretch_of(x, offsets, i, BT)
         channels = rd.span(j * BC, BC)
         last = rd.minimum(first + BT, end)
         is_spare = offsets is not None and n == offsets.shape[0] - 1
         slot = NOWHERE if is_spare else slot_of(slots, n)
-        history = _History(x, batch, start, initial, slot, last_accepted(slots, n) + width - 1, channels)
+        history = History(x, batch, start, initial, slot, last_accepted(slots, n) + width - 1, channels)
         taps = [weight[channels, tap].astype(rd.float32) for tap in tuple(range(width))]
         shift = rd.zeros(BC) if bias is None else bias[channels].astype(rd.float32)
 
         earlier = [history.at(first - back) for back in tuple(range(width - 1, 0, -1))]
-        for t in range(first, last, _AT_ONCE):
-            loaded = [x[batch, t + step, channels] for step in tuple(range(_AT_ONCE))]
+        for t in range(first, last, AT_ONCE):
+            loaded = [x[batch, t + step, channels] for step in tuple(range(AT_ONCE))]
             inputs = earlier + [token.astype(rd.float32) for token in loaded]
-            for step in tuple(range(_AT_ONCE)):
+            for step in tuple(range(AT_ONCE)):
                 if t + step < last:
                     total = sum((tap * token for tap, token in zip(taps, inputs[step:])), shift)
                     activated = total * rd.sigmoid(total) if silu else total
                     out[batch, t + step, channels] = rd.where(is_spare, 0.0, activated)
-            earlier = inputs[_AT_ONCE:]
+            earlier = inputs[AT_ONCE:]
 
         # A row comes from x, or from a row that is no earlier, so a pool can be updated in this order.
         if first == start and (slots.accepted is None or start < end):
@@ -73,7 +73,7 @@ def convolve(
                 final[slot, row, channels] = history.at(oldest + row)
 
 
-class _History(NamedTuple):
+class History(NamedTuple):
     """Some channels of a sequence's inputs, those that its state has too."""
 
     x: rd.Array
@@ -95,14 +95,14 @@ class _History(NamedTuple):
         return token
 
 
-def _count_stretches(x: rd.Array, offsets: rd.Array | None, BT: int) -> rd.Scalar:
+def count_stretches(x: rd.Array, offsets: rd.Array | None, BT: int) -> rd.Scalar:
     """How many stretches of BT tokens are enough. Even an empty sequence has one, for its state."""
     if offsets is None:
         return x.shape[0] * rd.maximum(rd.cdiv(x.shape[1], BT), 1)
     return x.shape[1] // BT + offsets.shape[0]
 
 
-def _stretch(x: rd.Array, offsets: rd.Array | None, i: rd.Scalar, BT: int) -> _Stretch:
+def stretch_of(x: rd.Array, offsets: rd.Array | None, i: rd.Scalar, BT: int) -> Stretch:
     """Stretch i. The spare rows of a packed batch count as one more sequence.
 
     Those of packed sequence n start at number `offsets[n] // BT + n`. That may leave one with no tokens between two.
@@ -110,7 +110,7 @@ def _stretch(x: rd.Array, offsets: rd.Array | None, i: rd.Scalar, BT: int) -> _S
     length = x.shape[1]
     if offsets is None:
         each = rd.maximum(rd.cdiv(length, BT), 1)
-        return _Stretch(i // each, i // each, 0, length, i % each * BT)
+        return Stretch(i // each, i // each, 0, length, i % each * BT)
 
     def start_of(n: rd.Scalar) -> rd.Scalar:
         return rd.minimum(rd.maximum(narrowed(offsets[n]), 0), length)
@@ -124,4 +124,4 @@ def _stretch(x: rd.Array, offsets: rd.Array | None, i: rd.Scalar, BT: int) -> _S
             after = middle
     start = start_of(n)
     end = length if after == offsets.shape[0] else start_of(after)
-    return _Stretch(n, 0, start, end, start + (i - start // BT - n) * BT)
+    return Stretch(n, 0, start, end, start + (i - start // BT - n) * BT)

@@ -1,20 +1,22 @@
-"""The op `causal_conv`: the short convolution that comes before a delta rule."""
+"""The op `causal_conv`, which is the short convolution that comes before a delta rule, and its backward pass."""
 
 import functools
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from raddle.api.arguments import View
-from raddle.ir.types import Shape, float32
+from raddle.ir.types import Shape, cdiv, float32
 from raddle.kernels.convolution import convolve
+from raddle.kernels.convolution_gradients import convolve_backwards, sum_shares
 from raddle.kernels.slots import Slots
 from raddle.ops import pools
 from raddle.ops.checks import check_offsets, count_packed, expect
 from raddle.ops.interfaces import CausalConv
+from raddle.ops.limits import CONVOLUTION_WIDTHS
 from raddle.ops.operation import operation, seen_as
 from raddle.ops.recipe import Recipe
 
-_WIDTHS = range(2, 9)
+_STRETCH = 64  # tokens of a work item of the backward pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +35,21 @@ class ConvolutionArguments:
     padding_slot: int | None = None
     check: bool = True
     out: View | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class BackwardArguments:
+    """Those of the forward pass's arguments that matter, and then the gradients of its output and its final state."""
+
+    x: View
+    weight: View
+    bias: View | None = None
+    state: View | None = None
+    offsets: View | None = None
+    _: KW_ONLY
+    silu: bool = False
+    d_out: View | None = None
+    d_final: View | None = None
 
 
 @seen_as(CausalConv)
@@ -66,14 +83,31 @@ def causal_conv(recipe: Recipe, given: ConvolutionArguments) -> tuple[View, View
     return out, final
 
 
+@operation(BackwardArguments, arrays=5)
+def causal_conv_backward(recipe: Recipe, given: BackwardArguments) -> tuple[View, ...]:
+    """Launches the backward pass. Returns the gradients of x, the weight, the bias and the state."""
+    x, weight, bias, state, offsets = given.x, given.weight, given.bias, given.state, given.offsets
+    dx, d_weight, d_bias, d_state = [recipe.like(each) for each in (x, weight, bias, state)]
+    (batch, length, channels), width = x.shape, int(weight.shape[1])
+    # As many as `count_stretches` gives in the kernel.
+    stretches = batch * max(cdiv(length, _STRETCH), 1) if offsets is None else length // _STRETCH + offsets.shape[0]
+    shares = recipe.empty((stretches, width + 1, channels), float32)
+
+    reads = x, weight, bias, state, offsets, given.d_out, given.d_final
+    writes = dx, None if state is None else d_state, shares
+    recipe.launch(convolve_backwards, *reads, *writes, width=width, silu=bool(given.silu), BT=_STRETCH)
+    recipe.launch(sum_shares, shares, d_weight, None if bias is None else d_bias, main=False)
+    return dx, d_weight, d_bias, d_state
+
+
 def _checked_width(given: ConvolutionArguments) -> int:
     """Returns the number of weights of each channel. It refuses inputs, weights and a bias that do not go together."""
     x, weight = given.x, given.weight
     if len(x.shape) != 3:
         raise ValueError(f"x must be [batch, length, channels], not {x.shape}")
     channels = x.shape[2]
-    if len(weight.shape) != 2 or weight.shape[0] != channels or weight.shape[1] not in _WIDTHS:
-        widths = f"a width from {_WIDTHS[0]} to {_WIDTHS[-1]}"
+    if len(weight.shape) != 2 or weight.shape[0] != channels or weight.shape[1] not in CONVOLUTION_WIDTHS:
+        widths = f"a width from {CONVOLUTION_WIDTHS[0]} to {CONVOLUTION_WIDTHS[-1]}"
         raise ValueError(f"weight must be [{channels} channels, width], with {widths}, not {weight.shape}")
     expect("x", x, x.shape)
     expect("weight", weight, weight.shape)

@@ -105,6 +105,12 @@ def _gated_delta_rule(ops: Ops, given: Options, needed: set[str], d_out: Any, d_
     return tuple(ops["gated_delta_rule_backward"](given | {"d_out": d_out, "d_final": d_final}))
 
 
+def _causal_conv(ops: Ops, given: Options, needed: set[str], d_out: Any, d_final: Any) -> Found:
+    """Returns the gradients of x, the weight, the bias and the state."""
+    d_out = torch.zeros_like(given["x"]) if d_out is None else _addressable(d_out)
+    return tuple(ops["causal_conv_backward"](given | {"d_out": d_out, "d_final": d_final}))
+
+
 class _Formula(NamedTuple):
     """How to find an op's gradients."""
 
@@ -118,6 +124,7 @@ _FORMULAS = {
     "matmul": _Formula(_matmul, results_kept=0),
     "attention": _Formula(_attention, results_kept=2),
     "gated_delta_rule": _Formula(_gated_delta_rule, results_kept=0),
+    "causal_conv": _Formula(_causal_conv, results_kept=0),
 }
 
 

@@ -87,7 +87,7 @@ def into_out(fake: Callable[[Any], list[Any]], given: Any) -> list[Any]:
 def gradients(names: tuple[str, ...], given: Any) -> list[Any]:
     """Returns the results of a backward pass: a gradient for each of the arguments of these names."""
     arguments = [getattr(given, name) for name in names]
-    return [absent(given.q) if x is None else x.new_empty(x.shape) for x in arguments]
+    return [absent(arguments[0]) if x is None else x.new_empty(x.shape) for x in arguments]
 
 
 def _result_type(operand: Any) -> Any:

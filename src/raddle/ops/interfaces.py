@@ -483,7 +483,7 @@ class CausalConv(Protocol):
         machine: AnyMachine | None = None,
         **options: Unpack[ConvOptions],
     ) -> tuple[A, A]:
-        """Returns the output and the final state of a causal convolution of each channel. It has no gradients.
+        """Returns the output and the final state of a causal convolution of each channel.
 
         For each sequence, channel and token t, summed in fp32:
 

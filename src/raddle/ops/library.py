@@ -28,9 +28,10 @@ DIFFERENTIABLE = {
     "matmul": ("a", "b"),
     "attention": ("q", "k", "v", "sinks"),
     "gated_delta_rule": ("q", "k", "v", "g", "beta", "state", "a_log", "dt_bias"),
+    "causal_conv": ("x", "weight", "bias", "state"),
 }
-# The first two serve the drop-ins, whose originals have no gradients there either.
-_FOR_INFERENCE = ("rotate", "combine", "causal_conv")
+# These serve the drop-ins, whose originals have no gradients there either.
+_FOR_INFERENCE = ("rotate", "combine")
 # The arguments that autocast converts, if they have one of these types.
 _AUTOCAST_OPERANDS = {"matmul": ("a", "b"), "attention": ("q", "k", "v"), "gated_delta_rule": ("q", "k", "v")}
 _AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -94,6 +95,7 @@ _register("causal_conv", fakes.causal_conv, results=2)
 _register("causal_conv_", fakes.causal_conv, results=2, written=("state",))
 _register_backward("attention")
 _register_backward("gated_delta_rule")
+_register_backward("causal_conv")
 for _name in OPS:
     _register_rules(_name)
 

@@ -4,3 +4,4 @@ MATMUL_AXES = 5  # at most, of an operand: the matrix's two, and three of batche
 ATTENTION_HEAD_SIZES = range(8, 577, 8)  # that are read as they lie. It takes those between too, by way of copies
 ATTENTION_TRAINED_SIZE = 256  # at most, of a head whose gradients are taken
 DELTA_HEAD_SIZES = range(16, 257)
+CONVOLUTION_WIDTHS = range(2, 9)

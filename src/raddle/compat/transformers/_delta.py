@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from raddle import ops
 from raddle.compat import fla
 from raddle.compat.transformers import _layout, _packing
 from raddle.compat.transformers._devices import is_readable, is_served, warn_of_torch
 from raddle.errors import PerformanceWarning
-from raddle.ops.limits import DELTA_HEAD_SIZES
+from raddle.ops.limits import CONVOLUTION_WIDTHS, DELTA_HEAD_SIZES
 
 # Keywords that are added to a model's own, which it hands down to every layer, also when that is recomputed.
 SIMULATE, SEQUENCES = "raddle_simulate", "raddle_sequences"
@@ -170,22 +171,34 @@ def _forgetting_at(starts: Any, g: Any) -> Any:
 
 
 def _offsets(sequences: Any) -> Any:
-    """Returns 0, the places where later sequences of one row start, and the length. Only the first layer waits."""
+    """Returns where the sequences start, with the rows laid end to end, and the end. Only the first layer waits."""
     if sequences not in _known_offsets:
-        inner = _layout.starts(sequences)[0].nonzero().flatten()
-        _known_offsets[sequences] = torch.cat([inner.new_zeros(1), inner, inner.new_full((1,), sequences.shape[1])])
+        is_first = torch.arange(sequences.shape[1], device=sequences.device) == 0
+        starts = (_layout.starts(sequences) | is_first).flatten().nonzero().flatten()
+        _known_offsets[sequences] = torch.cat([starts, starts.new_full((1,), sequences.numel())])
     return _known_offsets[sequences]
 
 
 def _convolution(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns a stand-in for `causal_conv1d_fn` that does not reach across the boundaries of packed sequences."""
+    """Returns a stand-in for `causal_conv1d_fn` that does not reach across the boundaries of packed sequences.
+
+    It runs on Raddle if it needs gradients.
+    """
     activations = importlib.import_module("transformers.activations").ACT2FN
 
     def convolution(hidden_states: Any, weight: Any, bias: Any = None, activation: Any = None, **keywords: Any) -> Any:
-        _, sequences = _take_facts(keywords, hidden_states.transpose(1, 2))
+        served, sequences = _take_facts(keywords, hidden_states.transpose(1, 2))
+        dilation = keywords.get("dilation", 1)
+        if served and _is_trained(hidden_states, weight, bias):
+            if reason := _why_torch_convolves(hidden_states, weight, sequences, dilation):
+                warn_of_torch("the delta rule's convolution", reason, hidden_states)
+            else:
+                silu = activation in ("silu", "swish")
+                out = _convolved_by_op(hidden_states, weight, bias, sequences, silu)
+                return out if silu or activation is None else activations[activation](out)
         if sequences is None:
             return original(hidden_states, weight, bias, activation=activation, **keywords)
-        out = _convolved(hidden_states, weight, sequences, keywords.get("dilation", 1))
+        out = _convolved(hidden_states, weight, sequences, dilation)
         if bias is not None:
             out = out + bias[:, None]
         if activation is not None:
@@ -193,6 +206,33 @@ def _convolution(original: Callable[..., Any]) -> Callable[..., Any]:
         return out.to(hidden_states.dtype)
 
     return convolution
+
+
+def _is_trained(*tensors: Any) -> bool:
+    """Whether autograd records what is done with these tensors. Some may be None."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def _why_torch_convolves(x: Any, weight: Any, sequences: Any, dilation: int) -> str | None:
+    """Returns why the op cannot do this convolution, or None if it can."""
+    if dilation != 1 or weight.shape[1] not in CONVOLUTION_WIDTHS or torch.float64 in (x.dtype, weight.dtype):
+        return "Raddle takes widths of 2 to 8, with no dilation and no float64"
+    if sequences is not None and not is_readable(sequences):
+        return "the boundaries of packed sequences cannot be read in a graph or under vmap"
+    return None
+
+
+def _convolved_by_op(x: Any, weight: Any, bias: Any, sequences: Any, silu: bool) -> Any:
+    """Convolves each channel of [batch, channels, length] with `rd.ops.causal_conv`."""
+    tokens = x.mT if x.stride(1) == 1 else x.mT.contiguous()
+    if sequences is None:
+        return ops.causal_conv(tokens, weight, bias, silu=silu)[0].mT
+    # A cache puts its state before the first sequence of each row, which moves all that follows.
+    offsets, length = _offsets(sequences), sequences.shape[1]
+    rows_begun = (offsets + length - 1) // length
+    offsets = offsets + rows_begun * (x.shape[2] - length)
+    out, _ = ops.causal_conv(tokens.flatten(0, 1)[None], weight, bias, offsets=offsets, silu=silu, check=False)
+    return out.view(tokens.shape).mT
 
 
 def _convolved(x: Any, weight: Any, sequences: Any, dilation: int) -> Any:
