@@ -221,6 +221,7 @@ CALLS = {
     "delta-into-out": _delta_into_out,
     "kda": lambda n, h: call(rd.ops.gated_delta_rule, *_delta(n, h, kda=True)),
     "delta-gradients": lambda n, h: _delta_gradients(n, h, kda=False),
+    "delta-segments-gradients": lambda n, h: _delta_gradients(1024 + n, h, kda=False),
     "kda-gradients": lambda n, h: _delta_gradients(n, h, kda=True),
 }
 

@@ -8,6 +8,7 @@ from torch.nn.functional import logsigmoid, normalize, softplus
 from torch.utils._pytree import tree_map_only
 
 import raddle as rd
+from raddle.ops.recipe import Recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 FORMS = pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
@@ -163,9 +164,36 @@ def test_other_types_and_few_tokens(where, length, dtype):
     agrees(inputs(length, False, dtype=dtype))
 
 
+@pytest.fixture
+def kernels(monkeypatch):
+    """The names of the kernels that are launched by calls which the ops have not seen before."""
+    names, launch = [], Recipe.launch
+
+    def noted(recipe, kernel, *arguments, **constants):
+        names.append(kernel.__name__)
+        launch(recipe, kernel, *arguments, **constants)
+
+    monkeypatch.setattr(Recipe, "launch", noted)
+    return names
+
+
+@pytest.mark.parametrize(("kda", "length"), [(False, 1601), (True, 2570)], ids=["gdn", "kda"])
 @pytest.mark.long
-def test_a_sequence_that_is_cut_into_segments(where):
-    agrees(inputs(1100, False, batch=1, heads=(1, 1, 1), fade=0.01))
+def test_sequences_that_are_cut_into_segments(where, kernels, kda, length):
+    """The first head's gates erase the state within a segment. The second's let it through them all."""
+    given = inputs(length, kda, batch=1 if kda else 2, dims=(32, 32), fade=3.0)
+    given["g"][:, :, 1] /= 3000
+    given["beta"][:, :, 1] /= 50
+    agrees(given)
+    assert "chain_backwards" in kernels
+
+
+@pytest.mark.long
+def test_packed_sequences_that_are_cut_into_segments(where, kernels):
+    offsets = torch.tensor([0, 30, 30, 1730, 1800], dtype=torch.int32)
+    given = inputs(1800, False, batch=1, heads=(1, 1, 1), dims=(32, 48), fade=1e-3, sequences=4)
+    agrees(given | {"beta": given["beta"] / 50}, offsets=offsets)
+    assert "chain_backwards" in kernels
 
 
 def test_what_has_no_gradient_says_so():

@@ -334,11 +334,8 @@ def test_a_random_recurrence_means_the_same_however_it_is_divided(device, seed):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("call", "found", "once_pinned"),
-    [("delta-gradients", "partner", "queries"), ("kda-gradients", "preparer", "decays")],
-)
-def test_the_delta_rules_gradients_get_two_roles_unaided(call, found, once_pinned):
+def test_the_delta_rules_gradients_get_two_roles_unaided():
+    call, found, once_pinned = "delta-gradients", "partner", "queries"
     ((kernel, arguments, constants),) = [each for each in launches(call) if each[0].__name__ == "chunk_gradients"]
     schedule = kernel.compile(*arguments, **constants).schedule
     assert schedule["roles"].keys() - {"vectors"} == {"math", found}

@@ -24,5 +24,7 @@ the next product's left operand. A chunk has C tokens. Throughout, n is a sequen
     overflow.py     mends what overflowed in float16
     norms.py        normalises the queries and keys, for the kernels that cannot
     sweeps.py, gradients.py, finishing.py       the three steps of the backward pass
+    channel_gradients.py                        KDA's form of the second
+    segments_backwards.py                       finds the state's gradient at each cut
     arrays.py, head.py                          how the kernels read their arguments
 """

@@ -38,7 +38,7 @@ _CLEARERS, _CLEARED_ROWS = (
 )  # work items that clear spare rows, and the rows of a head in each step
 
 _ERASED = -40.0  # in base 2, a decay that leaves nothing above fp32's rounding
-_LOOK_BACK = 2048  # tokens before a cut in which such a decay is sought
+_REACH = 2048  # tokens beside a cut in which such a decay is sought
 _STRIDE = 128  # tokens that the search takes at a time
 
 
@@ -146,7 +146,7 @@ def _plan_cut(shares: _Shares, head: Head, cut: rd.Scalar, table: rd.Array, eras
         end = head.end if cut == last else start + tokens
         previous = head.start if cut == first else start - tokens
 
-    erasures[cut, head.h] = _erasure(head, previous, start)
+    erasures[cut, head.h] = erasure(head, previous, start)
     if head.h == 0:
         table[cut, SEQUENCE] = head.n
         table[cut, START] = start
@@ -156,12 +156,15 @@ def _plan_cut(shares: _Shares, head: Head, cut: rd.Scalar, table: rd.Array, eras
         table[cut, RUN] = last - first + 1 if start < end and cut == first else 0
 
 
-def _erasure(head: Head, start: rd.Scalar, end: rd.Scalar) -> rd.Scalar:
-    """Sums each channel's gates backwards from `end`, and gives the token at which all have forgotten; or else -1."""
+def erasure(head: Head, start: rd.Scalar, end: rd.Scalar, from_start: bool = False) -> rd.Scalar:
+    """Sums each channel's gates backwards from `end`, and gives the token at which all have forgotten; or else -1.
+
+    With `from_start`, it sums forwards from there instead.
+    """
     found = -1
     total = rd.zeros(head.gating.g.shape[3] if head.gating.per_channel else 1)
-    for back in range(_STRIDE, min(end - start, _LOOK_BACK) + 1, _STRIDE):
+    for back in range(_STRIDE, min(end - start, _REACH) + 1, _STRIDE):
         if found < 0:
-            total += head.gates(end - back, _STRIDE).sum(axis=0)
-            found = end - back if total.max() < _ERASED else -1
+            total += head.gates(start + back - _STRIDE if from_start else end - back, _STRIDE).sum(axis=0)
+            found = (start + back if from_start else end - back) if total.max() < _ERASED else -1
     return found

@@ -9,15 +9,14 @@ product. The smallest blocks, of `near` tokens, are not divided further, so ther
 from typing import NamedTuple
 
 import raddle as rd
-from raddle.kernels.delta.head import ALL_CHANNELS, Head
-from raddle.kernels.types import Span
+from raddle.kernels.delta.head import Head
 
 MOST_NEAR = 8  # tokens in the smallest blocks
 
 # No gate is taken as steeper than this. That keeps the factors in the smallest blocks within bfloat16's range, and
 # what it lets through is below fp32's rounding.
 _FLOOR = -26.0
-_GAIN = 1024.0  # gates are summed in float16, whose range they fill when they are multiplied by this
+GAIN = 1024.0  # gates are summed in float16, whose range they fill when they are multiplied by this
 
 
 class Level(NamedTuple):
@@ -27,34 +26,44 @@ class Level(NamedTuple):
     pairs: rd.Tile  # [C, C]: whether the decay to token i from token j is split there
 
 
+def block_sizes(C: int, near: int) -> list[int]:
+    """The sizes of the blocks that are taken in pairs: `near`, twice that, and so on up to half the chunk."""
+    levels = (C // near).bit_length() - 1
+    return [near << level for level in range(levels)]
+
+
+def signs_within(i: rd.Tile, j: rd.Tile, near: int) -> rd.Tile:
+    """The sign of gate j in token i's running sum, if that is counted from the middle of its smallest block."""
+    return (j <= i).astype(rd.float32) - (j < i // near * near + (near + 1) // 2)
+
+
+def signs_between(i: rd.Tile, j: rd.Tile, size: int) -> rd.Tile:
+    """Whether gate j lies between token i and the border within its pair of blocks of this size."""
+    return (j <= i) ^ (j // size < (i // size | 1))  # it is up to the token, or before the border, but not both
+
+
 class GateSums:
     """Sums of a chunk's gates over runs of tokens, for each channel. The matrix unit works them out."""
 
-    def __init__(self, head: Head, t: rd.Scalar, C: int, channels: Span | slice = ALL_CHANNELS) -> None:
+    def __init__(self, head: Head, t: rd.Scalar, C: int) -> None:
         self.i = rd.arange(C)[:, None]
         self.j = rd.arange(C)
-        self.gates = rd.maximum(head.gates(t, C, channels), _FLOOR)
-        self.narrow = (self.gates * _GAIN).astype(rd.float16)
+        self.gates = rd.maximum(head.gates(t, C), _FLOOR)
+        self.narrow = (self.gates * GAIN).astype(rd.float16)
 
     def of(self, signs: rd.Tile) -> rd.Tile:
         """A tile whose row i is the sum of the gates j, each times `signs[i, j]`, which is 1, 0 or -1."""
-        return (signs * (1 / _GAIN)).astype(rd.float16) @ self.narrow
+        return (signs * (1 / GAIN)).astype(rd.float16) @ self.narrow
 
     def within(self, near: int) -> rd.Tile:
         """The running sums, counted from the middle of each token's smallest block."""
-        return self.of((self.j <= self.i).astype(rd.float32) - (self.j < self.i // near * near + (near + 1) // 2))
-
-    def sizes(self, near: int) -> list[int]:
-        """The sizes of the blocks that are taken in pairs: `near`, twice that, and so on up to half the chunk."""
-        levels = (self.j.shape[0] // near).bit_length() - 1
-        return [near << level for level in range(levels)]
+        return self.of(signs_within(self.i, self.j, near))
 
     def between(self, size: int) -> Level:
         """The level that splits the decays at the border within each pair of blocks of this size."""
         i, j = self.i, self.j
         return Level(
-            # The gates up to token i, or those before the border, but not both: those between the two.
-            G=self.of((j <= i) ^ (j // size < (i // size | 1))),
+            G=self.of(signs_between(i, j, size)),
             # Token j is in the block before that of token i, which is the second of its pair.
             pairs=(j // size == i // size - 1) & (i // size % 2 == 1),
         )

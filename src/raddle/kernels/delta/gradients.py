@@ -5,15 +5,15 @@ one term, which is `asked` here, and dk has two: `read` and `written`.
 
 The gradient of the gates' running sum is q dq + k dk for the reading, less k dk for the writing. Both take each pair of
 tokens rounded alike, so what should cancel does. The gradient of beta is dv u / beta^2, so beta is kept away from 0.
+
+The kernel here is for a gate per head. channel_gradients.py has KDA's.
 """
 
-from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
 import raddle as rd
 from raddle.kernels.delta.arrays import Gating, Sequences
 from raddle.kernels.delta.chunk import decays, decays_between
-from raddle.kernels.delta.gate_sums import MOST_NEAR, GateSums, Level
 from raddle.kernels.delta.head import Form, Head
 from raddle.kernels.types import ArrayT
 
@@ -24,6 +24,15 @@ BY_QUERIES = 0  # q dq
 BY_KEYS = 1  # k dk for the reading, less k dk for the writing
 TO_STATE = 2  # k dk for just the writing to the next state, which every gate of the chunk decays
 SHARES = 3
+
+
+class Swept(NamedTuple, Generic[ArrayT]):
+    """What the sweeps leave."""
+
+    states: ArrayT  # at each chunk's start
+    d_states: ArrayT  # at its end
+    u: ArrayT
+    dv: ArrayT
 
 
 class Notes(NamedTuple, Generic[ArrayT]):
@@ -55,7 +64,7 @@ def row_dots(a: rd.Tile, b: rd.Tile) -> rd.Tile:
     return (a.astype(rd.float32) * b).sum(axis=1)
 
 
-def _diagonal(x: rd.Tile) -> rd.Tile:
+def diagonal(x: rd.Tile) -> rd.Tile:
     """The diagonal of a square tile, as a vector."""
     i = rd.arange(x.shape[0])
     return rd.where(i[:, None] == i, x, 0.0).sum(axis=1)
@@ -65,19 +74,18 @@ def _diagonal(x: rd.Tile) -> rd.Tile:
 def chunk_gradients(
     q: rd.Array, k: rd.Array, d_out: rd.Array, g: rd.Array,
     offsets: rd.Array | None, a_log: rd.Array | None, dt_bias: rd.Array | None,
-    states: rd.Array, d_states: rd.Array, u: rd.Array, dv: rd.Array,
-    dq: rd.Array, dk: rd.Array, notes: Notes[rd.Array], scale: rd.Scalar,
+    swept: Swept[rd.Array], dq: rd.Array, dk: rd.Array, notes: Notes[rd.Array], scale: rd.Scalar,
     *, form: Form, BK: int = 128, C: int = 64,
 ) -> None:  # fmt: skip
     """Sets `dq` and `dk`, which are [batch, length, heads, keys], and fills the notes.
 
     A work item has one chunk, and BK key channels of one head of `dq` and `dk`. That head sums over a group of value
-    heads that share their q and k. With a gate per channel, each group is one head.
+    heads that share their q and k.
     """
+    states, d_states, u, dv = swept
     gating = Gating(g, a_log, dt_bias)
     sequences = Sequences(d_out, offsets)
     group = form.value_heads // int(dq.shape[2])
-    add_gradients = _with_a_gate_per_channel if gating.per_channel else _with_a_gate_per_head
     for c, shared, part in rd.parallel(states.shape[0], dq.shape[2], rd.cdiv(k.shape[3], BK)):
         n = sequences.owner_of(c, C)
         channels = rd.span(part * BK, BK)
@@ -87,7 +95,7 @@ def chunk_gradients(
 
         dQ, dK = rd.zeros((C, BK)), rd.zeros((C, BK))
         Q, K = first_head.queries(q, rows, channels).rows, first_head.keys(k, rows, channels).rows
-        for h in _value_heads(shared, group, gating):
+        for h in range(shared * group, (shared + 1) * group):
             head = Head(form, sequences, gating, n, h)
             chunk = _Chunk(
                 head,
@@ -101,20 +109,13 @@ def chunk_gradients(
                 S=states[c, h, :, channels],
                 dS=d_states[c, h, :, channels],
             )
-            dQ, dK = add_gradients(chunk, dQ, dK, notes, scale)
+            dQ, dK = _add_head(chunk, dQ, dK, notes, scale)
 
         dq[first_head.batch, rows, shared, channels] = dQ
         dk[first_head.batch, rows, shared, channels] = dK
 
 
-def _value_heads(shared: rd.Scalar, group: int, gating: Gating) -> Sequence[rd.Scalar]:
-    """The value heads that add to this head of `dq` and `dk`."""
-    if gating.per_channel:
-        return [shared]
-    return range(shared * group, (shared + 1) * group)
-
-
-def _with_a_gate_per_head(
+def _add_head(
     chunk: _Chunk, dQ: rd.Tile, dK: rd.Tile, notes: Notes[rd.Array], scale: rd.Scalar
 ) -> tuple[rd.Tile, rd.Tile]:
     """Adds a value head's share to dQ and dK, and stores its notes."""
@@ -131,7 +132,7 @@ def _with_a_gate_per_head(
 
     # So do the keys, to predict their values.
     pairs = chunk.dV @ chunk.U.T
-    notes.products[*at], keys = _diagonal(pairs), (pairs * -decays_between(G, strictly=True)).astype(Q.dtype)
+    notes.products[*at], keys = diagonal(pairs), (pairs * -decays_between(G, strictly=True)).astype(Q.dtype)
     read = chunk.dV @ chunk.S * -faded[:, None] + keys @ K
     reading = row_dots(K, read)
     dK = dK + read
@@ -142,68 +143,3 @@ def _with_a_gate_per_head(
     written = written + keys.T @ K + scores.T @ Q
     notes.sums[*at, BY_KEYS] = reading - row_dots(K, written)
     return dQ, dK + written
-
-
-def _with_a_gate_per_channel(
-    chunk: _Chunk, dQ: rd.Tile, dK: rd.Tile, notes: Notes[rd.Array], scale: rd.Scalar
-) -> tuple[rd.Tile, rd.Tile]:
-    """Adds a value head's share to dQ and dK, and stores its notes.
-
-    dG is the gradient of the gates' running sums.
-    """
-    assert notes.sums is not None
-    head, t, at, Q, K = chunk.head, chunk.t, chunk.at, chunk.Q, chunk.K
-    (C, BK), half = Q.shape, Q.dtype
-    channels = rd.span(at[2] * BK, BK)
-    i, j = rd.arange(C)[:, None], rd.arange(C)
-    sums = GateSums(head, t, C, channels)
-    faded, to_end = [rd.exp2(sums.of(gates)).astype(half) for gates in (j <= i, j > i)]
-
-    # The gradient of each pair's product, for token i's query or key with token j's key. A query reads its `own` too.
-    scores = chunk.dO @ chunk.U.T * scale
-    asked = chunk.dO @ chunk.S  # here, so that dV can take the place of dO in a small scratchpad
-    keys = chunk.dV @ chunk.U.T
-    own = _diagonal(scores)[:, None]
-    notes.products[*at] = _diagonal(keys)
-    scores, keys = scores.astype(half), (-keys).astype(half)
-
-    # Reading the first state, and writing the next.
-    asked = asked * faded * scale
-    dG = Q * asked
-    dQ = dQ + asked + own * K
-    read = chunk.dV @ chunk.S * faded
-    dG = dG - K * read
-    dK = dK - read + own * Q
-    written = chunk.U @ chunk.dS * to_end
-    later = (K * written).astype(half)  # counts for the gates after each token
-    dK = dK + written
-
-    # The pairs within the chunk: first those in the smallest blocks, and then level by level.
-    for size in None, *sums.sizes(MOST_NEAR):
-        G, chosen = _smallest_blocks(sums, i, j) if size is None else sums.between(size)
-        to = rd.exp2(G).astype(half)
-        since = rd.exp2(-G if size is None else G).astype(half)
-        queries, readers, writers = Q * to, K * to, K * since
-        by_queries, by_keys = rd.where(chosen, scores, 0.0), rd.where(chosen, keys, 0.0)
-        asked = by_queries @ writers
-        dQ = dQ + asked * to
-        dG = dG + asked * queries
-        read = by_keys @ writers
-        dK = dK + read * to
-        dG = dG + read * readers
-        written = by_queries.T @ queries + by_keys.T @ readers
-        dK = dK + written * since
-        dG = dG - written * writers
-
-    # A gate counts in the running sums from its token on, and in the decay of the earlier writes and of the state.
-    kept = (chunk.S.astype(rd.float32) * chunk.dS).sum(axis=0) * rd.exp2(sums.gates.sum(axis=0))
-    high = dG.astype(half)  # with what it leaves over, that keeps enough digits for what cancels
-    onwards = (j >= i).astype(half)
-    dG = onwards @ high + onwards @ (dG - high).astype(half) + (j < i).astype(half) @ later
-    notes.sums[head.batch, head.span(t, C), head.h, channels] = dG + kept
-    return dQ, dK
-
-
-def _smallest_blocks(sums: GateSums, i: rd.Tile, j: rd.Tile) -> Level:
-    """The level for the pairs of different tokens within one of the smallest blocks."""
-    return Level(sums.within(MOST_NEAR), pairs=(j < i) & (j // MOST_NEAR == i // MOST_NEAR))

@@ -3,7 +3,7 @@
 import raddle as rd
 from raddle.kernels.delta.arrays import KEYS, QUERIES, UPDATES, Gating, Prepared, Sequences, Tokens
 from raddle.kernels.delta.chunk import solve, solver
-from raddle.kernels.delta.gate_sums import MOST_NEAR, GateSums
+from raddle.kernels.delta.gate_sums import MOST_NEAR, GateSums, block_sizes
 from raddle.kernels.delta.head import Form, Head, Normed, as_column
 from raddle.kernels.types import DType
 
@@ -13,13 +13,14 @@ def prepare(
     q: rd.Array, k: rd.Array, v: rd.Array, g: rd.Array, beta: rd.Array,
     offsets: rd.Array | None, a_log: rd.Array | None, dt_bias: rd.Array | None,
     decayed: rd.Array, mixing: rd.Array, totals: rd.Array,
-    solvers: rd.Array | None = None, scale: rd.Scalar = 1,
+    solvers: rd.Array | None = None, gates: rd.Array | None = None, scale: rd.Scalar = 1,
     *, form: Form, C: int = 64, near: int = MOST_NEAR,
 ) -> None:  # fmt: skip
     """Fills `decayed`, `mixing` and `totals`, which `Prepared` describes. A work item has one chunk of one head.
 
-    The gradients need each chunk's `solver` too, in `solvers`, of [chunks, heads, C, C]. With those, the outputs'
-    `scale` goes into the queries and the mixing. `near` is the size of the smallest blocks in `GateSums`.
+    The gradients need each chunk's `solver` too, in `solvers`, of [chunks, heads, C, C], and its gates as
+    `GateSums` sums them, in `gates`, of [chunks, heads, C, keys]. With those, the outputs' `scale` goes into the
+    queries and the mixing. `near` is the size of the smallest blocks in `GateSums`.
     """
     tokens = Tokens(q, k, v, beta)
     gating = Gating(g, a_log, dt_bias)
@@ -29,7 +30,7 @@ def prepare(
         head = Head(form, sequences, gating, sequences.owner_of(c, C), h)
         t = head.first_of(c, C)
         if t < head.end:
-            _prepare_chunk(head, tokens, c, t, C, near, prepared, solvers, scale)
+            _prepare_chunk(head, tokens, c, t, C, near, prepared, solvers, gates, scale)
 
 
 def _prepare_chunk(
@@ -41,6 +42,7 @@ def _prepare_chunk(
     near: int,
     prepared: Prepared[rd.Array],
     solvers: rd.Array | None,
+    gates: rd.Array | None,
     scale: rd.Scalar,
 ) -> None:
     """Solves chunk c, which starts at token t, and stores the results."""
@@ -49,6 +51,8 @@ def _prepare_chunk(
     i, j = rd.arange(C)[:, None], rd.arange(C)
     sums = GateSums(head, t, C)
     totals[at] = sums.gates.sum(axis=0)
+    if gates is not None:
+        gates[at] = sums.narrow
     q, k = head.queries(tokens.q, chunk), head.keys(tokens.k, chunk)
 
     # The queries and the keys that read the chunk's first state.
@@ -63,7 +67,7 @@ def _prepare_chunk(
     sources, keys, queries = _faded(k, -G, wide), _faded(k, G, wide), _faded(q, G, wide)
     lower = rd.where(j <= i, (keys @ sources.T).astype(rd.float16), 0.0)
     scores = rd.where(j <= i, (queries @ sources.T).astype(rd.float16), 0.0)
-    for size in sums.sizes(near):
+    for size in block_sizes(C, near):
         G, apart = sums.between(size)
         keys, queries = _faded(k, G), _faded(q, G)
         lower = rd.where(apart, (keys @ keys.T).astype(rd.float16), lower)

@@ -92,20 +92,30 @@ def summarise(
         values = rd.span(part * BV, BV)
 
         kept = erasures[cut, h]
-        start, end = _piece_bounds(table[cut, PREVIOUS], table[cut, START], piece, C)
+        start, end = piece_bounds(table[cut, PREVIOUS], table[cut, START], piece, C)
         if kept >= 0:
             start, end = kept, table[cut, START]
 
         if table[cut, STATE] >= 0 and (kept < 0 or (piece == 0 and part * BV < DV)):
-            S = (rd.arange(BV)[:, None] + part * BV - DV == rd.arange(k.shape[3])).astype(rd.float32)
+            S = blank_summary(part, BV, DV, k.shape[3])
             for t in range(max(start, 0), end, C):  # the copy engine clips only spans that cannot start below 0
                 S = advance(head, tokens, prepared, t, C, values, S, 1.0).state
-            rounded = S.astype(summaries.dtype)
-            summaries[cut * PIECES + piece, h, _HIGH, values, :] = rounded
-            summaries[cut * PIECES + piece, h, _LOW, values, :] = S - rounded
+            store_summary(summaries, cut, piece, h, values, S)
 
 
-def _piece_bounds(start: rd.Scalar, end: rd.Scalar, piece: rd.Scalar, C: int) -> tuple[rd.Scalar, rd.Scalar]:
+def blank_summary(part: rd.Scalar, BV: int, DV: int, DK: rd.Scalar) -> rd.Tile:
+    """BV rows of the summary of no tokens, which is DV rows of zeros and then the identity."""
+    return (rd.arange(BV)[:, None] + part * BV - DV == rd.arange(DK)).astype(rd.float32)
+
+
+def store_summary(summaries: rd.Array, cut: rd.Scalar, piece: rd.Scalar, h: rd.Scalar, rows: Span, S: rd.Tile) -> None:
+    """Stores these rows of a piece's summary, as a high and a low part."""
+    rounded = S.astype(summaries.dtype)
+    summaries[cut * PIECES + piece, h, _HIGH, rows, :] = rounded
+    summaries[cut * PIECES + piece, h, _LOW, rows, :] = S - rounded
+
+
+def piece_bounds(start: rd.Scalar, end: rd.Scalar, piece: rd.Scalar, C: int) -> tuple[rd.Scalar, rd.Scalar]:
     """The start and the end of one of the pieces of a segment."""
     length = rd.cdiv(end - start, PIECES * C) * C  # in whole chunks
     return start + piece * length, rd.minimum(start + (piece + 1) * length, end)
@@ -117,10 +127,7 @@ def chain(
     table: rd.Array, erasures: rd.Array, summaries: rd.Array, starts: rd.Array,
     *, form: Form, BV: int = 32,
 ) -> None:  # fmt: skip
-    """Fills `starts`, by taking each initial state through the summaries. A sequence's first cut does all of its cuts.
-
-    The state is split into a high and a low part too. Three products of those parts keep 16 bits of each operand.
-    """
+    """Fills `starts`, by taking each initial state through the summaries. A sequence's first cut does them all."""
     cuts, DV, DK = erasures.shape[0], form.values, starts.shape[3]
     for first, h, part in rd.parallel(cuts, form.value_heads, rd.cdiv(DV, BV)):
         values = rd.span(part * BV, BV)  # the rows of a summary that are added to the state
@@ -129,15 +136,26 @@ def chain(
             S = form.load_state(initial, (slot_of(slots, table[first, SEQUENCE]), h), values, DK).T
             starts[cuts + first, h, values, :] = S.T
             for cut in range(first, first + table[first, RUN]):
-                if erasures[cut, h] >= 0:
-                    S = S * 0.0 + _added(summaries, cut * PIECES, h, values)  # which does not hide a NaN
-                else:
-                    for p in range(cut * PIECES, (cut + 1) * PIECES):
-                        rounded = S.astype(summaries.dtype)
-                        rest = (S - rounded).astype(summaries.dtype)
-                        high, low = summaries[p, h, _HIGH, keys, :].T, summaries[p, h, _LOW, keys, :].T
-                        S = _added(summaries, p, h, values) + high @ rest + high @ rounded + low @ rounded
+                S = through_summary(summaries, erasures, cut, h, values, keys, S)
                 starts[cut, h, values, :] = S.T
+
+
+def through_summary(
+    summaries: rd.Array, erasures: rd.Array, cut: rd.Scalar, h: rd.Scalar, values: Span, keys: Span, S: rd.Tile
+) -> rd.Tile:
+    """Takes S, of [keys, values], through the pieces of a cut's summary.
+
+    The state is split into a high and a low part too. Three products of those parts keep 16 bits of each operand.
+    """
+    if erasures[cut, h] >= 0:
+        S = S * 0.0 + _added(summaries, cut * PIECES, h, values)  # which does not hide a NaN
+    else:
+        for p in range(cut * PIECES, (cut + 1) * PIECES):
+            rounded = S.astype(summaries.dtype)
+            rest = (S - rounded).astype(summaries.dtype)
+            high, low = summaries[p, h, _HIGH, keys, :].T, summaries[p, h, _LOW, keys, :].T
+            S = _added(summaries, p, h, values) + high @ rest + high @ rounded + low @ rounded
+    return S
 
 
 def _added(summaries: rd.Array, piece: rd.Scalar, h: rd.Scalar, values: Span) -> rd.Tile:

@@ -8,11 +8,15 @@ normalised already. The workspaces are:
     solvers             [chunks, heads, C, C]           what turns V less its prediction into u
 """
 
+from collections.abc import Iterator
+from typing import Generic, NamedTuple
+
 import raddle as rd
-from raddle.kernels.delta.arrays import KEYS, QUERIES, UPDATES, Gating, Sequences
+from raddle.kernels.delta.arrays import KEYS, QUERIES, UPDATES, Gating, Prepared, Sequences, prepared_if_given
 from raddle.kernels.delta.chunk import decays, decays_between, solver
 from raddle.kernels.delta.head import Form, Head
 from raddle.kernels.delta.segments import segments
+from raddle.kernels.types import ArrayT, Span
 
 
 @rd.kernel
@@ -62,43 +66,73 @@ def forwards(
             u[*at, values, :] = U
 
 
+class Reads(NamedTuple, Generic[ArrayT]):
+    """What a step of the backward sweep reads, but for the gates and the prepared chunks."""
+
+    q: ArrayT
+    k: ArrayT
+    d_out: ArrayT
+    solvers: ArrayT
+
+
 @rd.kernel
 def backwards(
-    q: rd.Array, k: rd.Array, d_out: rd.Array, g: rd.Array,
-    offsets: rd.Array | None, a_log: rd.Array | None, dt_bias: rd.Array | None,
-    decayed: rd.Array | None, mixing: rd.Array | None, totals: rd.Array | None, solvers: rd.Array,
-    d_final: rd.Array | None, d_states: rd.Array, dv: rd.Array, d_initial: rd.Array | None, scale: rd.Scalar,
+    reads: Reads[rd.Array], g: rd.Array, offsets: rd.Array | None, a_log: rd.Array | None, dt_bias: rd.Array | None,
+    decayed: rd.Array | None, mixing: rd.Array | None, totals: rd.Array | None,
+    d_final: rd.Array | None, table: rd.Array | None, ends: rd.Array | None,
+    d_states: rd.Array, dv: rd.Array, d_initial: rd.Array | None, scale: rd.Scalar,
     *, form: Form, BV: int = 128, C: int = 64,
 ) -> None:  # fmt: skip
     """Takes the state's gradient from `d_final` back to `d_initial`, last chunk first, and fills `d_states` and `dv`.
 
-    In each chunk, dV is what its u gave to the next state and to the outputs. The state's gradient then decays, gains
-    what the queries read from the state, and loses what the keys predicted from it.
+    If sequences may be cut, `table` has their segments, and `ends` the gradients at the ends of those that are.
     """
-    gating = Gating(g, a_log, dt_bias)
-    sequences = Sequences(d_out, offsets)
-    half = form.half
-    for n, h, part in rd.parallel(sequences.number(), form.value_heads, rd.cdiv(form.values, BV)):
-        head = Head(form, sequences, gating, n, h)
-        values = rd.span(part * BV, BV)
+    prepared = prepared_if_given(decayed, mixing, totals)
+    for segment in segments(form, Sequences(reads.d_out, offsets), Gating(g, a_log, dt_bias), table, BV):
+        head, h, values = segment.head, segment.head.h, segment.values
 
-        dS = form.load_state(d_final, (n, h), values, k.shape[3])
-        for step in range(rd.cdiv(head.end - head.start, C) - 1, -1, -1):
-            t = head.start + step * C
-            at, chunk = (head.chunk(t, C), h), head.span(t, C)
-            N = dS.astype(half)
-            dO = d_out[head.batch, chunk, h, values].T
-            d_states[*at, values, :] = N
-            if decayed is not None and mixing is not None and totals is not None:
-                Q, K, updates = decayed[*at, QUERIES], decayed[*at, KEYS], decayed[*at, UPDATES]
-                dV = N @ updates.T + dO @ mixing[at]
-                dS = dS * rd.exp2(totals[at]) + dO @ Q + (-dV).astype(half) @ K
-            else:
-                Q, K = head.queries(q, chunk).rows, head.keys(k, chunk).rows
-                G, faded, to_end, keep = decays(head, t, C)
-                scores = (Q @ K.T * decays_between(G) * scale).astype(half)
-                dV = (N @ K.T * to_end + dO @ scores).astype(half) @ solvers[at]
-                dS = dS * keep + (dO * (faded * scale)).astype(half) @ Q + (dV * -faded).astype(half) @ K
-            dv[head.batch, chunk, h, values] = dV.T
-        if d_initial is not None:
-            form.store_state(d_initial, (n, h), values, dS)
+        dS = segment.first_state(reads.k.shape[3], d_final, head.n, ends)
+        for t in last_first(segment.start, segment.end, C):
+            d_states[head.chunk(t, C), h, values, :] = dS.astype(form.half)
+            dV, dS = retreat(head, reads, prepared, t, C, values, dS, scale)
+            dv[head.batch, head.span(t, C), h, values] = dV.T
+        if d_initial is not None and (table is None or segment.start == head.start):
+            form.store_state(d_initial, (head.n, h), values, dS)
+
+
+def last_first(start: rd.Scalar, end: rd.Scalar, C: int) -> Iterator[rd.Scalar]:
+    """Yields the first token of each chunk from `start` up to `end`, in reverse."""
+    for step in range(rd.cdiv(end - start, C) - 1, -1, -1):
+        yield start + step * C
+
+
+def retreat(
+    head: Head,
+    reads: Reads[rd.Array],
+    prepared: Prepared[rd.Array] | None,
+    t: rd.Scalar,
+    C: int,
+    values: Span,
+    dS: rd.Tile,
+    scale: rd.Scalar,
+) -> tuple[rd.Tile, rd.Tile]:
+    """Takes the state's gradient back through the chunk that starts at token t. Returns dV, as [values, C], and that.
+
+    dV is what the chunk's u gave to the next state and to the outputs. The state's gradient then decays, gains what the
+    queries read from the state, and loses what the keys predicted from it.
+    """
+    half = head.form.half
+    at, chunk = (head.chunk(t, C), head.h), head.span(t, C)
+    N = dS.astype(half)
+    dO = reads.d_out[head.batch, chunk, head.h, values].T
+    if prepared is not None:
+        decayed, mixing, totals = prepared
+        Q, K, updates = decayed[*at, QUERIES], decayed[*at, KEYS], decayed[*at, UPDATES]
+        dV = N @ updates.T + dO @ mixing[at]
+        return dV, dS * rd.exp2(totals[at]) + dO @ Q + (-dV).astype(half) @ K
+
+    Q, K = head.queries(reads.q, chunk).rows, head.keys(reads.k, chunk).rows
+    G, faded, to_end, keep = decays(head, t, C)
+    scores = (Q @ K.T * decays_between(G) * scale).astype(half)
+    dV = (N @ K.T * to_end + dO @ scores).astype(half) @ reads.solvers[at]
+    return dV, dS * keep + (dO * (faded * scale)).astype(half) @ Q + (dV * -faded).astype(half) @ K

@@ -105,6 +105,19 @@ class Chunks:
         chunks = length // self.C + self.sequences if is_packed else batch * cdiv(length, self.C)
         return self.recipe.empty((chunks, self.heads, *shape), self.form.half if dtype is None else dtype)
 
+    def workspaces_of_cuts(self, cuts: int) -> tuple[View, View, View]:
+        """Adds the erasures and the summaries for so many cuts, and the array for the states that they give."""
+        return (
+            self.recipe.empty((cuts, self.heads), int32),
+            self.recipe.empty((cuts * PIECES, self.heads, 2, self.values + self.keys, self.keys), bfloat16),
+            self.recipe.empty((2 * cuts, self.heads, self.values, self.keys), float32),
+        )
+
+    def options_of_cuts(self) -> dict[str, Any]:
+        """How the kernels that summarise segments and chain them are launched."""
+        # A packed batch may have nothing to cut. Blocks pass over empty items sooner if they need not draw them.
+        return {"follows": True} | ({} if self.inputs.offsets is None else {"schedule": {"dynamic": False}})
+
     # Launches.
 
     def normalised(self) -> "Chunks":
@@ -116,10 +129,12 @@ class Chunks:
         recipe.launch(normalise, inputs.k, k)
         return replace(self, inputs=inputs._replace(q=q, k=k), form=replace(self.form, normalize=False))
 
-    def prepare(self, solvers: View | None = None, scale: float = 1) -> Prepared[View | None]:
+    def prepare(
+        self, solvers: View | None = None, gates: View | None = None, scale: float = 1
+    ) -> Prepared[View | None]:
         """Adds the launch that solves KDA's chunks. With a gate per head there is none, and all three results are None.
 
-        The backward pass gives `solvers` and the outputs' scale.
+        The backward pass gives `solvers`, `gates` and the outputs' scale.
         """
         if not self.is_kda:
             return Prepared(None, None, None)
@@ -131,7 +146,7 @@ class Chunks:
         )
         # Blocks of several tokens need more range than float16 has.
         near = 1 if target.wide_operand_types == (float16,) else MOST_NEAR
-        self.recipe.launch(prepare, *self.inputs, *prepared, solvers, scale, form=self.form, C=C, near=near)
+        self.recipe.launch(prepare, *self.inputs, *prepared, solvers, gates, scale, form=self.form, C=C, near=near)
         return prepared
 
     def cut(self, initial: Initial, prepared: Prepared[View | None], out: View | None = None) -> Segments:
@@ -146,15 +161,11 @@ class Chunks:
         recipe, form = self.recipe, self.form
         _, k, v, g, beta, offsets, a_log, dt_bias = self.inputs
         table = recipe.empty((cuts + self.sequences, COLUMNS), int32)
-        erasures = recipe.empty((cuts, self.heads), int32)
-        summaries = recipe.empty((cuts * PIECES, self.heads, 2, self.values + self.keys, self.keys), bfloat16)
-        starts = recipe.empty((2 * cuts, self.heads, self.values, self.keys), float32)
+        erasures, summaries, starts = self.workspaces_of_cuts(cuts)
 
         recipe.launch(plan_cuts, v, g, offsets, a_log, dt_bias, table, erasures, out, form=form, C=self.C)
         inputs = k, v, g, beta, offsets, a_log, dt_bias
-        constants = self.constants(is_cut=True)
-        # A packed batch may have nothing to cut. Blocks pass over empty items sooner if they need not draw them.
-        common: dict[str, Any] = {"follows": True} | ({} if offsets is None else {"schedule": {"dynamic": False}})
+        constants, common = self.constants(is_cut=True), self.options_of_cuts()
         recipe.launch(summarise, *inputs, *prepared, table, erasures, summaries, **constants, **common)
         recipe.launch(chain, *initial, table, erasures, summaries, starts, form=form, **common)
         return Segments(table, starts)

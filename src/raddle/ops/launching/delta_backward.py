@@ -5,22 +5,26 @@ side, and small kernels take them back through the norms and the activations.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from raddle.api.arguments import View
-from raddle.ir.types import bfloat16, cdiv, float32, round_up
+from raddle.ir.types import bfloat16, cdiv, float16, float32, round_up
 from raddle.kernels.copy import copy
 from raddle.kernels.delta.arrays import Inputs
+from raddle.kernels.delta.channel_gradients import channel_gradients, count_signs, list_signs
 from raddle.kernels.delta.finishing import finish_gates, pool
-from raddle.kernels.delta.gradients import LEAST_BETA, SHARES, Notes, chunk_gradients
+from raddle.kernels.delta.gradients import LEAST_BETA, SHARES, Notes, Swept, chunk_gradients
 from raddle.kernels.delta.head import Form
-from raddle.kernels.delta.sweeps import backwards, forwards
+from raddle.kernels.delta.segments_backwards import chain_backwards, find_erasures, summarise_backwards
+from raddle.kernels.delta.sweeps import Reads, backwards, forwards
 from raddle.kernels.total import total
 from raddle.ops.launching.delta import SHORT_CHUNK, WIDE_HEAD, Chunks, Initial
 from raddle.ops.recipe import Recipe
 
 _KEY_STEP = 16  # an item's key channels are a multiple of this
-_MOST_KEYS, _MOST_KDA_KEYS = 128, 64  # key channels of an item
+_MOST_KEYS = 128  # key channels of an item
+_MOST_SMALL_KEYS, _MOST_SMALL_KDA_KEYS = 64, 32  # on a target that prefers small tiles
+_GROUP_KEYS = 64  # key channels of a warp group, in KDA's main kernel
 _CROWDING_VALUES = 192  # channels, with more of which a small scratchpad has room for only the fewest keys
 _COPYING_TILE = 64  # the side of the tile that changes an array's type
 
@@ -46,26 +50,21 @@ class DeltaGradients(NamedTuple):
     dt_bias: View
 
 
-class _Swept(NamedTuple):
-    """What the sweeps leave for `chunk_gradients`, in its order."""
-
-    states: View  # at each chunk's start
-    d_states: View  # at its end
-    u: View
-    dv: View
-
-
 def launch_delta_gradients(
     recipe: Recipe, form: Form, inputs: Inputs[View], state: View | None, incoming: Incoming, gradients: DeltaGradients
 ) -> None:
     """Adds the launches that set the gradients. The form's operands must be bfloat16."""
     chunks = _chunks_in_bfloat16(recipe, form, inputs)
     incoming = incoming._replace(d_out=_in_bfloat16(recipe, incoming.d_out))
-    swept = _sweep(chunks, state, incoming, gradients)
+    gates = chunks.workspace(chunks.C, chunks.keys, dtype=float16) if chunks.is_kda else None
+    swept = _sweep(chunks, gates, state, incoming, gradients)
 
     dq = _unpooled(chunks, form, gradients.q)
     dk = _unpooled(chunks, form, gradients.k)
-    notes = _find_chunks_gradients(chunks, incoming, swept, dq, dk, gradients.g)
+    if gates is None:
+        notes = _find_chunks_gradients(chunks, incoming, swept, dq, dk, gradients.g)
+    else:
+        notes = _find_channels_gradients(chunks, gates, incoming, swept, dq, dk, gradients.g)
     if dq is not gradients.q:
         recipe.launch(pool, dq, inputs.q, gradients.q, form=form, main=False)
     if dk is not gradients.k:
@@ -104,8 +103,10 @@ def _copy(recipe: Recipe, source: View, target: View) -> None:
     recipe.launch(copy, *by_head, BM=_COPYING_TILE, BN=_COPYING_TILE, main=False)
 
 
-def _sweep(chunks: Chunks, state: View | None, incoming: Incoming, gradients: DeltaGradients) -> _Swept:
-    """Adds the two sweeps, which also set the gradients of v and of the state."""
+def _sweep(
+    chunks: Chunks, gates: View | None, state: View | None, incoming: Incoming, gradients: DeltaGradients
+) -> Swept[View]:
+    """Adds the two sweeps, which also set the gradients of v and of the state. For KDA it fills `gates` too."""
     recipe, C = chunks.recipe, chunks.C
     q, k, v, g, beta, offsets, a_log, dt_bias = chunks.inputs
     dv = gradients.v if gradients.v.dtype == bfloat16 else recipe.empty(v.shape, bfloat16)
@@ -113,18 +114,36 @@ def _sweep(chunks: Chunks, state: View | None, incoming: Incoming, gradients: De
     u = chunks.workspace(chunks.values, C)
     states = chunks.workspace(chunks.values, chunks.keys)
     d_states = chunks.workspace(chunks.values, chunks.keys)
-    prepared = chunks.prepare(solvers, incoming.scale)
+    prepared = chunks.prepare(solvers, gates, incoming.scale)
     segments = chunks.cut(Initial(state), prepared)
 
+    constants = chunks.constants(is_cut=segments.table is not None)
     inputs = k, v, g, beta, offsets, a_log, dt_bias, prepared.decayed, prepared.totals, state, *segments
-    recipe.launch(forwards, *inputs, solvers, states, u, **chunks.constants(is_cut=segments.table is not None))
+    recipe.launch(forwards, *inputs, solvers, states, u, **constants)
 
     d_state = None if state is None else gradients.state
-    reads = q, k, incoming.d_out, g, offsets, a_log, dt_bias, *prepared, solvers, incoming.d_final
-    recipe.launch(backwards, *reads, d_states, dv, d_state, incoming.scale, **chunks.constants(is_cut=False))
+    reads = Reads(q, k, incoming.d_out, solvers), g, offsets, a_log, dt_bias, *prepared
+    ends = None if segments.table is None else _find_ends(chunks, reads, segments.table, incoming)
+    writes = d_states, dv, d_state
+    recipe.launch(backwards, *reads, incoming.d_final, segments.table, ends, *writes, incoming.scale, **constants)
     if dv is not gradients.v:
         _copy(recipe, dv, gradients.v)
-    return _Swept(states, d_states, u, dv)
+    return Swept(states, d_states, u, dv)
+
+
+def _find_ends(chunks: Chunks, reads: tuple[Any, ...], table: View, incoming: Incoming) -> View:
+    """Adds the launches that find the state's gradient at the end of each segment, and returns those gradients.
+
+    `reads` are the first arguments of `backwards`.
+    """
+    recipe, form = chunks.recipe, chunks.form
+    _, _, v, g, _, offsets, a_log, dt_bias = chunks.inputs
+    erasures, summaries, ends = chunks.workspaces_of_cuts(table.shape[0] - chunks.sequences)
+    constants, common = chunks.constants(is_cut=True), chunks.options_of_cuts()
+    recipe.launch(find_erasures, v, g, offsets, a_log, dt_bias, table, erasures, form=form, follows=True)
+    recipe.launch(summarise_backwards, *reads, table, erasures, summaries, incoming.scale, **constants, **common)
+    recipe.launch(chain_backwards, incoming.d_final, table, erasures, summaries, ends, form=form, **common)
+    return ends
 
 
 def _unpooled(chunks: Chunks, form: Form, gradient: View) -> View:
@@ -141,20 +160,44 @@ def _unpooled(chunks: Chunks, form: Form, gradient: View) -> View:
 
 
 def _find_chunks_gradients(
-    chunks: Chunks, incoming: Incoming, swept: _Swept, dq: View, dk: View, dg: View
+    chunks: Chunks, incoming: Incoming, swept: Swept[View], dq: View, dk: View, dg: View
 ) -> Notes[View]:
-    """Adds the main kernel, and returns its notes."""
+    """Adds the main kernel for a gate per head, and returns its notes."""
     q, k, _, g, _, offsets, a_log, dt_bias = chunks.inputs
-    most = _MOST_KDA_KEYS if chunks.is_kda else _MOST_KEYS
-    if chunks.recipe.target.has_small_scratchpad and chunks.values > _CROWDING_VALUES:
-        most = _KEY_STEP
-    elif chunks.recipe.target.prefers_small_tiles:
-        most //= 2
-    BK = min(round_up(chunks.keys, _KEY_STEP), most)
+    BK = _keys_of_an_item(chunks, _MOST_SMALL_KEYS)
     notes = _empty_notes(chunks, cdiv(chunks.keys, BK), dg)
-    arguments = q, k, incoming.d_out, g, offsets, a_log, dt_bias, *swept, dq, dk, notes, incoming.scale
+    arguments = q, k, incoming.d_out, g, offsets, a_log, dt_bias, swept, dq, dk, notes, incoming.scale
     chunks.recipe.launch(chunk_gradients, *arguments, form=chunks.form, BK=BK, C=chunks.C)
     return notes
+
+
+def _find_channels_gradients(
+    chunks: Chunks, gates: View, incoming: Incoming, swept: Swept[View], dq: View, dk: View, dg: View
+) -> Notes[View]:
+    """Adds the main kernel for KDA, and returns its notes. `gates` are those that `prepare` has left."""
+    recipe, inputs, C = chunks.recipe, chunks.inputs, chunks.C
+    signs = recipe.empty((count_signs(C), C, C), float16)
+    recipe.launch(list_signs, signs, C=C, follows=True)
+
+    BK = _keys_of_an_item(chunks, _MOST_SMALL_KDA_KEYS)
+    constants: dict[str, Any] = {"helper": "math"}
+    if not recipe.target.prefers_small_tiles:
+        # The compiler expects the channels not to fit the registers, and would cut them into pieces.
+        groups = cdiv(BK, _GROUP_KEYS)
+        schedule = {"roles": {"math": groups, "pairs": 1}, "pieces": 1, "transpose": False}
+        BK, constants = groups * _GROUP_KEYS, {"helper": "pairs", "schedule": schedule}
+    notes = _empty_notes(chunks, cdiv(chunks.keys, BK), dg)
+    arguments = inputs.q, inputs.k, incoming.d_out, gates, signs, inputs.offsets, swept, dq, dk, notes, incoming.scale
+    recipe.launch(channel_gradients, *arguments, form=chunks.form, BK=BK, C=C, **constants)
+    return notes
+
+
+def _keys_of_an_item(chunks: Chunks, most_if_small: int) -> int:
+    """The key channels of a work item of the main kernel. A target that prefers small tiles has at most so many."""
+    target = chunks.recipe.target
+    if target.has_small_scratchpad and chunks.values > _CROWDING_VALUES:
+        return _KEY_STEP
+    return min(round_up(chunks.keys, _KEY_STEP), most_if_small if target.prefers_small_tiles else _MOST_KEYS)
 
 
 def _empty_notes(chunks: Chunks, parts: int, dg: View) -> Notes[View]:
