@@ -179,11 +179,13 @@ def _convolution_gradients(n, heads):
     return call(causal_conv_backward, x, weight, bias, state, offsets, silu=True, d_out=x * x, d_final=-state)
 
 
-def _delta_gradients(n, heads, kda):
+def _delta_gradients(n, heads, kda, dtype=rd.bfloat16):
     """The delta rule's gradients, through its norms and its gates' activation."""
-    given = _delta(n, heads, kda)
+    given = _delta(n, heads, kda, dtype)
     options = {"normalize_qk": True, "a_log": np.full(2 * heads, -4, np.float32)}
-    return call(gated_delta_rule_backward, *given, d_out=normal(*given[2].shape), **options)
+    if kda:  # packed, since that takes one more kernel
+        options |= {"offsets": np.int32([0, n]), "check": False}
+    return call(gated_delta_rule_backward, *given, d_out=normal(*given[2].shape, dtype=dtype), **options)
 
 
 FP8 = rd.float8_e4m3
@@ -222,6 +224,7 @@ CALLS = {
     "kda": lambda n, h: call(rd.ops.gated_delta_rule, *_delta(n, h, kda=True)),
     "delta-gradients": lambda n, h: _delta_gradients(n, h, kda=False),
     "delta-segments-gradients": lambda n, h: _delta_gradients(1024 + n, h, kda=False),
+    "half-delta-gradients": lambda n, h: _delta_gradients(n, h, kda=False, dtype=rd.float16),
     "kda-gradients": lambda n, h: _delta_gradients(n, h, kda=True),
 }
 

@@ -11,7 +11,7 @@ from raddle.api.kernel import Kernel
 from raddle.targets.nvidia.runtime import nvrtc, toolkit
 
 pytestmark = [pytest.mark.compilers, pytest.mark.long, pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")]
-LEEWAY = 1.1  # for a kernel that spills already, as KDA's gradients do; for any other, a byte is too many
+LEEWAY = 1.1  # for a kernel that spills already; for any other, a byte is too many
 
 
 def _forget_the_compiler():

@@ -21,9 +21,9 @@ from raddle.api.kernel import Kernel
 from raddle.targets.nvidia.runtime import launch
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
-SLOW = "kda-gradients"  # to build; its kernels are in other calls too
-# These are slow too, and have few kernels of their own.
-LONG = SLOW, "delta-checkpoints", "delta-segments", "copying", "uneven", "slicing"
+# These are slow to build or to run.
+LONG = "kda-gradients", "half-delta-gradients", "delta-segments-gradients"
+LONG += "delta-checkpoints", "delta-segments", "copying", "uneven", "slicing"
 ROUNDING = 6e-3  # where a sum's last bit decides how a state is rounded to 16 bits, or a weight to 8
 SHARES = 8  # into which the tests that make every call are cut, since each test builds on one core
 each_architecture = pytest.mark.parametrize("machine", ["a100", "rtx3090", "rtx4090", "b200", "rtx5090"])
@@ -45,7 +45,7 @@ def shipped_kernels():
 def test_the_calls_launch_every_kernel(monkeypatch):
     launched = set()
     monkeypatch.setattr(Kernel, "__call__", lambda kernel, *_, **__: launched.add(kernel.__wrapped__))
-    for name in CALLS.keys() - {SLOW}:
+    for name in CALLS:
         op, arguments, options = CALLS[name](150, 1)
         op(*arguments, **options)
     assert launched == {kernel.__wrapped__ for kernel in shipped_kernels()}
@@ -115,7 +115,7 @@ def test_no_loop_of_products_spills_on_other_gpus(name, machine):
 @pytest.mark.gpu
 def test_the_emulator_agrees_with_the_gpu(name):
     op, arguments, options = CALLS[name](150, 1)
-    limit = ROUNDING if name in ("delta-segments", "delta-checkpoints", "fp8-attention") else 2e-3
+    limit = ROUNDING if name.startswith(("delta-segments", "delta-checkpoints", "fp8-attention")) else 2e-3
     agree(Emulator().call(op, *arguments, **options), Gpu().call(op, *arguments, **options), limit)
 
 

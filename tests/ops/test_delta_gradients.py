@@ -81,18 +81,21 @@ def inputs(length, kda, batch=2, heads=(1, 1, 2), dims=(64, 64), dtype=torch.bfl
     }
 
 
-def agrees(given, results=2, **options):
-    """Checks the op's gradients, and returns them by name. With one of the `results`, only the output counts."""
+def agrees(given, results=2, limits=None, size=1.0, **options):
+    """Checks the op's gradients, and returns them by name. With one of the `results`, only the output counts.
+
+    `limits` are bounds on the errors of some, and `size` is that of the results' gradients.
+    """
     leaves = {name: x.detach().requires_grad_() for name, x in given.items()}
     made = rd.ops.gated_delta_rule(**leaves, **options)[:results]
-    weights = list(map(torch.randn_like, made))
+    weights = [torch.randn_like(x) * size for x in made]
     got = torch.autograd.grad(made, list(leaves.values()), weights)
     with torch.device("cpu"):
         leaves = {name: x.detach().cpu().double().requires_grad_() for name, x in given.items()}
         made = recurrence(**leaves, **tree_map_only(torch.Tensor, torch.Tensor.cpu, options))[:results]
         want = torch.autograd.grad(made, list(leaves.values()), [x.cpu().double() for x in weights])
     errors = {name: float((mine.cpu() - exact).norm() / exact.norm()) for name, mine, exact in zip(given, got, want)}
-    assert all(x < 0.02 for x in errors.values()), errors
+    assert all(x < (limits or {}).get(name, 0.02) for name, x in errors.items()), errors
     return dict(zip(given, got))
 
 
@@ -143,11 +146,12 @@ def test_a_beta_of_zero_has_its_gradient(where, kda):
 
 
 @FORMS
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.long
-def test_packed_sequences(where, kda):
+def test_packed_sequences(where, kda, dtype):
     lengths = [70, 0, 1, 128, 65]
     offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
-    given = inputs(sum(lengths), kda, batch=1, sequences=5) | {"a_log": torch.randn(2) - 2}
+    given = inputs(sum(lengths), kda, batch=1, dtype=dtype, sequences=5) | {"a_log": torch.randn(2) - 2}
     agrees(given, offsets=offsets)
 
 
@@ -162,6 +166,44 @@ def test_shared_heads_and_batches_and_turned_states(where, heads):
 @pytest.mark.sampled(3)
 def test_other_types_and_few_tokens(where, length, dtype):
     agrees(inputs(length, False, dtype=dtype))
+
+
+# The tightest that FLA's own tests have.
+FLA_LIMITS = {"q": 0.007, "k": 0.007, "v": 0.007, "state": 0.005, "dt_bias": 0.005}
+
+
+def similar_keys(length, kda, dim, dtype, fade):
+    """Inputs like those of FLA's tests, whose queries, keys and values are all positive."""
+    shape = 1, length, 2, dim
+    q, k = (normalize(torch.rand(shape), dim=3).to(dtype) for _ in range(2))
+    g = fade * logsigmoid(torch.rand(shape if kda else shape[:3]))
+    beta, state = torch.rand(shape[:3]).sigmoid(), torch.randn(1, 2, dim, dim)
+    return {"q": q, "k": k, "v": torch.rand(shape).to(dtype), "g": g, "beta": beta, "state": state}
+
+
+@pytest.mark.parametrize(
+    ("kda", "length", "dim", "dtype"),
+    [(False, 1500, 128, torch.float16), (False, 300, 64, torch.float32), (True, 300, 64, torch.float32)],
+    ids=str,
+)
+@pytest.mark.long
+def test_wider_types_with_weak_gates_are_within_flas_bounds(where, kda, length, dim, dtype):
+    agrees(similar_keys(length, kda, dim, dtype, fade=0.1), limits=FLA_LIMITS)
+
+
+@pytest.mark.long
+def test_the_bias_of_kdas_gates_is_within_flas_bound(where):
+    given = similar_keys(500, True, 60, torch.float16, fade=1)
+    given |= {"g": torch.randn_like(given["g"]), "a_log": torch.randn(2), "dt_bias": torch.randn(2, 60)}
+    agrees(given, limits=FLA_LIMITS, scale=1.0)
+
+
+@FORMS
+@pytest.mark.parametrize("size", [1e-9, 1e9])
+@pytest.mark.long
+def test_values_and_gradients_beyond_the_range_of_float16(where, kda, size):
+    given = similar_keys(300, kda, 64, torch.float32, fade=0.1)
+    agrees(given | {"v": given["v"] * size, "state": given["state"] * size}, limits=FLA_LIMITS, size=size)
 
 
 @pytest.fixture

@@ -17,8 +17,9 @@ def check_fit(op, *arguments, machine="rtx4090", **options):
 
 @pytest.mark.parametrize("dims", [(256, 256), (256, 128), (256, 192)], ids=str)
 @pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
-def test_the_delta_rules_gradients(dims, kda):
-    keys, v = (rd.spec((1, 150, 2, dim), rd.bfloat16) for dim in dims)
+@pytest.mark.parametrize("dtype", [rd.bfloat16, rd.float32], ids=str)
+def test_the_delta_rules_gradients(dims, kda, dtype):
+    keys, v = (rd.spec((1, 150, 2, dim), dtype) for dim in dims)
     g, beta = rd.spec(keys.shape if kda else keys.shape[:3], rd.float32), rd.spec(keys.shape[:3], rd.float32)
     check_fit(gated_delta_rule_backward, keys, keys, v, g, beta, d_out=v)
 

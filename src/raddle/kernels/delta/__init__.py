@@ -25,6 +25,7 @@ the next product's left operand. A chunk has C tokens. Throughout, n is a sequen
     norms.py        normalises the queries and keys, for the kernels that cannot
     sweeps.py, gradients.py, finishing.py       the three steps of the backward pass
     channel_gradients.py                        KDA's form of the second
+    splits.py                                   operands of two parts, for inputs that are not bfloat16
     segments_backwards.py                       finds the state's gradient at each cut
     arrays.py, head.py                          how the kernels read their arguments
 """

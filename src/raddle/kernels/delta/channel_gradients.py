@@ -15,6 +15,7 @@ from raddle.kernels.delta.arrays import Gating, Sequences
 from raddle.kernels.delta.gate_sums import GAIN, MOST_NEAR, block_sizes, signs_between, signs_within
 from raddle.kernels.delta.gradients import Notes, Swept, diagonal
 from raddle.kernels.delta.head import Form, Head
+from raddle.kernels.types import DType
 
 # The matrices in `signs`. Those of the levels come last, the smallest blocks' first.
 _TO_END, _FADED, _WITHIN, _LEVELS = range(4)
@@ -34,6 +35,13 @@ def list_signs(signs: rd.Array, *, C: int = 64) -> None:
         signs[number] = matrix * (1 / GAIN)
 
 
+@rd.kernel
+def list_owners(v: rd.Array, offsets: rd.Array, owners: rd.Array, *, C: int = 64) -> None:
+    """Fills `owners` with the packed sequence of each chunk. The main kernel has no registers to search with."""
+    for c in rd.parallel(owners.shape[0]):
+        owners[c] = Sequences(v, offsets).owner_of(c, C)
+
+
 class _Sums(NamedTuple):
     """The gradients so far, each as [channels, C]."""
 
@@ -51,6 +59,7 @@ class _Chunk(NamedTuple):
     signs: rd.Array
     tokens: rd.Scalar  # from its start to the sequence's end
     scale: rd.Scalar
+    half: DType  # of the products' operands. Q and K may have another type
     helper: str  # the role that works on the pairs
 
     def decays(self, number: int) -> rd.Tile:
@@ -66,7 +75,8 @@ class _Chunk(NamedTuple):
 
 @rd.kernel
 def channel_gradients(
-    q: rd.Array, k: rd.Array, d_out: rd.Array, gates: rd.Array, signs: rd.Array, offsets: rd.Array | None,
+    q: rd.Array, k: rd.Array, d_out: rd.Array, gates: rd.Array, signs: rd.Array,
+    offsets: rd.Array | None, owners: rd.Array | None,
     swept: Swept[rd.Array], dq: rd.Array, dk: rd.Array, notes: Notes[rd.Array], scale: rd.Scalar,
     *, form: Form, helper: str, BK: int = 128, C: int = 64,
 ) -> None:  # fmt: skip
@@ -77,7 +87,8 @@ def channel_gradients(
     assert notes.sums is not None
     sequences, half = Sequences(d_out, offsets), form.half
     for c, h, part in rd.parallel(gates.shape[0], form.value_heads, rd.cdiv(k.shape[3], BK)):
-        head = Head(form, sequences, Gating(gates, None, None), sequences.owner_of(c, C), h)
+        n = sequences.owner_of(c, C) if owners is None else owners[c]
+        head = Head(form, sequences, Gating(gates, None, None), n, h)
         t = head.first_of(c, C)
         rows, channels = head.span(t, C), rd.span(part * BK, BK)
         at = head.batch, rows, h
@@ -86,7 +97,7 @@ def channel_gradients(
         Q, K = head.queries(q, rows, channels).rows.T, head.keys(k, rows, channels).rows.T
         dO, dV, U = d_out[at].T, swept.dv[at].T, swept.u[c, h]
         S, dS = swept.states[c, h, :, channels].T, swept.d_states[c, h, :, channels].T
-        chunk = _Chunk(Q, K, gates[c, h, :, channels].T, signs, head.end - t, scale, helper)
+        chunk = _Chunk(Q, K, gates[c, h, :, channels].T, signs, head.end - t, scale, half, helper)
         sums = _through_the_states(chunk, dO, dV, U, S, dS)
 
         # The gradient of each pair's product, for token i's key or query with token j's key.
@@ -94,34 +105,34 @@ def channel_gradients(
             keys = U.T @ dV
             notes.products[c, h, part] = diagonal(keys)
             keys = (-keys).astype(half)
-            scores = (U.T @ dO * scale).astype(half)
+            scores = U.T @ dO * scale
+            own = diagonal(scores)
+            scores = scores.astype(half)
+        if scale != 0:  # a query reads its own token's key, with no decay
+            sums = _Sums(sums.dQ + K * own, sums.dK + Q * own, sums.dG)
         for level, size in enumerate(block_sizes(C, MOST_NEAR)):
-            if chunk.tokens > size:
+            if sequences.length > size:
                 sums = _between_blocks(chunk, _LEVELS + level, size, scores, keys, sums)
         dQ, dK, dG = sums
 
-        # A query reads its own token's key, with no decay.
-        own = chunk.chosen(i == j, scores)
-        dK = dK + Q @ own
-        dQ = dQ + K @ own
-
         # The pairs within the smallest blocks.
         G = chunk.decays(_WITHIN)
-        near = (j < i) & (j >= i // MOST_NEAR * MOST_NEAR)
+        near = (j // MOST_NEAR == i // MOST_NEAR) & (j % MOST_NEAR < i % MOST_NEAR)
         to = rd.exp2(G).astype(half)
+        writers = (K * rd.exp2(-G)).astype(half)
+        by_keys = chunk.chosen(near, keys)
+        if sequences.length > 1:
+            read = writers @ by_keys
+            dK = dK + read * to
+            dG = dG + read * _anew(K, to)
         by_queries = chunk.chosen(near, scores)
-        writers = K * rd.exp2(-G).astype(half)
         if scale != 0:
             asked = writers @ by_queries
             dQ = dQ + asked * to
             dG = dG + asked * _anew(Q, to)
         dq[*at, channels] = dQ.T
-        if chunk.tokens > 1:
-            by_keys = chunk.chosen(near, keys)
-            read = writers @ by_keys
-            dK = dK + read * to
-            dG = dG + read * _anew(K, to)
-            written = (Q * to) @ by_queries.T + (K * to) @ by_keys.T
+        if sequences.length > 1:
+            written = _decayed(Q, to) @ by_queries.T + _decayed(K, to) @ by_keys.T
             dK = dK + written / to
             dG = dG - written * writers
         dk[*at, channels] = dK.T
@@ -144,10 +155,11 @@ def _through_the_states(chunk: _Chunk, dO: rd.Tile, dV: rd.Tile, U: rd.Tile, S: 
     G = chunk.decays(_FADED)
     dG = rd.where(i == C - 1, (kept * rd.exp2(G[:, -1]) - dG.sum(axis=1))[:, None], dG)
 
-    faded = rd.exp2(G).astype(Q.dtype)
-    read = S @ dV * faded
-    dG = dG - K * read
-    dK = dK - read
+    faded = rd.exp2(G).astype(chunk.half)
+    if chunk.tokens > 0:
+        read = S @ dV * faded
+        dG = dG - K * read
+        dK = dK - read
     dQ = rd.zeros(Q.shape)
     if chunk.scale != 0:
         dQ = S @ dO * faded * chunk.scale
@@ -165,18 +177,23 @@ def _between_blocks(chunk: _Chunk, number: int, size: int, scores: rd.Tile, keys
     is_second = i // size % 2 == 1
     pairs = j // size == rd.where(is_second, i // size - 1, -1)
 
-    to = rd.exp2(chunk.decays(number)).astype(Q.dtype)
+    to = rd.exp2(chunk.decays(number)).astype(chunk.half)
     by_queries = chunk.chosen(pairs, scores)
-    decayed = K * to
+    decayed = _decayed(K, to)
     if chunk.scale != 0:
         asked = decayed @ by_queries
         dQ = dQ + asked * to
         dG = dG + asked * _anew(Q, to)
     by_keys = chunk.chosen(pairs, keys)
-    both = decayed @ by_keys + decayed @ by_keys.T + (Q * to) @ by_queries.T
+    both = decayed @ by_keys + decayed @ by_keys.T + _decayed(Q, to) @ by_queries.T
     return _Sums(dQ, dK + both * to, dG + rd.where(is_second, both, -both) * _anew(K, to))
 
 
+def _decayed(x: rd.Tile, decay: rd.Tile) -> rd.Tile:
+    """Queries or keys times their decays, in the type of those."""
+    return (x * decay).astype(decay.dtype)
+
+
 def _anew(x: rd.Tile, decay: rd.Tile) -> rd.Tile:
-    """The same as `x * decay`, but worked out where it is needed, so that it takes no registers until then."""
-    return (x.astype(rd.float32) * decay).astype(x.dtype)
+    """The same as `_decayed`, but worked out where it is needed, so that it takes no registers until then."""
+    return (x.astype(rd.float32) * decay).astype(decay.dtype)

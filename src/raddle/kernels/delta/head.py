@@ -33,6 +33,7 @@ class Form:
     lower_bound: float | None  # of the gate's activation
     least_beta: float = 0  # in size; this takes the place of any smaller one
     checkpoint_every: int = 0  # tokens, if there are slots for checkpoints
+    splits: bool = False  # some operands of the backward pass have two parts; see splits.py
 
     @property
     def value_heads(self) -> int:

@@ -5,6 +5,7 @@ from raddle.kernels.delta.arrays import KEYS, QUERIES, UPDATES, Gating, Prepared
 from raddle.kernels.delta.chunk import solve, solver
 from raddle.kernels.delta.gate_sums import MOST_NEAR, GateSums, block_sizes
 from raddle.kernels.delta.head import Form, Head, Normed, as_column
+from raddle.kernels.delta.splits import split, store_split
 from raddle.kernels.types import DType
 
 
@@ -77,12 +78,13 @@ def _prepare_chunk(
     weight = head.weight(tokens.beta, chunk)
     updates = _faded(k, sums.of(j > i))
     inverse, mixed = solve(lower * weight[:, None], scores)
-    mixing[at], decayed[*at, UPDATES] = (
-        mixed * (weight if solvers is None else weight * scale),
-        inverse.T @ updates * weight[:, None],
-    )
-    if solvers is not None:
-        solvers[at] = solver(rd.where(j < i, lower, 0.0), inverse, weight)
+    if solvers is None:
+        mixing[at], decayed[*at, UPDATES] = mixed * weight, inverse.T @ updates * weight[:, None]
+    else:
+        form = head.form
+        store_split(form, mixing, *at, split(form, mixed * (weight * scale)))
+        decayed[*at, UPDATES] = inverse.T @ updates * weight[:, None]
+        store_split(form, solvers, *at, split(form, solver(rd.where(j < i, lower, 0.0), inverse, weight)))
 
 
 def _faded(x: Normed, G: rd.Tile, dtype: DType = rd.float16) -> rd.Tile:

@@ -64,7 +64,7 @@ def chain_backwards(
     d_final: rd.Array | None, table: rd.Array, erasures: rd.Array, summaries: rd.Array, ends: rd.Array,
     *, form: Form, BV: int = 32,
 ) -> None:  # fmt: skip
-    """Fills `ends`, by taking each final state's gradient through the summaries. A sequence's first cut does them all."""
+    """Fills `ends`, by taking each final state's gradient through the summaries. A sequence's first cut does all."""
     cuts, DV, DK = erasures.shape[0], form.values, ends.shape[3]
     for first, h, part in rd.parallel(cuts, form.value_heads, rd.cdiv(DV, BV)):
         values, keys = rd.span(part * BV, BV), rd.span(DV, DK)

@@ -1,7 +1,7 @@
 """The two recurrences of the backward pass, which leave the state at each chunk's start and its gradient at the end.
 
-With those and each token's u and dv, every chunk's gradients can be found alone. All is in bfloat16, and q and k are
-normalised already. The workspaces are:
+With those and each token's u and dv, every chunk's gradients can be found alone. The operands are in bfloat16, and
+splits.py says why some may have two parts. q and k are normalised already. The workspaces are:
 
     states, d_states    [chunks, heads, values, keys]
     u                   [chunks, heads, values, C]
@@ -16,12 +16,13 @@ from raddle.kernels.delta.arrays import KEYS, QUERIES, UPDATES, Gating, Prepared
 from raddle.kernels.delta.chunk import decays, decays_between, solver
 from raddle.kernels.delta.head import Form, Head
 from raddle.kernels.delta.segments import segments
+from raddle.kernels.delta.splits import Split, load_split, split, store_split, times
 from raddle.kernels.types import ArrayT, Span
 
 
 @rd.kernel
 def forwards(
-    k: rd.Array, v: rd.Array, g: rd.Array, beta: rd.Array,
+    k: rd.Array, k_low: rd.Array | None, v: rd.Array, g: rd.Array, beta: rd.Array,
     offsets: rd.Array | None, a_log: rd.Array | None, dt_bias: rd.Array | None,
     decayed: rd.Array | None, totals: rd.Array | None,
     initial: rd.Array | None, table: rd.Array | None, starts: rd.Array | None,
@@ -47,23 +48,28 @@ def forwards(
             V = v[head.batch, chunk, h, values].T
             states[*at, values, :] = N
             if decayed is not None and totals is not None:
-                residuals = (V - N @ decayed[*at, KEYS].T).astype(half)
-                U = residuals @ solvers[at].T
-                S = S * rd.exp2(totals[at]) + residuals @ decayed[*at, UPDATES]
+                residuals = split(form, V - N @ decayed[*at, KEYS].T)
+                U = times(residuals, load_split(form, solvers, *at).T)
+                S = S * rd.exp2(totals[at]) + residuals.high @ decayed[*at, UPDATES]
             else:
                 # Solve the chunk.
-                K = head.keys(k, chunk).rows
+                K = _keys(head, k, k_low, chunk)
                 weight = head.weight(beta, chunk)
                 G, faded, to_end, keep = decays(head, t, C)
-                keys = K @ K.T * decays_between(G, strictly=True)
+                keys = times(K, K.T) * decays_between(G, strictly=True)
                 inverse = rd.inverse_lower(keys * weight[:, None]).astype(rd.float16)
-                solving = solver(keys.astype(rd.float16), inverse, weight).astype(half)
+                solving = split(form, solver(keys.astype(rd.float16), inverse, weight))
                 # Only the head's first part stores the solver: the others' index is out of range.
-                solvers[at[0] + part * solvers.shape[0], h] = solving
+                store_split(form, solvers, at[0] + part * solvers.shape[0], h, solving)
 
-                U = (V - N @ K.T * faded).astype(half) @ solving.T
-                S = S * keep + (U * to_end).astype(half) @ K
+                U = times((V - times(N, K.T) * faded).astype(half), solving.T)
+                S = S * keep + (U * to_end).astype(half) @ K.high
             u[*at, values, :] = U
+
+
+def _keys(head: Head, k: rd.Array, k_low: rd.Array | None, chunk: Span) -> Split:
+    """Loads a chunk's keys."""
+    return Split(head.keys(k, chunk).rows, None if k_low is None else head.keys(k_low, chunk).rows)
 
 
 class Reads(NamedTuple, Generic[ArrayT]):
@@ -71,6 +77,7 @@ class Reads(NamedTuple, Generic[ArrayT]):
 
     q: ArrayT
     k: ArrayT
+    k_low: ArrayT | None
     d_out: ArrayT
     solvers: ArrayT
 
@@ -121,18 +128,19 @@ def retreat(
     dV is what the chunk's u gave to the next state and to the outputs. The state's gradient then decays, gains what the
     queries read from the state, and loses what the keys predicted from it.
     """
-    half = head.form.half
+    form, half = head.form, head.form.half
     at, chunk = (head.chunk(t, C), head.h), head.span(t, C)
     N = dS.astype(half)
     dO = reads.d_out[head.batch, chunk, head.h, values].T
     if prepared is not None:
         decayed, mixing, totals = prepared
         Q, K, updates = decayed[*at, QUERIES], decayed[*at, KEYS], decayed[*at, UPDATES]
-        dV = N @ updates.T + dO @ mixing[at]
+        dV = N @ updates.T + times(dO, load_split(form, mixing, *at))
         return dV, dS * rd.exp2(totals[at]) + dO @ Q + (-dV).astype(half) @ K
 
-    Q, K = head.queries(reads.q, chunk).rows, head.keys(reads.k, chunk).rows
+    Q, K = head.queries(reads.q, chunk).rows, _keys(head, reads.k, reads.k_low, chunk)
     G, faded, to_end, keep = decays(head, t, C)
-    scores = (Q @ K.T * decays_between(G) * scale).astype(half)
-    dV = (N @ K.T * to_end + dO @ scores).astype(half) @ reads.solvers[at]
-    return dV, dS * keep + (dO * (faded * scale)).astype(half) @ Q + (dV * -faded).astype(half) @ K
+    scores = split(form, times(Q, K.T) * decays_between(G) * scale)
+    dU = split(form, times(N, K.T) * to_end + times(dO, scores))
+    dV = times(dU, load_split(form, reads.solvers, *at))
+    return dV, times(split(form, dV * -faded), K, dS * keep + (dO * (faded * scale)).astype(half) @ Q)

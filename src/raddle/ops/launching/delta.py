@@ -98,12 +98,16 @@ class Chunks:
         has_idle = not is_cut and self._side_by_side() >= 2 * self.sequences
         return {"form": self.form, "BV": _LEAST_PART if has_idle else self.BV, "C": self.C}
 
-    def workspace(self, *shape: int, dtype: DType | None = None) -> View:
-        """Adds an array that has this shape for each chunk and head. By default it has the operands' type."""
+    def workspace(self, *shape: int, dtype: DType | None = None, may_split: bool = False) -> View:
+        """Adds an array that has this shape for each chunk and head. By default it has the operands' type.
+
+        If it `may_split`, and the form does, it has room for the low parts too.
+        """
         batch, length = self.inputs.v.shape[:2]
         is_packed = self.inputs.offsets is not None  # then each sequence may add a partial chunk
         chunks = length // self.C + self.sequences if is_packed else batch * cdiv(length, self.C)
-        return self.recipe.empty((chunks, self.heads, *shape), self.form.half if dtype is None else dtype)
+        heads = 2 * self.heads if may_split and self.form.splits else self.heads
+        return self.recipe.empty((chunks, heads, *shape), self.form.half if dtype is None else dtype)
 
     def workspaces_of_cuts(self, cuts: int) -> tuple[View, View, View]:
         """Adds the erasures and the summaries for so many cuts, and the array for the states that they give."""
@@ -141,7 +145,7 @@ class Chunks:
         C, target = self.C, self.recipe.target
         prepared: Prepared[View | None] = Prepared(
             decayed=self.workspace(3, C, self.keys),
-            mixing=self.workspace(C, C),
+            mixing=self.workspace(C, C, may_split=True),
             totals=self.workspace(self.keys, dtype=float32),
         )
         # Blocks of several tokens need more range than float16 has.

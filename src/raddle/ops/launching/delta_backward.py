@@ -8,14 +8,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from raddle.api.arguments import View
-from raddle.ir.types import bfloat16, cdiv, float16, float32, round_up
+from raddle.ir.types import DType, bfloat16, cdiv, float16, float32, int32, round_up
 from raddle.kernels.copy import copy
 from raddle.kernels.delta.arrays import Inputs
-from raddle.kernels.delta.channel_gradients import channel_gradients, count_signs, list_signs
+from raddle.kernels.delta.channel_gradients import channel_gradients, count_signs, list_owners, list_signs
 from raddle.kernels.delta.finishing import finish_gates, pool
 from raddle.kernels.delta.gradients import LEAST_BETA, SHARES, Notes, Swept, chunk_gradients
 from raddle.kernels.delta.head import Form
+from raddle.kernels.delta.norms import normalise
 from raddle.kernels.delta.segments_backwards import chain_backwards, find_erasures, summarise_backwards
+from raddle.kernels.delta.splits import split_keys
 from raddle.kernels.delta.sweeps import Reads, backwards, forwards
 from raddle.kernels.total import total
 from raddle.ops.launching.delta import SHORT_CHUNK, WIDE_HEAD, Chunks, Initial
@@ -54,10 +56,10 @@ def launch_delta_gradients(
     recipe: Recipe, form: Form, inputs: Inputs[View], state: View | None, incoming: Incoming, gradients: DeltaGradients
 ) -> None:
     """Adds the launches that set the gradients. The form's operands must be bfloat16."""
-    chunks = _chunks_in_bfloat16(recipe, form, inputs)
-    incoming = incoming._replace(d_out=_in_bfloat16(recipe, incoming.d_out))
+    chunks, k_low = _rounded_chunks(recipe, form, inputs)
+    incoming = incoming._replace(d_out=_rounded(recipe, incoming.d_out, bfloat16))
     gates = chunks.workspace(chunks.C, chunks.keys, dtype=float16) if chunks.is_kda else None
-    swept = _sweep(chunks, gates, state, incoming, gradients)
+    swept = _sweep(chunks, k_low, gates, state, incoming, gradients)
 
     dq = _unpooled(chunks, form, gradients.q)
     dk = _unpooled(chunks, form, gradients.k)
@@ -75,25 +77,33 @@ def launch_delta_gradients(
         recipe.clear_spare(inputs.offsets, gradients.q, gradients.k, gradients.v, gradients.g, gradients.beta)
 
 
-def _chunks_in_bfloat16(recipe: Recipe, form: Form, inputs: Inputs[View]) -> Chunks:
-    """The chunks as the backward kernels take them: with q and k normalised, and with q, k and v in bfloat16."""
-    chunks = Chunks.tuned(recipe, replace(form, least_beta=LEAST_BETA), inputs)
-    if chunks.values > WIDE_HEAD:
+def _rounded_chunks(recipe: Recipe, form: Form, inputs: Inputs[View]) -> tuple[Chunks, View | None]:
+    """The chunks as the backward kernels take them, with q and k normalised and in 16 bits, and any low part of k."""
+    splits = inputs.v.dtype != bfloat16
+    chunks = Chunks.tuned(recipe, replace(form, least_beta=LEAST_BETA, splits=splits, normalize=False), inputs)
+    if chunks.values > WIDE_HEAD or (splits and recipe.target.has_small_scratchpad):
         chunks = replace(chunks, C=SHORT_CHUNK)
-    if form.normalize:
-        chunks = chunks.normalised()
-    q = _in_bfloat16(recipe, chunks.inputs.q)
-    k = _in_bfloat16(recipe, chunks.inputs.k)
-    v = _in_bfloat16(recipe, chunks.inputs.v)
-    return replace(chunks, inputs=inputs._replace(q=q, k=k, v=v))
+
+    # KDA's kernels decay q and k before they round them to bfloat16, and `prepare` needs them to fit float16 anyway.
+    dtype = float16 if splits and chunks.is_kda else bfloat16
+    q, k_low = _rounded(recipe, inputs.q, dtype, form.normalize), None
+    if splits and not chunks.is_kda:
+        k, k_low = recipe.empty(inputs.k.shape, dtype), recipe.empty(inputs.k.shape, dtype)
+        recipe.launch(split_keys, inputs.k, k, k_low, normalize=form.normalize)
+    else:
+        k = _rounded(recipe, inputs.k, dtype, form.normalize)
+    return replace(chunks, inputs=inputs._replace(q=q, k=k)), k_low
 
 
-def _in_bfloat16(recipe: Recipe, x: View) -> View:
-    """The array, or a copy of it if it has another type."""
-    if x.dtype == bfloat16:
+def _rounded(recipe: Recipe, x: View, dtype: DType, normalize: bool = False) -> View:
+    """The array in this type, and perhaps normalised. It is a copy, unless that changes nothing."""
+    if x.dtype == dtype and not normalize:
         return x
-    converted = recipe.empty(x.shape, bfloat16)
-    _copy(recipe, x, converted)
+    converted = recipe.empty(x.shape, dtype)
+    if normalize:
+        recipe.launch(normalise, x, converted)
+    else:
+        _copy(recipe, x, converted)
     return converted
 
 
@@ -104,13 +114,18 @@ def _copy(recipe: Recipe, source: View, target: View) -> None:
 
 
 def _sweep(
-    chunks: Chunks, gates: View | None, state: View | None, incoming: Incoming, gradients: DeltaGradients
+    chunks: Chunks,
+    k_low: View | None,
+    gates: View | None,
+    state: View | None,
+    incoming: Incoming,
+    gradients: DeltaGradients,
 ) -> Swept[View]:
     """Adds the two sweeps, which also set the gradients of v and of the state. For KDA it fills `gates` too."""
     recipe, C = chunks.recipe, chunks.C
     q, k, v, g, beta, offsets, a_log, dt_bias = chunks.inputs
     dv = gradients.v if gradients.v.dtype == bfloat16 else recipe.empty(v.shape, bfloat16)
-    solvers = chunks.workspace(C, C)
+    solvers = chunks.workspace(C, C, may_split=True)
     u = chunks.workspace(chunks.values, C)
     states = chunks.workspace(chunks.values, chunks.keys)
     d_states = chunks.workspace(chunks.values, chunks.keys)
@@ -118,11 +133,11 @@ def _sweep(
     segments = chunks.cut(Initial(state), prepared)
 
     constants = chunks.constants(is_cut=segments.table is not None)
-    inputs = k, v, g, beta, offsets, a_log, dt_bias, prepared.decayed, prepared.totals, state, *segments
+    inputs = k, k_low, v, g, beta, offsets, a_log, dt_bias, prepared.decayed, prepared.totals, state, *segments
     recipe.launch(forwards, *inputs, solvers, states, u, **constants)
 
     d_state = None if state is None else gradients.state
-    reads = Reads(q, k, incoming.d_out, solvers), g, offsets, a_log, dt_bias, *prepared
+    reads = Reads(q, k, k_low, incoming.d_out, solvers), g, offsets, a_log, dt_bias, *prepared
     ends = None if segments.table is None else _find_ends(chunks, reads, segments.table, incoming)
     writes = d_states, dv, d_state
     recipe.launch(backwards, *reads, incoming.d_final, segments.table, ends, *writes, incoming.scale, **constants)
@@ -178,6 +193,10 @@ def _find_channels_gradients(
     recipe, inputs, C = chunks.recipe, chunks.inputs, chunks.C
     signs = recipe.empty((count_signs(C), C, C), float16)
     recipe.launch(list_signs, signs, C=C, follows=True)
+    owners = None
+    if inputs.offsets is not None:
+        owners = recipe.empty(gates.shape[:1], int32)
+        recipe.launch(list_owners, inputs.v, inputs.offsets, owners, C=C, follows=True)
 
     BK = _keys_of_an_item(chunks, _MOST_SMALL_KDA_KEYS)
     constants: dict[str, Any] = {"helper": "math"}
@@ -187,8 +206,8 @@ def _find_channels_gradients(
         schedule = {"roles": {"math": groups, "pairs": 1}, "pieces": 1, "transpose": False}
         BK, constants = groups * _GROUP_KEYS, {"helper": "pairs", "schedule": schedule}
     notes = _empty_notes(chunks, cdiv(chunks.keys, BK), dg)
-    arguments = inputs.q, inputs.k, incoming.d_out, gates, signs, inputs.offsets, swept, dq, dk, notes, incoming.scale
-    recipe.launch(channel_gradients, *arguments, form=chunks.form, BK=BK, C=C, **constants)
+    reads = inputs.q, inputs.k, incoming.d_out, gates, signs, inputs.offsets, owners, swept
+    recipe.launch(channel_gradients, *reads, dq, dk, notes, incoming.scale, form=chunks.form, BK=BK, C=C, **constants)
     return notes
 
 
