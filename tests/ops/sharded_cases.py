@@ -22,7 +22,7 @@ from torch.utils import _pytree as pytree
 import raddle as rd
 from raddle.compat import fla, flash_attn
 from raddle.compat.sdpa import scaled_dot_product_attention
-from raddle.ops import attention, causal_conv, gated_delta_rule, library, matmul
+from raddle.ops import attention, causal_conv, gated_delta_rule, matmul
 
 WHOLE, SUM = Replicate(), Partial()
 GROUPS = {"quick": [], "more": [], "compiled": [], "four ranks": []}
@@ -314,8 +314,7 @@ def pools_are_updated_in_place(mesh):
 @case("more")
 def the_convolution_by_channels_and_by_the_batch(mesh):
     shapes = {"x": (2, 8, 7), "weight": (7, 4), "bias": (7,), "state": (2, 3, 7)}
-    trained = "causal_conv" in library.DIFFERENTIABLE
-    given = {name: normal(*shape, trained=trained) for name, shape in shapes.items()}
+    given = {name: normal(*shape) for name, shape in shapes.items()}
     agree(causal_conv, given, mesh, x=2, weight=0)
     agree(causal_conv, given, mesh, x=0, weight=0, bias=WHOLE, state=0)
 

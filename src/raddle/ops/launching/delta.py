@@ -98,12 +98,29 @@ class Chunks:
         has_idle = not is_cut and self._side_by_side() >= 2 * self.sequences
         return {"form": self.form, "BV": _LEAST_PART if has_idle else self.BV, "C": self.C}
 
-    def workspace(self, *shape: int, dtype: DType | None = None) -> View:
-        """Adds an array that has this shape for each chunk and head. By default it has the operands' type."""
+    def workspace(self, *shape: int, dtype: DType | None = None, may_split: bool = False) -> View:
+        """Adds an array that has this shape for each chunk and head. By default it has the operands' type.
+
+        If it `may_split`, and the form does, it has room for the low parts too.
+        """
         batch, length = self.inputs.v.shape[:2]
         is_packed = self.inputs.offsets is not None  # then each sequence may add a partial chunk
         chunks = length // self.C + self.sequences if is_packed else batch * cdiv(length, self.C)
-        return self.recipe.empty((chunks, self.heads, *shape), self.form.half if dtype is None else dtype)
+        heads = 2 * self.heads if may_split and self.form.splits else self.heads
+        return self.recipe.empty((chunks, heads, *shape), self.form.half if dtype is None else dtype)
+
+    def workspaces_of_cuts(self, cuts: int) -> tuple[View, View, View]:
+        """Adds the erasures and the summaries for so many cuts, and the array for the states that they give."""
+        return (
+            self.recipe.empty((cuts, self.heads), int32),
+            self.recipe.empty((cuts * PIECES, self.heads, 2, self.values + self.keys, self.keys), bfloat16),
+            self.recipe.empty((2 * cuts, self.heads, self.values, self.keys), float32),
+        )
+
+    def options_of_cuts(self) -> dict[str, Any]:
+        """How the kernels that summarise segments and chain them are launched."""
+        # A packed batch may have nothing to cut. Blocks pass over empty items sooner if they need not draw them.
+        return {"follows": True} | ({} if self.inputs.offsets is None else {"schedule": {"dynamic": False}})
 
     # Launches.
 
@@ -116,22 +133,24 @@ class Chunks:
         recipe.launch(normalise, inputs.k, k)
         return replace(self, inputs=inputs._replace(q=q, k=k), form=replace(self.form, normalize=False))
 
-    def prepare(self, solvers: View | None = None, scale: float = 1) -> Prepared[View | None]:
+    def prepare(
+        self, solvers: View | None = None, gates: View | None = None, scale: float = 1
+    ) -> Prepared[View | None]:
         """Adds the launch that solves KDA's chunks. With a gate per head there is none, and all three results are None.
 
-        The backward pass gives `solvers` and the outputs' scale.
+        The backward pass gives `solvers`, `gates` and the outputs' scale.
         """
         if not self.is_kda:
             return Prepared(None, None, None)
         C, target = self.C, self.recipe.target
         prepared: Prepared[View | None] = Prepared(
             decayed=self.workspace(3, C, self.keys),
-            mixing=self.workspace(C, C),
+            mixing=self.workspace(C, C, may_split=True),
             totals=self.workspace(self.keys, dtype=float32),
         )
         # Blocks of several tokens need more range than float16 has.
         near = 1 if target.wide_operand_types == (float16,) else MOST_NEAR
-        self.recipe.launch(prepare, *self.inputs, *prepared, solvers, scale, form=self.form, C=C, near=near)
+        self.recipe.launch(prepare, *self.inputs, *prepared, solvers, gates, scale, form=self.form, C=C, near=near)
         return prepared
 
     def cut(self, initial: Initial, prepared: Prepared[View | None], out: View | None = None) -> Segments:
@@ -146,15 +165,11 @@ class Chunks:
         recipe, form = self.recipe, self.form
         _, k, v, g, beta, offsets, a_log, dt_bias = self.inputs
         table = recipe.empty((cuts + self.sequences, COLUMNS), int32)
-        erasures = recipe.empty((cuts, self.heads), int32)
-        summaries = recipe.empty((cuts * PIECES, self.heads, 2, self.values + self.keys, self.keys), bfloat16)
-        starts = recipe.empty((2 * cuts, self.heads, self.values, self.keys), float32)
+        erasures, summaries, starts = self.workspaces_of_cuts(cuts)
 
         recipe.launch(plan_cuts, v, g, offsets, a_log, dt_bias, table, erasures, out, form=form, C=self.C)
         inputs = k, v, g, beta, offsets, a_log, dt_bias
-        constants = self.constants(is_cut=True)
-        # A packed batch may have nothing to cut. Blocks pass over empty items sooner if they need not draw them.
-        common: dict[str, Any] = {"follows": True} | ({} if offsets is None else {"schedule": {"dynamic": False}})
+        constants, common = self.constants(is_cut=True), self.options_of_cuts()
         recipe.launch(summarise, *inputs, *prepared, table, erasures, summaries, **constants, **common)
         recipe.launch(chain, *initial, table, erasures, summaries, starts, form=form, **common)
         return Segments(table, starts)
