@@ -112,6 +112,7 @@ def test_the_backward_suites_compare_every_gradient(run, monkeypatch):
     monkeypatch.setattr(bench, "BACKWARD_SHAPES", [(64, 128, 2)])
     monkeypatch.setattr(bench, "FEW_KEY_HEADS_SHAPES", [(1, 70)])
     monkeypatch.setattr(bench, "FEW_KEY_HEADS", (2, 1))
+    monkeypatch.setattr(bench, "DELTA_BACKWARD_SHAPES", bench.DELTA_SHAPES[:1])
     monkeypatch.setattr(bench, "sdpa_kernel", lambda backend: contextlib.nullcontext())
     result, suites = run("backward", "delta_backward", peer=right)
     assert result.exit_code == 0, result.output

@@ -109,8 +109,8 @@ def test_flash_attention_4_is_a_peer_if_it_is_installed(measure, monkeypatch):
         return torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=causal).transpose(1, 2), None
 
     install(monkeypatch, "flash_attn.cute", flash_attn_func=flash_attn_func)
-    for suite in "flash4", "flash4_backward":
-        assert [(row["peer"], row["agrees"]) for row in measure(suite)] == [("FlashAttention-4", True)] * 2
+    for suite, rows in ("flash4", 2), ("flash4_backward", 4):
+        assert [(row["peer"], row["agrees"]) for row in measure(suite)] == [("FlashAttention-4", True)] * rows
     install(monkeypatch, "flash_attn.cute")
     assert "FlashAttention-4 is not installed" in shown(measure("flash4"))
 

@@ -52,6 +52,7 @@ PAGE_SIZES = (16, 256)
 
 # The delta rule.
 DELTA_SHAPES = [(4, 4096), (1, 8192), (1, 32768)]  # batch, length
+DELTA_BACKWARD_SHAPES = [(4, 4096), (1, 32768)]
 KEY_HEADS, VALUE_HEADS, HEAD_SIZE = 16, 32, 128
 _DECODING_BATCHES = (64, 1)
 _GATE_BIAS = 3  # before the sigmoid, so that a token keeps about 95% of the state
@@ -438,8 +439,9 @@ def _dropout_cases() -> Iterator[Case]:
     for (dim, length), causal in itertools.product(DROPOUT_SHAPES, (False, True)):
         inputs = [x.requires_grad_() for x in attention_inputs(dim, length)]
         case, d_out = attention_case(inputs, causal), normal(*inputs[0].shape)
+        q, k, v = (x.transpose(1, 2) for x in inputs)
         ours = functools.partial(ops.attention, *inputs, causal, dropout=DROPOUT)
-        theirs = functools.partial(cudnn_attention, *(x.transpose(1, 2) for x in inputs), causal, DROPOUT)
+        theirs = functools.partial(cudnn_attention, q, k, v, causal, DROPOUT)
         yield replace(
             case,
             ours=functools.partial(_both_passes, ours, inputs, d_out),
@@ -456,8 +458,8 @@ def _both_passes(forward: Call, inputs: list[Any], d_out: Any) -> Any:
 
 def _delta_backward_cases() -> Iterator[Case]:
     """Yields the backward passes of Gated DeltaNet and of KDA."""
-    batch, length = DELTA_SHAPES[0]
-    for name, peer in ("Gated DeltaNet", _CHUNKED_DELTA), ("KDA", _CHUNKED_KDA):
+    kinds = ("Gated DeltaNet", _CHUNKED_DELTA), ("KDA", _CHUNKED_KDA)
+    for (name, peer), (batch, length) in itertools.product(kinds, DELTA_BACKWARD_SHAPES):
         inputs = [x.requires_grad_() for x in delta_inputs(batch, length, kda=name == "KDA")]
         yield differentiated(_delta_case(f"{name}, {batch} x {length}", peer, inputs), inputs)
 

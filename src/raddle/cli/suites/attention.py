@@ -62,6 +62,8 @@ LATENT = [Shape(132, 1, 4096, Heads(heads, 1, 576)) for heads in (128, 16)]
 LATENT_VALUES = 512  # the first channels of each key, which are also its value
 FLASH4_SHAPES = [(128, 1024), (128, 4096), (128, 16384), (64, 4096), (256, 4096)]  # head size, length
 
+_SMALL_HEAD = 64
+
 _FLASH4 = Peer("FlashAttention-4", "flash_attn.cute", "flash_attn_func")
 
 
@@ -204,11 +206,15 @@ def flash4_cases() -> Iterator[Case]:
 
 
 def flash4_backward_cases() -> Iterator[Case]:
-    """Yields the backward passes of the same."""
+    """Yields the backward passes of the same. Small heads come twice, since they are faster in `any_order`."""
     for dim, length in FLASH4_SHAPES:
         inputs = [x.requires_grad_() for x in bench.attention_inputs(dim, length)]
         for causal in False, True:
-            yield bench.differentiated(_flash4_case(inputs, causal), inputs, bench.BACKWARD_WORK)
+            cases = [case := _flash4_case(inputs, causal)]
+            if dim <= _SMALL_HEAD:
+                ours = functools.partial(ops.attention, *inputs, causal, any_order=True)
+                cases.append(replace(case, name=f"{case.name}, in any order", ours=ours))
+            yield from (bench.differentiated(each, inputs, bench.BACKWARD_WORK) for each in cases)
 
 
 def _flash4_case(inputs: list[Any], causal: bool) -> Case:
