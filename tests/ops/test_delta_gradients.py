@@ -8,6 +8,7 @@ from torch.nn.functional import logsigmoid, normalize, softplus
 from torch.utils._pytree import tree_map_only
 
 import raddle as rd
+from raddle.ops._delta import gated_delta_rule_backward
 from raddle.ops.recipe import Recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
@@ -236,6 +237,17 @@ def test_packed_sequences_that_are_cut_into_segments(where, kernels):
     given = inputs(1800, False, batch=1, heads=(1, 1, 1), dims=(32, 48), fade=1e-3, sequences=4)
     agrees(given | {"beta": given["beta"] / 50}, offsets=offsets)
     assert "chain_backwards" in kernels
+
+
+@pytest.mark.parametrize("dtype", [rd.bfloat16, rd.float16], ids=str)
+@pytest.mark.parametrize("offsets", [None, rd.spec(5, rd.int32)], ids=["whole", "packed"])
+@pytest.mark.long
+def test_kdas_main_kernel_does_not_spill_on_hopper(dtype, offsets):
+    x, g = (rd.spec((1, 16384, 32, 128), each) for each in (dtype, rd.float32))
+    beta = rd.spec(x.shape[:3], rd.float32)
+    plan = gated_delta_rule_backward.plan(x, x, x, g, beta, offsets=offsets, d_out=x, machine="h100")
+    assert plan.report()["kernel"] == "channel_gradients"
+    assert plan.report()["spilled_bytes"] == 0
 
 
 def test_what_has_no_gradient_says_so():

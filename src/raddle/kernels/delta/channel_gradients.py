@@ -98,13 +98,14 @@ def channel_gradients(
         dO, dV, U = d_out[at].T, swept.dv[at].T, swept.u[c, h]
         S, dS = swept.states[c, h, :, channels].T, swept.d_states[c, h, :, channels].T
         chunk = _Chunk(Q, K, gates[c, h, :, channels].T, signs, head.end - t, scale, half, helper)
-        sums = _through_the_states(chunk, dO, dV, U, S, dS)
 
         # The gradient of each pair's product, for token i's key or query with token j's key.
         with rd.role(helper):
             keys = U.T @ dV
             notes.products[c, h, part] = diagonal(keys)
             keys = (-keys).astype(half)
+        sums = _through_the_states(chunk, dO, dV, U, S, dS)  # here, so that dO can take dV's bytes of the scratchpad
+        with rd.role(helper):
             scores = U.T @ dO * scale
             own = diagonal(scores)
             scores = scores.astype(half)
