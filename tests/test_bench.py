@@ -152,7 +152,7 @@ def test_a_peer_that_fails_on_this_gpu_is_skipped_with_its_reason(run, monkeypat
 
 def test_a_peer_whose_forward_pass_fails_is_skipped_backwards_too(run):
     x = torch.ones(2, requires_grad=True)
-    case = bench._differentiated(bench.Case("doubling", lambda: 2 * x, "peer", lambda: 1 / 0), [x])
+    case = bench.differentiated(bench.Case("doubling", lambda: 2 * x, "peer", lambda: 1 / 0), [x])
     assert (case.theirs, case.failure) == (None, "division by zero")
 
 

@@ -170,14 +170,23 @@ def test_the_main_loop_neither_spills_nor_is_serialised(dim, key_heads, causal):
     assert any(loop["HGMMA"] and loop["UTMAREDG"] for loop in loops(sass(plan))) == (dim == 128)
 
 
-def test_one_turn_holds_three_of_a_steps_five_products():
-    x = rd.spec((4, 4096, 16, 128), rd.bfloat16)
+@pytest.mark.parametrize(
+    ("dtype", "step"),
+    [
+        (rd.bfloat16, "take_turn issue issue pass_turn issue take_turn issue issue pass_turn"),  # dQ leads
+        (rd.float16, "take_turn issue issue issue pass_turn issue issue"),
+    ],
+    ids=["bfloat16", "float16"],
+)
+@pytest.mark.sampled(2)
+def test_the_turns_among_a_steps_five_products(dtype, step):
+    x = rd.spec((4, 4096, 16, 128), dtype)
     plan = attention_backward.plan(x, x, x, out=x, d_out=x, lse=rd.spec((4, 16, 4096), rd.float32))
     kinds = "take_turn", "issue", "pass_turn"
     steps = set()
     for loop in plan._program.find("for"):
         steps.add(tuple(op.kind for op in loop.body.ops if op.kind in kinds))
-    assert steps - {()} == {("take_turn", *["issue"] * 3, "pass_turn", *["issue"] * 2)}
+    assert steps - {()} == {tuple(step.split())}
 
 
 @pytest.mark.parametrize("heads", [(2, 2), (4, 2)], ids=str)
