@@ -332,9 +332,12 @@ def chosen_by(choose: Callable[..., int], *integers: Any) -> int:
 
 
 def pinned(x: Any) -> Any:
-    """The same thing with a plain number for each size, through tuples and dataclasses too. It pins those sizes."""
+    """The same thing with a plain number for each size, through tuples, dicts and dataclasses. It pins those sizes."""
     if isinstance(x, Size):
         return x.pinned()
+    if isinstance(x, dict):
+        entries = {key: pinned(entry) for key, entry in x.items()}
+        return x if all(map(operator.is_, entries.values(), x.values())) else entries
     if isinstance(x, tuple):
         parts = [pinned(part) for part in x]
         return x if all(map(operator.is_, parts, x)) else getattr(x, "_make", tuple)(parts)

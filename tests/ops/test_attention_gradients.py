@@ -173,7 +173,7 @@ def test_the_main_loop_neither_spills_nor_is_serialised(dim, key_heads, causal):
 @pytest.mark.parametrize(
     ("dtype", "step"),
     [
-        (rd.bfloat16, "take_turn issue issue pass_turn issue take_turn issue issue pass_turn"),  # dQ leads
+        (rd.bfloat16, "take_turn issue issue pass_turn issue issue issue"),  # dQ leads
         (rd.float16, "take_turn issue issue issue pass_turn issue issue"),
     ],
     ids=["bfloat16", "float16"],

@@ -6,6 +6,7 @@ import pytest
 import torch
 from attention_in_torch import IN_TORCH, SEED, bent, dense, mask_of, ours, packed, same_document, striped, whole
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import raddle as rd
 from raddle.compat import flash_attn
@@ -179,7 +180,8 @@ def test_the_drop_ins_pass_them_on(where):
     def gradient(out, of):
         return torch.autograd.grad(out.float().square().sum(), of)[0]
 
-    want = torch.nn.functional.scaled_dot_product_attention(*[x.float() for x in by_head], mask)
+    with sdpa_kernel(SDPBackend.MATH):  # the efficient one fails if only the mask has a gradient
+        want = torch.nn.functional.scaled_dot_product_attention(*[x.float() for x in by_head], mask)
     got = scaled_dot_product_attention(*by_head, mask)
     torch.testing.assert_close(gradient(got, mask), gradient(want, mask), rtol=0, atol=2e-2)
     got, want = flash_attn.flash_attn_func(q, k, v, alibi_slopes=slopes), rd.ops.attention(q, k, v, alibi=slopes)

@@ -107,6 +107,15 @@ def test_the_short_ones_of_a_few_sequences_leave_parts_empty(device, dim):
     assert launched(*arguments, **options, machine=small_machine(8)) == ["attention", "merge"]
 
 
+@pytest.mark.parametrize(("queries", "causal"), [(4, True), (1, True), (1, False)])
+@pytest.mark.sampled(3)
+def test_the_first_parts_of_all_sequences_start_first(queries, causal):
+    """Later parts may be empty. A causal mask must not make the tiles of queries the axis along which items run."""
+    q, cache = rd.spec((8, queries, 32, 128), rd.bfloat16), rd.spec((8, 32768, 8, 128), rd.bfloat16)
+    plan = rd.ops.attention.plan(q, cache, cache, causal, lengths=rd.spec((8,), rd.int32), machine="h100")
+    assert plan._program.minor_axis == 1
+
+
 def test_decodes_and_prefills_in_one_call(device):
     arguments, options = batch_of([1, 150, 0, 64, 65, 3], [700, 400, 9, 300, 65, 3], page=128, spare=2)
     check(device, arguments, options | {"sinks": normal(4, dtype=rd.float32)}, machine=small_machine())

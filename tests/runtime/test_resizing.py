@@ -22,7 +22,7 @@ from raddle.ops._delta import gated_delta_rule_backward
 from raddle.ops.operation import Operation
 from raddle.targets.nvidia.runtime.device import Device
 from raddle.targets.nvidia.runtime.launch import Launcher
-from raddle.varying import Miss, Size, Trace
+from raddle.varying import Miss, Size, Trace, pinned
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 REPORT = resizing._report  # before `conftest.py` replaces it
@@ -143,6 +143,13 @@ def test_dividing_by_one_rounds_a_fraction_down_and_leaves_an_integer_as_it_is()
     assert rows // 1 is rows
     function = trace.function((rows / 2 // 1,))
     assert [function([rows]) for rows in (-3, 4, 5)] == [(-2,), (2,), (2,)]
+
+
+def test_the_sizes_in_a_schedule_are_pinned():
+    trace = Trace()
+    schedule = pinned({"roles": {"math": trace.size("n[0]", 128) // 64}})
+    assert type(schedule["roles"]["math"]) is int
+    assert isinstance(trace.function(())([192]), Miss)
 
 
 # The ops.

@@ -17,7 +17,7 @@ def attention(
     batch: Batch[rd.Array] = Batch(), terms: Terms[rd.Array] = Terms(), survey: BlockMask[rd.Array] = BlockMask(),
     *, causal: bool, positive: bool = True, mods: Mods = Mods(), group: int | None = None, split: bool = True,
     weights: DType | None = None, latent: bool = False, in_order: bool = False, few: int | None = None, kind: int = 0,
-    least_tiles: int = 0, run: int | None = None, BM: int = 128, BN: int = 128,
+    least_tiles: int = 0, one_tile: bool = False, run: int | None = None, BM: int = 128, BN: int = 128,
 ) -> None:  # fmt: skip
     """Sets out = softmax(scale q k') v, and `lse` to the log-sum-exp of each query's scores.
 
@@ -26,13 +26,15 @@ def attention(
 
     - With a `group`, so many query heads share a tile. If it is `split`, so are the keys, and the results are those of
       each part, for `merge`. Keys that fill fewer than `least_tiles` are split as if they filled so many.
+    - `one_tile` vouches that each sequence's rows fit a tile. All the sequences' first parts can then start first.
     - Sequences of up to `few` queries are left out, for `attention_in_shares`.
     - If the batch has `kinds`, all sequences but those of this `kind` are left out.
     - If a tile of keys spans pages, they lie together in each `run` of so many.
     """
-    for b, h, i in rd.parallel(*item_extents(q, out, batch, group=group, split=split, BM=BM)):
+    extents = item_extents(q, out, batch, group=group, split=split, BM=BM)
+    for b, h, *tile in rd.parallel(*(extents[:2] if one_tile else extents)):
         item = item_at(
-            (b, h, i), q, k, out, batch,
+            (b, h, 0 if one_tile else tile[0]), q, k, out, batch,
             causal=causal, group=group, split=split, BM=BM, BN=BN, run=run, least_tiles=least_tiles,
         )  # fmt: skip
         if (few is None or item.Lq > few) and (batch.kinds is None or batch.kinds[item.b] == kind):

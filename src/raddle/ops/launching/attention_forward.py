@@ -194,6 +194,7 @@ def _launch_in_parts(call: AttentionCall, out: View, lse: View | None) -> None:
     choices: dict[str, Any] = {}
     if not are_alike:  # short sequences then fill only a half or a quarter of their parts
         constants["least_tiles"] = _SHORT_TILES * (4 if one_keeps_up else 2)
+        constants["one_tile"] = not call.batch.offsets and bool(queries * group <= tiles.queries)
     elif one_keeps_up and _fill(items, multiprocessors):
         grouping = grouping._replace(blocks=multiprocessors)
         # The other's room lets `merge` set itself up early. One round of items needs no bands, which take time to find.
