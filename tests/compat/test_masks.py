@@ -242,6 +242,12 @@ def test_layers_that_are_recomputed_keep_their_layout(transformers, tiny, stand_
     assert used(stand_ins) == {"window", "offsets"} and stand_ins.attention == 4
 
 
+def test_checkpointing_may_ask_a_mask_for_its_gpu():
+    """It does so only for tensors that are not on the CPU."""
+    mask = _masks.lazy_mask(_masks.Layout(causal=True), (2, 1, 5, 5), "cpu")
+    assert mask.get_device() == -1 and not mask.has_elements()
+
+
 @torch.no_grad()
 def test_arbitrary_masks_stay_dense(transformers, tiny, stand_ins):
     tokens = torch.randint(3, 64, (2, 9))

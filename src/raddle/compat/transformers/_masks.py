@@ -16,7 +16,7 @@ from raddle.compat.transformers._rules import rule_of
 from raddle.errors import PerformanceWarning
 
 # The methods and attributes of a tensor that do not depend on its elements. torch.compile asks its inputs for most.
-_METHODS = ("dim", "size", "numel", "__len__", "stride", "storage_offset", "untyped_storage", "_is_view")
+_METHODS = ("dim", "get_device", "size", "numel", "__len__", "stride", "storage_offset", "untyped_storage", "_is_view")
 _METHODS_OF_TYPE = ("is_floating_point", "is_complex", "is_conj", "is_neg", "is_inference", "element_size")
 _ATTRIBUTES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad", "grad_fn", "is_leaf", "_base")
 _ATTRIBUTES_OF_KIND = ("is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse", "is_quantized", "is_mkldnn")
