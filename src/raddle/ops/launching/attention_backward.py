@@ -213,12 +213,15 @@ def _find_dk_and_dv(
 
 
 def _choices_by_keys(call: AttentionCall, rounded: bool) -> dict[str, Any]:
-    """The constant that gives `by_keys` a schedule, where the compiler misjudges the registers."""
-    has_wide_dropout = call.terms.dropout and 64 < call.widest <= _WIDEST_PAIR
-    if has_wide_dropout and not rounded and not call.recipe.target.prefers_small_tiles:
-        return {"schedule": {"overlap": False}}  # the mask takes those that overlapping would
+    """The constant that gives `by_keys` a schedule, where the compiler's own is slower on Hopper."""
+    if call.recipe.target.prefers_small_tiles or call.widest > _WIDEST_USUAL:
+        return {}
+    if call.widest > _WIDEST_PAIR:
+        return {"schedule": {"turns": False}}  # a step is too short for them
+    if call.terms.dropout and call.widest > 64 and not rounded:
+        return {"schedule": {"overlap": False}}  # the mask takes the registers that overlapping would
     if rounded and call.widest <= 64:
-        return {"schedule": {"lead": True}}  # they are enough
+        return {"schedule": {"lead": True}}  # the registers are enough, though the compiler doubts it
     return {}
 
 
