@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 from attention_in_torch import IN_TORCH, SEED, bent, dense, mask_of, ours, packed, same_document, striped, whole
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import raddle as rd
 from raddle.compat import flash_attn
