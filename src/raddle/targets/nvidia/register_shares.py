@@ -136,6 +136,9 @@ def other_splits(program: Program, pinned: Mapping[str, int]) -> Iterator[dict[R
     generous = register_shares(program, pinned, _INDEXING)
     if all(role.need <= count for role, count in generous.items()):
         yield generous
+    if all(role.is_one_thread for role in program.roles if role.is_less_than_a_group):
+        leanest = {role.name: _FEWEST for role in program.roles if role.is_one_thread}
+        yield from _favouring_each(program, {**leanest, **pinned})
 
 
 def _favouring_each(program: Program, pinned: Mapping[str, int]) -> list[dict[Role, int]]:
