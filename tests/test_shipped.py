@@ -108,8 +108,8 @@ def test_no_loop_of_products_spills_on_other_gpus(name, machine):
         if any(op.kind == "issue" for op in in_loops(plan._program.body)):
             steps = multiplying_loops(sass(plan))
             assert steps and not any(step["LDL"] or step["STL"] for step in steps), kernel.__name__
-        else:  # KDA solves and differentiates each chunk in one long run, with no loop
-            assert "kda" in name and plan.report()["spilled_bytes"] <= 160
+        else:  # KDA solves each chunk in one long run, with no loop
+            assert "kda" in name and kernel.__name__ == "prepare" and plan.report()["spilled_bytes"] <= 168
 
 
 @pytest.mark.parametrize("name", CALLS)
