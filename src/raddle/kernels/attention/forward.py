@@ -32,9 +32,9 @@ def attention(
     - If a tile of keys spans pages, they lie together in each `run` of so many.
     """
     extents = item_extents(q, out, batch, group=group, split=split, BM=BM)
-    for b, h, *tile in rd.parallel(*(extents[:2] if one_tile else extents)):
+    for b, h, *i in rd.parallel(*(extents[:2] if one_tile else extents)):
         item = item_at(
-            (b, h, 0 if one_tile else tile[0]), q, k, out, batch,
+            (b, h, 0 if one_tile else i[0]), q, k, out, batch,
             causal=causal, group=group, split=split, BM=BM, BN=BN, run=run, least_tiles=least_tiles,
         )  # fmt: skip
         if (few is None or item.Lq > few) and (batch.kinds is None or batch.kinds[item.b] == kind):
