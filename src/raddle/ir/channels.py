@@ -54,6 +54,11 @@ class Channel:
             buffer.slots = depth
 
     @property
+    def stays_in_role(self) -> bool:
+        """Whether the role that fills it is the only one that reads it."""
+        return self.consumers == [self.producer]
+
+    @property
     def threads_report_copies(self) -> bool:
         """Whether its full barrier counts each of the producer's threads, once that one's copies have arrived."""
         return self.is_own or (self.fetched and self.producer.threads_report_copies)

@@ -185,9 +185,11 @@ def _has_dtensor(values: tuple[Any, ...]) -> bool:
 
 def _is_trained(given: dict[str, Any]) -> Any:
     """Whether autograd will record a call with these arguments."""
+    if not torch.is_grad_enabled():
+        return False
     tables = given.get("tables")
     arguments = [*given.values(), *(tables if isinstance(tables, tuple) else ())]
-    return torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in arguments)
+    return any(isinstance(x, torch.Tensor) and x.requires_grad for x in arguments)
 
 
 def _autocast(name: str, given: dict[str, Any], dtype: Any) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from raddle import ops
 from raddle.compat import fla
 from raddle.compat.transformers import _layout, _packing
-from raddle.compat.transformers._devices import is_readable, is_served, warn_of_torch
+from raddle.compat.transformers._devices import is_readable, is_served, is_trained, warn_of_torch
 from raddle.errors import PerformanceWarning
 from raddle.ops.limits import CONVOLUTION_WIDTHS, DELTA_HEAD_SIZES
 
@@ -189,7 +189,7 @@ def _convolution(original: Callable[..., Any]) -> Callable[..., Any]:
     def convolution(hidden_states: Any, weight: Any, bias: Any = None, activation: Any = None, **keywords: Any) -> Any:
         served, sequences = _take_facts(keywords, hidden_states.transpose(1, 2))
         dilation = keywords.get("dilation", 1)
-        if served and _is_trained(hidden_states, weight, bias):
+        if served and is_trained(hidden_states, weight, bias):
             if reason := _why_torch_convolves(hidden_states, weight, sequences, dilation):
                 warn_of_torch("the delta rule's convolution", reason, hidden_states)
             else:
@@ -206,11 +206,6 @@ def _convolution(original: Callable[..., Any]) -> Callable[..., Any]:
         return out.to(hidden_states.dtype)
 
     return convolution
-
-
-def _is_trained(*tensors: Any) -> bool:
-    """Whether autograd records what is done with these tensors. Some may be None."""
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def _why_torch_convolves(x: Any, weight: Any, sequences: Any, dilation: int) -> str | None:

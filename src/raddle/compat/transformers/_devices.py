@@ -1,4 +1,4 @@
-"""Says which tensors Raddle can serve, and which it can read."""
+"""Says which tensors Raddle can serve, which it can read, and which are trained."""
 
 import importlib
 import warnings
@@ -33,6 +33,11 @@ def warn_of_torch(layer: str, reason: str, x: Any) -> None:
     """Tells the user that a layer does not run on Raddle. A warning would break a graph that torch is compiling."""
     if not torch.compiler.is_compiling() and not x.is_meta:
         warnings.warn(f"{layer} runs in plain torch, because {reason}", PerformanceWarning, stacklevel=1)
+
+
+def is_trained(*tensors: Any) -> bool:
+    """Whether autograd records what is done with these tensors. Some may be None."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def is_readable(x: Any) -> bool:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from raddle import ops
-from raddle.compat.transformers._devices import is_readable
+from raddle.compat.transformers._devices import is_readable, is_trained
 from raddle.compat.transformers._rules import Rule, finer
 
 _FEW_QUERIES = 16  # up to which a call with earlier keys is a decoding step, and so must not wait for the GPU
@@ -212,8 +212,8 @@ def attend_in_layout(query: Any, key: Any, value: Any, layout: Layout, scale: fl
     """Calls the op on tensors of [batch, heads, length, dim]. Its output is [batch, length, heads, dim]."""
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     used, lengths = layout.used, layout.lengths
-    is_trained = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, bias))
-    if is_trained and lengths is not None and is_readable(lengths):  # the op has no gradients with `lengths`
+    # The op has no gradients with `lengths`.
+    if lengths is not None and is_trained(q, k, v, bias) and is_readable(lengths):
         used, lengths = int(lengths[0]), None
     if used is not None:
         k, v = k[:, :used], v[:, :used]

@@ -85,7 +85,7 @@ class _DeepRings(Allocator):
     def wanted_depth(self, channel: Channel) -> int:
         """Enough spare slots for the producer to stay ahead of its consumers."""
         producer, looped = channel.producer, channel.step_cycles > 0
-        if channel.consumers == [producer]:
+        if channel.stays_in_role:
             return channel.least_depth
         spare = 1
         if looped:

@@ -36,7 +36,7 @@ def split_roles(program: Program, schedule: Schedule, target: Target) -> None:
         for block in body.blocks():
             _wait_late(block)
         for channel in program.channels:
-            if channel.producer is role and channel.consumers == [role]:
+            if channel.producer is role and channel.stays_in_role:
                 _wait_a_step_later(body, channel)
         program.body.ops.append(Op("role", [], [], items.position, {}, [body], role))
 

@@ -143,4 +143,4 @@ class _ChipRole(TimedTrack):
 def _signals_only_itself(op: Op) -> bool:
     """Whether the op is a signal or a wait on a channel whose slots one role keeps to itself."""
     channel = op.attrs.get("channel")
-    return channel is not None and channel.consumers == [channel.producer] and not op.results
+    return channel is not None and channel.stays_in_role and not op.results

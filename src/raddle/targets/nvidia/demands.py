@@ -172,7 +172,7 @@ def product_cycles(needs: Counter[str], machine: GpuFigures) -> float:
 
 def signal_cycles(channel: Channel, machine: GpuFigures) -> int:
     """How long a channel's signals take to arrive. A lone warp group that passes tiles to itself only has to meet."""
-    is_within_group = channel.consumers == [channel.producer] and channel.producer.groups == 1
+    is_within_group = channel.stays_in_role and channel.producer.groups == 1
     return 0 if is_within_group else machine.signal_latency
 
 

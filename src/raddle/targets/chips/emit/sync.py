@@ -51,7 +51,7 @@ def wait(w: Writer, role: Role, op: Op) -> None:
 
 def _is_ordered_by_meetings(role: Role, channel: Channel) -> bool:
     """Whether a team passes tiles only to itself. It meets after each statement, so it needs no counters."""
-    return not role.commands_units and channel.consumers == [channel.producer]
+    return not role.commands_units and channel.stays_in_role
 
 
 def _counter(w: Writer, op: Op, side: str) -> str:

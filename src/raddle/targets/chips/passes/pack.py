@@ -76,7 +76,7 @@ class _TightPacking(Allocator):
 
     def wanted_depth(self, channel: Channel) -> int:
         """With overlap, loads and work items have a spare slot. Unless it is packed, so has all that crosses roles."""
-        crosses_roles = channel.consumers != [channel.producer]
+        crosses_roles = not channel.stays_in_role
         runs_ahead = channel.fetched or channel.announces_items or (crosses_roles and not self.schedule.pack)
         if self.schedule.overlap and runs_ahead:
             return channel.least_depth + 1

@@ -29,9 +29,7 @@ def first_access(program: Program) -> Op | None:
 
 def _may_touch_memory(op: Op) -> bool:
     """Whether the op, or any within it, reads or writes memory."""
-    return KINDS[op.kind].unit == "memory" or any(
-        _may_touch_memory(inner) for block in op.blocks for inner in block.ops
-    )
+    return any(KINDS[each.kind].unit == "memory" for each in op.walk())
 
 
 def wait(w: Writer, access: Op | None = None) -> None:

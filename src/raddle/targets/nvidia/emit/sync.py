@@ -174,7 +174,7 @@ def _arrive(w: Writer, mbarrier: str) -> None:
 def _stays_in_a_group(w: Writer, channel: Channel) -> bool:
     """Whether one warp group passes tiles to itself. On other GPUs than Hopper any role counts, as signals are dear."""
     is_worth_signals = channel.producer.groups > 1 and w.program.capability == HOPPER
-    return channel.consumers == [channel.producer] and not is_worth_signals
+    return channel.stays_in_role and not is_worth_signals
 
 
 def _meet_unless_settled(w: Writer, channel: Channel, for_empty: bool) -> None:

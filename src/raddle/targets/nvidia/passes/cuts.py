@@ -162,7 +162,7 @@ def _tiles_pooled_by_groups(body: Block) -> set[Value]:
     for op in body.ops:
         if op.kind == "transfer":
             channel = op.attrs["channel"]
-            if channel.consumers == [channel.producer]:
+            if channel.stays_in_role:
                 pooled.update(op.results)
     return pooled
 

@@ -61,7 +61,7 @@ def _put_lagging_first(body: Block) -> bool:
 
 def _pools(op: Op, role: Role | None) -> bool:
     """Whether the op sends a tile from this role to itself."""
-    return op.kind == "transfer" and op.attrs["channel"].producer is role and op.attrs["channel"].consumers == [role]
+    return op.kind == "transfer" and op.attrs["channel"].producer is role and op.attrs["channel"].stays_in_role
 
 
 def _release_before_writing(body: Block) -> None:
