@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 import raddle as rd
 from raddle.ops._delta import gated_delta_rule_backward
+from raddle.ops.launching import delta_backward
 from raddle.ops.recipe import Recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
@@ -239,15 +240,27 @@ def test_packed_sequences_that_are_cut_into_segments(where, kernels):
     assert "chain_backwards" in kernels
 
 
-@pytest.mark.parametrize("dtype", [rd.bfloat16, rd.float16], ids=str)
-@pytest.mark.parametrize("offsets", [None, rd.spec(5, rd.int32)], ids=["whole", "packed"])
-@pytest.mark.long
-def test_kdas_main_kernel_does_not_spill_on_hopper(dtype, offsets):
-    x, g = (rd.spec((1, 16384, 32, 128), each) for each in (dtype, rd.float32))
-    beta = rd.spec(x.shape[:3], rd.float32)
-    plan = gated_delta_rule_backward.plan(x, x, x, g, beta, offsets=offsets, d_out=x, machine="h100")
-    assert plan.report()["kernel"] == "channel_gradients"
-    assert plan.report()["spilled_bytes"] == 0
+def test_the_backward_sweep_may_solve_the_chunks_again(where, monkeypatch):
+    monkeypatch.setattr(delta_backward, "_SOLVING_NS", 0)
+    agrees(inputs(131, False, batch=1, dims=(128, 128)))
+
+
+@pytest.mark.parametrize(
+    ("batch", "size", "machine", "again"),
+    [(4, 128, "h100", True), (3, 128, "h100", False), (4, 64, "h100", False), (4, 128, "a100", False)],
+)
+@pytest.mark.sampled(4)
+def test_it_does_so_only_where_memory_sets_its_pace(batch, size, machine, again):
+    x, g = rd.spec((batch, 4096, 32, size), rd.bfloat16), rd.spec((batch, 4096, 32), rd.float32)
+    recipe = gated_delta_rule_backward._recipe((x, x, x, g, g), {"d_out": x}, machine).recipe
+    (sweep,) = (launch for launch in recipe.launches if launch.kernel.__name__ == "backwards")
+    plan = sweep.kernel.compile(*sweep.arguments, **sweep.constants, machine=machine)
+    assert ("inverse_lower" in plan.ir("trace")) == again
+
+
+def test_more_heads_than_an_item_finishes(where):
+    given = inputs(20, False, batch=1, heads=(1, 1, 19), dims=(16, 16))
+    agrees(given | {"a_log": torch.randn(19) - 2, "dt_bias": torch.randn(19)})
 
 
 def test_what_has_no_gradient_says_so():

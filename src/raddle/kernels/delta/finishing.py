@@ -2,76 +2,97 @@
 
 from functools import partial
 from math import log
+from typing import Generic, NamedTuple
 
 import raddle as rd
 from raddle.kernels.delta.arrays import Gating, Sequences
 from raddle.kernels.delta.gradients import BY_KEYS, BY_QUERIES, TO_STATE, Notes, row_dots
 from raddle.kernels.delta.head import Form, Head, inverse_norm
-from raddle.kernels.types import Span
+from raddle.kernels.types import ArrayT, Span
+
+
+class GateGradients(NamedTuple, Generic[ArrayT]):
+    """The gradient of the gates, and each chunk's share in those of their parameters, for `total` to sum."""
+
+    g: ArrayT
+    a_log: ArrayT | None  # [heads, 1, chunks]
+    dt_bias: ArrayT | None  # the same, and for KDA an axis for the channels after those
 
 
 @rd.kernel
-def finish_gates(
+def finish_heads(
     v: rd.Array, g: rd.Array, beta: rd.Array,
     offsets: rd.Array | None, a_log: rd.Array | None, dt_bias: rd.Array | None, notes: Notes[rd.Array],
-    dg: rd.Array | None, d_beta: rd.Array, d_a_log: rd.Array | None, d_dt_bias: rd.Array | None,
-    *, form: Form, C: int = 64,
+    d_beta: rd.Array, d_gating: GateGradients[rd.Array] | None,
+    *, form: Form, C: int = 64, BH: int = 16,
 ) -> None:  # fmt: skip
-    """Sets `d_beta` and `dg` from the notes of `chunk_gradients`. `dg` is None if it is finished already.
+    """Sets `d_beta` from the notes of the main kernel, and the gates' gradients too if there is one gate per head.
 
-    `d_a_log` and `d_dt_bias` get each chunk's share, as [heads, 1, chunks], for `total` to sum. A bias of KDA has an
-    axis for the channels after those. A work item has one chunk of one head.
+    A work item has one chunk of BH heads, since a token's heads lie side by side.
     """
     gating = Gating(g, a_log, dt_bias)
     sequences = Sequences(v, offsets)
-    for c, h in rd.parallel(*notes.products.shape[:2]):
+    for c, block in rd.parallel(notes.products.shape[0], rd.cdiv(form.value_heads, BH)):
+        h = rd.span(block * BH, BH)
+        heads = Head(form, sequences, gating, sequences.owner_of(c, C), h)
+        t = heads.first_of(c, C)
+        chunk = heads.span(t, C)
+        at = heads.batch, chunk, h
+
+        slope = rd.derivative(heads.activated_beta, beta[at].astype(rd.float32))[1]
+        weight = heads.weight(beta, chunk)
+        d_beta[at] = notes.products[c, h, 0].T / (weight * weight) * slope
+
+        if d_gating is not None and notes.sums is not None and notes.totals is not None:
+            d_log = rd.where(rd.arange(C) < heads.end - t, _from_shares(notes.sums, notes.totals, c, h), 0.0)
+            _through_activation(heads, chunk, c, d_log.T * log(2), d_gating)
+
+
+@rd.kernel
+def finish_channels(
+    v: rd.Array, g: rd.Array, offsets: rd.Array | None, a_log: rd.Array | None, dt_bias: rd.Array | None,
+    d_activated: rd.Array, d_gating: GateGradients[rd.Array], count: rd.Scalar, *, form: Form, C: int = 64,
+) -> None:  # fmt: skip
+    """Takes the gradient of KDA's gates through their activation. A work item has one of `count` chunks of one head."""
+    gating = Gating(g, a_log, dt_bias)
+    sequences = Sequences(v, offsets)
+    for c, h in rd.parallel(count, form.value_heads):
         head = Head(form, sequences, gating, sequences.owner_of(c, C), h)
-        t = head.first_of(c, C)
-        chunk = head.span(t, C)
-        at = head.batch, chunk, h
-
-        slope = rd.derivative(head.activated_beta, beta[at].astype(rd.float32))[1]
-        weight = head.weight(beta, chunk)
-        d_beta[at] = notes.products[c, h, 0] / (weight * weight) * slope
-
-        if dg is not None and notes.sums is not None:
-            if notes.totals is None:  # KDA's notes have the gradient itself
-                d_log = notes.sums[at]
-            else:
-                d_log = rd.where(rd.arange(C) < head.end - t, _from_shares(notes.sums, notes.totals, c, h), 0.0)
-            _through_activation(head, chunk, c, d_log * log(2), dg, d_a_log, d_dt_bias)
+        chunk = head.span(head.first_of(c, C), C)
+        _through_activation(head, chunk, c, d_activated[head.batch, chunk, h] * log(2), d_gating)
 
 
-def _from_shares(shares: rd.Array, totals: rd.Array, c: rd.Scalar, h: rd.Scalar) -> rd.Tile:
-    """The gradient of the activated gates of chunk c, with a gate per head, from the notes of all parts of the keys."""
+def _from_shares(shares: rd.Array, totals: rd.Array, c: rd.Scalar, h: Span) -> rd.Tile:
+    """The gradient of the activated gates of chunk c, as [heads, tokens], from the notes of all parts of the keys."""
     parts = tuple(range(shares.shape[2]))
     sums: rd.Scalar = sum(shares[c, h, part, BY_QUERIES] + shares[c, h, part, BY_KEYS] for part in parts)
-    total = sum(shares[c, h, part, TO_STATE].sum(keepdims=True) + totals[c, h, part, :] for part in parts)
+    total = sum(shares[c, h, part, TO_STATE].sum(axis=1, keepdims=True) + totals[c, h, part, :] for part in parts)
     # A gate counts in the running sums from its token on, and in the decay of what earlier tokens write.
-    return total + sums.sum(keepdims=True) - sums.cumsum() + sums
+    return total + sums.sum(axis=1, keepdims=True) - sums.cumsum(axis=1) + sums
 
 
 def _through_activation(
-    head: Head,
-    chunk: Span,
-    c: rd.Scalar,
-    d_gate: rd.Tile,
-    dg: rd.Array,
-    d_a_log: rd.Array | None,
-    d_dt_bias: rd.Array | None,
+    head: Head, chunk: Span, c: rd.Scalar, d_gate: rd.Tile, d_gating: GateGradients[rd.Array]
 ) -> None:
-    """Takes `d_gate`, the gradient of what `head.gate` gives for chunk c, back to the gates and their parameters."""
+    """Takes `d_gate`, the gradient of what `head.gate` gives for chunk c, back to the gates and their parameters.
+
+    Its rows are tokens. Its columns are several heads, or for KDA the channels of one.
+    """
     g, a_log, dt_bias = head.gating
+    dg, d_a_log, d_dt_bias = d_gating
     h = head.h
     raw = g[head.batch, chunk, h].astype(rd.float32)
     if dt_bias is not None:
         raw = raw + dt_bias[h]
     rate = None if a_log is None else a_log[h].astype(rd.float32)
+    if rate is not None and not head.gating.per_channel:
+        rate = rate[None, :]
 
     d_raw = d_gate * rd.derivative(partial(head.activated_gate, a_log=rate), raw)[1]
     dg[head.batch, chunk, h] = d_raw
     if d_a_log is not None and rate is not None:
-        d_a_log[h, 0, c] = (d_gate * rd.derivative(partial(head.activated_gate, raw), rate)[1]).sum()
+        d_rate = d_gate * rd.derivative(partial(head.activated_gate, raw), rate)[1]
+        d_a_log[h, 0, c] = d_rate.sum() if head.gating.per_channel else d_rate.sum(axis=0)
     if d_dt_bias is not None:
         d_dt_bias[h, 0, c] = d_raw.sum(axis=0)
 

@@ -36,7 +36,7 @@ class Swept(NamedTuple, Generic[ArrayT]):
 
 
 class Notes(NamedTuple, Generic[ArrayT]):
-    """What `finish_gates` needs. The key channels are cut into parts, and each part notes its own share."""
+    """What `finish_heads` needs. The key channels are cut into parts, and each part notes its own share."""
 
     products: ArrayT  # [chunks, heads, parts, C]: dv u for each token, which is the same in all parts
     # [chunks, heads, parts, SHARES, C]. For KDA it is the gradient of the activated gates, and shaped as they are.

@@ -80,7 +80,10 @@ def as_column(norms: rd.Tile | float) -> rd.Tile | float:
 
 
 class Head:
-    """Value head h of sequence n, whose tokens lie in `batch` from `start` up to `end`."""
+    """Value head h of sequence n, whose tokens lie in `batch` from `start` up to `end`.
+
+    For its betas, and for gates that are per head, h may also be a span of heads.
+    """
 
     def __init__(self, form: Form, sequences: Sequences, gating: Gating, n: rd.Scalar, h: rd.Scalar) -> None:
         self.form, self.sequences, self.gating = form, sequences, gating

@@ -26,12 +26,12 @@ def forwards(
     offsets: rd.Array | None, a_log: rd.Array | None, dt_bias: rd.Array | None,
     decayed: rd.Array | None, totals: rd.Array | None,
     initial: rd.Array | None, table: rd.Array | None, starts: rd.Array | None,
-    solvers: rd.Array, states: rd.Array, u: rd.Array,
+    solvers: rd.Array | None, states: rd.Array, u: rd.Array,
     *, form: Form, BV: int = 128, C: int = 64,
 ) -> None:  # fmt: skip
     """Runs the rule again, without its outputs, and fills `states` and `u`.
 
-    It reads the `solvers` if the chunks are prepared, and otherwise it writes them.
+    It reads the `solvers` if the chunks are prepared, and otherwise it writes them, if it is given any.
 
     `S` is the state, and `N` the same in `half`, the type of the products' operands. `U` is what a chunk's tokens write
     to it. `G` has the running sums of the gates. The state decays by `faded` up to each token, by `to_end` from there
@@ -47,20 +47,17 @@ def forwards(
             N = S.astype(half)
             V = v[head.batch, chunk, h, values].T
             states[*at, values, :] = N
-            if decayed is not None and totals is not None:
+            if decayed is not None and totals is not None and solvers is not None:
                 residuals = split(form, V - N @ decayed[*at, KEYS].T)
                 U = times(residuals, load_split(form, solvers, *at).T)
                 S = S * rd.exp2(totals[at]) + residuals.high @ decayed[*at, UPDATES]
             else:
-                # Solve the chunk.
                 K = _keys(head, k, k_low, chunk)
                 weight = head.weight(beta, chunk)
                 G, faded, to_end, keep = decays(head, t, C)
-                keys = times(K, K.T) * decays_between(G, strictly=True)
-                inverse = rd.inverse_lower(keys * weight[:, None]).astype(rd.float16)
-                solving = split(form, solver(keys.astype(rd.float16), inverse, weight))
-                # Only the head's first part stores the solver: the others' index is out of range.
-                store_split(form, solvers, at[0] + part * solvers.shape[0], h, solving)
+                solving = _solver_of(form, K, G, weight)
+                if solvers is not None:  # only the head's first part stores it: the others' index is out of range
+                    store_split(form, solvers, at[0] + part * solvers.shape[0], h, solving)
 
                 U = times((V - times(N, K.T) * faded).astype(half), solving.T)
                 S = S * keep + (U * to_end).astype(half) @ K.high
@@ -72,6 +69,13 @@ def _keys(head: Head, k: rd.Array, k_low: rd.Array | None, chunk: Span) -> Split
     return Split(head.keys(k, chunk).rows, None if k_low is None else head.keys(k_low, chunk).rows)
 
 
+def _solver_of(form: Form, K: Split, G: rd.Tile, weight: rd.Tile) -> Split:
+    """Solves a chunk, from its keys, the running sums of its gates, and its betas."""
+    keys = times(K, K.T) * decays_between(G, strictly=True)
+    inverse = rd.inverse_lower(keys * weight[:, None]).astype(rd.float16)
+    return split(form, solver(keys.astype(rd.float16), inverse, weight))
+
+
 class Reads(NamedTuple, Generic[ArrayT]):
     """What a step of the backward sweep reads, but for the gates and the prepared chunks."""
 
@@ -79,7 +83,8 @@ class Reads(NamedTuple, Generic[ArrayT]):
     k: ArrayT
     k_low: ArrayT | None
     d_out: ArrayT
-    solvers: ArrayT
+    beta: ArrayT
+    solvers: ArrayT | None  # without them, each chunk is solved again
 
 
 @rd.kernel
@@ -140,7 +145,8 @@ def retreat(
 
     Q, K = head.queries(reads.q, chunk).rows, _keys(head, reads.k, reads.k_low, chunk)
     G, faded, to_end, keep = decays(head, t, C)
+    solving = _solver_of(form, K, G, head.weight(reads.beta, chunk)) if reads.solvers is None else None
     scores = split(form, times(Q, K.T) * decays_between(G) * scale)
     dU = split(form, times(N, K.T) * to_end + times(dO, scores))
-    dV = times(dU, load_split(form, reads.solvers, *at))
+    dV = times(dU, solving or load_split(form, reads.solvers, *at))
     return dV, times(split(form, dV * -faded), K, dS * keep + (dO * (faded * scale)).astype(half) @ Q)

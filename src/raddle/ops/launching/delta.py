@@ -174,6 +174,10 @@ class Chunks:
         recipe.launch(chain, *initial, table, erasures, summaries, starts, form=form, **common)
         return Segments(table, starts)
 
+    def may_be_cut(self) -> bool:
+        """Whether `cut` adds any launches."""
+        return self._count_lanes() > 1
+
     def _count_lanes(self) -> int:
         """Into how many equal shares the tokens are best divided, or 1. kernels/delta/cuts.py explains lanes."""
         batch, length = self.inputs.v.shape[:2]

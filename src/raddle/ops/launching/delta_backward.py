@@ -12,7 +12,7 @@ from raddle.ir.types import DType, bfloat16, cdiv, float16, float32, int32, roun
 from raddle.kernels.copy import copy
 from raddle.kernels.delta.arrays import Inputs
 from raddle.kernels.delta.channel_gradients import channel_gradients, count_signs, list_owners, list_signs
-from raddle.kernels.delta.finishing import finish_gates, pool
+from raddle.kernels.delta.finishing import GateGradients, finish_channels, finish_heads, pool
 from raddle.kernels.delta.gradients import LEAST_BETA, SHARES, Notes, Swept, chunk_gradients
 from raddle.kernels.delta.head import Form
 from raddle.kernels.delta.norms import normalise
@@ -28,6 +28,7 @@ _MOST_KEYS = 128  # key channels of an item
 _MOST_SMALL_KEYS, _MOST_SMALL_KDA_KEYS = 64, 32  # on a target that prefers small tiles
 _GROUP_KEYS = 64  # key channels of a warp group, in KDA's main kernel
 _CROWDING_VALUES = 192  # channels, with more of which a small scratchpad has room for only the fewest keys
+_SOLVING_NS = 3600  # for a step of the backward sweep that solves its chunk, on an H100
 _COPYING_TILE = 64  # the side of the tile that changes an array's type
 
 
@@ -125,7 +126,7 @@ def _sweep(
     recipe, C = chunks.recipe, chunks.C
     q, k, v, g, beta, offsets, a_log, dt_bias = chunks.inputs
     dv = gradients.v if gradients.v.dtype == bfloat16 else recipe.empty(v.shape, bfloat16)
-    solvers = chunks.workspace(C, C, may_split=True)
+    solvers = chunks.workspace(C, C, may_split=True) if _keeps_solvers(chunks) else None
     u = chunks.workspace(chunks.values, C)
     states = chunks.workspace(chunks.values, chunks.keys)
     d_states = chunks.workspace(chunks.values, chunks.keys)
@@ -137,13 +138,30 @@ def _sweep(
     recipe.launch(forwards, *inputs, solvers, states, u, **constants)
 
     d_state = None if state is None else gradients.state
-    reads = Reads(q, k, k_low, incoming.d_out, solvers), g, offsets, a_log, dt_bias, *prepared
+    reads = Reads(q, k, k_low, incoming.d_out, beta, solvers), g, offsets, a_log, dt_bias, *prepared
     ends = None if segments.table is None else _find_ends(chunks, reads, segments.table, incoming)
     writes = d_states, dv, d_state
     recipe.launch(backwards, *reads, incoming.d_final, segments.table, ends, *writes, incoming.scale, **constants)
     if dv is not gradients.v:
         _copy(recipe, dv, gradients.v)
     return Swept(states, d_states, u, dv)
+
+
+def _keeps_solvers(chunks: Chunks) -> bool:
+    """Whether the backward sweep should read the chunks' solvers. If not, it solves each chunk again.
+
+    That is free where memory sets the sweep's pace, and it saves both sweeps some bytes. The sequences must be equally
+    long, or else the last would set the pace alone.
+    """
+    target = chunks.recipe.target
+    is_one_part = chunks.values <= chunks.BV and not (chunks.form.splits or target.prefers_small_tiles)
+    if chunks.is_kda or chunks.inputs.offsets is not None or not is_one_part or chunks.may_be_cut():
+        return True
+    C, keys, values = chunks.C, chunks.keys, chunks.values
+    step_bytes = (values * keys + 2 * C * values + C * keys + C * C) * bfloat16.itemsize
+    items = chunks.sequences * chunks.heads
+    rounds = cdiv(items, target.multiprocessors)
+    return bool(items * step_bytes < rounds * _SOLVING_NS * target.machine.memory_gigabytes_per_second)
 
 
 def _find_ends(chunks: Chunks, reads: tuple[Any, ...], table: View, incoming: Incoming) -> View:
@@ -235,12 +253,17 @@ def _finish_gates(chunks: Chunks, notes: Notes[View], gradients: DeltaGradients)
     _, _, v, g, beta, offsets, a_log, dt_bias = chunks.inputs
     a_log_shares = _empty_shares(chunks, notes, a_log)
     dt_bias_shares = _empty_shares(chunks, notes, dt_bias)
-    dg: View | None = gradients.g
-    if notes.sums is dg:  # it is finished already
-        notes, dg = Notes(notes.products), None
+    d_gating = GateGradients(gradients.g, a_log_shares, dt_bias_shares)
 
-    arguments = v, g, beta, offsets, a_log, dt_bias, notes, dg, gradients.beta, a_log_shares, dt_bias_shares
-    recipe.launch(finish_gates, *arguments, form=chunks.form, C=chunks.C, main=False)
+    inputs = v, g, beta, offsets, a_log, dt_bias
+    options: dict[str, Any] = {"form": chunks.form, "C": chunks.C, "main": False}
+    if not chunks.is_kda:
+        recipe.launch(finish_heads, *inputs, notes, gradients.beta, d_gating, **options)
+    else:
+        recipe.launch(finish_heads, *inputs, Notes(notes.products), gradients.beta, None, **options)
+        if notes.sums is not gradients.g:
+            count = notes.products.shape[0]
+            recipe.launch(finish_channels, v, g, offsets, a_log, dt_bias, notes.sums, d_gating, count, **options)
     if a_log_shares is not None:
         _sum_shares(recipe, a_log_shares, gradients.a_log)
     if dt_bias_shares is not None:
