@@ -140,7 +140,11 @@ def _passing_queries(call: AttentionCall) -> int:
         return 32
     if call.recipe.target.prefers_small_tiles:  # with few, one warp group has room for all the keys of a small head
         return 32 if call.widest <= 64 and not call.terms.dropout else 64
-    return 112 if call.widest <= 64 and _is_plain(call) else 64
+    if call.widest > 64:
+        return 64
+    if not _is_plain(call):
+        return 48 if call.terms.mask else 64  # an array's tile takes registers beside the scores
+    return 112 if call.batch.offsets or call.terms.dropout else 128  # those two take a few registers
 
 
 def _passing_keys(call: AttentionCall) -> int:

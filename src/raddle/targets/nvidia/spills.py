@@ -86,7 +86,7 @@ def least_spilling(program: Program, schedule: Schedule, emit: Callable[[Form], 
         if any(map(trials.fits, forms)) or trials.fits(Form(trials.closest(forms), Recompute.EACH_STEP)):
             break
     else:
-        any(map(trials.fits, _less_optimised(program, schedule, trials)))
+        any(map(trials.fits, _last_resorts(program, schedule, trials)))
     if not trials.builds:
         first_reason = next(iter(trials.failures.values()))
         raise CompileError(f"{first_reason}; use smaller tiles", program.position)
@@ -129,12 +129,16 @@ def _rounds(program: Program, schedule: Schedule) -> list[list[Form]]:
     return [first, [Form(registers, recompute) for registers in unlikely]]
 
 
-def _less_optimised(program: Program, schedule: Schedule, trials: _Trials) -> list[Form]:
-    """The last forms to try, if they stand a chance. Hopper has none, since its roles can trade registers instead."""
-    if program.capability == HOPPER or not trials.builds or trials.best().binary.spilled_bytes > HOPELESS_BYTES:
+def _last_resorts(program: Program, schedule: Schedule, trials: _Trials) -> list[Form]:
+    """The last forms to try, if they stand a chance. Only where roles cannot trade registers is ptxas to do less."""
+    if not trials.builds or trials.best().binary.spilled_bytes > HOPELESS_BYTES:
         return []
+    best = trials.best().form.registers
+    if program.capability == HOPPER:
+        splits = best, *register_splits(program, schedule.registers)
+        return [Form(registers, Recompute.EACH_STORE) for registers in splits]
     levels = [level for level in Recompute if level != Recompute.EACH_ITEM or schedule.persistent]
-    return [Form(trials.best().form.registers, level, is_less_optimised=True) for level in levels]
+    return [Form(best, level, is_less_optimised=True) for level in levels]
 
 
 def _is_one_long_run(program: Program) -> bool:

@@ -10,3 +10,4 @@ class Recompute(IntEnum):
     RECIPROCALS = 1  # the thread that issues TMA copies finds those of its divisors anew, in each division
     EACH_ITEM = 2  # so no work item holds registers for the next
     EACH_STEP = 3  # of a loop with products; each product also makes its descriptors anew
+    EACH_STORE = 4  # or write to shared memory, so that none holds its addresses for a later one

@@ -18,6 +18,9 @@ from raddle.targets.nvidia.emit.products import products_of
 from raddle.targets.nvidia.emit.recompute import Recompute
 from raddle.targets.nvidia.emit.writer import Writer
 
+# Only a shuffle hides the lane from ptxas too, which would keep an address for each fragment.
+_SHUFFLED_LANE = "place[1] = __shfl_sync(~0u, lane, lane);"
+
 
 class RoleWriter(ControlFlow):
     """Writes a role's ops.
@@ -77,7 +80,14 @@ class RoleWriter(ControlFlow):
             bulk.prepare_load(self.w, copy)
 
     def plain_op(self, op: Op) -> None:
-        write_op(self.w, op)
+        w = self.w
+        puts_a_tile = op.kind in ("store", "write") and op.args[0].shape and not w.role.is_one_thread
+        if puts_a_tile and w.recompute >= Recompute.EACH_STORE:
+            with w.block(""):
+                self._own_coordinates(_SHUFFLED_LANE)
+                write_op(w, op)
+        else:
+            write_op(w, op)
 
     def declarations(self, variables: list[Value], examples: list[Value]) -> list[str]:
         return [f"{self.w.declaration(variable)};" for variable in variables if variable not in self.w.in_flight]
@@ -163,9 +173,13 @@ class RoleWriter(ControlFlow):
         if is_over_items and w.recompute >= Recompute.EACH_ITEM:
             pins = "pin(place[0]); pin(place[1]);"
         elif w.recompute >= Recompute.EACH_STEP and any(op.kind == "issue" for op in loop.body.ops):
-            # Only a shuffle hides it from ptxas too, which would keep an address for each fragment.
-            pins = "pin(place[1]);" if w.program.capability == HOPPER else "place[1] = __shfl_sync(~0u, lane, lane);"
+            pins = "pin(place[1]);" if w.program.capability == HOPPER else _SHUFFLED_LANE
         else:
             return
+        self._own_coordinates(pins)
+
+    def _own_coordinates(self, pins: str) -> None:
+        """Declares `warp` and `lane` again, from an array `place` that these statements hide from the compiler."""
+        w = self.w
         w.line(f"u32 place[2] = {{warp, lane}}; {pins}")
         w.line(f"const u32 warp = place[0] % {w.role.warps}, lane = place[1] % {WARP_LANES};")
