@@ -85,6 +85,7 @@ MEANINGS = {
     TENSOR + LOAD: r"E::tensor_copy(E::load, \1, $*)",
     TENSOR + LOAD + r"\.L2::cache_hint": r"E::tensor_copy(E::load, \1, $0, $1, $2, $3)",
     TENSOR + r"\.global\.shared::cta\.bulk_group": r"E::tensor_copy(E::store, \1, $2, $0, $1)",
+    TENSOR + r"\.global\.shared::cta\.bulk_group\.L2::cache_hint": r"E::tensor_copy(E::store, \1, $2, $0, $1)",
     TENSOR + r"\.global\.shared::cta\.add\.bulk_group": r"E::tensor_copy(E::add, \1, $2, $0, $1)",
     r"cp\.async\.bulk\.commit_group": "E::bulk_commit()",
     r"cp\.async\.bulk\.wait_group\.read": "E::bulk_wait($0, false)",

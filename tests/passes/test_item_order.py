@@ -1,8 +1,13 @@
 """Work items of unequal lengths go longest first, however the kernel numbers them."""
 
+import re
+
 import numpy as np
 import pytest
-from support import blank, kernel_from, small
+from support import Simulator, blank, kernel_from, small
+
+import raddle as rd
+from raddle.timing.model import _steps_of_items
 
 
 @pytest.mark.parametrize(
@@ -54,3 +59,33 @@ def f(a, out):
 """)
     plan = device.check(kernel, small(2, 3, 150, 16), blank(2, 3, 150, 64))
     assert f"parallel {order}" in plan.ir("order_work")
+
+
+SLOPING = """
+def f(a, sums, out):
+    for row, i in rd.parallel(out.shape[0], out.shape[1]):
+        own, total = a[row, rd.span(i * 64, 64), :], rd.zeros((64, 64))
+        for n in range(i + 1):
+            s = own @ a[row, rd.span(n * 64, 64), :].T
+            rd.atomic_add(sums, (row, n), s)
+            total += s
+        out[row, i] = total
+"""
+
+
+@pytest.mark.parametrize(("rows", "band", "last"), [(10, 3, 4), (8, 3, 5), (9, 2, 5), (2, 3, 2)])
+def test_the_last_band_of_a_sloping_grid_fills_the_machine_twice(rows, band, last):
+    """With 6 multiprocessors and 3 items in a row, that takes 4 rows."""
+    given = small(rows, 192, 16), blank(rows, 3, 64, 64), blank(rows, 3, 64, 64)
+    machine = rd.machine("h100").replace(multiprocessors=6)
+    plan = Simulator().check(kernel_from(SLOPING), *given, machine=machine, schedule={"band": band, "cluster": 1})
+    steps = _steps_of_items(plan._program, given, np.arange(3 * rows, dtype=np.int32))
+    heights = [band] * ((rows - last) // band) + [last]
+    assert steps.tolist() == [count for height in heights for count in (3, 2, 1) for _ in range(height)]
+
+
+def test_an_items_own_tiles_leave_l2_before_the_sums_that_it_shares(device):
+    given = small(2, 192, 64), blank(2, 3, 64, 64), blank(2, 3, 64, 64, dtype=rd.bfloat16)
+    plan = device.check(kernel_from(SLOPING), *given, schedule={"cluster": 1})
+    calls = set(re.findall(r"(tma_[a-z_]+)_\dd\([^,]*, (\w+)_map", plan.source))
+    assert calls == {("tma_load_once", "a"), ("tma_load", "a"), ("tma_add", "sums"), ("tma_store_once", "out")}

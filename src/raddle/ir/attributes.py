@@ -67,6 +67,7 @@ class Attributes(TypedDict, total=False):
     window: Window
     array: Array  # of a gather
     multicast: bool  # one load fills a slot in every block of the cluster
+    evict_first: bool  # if the copy engine moves it, it is the first to leave L2
     abreast: bool  # a load of one of some neighbouring lines, whose addresses should differ by constants
     entry: int  # a scalar's address is best counted from the element so far before it, along the last axis
     ordered: bool  # the work item may touch these elements again

@@ -35,8 +35,8 @@ ROUNDINGS = ("floor", "ceil", "round")
 # Attributes that several kinds allow.
 _TIMING = {"stage", "ahead"}  # every kind allows these, since they only say when in its loop an op runs
 _OF_COMPARISONS = {"axis", "slope"}
-_OF_LOADS = {"multicast", "ordered", "abreast", "entry"}
-_OF_STORES = {"atomic", "ordered", "bulk", "guarded", "staging", "padding"}
+_OF_LOADS = {"multicast", "ordered", "abreast", "entry", "evict_first"}
+_OF_STORES = {"atomic", "ordered", "bulk", "guarded", "staging", "padding", "evict_first"}
 _OF_ISSUES = {"swapped", "truncates", "lags", "defers"}
 
 

@@ -211,7 +211,8 @@ def _convolution(original: Callable[..., Any]) -> Callable[..., Any]:
 def _why_torch_convolves(x: Any, weight: Any, sequences: Any, dilation: int) -> str | None:
     """Returns why the op cannot do this convolution, or None if it can."""
     if dilation != 1 or weight.shape[1] not in CONVOLUTION_WIDTHS or torch.float64 in (x.dtype, weight.dtype):
-        return "Raddle takes widths of 2 to 8, with no dilation and no float64"
+        least, most = min(CONVOLUTION_WIDTHS), max(CONVOLUTION_WIDTHS)
+        return f"Raddle takes widths of {least} to {most}, with no dilation and no float64"
     if sequences is not None and not is_readable(sequences):
         return "the boundaries of packed sequences cannot be read in a graph or under vmap"
     return None

@@ -125,8 +125,10 @@ def clear_sums(dk: rd.Array, dv: rd.Array) -> None:
 def finish(sums: rd.Array, dq: rd.Array, factor: rd.Scalar, batch: Batch[rd.Array]) -> None:
     """Sets `dq`, or another gradient, to the sums that `by_keys` has left, times the factor."""
     BM = int(sums.shape[3])
-    for b, h, i in rd.parallel(*item_extents(dq, dq, batch, BM=BM)):
-        item = item_at((b, h, i), dq, dq, dq, batch, BM=BM, BN=BM)
+    extents = item_extents(dq, dq, batch, BM=BM)
+    for b, h, i in rd.parallel(*extents):
+        last_first = extents.batch - 1 - b, extents.head - 1 - h, i  # the last heads' sums are still in L2
+        item = item_at(last_first, dq, dq, dq, batch, BM=BM, BN=BM)
         item.store(dq, sums[*item.index] * factor)
 
 

@@ -54,9 +54,12 @@ def order_work(program: Program, schedule: Schedule, target: Target) -> None:
     grid = _Grid(program)
     while not target.launches_some_items and _slopes(program, grid) and unfold_axis(program, grid.minor):
         grid = _Grid(program)
-    program.uneven = bool(grid.uneven_axes)
+    program.uneven, program.sloping = bool(grid.uneven_axes), _slopes(program, grid)
     program.minor_axis = grid.minor
     program.evicts_first = schedule.evict_first = bool(schedule.evict_first)
+    if grid.rows_share_sums and "evict_first" not in target.lacking_choices:
+        for access in grid.own_accesses():  # so that L2 keeps the sums, each miss of which costs a read and a write
+            access.attrs["evict_first"] = True
     if schedule.cluster != 1:
         _choose_cluster(program, schedule, target, grid)
     _choose_how_blocks_get_items(program, schedule)
@@ -97,6 +100,13 @@ class _Grid:
     def loads_shared_along(self, axis: int) -> list[Op]:
         """The loads in loops that cover much the same elements for every item along the axis."""
         return [op for op in self.loads if not self._moves_along(op, axis)]
+
+    def own_accesses(self) -> list[Op]:
+        """The plain loads and stores that an item makes once, and at another place than the rest of its row."""
+        looped = in_loops(self.items.body)
+        accesses = [op for op in self.items.body.walk() if op.kind in ("load", "store") and op not in looped]
+        plain = [op for op in accesses if "atomic" not in op.attrs and "ordered" not in op.attrs]
+        return [op for op in plain if self._moves_along(op, self.minor)]
 
     def _moves_along(self, access: Op, axis: int) -> bool:
         """Whether the place of a load or store depends on the item's index along the axis.

@@ -12,6 +12,8 @@ item through a channel.
                                              item = next                       more, i, j = receive
 """
 
+from typing import NamedTuple
+
 from raddle.ir.build import Builder
 from raddle.ir.channels import Channel
 from raddle.ir.core import Block, Op, Program, Value, literal
@@ -26,6 +28,14 @@ from raddle.targets.target import Target
 
 _YES = literal(True, boolean)
 _NO = literal(False, boolean)
+_CLOSING_ROUNDS = 2  # of items for each multiprocessor, in the last band of a sloping grid
+
+
+class _Bands(NamedTuple):
+    """How the grid's rows are divided."""
+
+    height: Value  # the rows in a band
+    last_start: Value | None  # the row from which on all are one band. With None, the last band is what is left over
 
 
 @compiler_pass(needs=[Fact.SPLIT], gives=[Fact.DISTRIBUTED])
@@ -37,13 +47,14 @@ def distribute(program: Program, schedule: Schedule, target: Target) -> None:
 
     build = Builder([], items.position)
     counts = _item_counts(build, program, items)
+    bands = _bands(build, program, items, counts, target)
     first_role = program.body.ops.index(leader)
     program.body.ops[first_role:first_role] = build.ops
     program.body.yields = counts
 
     for follower in followers:
         _follow(program, follower.body, items.attrs["channel"])
-    _lead(program, leader.body, counts, schedule, target)
+    _lead(program, leader.body, counts, bands, schedule, target)
 
     for role_op in role_ops:
         if not schedule.persistent:
@@ -65,6 +76,22 @@ def _item_counts(build: Builder, program: Program, items: Op) -> list[Value]:
     return counts
 
 
+def _bands(build: Builder, program: Program, items: Op, counts: list[Value], target: Target) -> _Bands:
+    """Builds the division of the rows into bands.
+
+    If the items' lengths slope, the last band takes in enough rows to fill the machine twice. Otherwise its longest
+    items would start so late that all the other blocks were idle before they ended.
+    """
+    minor, height = items.attrs["axis"], items.args[-1]
+    if not program.sloping or len(counts) == 1 or height.literal == 1:
+        return _Bands(height, last_start=None)
+    rows = product_of(build, counts[:minor] + counts[minor + 1 :])
+    closing_items = _CLOSING_ROUNDS * target.machine.multiprocessors
+    closing_rows = build("floordiv", closing_items, build("maximum", counts[minor], 1))
+    earlier_rows = build("maximum", build("sub", rows, build("maximum", closing_rows, 1)), 0)
+    return _Bands(height, last_start=build("sub", earlier_rows, build("mod", earlier_rows, height)))
+
+
 def _leaves_work_in_flight(role_op: Op) -> bool:
     """Whether commands, copies or staged stores that the role has started may still be running at its end."""
     if role_op.role and role_op.role.commands_units:
@@ -73,7 +100,9 @@ def _leaves_work_in_flight(role_op: Op) -> bool:
     return has_own_loads or any("staging" in op.attrs for op in role_op.walk())
 
 
-def _lead(program: Program, body: Block, counts: list[Value], schedule: Schedule, target: Target) -> None:
+def _lead(
+    program: Program, body: Block, counts: list[Value], bands: _Bands, schedule: Schedule, target: Target
+) -> None:
     """Replaces the first role's `parallel` with a loop that picks each item, announces it and runs it.
 
     Items are numbered in the order in which they are to start. Each cluster starts on the item with its own number.
@@ -91,7 +120,7 @@ def _lead(program: Program, body: Block, counts: list[Value], schedule: Schedule
 
     item = Value(int32, name="item")
     with build.inside(Block([Value(boolean, name="more"), item])) as step:
-        indices = _item_indices(build, item, counts, items)
+        indices = _item_indices(build, item, counts, bands, items)
         real = _YES
         if program.cluster > 1:
             axis = program.cluster_axis
@@ -124,14 +153,14 @@ def _index_in_cluster(build: Builder, cluster_index: Value, extent: Value, clust
     return build("minimum", index, build("sub", extent, 1)), real
 
 
-def _item_indices(build: Builder, item: Value, counts: list[Value], items: Op) -> list[Value]:
+def _item_indices(build: Builder, item: Value, counts: list[Value], bands: _Bands, items: Op) -> list[Value]:
     """Builds the indices of the item with this number. `loops/items.py` describes the order."""
     minor = items.attrs["axis"]
     majors = [axis for axis in range(len(counts)) if axis != minor]
     indices = {minor: item}
     if majors:
         rows = product_of(build, [counts[axis] for axis in majors])
-        row, indices[minor] = _row_and_column(build, item, rows, counts[minor], band=items.args[-1])
+        row, indices[minor] = _row_and_column(build, item, rows, counts[minor], bands)
         for axis in reversed(majors[1:]):
             indices[axis] = build("mod", row, counts[axis])
             row = build("floordiv", row, counts[axis])
@@ -142,19 +171,23 @@ def _item_indices(build: Builder, item: Value, counts: list[Value], items: Op) -
     return [indices[axis] for axis in range(len(counts))]
 
 
-def _row_and_column(build: Builder, item: Value, rows: Value, columns: Value, band: Value) -> tuple[Value, Value]:
+def _row_and_column(build: Builder, item: Value, rows: Value, columns: Value, bands: _Bands) -> tuple[Value, Value]:
     """Builds where an item lies in a grid that is numbered a band of rows at a time, and in a band column by column.
 
     With 3 rows, 3 columns and a band of 2:     0 2 4
                                                 1 3 5
                                                 6 7 8
     """
-    if band.literal == 1:
+    if bands.height.literal == 1:
         return build("floordiv", item, columns), build("mod", item, columns)
-    band = build("minimum", band, rows)
+    band = build("minimum", bands.height, rows)
     bands_before = build("floordiv", item, build("mul", band, columns))
     first_row = build("mul", bands_before, band)
-    height = build("minimum", band, build("sub", rows, first_row))  # the last band may be short
+    if bands.last_start is None:
+        height = build("minimum", band, build("sub", rows, first_row))
+    else:
+        first_row = build("minimum", first_row, bands.last_start)
+        height = build("where", build("lt", first_row, bands.last_start), band, build("sub", rows, first_row))
     within_band = build("sub", item, build("mul", first_row, columns))
     row = build("add", first_row, build("mod", within_band, height))
     return row, build("floordiv", within_band, height)

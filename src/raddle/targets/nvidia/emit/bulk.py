@@ -21,7 +21,7 @@ from raddle.targets.nvidia.emit.sync import barrier
 from raddle.targets.nvidia.emit.writer import Writer, all_of
 from raddle.targets.nvidia.wgmma import ROW_LANES, THREAD_ROWS, WARP_ROWS, WGMMA
 
-_Kind = Literal["load", "load_once", "multicast", "store", "add"]
+_Kind = Literal["load", "load_once", "multicast", "store", "store_once", "add"]
 
 # What follows the rank in each instruction. %0 is the tile, %1 the tensor map, %2 the mbarrier, and AT the indices.
 _INSTRUCTIONS: dict[_Kind, str] = {
@@ -29,6 +29,7 @@ _INSTRUCTIONS: dict[_Kind, str] = {
     "load_once": "shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {AT}], [%2], POLICY;",
     "multicast": "shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {AT}], [%2], 0x3;",
     "store": "global.shared::cta.bulk_group [%1, {AT}], [%0]; cp.async.bulk.commit_group;",
+    "store_once": "global.shared::cta.bulk_group.L2::cache_hint [%1, {AT}], [%0], POLICY; cp.async.bulk.commit_group;",
     "add": "global.shared::cta.add.bulk_group [%1, {AT}], [%0]; cp.async.bulk.commit_group;",
 }
 _EVICT_FIRST = "0x12f0000000000000"  # what `createpolicy.fractional.L2::evict_first` gives, which no kernel need run
@@ -245,7 +246,7 @@ def _segment_instructions(w: Writer, copy: Op, segment: Op, number: int | str) -
     all_pieces = layout.pieces(blocks, count)
     height = all_pieces[-1].rows.stop // count
     pieces = [piece for piece in all_pieces if piece.rows.start < height]  # the first segment's; the rest are alike
-    alone: _Kind = "load_once" if w.program.evicts_first else "load"
+    alone: _Kind = "load_once" if w.program.evicts_first or "evict_first" in copy.attrs else "load"
     mover = _Mover(w, segment, "multicast" if blocks > 1 else alone, layout.order, len(pieces[0].rows), layout.width)
     full = barrier(w, copy.attrs["channel"], "full", w.name(slot))
     instructions = []
@@ -361,7 +362,8 @@ class _PieceSender:
         self._w, self._tile, self._staging = w, op.args[0], op.attrs["staging"]
         order = _order_in_array(op)
         self._is_turned = order != self._tile.registers.order  # the accumulator's rows are the array's columns
-        self._mover = _Mover(w, op, "store", order, *((width, WARP_ROWS) if self._is_turned else (WARP_ROWS, width)))
+        kind: _Kind = "store_once" if "evict_first" in op.attrs else "store"
+        self._mover = _Mover(w, op, kind, order, *((width, WARP_ROWS) if self._is_turned else (WARP_ROWS, width)))
         if self._tile.dtype not in HALVES:
             w.helpers["stage_words"] = _STAGE_WORDS
             self._stage = f"stage_words<{int(self._is_turned)}>"
