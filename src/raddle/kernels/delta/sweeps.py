@@ -145,8 +145,11 @@ def retreat(
 
     Q, K = head.queries(reads.q, chunk).rows, _keys(head, reads.k, reads.k_low, chunk)
     G, faded, to_end, keep = decays(head, t, C)
-    solving = _solver_of(form, K, G, head.weight(reads.beta, chunk)) if reads.solvers is None else None
+    if reads.solvers is None:
+        solving = _solver_of(form, K, G, head.weight(reads.beta, chunk))
     scores = split(form, times(Q, K.T) * decays_between(G) * scale)
     dU = split(form, times(N, K.T) * to_end + times(dO, scores))
-    dV = times(dU, solving or load_split(form, reads.solvers, *at))
+    if reads.solvers is not None:  # loaded late, so that its slot is held briefly
+        solving = load_split(form, reads.solvers, *at)
+    dV = times(dU, solving)
     return dV, times(split(form, dV * -faded), K, dS * keep + (dO * (faded * scale)).astype(half) @ Q)
