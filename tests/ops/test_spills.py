@@ -72,7 +72,7 @@ def test_attention_and_its_gradients(dim, causal, variant):
     assert found == {}
 
 
-DELTA = ["plain", "float16", "float32", "long", "packed", "state", "normalising", "activated"]
+DELTA = ["plain", "grouped", "float16", "float32", "long", "packed", "state", "normalising", "activated"]
 
 
 @pytest.mark.parametrize("variant", DELTA)
@@ -81,7 +81,7 @@ DELTA = ["plain", "float16", "float32", "long", "packed", "state", "normalising"
 def test_the_delta_rule_and_its_gradients(dim, kda, variant):
     tokens = (1, BATCH * LENGTH) if variant in ("long", "packed") else (BATCH, LENGTH)
     dtype = {"float16": rd.float16, "float32": rd.float32}.get(variant, rd.bfloat16)
-    k, v = (rd.spec((*tokens, heads, dim), dtype) for heads in (HEADS if kda else HEADS // 2, HEADS))
+    k, v = (rd.spec((*tokens, heads, dim), dtype) for heads in (HEADS // 2 if variant == "grouped" else HEADS, HEADS))
     beta = fp32(*tokens, HEADS)
     g = fp32(*v.shape) if kda else beta
     options = {
@@ -93,3 +93,9 @@ def test_the_delta_rule_and_its_gradients(dim, kda, variant):
     found = spills(rd.ops.gated_delta_rule, k, k, v, g, beta, **options)
     found |= spills(gated_delta_rule_backward, k, k, v, g, beta, **options, d_out=v)
     assert found == {}
+
+
+@pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
+@pytest.mark.parametrize("dim", [32, 48, 80, 96, 112])
+def test_the_delta_rule_at_other_head_sizes(dim, kda):
+    test_the_delta_rule_and_its_gradients(dim, kda, "plain")

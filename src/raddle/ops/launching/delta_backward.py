@@ -25,6 +25,7 @@ from raddle.ops.recipe import Recipe
 
 _KEY_STEP = 16  # an item's key channels are a multiple of this
 _MOST_KEYS = 128  # key channels of an item
+_MOST_UNPADDED_KEYS = 96  # more take as many registers as the most do, and their narrow panels take further ones
 _MOST_SMALL_KEYS, _MOST_SMALL_KDA_KEYS = 64, 32  # on a target that prefers small tiles
 _GROUP_KEYS = 64  # key channels of a warp group, in KDA's main kernel
 _CROWDING_VALUES = 192  # channels, with more of which a small scratchpad has room for only the fewest keys
@@ -155,7 +156,8 @@ def _keeps_solvers(chunks: Chunks) -> bool:
     """
     target = chunks.recipe.target
     is_one_part = chunks.values <= chunks.BV and not (chunks.form.splits or target.prefers_small_tiles)
-    if chunks.is_kda or chunks.inputs.offsets is not None or not is_one_part or chunks.may_be_cut():
+    has_registers = chunks.inputs.a_log is None  # the gates' activation takes those that solving would
+    if chunks.is_kda or chunks.inputs.offsets is not None or not (is_one_part and has_registers) or chunks.may_be_cut():
         return True
     C, keys, values = chunks.C, chunks.keys, chunks.values
     step_bytes = (values * keys + 2 * C * values + C * keys + C * C) * bfloat16.itemsize
@@ -234,7 +236,9 @@ def _keys_of_an_item(chunks: Chunks, most_if_small: int) -> int:
     target = chunks.recipe.target
     if target.has_small_scratchpad and chunks.values > _CROWDING_VALUES:
         return _KEY_STEP
-    return min(round_up(chunks.keys, _KEY_STEP), most_if_small if target.prefers_small_tiles else _MOST_KEYS)
+    if target.prefers_small_tiles:
+        return min(round_up(chunks.keys, _KEY_STEP), most_if_small)
+    return _MOST_KEYS if chunks.keys > _MOST_UNPADDED_KEYS else round_up(chunks.keys, _KEY_STEP)
 
 
 def _empty_notes(chunks: Chunks, parts: int, dg: View) -> Notes[View]:
