@@ -20,7 +20,7 @@ from raddle.kernels.delta.segments_backwards import chain_backwards, find_erasur
 from raddle.kernels.delta.splits import split_keys
 from raddle.kernels.delta.sweeps import Reads, backwards, forwards
 from raddle.kernels.total import total
-from raddle.ops.launching.delta import SHORT_CHUNK, WIDE_HEAD, Chunks, Initial
+from raddle.ops.launching.delta import CHUNK, SHORT_CHUNK, WIDE_HEAD, Chunks, Initial
 from raddle.ops.recipe import Recipe
 
 _KEY_STEP = 16  # an item's key channels are a multiple of this
@@ -142,6 +142,9 @@ def _sweep(
     reads = Reads(q, k, k_low, incoming.d_out, beta, solvers), g, offsets, a_log, dt_bias, *prepared
     ends = None if segments.table is None else _find_ends(chunks, reads, segments.table, incoming)
     writes = d_states, dv, d_state
+    is_usual = chunks.C == CHUNK and not (chunks.is_kda or chunks.form.splits or recipe.target.prefers_small_tiles)
+    if is_usual and chunks.keys == _MOST_UNPADDED_KEYS:  # the compiler's own roles are no faster there, and spill
+        constants["schedule"] = {"handed_back": 1}
     recipe.launch(backwards, *reads, incoming.d_final, segments.table, ends, *writes, incoming.scale, **constants)
     if dv is not gradients.v:
         _copy(recipe, dv, gradients.v)

@@ -141,16 +141,6 @@ def other_splits(program: Program, pinned: Mapping[str, int]) -> Iterator[dict[R
         yield from _favouring_each(program, {**leanest, **pinned})
 
 
-def lopsided_splits(program: Program, pinned: Mapping[str, int]) -> Iterator[dict[Role, int]]:
-    """For each of several roles with warp groups, the shares in which the others have only what the model says."""
-    large = [role for role in program.roles if not role.is_less_than_a_group]
-    usual = register_shares(program, {})
-    bare = {role: round_up(max(role.need, least_registers(program, role)), _STEP) for role in large}
-    if not pinned and len(large) > 1 and all(bare[role] <= usual[role] for role in large):
-        for favoured in large:
-            yield register_shares(program, {role.name: bare[role] for role in large if role is not favoured})
-
-
 def _favouring_each(program: Program, pinned: Mapping[str, int]) -> list[dict[Role, int]]:
     """If several roles have warp groups: for each of those, the shares in which it has more than its part."""
     usual = _offers_for_fetching(program)[0]

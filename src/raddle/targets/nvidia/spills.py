@@ -19,7 +19,7 @@ from raddle.machines.capabilities import HOPPER
 from raddle.passes.schedule import Schedule
 from raddle.targets.nvidia.emit.parameters import Source
 from raddle.targets.nvidia.emit.recompute import Recompute
-from raddle.targets.nvidia.register_shares import lopsided_splits, other_splits, register_splits
+from raddle.targets.nvidia.register_shares import other_splits, register_splits
 from raddle.targets.nvidia.runtime import nvrtc
 
 HOPELESS_BYTES = 512  # of spills, with which it is not worth the time to try less optimised code, or other schedules
@@ -135,7 +135,7 @@ def _last_resorts(program: Program, schedule: Schedule, trials: _Trials) -> list
         return []
     best = trials.best().form.registers
     if program.capability == HOPPER:
-        splits = best, *register_splits(program, schedule.registers), *lopsided_splits(program, schedule.registers)
+        splits = best, *register_splits(program, schedule.registers)
         return [Form(registers, Recompute.EACH_STORE) for registers in splits]
     levels = [level for level in Recompute if level != Recompute.EACH_ITEM or schedule.persistent]
     return [Form(best, level, is_less_optimised=True) for level in levels]
