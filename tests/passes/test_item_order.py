@@ -73,12 +73,16 @@ def f(a, sums, out):
 """
 
 
-@pytest.mark.parametrize(("rows", "band", "last"), [(10, 3, 4), (8, 3, 5), (9, 2, 5), (2, 3, 2)])
-def test_the_last_band_of_a_sloping_grid_fills_the_machine_twice(rows, band, last):
-    """With 6 multiprocessors and 3 items in a row, that takes 4 rows."""
+@pytest.mark.parametrize(
+    ("rows", "band", "adds", "last"),
+    [(10, 3, False, 4), (8, 3, False, 5), (9, 2, False, 5), (2, 3, False, 2), (9, 2, True, 3), (8, 2, True, 2)],
+)
+def test_the_last_band_of_a_sloping_grid_is_larger(rows, band, adds, last):
+    """It takes 4 rows of 3 items to fill 6 multiprocessors twice. Rows that add to sums only fill up a band."""
+    kernel = kernel_from(SLOPING if adds else SLOPING.replace("rd.atomic_add(sums, (row, n), s)", "pass"))
     given = small(rows, 192, 16), blank(rows, 3, 64, 64), blank(rows, 3, 64, 64)
     machine = rd.machine("h100").replace(multiprocessors=6)
-    plan = Simulator().check(kernel_from(SLOPING), *given, machine=machine, schedule={"band": band, "cluster": 1})
+    plan = Simulator().check(kernel, *given, machine=machine, schedule={"band": band, "cluster": 1})
     steps = _steps_of_items(plan._program, given, np.arange(3 * rows, dtype=np.int32))
     heights = [band] * ((rows - last) // band) + [last]
     assert steps.tolist() == [count for height in heights for count in (3, 2, 1) for _ in range(height)]

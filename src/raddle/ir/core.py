@@ -211,6 +211,7 @@ class Program:
     cluster_axis: int = 0  # the parallel axis along which they are neighbours
     uneven: bool = False  # work items differ in length
     sloping: bool = False  # their lengths rise or fall along the minor axis
+    shares_sums: bool = False  # the items along that axis add to the same elements
     evicts_first: bool = False  # what the copy engine loads is the first to leave L2
     residents: int = 1  # blocks that fit a multiprocessor together, at least
     capability: int = 0  # of the GPUs that it is for, as a machine has it

@@ -55,7 +55,7 @@ def order_work(program: Program, schedule: Schedule, target: Target) -> None:
     while not target.launches_some_items and _slopes(program, grid) and unfold_axis(program, grid.minor):
         grid = _Grid(program)
     program.uneven, program.sloping = bool(grid.uneven_axes), _slopes(program, grid)
-    program.minor_axis = grid.minor
+    program.minor_axis, program.shares_sums = grid.minor, grid.rows_share_sums
     program.evicts_first = schedule.evict_first = bool(schedule.evict_first)
     if grid.rows_share_sums and "evict_first" not in target.lacking_choices:
         for access in grid.own_accesses():  # so that L2 keeps the sums, each miss of which costs a read and a write

@@ -86,8 +86,11 @@ def _bands(build: Builder, program: Program, items: Op, counts: list[Value], tar
     if not program.sloping or len(counts) == 1 or height.literal == 1:
         return _Bands(height, last_start=None)
     rows = product_of(build, counts[:minor] + counts[minor + 1 :])
-    closing_items = _CLOSING_ROUNDS * target.machine.multiprocessors
-    closing_rows = build("floordiv", closing_items, build("maximum", counts[minor], 1))
+    if program.shares_sums:  # more rows would push the sums out of L2, so it only takes in those that are left over
+        closing_rows = height
+    else:
+        closing_items = _CLOSING_ROUNDS * target.machine.multiprocessors
+        closing_rows = build("floordiv", closing_items, build("maximum", counts[minor], 1))
     earlier_rows = build("maximum", build("sub", rows, build("maximum", closing_rows, 1)), 0)
     return _Bands(height, last_start=build("sub", earlier_rows, build("mod", earlier_rows, height)))
 
