@@ -79,7 +79,7 @@ def f(a, sums, out):
 )
 def test_the_last_band_of_a_sloping_grid_is_larger(rows, band, adds, last):
     """It takes 4 rows of 3 items to fill 6 multiprocessors twice. Rows that add to sums only fill up a band."""
-    kernel = kernel_from(SLOPING if adds else SLOPING.replace("rd.atomic_add(sums, (row, n), s)", "pass"))
+    kernel = kernel_from(SLOPING if adds else SLOPING.replace("rd.atomic_add(sums, (row, n), s)", "sums[row, i] = s"))
     given = small(rows, 192, 16), blank(rows, 3, 64, 64), blank(rows, 3, 64, 64)
     machine = rd.machine("h100").replace(multiprocessors=6)
     plan = Simulator().check(kernel, *given, machine=machine, schedule={"band": band, "cluster": 1})
