@@ -11,6 +11,7 @@ a vector at a time, and one op that ends it by taking the tree's root: a store, 
 from raddle.ir.core import Op, Value
 from raddle.ir.layouts import Fused
 from raddle.ir.ops import REDUCTIONS
+from raddle.ir.types import FLOATS
 
 
 def is_fused(value: Value) -> bool:
@@ -49,5 +50,12 @@ def lane_axis(tile: Value) -> int:
 def gone_through(tile: Value) -> Value:
     """The tile over whose elements the loop of a statement with this root runs."""
     if tile.kind in REDUCTIONS or tile.kind == "cumsum":
+        return tile.source.args[0]
+    return tile
+
+
+def before_rounding(tile: Value) -> Value:
+    """The tile, or its operand if it only converts one float to another. Encoding rounds in just the same way."""
+    if tile.kind == "convert" and tile.dtype in FLOATS and tile.source.args[0].dtype in FLOATS:
         return tile.source.args[0]
     return tile

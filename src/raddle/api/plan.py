@@ -62,6 +62,7 @@ class Plan(ABC):
         self._target = target
         self._machine = target.machine
         self._watchdog = watchdog
+        self._asked = wanted
         self._model_arguments: Sequence[Any] = ()  # see `_for`
         self._contenders: Sequence[Contender] = ()  # for `rd.choose`, the winner first
         self._program, self._schedule = lower(traced, wanted, target)
@@ -96,6 +97,18 @@ class Plan(ABC):
     def header(self) -> str:
         """The C header that a host includes to call the kernel. Only a plan that compiles to C has one."""
         raise AttributeError(f"a plan for {self._machine.name} has no header, since it does not compile to C")
+
+    @property
+    def image(self) -> bytes:
+        """The linked ELF program that `run` runs by default. Only a plan that compiles to C has one."""
+        raise AttributeError(f"a plan for {self._machine.name} has no image, since it does not compile to C")
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the kernel's C, its header and its port to a folder, in which `make` builds them with no Python.
+
+        Only a plan that compiles to C can.
+        """
+        raise ValueError(f"export takes a plan that compiles to C, and one for {self._machine.name} does not")
 
     @property
     def items(self) -> int:

@@ -243,6 +243,13 @@ class Piece(NamedTuple):
     rows: range
 
 
+class Blocks(NamedTuple):
+    """Square blocks, each of which lies in one piece, in the way that its matrix unit has it."""
+
+    side: int
+    by_columns: bool = False  # the blocks of a column of blocks follow each other, and not those of a row
+
+
 @dataclass(frozen=True)
 class Scratch(_Ordered):
     """A tile in the scratchpad: `panels` side by side, each of `rows` x `width` elements.
@@ -260,6 +267,7 @@ class Scratch(_Ordered):
     aligned: int = 128  # bytes, unless it is swizzled
     half: int | None = None  # of the scratchpad, in which it must lie
     spare_rows: int = 0  # at the end, which a copy leaves as they are: rows outside an array slow the copy engine
+    blocks: Blocks | None = None  # if it lies in the blocks of a chip's matrix unit, and not row after row
     row_strides: tuple[int, ...] = (1,)  # the rows between neighbours, along each stored axis but the innermost
 
     @staticmethod
@@ -323,4 +331,5 @@ class Scratch(_Ordered):
         return []
 
     def __str__(self) -> str:
-        return "scratchpad.T" if self.is_transposed else "scratchpad"
+        text = "scratchpad.T" if self.is_transposed else "scratchpad"
+        return f"{text}.blocks" if self.blocks else text

@@ -6,7 +6,7 @@ from typing import Any
 
 from raddle.machines.capabilities import AMPERE
 
-PORTS = ("host", "hexagon", "rv32")
+PORTS = ("host", "hexagon", "rv32", "hmx", "virgo")
 _FLOATS = ("float32", "bfloat16", "float16")
 _MOST = {"workers": 64, "queue_depth": 16, "most_residents": 16}
 _LEAST_POWER_OF_2 = {"vector_bytes": 16, "tile_alignment": 1}

@@ -75,6 +75,7 @@ class ChipFigures(Figures):
     port: str = "host"
     target: str = ""
     features: tuple[str, ...] = ()
+    wide_descriptors: bool = False
 
     @property
     def lanes(self) -> int:

@@ -1,14 +1,17 @@
 """The modelled time of commands and of statements, and the number of residents that follows from it."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from raddle.analysis.statements import gone_through, lane_axis, sunk, tree
+from raddle.analysis.statements import before_rounding, gone_through, lane_axis, sunk, tree
 from raddle.analysis.typical import TYPICAL_TRIPS
+from raddle.analysis.values import is_zero
 from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.ops import KINDS, VIEWS
 from raddle.ir.types import cdiv, float32, int32, round_up
 from raddle.machines.figures import ChipFigures
+from raddle.targets.chips.instructions import chip_of, cores_of, takes_whole_rows
 
 # The units, as reports name them.
 MATRIX_UNIT = "matrix unit"
@@ -16,11 +19,32 @@ WORKERS = "workers"
 DMA_ENGINE = "DMA"
 _LATENCY = "latency"  # no unit is busy then, but the work item waits
 
-# A worker's instructions, for each vector.
-_LOOP_INSTRUCTIONS = 2
-_SINK_INSTRUCTIONS = 1  # to write or store it
-_SPECIAL_INSTRUCTIONS = 16  # for a function such as exp
-_RESIZING_INSTRUCTIONS = 8  # to change the width of its elements
+
+
+class _Counts(NamedTuple):
+    """The instructions that a worker runs."""
+
+    each_statement: int  # for its slots, its waits and its bounds
+    each_share: int
+    each_vector: int  # for the loop, and to write or store it
+    shuffle: int  # to move a vector's lanes
+    resizing: int  # to change the width of its elements
+    special: int  # for a function such as exp
+    of_kinds: Mapping[str, int]  # for the ops that take other counts than those, or than 1
+
+
+_AS_VECTORS = _Counts(0, 0, each_vector=3, shuffle=1, resizing=8, special=16, of_kinds={})  # guesses
+# Where each lane is a thread. These were counted in Virgo's emulator, and a test compares them with it.
+_AS_THREADS = _Counts(
+    each_statement=22,
+    each_share=8,
+    each_vector=1,
+    shuffle=2,
+    resizing=25,
+    special=100,
+    of_kinds={"exp2": 19, "exp": 20, "rsqrt": 68, "sigmoid": 85, "log": 158, "log2": 157, "cumsum": 58}
+    | {"maximum": 6, "minimum": 6, "max": 6, "min": 6, "where": 6, "lt": 3, "le": 3, "eq": 3, "ne": 3},
+)
 
 
 class CommandCycles(NamedTuple):
@@ -47,12 +71,14 @@ def command_cycles(op: Op, machine: ChipFigures) -> CommandCycles:
     tile = op.args[1]
     if op.kind == "copy":
         return CommandCycles(0, tile.size * tile.dtype.itemsize / machine.fill_bytes_per_cycle)
-    accumulates = len(tile.source.args) == 3
-    tiles_moved = 2 if accumulates else 1  # the result goes out, and an accumulator comes in first
+    made = before_rounding(tile)
+    accumulates = len(made.source.args) == 3
+    if chip_of(machine):  # a sum stays in the accumulator, from when it is cleared until it is moved
+        tiles_moved = 0 if accumulates or is_zero(made) else 1
+    else:
+        tiles_moved = 2 if accumulates else 1  # the result goes out, and an accumulator comes in first
     moves = tiles_moved * tile.size * tile.dtype.itemsize / machine.scratchpad_bytes_per_cycle
-    if tile.kind != "dot":
-        return CommandCycles(0, moves)
-    return CommandCycles(_product_cycles(tile.source, machine), moves)
+    return CommandCycles(_product_cycles(made.source, machine) if made.kind == "dot" else 0, moves)
 
 
 def _product_cycles(product: Op, machine: ChipFigures) -> float:
@@ -64,48 +90,61 @@ def _product_cycles(product: Op, machine: ChipFigures) -> float:
 
 def worker_cycles(sink: Op, tile: Value, machine: ChipFigures, workers: float) -> float:
     """The cycles that this many workers take over the statement that ends in `sink`, which takes this fused tile."""
-    per_vector = _vector_cycles(sink, tile, machine)
+    chip = chip_of(machine)
+    counts = _AS_THREADS if chip and chip.lanes_are_threads else _AS_VECTORS
+    per_vector = _vector_cycles(sink, tile, machine, counts)
     whole = gone_through(tile)
     extent = whole.shape[lane_axis(whole)]
     rows, vectors_per_row = whole.size // extent, cdiv(extent, machine.lanes)
 
     # The workers take shares in turn. A reduction or a scan keeps all that it combines in one share.
-    if whole is tile:
+    if whole is tile and takes_whole_rows(rows, chip, machine):
+        shares = rows
+        per_share = vectors_per_row * per_vector
+    elif whole is tile:
         shares = rows * vectors_per_row
         per_share = per_vector
     elif tile.source.attrs["axis"] == lane_axis(whole):
-        across_lanes = 2 * machine.lanes.bit_length() * machine.instruction_cycles  # a shuffle and an op a level
+        combining = 0 if tile.kind == "cumsum" and counts.of_kinds else _instructions(tile.source, machine, counts)
+        across_lanes = machine.lanes.bit_length() * (counts.shuffle + combining)
         shares = rows
-        per_share = vectors_per_row * per_vector + across_lanes
+        per_share = vectors_per_row * per_vector + across_lanes * machine.instruction_cycles
     else:
         shares = vectors_per_row
         per_share = rows * per_vector
 
-    rounds = -(-shares // workers)  # rounded up; `workers` may be a fraction
+    cores = cores_of(machine)
+    if cores > 1:  # a core's workers take turns, so those that have a share more gain the turns of the rest
+        rounds = max(1, round_up(shares, cores) / workers)
+    else:
+        rounds = -(-shares // workers)  # rounded up; `workers` may be a fraction
     meeting = machine.barrier_cycles if workers > 1 else 0
-    return rounds * per_share + meeting
+    indexing = rounds * counts.each_share + counts.each_statement
+    return rounds * per_share + indexing * machine.instruction_cycles + meeting
 
 
-def _vector_cycles(sink: Op, tile: Value, machine: ChipFigures) -> float:
+def _vector_cycles(sink: Op, tile: Value, machine: ChipFigures, counts: _Counts) -> float:
     """The cycles that one worker takes over one vector of a statement: its instructions, and its traffic to arrays."""
     ops = tree(tile)
-    instructions = _LOOP_INSTRUCTIONS + sum(_instructions(op, machine) for op in ops) + _SINK_INSTRUCTIONS
+    instructions = counts.each_vector + sum(_instructions(op, machine, counts) for op in ops)
     bytes_per_lane = sum(op.result.dtype.itemsize for op in ops if op.kind == "load")
     if sink.kind == "store":
         bytes_per_lane += sink.args[0].dtype.itemsize
     return instructions * machine.instruction_cycles + bytes_per_lane * machine.lanes / machine.worker_bytes_per_cycle
 
 
-def _instructions(op: Op, machine: ChipFigures) -> int:
+def _instructions(op: Op, machine: ChipFigures, counts: _Counts) -> int:
     """The instructions that an op within a statement takes for each vector."""
     if op.kind == "transpose" and min(op.result.shape) > 1:
-        return machine.lanes  # a gather
+        return machine.lanes  # a gather, or its addresses
     if op.kind in VIEWS:
         return 0
+    if op.kind in counts.of_kinds:
+        return counts.of_kinds[op.kind]
     if KINDS[op.kind].unit == "special":
-        return _SPECIAL_INSTRUCTIONS
+        return counts.special
     if op.kind == "convert" and not {op.result.dtype, op.args[0].dtype} <= {float32, int32}:
-        return _RESIZING_INSTRUCTIONS
+        return counts.resizing
     return 1
 
 

@@ -1,20 +1,30 @@
 """A plan for a chip whose matrix unit works in the scratchpad: its C, its object file, and runs through a port."""
 
+import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NoReturn
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn, cast
 
 from raddle.api.arguments import Described
 from raddle.api.plan import Plan
-from raddle.errors import DeviceError, PerformanceWarning
+from raddle.errors import CompileError, DeviceError, PerformanceWarning
 from raddle.locks import cached_property
+from raddle.machines import PORTS
 from raddle.passes.schedule import Schedule
 from raddle.simulate.counting import count_items
 from raddle.targets.chips import clang
 from raddle.targets.chips.costs import best_residents
 from raddle.targets.chips.emit.kernel import Source, emit
+from raddle.targets.chips.export import write_folder
+from raddle.targets.chips.hexagon import port as hexagon_port
+from raddle.targets.chips.instructions import CHIPS, HEXAGON, VIRGO, Chip, chip_of, default_port, in_software, unlike
+from raddle.targets.chips.request import Request
 from raddle.targets.chips.timing import estimate
+from raddle.targets.chips.virgo import port as virgo_port
 from raddle.timing.model import Estimate
+
+_OWN_PORTS = {VIRGO.port: virgo_port, HEXAGON.port: hexagon_port}
 
 
 class CPlan(Plan):
@@ -28,11 +38,40 @@ class CPlan(Plan):
     }
 
     @cached_property
+    def _portable(self) -> "CPlan":
+        """The plan whose C calls the functions of port.h. Those keep products in fp32, so HMX's plan will not do."""
+        chip = chip_of(self._machine)
+        if chip is None or not (chip.rounds_products and self._program.find("dot")):
+            return self
+        target = type(self._target)(in_software(self._machine))
+
+        def planned(wanted: Schedule) -> Plan:
+            return CPlan(self._traced, self._names, self._examples, wanted, target, False)._for(self._model_arguments)
+
+        wanted = self._asked
+        try:
+            plan = planned(wanted)
+        except CompileError:  # the depths and the residents may be those that suit the chip's own instructions
+            wanted = wanted.but(depths={}, residents=None)
+            plan = planned(wanted)
+        better = plan._better_for_sizes(wanted)
+        return cast(CPlan, planned(better) if better else plan)
+
+    @cached_property
     def _source(self) -> Source:
-        """The C and its header. Making them warns of the plan's slow paths."""
+        """The portable C and its header."""
+        return self._portable._emitted(chip=None)
+
+    @cached_property
+    def _own_source(self) -> Source:
+        """The C with the chip's own instructions; or if the machine is no such chip, the portable C."""
+        return self._emitted(chip_of(self._machine))
+
+    def _emitted(self, chip: Chip | None) -> Source:
+        """The C of this plan's program. Making it warns of the plan's slow paths."""
         for message in dict.fromkeys(self._program.slow_paths):
             warnings.warn(message, PerformanceWarning, stacklevel=1)
-        return emit(self._program, self._machine)
+        return emit(self._program, self._machine, chip)
 
     @property
     def source(self) -> str:
@@ -47,6 +86,21 @@ class CPlan(Plan):
         return clang.build_object(self._source, self._machine)
 
     @property
+    def image(self) -> bytes:
+        return self._image(default_port(self._machine))
+
+    def _image(self, port: str) -> bytes:
+        """The linked program that runs a launch through this port."""
+        if port not in PORTS:
+            raise ValueError(f"the ports are {', '.join(PORTS)}, not {port!r}")
+        if port not in CHIPS:
+            return clang.build_runner(self._portable._program, self._source, port, len(self._names))
+        if chip_of(self._machine) is not CHIPS[port]:
+            fields = ", ".join(unlike(self._machine, CHIPS[port]) or ["port"])
+            raise ValueError(f"the {port} port runs its own chip's plans, and {self._machine.name} differs in {fields}")
+        return _OWN_PORTS[port].build(self._program, self._own_source, self._machine, len(self._names))
+
+    @property
     def items(self) -> int:
         return count_items(self._program, self._model_arguments)
 
@@ -57,9 +111,15 @@ class CPlan(Plan):
             items = every
         elif not _is_part(items, every):
             raise ValueError(f"items must be a part of {every}, not {items!r}")
-        port = port or self._machine.port
-        runner = clang.build_runner(self._program, self._source, port, len(values))
-        clang.run(self._program, runner, port, values, items)
+        port = port or default_port(self._machine)
+        image = self._image(port)
+        if port in CHIPS:
+            _OWN_PORTS[port].run(Request(self._program, values, items), image)
+        else:
+            clang.run(self._portable._program, image, port, values, items)
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        write_folder(Path(folder), self._program, self._own_source, self._machine, len(self._names))
 
     def profile(self, *arguments: Any) -> NoReturn:
         raise DeviceError(f"only a GPU can be profiled; for {self._machine.name} there is the modelled timeline")

@@ -17,7 +17,7 @@ from raddle.targets.chips.emit.kernel import AXES
 
 _LARGEST_IMAGE = 1 << 30  # bytes
 _ARRAY_ALIGNMENT = 128  # of the lowest byte of each array, in the image
-# The struct `described` of runner.c. The offset is that of the array's first element in the image.
+# The struct `described` of request.h. The offset is that of the array's first element in the image.
 _DESCRIBED = np.dtype([("offset", int32), ("size", int32, AXES), ("stride", int32, AXES)])
 
 
@@ -39,9 +39,13 @@ class Request:
                 self.copies[array][...] = given
 
     def encoded(self) -> bytes:
-        """The struct `request` of runner.c, and then the image."""
-        head = np.array([self.image_bytes, self.items.start, self.items.stop], int32)
-        return b"".join(part.tobytes() for part in (head, self._arrays(), self._scalars(), self.image))
+        """The `head`, and then the image."""
+        return self.head() + self.image.tobytes()
+
+    def head(self) -> bytes:
+        """The struct `request` of request.h."""
+        counts = np.array([self.image_bytes, self.items.start, self.items.stop], int32)
+        return b"".join(part.tobytes() for part in (counts, self._arrays(), self._scalars()))
 
     def copy_back(self, image: bytes) -> None:
         """Updates the arrays that the kernel writes, from the image that the runner answered with."""

@@ -17,6 +17,8 @@ from raddle.passes.roles.scalars import send_scalars
 from raddle.passes.roles.split import split_roles
 from raddle.passes.schedule import Schedule
 from raddle.targets.chips.costs import cycles
+from raddle.targets.chips.instructions import chip_of, in_software
+from raddle.targets.chips.passes.adders import choose_adders
 from raddle.targets.chips.passes.delegate import delegate
 from raddle.targets.chips.passes.fuse import fuse
 from raddle.targets.chips.passes.pack import pack
@@ -41,7 +43,7 @@ class ChipTarget(Target):
     """Chips whose matrix unit writes its results to the scratchpad, and whose workers hold no tile in registers."""
 
     preparing = (keep_exact, expand, simplify)
-    scheduling = (delegate, fuse, order_work, add_channels, skew, send_scalars, pack)
+    scheduling = (choose_adders, delegate, fuse, order_work, add_channels, skew, send_scalars, pack)
     finishing = (split_roles, distribute)
     plan_class = CPlan
 
@@ -70,6 +72,25 @@ class ChipTarget(Target):
         """Runs the `scheduling` passes on a copy. There is one set of roles, so there is nothing to search."""
         _refuse_missing_functions(prepared, self.machine)
         _refuse_wide_integers(prepared, self.machine)
+        try:
+            return self._scheduled(prepared, wanted)
+        except CompileError:
+            if not (wanted.depths and chip_of(self.machine) and self._suits_portable_c(prepared, wanted)):
+                raise
+        program, schedule = self._scheduled(prepared, wanted.but(depths={}))
+        program.notes.append("the schedule's depths, which are for the channels of the portable C")
+        return program, schedule
+
+    def _suits_portable_c(self, prepared: Program, wanted: Schedule) -> bool:
+        """Whether this is a whole schedule for the machine without its chip's rules, as a stored one may be."""
+        try:
+            program, _ = ChipTarget(in_software(self.machine))._scheduled(prepared, wanted)
+        except CompileError:
+            return False
+        return wanted.depths.keys() == {channel.name for channel in program.channels}
+
+    def _scheduled(self, prepared: Program, wanted: Schedule) -> tuple[Program, Schedule]:
+        """A copy of the program after the passes, and the choices that they have made."""
         program = copy_program(prepared)
         schedule = with_defaults(wanted)  # a copy, in which the passes note what they choose
         run(self.scheduling, program, schedule, self)

@@ -1,7 +1,9 @@
 """The chips' part of the timed simulator. Its roles do as `emit/roles.py` has them do.
 
-The control role only queues commands, for the DMA engine and the matrix unit. Its signals wait for those commands. Any
-other role is a team of workers, which runs one statement at a time. `costs.py` prices commands and statements.
+The control role only queues commands, for the DMA engine and the matrix unit. Its signals wait for those commands.
+Through a port it gives them only once it has stopped to wait for all; with a chip's own instructions, as soon as they
+are due. Any other role is a team of workers, which runs one statement at a time.
+`costs.py` prices commands and statements.
 """
 
 from collections.abc import Hashable, Sequence
@@ -13,6 +15,7 @@ from raddle.machines import Machine
 from raddle.simulate.counting import count_items
 from raddle.simulate.sequential import Steps
 from raddle.targets.chips.costs import DMA_ENGINE, MATRIX_UNIT, WORKERS, command_cycles, worker_cycles
+from raddle.targets.chips.instructions import chip_of
 from raddle.timing.model import Estimate, run_sample
 from raddle.timing.scaling import limit_of, scale_up
 from raddle.timing.timeline import Mark, Track, Work
@@ -56,6 +59,7 @@ class _ChipRole(TimedTrack):
         super().__init__(shared, track, arguments)
         self._in_flight: list[_Command] = []
         self._owed: list[_OwedSignal] = []
+        self._chip = chip_of(self.machine)
         self._teams = shared.program.residents * len(shared.program.computing_roles)  # that share the chip's workers
 
     def block(self, block: Block, params: Sequence[Any] = ()) -> Steps:
@@ -74,7 +78,7 @@ class _ChipRole(TimedTrack):
                 self.unsignalled.append(Mark(op, self.now, self.now))
             elif op.kind in ("acquire", "wait", "barrier"):
                 yield always, op
-                if "channel" in op.attrs and not self._slot_is_ready(op):
+                if "channel" in op.attrs and not self._chip and not self._slot_is_ready(op):
                     self._finish_commands()  # the other role may be waiting for a signal that this one owes
                 yield from self.wait(op)
             elif op.kind in ("publish", "release"):
@@ -96,10 +100,10 @@ class _ChipRole(TimedTrack):
 
     def _signal(self, op: Op) -> None:
         """Publishes or releases a slot: at once, or when the commands in flight have finished."""
-        if self._in_flight:
+        if self._in_flight and not self._chip:
             self._owed.append(_OwedSignal(op, self.signal_of(op)))
         else:
-            self.give(self.signal_of(op), self.now)
+            self.give(self.signal_of(op), max([self.now, *(command.end for command in self._in_flight)]))
             self.mark(op, self.now)
 
     def _slot_is_ready(self, op: Op) -> bool:
@@ -112,12 +116,17 @@ class _ChipRole(TimedTrack):
         """Queues a copy for the DMA engine, or a statement for the matrix unit. That takes one at a time."""
         is_copy = op.kind == "copy"
         matrix_unit_is_taken = not is_copy and any(other.op.kind != "copy" for other in self._in_flight)
-        if matrix_unit_is_taken or len(self._in_flight) == self.shared.program.queue:
+        is_full = len(self._in_flight) == self.shared.program.queue
+        if self._chip and is_full:
+            self._wait_for(self._in_flight.pop(0))
+        elif not self._chip and (matrix_unit_is_taken or is_full):
             self._finish_commands()
 
         unit = DMA_ENGINE if is_copy else MATRIX_UNIT
         arithmetic, moves = command_cycles(op, self.machine)
-        end = self.shared.serve(unit, arithmetic + moves, self.now)
+        overtaken = self._in_flight[:-1] if self._chip else []  # a command overlaps only the one before it
+        earliest = max([self.now, *(command.end - self.machine.command_latency for command in overtaken)])
+        end = self.shared.serve(unit, arithmetic + moves, earliest)
         self.shared.units[unit].append(Mark(op, end - arithmetic - moves, end))
         if is_copy:
             self.spend(DMA_ENGINE, moves)
@@ -125,14 +134,19 @@ class _ChipRole(TimedTrack):
             self.spend(MATRIX_UNIT, arithmetic)
             self.spend(_MATRIX_UNIT_HELD, arithmetic + moves)
         self._in_flight.append(_Command(op, end + self.machine.command_latency))
+        if self._chip and self._chip.has_matrix_thread and not is_copy:
+            self._wait_for(self._in_flight.pop())
+
+    def _wait_for(self, command: _Command) -> None:
+        """Waits until the role knows that a command has finished."""
+        began = self.now
+        self.now = max(began, command.end)
+        self.mark(Op("await", [], [], command.op.position), began)  # the program has no op for this wait
 
     def _finish_commands(self) -> None:
         """Waits for every command in flight, and then gives the signals that it owes."""
         if self._in_flight:
-            last = max(self._in_flight, key=lambda command: command.end)
-            began = self.now
-            self.now = max(began, last.end)
-            self.mark(Op("await", [], [], last.op.position), began)  # the program has no op for this wait
+            self._wait_for(max(self._in_flight, key=lambda command: command.end))
         for op, signal in self._owed:
             self.give(signal, self.now)
             self.mark(op, self.now)

@@ -43,7 +43,7 @@ class ControlFlow(ABC):
     """Writes blocks of ops, with the loops and branches in them.
 
     A target says how it writes every other op, and how it declares and assigns variables: those hooks are abstract.
-    With `before_loop`, `copy_bounds` and `loop_body` it may add to a loop.
+    With `before_loop`, `index_declaration`, `copy_bounds` and `loop_body` it may change a loop.
     """
 
     def __init__(self, w: Text, program: Program) -> None:
@@ -70,6 +70,10 @@ class ControlFlow(ABC):
     def before_loop(self, loop: Op) -> None:
         """Writes what comes before anything else of a loop."""
         return
+
+    def index_declaration(self, index: Value) -> str:
+        """What the head of a `for` assigns its start to."""
+        return f"int {self.w.name(index)}"
 
     def copy_bounds(self, loop: Op) -> dict[Value, str]:
         """Writes any copies of a `for`'s start and stop that its head should use instead, and returns their names."""
@@ -131,6 +135,7 @@ class ControlFlow(ABC):
         If the index may wrap past 32 bits as it steps beyond the end, the distance to go decides whether it steps.
         """
         copies = self.copy_bounds(loop)
+        declared = self.index_declaration(loop.body.params[0])
         index = self.w.name(loop.body.params[0])
         start, stop = (copies.get(bound) or self.w.name(bound) for bound in loop.args[:2])
         step = loop.attrs["step"]
@@ -139,11 +144,11 @@ class ControlFlow(ABC):
 
         if not may_wrap(loop, self.program):
             short_of = "<" if step > 0 else ">"
-            return f"for (int {index} = {start}; {going}{index} {short_of} {stop}; {index} += {step})"
+            return f"for ({declared} = {start}; {going}{index} {short_of} {stop}; {index} += {step})"
 
         low, high = (index, stop) if step > 0 else (stop, index)
         has_more = f"(unsigned){high} - (unsigned){low} > {abs(step)}u"
-        return f"for (int {index} = {start}; {going}{low} < {high}; {index} = {has_more} ? {index} + {step} : {stop})"
+        return f"for ({declared} = {start}; {going}{low} < {high}; {index} = {has_more} ? {index} + {step} : {stop})"
 
     def _branch(self, branch: Op) -> None:
         """Writes an `if`, and its `else` unless that is empty."""

@@ -59,7 +59,6 @@ class CudaPlan(Plan):
         watchdog: bool,
     ) -> None:
         super().__init__(traced, names, examples, wanted, target, watchdog)
-        self._asked = wanted
         # Emitting asks how the arrays are stored. That narrows which calls the plan serves, so it cannot wait.
         draft = self._emit(next(register_splits(self._program, wanted.registers)))
         self._digest = hashlib.sha256(f"{draft.text}{self.schedule}".encode(errors="replace")).hexdigest()[:16]

@@ -1,6 +1,7 @@
 """C for machines whose matrix unit works in the scratchpad.
 
-`kernel` writes the file, and `header` what a host includes. `roles` writes each role's function, from these parts:
+`kernel` writes the file, `header` what a host includes, and `threads` how a launch starts. `roles` writes each role's
+function, or `resumable` if the role must share a thread, from these parts:
 
     loops, vectors    a team's statements, as loops over vectors
     commands          the copies and products that a commanding role starts
@@ -8,5 +9,6 @@
     arithmetic        elementwise ops and conversions
     addresses         where elements lie, in arrays and in the scratchpad
 
-The text calls what `lanes.h` and `channels.h` define, and those call the port that `port.h` declares.
+The text calls what the headers in `prelude` define. In portable C, those call the port that `port.h` declares. With a
+chip's own instructions, they are from the folder of that chip too.
 """

@@ -39,8 +39,33 @@ def byte_strides(tile: Value) -> list[int]:
     return strides[-len(tile.shape) :]
 
 
+def is_in_blocks(w: Writer, tile: Value) -> bool:
+    """Whether a tile lies in the blocks of its matrix unit. In portable C none does: it has the same bytes, by rows."""
+    return w.chip is not None and tile.scratch.blocks is not None
+
+
+def block_strides(tile: Value) -> tuple[int, int]:
+    """The bytes from a block of such a tile to the one below it, and to the one beside it, as it is stored."""
+    layout = tile.scratch
+    assert layout.blocks
+    side, by_columns = layout.blocks
+    block_bytes = side * side * layout.itemsize
+    if by_columns:
+        return block_bytes, layout.rows // side * block_bytes
+    return layout.width // side * block_bytes, block_bytes
+
+
+def block_offset(tile: Value, coordinates: list[str]) -> str:
+    """The bytes from the start of such a tile to an element. The coordinates may be scalars or vectors."""
+    row, column = reversed(coordinates) if tile.scratch.is_transposed else coordinates
+    down, across = block_strides(tile)
+    return f"BLOCK_ROW({row}, {down}) + BLOCK_COLUMN({column}, {across})"
+
+
 def scratchpad_address(w: Writer, tile: Value, place: Place) -> str:
     """The address of the first lane's element, in a tile in the scratchpad."""
+    if is_in_blocks(w, tile):
+        return f"{w.name(tile)} + {block_offset(tile, [coordinate.text for coordinate in place])}"
     terms = [w.name(tile)]
     for coordinate, stride in zip(place, byte_strides(tile)):
         if coordinate != ZERO:
@@ -55,6 +80,14 @@ def gathered_element(array: Array, indices: list[str]) -> tuple[str, str]:
     strides = [f"{given}.stride[{axis}]" for axis in range(len(indices))]
     address = " + ".join([f"{given}.data", *strided_terms(indices, strides)])
     return address, " && ".join(bounds_tests(indices, sizes, _UNSIGNED))
+
+
+def gathered_lanes(array: Array, indices: list[str]) -> str:
+    """The arguments of `gather_at` for the elements of an array that have these vectors of indices."""
+    given = descriptor(array)
+    terms = [f"(words){index} * (uint32_t){given}.stride[{axis}]" for axis, index in enumerate(indices)]
+    tests = [f"((words){index} < (uint32_t){given}.size[{axis}])" for axis, index in enumerate(indices)]
+    return f"{given}.data, {array.dtype.itemsize}, (ints)({' + '.join(terms)}), {' & '.join(tests)}"
 
 
 class Access(WindowAccess):

@@ -1,12 +1,13 @@
 """The commands that a commanding role puts in its `queue`: copies into the scratchpad, and products."""
 
+from raddle.analysis.statements import before_rounding
 from raddle.analysis.values import is_zero
 from raddle.ir.core import Op, Value
-from raddle.targets.chips.emit.addresses import Access, byte_strides
+from raddle.targets.chips.emit.addresses import Access, block_strides, byte_strides
 from raddle.targets.chips.emit.writer import Writer
 
 
-def start_copy(w: Writer, op: Op) -> None:
+def start_copy(w: Writer, op: Op, queue: str) -> None:
     """Starts to copy a window of an array to a tile. What lies outside the array is cleared instead.
 
     A command moves rows of neighbouring bytes. A row of the command is one of the tile's layout in the scratchpad.
@@ -29,14 +30,15 @@ def start_copy(w: Writer, op: Op) -> None:
     source = access.address(access.data, access.starts)
     row_bytes = extents[inner_axis] * access.itemsize
     command = f"(port_copy){{{w.name(tile)}, {source}, {layout.row_bytes}, {row_stride}, {rows}, {row_bytes}}}"
-    w.line(f"start_copy(&queue, {command}, {access.itemsize}, {rows_inside}, {inside(inner_axis)});")
+    w.line(f"start_copy({queue}, {command}, {access.itemsize}, {rows_inside}, {inside(inner_axis)});")
 
 
-def start_product(w: Writer, sink: Op, tile: Value) -> None:
+def start_product(w: Writer, sink: Op, tile: Value, queue: str) -> None:
     """Starts the matrix unit on a statement: `c = a @ b + onto`, where `c` is the tile that the sink writes.
 
     A statement that is no product has no `a` and `b`. It moves a tile, or with no `onto` either, it clears `c`.
     """
+    tile = before_rounding(tile)
     is_product = tile.kind == "dot"
     if is_product:
         operands = dict(zip(("a", "b", "onto"), tile.source.args))
@@ -51,7 +53,7 @@ def start_product(w: Writer, sink: Op, tile: Value) -> None:
     if is_product:
         left = operands["a"]
         fields += [f".depth = {left.shape[1]}", f".type = PORT_{left.dtype.name.upper()}"]
-    w.line(f"start_product(&queue, (port_product){{{', '.join(fields)}}});")
+    w.line(f"start_product({queue}, (port_product){{{', '.join(fields)}}});")
 
 
 def _port_tile(w: Writer, operand: Value) -> str:
@@ -63,7 +65,8 @@ def _port_tile(w: Writer, operand: Value) -> str:
             transposed = not transposed
         tile = tile.source.args[0]
 
-    row_stride, column_stride = byte_strides(tile)
+    in_tiles = w.chip is not None and not w.chip.transposes  # HMX wants the strides of whole tiles
+    row_stride, column_stride = block_strides(tile) if in_tiles else byte_strides(tile)
     if transposed:
         row_stride, column_stride = column_stride, row_stride
     return f"{{{w.name(tile)}, {row_stride}, {column_stride}}}"

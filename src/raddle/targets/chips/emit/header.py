@@ -4,6 +4,7 @@ from raddle.errors import CompileError
 from raddle.ir.core import Program
 from raddle.ir.types import round_up
 from raddle.targets.chips.emit.writer import HELD_BYTES, Writer, included, scalar_type
+from raddle.targets.chips.instructions import HEXAGON
 from raddle.targets.emit.text import Text
 
 RECORD_BYTES = 128  # the most that a launch record may take
@@ -16,6 +17,7 @@ def header(w: Writer, prefix: str, functions: list[str]) -> str:
     macro = prefix.upper()
     lines = [
         included("port.h"),
+        *([included("../hexagon/host.h")] if w.chip is HEXAGON else []),
         f"#ifndef {macro}_H",
         f"#define {macro}_H",
         *_sizes(w, macro),
@@ -34,11 +36,12 @@ def _sizes(w: Writer, macro: str) -> list[str]:
     """Macros for the threads and the scratchpad that a launch needs."""
     program = w.program
     commanding_roles = [role for role in program.roles if role.commands_units]
+    commanders = len(commanding_roles) * program.residents
     sizes = {
-        "THREADS": w.machine.workers + len(commanding_roles) * program.residents,
+        "THREADS": w.machine.workers + (min(commanders, 1) if w.chip is HEXAGON else commanders),
         "RESIDENT_BYTES": program.scratchpad_bytes,
         "SCRATCHPAD_ALIGNMENT": max((buffer.alignment for buffer in program.buffers), default=1),
-        "SCRATCHPAD_BYTES": program.scratchpad_bytes * program.residents,
+        "SCRATCHPAD_BYTES": program.scratchpad_bytes * program.residents + (program.port_bytes if w.chip else 0),
     }
     return [f"#define {macro}_{name} {size}" for name, size in sizes.items()]
 

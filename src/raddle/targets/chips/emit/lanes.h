@@ -1,93 +1,84 @@
-// Arithmetic on scalars, and on vectors of LANES of them. Every float is held as fp32, and every other type as int32.
-typedef float floats __attribute__((vector_size(4 * LANES)));
-typedef int32_t ints __attribute__((vector_size(4 * LANES)));
-typedef uint32_t words __attribute__((vector_size(4 * LANES)));
-typedef uint16_t halfwords __attribute__((vector_size(2 * LANES)));
-typedef uint8_t bytes __attribute__((vector_size(LANES)));
-#define INLINE static inline __attribute__((overloadable, unused))
-#define VECTORS(extent) ((extent + LANES - 1) / LANES)
-#define CONVERT __builtin_convertvector
-#define EACH_LANE(i, first, end) for (int i = (first); i < (end); ++i)
-#define INF __builtin_inff()
-#define NOT_A_NUMBER __builtin_nanf("")
+// Arithmetic on vectors, of which a thread holds HELD lanes. Nothing here branches on what a lane holds, since on Virgo
+// each lane is a thread and a warp's threads must stay together. Nothing relies on how a sum is rounded, since
+// Hexagon's qfloat does not round as IEEE does.
+typedef float floats __attribute__((vector_size(4 * HELD)));
+typedef int32_t ints __attribute__((vector_size(4 * HELD)));
+typedef uint32_t words __attribute__((vector_size(4 * HELD)));
 
-INLINE floats spread(float x) { return x - (floats){0}; }
+INLINE floats spread(float x) { floats all; EACH_LANE(i, 0, HELD) all[i] = x; return all; }
 INLINE ints spread(int x) { return x + (ints){0}; }
-INLINE ints lane_numbers(void) { ints n; EACH_LANE(i, 0, LANES) n[i] = i; return n; }
-// For HVX, clang 19 fails on a comparison that it reduces to a test for NaN, and on a mask that it converts to floats.
-#ifdef __HVX__
-#define HIDE(x) __asm__("" : "+v"(x))
+
+// The compiler must not see through some masks. On Virgo it would make branches of them. For HVX, clang 19 fails on a
+// comparison that it reduces to a test for NaN, and on a mask that it converts to floats.
+#if defined(LANES_ARE_THREADS)
+INLINE ints hidden(ints x) { int bits = x[0]; __asm__("" : "+r"(bits)); return (ints){bits}; }
+#elif defined(__HVX__) && HELD > 1
+INLINE ints hidden(ints x) { __asm__("" : "+v"(x)); return x; }
 #else
-#define HIDE(x)
+INLINE ints hidden(ints x) { return x; }
 #endif
-INLINE ints hidden(ints x) { HIDE(x); return x; }
 INLINE floats hidden(floats x) { return (floats)hidden((ints)x); }
-INLINE float hidden(float x) { return x; }
-INLINE ints is_nan(floats x) { return hidden((ints)x & 0x7fffffff) > 0x7f800000; }
-INLINE int truth(int x) { return x; }
-INLINE ints truth(ints mask) { return hidden(mask) & 1; }
+
+#ifdef LANES_ARE_THREADS
+INLINE ints pick(ints mask, ints a, ints b) { return b ^ ((a ^ b) & hidden(mask)); }
+INLINE ints is_nan(floats x) { return hidden((ints)(x != x)); }
+INLINE floats multiply_add(floats a, floats b, float c) { return __builtin_elementwise_fma(a, b, spread(c)); }
+INLINE floats larger(floats a, floats b) { return __builtin_elementwise_max(a, b); }
+INLINE floats smaller(floats a, floats b) { return __builtin_elementwise_min(a, b); }
+#else
 INLINE ints pick(ints mask, ints a, ints b) { return (a & mask) | (b & ~mask); }
+INLINE ints is_nan(floats x) { return hidden((ints)x & 0x7fffffff) > 0x7f800000; }
+INLINE floats multiply_add(floats a, floats b, float c) { return a * b + c; }
+INLINE floats larger(floats a, floats b) { return (floats)pick(a > b, (ints)a, (ints)b); }  // of two that are not NaN
+INLINE floats smaller(floats a, floats b) { return (floats)pick(a < b, (ints)a, (ints)b); }
+#endif
 INLINE floats pick(ints mask, floats a, floats b) { return (floats)pick(mask, (ints)a, (ints)b); }
+INLINE floats or_nan(floats x, ints mask) { return (floats)((ints)x | mask); }
+INLINE ints truth(ints mask) { return hidden(mask) & 1; }
 INLINE ints where(ints truths, ints a, ints b) { return pick(-truths, a, b); }
 INLINE floats where(ints truths, floats a, floats b) { return pick(-truths, a, b); }
-INLINE int where(int first, int a, int b) { return first ? a : b; }
-INLINE float where(int first, float a, float b) { return first ? a : b; }
+INLINE floats from_bits(ints bits) { return (floats)bits; }
+INLINE ints to_bits(floats x) { return (ints)x; }
 
-// Integers wrap, division floors, and maximum and minimum pass NaN on.
-#define WRAPPING(name, sign) \
-  INLINE int name(int a, int b) { return (uint32_t)a sign (uint32_t)b; } \
-  INLINE ints name(ints a, ints b) { return (ints)((words)a sign (words)b); }
-WRAPPING(add, +) WRAPPING(sub, -) WRAPPING(mul, *)
-#define EXTREME(name, sign) \
-  INLINE int name(int a, int b) { return a sign b ? a : b; } \
-  INLINE float name(float a, float b) { return a sign b || a != a ? a : b; } \
-  INLINE ints name(ints a, ints b) { return pick(a sign b, a, b); } \
-  INLINE floats name(floats a, floats b) { return pick((a sign b) | is_nan(a), a, b); }
-EXTREME(maximum, >) EXTREME(minimum, <)
-INLINE int clamp(int x, int least, int most) { return maximum(least, minimum(x, most)); }
-INLINE int magnitude(int x) { return maximum(x, sub(0, x)); }
+// As for scalars.
+INLINE ints add(ints a, ints b) { return (ints)((words)a + (words)b); }
+INLINE ints sub(ints a, ints b) { return (ints)((words)a - (words)b); }
+INLINE ints mul(ints a, ints b) { return (ints)((words)a * (words)b); }
+INLINE ints maximum(ints a, ints b) { return pick(a > b, a, b); }
+INLINE ints minimum(ints a, ints b) { return pick(a < b, a, b); }
+INLINE floats maximum(floats a, floats b) { return or_nan(larger(a, b), is_nan(a) | is_nan(b)); }
+INLINE floats minimum(floats a, floats b) { return or_nan(smaller(a, b), is_nan(a) | is_nan(b)); }
 INLINE ints magnitude(ints x) { return maximum(x, sub(spread(0), x)); }
 INLINE floats magnitude(floats x) { return (floats)((ints)x & 0x7fffffff); }
-INLINE int shift_left(int a, int b) { return (uint32_t)b < 32 ? (uint32_t)a << b : 0; }
-INLINE int shift_right(int a, int b) { return a >> ((uint32_t)b < 31 ? b : 31); }
+INLINE ints shift_left(ints a, ints b) { return pick((words)b < 32, (ints)((words)a << ((words)b & 31)), spread(0)); }
+INLINE ints shift_right(ints a, ints b) { return a >> pick((words)b < 31, b, spread(31)); }
+INLINE ints high_product(ints a, ints b) { EACH_LANE(i, 0, HELD) a[i] = high_product(a[i], b[i]); return a; }
+FUNCTION ints integer_power(ints base, ints exponent) {
+  ints result = spread(1), square = base;
+  for (int bit = 0; bit < 31; ++bit, square = mul(square, square)) result = where(exponent >> bit & 1, mul(result, square), result);
+  return pick((exponent < 0) & (magnitude(base) != 1), spread(0), result);
+}
 
-// Neither chip divides quickly, so a divisor that is fixed for the launch comes with a multiplier and a shift.
-INLINE uint32_t size_of(int x) { return x < 0 ? 0u - x : (uint32_t)x; }
-INLINE uint32_t long_division(uint32_t high, uint32_t low, uint32_t divisor) {
+// A floored quotient is that of the sizes, with the dividend and the result complemented if the signs differ.
+INLINE ints flip_of(ints a, ints b) { return pick(b < 0, a > 0, a >> 31); }
+INLINE words dividend_of(ints a, ints b) { return (words)(pick(b < 0, sub(spread(0), a), a) ^ flip_of(a, b)); }
+FUNCTION ints floor_div(ints a, ints b) {
+  words high = {0}, low = dividend_of(a, b);
   for (int bit = 0; bit < 32; ++bit) {
     high = high << 1 | low >> 31;
-    low <<= 1;
-    if (high >= divisor) high -= divisor, low |= 1;
+    const words fits = (words)hidden((ints)(high >= (words)magnitude(b)));
+    high -= fits & (words)magnitude(b), low = (low << 1) - fits;
   }
-  return low;
+  return pick(b == 0, b, (ints)low ^ flip_of(a, b));
 }
-INLINE void invert(int divisor, uint32_t* multiplier, uint8_t* shift) {
-  const uint32_t size = size_of(divisor);
-  *shift = size > 1 ? 32 - __builtin_clz(size - 1) : 0;
-  *multiplier = long_division((1u << *shift) - size, 0, size) + 1;
+INLINE ints floor_div(ints a, ints b, uint32_t multiplier, int shift) {
+  words n = dividend_of(a, b);
+  EACH_LANE(i, 0, HELD) n[i] = ((uint32_t)((uint64_t)n[i] * multiplier >> 32) + n[i]) >> shift;
+  return pick(b == 0, b, (ints)n ^ flip_of(a, b));
 }
-#define FLOORED(quotient) \
-  const uint32_t flip = b < 0 ? -(a > 0) : a >> 31, n = (b < 0 ? 0u - a : (uint32_t)a) ^ flip; \
-  return b ? (quotient) ^ flip : 0
-INLINE int floor_div(int a, int b) { FLOORED(long_division(0, n, size_of(b))); }
-INLINE int floor_div(int a, int b, uint32_t multiplier, int shift) { FLOORED(((uint32_t)((uint64_t)n * multiplier >> 32) + n) >> shift); }
-INLINE int rest_of(int a, int b, int quotient) { return b ? sub(a, mul(quotient, b)) : 0; }
-#define LANE_BY_LANE(name, call) INLINE ints name(ints a, ints b) { EACH_LANE(i, 0, LANES) a[i] = call; return a; }
-LANE_BY_LANE(shift_left, shift_left(a[i], b[i])) LANE_BY_LANE(shift_right, shift_right(a[i], b[i]))
-LANE_BY_LANE(floor_div, floor_div(a[i], b[i]))
-INLINE int high_product(int a, int b) { return (int64_t)a * b >> 32; }
-INLINE int integer_power(int base, int exponent) {
-  if (exponent < 0) return base != 1 && base != -1 ? 0 : exponent & 1 ? base : 1;
-  int result = 1;
-  for (; exponent; exponent >>= 1, base = mul(base, base)) result = exponent & 1 ? mul(result, base) : result;
-  return result;
-}
-LANE_BY_LANE(high_product, high_product(a[i], b[i])) LANE_BY_LANE(integer_power, integer_power(a[i], b[i]))
-INLINE ints floor_div(ints a, ints b, uint32_t multiplier, int shift) { EACH_LANE(i, 0, LANES) a[i] = floor_div(a[i], b[i], multiplier, shift); return a; }
-INLINE ints rest_of(ints a, ints b, ints quotient) { return sub(a, mul(quotient, b)) & (b != 0); }
+INLINE ints rest_of(ints a, ints b, ints quotient) { return pick(b == 0, b, sub(a, mul(quotient, b))); }
 
 // Functions, from multiplications and additions alone.
-#define FUNCTION static __attribute__((overloadable, unused))
 INLINE floats as_float(ints x) { return CONVERT(x, floats); }
 INLINE floats power_of_2(ints n) { return (floats)((n + 127) << 23); }
 INLINE floats scaled(floats x, ints n) {  // by up to 2^(+-378)
@@ -114,10 +105,13 @@ FUNCTION floats exact_quotient(floats a, floats b) {  // products of halves are 
   const floats rest = a - q_high * b_high - q_high * b_low - q_low * b_high - q_low * b_low;
   return pick(is_ordinary(q) & (magnitude(a) > 0x1p-100f), q + divide(rest, b), q);
 }
-FUNCTION floats power(floats x) {
-  const floats near = minimum(maximum(x, spread(-127.f)), spread(129.f)), shifted = near + 0x1.8p23f, f = near - (shifted - 0x1.8p23f);
-  const floats p = 1.f + f * (6.9314718e-1f + f * (2.4022648e-1f + f * (5.5503324e-2f + f * (9.6184373e-3f + f * (1.3398874e-3f + f * 1.5353362e-4f)))));
-  return pick(x < -126.f, spread(0.f), pick(is_nan(x), x, scaled(p, (ints)shifted - 0x4b400000)));
+INLINE floats power(floats x) {  // an exponent field of 0 gives 0, and one of 255 infinity
+  const floats near = smaller(larger(x, spread(-127.f)), spread(128.f));
+  const ints exponent = CONVERT(near + 127.f, ints);
+  const floats f = near - as_float(exponent - 127);
+  floats p = multiply_add(f, spread(1.86713189e-3f), 9.01702637e-3f);
+  p = multiply_add(f, multiply_add(f, multiply_add(f, multiply_add(f, p, 5.5799916e-2f), .240164449f), .693151312f), 1.f);
+  return or_nan(p * (floats)(exponent << 23), is_nan(x));
 }
 FUNCTION floats logarithm(floats x) {
   ints exponent;
@@ -144,9 +138,14 @@ FUNCTION floats square_root(floats x) {
   return pick((x == 0.f) | (x == INF), x, pick(x < 0x1p-100f, root, better));
 }
 INLINE floats with_sign_of(floats x, floats size) { return (floats)((ints)magnitude(size) | ((ints)x & ~0x7fffffff)); }
+// The nearest whole number of steps of 2^place, or the even one of two, given the bits of a size below 2^(place + 23).
+INLINE ints steps_of(ints size, int place) {
+  const ints shift = maximum(minimum(150 + place - (size >> 23), spread(25)), spread(1)), digits = (size & 0x7fffff) | 0x800000;
+  return (digits + (spread(1) << (shift - 1)) - 1 + (digits >> shift & 1)) >> shift;
+}
 FUNCTION floats round_to_even(floats x) {
-  const floats size = magnitude(x);
-  return pick(size < 0x1p23f, with_sign_of(x, hidden(size + 0x1p23f) - 0x1p23f), x);
+  const ints size = (ints)magnitude(x);
+  return pick(size < 150 << 23, with_sign_of(x, as_float(steps_of(size, 0))), x);
 }
 FUNCTION floats round_down(floats x) { const floats near = round_to_even(x); return pick(near > x, near - 1.f, near); }
 INLINE floats round_up(floats x) { return -round_down(-x); }
@@ -179,53 +178,7 @@ FUNCTION ints narrowed(floats x, int E, int M) {
   const int most = E + M > 7 ? infinity : E == 4 ? all - 1 : infinity - 1;  // 8 bits saturate
   const ints size = minimum((ints)magnitude(x), spread(0x7f800000)), sign = (ints)((words)x >> 31) << (E + M);
   ints bits = ((size + (1 << (dropped - 1)) - 1 + (size >> dropped & 1)) >> dropped) - ((127 - bias) << M);
-  const floats step = power_of_2(spread(24 - bias - M));  // adding it rounds to the spacing of subnormals
-  if (E < 8) bits = pick(size < (128 - bias) << 23, (ints)((floats)size + step) - (ints)step, bits);
+  if (E < 8) bits = pick(size < (128 - bias) << 23, steps_of(size, 1 - bias - M), bits);  // subnormals
   return sign | pick(is_nan(x), spread(all), minimum(bits, spread(most)));
 }
 INLINE floats rounded(floats x, int E, int M) { return widened(narrowed(x, E, M), E, M); }
-
-#define ON_SCALARS(name) INLINE float name(float x) { return name(spread(x))[0]; }
-ON_SCALARS(magnitude) ON_SCALARS(power) ON_SCALARS(logarithm) ON_SCALARS(inverse_root) ON_SCALARS(exponential)
-ON_SCALARS(natural_log) ON_SCALARS(log_of_1_plus) ON_SCALARS(sigmoid) ON_SCALARS(hyperbolic_tangent)
-ON_SCALARS(square_root) ON_SCALARS(round_to_even) ON_SCALARS(round_down) ON_SCALARS(round_up)
-INLINE float divide(float a, float b) { return divide(spread(a), spread(b))[0]; }
-INLINE float exact_quotient(float a, float b) { return exact_quotient(spread(a), spread(b))[0]; }
-INLINE float rounded(float x, int E, int M) { return rounded(spread(x), E, M)[0]; }
-INLINE float widened(int bits, int E, int M) { return widened(spread(bits), E, M)[0]; }
-INLINE int narrowed(float x, int E, int M) { return narrowed(spread(x), E, M)[0]; }
-INLINE int truncated(float x) { return truncated(spread(x))[0]; }
-INLINE float as_float(int x) { return x; }
-INLINE float from_bits(int bits) { float x; __builtin_memcpy(&x, &bits, 4); return x; }
-INLINE int to_bits(float x) { int bits; __builtin_memcpy(&bits, &x, 4); return bits; }
-INLINE floats from_bits(ints bits) { return (floats)bits; }
-INLINE ints to_bits(floats x) { return (ints)x; }
-
-// Elements of `size` bytes, as bits. A whole vector in the scratchpad is aligned; of others, only some lanes are moved.
-typedef struct { int first, end; } range;
-#if __has_feature(thread_sanitizer)  // which overlooks an access of more than 16 bytes, unless it is a call
-void* memcpy(void*, const void*, size_t);
-static void* (*volatile const MOVE)(void*, const void*, size_t) = memcpy;
-#else
-#define MOVE __builtin_memcpy
-#endif
-INLINE range inside(int start, int count, int size) {
-  const int first = start < -count ? count : maximum(-start, 0);
-  return (range){first, start >= size ? first : start <= size - count ? count : maximum(first, size - start)};
-}
-INLINE int get(const char* at, int size) { uint32_t bits = 0; MOVE(&bits, at, size); return bits; }
-INLINE void put(char* at, int size, int bits) { MOVE(at, &bits, size); }
-#define BY_SIZE(size, statement) \
-  if (size == 4) { typedef words stored; statement; } else if (size == 2) { typedef halfwords stored; statement; } else { typedef bytes stored; statement; }
-INLINE ints get_vector(const char* at, int size) { BY_SIZE(size, stored x; MOVE(&x, __builtin_assume_aligned(at, sizeof x), sizeof x); return CONVERT(x, ints)) }
-INLINE void put(char* at, int size, ints bits) { BY_SIZE(size, stored x = CONVERT(bits, stored); MOVE(__builtin_assume_aligned(at, sizeof x), &x, sizeof x)) }
-FUNCTION ints gather(const char* at, int size, ptrdiff_t step, range lanes) {
-  if (step == size && lanes.end - lanes.first == LANES) { BY_SIZE(size, stored x; MOVE(&x, at, sizeof x); return CONVERT(x, ints)) }
-  ints bits = {0};
-  EACH_LANE(i, lanes.first, lanes.end) bits[i] = size == 4 ? get(at + i * step, 4) : size == 2 ? get(at + i * step, 2) : get(at + i * step, 1);
-  return bits;
-}
-FUNCTION void scatter(char* at, int size, ptrdiff_t step, range lanes, ints bits) {
-  if (step == size && lanes.end - lanes.first == LANES) { BY_SIZE(size, stored x = CONVERT(bits, stored); MOVE(at, &x, sizeof x); return) }
-  EACH_LANE(i, lanes.first, lanes.end) size == 4 ? put(at + i * step, 4, bits[i]) : size == 2 ? put(at + i * step, 2, bits[i]) : put(at + i * step, 1, bits[i]);
-}

@@ -22,7 +22,6 @@ from raddle.targets.emit.control import ControlFlow, carried_params
 _WORK_ITEM_OPS = {
     "cluster_id": "launch->first + resident",
     "clusters": "RESIDENTS",
-    "draw": "launch->first + port_signal(&state->drawn)",
 }
 
 
@@ -30,6 +29,7 @@ class RoleWriter(ControlFlow):
     """Writes one role's ops. A variable is a scalar, a `slot`, or the address of a tile in the scratchpad."""
 
     w: Writer
+    queue = "&queue"  # of a role that commands the units
 
     def __init__(self, w: Writer, role: Role) -> None:
         super().__init__(w, w.program)
@@ -48,8 +48,13 @@ class RoleWriter(ControlFlow):
     def _declare_ring(self, kind: str, channel: Channel) -> None:
         """Declares the variable from which ops of this kind take a channel's slots, unless it exists."""
         if (kind, channel) not in self.rings:
-            ring = self.rings[kind, channel] = self.w.fresh(f"{channel.name}_ring")
-            self.w.line(f"slot {ring} = {{0}};")
+            self.rings[kind, channel] = self._new_ring(f"{channel.name}_ring")
+
+    def _new_ring(self, name: str) -> str:
+        """Declares a variable that starts at a ring's first slot, and returns the expression for it."""
+        ring = self.w.fresh(name)
+        self.w.line(f"slot {ring} = {{0}};")
+        return ring
 
     # Variables.
 
@@ -106,7 +111,7 @@ class RoleWriter(ControlFlow):
     def _statement(self, sink: Op, tile: Value) -> None:
         """Has the matrix unit or the team make a fused tile for its sink."""
         if self.role.commands_units:
-            commands.start_product(self.w, sink, tile)
+            commands.start_product(self.w, sink, tile, self.queue)
         else:
             loops.statement(self.w, sink, tile)
             self._meet_as_team()
@@ -118,15 +123,17 @@ class RoleWriter(ControlFlow):
             case "reserve" | "receive":
                 self._next_slot(op)
             case "acquire" | "wait":
-                sync.wait(w, self.role, op)
+                self._wait(op)
             case "publish" | "release":
-                sync.signal(w, self.role, op)
+                sync.signal(w, self.role, op, self.queue)
             case "barrier":
                 sync.meet(w, self.role, op.attrs["roles"])
             case "copy":
-                commands.start_copy(w, op)
+                commands.start_copy(w, op, self.queue)
             case "drain":
-                w.line("finish(&queue);")
+                self._drain()
+            case "draw":
+                self._define(op.result, f"launch->first + {w.calls}_signal({sync.DRAWN})")
             case "load":
                 self._define(op.result, decoded(Access(w, op).load(), op.result.dtype))
             case "store":
@@ -142,6 +149,18 @@ class RoleWriter(ControlFlow):
             case _:
                 assert is_arithmetic(op.kind)
                 self._define(op.result, computed(w, op, [w.name(arg) for arg in op.args]))
+
+    def _wait(self, op: Op) -> None:
+        """Waits for a slot. A commanding role gives the signals that it owes meanwhile."""
+        for counter, count in sync.awaited(self.w, op):
+            if self.role.commands_units:
+                self.w.line(f"finish_and_await({self.queue}, {counter}, {count});")
+            else:
+                self.w.line(f"{self.w.calls}_await({counter}, {count});")
+
+    def _drain(self) -> None:
+        """Waits for the role's commands."""
+        self.w.line(f"finish({self.queue});")
 
     def _meet_as_team(self) -> None:
         """Has a team's workers wait for each other. A role that commands the units is one thread."""

@@ -1,13 +1,26 @@
 """How roles wait for each other: by the counters of a channel's slots, and by meeting at barriers.
 
-A slot has two counters, which only rise. `full` counts the times that it was filled, and `empty` the times that a
-consumer released it. A role's `slot` variable says which slot it has, and on which `lap` of the ring.
+A slot's counters only rise, and each has one writer. The first counts the times that the slot was filled. Each consumer
+has another, of the times that it released the slot. A role's `slot` variable says which slot it has, and on which `lap`
+of the ring. Before all those is one counter of the work items that have been drawn.
 """
 
 from raddle.ir.channels import Channel
-from raddle.ir.core import Op
+from raddle.ir.core import Op, Program
 from raddle.ir.roles import Role
 from raddle.targets.chips.emit.writer import Writer
+
+DRAWN = "&state->counters[0][0]"
+
+
+def count_counters(program: Program) -> int:
+    """How many counters each resident has."""
+    return 1 + sum(map(_counters_of, program.channels))
+
+
+def _counters_of(channel: Channel) -> int:
+    """How many counters all a channel's slots have. A team that passes tiles only to itself needs none."""
+    return 0 if _is_ordered_by_meetings(channel) else channel.depth * (1 + len(channel.consumers))
 
 
 def meet(w: Writer, role: Role, parties: tuple[Role, ...]) -> None:
@@ -17,46 +30,43 @@ def meet(w: Writer, role: Role, parties: tuple[Role, ...]) -> None:
     else:
         teams = w.program.computing_roles
         workers = " + ".join(f"team_size(resident * {len(teams)} + {teams.index(party)})" for party in parties)
-    call = f"port_meet(&state->meetings[resident][{w.meetings.index(parties)}], {workers});"
+    number = w.meetings.index(parties)
+    call = f"{w.calls}_meet({number if w.chip else f'&state->meetings[resident][{number}]'}, {workers});"
     w.line(f"if (team > 1) {call}" if len(parties) == 1 else call)
 
 
-def signal(w: Writer, role: Role, op: Op) -> None:
+def signal(w: Writer, role: Role, op: Op, queue: str) -> None:
     """Publishes or releases a slot. A team's first worker speaks for it, since they have all just met."""
-    if _is_ordered_by_meetings(role, op.attrs["channel"]):
-        return
-    counter = _counter(w, op, "full" if op.kind == "publish" else "empty")
-    if role.commands_units:
-        w.line(f"signal_when_done(&queue, {counter});")
-    else:
-        w.line(f"if (me == 0) port_signal({counter});")
-
-
-def wait(w: Writer, role: Role, op: Op) -> None:
-    """Waits until a slot has been filled on this lap, or to acquire it, until all have released it on the last."""
     channel = op.attrs["channel"]
-    if _is_ordered_by_meetings(role, channel):
+    if _is_ordered_by_meetings(channel):
         return
-    lap = f"{w.name(op.args[0])}.lap"
-    if op.kind == "wait":
-        counter, count = _counter(w, op, "full"), f"{lap} + 1"
-    else:
-        counter, count = _counter(w, op, "empty"), f"{lap} * {len(channel.consumers)}"
-
+    counter = _counter(w, op, 0 if op.kind == "publish" else 1 + channel.consumers.index(role))
     if role.commands_units:
-        w.line(f"finish_and_await(&queue, {counter}, {count});")
+        w.line(f"signal_when_done({queue}, {counter});")
     else:
-        w.line(f"port_await({counter}, {count});")
+        w.line(f"if (me == 0) {w.calls}_signal({counter});")
 
 
-def _is_ordered_by_meetings(role: Role, channel: Channel) -> bool:
-    """Whether a team passes tiles only to itself. It meets after each statement, so it needs no counters."""
-    return not role.commands_units and channel.stays_in_role
+def awaited(w: Writer, op: Op) -> list[tuple[str, str]]:
+    """The counters that a wait is for, each with the count that it must reach.
+
+    That is until a slot has been filled on this lap, or to acquire it, until all have released it on the last.
+    """
+    channel, lap = op.attrs["channel"], f"{w.name(op.args[0])}.lap"
+    if _is_ordered_by_meetings(channel):
+        return []
+    if op.kind == "wait":
+        return [(_counter(w, op, 0), f"{lap} + 1")]
+    return [(_counter(w, op, 1 + place), lap) for place in range(len(channel.consumers))]
 
 
-def _counter(w: Writer, op: Op, side: str) -> str:
-    """The address of the "full" or the "empty" counter of an op's slot. All channels' slots are in one array."""
-    channels = w.program.channels
-    earlier = channels[: channels.index(op.attrs["channel"])]
-    first_slot = sum(channel.depth for channel in earlier)
-    return f"&slots[{first_slot} + {w.name(op.args[0])}.index].{side}"
+def _is_ordered_by_meetings(channel: Channel) -> bool:
+    """Whether a team passes tiles only to itself. It meets after each statement."""
+    return channel.stays_in_role and not channel.producer.commands_units
+
+
+def _counter(w: Writer, op: Op, place: int) -> str:
+    """The address of one of the counters of an op's slot."""
+    channel, channels = op.attrs["channel"], w.program.channels
+    first = 1 + sum(map(_counters_of, channels[: channels.index(channel)]))
+    return f"&counters[{first + place * channel.depth} + {w.name(op.args[0])}.index]"

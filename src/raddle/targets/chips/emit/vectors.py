@@ -13,8 +13,11 @@ from raddle.targets.chips.emit.addresses import (
     Access,
     Coordinate,
     Place,
+    block_offset,
     byte_strides,
     gathered_element,
+    gathered_lanes,
+    is_in_blocks,
     rising_axis,
     scratchpad_address,
 )
@@ -84,6 +87,11 @@ class _Vectors:
 
         stride = byte_strides(tile)[axis]
         is_aligned_vector = stride == itemsize and place[axis] == ALONG_LANES
+        if is_in_blocks(self.w, tile):
+            if is_aligned_vector:
+                return f"get_block_row({address})"
+            each = [f"{at.text} + lane_numbers()" if at.rising else at.text for at in place]
+            return f"gather_at({self.w.name(tile)}, {itemsize}, {block_offset(tile, each)}, lane_numbers() < n)"
         if is_aligned_vector:
             return f"get_vector({address}, {itemsize})"
         return f"gather({address}, {itemsize}, {stride}, (range){{0, n}})"
@@ -95,7 +103,9 @@ class _Vectors:
         return f"gather({lanes})" if lanes else f"spread({access.load(place)})"
 
     def _gathered(self, gather: Op, indices: list[str]) -> str:
-        """Writes a loop that fetches each lane's element by these vectors of indices, and returns the bits' name."""
+        """The bits of each lane's element, by these vectors of indices. A thread that holds several needs a loop."""
+        if self.w.lanes_are_threads:
+            return f"gather_at({gathered_lanes(gather.attrs['array'], indices)})"
         bits = self.w.fresh("bits")
         address, exists = gathered_element(gather.attrs["array"], [f"{vector}[i]" for vector in indices])
         fetch = f"{bits}[i] = get({address}, {gather.result.dtype.itemsize})"

@@ -7,14 +7,15 @@ from raddle.ir.core import Program, Value
 from raddle.ir.roles import Role
 from raddle.ir.types import FLOATS, DType, boolean
 from raddle.machines.figures import ChipFigures
+from raddle.targets.chips.instructions import Chip
 from raddle.targets.emit.text import Text
 
-INCLUDES = Path(__file__).parent  # the folder of port.h, lanes.h and channels.h
+INCLUDES = Path(__file__).parent  # the folder of port.h, lanes.h and the other headers
 HELD_BYTES = 4  # of a scalar or a lane, which is a `float` or an `int` whatever its type
 
 
 def included(name: str) -> str:
-    """The text of one of the header files that every kernel contains."""
+    """The text of one of the header files that a kernel contains."""
     return (INCLUDES / name).read_text(encoding="utf-8")
 
 
@@ -36,11 +37,14 @@ def descriptor(array: Array) -> str:
 class Writer(Text):
     """The text so far, with the launch record's fields and the barriers that it refers to."""
 
-    def __init__(self, program: Program, machine: ChipFigures) -> None:
+    def __init__(self, program: Program, machine: ChipFigures, chip: Chip | None) -> None:
         super().__init__()
         self.depth = 0
         self.program = program
         self.machine = machine
+        self.chip = chip  # whose own instructions the text has; or None for portable C
+        self.calls = "chip" if chip else "port"  # the start of the names of the functions for counters and barriers
+        self.lanes_are_threads = chip is not None and chip.lanes_are_threads
         self.meetings = _meetings(program)
         self.on_host = False  # the function being written runs once, before the launch
         # The divisors that the host inverts: an expression for each, and its place in the launch record.

@@ -21,6 +21,7 @@ from raddle.passes.manager import compiler_pass
 from raddle.passes.roles.accesses import order_accesses
 from raddle.passes.roles.parts import WORTH_STREAMING, assignment, clear_pins
 from raddle.passes.schedule import Schedule
+from raddle.targets.chips.instructions import chip_of, most_teams
 from raddle.targets.chips.units import DMA
 from raddle.targets.target import Target
 
@@ -85,19 +86,20 @@ def _give_roles(program: Program, schedule: Schedule, machine: ChipFigures) -> N
     for team in teams:
         for op in shares[team.name]:
             op.role = control if op.kind == "dot" else team
-    for op in _loads_for_dma(program, stream=bool(schedule.stream)):
+    for op in _loads_for_dma(program, machine, stream=bool(schedule.stream)):
         op.role = loader
 
     busy = {op.role for op in program.body.walk()}
     commanders = [role for role in dict.fromkeys([loader, control]) if role in busy]
     teams = [team for team in teams if team in busy] or teams[:1]
-    if len(teams) > machine.workers:
-        reason = f"this kernel has {len(teams)} roles for vector work, and {machine.name} has {machine.workers} workers"
+    if len(teams) > most_teams(machine):
+        most = f"{machine.name} has workers for {most_teams(machine)}"
+        reason = f"this kernel has {len(teams)} roles for vector work, and {most}"
         raise CompileError(reason, program.position)
     program.roles = commanders + teams
 
 
-def _loads_for_dma(program: Program, stream: bool) -> list[Op]:
+def _loads_for_dma(program: Program, machine: ChipFigures, stream: bool) -> list[Op]:
     """The operands and, with `stream`, the large tiles that a loop or a row of items goes through.
 
     Workers load the rest. One that is worth a DMA, but that no DMA can address, is noted as a slow path.
@@ -112,12 +114,23 @@ def _loads_for_dma(program: Program, stream: bool) -> list[Op]:
         is_streamed = stream and repeats and op.result.size >= WORTH_STREAMING
         if window.array in written or not (is_streamed or op.result in operands):
             continue
-        if window.array.storage().inner in window.axes:
-            found.append(op)
-        else:
-            reason = f"no axis of the tile is contiguous in {window.array.name}"
+        if reason := _why_no_dma(op, machine):
             program.slow_paths.append(f"{op.position}: a tile is fetched by the workers: {reason}")
+        else:
+            found.append(op)
     return found
+
+
+def _why_no_dma(load: Op, machine: ChipFigures) -> str | None:
+    """Why the DMA cannot do this load, or None if it can."""
+    window, tile, chip = load.attrs["window"], load.result, chip_of(machine)
+    if window.array.storage().inner not in window.axes:
+        return f"no axis of the tile is contiguous in {window.array.name}"
+    side = machine.matrix_tile
+    is_of_blocks = tile.dtype.name in machine.operand_types and [size % side for size in tile.shape] == [0, 0]
+    if chip and chip.copies_blocks and not is_of_blocks:
+        return f"the DMA of {machine.name} moves only whole blocks of {side} x {side} {machine.operand_types[0]}"
+    return None
 
 
 def _fill_in_choices(program: Program, schedule: Schedule, machine: ChipFigures) -> None:

@@ -118,8 +118,10 @@ class _Fuser:
             for op in old_ops:
                 self.statements.build.position = op.position
                 if op.blocks:
+                    carried_tiles = [result for result in op.results if result.shape]
                     self._rewrite_region(op)
                     block.ops.append(op)
+                    self._empty_accumulator(carried_tiles)
                 elif op.results and op.result.shape:
                     self._rewrite_tile_op(op, block, updates)
                 else:
@@ -144,6 +146,13 @@ class _Fuser:
             self.rewrite(block, region.results)
         select_carried(region, [number for number, result in enumerate(region.results) if not result.shape])
 
+    def _empty_accumulator(self, results: list[Value]) -> None:
+        """Stores any of a loop's results that a chip has in its accumulator, before another product can come."""
+        statements = self.statements
+        for result in results:
+            if statements.chip and result.role and result.role.commands_units:
+                self.stored[result] = statements.stash(statements.read(self.stored[result], result.role))
+
     def _rewrite_tile_op(self, op: Op, block: Block, updates: dict[Value, Value]) -> None:
         """Stores the op's tile if that is needed. If not, nothing is built yet: its user's statement will make it."""
         statements = self.statements
@@ -152,7 +161,8 @@ class _Fuser:
             if op.kind == "load":  # a DMA stores it, in the array's own order
                 tile.place = statements.layout(tile, by_columns=_loads_by_columns(op))
                 block.ops.append(op)
-                self.stored[tile] = tile
+                statements.note_fetched(tile)
+                self._prepare_operands(tile, block)
                 return
             for result, value in updates.items():
                 if value is tile and result.role is role:  # the matrix unit accumulates onto a carried tile
@@ -162,6 +172,13 @@ class _Fuser:
         self.depths[tile] = 1 + max((self.depths.get(arg, 0) for arg in op.args if arg not in self.stored), default=0)
         if self._must_be_stored(op):
             self.stored[tile] = statements.stash(statements.compute(tile, role))
+            self._prepare_operands(tile, block)
+
+    def _prepare_operands(self, tile: Value, block: Block) -> None:
+        """Makes any copies of a stored tile that a chip's products in inner loops need, so that no step makes them."""
+        for user, view in self._readers(tile) if self.statements.chip else ():
+            if user.kind == "dot" and self.block_of[user] is not block and view in user.args[:2]:
+                self.statements.operand(view, side=user.args.index(view))
 
     def _fuse_argument(self, op: Op) -> None:
         """Makes an op that takes a tile and gives none, such as a store, the end of a statement."""

@@ -23,6 +23,7 @@ from raddle.passes.manager import compiler_pass
 from raddle.passes.memory.scratchpad import Allocator, BufferPair, OverBudget, buffer_pairs
 from raddle.passes.schedule import Schedule
 from raddle.targets.chips.costs import best_residents
+from raddle.targets.chips.instructions import chip_of, cores_of, most_teams
 from raddle.targets.target import Target
 
 
@@ -33,7 +34,7 @@ def pack(program: Program, schedule: Schedule, target: Target) -> None:
     program.residents = schedule.residents or 1
     allocator = _TightPacking(program, schedule, machine)
     allocator.size_rings()
-    most = min(machine.most_residents, machine.workers // len(program.computing_roles))  # each team needs a worker
+    most = min(machine.most_residents, most_teams(machine) // len(program.computing_roles))
     if program.residents > most:
         message = f"{machine.name} can keep {most} such work items in flight, not {schedule.residents}"
         raise OverBudget(message, program.position)
@@ -47,7 +48,7 @@ def pack(program: Program, schedule: Schedule, target: Target) -> None:
     program.buffers.sort(key=lambda buffer: buffer.offset)
 
     for team in program.computing_roles:
-        team.warps = machine.workers // program.residents // len(program.computing_roles)
+        team.warps = most_teams(machine) // program.residents // len(program.computing_roles) * cores_of(machine)
     for previous, role in itertools.pairwise(program.roles):
         role.first_warp = previous.first_warp + previous.warps
 
@@ -58,7 +59,7 @@ class _TightPacking(Allocator):
     def __init__(self, program: Program, schedule: Schedule, machine: Machine) -> None:
         # Residents lie one after another, and each must start where any of its buffers may.
         self.granule = max((buffer.alignment for buffer in program.buffers), default=1)
-        self.port_bytes = round_up(machine.port_bytes, self.granule) if program.find("dot") else 0
+        self.port_bytes = round_up(_reserved_bytes(program, machine), self.granule)
         self.room = machine.scratchpad_bytes - self.port_bytes  # for all the residents
         super().__init__(program, schedule, machine, budget=self.room // program.residents)
         if machine.opposite_halves:
@@ -95,6 +96,14 @@ class _TightPacking(Allocator):
 
         while deep := [channel for channel in self.free_channels if channel.depth > channel.least_depth]:
             yield self.give_up_slot(max(deep, key=dispensability))
+
+
+def _reserved_bytes(program: Program, machine: Machine) -> int:
+    """The bytes at the scratchpad's end that are the port's. Lanes that are threads need theirs in any kernel."""
+    chip = chip_of(machine)
+    if program.find("dot") or (chip and chip.lanes_are_threads):
+        return chip.reserved_bytes if chip else machine.port_bytes
+    return 0
 
 
 def _lone_stashes(program: Program) -> set[Channel]:

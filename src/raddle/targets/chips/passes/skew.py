@@ -24,6 +24,7 @@ from raddle.ir.facts import Fact
 from raddle.passes.loops.rotate import Cut, rotate
 from raddle.passes.manager import compiler_pass
 from raddle.passes.schedule import Schedule
+from raddle.targets.chips.instructions import chip_of
 from raddle.targets.target import Target
 
 _LAST_STAGE = 4  # no op runs more steps late than this
@@ -43,7 +44,7 @@ def skew(program: Program, schedule: Schedule, target: Target) -> None:
     if schedule.overlap and not schedule.pack:
         for block in list(program.items.body.blocks()):
             for loop in [op for op in block.ops if _is_worth_skewing(op)]:
-                _skew_loop(block, loop)
+                _skew_loop(block, loop, fills_evenly=chip_of(target.machine) is not None)
     for op in program.body.walk():
         op.attrs.pop("due", None)
     remove_dead(program.body)
@@ -56,12 +57,18 @@ def _is_worth_skewing(op: Op) -> bool:
     return any(inner.kind == "transfer" and inner.attrs["channel"].producer.commands_units for inner in op.body.ops)
 
 
-def _skew_loop(block: Block, loop: Op) -> None:
-    """Rotates the loop once for each stage but the first, starting with the last."""
+def _skew_loop(block: Block, loop: Op, fills_evenly: bool) -> None:
+    """Rotates the loop once for each stage but the first.
+
+    Each rotation's prologue runs the stages before its cut one after another, and its drain those after. To fill evenly,
+    it cuts from the early stages to the late, but off the loads last. Then no early product waits for the workers.
+    Otherwise it starts with the last, which gives the depths that stored schedules of portable C have.
+    """
     stages = _stages(loop.body)
     for op, stage in stages.items():
         op.attrs["due"] = stage  # each rotation copies the ops, and an attribute goes along
-    for stage in range(max(stages.values()), 0, -1):
+    cuts = list(range(1, max(stages.values()) + 1))
+    for stage in cuts[1:] + cuts[:1] if fills_evenly else reversed(cuts):
         late = {op for op in loop.body.ops if op.attrs["due"] >= stage}
         block = rotate(block, [Cut(loop, late)]).body
         # The steady loop is the new one. Any other was copied from the body, and so has a stage.

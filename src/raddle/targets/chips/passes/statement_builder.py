@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from raddle.ir.build import Builder
 from raddle.ir.core import Block, Op, Program, Value, literal
-from raddle.ir.layouts import BY_COLUMNS, BY_ROWS, Fused, Scratch
+from raddle.ir.layouts import BY_COLUMNS, BY_ROWS, Blocks, Fused, Scratch
 from raddle.ir.roles import Role
-from raddle.ir.types import round_up
+from raddle.ir.types import as_dtype, round_up
 from raddle.machines.figures import ChipFigures
+from raddle.targets.chips.instructions import chip_of
 
 
 class _Operand(NamedTuple):
@@ -30,11 +31,13 @@ class StatementBuilder:
 
     def __init__(self, program: Program, machine: ChipFigures) -> None:
         self.machine = machine
+        self.chip = chip_of(machine)
         self.math = program.computing_roles[0]  # it does what no other role is given
         self.build = Builder([], program.position)
         self.stored: dict[Value, Value] = {}  # for a tile of the old program, the tile in the scratchpad that holds it
         self.updated_in_place: set[Value] = set()  # stored tiles that change, and that only their own role may read
         self._multiplied: dict[Value, int | None] = {}  # stored tiles that the matrix unit uses, each with its half
+        self._sides: dict[Value, int] = {}  # of the first product that each operand goes into
         # Further copies of tiles, by the tile and the half that they are for. Each serves its block and those in it.
         self._copies: ChainMap[tuple[Value, int | None], Value] = ChainMap()
 
@@ -65,7 +68,8 @@ class StatementBuilder:
                 return value
             if value not in made:
                 if value in self.stored:
-                    made[value] = self.read(sources[value], role)
+                    tile = self.read(sources[value], role)
+                    made[value] = tile if tile.dtype == value.dtype else self._fused("convert", [tile], value, role)
                 else:
                     op = value.source
                     args = [make(arg) for arg in _fused_args(op)]
@@ -108,28 +112,45 @@ class StatementBuilder:
 
     def _read_operands(self, product: Op, role: Role) -> list[Value]:
         """Builds the reads of a product's two operands, after any statements that have to store them first."""
-        operands = [self._operand(arg, side) for side, arg in enumerate(product.args[:2])]
+        operands = [self.operand(arg, side) for side, arg in enumerate(product.args[:2])]
+        if self.chip and all(stored.scratch.is_transposed != is_transposed for stored, is_transposed in operands):
+            operands[0] = self.operand(product.args[0], side=0, may_transpose=False)  # the unit transposes only one
         tiles = [self.read(operand.stored, role) for operand in operands]
         for side, (stored, is_transposed) in enumerate(operands):
             if is_transposed:
                 tiles[side] = self._fused("transpose", [tiles[side]], Value(stored.dtype, stored.shape[::-1]), role)
         return tiles
 
-    def _operand(self, value: Value, side: int) -> _Operand:
+    def operand(self, value: Value, side: int, may_transpose: bool = True) -> _Operand:
         """Finds a product's left (0) or right (1) operand in the scratchpad.
 
-        It is copied if it is not stored, if it changes, or if it is bound to the wrong half.
+        It is copied if it is not stored, if it changes, if it is bound to the wrong half, or if the unit cannot read it.
         """
         half = side if self.machine.opposite_halves else None
         is_transposed = False
-        while value.kind == "transpose":
+        while value.kind == "transpose" and may_transpose and (self.chip is None or self.chip.transposes):
             value = value.source.args[0]
             is_transposed = not is_transposed
         stored = self.stored.get(value)
-        if stored is None or stored in self.updated_in_place or self._multiplied.get(stored) not in (None, half):
+        if stored is None or not self._can_multiply(stored, half) or (stored.scratch.is_transposed and not may_transpose):
             stored = self._copy(value, half)
         self._multiplied[stored] = half
+        self._sides.setdefault(stored, side)
         return _Operand(stored, is_transposed)
+
+    def _can_multiply(self, stored: Value, half: int | None) -> bool:
+        """Whether the matrix unit can take a stored tile where it is, as an operand in this half."""
+        if stored in self.updated_in_place or self._multiplied.get(stored) not in (None, half):
+            return False
+        if self.chip and stored.role and stored.role.commands_units:  # only workers pad a block with zeros
+            return self.chip.copies_blocks and not any(extent % self.machine.matrix_tile for extent in stored.shape)
+        return True
+
+    def note_fetched(self, tile: Value) -> None:
+        """Records that the DMA stores this tile of the old program."""
+        self.stored[tile] = tile
+        if self.chip and self.chip.copies_blocks:
+            self._multiplied[tile] = None
 
     def _copy(self, value: Value, half: int | None) -> Value:
         """A stored copy of the tile that never changes. It is built unless one for this half is at hand."""
@@ -143,6 +164,9 @@ class StatementBuilder:
 
     def stash(self, fused: Value) -> Value:
         """Ends a statement by storing its tile in new bytes, and returns the stored tile."""
+        if fused.kind == "dot" and fused.role and self.chip and self.chip.rounds_products:
+            rounded = Value(as_dtype(self.machine.operand_types[0]), fused.shape, fused.name)
+            fused = self._fused("convert", [fused], rounded, fused.role)
         is_column = len(fused.shape) == 2 and fused.shape[1] == 1
         stored = Value(fused.dtype, fused.shape, fused.name, self.layout(fused, by_columns=is_column))
         self._note_use(stored, fused.role)
@@ -189,7 +213,14 @@ class StatementBuilder:
                 width=round_up(round_up(layout.width, machine.matrix_tile), machine.lanes),
                 aligned=max(layout.aligned, machine.tile_alignment),
                 half=half,
+                blocks=self._blocks(stored),
             )
+
+    def _blocks(self, stored: Value) -> Blocks | None:
+        """The blocks of a tile that a unit uses. HMX is fastest if both operands' blocks run along the depth."""
+        if self.chip is None:
+            return None
+        return Blocks(self.machine.matrix_tile, by_columns=not self.chip.transposes and self._sides.get(stored) == 1)
 
 
 def _fused_args(op: Op) -> list[Value]:

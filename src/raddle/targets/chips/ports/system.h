@@ -8,3 +8,10 @@ char* system_memory(size_t bytes);  // zeroed, and on a page boundary
 long system_read(char* to, size_t bytes);
 long system_write(const char* from, size_t bytes);
 int run(void);
+
+// Only hexagon/qemu needs these, which bare.h supplies, but for the last.
+void system_start_thread(char* stack_end, void (*function)(void));
+void system_end_thread(void);
+void system_yield(void);
+void system_fail(const char* reason);  // ends the process
+const void* system_host(char* scratchpad, size_t bytes);

@@ -1,14 +1,6 @@
-// A channel has two counters for each slot: of the times that it was filled, and of those that a consumer released it.
-typedef struct { port_counter full, empty; } slot_state;
-typedef struct { uint32_t lap; int index; } slot;
-INLINE slot advance(slot* ring, int depth) {
-  const slot current = *ring;
-  if (++ring->index == depth) *ring = (slot){ring->lap + 1, 0};
-  return current;
-}
-
-// A role that gives commands does not wait for each. Its signals are put off until it does, which is when it could
-// otherwise block, when the queue is full, and before each product but the first.
+// The queue of a role that gives commands through a port.
+// The role does not wait for each. Its signals are put off until it does, which is when it could otherwise block,
+// when the queue is full, and before each product but the first.
 typedef struct { int thread, copies, products, signals; port_counter* owed[OWED]; } commands;
 FUNCTION void finish(commands* queue) {
   if (queue->copies) port_wait_copies(queue->thread);
@@ -29,15 +21,8 @@ FUNCTION void start_product(commands* queue, port_product product) {
   port_start_product(queue->thread, &product);
   queue->products++;
 }
-// What is outside the array is cleared here, and the rest copied.
 FUNCTION void start_copy(commands* queue, port_copy copy, int size, range rows, range columns) {
-  if (rows.end - rows.first < copy.rows || (columns.end - columns.first) * size < copy.bytes)
-    __builtin_memset(copy.to, 0, copy.rows * copy.to_row);
-  if (rows.first == rows.end || columns.first == columns.end) return;
-  copy.to += rows.first * copy.to_row + columns.first * size;
-  copy.from += rows.first * copy.from_row + columns.first * size;
-  copy.rows = rows.end - rows.first;
-  copy.bytes = (columns.end - columns.first) * size;
+  if (!clip(&copy, size, rows, columns)) return;
   if (queue->copies + queue->products == QUEUE) finish(queue);
   port_start_copy(queue->thread, &copy);
   queue->copies++;
