@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
 
-.PHONY: demo test test-long test-compilers lint
+.PHONY: demo test test-long test-compilers lint ggml
 
 demo: .venv/installed
 	$(BIN)/raddle demo
@@ -21,6 +21,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# ggml's own CPU op, with which the tests compare the example for llama.cpp. They skip that without it.
+ggml: .venv/ggml/lib/libggml-cpu.so
+
+.venv/ggml/lib/libggml-cpu.so: | $(BIN)/pip
+	micromamba create -y -q -p $(CURDIR)/.venv/ggml -c conda-forge --no-deps 'llama.cpp=9222=cpu*'
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

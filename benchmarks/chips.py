@@ -22,8 +22,8 @@ def worker_cycles(machine, steps):
 def by_hand(machine, waits):
     """The share of time that the matrix unit multiplies in the hand-written kernel, at the prices of Raddle's model.
 
-    Step t has the first product of tile t, the softmax of tile t - 1 and the second product of tile t - 2, and ends at a
-    barrier of all the warps. The workers do Raddle's arithmetic. One revision `waits` after each command. The other
+    Step t has the first product of tile t, the softmax of tile t - 1 and the second product of tile t - 2. It ends at
+    a barrier of all the warps. The workers do Raddle's arithmetic. One revision `waits` after each command. The other
     sends a step's commands together, so its loads go under its products. It gets the benefit of each doubt: the first
     and last steps do only what they must, and the sum of the last product is counted a step early.
     """

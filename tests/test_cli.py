@@ -59,6 +59,16 @@ def test_explain_an_op(tmp_path):
     assert "<canvas>" in (tmp_path / "page.html").read_text()
 
 
+def test_export_writes_a_folder_for_a_chip_and_refuses_a_gpu(tmp_path):
+    arrays, folder = ["fp32[64,64]"] * 2, tmp_path / "new" / "folder"
+    for more, saying in ([], "needs a machine that compiles to C"), (["machine=h100"], "one for h100 does not"):
+        result = run("export", "matmul", *arrays, *more, "--to", folder)
+        assert (result.exit_code, saying in result.output, folder.exists()) == (1, True, False)
+    assert run("export", "matmul", *arrays, "machine=virgo", "--to", folder).exit_code == 0
+    names = {path.name for path in folder.iterdir()}
+    assert names == {"Makefile", "kernel.c", "kernel.h", "start.c", "request.h", "link.ld"}
+
+
 def test_explain_a_kernel_in_a_file():
     arrays = "bf16[512,512]", "int8[512, 512]", "fp32[4,512]", "bf16[512,512]"
     result = run("explain", f"{ROOT}/examples/dequant_matmul.py:dequant_matmul", *arrays, "BK=128")

@@ -16,7 +16,6 @@ from raddle.passes.memory.scratchpad import OverBudget
 
 LLAMA = json.loads((Path(__file__).parent / "llama_cpp.json").read_text())
 HEXAGON = rd.machine("hexagon")
-BY_HAND = {"queue": 1, "depths": {"k": 2, "v": 2, "p": 2}}
 
 
 def attention(schedule=None):
@@ -71,12 +70,6 @@ def test_operands_lie_in_opposite_halves_even_if_they_are_one_tile():
         assert all(halves == [{0}, {1}] for halves in found)
 
 
-def test_the_model_puts_virgos_hand_schedule_near_its_published_figure_and_ours_above():
-    hand, ours = (attention(schedule).report()["matrix_utilization"] for schedule in (BY_HAND, None))
-    assert abs(hand - 0.657) < 0.05
-    assert ours > hand + 0.05
-
-
 @pytest.mark.parametrize(("heads", "theirs"), LLAMA["chunked"])
 def test_chunks_need_at_most_half_of_llama_cpps_bytes(heads, theirs):
     plan = delta(schedule={"residents": heads})
@@ -110,17 +103,17 @@ def test_a_step_needs_no_more_than_llama_cpps(size, threads, theirs):
 
 @pytest.mark.parametrize(
     ("heads", "budget", "wanted"),
-    [(32, 8 << 20, 8), (7, 8 << 20, 7), (3, 8 << 20, 3), (35, 2400_000, 5), (10, 8 << 20, 5), (32, 1 << 19, 1)],
+    [(32, 8 << 20, 8), (7, 8 << 20, 7), (3, 8 << 20, 3), (35, 2000_000, 5), (10, 8 << 20, 5), (32, 1 << 19, 1)],
 )
 def test_the_heads_in_flight_follow_from_the_budget_and_the_work(heads, budget, wanted):
     assert delta(heads=heads, scratchpad_bytes=budget).schedule["residents"] == wanted
 
 
 def test_a_short_budget_gives_up_overlap_and_then_the_chunks():
-    assert delta(scratchpad_bytes=420_000).report()["given_up"] == ["slot 2 of channel q", "slot 2 of channel k"]
-    assert delta(scratchpad_bytes=300_000).report()["given_up"] == ["loading tiles ahead for vector work"]
+    assert delta(scratchpad_bytes=330_000).report()["given_up"] == ["slot 2 of channel q", "slot 2 of channel k"]
+    assert delta(scratchpad_bytes=270_000).report()["given_up"] == ["loading tiles ahead for vector work"]
     with pytest.warns(rd.PerformanceWarning, match="token by token: .* needs [0-9,]+ bytes"):
-        assert delta(scratchpad_bytes=200_000).report()["kernel"] == "recurrent"
+        assert delta(scratchpad_bytes=120_000).report()["kernel"] == "recurrent"
 
 
 def test_a_packed_plan_is_right_in_the_simulator():
@@ -160,6 +153,19 @@ def test_a_schedule_can_be_passed_back():
     for planned in attention, delta:
         plan = planned()
         assert planned(schedule=plan.schedule).source == plan.source
+
+
+@pytest.mark.parametrize("name", ["virgo", "hexagon"])
+def test_a_whole_schedule_of_the_portable_c_still_serves(name):
+    """Stored schedules may be such, and a chip's own instructions may need other channels."""
+    machine, notes = rd.machine(name), []
+    for dtype in rd.float16, rd.float32 if name == "virgo" else rd.float16:
+        q = rd.spec((1, 512, 2, 64), dtype)
+        portable = rd.ops.attention.plan(q, q, q, True, machine=machine.replace(port="host"))
+        notes += rd.ops.attention.plan(q, q, q, True, machine=machine, schedule=portable.schedule).report()["given_up"]
+    assert "the schedule's depths, which are for the channels of the portable C" in notes
+    with pytest.raises(rd.CompileError, match="has a depth for 'misspelt'"):
+        rd.ops.attention.plan(q, q, q, machine=machine, schedule={"depths": {"misspelt": 2}})
 
 
 def test_a_timeline_has_the_units(tmp_path):

@@ -1,4 +1,4 @@
-"""The C, run natively and under QEMU."""
+"""The portable C, run natively and under QEMU; and the arithmetic that the chips' own instructions share with it."""
 
 import random
 import re
@@ -8,19 +8,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from chips_in_c import Port, needs_tools
 from delta_rule import inputs, recurrence, unit
 from generator import draw
 from samples import GATHERED, gathering, stepping
 from softmax import exact
-from support import Device, blank, error, kernel_from, normal, small
+from support import blank, error, kernel_from, normal, small
 
 import raddle as rd
 from raddle.kernels.matmul import matmul
 from raddle.machines import PORTS
 from raddle.targets.chips import clang
+from raddle.targets.chips.instructions import CHIPS
 
-TOOLS = ("clang-19", "ld.lld-19", "qemu-riscv32", "qemu-hexagon")
-pytestmark = pytest.mark.skipif(not all(map(shutil.which, TOOLS)), reason=f"needs {', '.join(TOOLS)}")
+pytestmark = needs_tools
 HEXAGON, VIRGO = rd.machine("hexagon"), rd.machine("virgo")
 SMALL = VIRGO.replace(workers=3)
 TILES = {"BM": 32, "BN": 32, "BK": 32}
@@ -28,35 +29,34 @@ TILES = {"BM": 32, "BN": 32, "BK": 32}
 ELF_MACHINE, ELF_RISCV, ELF_HEXAGON = 18, 243, 164
 
 
-class Host(Device):
-    """Runs a kernel's C natively."""
-
-    seeds = (0,)
-
-    def run(self, kernel, *arguments, seed=0, **keywords):
-        kernel.compile(*arguments, **keywords).run(*arguments, port="host")
+# Machines and ports for arithmetic, whose C differs between them.
+everywhere = pytest.mark.parametrize(
+    ("machine", "port"), [(SMALL, "host"), (VIRGO, "virgo"), (HEXAGON, "hmx")], ids=["host", "virgo", "hmx"]
+)
 
 
 def test_the_folder_has_the_two_files_of_each_port():
     folder = Path(clang.__file__).with_name("ports")
-    assert {path.stem for path in folder.glob("*.toml")} == set(PORTS)
-    assert {path.stem for path in folder.glob("*.c")} >= set(PORTS)
+    assert {path.stem for path in folder.glob("*.toml")} == set(PORTS) - set(CHIPS)
+    assert {path.stem for path in folder.glob("*.c")} >= set(PORTS) - set(CHIPS)
 
 
 # The shipped ops.
 
 
-@pytest.mark.parametrize(("machine", "dtype"), [("virgo", rd.float32), ("hexagon", rd.float16)], ids=str)
-def test_gemm_on_the_emulator(machine, dtype):
+@pytest.mark.parametrize(
+    ("machine", "port", "dtype"), [("virgo", "rv32", rd.float32), ("hexagon", "hexagon", rd.float16)]
+)
+def test_gemm_under_qemu(machine, port, dtype):
     a, b = small(100, 330, dtype=dtype), small(70, 330, dtype=dtype, seed=1).T
-    np.testing.assert_array_equal(rd.ops.matmul.run(a, b, machine=machine), np.float32(a) @ np.float32(b))
+    np.testing.assert_array_equal(rd.ops.matmul.run(a, b, machine=machine, port=port), np.float32(a) @ np.float32(b))
 
 
 @pytest.mark.parametrize(("queries", "keys", "causal"), [(64, 1024, False), (200, 330, True)])
 @pytest.mark.sampled(2)
 def test_attention_on_rv32(queries, keys, causal):
     q, k, v = (normal(1, n, 1, 64, dtype=rd.float32, seed=seed) for seed, n in enumerate([queries, keys, keys]))
-    assert error(rd.ops.attention.run(q, k, v, causal, machine="virgo"), exact(q, k, v, causal)[0]) < 1e-5
+    assert error(rd.ops.attention.run(q, k, v, causal, machine="virgo", port="rv32"), exact(q, k, v, causal)[0]) < 1e-5
 
 
 @pytest.mark.parametrize(("length", "kda", "size"), [(5, True, 20), (70, True, 32), (70, False, 128), (5, False, 128)])
@@ -67,7 +67,7 @@ def test_the_delta_rule_on_hexagon(length, kda, size):
     kernel, tolerance = ("chunked", 1e-3) if length > 16 else ("recurrent", 1e-5)
     assert rd.ops.gated_delta_rule.plan(*given, machine="hexagon").report()["kernel"] == kernel
 
-    out, final = rd.ops.gated_delta_rule.run(*given, machine="hexagon")
+    out, final = rd.ops.gated_delta_rule.run(*given, machine="hexagon", port="hexagon")
     want, states = recurrence(*given)
     assert max(error(out, want), error(final, states[-1])) < tolerance
 
@@ -104,7 +104,7 @@ def test_the_host_port_is_clean_under_thread_sanitizer(monkeypatch):
     q, k, v = (normal(1, n, 1, 64, dtype=rd.float32, seed=seed) for seed, n in enumerate([128, 420, 420]))
     assert error(rd.ops.attention.run(q, k, v, machine="virgo", port="host"), exact(q, k, v)[0]) < 1e-5
     a, machine = small(70, 200, dtype=rd.float16), HEXAGON.replace(most_residents=3)
-    Host().check(matmul, a, a.T.copy(), blank(70, 70), machine=machine, **TILES)
+    Port("host").check(matmul, a, a.T.copy(), blank(70, 70), machine=machine, **TILES)
     for length, kda in (3, True), (130, False), (70, True):
         given = inputs(length, rd.float32, batch=2, dims=(32, 32), kda=kda)
         out, _ = rd.ops.gated_delta_rule.run(*given, machine=machine, port="host")
@@ -127,14 +127,14 @@ def test_the_sanitizer_sees_a_missing_meeting(monkeypatch):
     planted(monkeypatch, r"if \(team > 1\) port_meet\(.*", "")
     centred = kernel_from("def f(x, out):\n    t = x[:, :]\n    out[:, :] = t - t.sum(axis=0, keepdims=True)\n")
     with pytest.raises(rd.DeviceError, match="ThreadSanitizer: data race"):
-        Host().run(centred, blank(64, 16), blank(64, 16), machine=SMALL)
+        Port("host").run(centred, blank(64, 16), blank(64, 16), machine=SMALL)
 
 
 @pytest.mark.parametrize("unit", ["copies", "products"])
 def test_a_missing_wait_for_a_unit_shows(monkeypatch, unit):
     planted(monkeypatch, rf"port_wait_{unit}\(queue->thread\);", ";")
     a, out = small(32, 32, dtype=rd.float32), blank(32, 32)
-    Host().run(matmul, a, a, out, machine=SMALL, **TILES)
+    Port("host").run(matmul, a, a, out, machine=SMALL, **TILES)
     assert np.isnan(out).all()
 
 
@@ -209,17 +209,20 @@ def divided(x, out, first, second, third):
 
 
 @pytest.mark.parametrize("divisors", [(0, 1, -1), (641, -(2**31), 2**31 - 1)], ids=str)
-def test_division_floors_by_multiplier_and_by_hand(divisors):
-    plan = Host().check(divided, EDGES, blank(52, 20, dtype=rd.int32), *divisors, machine=SMALL)
+@everywhere
+def test_division_floors_by_multiplier_and_by_hand(divisors, machine, port):
+    plan = Port(port).check(divided, EDGES, blank(52, 20, dtype=rd.int32), *divisors, machine=machine)
     assert "multipliers[3]" in plan.header
 
 
 FUNCTIONS = ["rd.exp(t)", "rd.exp2(t)", "rd.log(t)", "rd.log2(t)", "rd.log1p(t)", "rd.tanh(t)", "rd.sigmoid(t)"]
 FUNCTIONS += ["rd.rsqrt(t)", "1 / t", "t / 3", "t / t", "t / y[:]", "rd.maximum(t, y[:])", "abs(t)"]
+FUNCTIONS += ["rd.sqrt(t)", "rd.round(t)", "rd.floor(t)", "rd.ceil(t)"]
 STEEP = ["rd.exp(t)", "rd.sigmoid(t)"]  # their relative error grows with the argument
 
 
-def test_functions_are_within_their_stated_error():
+@everywhere
+def test_functions_are_within_their_stated_error(machine, port):
     sizes = np.concatenate([np.logspace(-37, 37, 300), np.linspace(0, 9, 500), [1e-40, np.inf, np.nan]])
     x = np.float32([*sizes, *-sizes])
     body = "".join(f"    out[{i}, :] = {text}\n" for i, text in enumerate(FUNCTIONS))
@@ -227,7 +230,7 @@ def test_functions_are_within_their_stated_error():
     y = np.roll(x, 803) * 0.3
     got, want = blank(len(FUNCTIONS), len(x)), blank(len(FUNCTIONS), len(x))
     kernel.reference(x, y, want)
-    Host().run(kernel, x, y, got, machine=SMALL)
+    Port(port).run(kernel, x, y, got, machine=machine)
 
     growth = np.maximum(1, np.nan_to_num(abs(x)).clip(0, 99) / 16)
     tolerance = 2e-6 * np.where(np.isin(FUNCTIONS, STEEP)[:, None], growth, 1)
@@ -238,7 +241,9 @@ def test_functions_are_within_their_stated_error():
 
 
 @pytest.mark.parametrize("dtype", [rd.bfloat16, rd.float16, rd.float8_e4m3, rd.float8_e5m2, rd.int8], ids=str)
-def test_conversions_are_exact(dtype):
+@everywhere
+@pytest.mark.sampled(2)
+def test_conversions_are_exact(dtype, machine, port):
     every = np.arange(1 << 8 * dtype.itemsize).astype(f"u{dtype.itemsize}").view(dtype)
     with np.errstate(all="ignore"):
         wide = np.sort(np.float32(every))
@@ -250,7 +255,25 @@ def test_conversions_are_exact(dtype):
         narrow[at], wide[at] = x[at], y[at]
 """
     with np.errstate(all="ignore"):
-        Host().check(kernel_from(source), x, every, np.zeros(len(x), dtype), blank(len(every)), machine=SMALL)
+        Port(port).check(kernel_from(source), x, every, np.zeros(len(x), dtype), blank(len(every)), machine=machine)
+
+
+@everywhere
+def test_floats_compare_as_ieee_says(machine, port):
+    results = ["t < u", "t <= u", "t == u", "t != u", "t > u", "t >= u", "(t * u).astype(bool)"]
+    body = "".join(f"    out[{i}, :, :] = {text}\n" for i, text in enumerate(results))
+    kernel = kernel_from(f"def f(x, out):\n    t, u = x[:][:, None], x[:]\n{body}")
+    x = np.float32([0, -0.0, 1, -1, 2.5, -2.5, np.inf, -np.inf, np.nan, -np.nan])
+    with np.errstate(all="ignore"):
+        Port(port).check(kernel, x, blank(len(results), 10, 10), machine=machine)
+
+
+@everywhere
+def test_shifts_and_powers_of_integers(machine, port):
+    results = ["t << u", "t >> u", "t ** (u & 63)", "rd.maximum(t, u)", "abs(t)", "rd.where(t < u, t, -u)"]
+    body = "".join(f"    out[{i}, :, :] = {text}\n" for i, text in enumerate(results))
+    kernel = kernel_from(f"def f(x, out):\n    t, u = x[:][:, None], x[:]\n{body}")
+    Port(port).check(kernel, EDGES, blank(len(results), 20, 20, dtype=rd.int32), machine=machine)
 
 
 # Kernels of every kind, and those that are refused.
@@ -265,15 +288,15 @@ def test_a_random_kernel_means_what_its_plain_loop_means(seed):
         SMALL.replace(scratchpad_bytes=1 << 22, workers=5),
         HEXAGON.replace(operand_types=["bfloat16"], workers=7),
     )
-    Host().check(kernel_from(source), *arguments, machine=machines[seed % 2])
+    Port("host").check(kernel_from(source), *arguments, machine=machines[seed % 2])
 
 
 def test_odd_arrays_and_names():
     kernel = kernel_from("def f(float, λ, team):\n    me = float[:, :] * team\n    λ[:, :] = me.cumsum(axis=1)\n")
     x = small(9, 40, dtype=rd.float32)
     for view in x[::-1, ::-2], np.broadcast_to(x[0, :20], (9, 20)):
-        Host().check(kernel, view, blank(20, 18).T[::2], 3.0, machine=SMALL)
-    Host().check(matmul, small(40, 0), small(0, 40), blank(40, 40), machine=SMALL, **TILES)
+        Port("host").check(kernel, view, blank(20, 18).T[::2], 3.0, machine=SMALL)
+    Port("host").check(matmul, small(40, 0), small(0, 40), blank(40, 40), machine=SMALL, **TILES)
 
 
 @pytest.mark.parametrize(
@@ -283,7 +306,7 @@ def test_a_missing_tool_is_named_with_its_package(monkeypatch, missing, saying):
     which = shutil.which
     monkeypatch.setattr(shutil, "which", lambda name: None if name == missing else which(name))
     with pytest.raises(rd.DeviceError, match=f"{missing} is not installed; .* apt-get {saying}"):
-        rd.ops.matmul.run(small(8, 8), small(8, 8), machine="virgo")
+        rd.ops.matmul.run(small(8, 8), small(8, 8), machine=SMALL)
 
 
 def test_what_c_cannot_do_is_refused():
@@ -298,18 +321,25 @@ def test_what_c_cannot_do_is_refused():
         many_scalars.compile(*given, machine="virgo").run(*given)
 
 
+def test_a_port_of_a_chips_own_instructions_runs_only_that_chip():
+    plan = matmul.compile(small(8, 8), small(8, 8), blank(8, 8), machine=SMALL, **TILES)
+    for port, saying in ("virgo", "differs in workers"), ("hmx", "differs in vector_bytes"), ("x86", "the ports are"):
+        with pytest.raises(ValueError, match=saying):
+            plan.run(small(8, 8), small(8, 8), blank(8, 8), port=port)
+
+
 def test_a_long_chain_of_ops():
     body = "    for _ in tuple(range(200)):\n        a, b = a * 3 + 1, b * 5 - 2\n    out[:] = a + b\n"
     kernel = kernel_from(f"def f(x, out):\n    a, b = x[:], rd.arange(20)\n{body}")
-    Host().check(kernel, EDGES, blank(20, dtype=rd.int32), machine=SMALL)
+    Port("host").check(kernel, EDGES, blank(20, dtype=rd.int32), machine=SMALL)
 
 
 def test_a_loop_ends_where_its_index_would_wrap():
-    Host().check(stepping, blank(3, dtype=rd.int32), 2**31 - 1, machine=SMALL)
+    Port("host").check(stepping, blank(3, dtype=rd.int32), 2**31 - 1, machine=SMALL)
 
 
 def test_gathers():
-    Host().check(gathering, *GATHERED, machine=SMALL)
+    Port("host").check(gathering, *GATHERED, machine=SMALL)
 
 
 @pytest.mark.long

@@ -81,12 +81,12 @@ class Plan(ABC):
     @property
     @abstractmethod
     def source(self) -> str:
-        """The generated code: CUDA for a GPU, and C for Virgo and Hexagon."""
+        """The generated code: CUDA for a GPU, and portable C for Virgo and Hexagon."""
 
     @property
     @abstractmethod
     def binary(self) -> bytes:
-        """The built code: a cubin for a GPU, and an ELF object for Virgo and Hexagon."""
+        """The built code: a cubin for a GPU, and an ELF object of that C for Virgo and Hexagon."""
 
     @property
     def log(self) -> str:

@@ -160,6 +160,27 @@ def explain(
 
 
 @app.command(context_settings=_NEGATIVE_NUMBERS)
+def export(
+    name: Name,
+    words: Words = None,
+    *,
+    to: Annotated[Path, typer.Option(file_okay=False, metavar="FOLDER", help="It may be new.", show_default=False)],
+) -> None:
+    """Write a kernel's C, header and port as a folder that builds with no Python. Name a chip, as in machine=virgo.
+
+    For an op, that is its main kernel.
+    """
+    with _plain_errors():
+        kernel, arguments, constants, space = subject(name, words or [])
+        constants.update({key: tuple(values) for key, values in space.items()})
+        if "machine" not in constants:
+            raise ValueError("export needs a machine that compiles to C, such as machine=virgo or machine=hexagon-v75")
+        plan = kernel.compile(*arguments, **constants)
+        plan.export(to)
+    typer.echo(f"Wrote {plan.report()['kernel']} to {to}, where `make` builds it.")
+
+
+@app.command(context_settings=_NEGATIVE_NUMBERS)
 def tune(
     name: Name,
     words: Words = None,

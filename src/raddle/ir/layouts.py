@@ -248,6 +248,7 @@ class Blocks(NamedTuple):
 
     side: int
     by_columns: bool = False  # the blocks of a column of blocks follow each other, and not those of a row
+    saturates: bool = False  # the unit writes it, with the largest finite number in place of any larger one
 
 
 @dataclass(frozen=True)

@@ -228,7 +228,7 @@ class Operation:
         Args:
             arguments: The op's arguments.
             machine: A machine that compiles to C, such as "virgo", given as for `plan`.
-            port: What the C runs on: "host", "rv32" or "hexagon". By default it is the machine's own port.
+            port: What the C runs on, such as "host". By default it is the machine's own port. docs/chips.md lists them.
             schedule: Choices for the main kernel. The compiler makes those that it leaves out.
             options: The op's keywords.
         """

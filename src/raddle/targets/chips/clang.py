@@ -81,7 +81,9 @@ def request_macros(program: Program, source: Source, count: int) -> list[str]:
 def build_object(source: Source, machine: ChipFigures, assembly: bool = False) -> bytes:
     """An ELF object of the kernel for the chip itself, or its assembly text."""
     target = [f"--target={machine.target}"] if machine.target else []
-    return clang([*target, *machine.features, "-ffreestanding", "-S" if assembly else "-c", "kernel.c"], kernel_files(source))
+    return clang(
+        [*target, *machine.features, "-ffreestanding", "-S" if assembly else "-c", "kernel.c"], kernel_files(source)
+    )
 
 
 def build_runner(program: Program, source: Source, port: str, count: int, extra: Sequence[str] = ()) -> bytes:

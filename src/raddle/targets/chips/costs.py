@@ -20,7 +20,6 @@ DMA_ENGINE = "DMA"
 _LATENCY = "latency"  # no unit is busy then, but the work item waits
 
 
-
 class _Counts(NamedTuple):
     """The instructions that a worker runs."""
 
@@ -73,10 +72,9 @@ def command_cycles(op: Op, machine: ChipFigures) -> CommandCycles:
         return CommandCycles(0, tile.size * tile.dtype.itemsize / machine.fill_bytes_per_cycle)
     made = before_rounding(tile)
     accumulates = len(made.source.args) == 3
-    if chip_of(machine):  # a sum stays in the accumulator, from when it is cleared until it is moved
-        tiles_moved = 0 if accumulates or is_zero(made) else 1
-    else:
-        tiles_moved = 2 if accumulates else 1  # the result goes out, and an accumulator comes in first
+    tiles_moved = 2 if accumulates else 1  # the result goes out, and an accumulator comes in first
+    if chip_of(machine) and (accumulates or is_zero(made)):  # on a chip, a sum stays in the unit until it is moved
+        tiles_moved = 0
     moves = tiles_moved * tile.size * tile.dtype.itemsize / machine.scratchpad_bytes_per_cycle
     return CommandCycles(_product_cycles(made.source, machine) if made.kind == "dot" else 0, moves)
 
@@ -113,11 +111,9 @@ def worker_cycles(sink: Op, tile: Value, machine: ChipFigures, workers: float) -
         shares = vectors_per_row
         per_share = rows * per_vector
 
-    cores = cores_of(machine)
-    if cores > 1:  # a core's workers take turns, so those that have a share more gain the turns of the rest
-        rounds = max(1, round_up(shares, cores) / workers)
-    else:
-        rounds = -(-shares // workers)  # rounded up; `workers` may be a fraction
+    rounds = -(-shares // workers)  # rounded up; `workers` may be a fraction
+    if cores_of(machine) > 1:  # a core's workers take turns, so those that have a share more gain the rest's turns
+        rounds = max(1, round_up(shares, cores_of(machine)) / workers)
     meeting = machine.barrier_cycles if workers > 1 else 0
     indexing = rounds * counts.each_share + counts.each_statement
     return rounds * per_share + indexing * machine.instruction_cycles + meeting

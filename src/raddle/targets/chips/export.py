@@ -1,12 +1,13 @@
 """Writes a kernel as a folder that builds with clang and make alone.
 
-    kernel.c, kernel.h      the kernel, with its chip's own instructions if its machine is such a chip
-    Makefile                builds kernel.o, and the port's files
-    for Virgo               start.c, request.h and link.ld, which make a whole program of it
-    for Hexagon             dma.c and its headers, for a host that has no queue of copies
-    for any other machine   port.h, which its host implements
+kernel.c, kernel.h      the kernel, with its chip's own instructions if its machine is such a chip
+Makefile                builds kernel.o, and the port's files
+for Virgo               start.c, request.h and link.ld, which make a whole program of it
+for Hexagon             dma.c and its headers, for a host that has no queue of copies
+for any other machine   port.h, which its host implements
 """
 
+import re
 import shlex
 from pathlib import Path
 from typing import NamedTuple
@@ -72,12 +73,12 @@ def _contents(program: Program, source: Source, machine: ChipFigures, count: int
     if chip is HEXAGON:
         files = [INCLUDES / "port.h", *(hexagon.FOLDER / name for name in ("host.h", "dma.h", "dma.c"))]
         return _Contents(files, [*hexagon.TARGET, *hexagon.descriptor_options(machine)], "kernel.o dma.o")
+    if not re.fullmatch(r"[\w.+-]*", machine.target):
+        raise ValueError(f"a Makefile cannot have {machine.target!r} as a target; that is no triple of clang's")
     triple = [f"--target={machine.target}"] if machine.target else []
     return _Contents([INCLUDES / "port.h"], [*triple, *machine.features], "kernel.o")
 
 
 def _for_make(words: list[str]) -> str:
-    """Options as text that make and then the shell leave as it is. Only a rule's line may have a `#`."""
-    if any("\n" in word for word in words):
-        raise ValueError("a machine's target must be one line")
+    """Options as text that make and then the shell leave as it is, in a line of a rule."""
     return shlex.join(words).replace("$", "$$")

@@ -18,13 +18,11 @@ from raddle.targets.chips.costs import best_residents
 from raddle.targets.chips.emit.kernel import Source, emit
 from raddle.targets.chips.export import write_folder
 from raddle.targets.chips.hexagon import port as hexagon_port
-from raddle.targets.chips.instructions import CHIPS, HEXAGON, VIRGO, Chip, chip_of, default_port, in_software, unlike
+from raddle.targets.chips.instructions import CHIPS, VIRGO, Chip, chip_of, default_port, in_software, unlike
 from raddle.targets.chips.request import Request
 from raddle.targets.chips.timing import estimate
 from raddle.targets.chips.virgo import port as virgo_port
 from raddle.timing.model import Estimate
-
-_OWN_PORTS = {VIRGO.port: virgo_port, HEXAGON.port: hexagon_port}
 
 
 class CPlan(Plan):
@@ -98,7 +96,8 @@ class CPlan(Plan):
         if chip_of(self._machine) is not CHIPS[port]:
             fields = ", ".join(unlike(self._machine, CHIPS[port]) or ["port"])
             raise ValueError(f"the {port} port runs its own chip's plans, and {self._machine.name} differs in {fields}")
-        return _OWN_PORTS[port].build(self._program, self._own_source, self._machine, len(self._names))
+        build = virgo_port.build if port == VIRGO.port else hexagon_port.build
+        return build(self._program, self._own_source, self._machine, len(self._names))
 
     @property
     def items(self) -> int:
@@ -114,7 +113,8 @@ class CPlan(Plan):
         port = port or default_port(self._machine)
         image = self._image(port)
         if port in CHIPS:
-            _OWN_PORTS[port].run(Request(self._program, values, items), image)
+            run = virgo_port.run if port == VIRGO.port else hexagon_port.run
+            run(Request(self._program, values, items), image)
         else:
             clang.run(self._portable._program, image, port, values, items)
 

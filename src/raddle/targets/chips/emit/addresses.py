@@ -48,7 +48,7 @@ def block_strides(tile: Value) -> tuple[int, int]:
     """The bytes from a block of such a tile to the one below it, and to the one beside it, as it is stored."""
     layout = tile.scratch
     assert layout.blocks
-    side, by_columns = layout.blocks
+    side, by_columns, _ = layout.blocks
     block_bytes = side * side * layout.itemsize
     if by_columns:
         return block_bytes, layout.rows // side * block_bytes

@@ -36,6 +36,7 @@ _FUNCTIONS = {
 _INTEGER_OPERATORS = {"and": "&", "or": "|", "xor": "^"}
 _FLOAT_OPERATORS = {"add": "+", "sub": "-", "mul": "*"}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_FLOAT_COMPARISONS = {"lt": "is_less", "le": "is_at_most", "eq": "is_equal", "ne": "differs"}
 _CHOICES = ("where", "maximum", "minimum")  # they give one of their operands, which needs no rounding
 # Of each narrow float, the bits of its exponent and of its mantissa, as arguments for lanes.h.
 _NARROW_FLOATS = {"bfloat16": "8, 7", "float16": "5, 10", "float8_e4m3fn": "4, 3", "float8_e5m2": "5, 2"}
@@ -107,9 +108,10 @@ def computed(w: Writer, op: Op, args: list[str], on_host: bool = False) -> str:
 def applied(kind: str, dtype: DType, args: list[str]) -> str:
     """An elementwise op on operands of this type, with a result of 32 bits."""
     is_float = dtype in FLOATS
+    if kind in _COMPARISONS and is_float:
+        return f"truth({_FLOAT_COMPARISONS[kind]}({args[0]}, {args[1]}))"
     if kind in _COMPARISONS:
-        right = f"hidden({args[1]})" if is_float else args[1]  # lanes.h says which fault of clang this avoids
-        return f"truth({args[0]} {_COMPARISONS[kind]} {right})"
+        return f"truth({args[0]} {_COMPARISONS[kind]} {args[1]})"
 
     operators = _FLOAT_OPERATORS if is_float else _INTEGER_OPERATORS
     if kind in operators:
@@ -127,7 +129,7 @@ def applied(kind: str, dtype: DType, args: list[str]) -> str:
 def _converted(number: str, source: DType, target: DType) -> str:
     """A number of one type, as another."""
     if target == boolean:
-        return f"truth({number} != 0)"
+        return f"truth(is_nonzero({number}))" if source in FLOATS else f"truth({number} != 0)"
     if source in FLOATS and target not in FLOATS:
         number = f"truncated({number})"
     elif target in FLOATS and source not in FLOATS:

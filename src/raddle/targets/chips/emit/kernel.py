@@ -72,7 +72,7 @@ def _role_function(w: Writer, role: Role, name: str, prefix: str, setup: list[Op
         start, writer = len(w.lines), ResumableWriter(w, role)
         with w.block(f"static void {name}(shared_state* state, {name}_frame* my, int resident)"):
             _common_variables(w, prefix)
-            w.line("const int me __attribute__((unused)) = 0;")
+            w.line("const int me = 0;")
             writer.body(body)
         w.lines.insert(start, f"\ntypedef struct {{ {' '.join(writer.fields)} }} {name}_frame;")
         return

@@ -8,8 +8,8 @@ typedef uint32_t words __attribute__((vector_size(4 * HELD)));
 INLINE floats spread(float x) { floats all; EACH_LANE(i, 0, HELD) all[i] = x; return all; }
 INLINE ints spread(int x) { return x + (ints){0}; }
 
-// The compiler must not see through some masks. On Virgo it would make branches of them. For HVX, clang 19 fails on a
-// comparison that it reduces to a test for NaN, and on a mask that it converts to floats.
+// The compiler must not see through masks. On Virgo it would make branches of them. For HVX, clang 19 fails on a test
+// for NaN, and on a mask that it converts to floats.
 #if defined(LANES_ARE_THREADS)
 INLINE ints hidden(ints x) { int bits = x[0]; __asm__("" : "+r"(bits)); return (ints){bits}; }
 #elif defined(__HVX__) && HELD > 1
@@ -17,7 +17,6 @@ INLINE ints hidden(ints x) { __asm__("" : "+v"(x)); return x; }
 #else
 INLINE ints hidden(ints x) { return x; }
 #endif
-INLINE floats hidden(floats x) { return (floats)hidden((ints)x); }
 
 #ifdef LANES_ARE_THREADS
 INLINE ints pick(ints mask, ints a, ints b) { return b ^ ((a ^ b) & hidden(mask)); }
@@ -33,6 +32,23 @@ INLINE floats larger(floats a, floats b) { return (floats)pick(a > b, (ints)a, (
 INLINE floats smaller(floats a, floats b) { return (floats)pick(a < b, (ints)a, (ints)b); }
 #endif
 INLINE floats pick(ints mask, floats a, floats b) { return (floats)pick(mask, (ints)a, (ints)b); }
+
+// Each comparison gives a mask. For HVX, clang 19 takes floats to be equal if their bits are, and forgets NaN in <=.
+#ifdef __HVX__
+INLINE ints rank_of(floats x) { return (((ints)x & 0x7fffffff) ^ (ints)x >> 31) - ((ints)x >> 31); }
+#define COMPARED(sign) ~(is_nan(a) | is_nan(b)) & (rank_of(a) sign rank_of(b))
+#else
+#define COMPARED(sign) hidden((ints)(a sign b))
+#endif
+INLINE ints is_less(floats a, floats b) { return COMPARED(<); }
+INLINE ints is_at_most(floats a, floats b) { return COMPARED(<=); }
+INLINE ints is_equal(floats a, floats b) { return COMPARED(==); }
+INLINE ints differs(floats a, floats b) { return ~is_equal(a, b); }
+INLINE ints is_nonzero(floats x) { return differs(x, spread(0.f)); }
+INLINE ints is_below(floats x, float limit) { return is_less(x, spread(limit)); }
+INLINE ints is_above(floats x, float limit) { return is_less(spread(limit), x); }
+INLINE ints is_just(floats x, float number) { return is_equal(x, spread(number)); }
+
 INLINE floats or_nan(floats x, ints mask) { return (floats)((ints)x | mask); }
 INLINE ints truth(ints mask) { return hidden(mask) & 1; }
 INLINE ints where(ints truths, ints a, ints b) { return pick(-truths, a, b); }
@@ -86,11 +102,11 @@ INLINE floats scaled(floats x, ints n) {  // by up to 2^(+-378)
   return x * power_of_2(third) * power_of_2(third) * power_of_2(n - 2 * third);
 }
 INLINE floats mantissa(floats x, ints* exponent) {  // from 1 up to 2 in size
-  const ints tiny = magnitude(x) < 0x1p-126f, bits = (ints)pick(tiny, x * 0x1p24f, x);
+  const ints tiny = is_below(magnitude(x), 0x1p-126f), bits = (ints)pick(tiny, x * 0x1p24f, x);
   *exponent = (bits >> 23 & 255) - 127 - (tiny & 24);
   return (floats)((bits & ~0x7f800000) | 0x3f800000);
 }
-INLINE ints is_ordinary(floats x) { return (magnitude(x) > 0.f) & (magnitude(x) < INF); }
+INLINE ints is_ordinary(floats x) { return is_above(magnitude(x), 0.f) & is_below(magnitude(x), INF); }
 FUNCTION floats divide(floats a, floats b) {
   ints above, below;
   const floats top = mantissa(a, &above), bottom = mantissa(b, &below);
@@ -103,7 +119,7 @@ FUNCTION floats divide(floats a, floats b) {
 FUNCTION floats exact_quotient(floats a, floats b) {  // products of halves are exact, and so the remainder is
   const floats q = divide(a, b), q_high = (floats)((ints)q & -4096), b_high = (floats)((ints)b & -4096), q_low = q - q_high, b_low = b - b_high;
   const floats rest = a - q_high * b_high - q_high * b_low - q_low * b_high - q_low * b_low;
-  return pick(is_ordinary(q) & (magnitude(a) > 0x1p-100f), q + divide(rest, b), q);
+  return pick(is_ordinary(q) & is_above(magnitude(a), 0x1p-100f), q + divide(rest, b), q);
 }
 INLINE floats power(floats x) {  // an exponent field of 0 gives 0, and one of 255 infinity
   const floats near = smaller(larger(x, spread(-127.f)), spread(128.f));
@@ -116,12 +132,12 @@ INLINE floats power(floats x) {  // an exponent field of 0 gives 0, and one of 2
 FUNCTION floats logarithm(floats x) {
   ints exponent;
   floats m = mantissa(x, &exponent);
-  const ints large = m > 1.41421356f;
+  const ints large = is_above(m, 1.41421356f);
   m = pick(large, m * .5f, m);
   const floats z = divide(m - 1.f, m + 1.f), s = z * z;
   const floats series = z * (2.88539008f + s * (.961796694f + s * (.577078016f + s * (.412198583f + s * .320598898f))));
-  const floats special = pick(x == 0.f, spread(-INF), pick(x == INF, x, spread(NOT_A_NUMBER)));
-  return pick(is_ordinary(x) & (x > 0.f), as_float(exponent - large) + series, special);
+  const floats special = pick(is_just(x, 0.f), spread(-INF), pick(is_just(x, INF), x, spread(NOT_A_NUMBER)));
+  return pick(is_ordinary(x) & is_above(x, 0.f), as_float(exponent - large) + series, special);
 }
 FUNCTION floats inverse_root(floats x) {
   ints exponent;
@@ -129,13 +145,13 @@ FUNCTION floats inverse_root(floats x) {
   m *= power_of_2(exponent & 1);
   floats r = (floats)(0x5f375a86 - ((ints)m >> 1));
   EACH_LANE(step, 0, 3) r += r * (.5f - .5f * m * r * r);
-  const floats special = pick((x == 0.f) | (x == INF), (floats)((ints)x ^ 0x7f800000), spread(NOT_A_NUMBER));
-  return pick(is_ordinary(x) & (x > 0.f), r * power_of_2(-(exponent >> 1)), special);
+  const floats special = pick(is_just(x, 0.f) | is_just(x, INF), (floats)((ints)x ^ 0x7f800000), spread(NOT_A_NUMBER));
+  return pick(is_ordinary(x) & is_above(x, 0.f), r * power_of_2(-(exponent >> 1)), special);
 }
 FUNCTION floats square_root(floats x) {
   const floats inverse = inverse_root(x), half = .5f * x * inverse;  // half of it, whose square cannot overflow
   const floats root = x * inverse, better = root + (.5f * x - half * root) * inverse;
-  return pick((x == 0.f) | (x == INF), x, pick(x < 0x1p-100f, root, better));
+  return pick(is_just(x, 0.f) | is_just(x, INF), x, pick(is_below(x, 0x1p-100f), root, better));
 }
 INLINE floats with_sign_of(floats x, floats size) { return (floats)((ints)magnitude(size) | ((ints)x & ~0x7fffffff)); }
 // The nearest whole number of steps of 2^place, or the even one of two, given the bits of a size below 2^(place + 23).
@@ -147,21 +163,21 @@ FUNCTION floats round_to_even(floats x) {
   const ints size = (ints)magnitude(x);
   return pick(size < 150 << 23, with_sign_of(x, as_float(steps_of(size, 0))), x);
 }
-FUNCTION floats round_down(floats x) { const floats near = round_to_even(x); return pick(near > x, near - 1.f, near); }
+FUNCTION floats round_down(floats x) { const floats near = round_to_even(x); return pick(is_less(x, near), near - 1.f, near); }
 INLINE floats round_up(floats x) { return -round_down(-x); }
 INLINE floats exponential(floats x) { return power(x * 1.44269504f); }
 INLINE floats natural_log(floats x) { return logarithm(x) * .693147181f; }
 FUNCTION floats log_of_1_plus(floats x) {
   const floats sum = 1.f + x;
-  return pick((sum == 1.f) | (x == INF), x, natural_log(sum) * divide(x, sum - 1.f));
+  return pick(is_just(sum, 1.f) | is_just(x, INF), x, natural_log(sum) * divide(x, sum - 1.f));
 }
 FUNCTION floats sigmoid(floats x) { return divide(spread(1.f), 1.f + exponential(-x)); }
 FUNCTION floats hyperbolic_tangent(floats x) {
   const floats s = x * x, series = x + x * s * (-.333333333f + s * (.133333333f + s * (-.053968254f + s * .021869489f)));
-  return pick(s < .0625f, series, 2.f * sigmoid(2.f * x) - 1.f);
+  return pick(is_below(s, .0625f), series, 2.f * sigmoid(2.f * x) - 1.f);
 }
 INLINE ints truncated(floats x) {
-  const ints high = x >= 0x1p31f;
+  const ints high = is_at_most(spread(0x1p31f), x);
   return CONVERT(pick(is_nan(x) | high, spread(0.f), maximum(x, spread(-0x1p31f))), ints) | (high & 0x7fffffff);
 }
 

@@ -13,7 +13,15 @@ from raddle.ir.core import Op, Value
 from raddle.ir.meanings import identity_of
 from raddle.ir.ops import REDUCTIONS
 from raddle.ir.types import FLOATS
-from raddle.targets.chips.emit.addresses import (ZERO, Access, Coordinate, Place, byte_strides, is_in_blocks, scratchpad_address)
+from raddle.targets.chips.emit.addresses import (
+    ZERO,
+    Access,
+    Coordinate,
+    Place,
+    byte_strides,
+    is_in_blocks,
+    scratchpad_address,
+)
 from raddle.targets.chips.emit.arithmetic import applied, encoded
 from raddle.targets.chips.emit.vectors import ACROSS_LANES, ALONG_LANES, vector_of
 from raddle.targets.chips.emit.writer import Writer, scalar_type, vector_type

@@ -4,6 +4,7 @@ from raddle.targets.chips.emit.writer import Writer, included
 from raddle.targets.chips.instructions import HEXAGON, VIRGO
 
 _OWED_SIGNALS = 16  # that a commanding thread can put off
+_HARMLESS = ("unused-variable", "unused-but-set-variable")  # warnings, which a host may build with as errors
 # The names of lanes.h that a second copy of it, for vectors of one lane, must change. The rest are overloaded.
 _OF_ONE_LANE = ("floats", "ints", "words", "spread")
 
@@ -23,6 +24,7 @@ def prelude(w: Writer, prefix: str) -> list[str]:
     labels = [w.label(buffer) for buffer in program.buffers]
     return [
         "#pragma STDC FP_CONTRACT OFF  // roles recompute scalars, and must agree on them",
+        *(f'#pragma clang diagnostic ignored "-W{warning}"' for warning in _HARMLESS),
         f"enum {{ {enumerators} }};",
         *(_for_virgo() if w.chip is VIRGO else _for_hexagon() if w.chip is HEXAGON else _for_a_port(w)),
         *(f"#define {label} {prefix.upper()}_OFFSET_{label}" for label in labels),

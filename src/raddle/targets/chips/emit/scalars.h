@@ -7,7 +7,11 @@
 #define INF __builtin_inff()
 #define NOT_A_NUMBER __builtin_nanf("")
 
-INLINE float hidden(float x) { return x; }
+INLINE int is_less(float a, float b) { return a < b; }
+INLINE int is_at_most(float a, float b) { return a <= b; }
+INLINE int is_equal(float a, float b) { return a == b; }
+INLINE int differs(float a, float b) { return a != b; }
+INLINE int is_nonzero(float x) { return x != 0; }
 INLINE int truth(int x) { return x; }
 INLINE int where(int first, int a, int b) { return first ? a : b; }
 INLINE float where(int first, float a, float b) { return first ? a : b; }

@@ -1,8 +1,8 @@
 """How a launch's threads come by their roles, and the state that they share.
 
-    through a port      the port starts a thread for each worker, and one for each commanding role of each resident
-    on Virgo            every warp of the cluster calls the launch, and takes the part of one of those threads
-    on Hexagon          the host's pool runs the workers, and the thread that holds HMX runs all the commanding roles
+through a port      the port starts a thread for each worker, and one for each commanding role of each resident
+on Virgo            every warp of the cluster calls the launch, and takes the part of one of those threads
+on Hexagon          the host's pool runs the workers, and the thread that holds HMX runs all the commanding roles
 """
 
 from raddle.errors import CompileError
@@ -26,8 +26,12 @@ def shared_state(w: Writer, prefix: str) -> None:
             _check_virgo_has_room(w, counters)
             w.line(f"port_counter (*counters)[{counters}];")
         else:
-            w.line(f"port_counter counters[RESIDENTS][{counters}]; port_barrier meetings[RESIDENTS][{len(w.meetings)}];")
-    w.line("INLINE int team_size(int number) { return (uint32_t)(WORKERS / CORES - number + TEAMS - 1) / TEAMS * CORES; }")
+            w.line(
+                f"port_counter counters[RESIDENTS][{counters}]; port_barrier meetings[RESIDENTS][{len(w.meetings)}];"
+            )
+    w.line(
+        "INLINE int team_size(int number) { return (uint32_t)(WORKERS / CORES - number + TEAMS - 1) / TEAMS * CORES; }"
+    )
 
 
 def _check_virgo_has_room(w: Writer, counters: int) -> None:

@@ -8,6 +8,7 @@ The text expects the variable `n`, which says how many of the lanes count.
 
 from raddle.ir.core import Op, Value
 from raddle.ir.ops import VIEWS
+from raddle.ir.types import FLOATS
 from raddle.targets.chips.emit.addresses import (
     ZERO,
     Access,
@@ -56,6 +57,8 @@ class _Vectors:
             return expression
         self.w.position = tile.source.position
         name = self.w.fresh(tile.name)
+        if self.w.lanes_are_threads and tile.dtype not in FLOATS:  # or clang may find a choice in several, and branch
+            expression = f"hidden((ints)({expression}))"
         self.w.line(f"const {vector_type(tile.dtype)} {name} = {expression};")
         return name
 
@@ -63,7 +66,8 @@ class _Vectors:
         """The vector of an op's result at this place."""
         dtype = op.result.dtype
         if op.kind == "read":
-            return decoded(self._read(op.args[0], place), dtype)
+            bits, blocks = self._read(op.args[0], place), op.args[0].scratch.blocks
+            return decoded(f"unsaturated({bits})" if self.w.chip and blocks and blocks.saturates else bits, dtype)
         if op.kind == "load":
             return decoded(self._loaded(op, place), dtype)
         if op.kind == "arange":

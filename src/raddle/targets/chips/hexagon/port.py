@@ -14,8 +14,9 @@ from raddle.targets.chips.instructions import HEXAGON
 from raddle.targets.chips.request import Request
 
 FOLDER = Path(__file__).parent
-_SCALAR = ["--target=hexagon-unknown-linux-musl", "-mv73"]  # the newest that clang 19 knows
-TARGET = [*_SCALAR, "-mhvx", "-mhvx-length=128b", "-mhvx-qfloat"]
+_V73 = ["--target=hexagon-unknown-linux-musl", "-mv73"]  # the newest that clang 19 knows
+_SCALAR = [*_V73, "-mno-packets"]  # ports/hexagon.toml says why
+TARGET = [*_V73, "-mhvx", "-mhvx-length=128b", "-mhvx-qfloat"]
 _FOLDERS = [f"-I{folder}" for folder in (".", INCLUDES, clang.PORTS_FOLDER, FOLDER)]
 # Debian's QEMU refuses a program that says it is for a later version than 67.
 _VERSION_AT, _KNOWN_VERSION = 36, 0x67
@@ -28,7 +29,8 @@ def descriptor_options(machine: ChipFigures) -> list[str]:
 
 def build(program: Program, source: Source, machine: ChipFigures, count: int) -> bytes:
     """The ELF program for a kernel with `count` arguments."""
-    objects = {"kernel.o": _rebuilt(source.text, []), **_same_for_all(*descriptor_options(machine))}
+    options = descriptor_options(machine)
+    objects = {"kernel.o": _rebuilt(source.text, []), "dma.o": _dma(*options), **_same_for_all(*options)}
     macros = clang.request_macros(program, source, count)
     arguments = [*_SCALAR, *clang.BARE_OPTIONS, *_FOLDERS, *macros, str(clang.PORTS_FOLDER / "runner.c"), *objects]
     image = bytearray(clang.clang(arguments, clang.kernel_files(source) | objects, linked=True))
@@ -37,12 +39,15 @@ def build(program: Program, source: Source, machine: ChipFigures, count: int) ->
 
 
 @functools.cache
+def _dma(*options: str) -> bytes:
+    """The object file of the queue of copies."""
+    return _rebuilt((FOLDER / "dma.c").read_text(encoding="utf-8"), options)
+
+
+@functools.cache
 def _same_for_all(*options: str) -> dict[str, bytes]:
-    """The object files that every program has. Their C is built without HVX, so it leaves those registers alone."""
-    objects = {
-        "dma.o": _rebuilt((FOLDER / "dma.c").read_text(encoding="utf-8"), options),
-        "entry.o": clang.clang([*TARGET, "-c", str(FOLDER / "qemu" / "missing_entry.s")], files={}),
-    }
+    """The objects that stand in for the chip and its host. Their C has no HVX, so it leaves those registers alone."""
+    objects = {"entry.o": clang.clang([*TARGET, "-c", str(FOLDER / "qemu" / "missing_entry.s")], files={})}
     in_ports = [clang.PORTS_FOLDER / f"{name}.c" for name in ("hexagon", "software")]
     for path in *in_ports, *sorted((FOLDER / "qemu").glob("*.c")):
         objects[f"{path.stem}.o"] = clang.clang([*_SCALAR, "-ffreestanding", *_FOLDERS, *options, "-c", str(path)], {})

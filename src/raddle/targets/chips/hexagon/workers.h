@@ -26,6 +26,9 @@ INLINE ints rotated(ints x, int distance) { ints moved; EACH_LANE(i, 0, LANES) m
 INLINE floats rotated(floats x, int distance) { return (floats)rotated((ints)x, distance); }
 #define lane_of(x, lane) (x)[lane]
 
+// HMX gives the largest float16 for a product that overflows. That is read as infinity, so that it does not pass unseen.
+INLINE ints unsaturated(ints bits) { return bits + truth((bits & 0x7fff) == 0x7bff); }
+
 // The stores of the vector and matrix units are not among those that an atomic orders.
 INLINE void order_memory(void) {
 #ifdef __hexagon__

@@ -60,9 +60,9 @@ def _is_worth_skewing(op: Op) -> bool:
 def _skew_loop(block: Block, loop: Op, fills_evenly: bool) -> None:
     """Rotates the loop once for each stage but the first.
 
-    Each rotation's prologue runs the stages before its cut one after another, and its drain those after. To fill evenly,
-    it cuts from the early stages to the late, but off the loads last. Then no early product waits for the workers.
-    Otherwise it starts with the last, which gives the depths that stored schedules of portable C have.
+    Each rotation's prologue runs the stages before its cut one after another, and its drain those after. To fill
+    evenly, it cuts from the early stages to the late, but off the loads last. Then no early product waits for the
+    workers. Otherwise it starts with the last, which gives the depths that stored schedules of portable C have.
     """
     stages = _stages(loop.body)
     for op, stage in stages.items():

@@ -124,7 +124,7 @@ class StatementBuilder:
     def operand(self, value: Value, side: int, may_transpose: bool = True) -> _Operand:
         """Finds a product's left (0) or right (1) operand in the scratchpad.
 
-        It is copied if it is not stored, if it changes, if it is bound to the wrong half, or if the unit cannot read it.
+        It is copied if it is not stored, if it changes, if it is bound to the wrong half, or if the unit can't read it.
         """
         half = side if self.machine.opposite_halves else None
         is_transposed = False
@@ -132,7 +132,11 @@ class StatementBuilder:
             value = value.source.args[0]
             is_transposed = not is_transposed
         stored = self.stored.get(value)
-        if stored is None or not self._can_multiply(stored, half) or (stored.scratch.is_transposed and not may_transpose):
+        if (
+            stored is None
+            or not self._can_multiply(stored, half)
+            or (stored.scratch.is_transposed and not may_transpose)
+        ):
             stored = self._copy(value, half)
         self._multiplied[stored] = half
         self._sides.setdefault(stored, side)
@@ -220,7 +224,10 @@ class StatementBuilder:
         """The blocks of a tile that a unit uses. HMX is fastest if both operands' blocks run along the depth."""
         if self.chip is None:
             return None
-        return Blocks(self.machine.matrix_tile, by_columns=not self.chip.transposes and self._sides.get(stored) == 1)
+        by_columns = not self.chip.transposes and self._sides.get(stored) == 1
+        return Blocks(
+            self.machine.matrix_tile, by_columns, saturates=self.chip.rounds_products and stored not in self._sides
+        )
 
 
 def _fused_args(op: Op) -> list[Value]:

@@ -36,7 +36,9 @@ def run(request: Request, image: bytes) -> None:
     request.copy_back(clang.answer(request.program, VIRGO.port, done))
 
 
-def emulate(image: bytes, memory: Mapping[int, bytes], minds_overlap: bool = True) -> subprocess.CompletedProcess[bytes]:
+def emulate(
+    image: bytes, memory: Mapping[int, bytes], minds_overlap: bool = True
+) -> subprocess.CompletedProcess[bytes]:
     """Runs any program, with these bytes at these addresses. emulator/main.c says what the process gives.
 
     If it `minds_overlap`, it also stops at a product that is sent while one of its operands may still be loading.
