@@ -86,6 +86,17 @@ def test_a_product_is_rounded_to_float16_and_overflows_to_infinity():
     assert out[0].tolist() == [2049.25, 614400.25]
 
 
+@pytest.mark.parametrize("types", [(rd.int8, rd.int8), (rd.int8, rd.uint8), (rd.uint8, rd.uint8)], ids=str)
+@pytest.mark.sampled(3)
+def test_products_of_integers_stay_exact(types):
+    kernel, chance = kernel_from("def f(a, b, out):\n    out[:, :] = a[:, :] @ b[:, :]\n"), np.random.default_rng(0)
+    a, b = (chance.integers(0, 256, (12, 33), np.uint8).view(dtype) for dtype in types)
+    for x, dtype in zip((a, b), types):
+        x[:4] = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max, 119, 120])[:, None]
+    for device in Simulator(), Port():
+        device.check(kernel, a, b.T, blank(12, 12, dtype=rd.int32), machine=V75)
+
+
 @pytest.mark.parametrize("seed", range(24))
 @pytest.mark.sampled(12)
 def test_a_random_kernel_gives_what_the_simulator_gives(seed):

@@ -29,6 +29,7 @@ class MatrixInstruction:
     warps: int = 1  # that issue it together, and share the rows of a result in registers
     multiplies_bytes: bool = False  # it takes int8 and uint8, and sums them in int32
     multiplies_tfloat32: bool = False  # it takes float32, and ignores all but 10 bits of each fraction
+    rounds_results: bool = False  # to the operands' type, where others keep float32
     # A fragment is the layout of one warp's part of a tile in registers.
     result_fragment: Registers | None = None
     left_fragments: tuple[tuple[DType, Registers], ...] = ()  # for each type of operand

@@ -14,6 +14,7 @@ from raddle.ir.core import Block, Op, Program, Value
 from raddle.ir.edit import rebuild, remove_dead, substitute, users
 from raddle.ir.products import BYTES
 from raddle.ir.types import QUARTERS, DType, bfloat16, float16, float32, int32
+from raddle.passes.prepare.digit_products import product_by_digits
 from raddle.passes.prepare.float32_products import (
     fits_bfloat16,
     is_tfloat32,
@@ -104,6 +105,8 @@ def _rewrite_for_eight_bits(product: Op, program: Program, matrix: MatrixInstruc
             return None
         numbers = "integers" if are_integers else "floats"
         program.slow_paths.append(f"{product.position}: a product of 8-bit {numbers} is done in 16 bits: {obstacle}")
+    if are_integers and matrix.rounds_results:
+        return product_by_digits
     for dtype in float16, bfloat16, float32:  # each has every 8-bit number
         if dtype in matrix.operand_types:
             return partial(_integers_as_floats if are_integers else _widened, dtype=dtype)

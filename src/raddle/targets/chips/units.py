@@ -3,6 +3,7 @@
 from raddle.ir.copying import Completion, CopyMethod, Issuer
 from raddle.ir.types import as_dtype
 from raddle.machines.figures import ChipFigures
+from raddle.targets.chips.instructions import chip_of
 from raddle.targets.matrix import MatrixInstruction, Memory
 
 DMA = CopyMethod("DMA", Issuer.ONE_THREAD, Completion.BY_QUEUE)
@@ -10,7 +11,7 @@ DMA = CopyMethod("DMA", Issuer.ONE_THREAD, Completion.BY_QUEUE)
 
 def matrix_command(machine: ChipFigures) -> MatrixInstruction:
     """The product of square tiles that this machine's matrix unit does, from the scratchpad back to it."""
-    side = machine.matrix_tile
+    side, chip = machine.matrix_tile, chip_of(machine)
     types = tuple(as_dtype(name) for name in machine.operand_types)
     return MatrixInstruction(
         name="matrix command",
@@ -21,4 +22,5 @@ def matrix_command(machine: ChipFigures) -> MatrixInstruction:
         left=frozenset({Memory.SCRATCHPAD}),
         right=frozenset({Memory.SCRATCHPAD}),
         result=Memory.SCRATCHPAD,
+        rounds_results=chip is not None and chip.rounds_products,
     )

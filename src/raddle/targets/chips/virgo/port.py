@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from raddle.errors import CompileError
+from raddle.files import write_whole
 from raddle.ir.core import Program
 from raddle.machines.figures import ChipFigures
 from raddle.targets.chips import clang
@@ -46,7 +47,7 @@ def emulate(
     pieces = [str(number) for address, held in memory.items() for number in (address, len(held))]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "program")
-        path.write_bytes(image)
+        write_whole(path, image)
         arguments = [str(path), str(int(minds_overlap)), *pieces]
         return clang.execute(_emulator(), b"".join(memory.values()), arguments=arguments)
 
