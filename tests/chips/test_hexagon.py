@@ -156,6 +156,21 @@ def test_it_has_qfloats_and_no_ieee_vectors_and_every_missing_instruction_is_rew
     assert len(before) > 100 and set(before) == {"call missing_instruction"}
 
 
+@pytest.mark.parametrize(
+    "expression",
+    [
+        *(f"rd.{name}(x)" for name in ("exp", "log1p", "sqrt", "sigmoid", "tanh", "rsqrt", "log2", "floor")),
+        *("rd.maximum(x, 2.5) / -x", "rd.where(x == 1, x, 0.5)", "abs(x).astype(rd.float16)", "x.astype(rd.int32) * 3"),
+    ],
+)
+@pytest.mark.sampled(12)
+def test_clang_builds_no_vector_lane_by_lane(expression):
+    kernel = kernel_from(f"def f(a, out):\n    x = a[:, :]\n    out[:, :] = {expression}\n")
+    plan = kernel.compile(blank(8, 64), blank(8, 64), machine=V75)
+    text = clang.build_object(plan._own_source, rd.machine("hexagon-v79"), assembly=True).decode()
+    assert "vmem(" in text and text.count("vinsert(") == 0
+
+
 @pytest.mark.parametrize(("machine", "workers"), [(V73, 4), ("hexagon-v79", 6), ("hexagon-v81", 8)])
 def test_it_asks_for_the_chips_vector_threads_and_one_more(machine, workers):
     source = chunked(machine)._own_source

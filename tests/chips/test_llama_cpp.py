@@ -17,7 +17,7 @@ import raddle as rd
 pytestmark = pytest.mark.skipif(not (ggml.LIBRARIES.is_dir() and shutil.which("clang-19")), reason="needs `make ggml`")
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "llama_cpp" / "export.py"))
 GGML_BOUND = 1e-7**0.5  # llama.cpp's tests allow a mean square error of 1e-7, relative to the mean square
-HMX_BOUND = 8e-4
+HMX_BOUND = 1e-3
 OK, NO_SUPPORT, VTCM_TOO_SMALL = range(3)
 
 

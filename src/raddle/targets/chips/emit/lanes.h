@@ -5,11 +5,11 @@ typedef float floats __attribute__((vector_size(4 * HELD)));
 typedef int32_t ints __attribute__((vector_size(4 * HELD)));
 typedef uint32_t words __attribute__((vector_size(4 * HELD)));
 
-INLINE floats spread(float x) { floats all; EACH_LANE(i, 0, HELD) all[i] = x; return all; }
 INLINE ints spread(int x) { return x + (ints){0}; }
+INLINE floats spread(float x) { return (floats)spread(to_bits(x)); }
 
 // The compiler must not see through masks. On Virgo it would make branches of them. For HVX, clang 19 fails on a test
-// for NaN, and on a mask that it converts to floats.
+// for NaN, and on a mask that it converts to floats. If it sees that a float's sign is cleared, it does so lane by lane.
 #if defined(LANES_ARE_THREADS)
 INLINE ints hidden(ints x) { int bits = x[0]; __asm__("" : "+r"(bits)); return (ints){bits}; }
 #elif defined(__HVX__) && HELD > 1
@@ -20,13 +20,15 @@ INLINE ints hidden(ints x) { return x; }
 
 #ifdef LANES_ARE_THREADS
 INLINE ints pick(ints mask, ints a, ints b) { return b ^ ((a ^ b) & hidden(mask)); }
+INLINE floats magnitude(floats x) { return (floats)((ints)x & 0x7fffffff); }
 INLINE ints is_nan(floats x) { return hidden((ints)(x != x)); }
 INLINE floats multiply_add(floats a, floats b, float c) { return __builtin_elementwise_fma(a, b, spread(c)); }
 INLINE floats larger(floats a, floats b) { return __builtin_elementwise_max(a, b); }
 INLINE floats smaller(floats a, floats b) { return __builtin_elementwise_min(a, b); }
 #else
 INLINE ints pick(ints mask, ints a, ints b) { return (a & mask) | (b & ~mask); }
-INLINE ints is_nan(floats x) { return hidden((ints)x & 0x7fffffff) > 0x7f800000; }
+INLINE floats magnitude(floats x) { return (floats)(hidden((ints)x) & 0x7fffffff); }
+INLINE ints is_nan(floats x) { return (ints)magnitude(x) > 0x7f800000; }
 INLINE floats multiply_add(floats a, floats b, float c) { return a * b + c; }
 INLINE floats larger(floats a, floats b) { return (floats)pick(a > b, (ints)a, (ints)b); }  // of two that are not NaN
 INLINE floats smaller(floats a, floats b) { return (floats)pick(a < b, (ints)a, (ints)b); }
@@ -35,7 +37,7 @@ INLINE floats pick(ints mask, floats a, floats b) { return (floats)pick(mask, (i
 
 // Each comparison gives a mask. For HVX, clang 19 takes floats to be equal if their bits are, and forgets NaN in <=.
 #ifdef __HVX__
-INLINE ints rank_of(floats x) { return (((ints)x & 0x7fffffff) ^ (ints)x >> 31) - ((ints)x >> 31); }
+INLINE ints rank_of(floats x) { return ((ints)magnitude(x) ^ (ints)x >> 31) - ((ints)x >> 31); }
 #define COMPARED(sign) ~(is_nan(a) | is_nan(b)) & (rank_of(a) sign rank_of(b))
 #else
 #define COMPARED(sign) hidden((ints)(a sign b))
@@ -65,7 +67,6 @@ INLINE ints minimum(ints a, ints b) { return pick(a < b, a, b); }
 INLINE floats maximum(floats a, floats b) { return or_nan(larger(a, b), is_nan(a) | is_nan(b)); }
 INLINE floats minimum(floats a, floats b) { return or_nan(smaller(a, b), is_nan(a) | is_nan(b)); }
 INLINE ints magnitude(ints x) { return maximum(x, sub(spread(0), x)); }
-INLINE floats magnitude(floats x) { return (floats)((ints)x & 0x7fffffff); }
 INLINE ints shift_left(ints a, ints b) { return pick((words)b < 32, (ints)((words)a << ((words)b & 31)), spread(0)); }
 INLINE ints shift_right(ints a, ints b) { return a >> pick((words)b < 31, b, spread(31)); }
 INLINE ints high_product(ints a, ints b) { EACH_LANE(i, 0, HELD) a[i] = high_product(a[i], b[i]); return a; }

@@ -118,7 +118,7 @@ class _Statement:
         w, tile = self.w, self.tile
         identity = _identity(tile)
         along_row = self._along_row()
-        take_lane = f"total = {_combined(tile, 'total', 'parts[i]')}"
+        take_lane = f"total = {_combined(tile, 'total', 'LANE(parts, i)')}"
 
         with w.block(f"for (int r = me; r < {self.rows}; r += team)"):
             total = f"{scalar_type(tile.dtype)} total = {identity};"
@@ -137,7 +137,7 @@ class _Statement:
                 total = _combined(self.tile, "total", f"lane_of({terms}, i)")
                 w.line(f"EACH_LANE(i, 0, n) total = {total}, parts = pick(lane_numbers() == i, spread(total), parts);")
             else:
-                w.line(f"parts = {terms}; EACH_LANE(i, 0, n) parts[i] = {take_lane};")
+                w.line(f"parts = {terms}; EACH_LANE(i, 0, n) LANE(parts, i) = {take_lane};")
             self._hand_over("parts", self.place)
 
     def _reduce_row(self, along_row: str, take_lane: str) -> None:

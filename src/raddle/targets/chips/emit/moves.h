@@ -2,7 +2,9 @@
 // A whole vector in the scratchpad is aligned; of others, only some lanes are moved.
 typedef uint16_t halfwords __attribute__((vector_size(2 * LANES)));
 typedef uint8_t bytes __attribute__((vector_size(LANES)));
-INLINE ints lane_numbers(void) { ints n; EACH_LANE(i, 0, LANES) n[i] = i; return n; }
+INLINE ints lane_numbers(void) { ints n; _Pragma("unroll") for (int i = 0; i < LANES; ++i) n[i] = i; return n; }
+// A lane that a loop chooses is reached in memory. As `x[i]`, clang gives each use a vector of HVX's stack for itself.
+#define LANE(x, i) ((__typeof__(+(x)[0])*)&(x))[i]
 #if __has_feature(thread_sanitizer)  // which overlooks an access of more than 16 bytes, unless it is a call
 void* memcpy(void*, const void*, size_t);
 static void* (*volatile const MOVE)(void*, const void*, size_t) = memcpy;
@@ -18,12 +20,12 @@ INLINE void put(char* at, int size, ints bits) { BY_SIZE(size, stored x = CONVER
 FUNCTION ints gather(const char* at, int size, ptrdiff_t step, range lanes) {
   if (step == size && lanes.end - lanes.first == LANES) { BY_SIZE(size, stored x; MOVE(&x, at, sizeof x); return CONVERT(x, ints)) }
   ints bits = {0};
-  EACH_LANE(i, lanes.first, lanes.end) bits[i] = size == 4 ? get(at + i * step, 4) : size == 2 ? get(at + i * step, 2) : get(at + i * step, 1);
+  EACH_LANE(i, lanes.first, lanes.end) LANE(bits, i) = size == 4 ? get(at + i * step, 4) : size == 2 ? get(at + i * step, 2) : get(at + i * step, 1);
   return bits;
 }
 FUNCTION void scatter(char* at, int size, ptrdiff_t step, range lanes, ints bits) {
   if (step == size && lanes.end - lanes.first == LANES) { BY_SIZE(size, stored x = CONVERT(bits, stored); MOVE(at, &x, sizeof x); return) }
-  EACH_LANE(i, lanes.first, lanes.end) size == 4 ? put(at + i * step, 4, bits[i]) : size == 2 ? put(at + i * step, 2, bits[i]) : put(at + i * step, 1, bits[i]);
+  EACH_LANE(i, lanes.first, lanes.end) size == 4 ? put(at + i * step, 4, LANE(bits, i)) : size == 2 ? put(at + i * step, 2, LANE(bits, i)) : put(at + i * step, 1, LANE(bits, i));
 }
 
 // Clears a copy's tile if some of it lies outside the array, and narrows the copy to the rest. Returns whether any is left.

@@ -112,7 +112,7 @@ class _Vectors:
             return f"gather_at({gathered_lanes(gather.attrs['array'], indices)})"
         bits = self.w.fresh("bits")
         address, exists = gathered_element(gather.attrs["array"], [f"{vector}[i]" for vector in indices])
-        fetch = f"{bits}[i] = get({address}, {gather.result.dtype.itemsize})"
+        fetch = f"LANE({bits}, i) = get({address}, {gather.result.dtype.itemsize})"
         self.w.line(f"ints {bits} = {{0}}; EACH_LANE(i, 0, LANES) if ({exists}) {fetch};")
         return bits
 

@@ -5,7 +5,7 @@
 #define BLOCK_COLUMN(column, step) (((column) >> 5) * (step) + ((column) & 31) * 4)
 FUNCTION ints gather_at(const char* at, int size, ints offsets, ints mask) {
   ints bits = {0};
-  EACH_LANE(i, 0, LANES) if (mask[i]) bits[i] = get(at + offsets[i], 2);
+  EACH_LANE(i, 0, LANES) if (LANE(mask, i)) LANE(bits, i) = get(at + LANE(offsets, i), 2);
   return bits;
 }
 #ifdef __HVX__
