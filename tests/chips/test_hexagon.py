@@ -97,6 +97,27 @@ def test_products_of_integers_stay_exact(types):
         device.check(kernel, a, b.T, blank(12, 12, dtype=rd.int32), machine=V75)
 
 
+@pytest.mark.parametrize("machine", [V73, "hexagon"])
+@pytest.mark.parametrize("dtype", [rd.int32, rd.float32], ids=str)
+@pytest.mark.sampled(4)
+def test_choices_that_clang_could_find_in_integers(machine, dtype):
+    lines = [
+        "(x % 2) * y",
+        "(x & 1) * 1000",
+        "(rd.arange(32) % 2) * y",
+        "(x.astype(rd.int8) & 1) * y",
+        "(x | -x) >> 31",
+    ]
+    lines += ["rd.where((x & 1) == 1, y, -y)", "-(x & 1) & y", "y ** (x % 3)", "y << (x & 1)", "(x != 0) * y"]
+    body = "".join(f"    out[{row}, :] = {line}\n" for row, line in enumerate(lines))
+    kernel = kernel_from(f"def f(a, b, out):\n    x, y = a[:], b[:]\n{body}")
+    given = np.arange(32, dtype=np.int32) * 257, np.full(32, 1000, np.int32)
+    found, want = (blank(len(lines), 32, dtype=dtype) for _ in range(2))
+    Port("hmx" if machine == V73 else "hexagon").run(kernel, *given, found, machine=machine)
+    Simulator().run(kernel, *given, want, machine=machine)
+    assert found[0, :2].tolist() == [0, 1000] and found.tolist() == want.tolist()
+
+
 @pytest.mark.parametrize("seed", range(24))
 @pytest.mark.sampled(12)
 def test_a_random_kernel_gives_what_the_simulator_gives(seed):

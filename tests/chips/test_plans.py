@@ -159,11 +159,15 @@ def test_a_schedule_can_be_passed_back():
 def test_a_whole_schedule_of_the_portable_c_still_serves(name):
     """Stored schedules may be such, and a chip's own instructions may need other channels."""
     machine, notes = rd.machine(name), []
-    for dtype in rd.float16, rd.float32 if name == "virgo" else rd.float16:
+    for dtype in [rd.float16, rd.float32] if name == "virgo" else [rd.float16]:
         q = rd.spec((1, 512, 2, 64), dtype)
         portable = rd.ops.attention.plan(q, q, q, True, machine=machine.replace(port="host"))
         notes += rd.ops.attention.plan(q, q, q, True, machine=machine, schedule=portable.schedule).report()["given_up"]
-    assert "the schedule's depths, which are for the channels of the portable C" in notes
+    a = rd.spec((512, 512), rd.float16)
+    portable = rd.ops.matmul.plan(a, a, machine=machine.replace(port="host"))
+    notes += rd.ops.matmul.plan(a, a, machine=machine, schedule=portable.schedule).report()["given_up"]
+    lacks_a_channel = name == "virgo"  # Hexagon's own program only has more
+    assert ("the schedule's depths, which are for the channels of the portable C" in notes) == lacks_a_channel
     with pytest.raises(rd.CompileError, match="has a depth for 'misspelt'"):
         rd.ops.attention.plan(q, q, q, machine=machine, schedule={"depths": {"misspelt": 2}})
 

@@ -170,3 +170,12 @@ def test_the_model_puts_attention_above_both_revisions_of_the_hand_written_kerne
     machine = VIRGO.replace(command_latency=latency)
     waiting, not_waiting = (BENCHMARK["by_hand"](machine, waits) for waits in (True, False))
     assert waiting < not_waiting < BENCHMARK["compiled"](machine)
+
+
+def test_the_last_team_takes_over_the_roles_that_there_are_no_teams_for():
+    pins = "".join(f"    with rd.role('r{n}'):\n        x = x * 2\n" for n in range(8))
+    kernel = kernel_from(f"def f(a, out):\n    x = a[:, :]\n{pins}    out[:, :] = x\n")
+    a, out = np.float32(np.arange(64).reshape(8, 8)), blank(8, 8)
+    plan = kernel.compile(a, out, machine="virgo")
+    plan.run(a, out)
+    assert out.tolist() == (a * 256).tolist() and "a team of its own for the role r7" in plan.report()["given_up"]

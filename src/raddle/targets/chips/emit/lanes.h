@@ -9,7 +9,8 @@ INLINE ints spread(int x) { return x + (ints){0}; }
 INLINE floats spread(float x) { return (floats)spread(to_bits(x)); }
 
 // The compiler must not see through masks. On Virgo it would make branches of them. For HVX, clang 19 fails on a test
-// for NaN, and on a mask that it converts to floats. If it sees that a float's sign is cleared, it does so lane by lane.
+// for NaN, and on a mask that it converts to floats. A choice by a word's lowest bit it makes byte by byte, wrongly.
+// If it sees that a float's sign is cleared, it does so lane by lane.
 #if defined(LANES_ARE_THREADS)
 INLINE ints hidden(ints x) { int bits = x[0]; __asm__("" : "+r"(bits)); return (ints){bits}; }
 #elif defined(__HVX__) && HELD > 1
@@ -53,6 +54,7 @@ INLINE ints is_just(floats x, float number) { return is_equal(x, spread(number))
 
 INLINE floats or_nan(floats x, ints mask) { return (floats)((ints)x | mask); }
 INLINE ints truth(ints mask) { return hidden(mask) & 1; }
+INLINE ints lowest_bit(ints x) { return hidden(x & 1); }
 INLINE ints where(ints truths, ints a, ints b) { return pick(-truths, a, b); }
 INLINE floats where(ints truths, floats a, floats b) { return pick(-truths, a, b); }
 INLINE floats from_bits(ints bits) { return (floats)bits; }
@@ -72,7 +74,7 @@ INLINE ints shift_right(ints a, ints b) { return a >> pick((words)b < 31, b, spr
 INLINE ints high_product(ints a, ints b) { EACH_LANE(i, 0, HELD) a[i] = high_product(a[i], b[i]); return a; }
 FUNCTION ints integer_power(ints base, ints exponent) {
   ints result = spread(1), square = base;
-  for (int bit = 0; bit < 31; ++bit, square = mul(square, square)) result = where(exponent >> bit & 1, mul(result, square), result);
+  for (int bit = 0; bit < 31; ++bit, square = mul(square, square)) result = where(lowest_bit(exponent >> bit), mul(result, square), result);
   return pick((exponent < 0) & (magnitude(base) != 1), spread(0), result);
 }
 
@@ -143,7 +145,7 @@ FUNCTION floats logarithm(floats x) {
 FUNCTION floats inverse_root(floats x) {
   ints exponent;
   floats m = mantissa(x, &exponent);
-  m *= power_of_2(exponent & 1);
+  m *= power_of_2(lowest_bit(exponent));
   floats r = (floats)(0x5f375a86 - ((ints)m >> 1));
   EACH_LANE(step, 0, 3) r += r * (.5f - .5f * m * r * r);
   const floats special = pick(is_just(x, 0.f) | is_just(x, INF), (floats)((ints)x ^ 0x7f800000), spread(NOT_A_NUMBER));

@@ -57,7 +57,7 @@ class _Vectors:
             return expression
         self.w.position = tile.source.position
         name = self.w.fresh(tile.name)
-        if self.w.lanes_are_threads and tile.dtype not in FLOATS:  # or clang may find a choice in several, and branch
+        if tile.dtype not in FLOATS:  # or clang may find a choice in several; lanes.h says why it must not
             expression = f"hidden((ints)({expression}))"
         self.w.line(f"const {vector_type(tile.dtype)} {name} = {expression};")
         return name

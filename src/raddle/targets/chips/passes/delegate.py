@@ -92,11 +92,20 @@ def _give_roles(program: Program, schedule: Schedule, machine: ChipFigures) -> N
     busy = {op.role for op in program.body.walk()}
     commanders = [role for role in dict.fromkeys([loader, control]) if role in busy]
     teams = [team for team in teams if team in busy] or teams[:1]
-    if len(teams) > most_teams(machine):
-        most = f"{machine.name} has workers for {most_teams(machine)}"
-        reason = f"this kernel has {len(teams)} roles for vector work, and {most}"
+    if len(teams) > machine.workers:
+        reason = f"this kernel has {len(teams)} roles for vector work, and {machine.name} has {machine.workers} workers"
         raise CompileError(reason, program.position)
-    program.roles = commanders + teams
+    program.roles = commanders + _joined(program, teams, most_teams(machine))
+
+
+def _joined(program: Program, teams: list[Role], most: int) -> list[Role]:
+    """The first `most` teams. The last of them takes over the work of any others."""
+    kept, others = teams[:most], teams[most:]
+    for op in program.body.walk():
+        if op.role in others:
+            op.role = kept[-1]
+    program.notes += [f"a team of its own for the role {team.name}" for team in others]
+    return kept
 
 
 def _loads_for_dma(program: Program, machine: ChipFigures, stream: bool) -> list[Op]:
