@@ -337,6 +337,7 @@ def test_loops_of_products_are_built_and_timed(name):
 @pytest.mark.sampled(9)
 @pytest.mark.parametrize("name", TILE_LOOPS)
 @pytest.mark.parametrize("machine", ["virgo", "hexagon"])
+@pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 def test_loops_of_products_run_on_the_chips(machine, name):
     kernel = kernel_from(tile_source(TILE_LOOPS[name]))
     plan = Simulator().check(kernel, *operands(rd.float16), 2, machine=machine)

@@ -85,6 +85,7 @@ def test_its_axes_may_lie_in_any_order(device, name, axes):
 
 @pytest.mark.parametrize("machine", ["virgo", "hexagon"])
 @pytest.mark.long
+@pytest.mark.filterwarnings("ignore::raddle.PerformanceWarning")
 def test_on_other_chips(machine):
     a, whole = np.float16(normal(20, 32)), blank(20, 24, dtype=rd.float16)
     out = whole[:, 2:22]
