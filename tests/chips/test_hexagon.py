@@ -203,3 +203,13 @@ def test_the_exported_folder_builds_for_the_chip(tmp_path):
     subprocess.run(["make", "-s", "-C", tmp_path], check=True)
     assert (0x920041E2).to_bytes(4, "little") in (tmp_path / "kernel.o").read_bytes()
     assert "-DWIDE_DESCRIPTORS" in (tmp_path / "Makefile").read_text() and (tmp_path / "dma.o").exists()
+
+
+@pytest.mark.parametrize(("machine", "port_name"), [(V75, "hmx"), ("virgo", "virgo"), (V75, "host")])
+def test_an_answer_that_is_cut_short_is_an_error_and_changes_nothing(monkeypatch, machine, port_name):
+    a, out = np.ones(32, np.float32), np.zeros(32, np.float32)
+    plan = kernel_from("def f(a, out):\n    out[:] = a[:]\n").compile(a, out, machine=machine)
+    monkeypatch.setattr(clang, "execute", lambda *_, **__: subprocess.CompletedProcess([], 0, b"\x01", b""))
+    with pytest.raises(rd.DeviceError, match=f"failed in the {port_name} port"):
+        plan.run(a, out, port=port_name)
+    assert not out.any()

@@ -98,15 +98,15 @@ def build_runner(program: Program, source: Source, port: str, count: int, extra:
 def run(program: Program, runner: bytes, port: str, arguments: Sequence[Any], items: range) -> None:
     """Has an executable from `build_runner` do these work items, and updates the arrays that the kernel writes."""
     request = Request(program, arguments, items)
-    request.copy_back(answer(program, port, execute(runner, request.encoded(), _port(port).emulator)))
+    take_answer(request, port, execute(runner, request.encoded(), _port(port).emulator))
 
 
-def answer(program: Program, port: str, done: subprocess.CompletedProcess[bytes]) -> bytes:
-    """The output of a process that has run a launch. If that failed, the error has what the process said."""
-    if done.returncode:
-        said = done.stderr.decode(errors="replace")
-        raise DeviceError(f"{program.name} failed in the {port} port, with status {done.returncode}\n{said}".strip())
-    return done.stdout
+def take_answer(request: Request, port: str, done: subprocess.CompletedProcess[bytes]) -> None:
+    """Updates the arrays from the output of a process that has run a launch. If it failed, the error has its words."""
+    if done.returncode or len(done.stdout) != request.image_bytes:
+        name, said = request.program.name, done.stderr.decode(errors="replace")
+        raise DeviceError(f"{name} failed in the {port} port, with status {done.returncode}\n{said}".strip())
+    request.copy_back(done.stdout)
 
 
 def execute(

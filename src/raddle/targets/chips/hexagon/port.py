@@ -64,4 +64,4 @@ def _rebuilt(text: str, options: Sequence[str]) -> bytes:
 def run(request: Request, image: bytes) -> None:
     """Has QEMU run a program from `build`, and updates the arrays that the kernel writes."""
     done = clang.execute(image, request.encoded(), emulator="qemu-hexagon")
-    request.copy_back(clang.answer(request.program, HEXAGON.port, done))
+    clang.take_answer(request, HEXAGON.port, done)

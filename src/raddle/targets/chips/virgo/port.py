@@ -34,7 +34,7 @@ def build(program: Program, source: Source, machine: ChipFigures, count: int) ->
 def run(request: Request, image: bytes) -> None:
     """Has the emulator run a program from `build`, and updates the arrays that the kernel writes."""
     done = emulate(image, {_ARGUMENTS_AT: request.head(), _IMAGE_AT: request.image.tobytes()})
-    request.copy_back(clang.answer(request.program, VIRGO.port, done))
+    clang.take_answer(request, VIRGO.port, done)
 
 
 def emulate(
