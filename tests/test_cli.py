@@ -66,7 +66,7 @@ def test_export_writes_a_folder_for_a_chip_and_refuses_a_gpu(tmp_path):
         assert (result.exit_code, saying in result.output, folder.exists()) == (1, True, False)
     assert run("export", "matmul", *arrays, "machine=virgo", "--to", folder).exit_code == 0
     names = {path.name for path in folder.iterdir()}
-    assert names == {"Makefile", "kernel.c", "kernel.h", "start.c", "request.h", "link.ld"}
+    assert names == {"Makefile", "kernel.c", "kernel.h", "start.c", "request.h", "freestanding.h", "link.ld"}
 
 
 def test_explain_a_kernel_in_a_file():

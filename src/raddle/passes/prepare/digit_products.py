@@ -17,7 +17,7 @@ from raddle.ir.types import float16, float32, int32
 
 _EXACT = 2048
 _BITS = 4
-_MIDDLE = 1 << _BITS - 1  # a low digit is from minus this up to just below it
+_MIDDLE = 1 << (_BITS - 1)  # a low digit is from minus this up to just below it
 
 
 def product_by_digits(build: Builder, product: Op) -> Value:
@@ -41,7 +41,7 @@ def _terms(build: Builder, a: Value, b: Value) -> list[Value]:
     terms = []
     for (i, left), (j, right) in itertools.product(enumerate(_digits(build, a)), enumerate(_digits(build, b))):
         sums = build.value("dot", [left, right], float32, (a.shape[0], b.shape[1]))
-        terms.append(build("mul", build.convert(sums, int32), 1 << _BITS * (i + j)))
+        terms.append(build("mul", build.convert(sums, int32), 1 << (_BITS * (i + j))))
     return terms
 
 

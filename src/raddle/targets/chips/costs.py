@@ -103,7 +103,8 @@ def worker_cycles(sink: Op, tile: Value, machine: ChipFigures, workers: float) -
         shares = rows * vectors_per_row
         per_share = per_vector
     elif tile.source.attrs["axis"] == lane_axis(whole):
-        combining = 0 if tile.kind == "cumsum" and counts.of_kinds else _instructions(tile.source, machine, counts)
+        is_counted_whole = tile.kind == "cumsum" and "cumsum" in counts.of_kinds  # with its work across the lanes
+        combining = 0 if is_counted_whole else _instructions(tile.source, machine, counts)
         across_lanes = machine.lanes.bit_length() * (counts.shuffle + combining)
         shares = rows
         per_share = vectors_per_row * per_vector + across_lanes * machine.instruction_cycles

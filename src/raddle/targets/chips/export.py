@@ -2,7 +2,7 @@
 
 kernel.c, kernel.h      the kernel, with its chip's own instructions if its machine is such a chip
 Makefile                builds kernel.o, and the port's files
-for Virgo               start.c, request.h and link.ld, which make a whole program of it
+for Virgo               start.c, its headers and link.ld, which make a whole program of it
 for Hexagon             dma.c and its headers, for a host that has no queue of copies
 for any other machine   port.h, which its host implements
 """
@@ -67,7 +67,8 @@ def _contents(program: Program, source: Source, machine: ChipFigures, count: int
     """What the folder has beside the kernel."""
     chip = chip_of(machine)
     if chip is VIRGO:
-        files = [virgo.FOLDER / "start.c", virgo.FOLDER / "link.ld", clang.PORTS_FOLDER / "request.h"]
+        headers = [clang.PORTS_FOLDER / name for name in ("request.h", "freestanding.h")]
+        files = [virgo.FOLDER / "start.c", virgo.FOLDER / "link.ld", *headers]
         options = _for_make([*clang.BARE_OPTIONS, *clang.request_macros(program, source, count)])
         return _Contents(files, virgo.TARGET, "program.elf", _PROGRAM.format(options=options))
     if chip is HEXAGON:

@@ -179,8 +179,9 @@ class _Statement:
         itemsize = self.tile.dtype.itemsize
         stride = byte_strides(destination)[self.lane_axis]
         if is_in_blocks(w, destination):  # the lanes past the tile's edge fill up a block
-            is_whole = self.extent % w.machine.lanes == 0
-            w.line(f"put_block_row({address}, {bits if is_whole else f'pick(lane_numbers() < n, {bits}, spread(0))'});")
+            if self.extent % w.machine.lanes:
+                bits = f"pick(lane_numbers() < n, {bits}, spread(0))"
+            w.line(f"put_block_row({address}, {bits});")
         elif stride == itemsize:
             w.line(f"put({address}, {itemsize}, {bits});")
         else:

@@ -31,7 +31,8 @@ def meet(w: Writer, role: Role, parties: tuple[Role, ...]) -> None:
         teams = w.program.computing_roles
         workers = " + ".join(f"team_size(resident * {len(teams)} + {teams.index(party)})" for party in parties)
     number = w.meetings.index(parties)
-    call = f"{w.calls}_meet({number if w.chip else f'&state->meetings[resident][{number}]'}, {workers});"
+    barrier = str(number) if w.chip else f"&state->meetings[resident][{number}]"
+    call = f"{w.calls}_meet({barrier}, {workers});"
     w.line(f"if (team > 1) {call}" if len(parties) == 1 else call)
 
 

@@ -37,12 +37,4 @@ void port_run_threads(int count, void (*function)(int, void*), void* shared) {
 
 void _start(void) { call(EXIT_GROUP, run(), 0, 0, 0, 0); }
 
-// What the compiler calls by itself.
-void* memcpy(void* to, const void* from, size_t bytes) {
-  for (size_t i = 0; i < bytes; ++i) ((volatile char*)to)[i] = ((const char*)from)[i];
-  return to;
-}
-void* memset(void* to, int byte, size_t bytes) {
-  for (size_t i = 0; i < bytes; ++i) ((volatile char*)to)[i] = byte;
-  return to;
-}
+#include "freestanding.h"

@@ -31,12 +31,4 @@ __asm__(".section .init, \"ax\"\n"
         "  .insn r 0x0b, 0, 0, x0, x0, x0\n"  // tmc: with no lanes, the warp ends
         ".text");
 
-// What the compiler calls by itself.
-void* memcpy(void* to, const void* from, size_t bytes) {
-  for (size_t i = 0; i < bytes; ++i) ((volatile char*)to)[i] = ((const char*)from)[i];
-  return to;
-}
-void* memset(void* to, int byte, size_t bytes) {
-  for (size_t i = 0; i < bytes; ++i) ((volatile char*)to)[i] = byte;
-  return to;
-}
+#include "freestanding.h"
