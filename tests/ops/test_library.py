@@ -193,3 +193,16 @@ def test_under_torch_compiles_own_cuda_graphs():
     compiled = torch.compile(function, fullgraph=True, mode="reduce-overhead")
     for seed in range(4):
         agrees(compiled, function, calls("cuda", seed=seed)["attention"][1])
+
+
+@pytest.mark.parametrize("name", calls("cpu"))
+@pytest.mark.sampled(3)
+def test_torch_compile_is_not_shown_the_table_of_modules(where, name, monkeypatch):
+    """It would go through `sys.modules`, and fail whenever something is imported meanwhile."""
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    seen, wrap = [], VariableBuilder.__call__
+    monkeypatch.setattr(VariableBuilder, "__call__", lambda builder, x: seen.append(x) or wrap(builder, x))
+    function, given = calls(where)[name]
+    assert custom_calls(function, *given)
+    assert seen and not any(x is sys.modules for x in seen)

@@ -66,6 +66,16 @@ def _still_good(known: list[tuple[Reads, Prepared]]) -> Prepared | None:
     return None
 
 
+def _is_torch_imported() -> bool:
+    """Whether the program uses torch. Raddle never imports it first."""
+    return sys.modules.get("torch") is not None
+
+
+# torch.compile is to call that, and not trace it. It would go through `sys.modules`, and fail if anything were imported
+# meanwhile. This is the mark that `torch.compiler.assume_constant_result` leaves.
+vars(_is_torch_imported)["_dynamo_marked_constant"] = True
+
+
 class Operation:
     """An op. Call it to run it on the arrays' GPU, or in the simulator if they are on the CPU."""
 
@@ -98,13 +108,16 @@ class Operation:
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         """Runs the op, and returns its results."""
-        torch = sys.modules.get("torch")
-        torch_must_see_it = torch and (
-            torch.compiler.is_compiling()
-            or torch._C._is_any_autocast_enabled()
-            or torch.autograd.forward_ad._current_level >= 0  # tensors may have tangents
-            or options.get("dropout")  # its seed comes from torch's generator
-        )
+        torch_must_see_it = False
+        if _is_torch_imported():
+            import torch
+
+            torch_must_see_it = (
+                torch.compiler.is_compiling()
+                or torch._C._is_any_autocast_enabled()
+                or torch.autograd.forward_ad._current_level >= 0  # tensors may have tangents
+                or options.get("dropout", False)  # its seed comes from torch's generator
+            )
         if not torch_must_see_it:
             results = self._eagerly(arguments, options)
             if results is not NotImplemented:
