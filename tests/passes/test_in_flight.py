@@ -97,3 +97,19 @@ def test_an_accumulator_that_the_next_step_would_overwrite_is_caught(monkeypatch
     monkeypatch.setattr("raddle.targets.nvidia.passes.cuts._stranded_products", lambda *_: [])
     with pytest.raises(InvalidProgram, match="uses an accumulator that has been overwritten"):
         summing_onto_an_earlier_product(Simulator())
+
+
+def test_a_late_product_wins_a_tie_with_a_cut_that_only_puts_off_waits():
+    @rd.kernel
+    def query_gradients(q, k, v, d_out, dq):
+        Q, dO, dQ = q[:, :], d_out[:, :], rd.zeros(q.shape)
+        for n in range(k.shape[0]):
+            K = k[n, :, :]
+            ds = rd.exp2(Q @ K.T * 0.1 - 3) * (dO @ v[n, :, :].T - 1)
+            dQ += ds.astype(q.dtype) @ K
+        dq[:, :] = dQ
+
+    queries, keys = rd.spec((128, 256), rd.bfloat16), rd.spec((128, 32, 256), rd.bfloat16)
+    program = query_gradients.compile(queries, keys, keys, queries, queries, schedule=TWO_GROUPS)._program
+    (loop,) = [op for op in program.bodies[program.computing_roles[0]].walk() if op.kind == "for"]
+    assert [op.kind for op in loop.body.ops if op.kind in ("issue", "await")][-1] == "await"

@@ -8,6 +8,7 @@ fastest that fits the registers wins. In attention, for example, the second prod
 The late product of one step then runs under the softmax of the next.
 """
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -167,6 +168,18 @@ def _tiles_pooled_by_groups(body: Block) -> set[Value]:
     return pooled
 
 
+class _Order(NamedTuple):
+    """One way to run a loop."""
+
+    cut: Cut | None
+    body: Block  # of a steady step
+    cycles: float
+
+    def has_late_product(self, role: Role) -> bool:
+        """Whether the role issues a product a step late."""
+        return self.cut is not None and any(op.kind == "issue" and op.role is role for op in self.cut.late)
+
+
 class _CutSearch:
     """Tries cuts of one loop, and remembers the best. Each role in turn may add to the late stage."""
 
@@ -178,9 +191,7 @@ class _CutSearch:
         self._allowed = {role: room.allowance(body, role) for role, room in rooms.items()}
         self._reorder = partial(reorder, machine=machine, allowed=self._allowed)
         self._users_of_fetches = _users_of_fetches(body, before)
-        self._best_cut: Cut | None = None
-        self._best_body = body
-        self._best_cycles = step_cycles(body, machine)
+        self._best = self._timed(None, body)
 
     def run(self) -> Cut | None:
         """The best cut. If there is none, the loop's body takes the best order that was found for it."""
@@ -189,34 +200,61 @@ class _CutSearch:
         if len(collects) > 1 and only_sums(body, collects):  # `unroll` has put such products in a good order
             as_written = Block(body.params, list(body.ops), body.yields)
             sink_waits(as_written)
-            self._consider(None, as_written)
+            self._consider(self._timed(None, as_written))
         uncut = Block(body.params, list(body.ops), body.yields)
         self._reorder(uncut)
-        self._consider(None, uncut)
-        if self._best_body is body and self._hides_more_fetches(uncut):
-            self._best_body = uncut
+        self._consider(self._timed(None, uncut))
+        if self._best.body is body and self._hides_more_fetches(uncut):
+            self._best = self._best._replace(body=uncut)
 
         for role in self._allowed:
-            settled = list(self._best_cut.late) if self._best_cut else []
-            for seeds in _suggested_seeds(body, role):
-                late = self._late_stage(settled + seeds)
-                if not _stranded_products(late, self._before) and not self._overwrites_an_operand(late):
-                    cut = Cut(self._loop, late, reorder=self._reorder)
-                    self._consider(cut, cut.steady_body())
+            self._try_cuts_for(role)
 
-        if self._best_cut is None:
-            body.ops = self._best_body.ops
-        return self._best_cut
+        if self._best.cut is None:
+            body.ops = self._best.body.ops
+        return self._best.cut
 
-    def _consider(self, cut: Cut | None, body: Block) -> None:
-        """Keeps the cut, which gives the loop this body, if it is clearly the fastest so far and fits the registers."""
-        cycles = step_cycles(body, self._machine)
-        if cycles > (_WORTH_CUTTING if cut else _WORTH_REORDERING) * self._best_cycles:
+    def _try_cuts_for(self, role: Role) -> None:
+        """Tries to add some of the role's ops to the best late stage so far."""
+        earlier = self._best
+        settled = list(earlier.cut.late) if earlier.cut else []
+        tried = []
+        for seeds in _suggested_seeds(self._loop.body, role):
+            late = self._late_stage(settled + seeds)
+            if not _stranded_products(late, self._before) and not self._overwrites_an_operand(late):
+                cut = Cut(self._loop, late, reorder=self._reorder)
+                tried.append(self._timed(cut, cut.steady_body()))
+                self._consider(tried[-1])
+        only_waits_late = self._best is not earlier and not self._best.has_late_product(role)
+        if only_waits_late and all(op.role is role for op in self._loop.body.ops if op.kind == "issue"):
+            self._prefer_a_late_product([order for order in tried if order.has_late_product(role)])
+
+    def _prefer_a_late_product(self, rivals: list[_Order]) -> None:
+        """Lets the fastest of these win a tie with the best cut, which only puts off waits.
+
+        That cut leaves the end of a step's vector work with no product to run under. Unless another role has products
+        to fill the gap, this costs more than the model finds. But a rival whose time is just the same does not count:
+        it shows that the step waits for something other than its products.
+        """
+        cycles = self._best.cycles
+        close = [order for order in rivals if _WORTH_CUTTING * order.cycles <= cycles]
+        ties = [order for order in close if not math.isclose(order.cycles, cycles)]
+        safe = [order for order in ties if fits(order.body, self._allowed) and not self._is_tight(order.body)]
+        self._best = min(safe, key=lambda order: order.cycles, default=self._best)
+
+    def _timed(self, cut: Cut | None, body: Block) -> _Order:
+        """The order that the cut, if any, gives the loop, with its time."""
+        return _Order(cut, body, step_cycles(body, self._machine))
+
+    def _consider(self, order: _Order) -> None:
+        """Keeps the order if it is clearly the fastest so far, and fits the registers."""
+        cut, body, cycles = order
+        if cycles > (_WORTH_CUTTING if cut else _WORTH_REORDERING) * self._best.cycles:
             return
-        if cut and cycles > _WORTH_A_TIGHT_CUT * self._best_cycles and self._is_tight(body):
+        if cut and cycles > _WORTH_A_TIGHT_CUT * self._best.cycles and self._is_tight(body):
             return
         if fits(body, self._allowed):
-            self._best_cut, self._best_body, self._best_cycles = cut, body, cycles
+            self._best = order
 
     def _is_tight(self, body: Block) -> bool:
         """Whether several roles would have hardly any registers to spare between them, however those are dealt."""
