@@ -193,3 +193,24 @@ def test_the_turns_among_a_steps_five_products(dtype, step):
 @pytest.mark.long
 def test_a_mask_mod_may_invert_a_condition_on_the_head(where, heads):
     agrees(dense(70, 70, heads), mask_mod=lambda b, h, i, j: ~(h == 1) | (j <= i))
+
+
+AT_REAL_SIZES = {
+    "plain": {},
+    "deterministic": {"deterministic": True},
+    "softcap": {"softcap": 30.0},
+    "window": {"window": (1023, None)},
+    "mask": {"mask": rd.spec((4096, 4096), bool)},
+    "bias": {"bias": rd.spec((4096, 4096), rd.bfloat16)},
+    "alibi": {"alibi": rd.spec(8, rd.float32)},
+}
+
+
+@pytest.mark.parametrize("variant", AT_REAL_SIZES)
+@pytest.mark.parametrize("dim", [32, 64, 96, 128, 256])
+@pytest.mark.long
+def test_no_variant_spills_or_is_serialised(dim, variant):
+    x = rd.spec((4, 4096, 8, dim), rd.bfloat16)
+    options = {"out": x, "d_out": x, "lse": rd.spec((4, 8, 4096), rd.float32), **AT_REAL_SIZES[variant]}
+    for kernel, given, constants in attention_backward._recipe((x, x, x, True), options, "h100").recipe.launches:
+        assert not kernel.compile(*given, **constants, machine="h100").report()["slow_paths"]

@@ -38,6 +38,7 @@ _WORTH_CUTTING = 0.96  # of the best time so far; a cut also costs a prologue an
 _WORTH_A_TIGHT_CUT = 0.92  # the same, if it leaves so few registers that its own slots and indices may spill
 _FOR_A_CUT = 16  # registers of a thread that those may take
 _SAFE_MARGIN = 32  # spare registers; with fewer, ptxas serialises products that move about beside several running sums
+_SAFE_ACROSS_STEPS = 40  # the same, if a cut leaves a product and its operand in flight from one step into the next
 _EFFORT = 2400  # ops, over all the cuts that are tried for a role
 
 
@@ -81,13 +82,20 @@ def cut_or_reorder(loop: Op, machine: GpuFigures, rooms: Mapping[Role, Room], al
         _lead(cut, rooms, snug, allowed, used)
         return cut
 
-    for role, room in rooms.items():
-        if allowed.keep_order and room.spare < _SAFE_MARGIN and _has_products_beside_running_sums(body, role):
-            used.keep_order = True
-            sink_waits(body)
-            return None
+    with_sums = [role for role in rooms if allowed.keep_order and _has_products_beside_running_sums(body, role)]
+    if all(rooms[role].spare >= _SAFE_MARGIN for role in with_sums):
+        best = _CutSearch(loop, before, machine, rooms).run()
+        tight = [role for role in with_sums if rooms[role].spare < _SAFE_ACROSS_STEPS]
+        if best is None or all(_has_late_product(best, role) for role in tight):
+            return best
+    used.keep_order = True
+    sink_waits(body)
+    return None
 
-    return _CutSearch(loop, before, machine, rooms).run()
+
+def _has_late_product(cut: Cut | None, role: Role) -> bool:
+    """Whether the role issues a product a step late. Otherwise a cut only puts off its waits."""
+    return cut is not None and any(op.kind == "issue" and op.role is role for op in cut.late)
 
 
 def _issue_early_if_faster(cut: Cut, machine: GpuFigures, allowed: Mapping[Role, Allowance]) -> None:
@@ -175,10 +183,6 @@ class _Order(NamedTuple):
     body: Block  # of a steady step
     cycles: float
 
-    def has_late_product(self, role: Role) -> bool:
-        """Whether the role issues a product a step late."""
-        return self.cut is not None and any(op.kind == "issue" and op.role is role for op in self.cut.late)
-
 
 class _CutSearch:
     """Tries cuts of one loop, and remembers the best. Each role in turn may add to the late stage."""
@@ -225,9 +229,9 @@ class _CutSearch:
                 cut = Cut(self._loop, late, reorder=self._reorder)
                 tried.append(self._timed(cut, cut.steady_body()))
                 self._consider(tried[-1])
-        only_waits_late = self._best is not earlier and not self._best.has_late_product(role)
+        only_waits_late = self._best is not earlier and not _has_late_product(self._best.cut, role)
         if only_waits_late and all(op.role is role for op in self._loop.body.ops if op.kind == "issue"):
-            self._prefer_a_late_product([order for order in tried if order.has_late_product(role)])
+            self._prefer_a_late_product([order for order in tried if _has_late_product(order.cut, role)])
 
     def _prefer_a_late_product(self, rivals: list[_Order]) -> None:
         """Lets the fastest of these win a tie with the best cut, which only puts off waits.
